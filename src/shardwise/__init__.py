@@ -1,0 +1,1 @@
+"""Write a PyTorch step for one device; run it sharded on many."""

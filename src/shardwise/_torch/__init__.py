@@ -1,0 +1,1 @@
+"""Every private torch name that shardwise uses. Each has a contract test."""

@@ -1,0 +1,36 @@
+"""Finding the line of the user's code that led to a call."""
+
+import importlib.util
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import FrameType
+
+
+def _package_folder(name: str) -> str:
+    spec = importlib.util.find_spec(name)
+    assert spec is not None and spec.origin is not None
+    return os.path.dirname(spec.origin) + os.sep
+
+
+_LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), "<frozen ")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@cache
+def is_user_file(filename: str) -> bool:
+    """Whether a file is outside torch, shardwise and Python's own library."""
+    if filename.startswith(_LIBRARIES):
+        return False
+    return not filename.startswith(_STANDARD_LIBRARY) or "-packages" in filename
+
+
+def user_line() -> str:
+    """`file:line` of the innermost frame of user code on the stack, or "" if there is none."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
