@@ -1,0 +1,61 @@
+"""Pickling functions and results for other ranks."""
+
+import importlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle refuses subclasses of module, so any function that mentions torch.ops or torch.backends.
+        is_subclass = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_subclass and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    with io.BytesIO() as file:
+        _Pickler(file).dump(value)
+        return file.getvalue()
+
+
+def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """A function and its arguments, with the code of any module of theirs that a new process could not import."""
+    names = {getattr(value, "__module__", None) for value in (fn, getattr(fn, "func", None), *args)}
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names if name in sys.modules and name not in registered]
+    hidden = [module for module in modules if not _is_importable(module)]
+    for module in hidden:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return dumps((fn, args))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"the function and its arguments must be picklable to reach the ranks: {error}. "
+            "Create that object inside the function instead."
+        ) from error
+    finally:
+        for module in hidden:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_importable(module: ModuleType) -> bool:
+    """False for a module that was loaded from a path, as pytest's importlib mode loads tests."""
+    file = getattr(module, "__file__", None)
+    if file is None or module.__name__ == "__main__" or module.__name__.partition(".")[0] == "shardwise":
+        return True
+    folders, spec = sys.path, None
+    for part in module.__name__.split("."):
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return False
+        folders = [os.path.join(folder or os.curdir, part) for folder in folders]
+    return spec is not None and spec.origin is not None and os.path.realpath(spec.origin) == os.path.realpath(file)

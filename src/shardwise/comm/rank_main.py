@@ -1,0 +1,39 @@
+"""The main loop of a process that `spawn` started."""
+
+import os
+import pickle
+from multiprocessing.connection import Connection
+
+import torch.distributed as dist
+
+from shardwise.comm.job import current_job, init_process_group, leave_job
+from shardwise.comm.pickling import dumps
+from shardwise.comm.remote_error import RemoteError
+from shardwise.errors import RankError
+
+
+def serve(caller: Connection) -> None:
+    """Join the job, then answer each task with its pickled result, until the last one or an error."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    os.set_inheritable(caller.fileno(), False)
+    try:
+        task, last = caller.recv()
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        init_process_group(local=True, store=dist.PrefixStore("spawn", store), rank=rank, world_size=size)
+        current_job()  # Joined from the start, a rank is missed even if it dies before its first collective.
+        while True:
+            fn, args = pickle.loads(task)
+            result = dumps(fn(*args))
+            if last:
+                leave_job()
+                caller.send(result)
+                return
+            caller.send(result)
+            task, last = caller.recv()
+    except BaseException as error:
+        report = error
+        if not isinstance(error, Exception):  # Raised as it is, SystemExit would silently end the caller.
+            report = RankError(f"rank {rank} ended with {error!r} before it returned")
+            report.__cause__ = error
+        caller.send(RemoteError(report, rank))
+        leave_job(error)

@@ -1,0 +1,38 @@
+"""The environment variables that the communication layer reads, and the cores it may use."""
+
+import math
+import os
+
+
+def stall_seconds() -> float:
+    text = os.environ.get("SHARDWISE_TIMEOUT") or "600"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"SHARDWISE_TIMEOUT must be a positive number of seconds, not {text!r}")
+    return min(seconds, 1e8)  # So that "inf" fits a timedelta.
+
+
+def wants_shared_memory() -> bool:
+    choice = os.environ.get("SHARDWISE_TRANSPORT") or "auto"
+    if choice not in ("auto", "c10d"):
+        raise ValueError(f"SHARDWISE_TRANSPORT must be 'auto' or 'c10d', not {choice!r}")
+    return choice == "auto"
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def within_quota(cores: int) -> int:
+    """How many of that many cores a container's CPU limit lets us keep busy."""
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, quota // period))

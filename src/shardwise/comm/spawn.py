@@ -1,0 +1,212 @@
+"""Running a function on several local ranks."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from shardwise.comm.pickling import pickle_task
+from shardwise.comm.remote_error import RemoteError
+from shardwise.comm.rendezvous import LOOPBACK_INTERFACE
+from shardwise.comm.settings import allowed_cores, stall_seconds, wants_shared_memory, within_quota
+from shardwise.errors import RankError
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.1
+# After one rank fails, the others get this long to notice and to run their own handlers.
+_GRACE_SECONDS = 3.0
+_EXIT_SECONDS = 30.0
+# Leads the ranks' process group, and kills it when its input closes: so also when the caller is killed.
+_SENTINEL = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
+_BOOTSTRAP = """\
+import sys
+from multiprocessing.connection import Connection
+caller = Connection(int(sys.argv[1]))
+sys.path[:], sys.argv[:] = caller.recv()
+from shardwise.comm.rank_main import serve
+serve(caller)
+"""
+
+
+def spawn(fn: Callable[..., T], ranks: int, *args: Any) -> list[T]:
+    """Run `fn(*args)` on that many local ranks, with torch.distributed ready, and return their results in order.
+
+    `fn` may be a lambda or come from a notebook. A rank's exception is raised here, with its traceback as the cause.
+    """
+    if not callable(fn):
+        raise TypeError(f"spawn(fn, ranks, *args) needs a function first, not {fn!r}")
+    task = pickle_task(fn, args)
+    with LocalRanks(ranks) as local:
+        return local.run(task, last=True)
+
+
+class LocalRanks:
+    """Processes that form a job on this machine and run tasks in turn. They end with `close`, or with this process."""
+
+    def __init__(self, ranks: int) -> None:
+        if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
+            raise ValueError(f"ranks must be a positive integer, not {ranks!r}")
+        stall_seconds(), wants_shared_memory()  # Bad settings are best reported here, once.
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[Connection] = []
+        self._store: dist.Store | None = None
+        self._sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, preexec_fn=os.setpgrp)
+        try:
+            environment = _environment(ranks, self._open_store())
+            for rank in range(ranks):
+                self._launch({**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "LocalRanks":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def run(self, task: bytes, *, last: bool = False, timeout: float = float("inf")) -> list[Any]:
+        """Each rank's result of a task from `pickle_task`. After the `last`, or an error, only `close` is left."""
+        for pipe in self._pipes:
+            with suppress(OSError):  # A dead rank is reported below.
+                pipe.send((task, last))
+        results, failures = self._outcomes(timeout)
+        if failures:
+            raise _root_cause(failures)
+        if last:
+            for process in self._processes:  # Let them flush their files and run their exit handlers.
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_EXIT_SECONDS)
+        return [pickle.loads(results[rank]) for rank in range(len(self._pipes))]
+
+    def close(self) -> None:
+        if self._sentinel.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._sentinel.pid, signal.SIGKILL)
+        for process in self._processes:
+            process.kill()  # In case it left the group.
+            process.wait()
+        if self._sentinel.returncode is None:
+            self._sentinel.communicate()
+        for pipe in self._pipes:
+            pipe.close()
+        self._store = None
+
+    def _open_store(self) -> int:
+        listener = socket.create_server(("127.0.0.1", 0))  # Left to itself, the store binds every interface.
+        port: int = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def _launch(self, environment: dict[str, str]) -> None:
+        ours, theirs = Pipe()
+        group = self._sentinel.pid
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno())],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                preexec_fn=lambda: os.setpgid(0, group),
+            )
+        self._processes.append(process)
+        self._pipes.append(ours)
+        ours.send((sys.path, sys.argv))
+
+    def _outcomes(self, timeout: float) -> tuple[dict[int, bytes], list[RemoteError | str]]:
+        """Pickled results by rank, and failures in the order they happened."""
+        results: dict[int, bytes] = {}
+        failures: list[RemoteError | str] = []
+        running = dict(enumerate(self._pipes))
+        stopped_seconds = dict.fromkeys(running, 0.0)
+        deadline = time.monotonic() + timeout
+        while running and time.monotonic() < deadline:
+            wait(list(running.values()), _TICK_SECONDS)
+            deaths: list[RemoteError | str] = []
+            errors: list[RemoteError] = []
+            for rank, pipe in list(running.items()):
+                process = self._processes[rank]
+                stopped_seconds[rank] = stopped_seconds[rank] + _TICK_SECONDS if _is_stopped(process) else 0.0
+                if process.poll() is not None or pipe.poll():
+                    outcome = _receive(pipe)
+                    if isinstance(outcome, bytes):
+                        results[rank] = outcome
+                    elif outcome is None:
+                        deaths.append(f"rank {rank} {_fate(process)}")
+                    else:
+                        errors.append(outcome)
+                elif stopped_seconds[rank] > stall_seconds() + _GRACE_SECONDS / 2:
+                    deaths.append(f"rank {rank} has been stopped for over {stall_seconds():g} s (SHARDWISE_TIMEOUT)")
+                else:
+                    continue
+                del running[rank]
+            failures += deaths + sorted(errors, key=lambda error: error.time)
+            if failures:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if running and not failures:
+            raise TimeoutError(f"ranks {sorted(running)} did not finish within {timeout:g} s")
+        return results, failures
+
+
+def _environment(ranks: int, port: int) -> dict[str, str]:
+    threads = max(1, within_quota(len(allowed_cores())) // ranks)
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONUNBUFFERED": "1",
+        **os.environ,
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # As under torchrun, the launcher serves the store.
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    }
+
+
+def _receive(pipe: Connection) -> bytes | RemoteError | None:
+    with suppress(EOFError, OSError):
+        if pipe.poll():
+            outcome: bytes | RemoteError = pipe.recv()
+            return outcome
+    return None
+
+
+def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
+    with suppress(ChildProcessError, AttributeError):  # It has been reaped, or this system has no waitid.
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    return False
+
+
+def _fate(process: "subprocess.Popen[bytes]") -> str:
+    try:
+        code = process.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return "closed its connection to the caller"
+    if code >= 0:
+        return f"exited with code {code} before it returned"
+    return f"was killed by {signal.Signals(-code).name}" + (" (out of memory?)" if -code == signal.SIGKILL else "")
+
+
+def _root_cause(failures: list[RemoteError | str]) -> BaseException:
+    """The first failure that is not merely a rank's report of another rank's."""
+    errors = [failure if isinstance(failure, str) else failure.rebuild() for failure in failures]
+    reports = [error for error in errors if isinstance(error, RankError)]
+    cause = next((error for error in errors if not isinstance(error, RankError)), errors[0])
+    if not isinstance(cause, str):
+        return cause
+    death = RankError("\n".join([cause, *map(str, reports[:1])]))
+    death.__cause__ = reports[0].__cause__ if reports else None
+    return death

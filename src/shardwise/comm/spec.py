@@ -1,0 +1,101 @@
+"""The text that says which collective to run, and the shapes that it gives."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute")
+REDUCING_KINDS = ("all_reduce", "reduce_scatter", "reduce")
+OPS = ("sum", "max", "min")
+
+_TRANSPOSES = {
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "broadcast": "reduce",
+    "reduce": "broadcast",
+}
+_GRADIENT = " (gradient)"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A collective, less its tensors. `src` and `pairs` hold positions in a group, not ranks of the job."""
+
+    kind: str
+    groups: tuple[tuple[int, ...], ...]
+    op: str
+    source: str
+    src: int
+    pairs: tuple[tuple[int, int], ...]
+    name: str
+
+    @property
+    def group_size(self) -> int:
+        return len(self.groups[0])
+
+    def text(self) -> str:
+        return json.dumps(list(asdict(self).values()), separators=(",", ":"))
+
+    def result_shape(self, shape: Sequence[int], splits: Sequence[int] = ()) -> tuple[int, ...]:
+        """The shape that an input of this shape becomes. Sizes may be symbolic."""
+        n = self.group_size
+        if len(splits):
+            return (sum(splits[n:]), *shape[1:])
+        if self.kind == "all_gather":
+            return (n, *shape)
+        if self.kind in ("reduce_scatter", "all_to_all") and (not len(shape) or shape[0] != n):
+            raise ValueError(f"{self.kind} among {n} ranks needs a first dimension of {n}, not shape {list(shape)}")
+        return tuple(shape[1:] if self.kind == "reduce_scatter" else shape)
+
+
+def transfer_spec(
+    kind: str,
+    groups: tuple[tuple[int, ...], ...],
+    *,
+    op: str = "sum",
+    source: str = "",
+    src: int = 0,
+    pairs: Sequence[tuple[int, int]] = (),
+    name: str = "",
+) -> str:
+    """Describe a collective for `start` and `wait`. Needs no job.
+
+    A rank takes part in the one of `groups` that holds it. `src` (the root of a broadcast or reduce) and `pairs`
+    (from, to) are positions within each group. `source` is the user's line, which ranks need not agree on. `name` is
+    what the user called, if they did so by hand; ranks must agree on it.
+    """
+    if kind not in KINDS:
+        raise ValueError(f"unknown collective {kind!r}; use one of {', '.join(KINDS)}")
+    if op not in OPS:
+        raise ValueError(f"unknown reduction {op!r}; use one of {', '.join(OPS)}")
+    groups = tuple(tuple(map(int, group)) for group in groups)
+    ranks = [rank for group in groups for rank in group]
+    if not ranks or min(ranks) < 0 or len(set(ranks)) < len(ranks) or len(set(map(len, groups))) > 1:
+        raise ValueError(f"groups must be equal in size and share no rank, but are {groups}")
+    n = len(groups[0])
+    if not 0 <= src < n:
+        raise ValueError(f"src is {src}, but the group's ranks are 0 to {n - 1}")
+    ordered = tuple(sorted((int(sender), int(receiver)) for sender, receiver in pairs))
+    for ends in zip(*ordered, strict=True):
+        if len(set(ends)) < len(ends) or not all(0 <= end < n for end in ends):
+            raise ValueError(
+                f"pairs must name ranks 0 to {n - 1}, each at most once as sender and once as receiver, "
+                f"but are {list(pairs)}"
+            )
+    return Spec(kind, groups, op, source, int(src), ordered, name).text()
+
+
+@lru_cache(maxsize=4096)
+def parse_spec(text: str) -> Spec:
+    kind, groups, op, source, src, pairs, name = json.loads(text)
+    return Spec(kind, tuple(map(tuple, groups)), op, source, src, tuple(map(tuple, pairs)), name)
+
+
+@lru_cache(maxsize=4096)
+def transposed_spec(text: str) -> str:
+    """The collective that carries this one's gradient. Its name differs, so it never pairs with a forward call."""
+    spec = parse_spec(text)
+    assert spec.op == "sum", "only sums are linear"
+    pairs = tuple(sorted((receiver, sender) for sender, receiver in spec.pairs))
+    return replace(spec, kind=_TRANSPOSES.get(spec.kind, spec.kind), pairs=pairs, name=spec.name + _GRADIENT).text()

@@ -1,0 +1,212 @@
+"""CPU tensors over gloo, as tagged messages between pairs of ranks.
+
+gloo aborts or returns garbage when ranks disagree about a collective. Here a message's tag is a hash of its call,
+its size and its place in the pair's order, so messages of different calls never meet; a wait that lasts then asks the
+peer which call it is in. Pairs also need no subgroups.
+"""
+
+import hashlib
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.distributed import new_gloo_backend
+from shardwise.comm.call import Call, Round
+from shardwise.comm.rendezvous import Rendezvous
+from shardwise.comm.settings import stall_seconds
+from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
+from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
+
+# The watchdog decides when a wait has lasted too long: gloo's own timeout would close every connection.
+_FOREVER = timedelta(days=3650)
+_TAGS = 2**31 - 1
+_TAG_NEVER_SENT = _TAGS
+_SECONDS_TO_LEARN_WHY = 1.0
+
+
+@dataclass(eq=False)
+class _Transfer:
+    call: Call
+    flat: list[Tensor]
+    turns: dict[int, int]  # For each peer, how many calls this rank has started with it before.
+    done: threading.Event = field(default_factory=threading.Event)
+    works: list[tuple[int, Any]] = field(default_factory=list)
+    messages: dict[int, Tensor] = field(default_factory=dict)
+    awaited: int = -1
+
+
+class GlooTransport:
+    def __init__(self, rendezvous: Rendezvous, address: str, watchdog: Watchdog) -> None:
+        self._rendezvous = rendezvous  # gloo calls back into it, but does not keep its Python half alive.
+        self._backend = new_gloo_backend(
+            rendezvous, rendezvous.rank, rendezvous.size, address, timedelta(seconds=max(stall_seconds(), 60))
+        )
+        self._watchdog = watchdog
+        self._turns = [0] * rendezvous.size
+        self._starting = threading.Lock()
+        self._open: dict[_Transfer, None] = {}
+        self._finishers: dict[tuple[int, ...], tuple[SimpleQueue[_Transfer | None], threading.Thread]] = {}
+        self._broken: tuple[int, Exception, float] | None = None
+        watchdog.answerers["call"] = self._call_at_turn
+
+    def start(self, call: Call, buffers: list[Tensor]) -> _Transfer:
+        with self._starting:
+            turns = {peer: self._turns[peer] for peer in call.members if peer != self._watchdog.rank}
+            transfer = _Transfer(call, flatten(buffers), turns)
+            self._open[transfer] = None
+            for peer in turns:
+                self._turns[peer] += 1
+            try:
+                self._post(transfer, 0)
+            except RuntimeError as error:
+                self._note_broken(transfer, error)
+            else:
+                self._queue_of(call.members).put(transfer)
+        return transfer
+
+    def wait(self, call: Call, transfer: _Transfer) -> None:
+        if not transfer.done.wait(SLICE_SECONDS):
+            self._watchdog.watch(call.text, lambda: self._advance(transfer))
+
+    def drain(self) -> None:
+        for transfer in list(self._open):
+            self.wait(transfer.call, transfer)
+
+    def close(self) -> None:
+        if self._open:
+            # A timeout makes gloo fail everything pending, the only way to get our threads out of it.
+            for peer in range(len(self._turns)):
+                if peer != self._watchdog.rank:
+                    with suppress(RuntimeError):
+                        nothing = torch.empty(1, device="cpu")
+                        self._backend.recv([nothing], peer, _TAG_NEVER_SENT).wait(timedelta(milliseconds=1))
+        for queue, thread in self._finishers.values():
+            queue.put(None)
+            thread.join(5)
+        self._open.clear()
+        del self._backend
+
+    def _post(self, transfer: _Transfer, round_index: int) -> None:
+        """Hand one round to gloo, whose own thread moves the bytes. Every pair exchanges at least one byte."""
+        call, flat = transfer.call, transfer.flat
+        step = call.rounds[round_index]
+        peers = [(member, peer) for member, peer in enumerate(call.members) if member != call.own]
+        if call.prepared is None:
+            call.prepared = [_hashes(call, each) for each in call.rounds]
+        hashes = call.prepared[round_index]
+
+        def post(operation: Any, message: Tensor, peer: int, code: int) -> None:
+            transfer.awaited = peer
+            tag = (code + 2 * transfer.turns[peer] + round_index) % _TAGS
+            transfer.works.append((peer, operation([message], peer, tag)))
+
+        transfer.works, transfer.messages = [], {}
+        for member, peer in peers:
+            parts = pieces(flat, step.receives[member])
+            if len(parts) == 1 and step.op is None:
+                message = parts[0].view(torch.uint8)
+            else:
+                message = transfer.messages[member] = _message_for(parts)
+            post(self._backend.recv, message, peer, hashes[member][1])
+        packed: dict[Any, Tensor] = {}
+        for member, peer in peers:
+            spans = step.sends[member]
+            if spans not in packed:
+                parts = pieces(flat, spans)
+                packed[spans] = parts[0].view(torch.uint8) if len(parts) == 1 else pack_into(_message_for(parts), parts)
+            post(self._backend.send, packed[spans], peer, hashes[member][0])
+
+    def _queue_of(self, members: tuple[int, ...]) -> "SimpleQueue[_Transfer | None]":
+        """One thread for each group, so that a late rank holds up only its own groups."""
+        if members not in self._finishers:
+            queue: SimpleQueue[_Transfer | None] = SimpleQueue()
+            thread = threading.Thread(target=self._finish_each, args=(queue,), name="shardwise-gloo", daemon=True)
+            self._finishers[members] = queue, thread
+            thread.start()
+        return self._finishers[members][0]
+
+    def _finish_each(self, queue: "SimpleQueue[_Transfer | None]") -> None:
+        with torch.inference_mode():  # Results may have been allocated in that mode.
+            while (transfer := queue.get()) is not None:
+                try:
+                    self._finish(transfer)
+                except Exception as error:
+                    self._note_broken(transfer, error)
+                del transfer
+
+    def _finish(self, transfer: _Transfer) -> None:
+        for index, step in enumerate(transfer.call.rounds):
+            if index:
+                self._post(transfer, index)
+            for peer, work in transfer.works:
+                transfer.awaited = peer
+                work.wait(_FOREVER)
+            deliver(transfer.flat, step, transfer.call.own, transfer.messages)
+        transfer.flat, transfer.works, transfer.messages = [], [], {}
+        self._open.pop(transfer, None)
+        transfer.done.set()
+
+    def _note_broken(self, transfer: _Transfer, error: Exception) -> None:
+        self._broken = self._broken or (transfer.awaited, error, time.monotonic())
+
+    def _advance(self, transfer: _Transfer) -> Sequence[int] | None:
+        if transfer.done.wait(SLICE_SECONDS):
+            return None
+        watchdog = self._watchdog
+        oldest = next((other for other in list(self._open) if other.call.members == transfer.call.members), transfer)
+        absent = self._absent_peers(oldest)
+        if transfer.done.is_set():
+            return None
+        if self._broken is not None:
+            peer, error, when = self._broken
+            if time.monotonic() - when > _SECONDS_TO_LEARN_WHY:
+                watchdog.fail(f"rank {watchdog.rank} lost rank {peer} in {transfer.call.text}: {error}")
+            return [peer]
+        # The last bytes of a rank that finished and left may still be on the wire; gloo reports it if they are not.
+        return [peer for peer in absent or [oldest.awaited] if peer not in watchdog.finished]
+
+    def _absent_peers(self, transfer: _Transfer) -> list[int]:
+        """The peers that have not started this transfer, or do not say. Raises if one started another instead."""
+        call, watchdog = transfer.call, self._watchdog
+        turns = {str(peer): turn for peer, turn in transfer.turns.items()}
+        answers = watchdog.ask(list(transfer.turns), "call", turns, seconds=SLICE_SECONDS)
+        for peer, answer in answers.items():
+            if isinstance(answer, list):
+                sent, expected, text = answer
+                if (expected, sent) != _hashes(call, call.rounds[0])[call.members.index(peer)]:
+                    watchdog.fail_disagreement(call.text, peer, text)
+        return [peer for peer in transfer.turns if not answers.get(peer)]
+
+    def _call_at_turn(self, asker: int, turns: dict[str, int]) -> list[Any] | bool:
+        """The hashes and text of the call that the asker means, if it is open here; else whether it is over."""
+        turn = turns[str(self._watchdog.rank)]
+        for transfer in list(self._open):
+            if transfer.turns.get(asker) == turn:
+                call = transfer.call
+                return [*_hashes(call, call.rounds[0])[call.members.index(asker)], call.text]
+        return turn < self._turns[asker]
+
+
+def _hashes(call: Call, step: Round) -> list[tuple[int, int]]:
+    """For each member, a hash of the call and the bytes sent to it, and of the call and the bytes expected of it."""
+
+    def code(size: int) -> int:
+        return int.from_bytes(hashlib.blake2b(call.digest + b"%d" % size, digest_size=8).digest(), "little")
+
+    return [
+        (code(call.message_bytes(sent)), code(call.message_bytes(received)))
+        for sent, received in zip(step.sends, step.receives, strict=True)
+    ]
+
+
+def _message_for(parts: Sequence[Tensor]) -> Tensor:
+    size = parts[0].nbytes if len(parts) == 1 else packed_bytes(parts)
+    return torch.empty(max(size, 1), dtype=torch.uint8, device="cpu")

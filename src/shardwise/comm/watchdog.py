@@ -1,0 +1,193 @@
+"""Knowing why a wait does not end: a rank died, left, stalled or failed.
+
+Each pair of ranks shares a socket, read by one thread. It is silent while all is well, so healthy steps pay nothing.
+"""
+
+import json
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, NoReturn
+
+from shardwise.comm.rendezvous import name_ranks
+from shardwise.comm.settings import stall_seconds
+from shardwise.errors import RankError
+from shardwise.source import is_user_file, user_line
+
+# A wait blocks this long at a time, and looks for Ctrl-C and for faults in between.
+SLICE_SECONDS = 0.05
+_BEAT_SECONDS = 0.2
+_ANSWER_SECONDS = 0.5
+
+
+class Watchdog:
+    def __init__(self, rank: int, links: dict[int, socket.socket]) -> None:
+        self.rank = rank
+        self.failure: str | None = None  # Once set, the ranks' calls can no longer be paired.
+        self.gone: dict[int, str] = {}  # What became of each rank that is no longer there.
+        self.finished: set[int] = set()  # Those of them that completed all they had started.
+        self.answerers: dict[str, Callable[..., Any]] = {"where": _main_thread_line}
+        self._links = links
+        self._sending = threading.Lock()
+        self._busy_depth = 0
+        self._last_busy = 0.0
+        self._question_numbers = count()
+        self._answers: dict[int, dict[int, Any]] = {}
+        self._answered = threading.Condition()
+        self._closing = False
+        self._thread = threading.Thread(target=self._listen, name="shardwise-watchdog", daemon=True)
+        for link in links.values():
+            link.settimeout(1)
+        if links:
+            self._thread.start()
+
+    def watch(self, call: str, advance: Callable[[], Sequence[int] | None]) -> None:
+        """Repeat `advance` until it returns None. It blocks for a slice, and returns the ranks that hold it up."""
+        began = time.monotonic()
+        while True:
+            # Read first: what a rank sent before it went must get its chance to arrive.
+            gone, failure = dict(self.gone), self.failure
+            if (awaited := advance()) is None:
+                return
+            if failure is not None:
+                self.refuse(call)
+            for peer in awaited:
+                if peer in gone:
+                    self.fail(f"rank {peer} {gone[peer]}, while rank {self.rank} waits for it in {_located(call)}")
+            if time.monotonic() - max(began, self._last_busy) > stall_seconds():
+                self._fail_stalled(call, awaited)
+
+    def fail(self, message: str) -> NoReturn:
+        """End the job's communication, and tell every rank why."""
+        if self.failure is None:
+            self.failure = message
+            self._tell(self._links, "failed", message)
+        raise RankError(message) from None
+
+    def fail_disagreement(self, own_call: str, peer: int, peer_call: str) -> NoReturn:
+        calls = sorted([(self.rank, _located(own_call)), (peer, peer_call)])
+        self.fail(
+            "ranks disagree about a collective:\n"
+            + "".join(f"  rank {rank} is in {call}\n" for rank, call in calls)
+            + "Every rank must make the same calls in the same order, with matching shapes, dtypes and row counts. "
+            "If one ran out of batches early, give every rank the same number."
+        )
+
+    def refuse(self, call: str) -> NoReturn:
+        raise RankError(f"{self.failure}\nSo rank {self.rank} cannot complete {_located(call)}") from None
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """While this rank's process runs inside this block, no rank counts a wait as a stall."""
+        self._busy_depth += 1
+        try:
+            yield
+        finally:
+            self._busy_depth -= 1
+
+    def ask(self, peers: Sequence[int], question: str, *args: Any, seconds: float = _ANSWER_SECONDS) -> dict[int, Any]:
+        """The answers, from `answerers`, of those peers that give one in time."""
+        number = next(self._question_numbers)
+        answers = self._answers[number] = {}
+        try:
+            self._tell(peers, "question", number, question, args)
+            with self._answered:
+                self._answered.wait_for(lambda: all(peer in answers or peer in self.gone for peer in peers), seconds)
+            return dict(answers)
+        finally:
+            del self._answers[number]
+
+    def close(self, farewell: str, finished: bool) -> None:
+        self._tell(self._links, "left", farewell, finished)
+        self._closing = True
+        for link in self._links.values():
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        if self._links:
+            self._thread.join()
+        self.drop_links()
+
+    def drop_links(self) -> None:
+        """Also for a forked child, whose copies of the sockets would hide its parent's death."""
+        for link in self._links.values():
+            link.close()
+
+    def _fail_stalled(self, call: str, awaited: Sequence[int]) -> NoReturn:
+        present = [peer for peer in self._links if peer not in self.gone]
+        lines = self.ask(present, "where")
+        silent = [peer for peer in present if peer not in lines]
+        report = [
+            f"{name_ranks(awaited) if awaited else 'a transfer'} stalled: rank {self.rank} has waited "
+            f"{stall_seconds():g} s in {_located(call)}"
+        ]
+        report += [f"  rank {peer} is running, at {lines[peer]}" for peer in awaited[:8] if lines.get(peer)]
+        if silent:
+            report.append(f"  no answer from {name_ranks(silent)}: stopped, frozen or cut off")
+        self.fail("\n".join([*report, "If a wait this long is expected, raise SHARDWISE_TIMEOUT."]))
+
+    def _tell(self, peers: Any, *message: Any) -> None:
+        line = json.dumps(message).encode() + b"\n"
+        with self._sending:
+            for peer in peers:
+                with suppress(OSError):  # The listening thread learns of a broken link too, and records it.
+                    self._links[peer].sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def _listen(self) -> None:
+        unread = dict.fromkeys(self._links, b"")
+        last_beat = 0.0
+        with selectors.DefaultSelector() as selector:
+            for peer, link in self._links.items():
+                selector.register(link, selectors.EVENT_READ, peer)
+            while selector.get_map() and not self._closing:
+                for key, _ in selector.select(_BEAT_SECONDS):
+                    peer, data = key.data, b""
+                    with suppress(OSError):
+                        data = self._links[peer].recv(65536)
+                    *lines, unread[peer] = (unread[peer] + data).split(b"\n")
+                    for line in lines:
+                        self._receive(peer, *json.loads(line))
+                    if not data:
+                        selector.unregister(key.fileobj)
+                        self.gone.setdefault(peer, "died (it was killed, crashed or lost its connection)")
+                if self._busy_depth and time.monotonic() - last_beat >= _BEAT_SECONDS:
+                    last_beat = time.monotonic()
+                    self._tell(self._links, "busy")
+
+    def _receive(self, peer: int, kind: str, *body: Any) -> None:
+        if kind == "busy":
+            self._last_busy = time.monotonic()
+        elif kind == "failed":
+            self.failure = self.failure or body[0]
+        elif kind == "left":
+            if body[1]:
+                self.finished.add(peer)
+            self.gone[peer] = body[0]
+        elif kind == "question":
+            number, question, args = body
+            answerer = self.answerers.get(question)
+            self._tell([peer], "answer", number, answerer(peer, *args) if answerer else None)
+        elif kind == "answer":
+            with self._answered:
+                self._answers.get(body[0], {})[peer] = body[1]
+                self._answered.notify_all()
+
+
+def _located(call: str) -> str:
+    """The call's text, with the line that now waits for it unless that is the line that started it."""
+    line = user_line()
+    if not line or call.endswith(line):
+        return call
+    return f"{call} (reached from {line})" if " at " in call else f"{call} at {line}"
+
+
+def _main_thread_line(asker: int) -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} (pid {os.getpid()})" if frame else ""
