@@ -33,6 +33,17 @@ def is_async_tensor(x: object) -> bool:
     return module is not None and isinstance(x, module.AsyncCollectiveTensor)
 
 
+def wait_for_async_tensor(x: Any) -> torch.Tensor:
+    """The plain tensor inside an `AsyncCollectiveTensor`, once it is ready. Any other tensor is returned as it is."""
+    result: torch.Tensor = x.trigger_wait() if is_async_tensor(x) else x
+    return result
+
+
+def wraps_other_tensors(x: torch.Tensor) -> bool:
+    """Whether `x` is a subclass, such as DTensor, whose own memory is not its value."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 @contextmanager
 def outside_tracing() -> Iterator[None]:
     """Tensors made in this block are real, whatever fake or tracing mode is on."""

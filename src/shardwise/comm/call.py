@@ -91,6 +91,8 @@ class Call:
         for shape in self.shapes:
             if not shape or shape[0] != sum(self.splits[:n]):
                 raise ValueError(f"send={list(self.splits[:n])} must add up to the rows of x, of shape {list(shape)}")
+        if (kept := self.splits[self.own]) != (expected := self.splits[n + self.own]):
+            raise ValueError(f"rank {self.members[self.own]} sends itself {kept} rows, but its recv expects {expected}")
 
     def _direct_round(self) -> Round:
         spec, own, n, count = self.spec, self.own, len(self.members), len(self.shapes)

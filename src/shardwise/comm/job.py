@@ -50,9 +50,9 @@ class Job:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.machine_ranks: tuple[int, ...] = (0,)
         self.calls: dict[Any, tuple[Call, Transport]] = {}  # What `start` has worked out before.
-        self._everyone = tuple(range(self.size))
+        self.everyone = tuple(range(self.size))
         self._agreements: dict[tuple[str, str], tuple[Call, Transport, list[Tensor], memoryview, memoryview]] = {}
-        self._shm: SharedMemoryTransport | None = None
+        self.shared_memory: SharedMemoryTransport | None = None
         self._gloo: GlooTransport | None = None
         self.device_transport: DeviceTransport | None = None
         if self.size == 1:
@@ -67,13 +67,13 @@ class Job:
         rendezvous = Rendezvous(default_store(), self.rank, self.size)
         facts = rendezvous.exchange("machine", [machine_identity(), socket.gethostname(), wanted])
         machines = [machine for machine, _, _ in facts]
-        self.machine_ranks = tuple(rank for rank in self._everyone if machines[rank] == machines[self.rank])
+        self.machine_ranks = tuple(rank for rank in self.everyone if machines[rank] == machines[self.rank])
         self.peers_key = _key_of([(host, machines.index(machine)) for machine, host, _ in facts])
         address = "127.0.0.1" if len(self.machine_ranks) == self.size else reachable_address()
         self.watchdog = Watchdog(self.rank, connect_pairs(rendezvous, address))
         if all(wants for _, _, wants in facts):
-            self._shm = open_shared_memory(rendezvous, self.machine_ranks, self.watchdog)
-        if self._shm is None or len(self.machine_ranks) < self.size:
+            self.shared_memory = open_shared_memory(rendezvous, self.machine_ranks, self.watchdog)
+        if self.shared_memory is None or len(self.machine_ranks) < self.size:
             self._gloo = GlooTransport(rendezvous, address, self.watchdog)
         self.device_transport = DeviceTransport(self.watchdog, self._host_transport)
         rendezvous.close()
@@ -104,8 +104,8 @@ class Job:
     def _host_transport(self, members: tuple[int, ...]) -> Transport:
         if len(members) == 1:
             return AloneTransport()
-        if self._shm is not None and set(members) <= set(self.machine_ranks):
-            return self._shm
+        if self.shared_memory is not None and set(members) <= set(self.machine_ranks):
+            return self.shared_memory
         assert self._gloo is not None
         return self._gloo
 
@@ -190,15 +190,15 @@ class Job:
 
         sizes = memoryview(run("all_gather", len(payload).to_bytes(8, sys.byteorder))).cast("q").tolist()
         joined = run("all_to_all", payload * self.size, [len(payload)] * self.size + sizes)
-        return [joined[sum(sizes[:rank]) : sum(sizes[: rank + 1])] for rank in self._everyone]
+        return [joined[sum(sizes[:rank]) : sum(sizes[: rank + 1])] for rank in self.everyone]
 
     def _own_call(self, kind: str, name: str, shape: tuple[int, ...], splits: Sequence[int] = ()) -> Call:
-        spec = parse_spec(transfer_spec(kind, (self._everyone,), source=user_line(), name=name))
+        spec = parse_spec(transfer_spec(kind, (self.everyone,), source=user_line(), name=name))
         return Call(spec, self.rank, [shape], [torch.uint8], splits)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Finish what other ranks may still wait for, unless this rank ends in an error, and tell them why it left."""
-        transports = [transport for transport in (self._shm, self._gloo) if transport is not None]
+        transports = [transport for transport in (self.shared_memory, self._gloo) if transport is not None]
         finished = False
         try:
             if error is None and self.watchdog.failure is None:
@@ -250,6 +250,10 @@ def current_job() -> Job:
     return _join()
 
 
+def joined_job() -> Job | None:
+    return _job
+
+
 def job_size() -> int:
     """The number of ranks, without joining or communicating."""
     if dist.is_initialized():
@@ -282,7 +286,8 @@ def init_process_group(local: bool, **options: Any) -> None:
 def _destroy_process_group(owner: int) -> None:
     if os.getpid() == owner and dist.is_initialized():
         _leave_at_exit()
-        dist.destroy_process_group()
+        if not hasattr(sys, "last_value"):  # After an uncaught error, NCCL could wait here for ever.
+            dist.destroy_process_group()
 
 
 def _launched() -> bool:

@@ -2,12 +2,13 @@
 
 import importlib
 import io
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,10 +16,12 @@ import cloudpickle
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which errors and tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         # cloudpickle refuses subclasses of module, so any function that mentions torch.ops or torch.backends.
-        is_subclass = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_subclass and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        name = value.__name__ if isinstance(value, ModuleType) and type(value) is not ModuleType else None
+        if name is not None and sys.modules.get(name) is value:
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
 

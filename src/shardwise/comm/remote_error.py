@@ -36,7 +36,8 @@ class RemoteError:
             with suppress(Exception):
                 error = pickle.loads(form)
                 if isinstance(error, type):  # Its constructor or its contents do not survive pickling.
-                    error = BaseException.__new__(error)
+                    kind: type[BaseException] = error
+                    error = kind.__new__(kind)
                     error.args = (self.message,)
                 elif str(error) != self.message and " at 0x" not in self.message:
                     continue

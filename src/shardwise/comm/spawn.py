@@ -134,7 +134,7 @@ class LocalRanks:
         deadline = time.monotonic() + timeout
         while running and time.monotonic() < deadline:
             wait(list(running.values()), _TICK_SECONDS)
-            deaths: list[RemoteError | str] = []
+            deaths: list[str] = []
             errors: list[RemoteError] = []
             for rank, pipe in list(running.items()):
                 process = self._processes[rank]
@@ -152,7 +152,8 @@ class LocalRanks:
                 else:
                     continue
                 del running[rank]
-            failures += deaths + sorted(errors, key=lambda error: error.time)
+            errors.sort(key=lambda error: error.time)
+            failures += [*deaths, *errors]
             if failures:
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if running and not failures:

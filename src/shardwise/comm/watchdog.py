@@ -126,7 +126,9 @@ class Watchdog:
             f"{name_ranks(awaited) if awaited else 'a transfer'} stalled: rank {self.rank} has waited "
             f"{stall_seconds():g} s in {_located(call)}"
         ]
-        report += [f"  rank {peer} is running, at {lines[peer]}" for peer in awaited[:8] if lines.get(peer)]
+        report += [
+            f"  rank {peer} is running, at {lines[peer]}" for peer in (awaited or present)[:8] if lines.get(peer)
+        ]
         if silent:
             report.append(f"  no answer from {name_ranks(silent)}: stopped, frozen or cut off")
         self.fail("\n".join([*report, "If a wait this long is expected, raise SHARDWISE_TIMEOUT."]))

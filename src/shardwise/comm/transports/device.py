@@ -3,6 +3,7 @@
 With NCCL, starting and waiting only order streams: the host does not wait for the device.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ from torch import Tensor
 from shardwise.comm.call import Call
 from shardwise.comm.transports import Transport
 from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
-from shardwise.comm.watchdog import Watchdog
+from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
+from shardwise.errors import RankError
+from shardwise.source import user_line
 
 _NATIVE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -55,16 +58,20 @@ class DeviceTransport:
     def wait(self, call: Call, transfer: _Transfer) -> None:
         if call.spec.name:
             self._host_transport(call.members).wait(call.prepared, transfer.check)
-        wait_for_work(transfer.work, call.text, self._watchdog)
+        wait_for_torch(transfer.work.wait, call.text, self._watchdog)
         transfer.finish()
 
 
-def wait_for_work(work: Any, call: str, watchdog: Watchdog) -> None:
+def wait_for_torch(wait: Callable[[], Any], call: str, watchdog: Watchdog | None) -> Any:
+    """Run one of torch.distributed's waits. Its failure becomes a `RankError`, which names any rank that has gone."""
     try:
-        work.wait()
+        return wait()
     except RuntimeError as error:
+        if watchdog is None:
+            raise RankError(f"torch.distributed failed in {call} at {user_line()}: {error}") from error
+        time.sleep(SLICE_SECONDS)  # The watchdog may hear of a death just after the backend.
         fates = "".join(f"rank {peer} {fate}; " for peer, fate in sorted(watchdog.gone.items()))
-        watchdog.fail(f"{fates}torch.distributed failed on rank {watchdog.rank} in {call}: {error}")
+        watchdog.fail(f"{fates}rank {watchdog.rank} failed in {call} at {user_line()}: {error}")
 
 
 def _empty_twin(call: Call) -> Call:

@@ -1,6 +1,6 @@
 """A message's spans as one tensor of bytes, for the transports built on torch.distributed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from shardwise.comm.call import Round, Span
 
 # Each span starts at a multiple of the widest element, so it can be viewed in its own dtype.
 _ALIGNMENT = 16
-_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def flatten(buffers: Sequence[Tensor]) -> list[Tensor]:

@@ -101,7 +101,7 @@ def open_shared_memory(
     offers = rendezvous.exchange("segment", [offer, allowed_cores()])
     if problem is None and offers[ranks[0]][0] is not None:
         try:
-            segment = _map(*offers[ranks[0]][0], size)
+            segment = _map(size, *offers[ranks[0]][0])
         except OSError as error:
             problem = str(error)
     problems = rendezvous.exchange("mapped", problem)
@@ -119,7 +119,7 @@ def open_shared_memory(
     return SharedMemoryTransport(segment, ranks, len(ranks) <= cores, watchdog)
 
 
-def _map(path: str, name: str, size: int) -> mmap.mmap:
+def _map(size: int, path: str, name: str) -> mmap.mmap:
     if name not in os.readlink(path):
         raise OSError("the ranks of this machine do not see the same processes")
     with open(path, "r+b") as file:

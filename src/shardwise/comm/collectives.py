@@ -1,0 +1,186 @@
+"""The collectives of `sw.comm`.
+
+Each takes `group=`: a process group, a one-axis `DeviceMesh` or a list of ranks; by default the whole job. Only its
+members call. Ranks are always named by their number in the job. `x` must not change before the wait.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._torch.distributed import is_async_tensor, wraps_other_tensors
+from shardwise._torch.library import constant_when_compiled, traced_line
+from shardwise.comm.autograd import PLAIN_TYPES, launch
+from shardwise.comm.job import current_job
+from shardwise.comm.pending import Pending, adopt
+from shardwise.comm.spec import transfer_spec
+from shardwise.source import user_line
+
+_OPS = ("sum", "mean", "avg", "max", "min", "prod")
+Counts = Sequence[int] | Tensor
+
+
+def all_reduce(x: Tensor | Pending, op: str = "sum", *, group: Any = None) -> Pending:
+    """The elementwise "sum", "mean", "max", "min" or "prod" of every rank's `x`; the same bits on every rank."""
+    x = _tensor(x)
+    name = "all_reduce" if op == "sum" else f"all_reduce(op={op!r})"
+    if _reduces_after_moving(x, op):
+        spec, n = _spec("all_gather", name, group)
+        return Pending(launch(x, spec), (n, *x.shape), x.dtype, op)
+    return _reduction("all_reduce", name, x, x.shape, op, group)
+
+
+def all_gather(x: Tensor | Pending, dim: int = 0, *, group: Any = None) -> Pending:
+    """Every rank's `x`, all of one shape, joined along `dim` in rank order. Scalars give a vector."""
+    x = _tensor(x)
+    dim = _dimension(dim, max(x.dim(), 1))
+    spec, n = _spec("all_gather", f"all_gather(dim={dim})", group)
+    return Pending(launch(x, spec), (n, *x.shape), x.dtype, "concatenate" if x.dim() else "", dim)
+
+
+def reduce_scatter(x: Tensor | Pending, dim: int = 0, op: str = "sum", *, group: Any = None) -> Pending:
+    """This rank's equal part, along `dim`, of the sum of every rank's `x`. `op` is as for `all_reduce`."""
+    x = _tensor(x)
+    dim = _dimension(dim, x.dim())
+    name = f"reduce_scatter(dim={dim})" if op == "sum" else f"reduce_scatter(dim={dim}, op={op!r})"
+    spec, n = _spec("all_to_all", name, group)
+    parts = x.unflatten(dim, (n, _equal_part(x, dim, n, "Pad it first"))).movedim(dim, 0)
+    if _reduces_after_moving(x, op):
+        return Pending(launch(parts, spec), parts.shape, x.dtype, op)
+    return _reduction("reduce_scatter", name, parts, parts.shape[1:], op, group)
+
+
+def all_to_all(
+    x: Tensor | Pending, send: Counts | None = None, recv: Counts | None = None, *, group: Any = None
+) -> Pending:
+    """Send the next `send[i]` rows of `x` to the group's i-th rank, and join what arrives in rank order.
+
+    Without `send`, the rows are split equally. With `send` but no `recv`, the call blocks to exchange the counts.
+    """
+    x = _tensor(x)
+    _dimension(0, x.dim())
+    spec, n = _spec("all_to_all", "all_to_all", group)
+    sent = [_equal_part(x, 0, n, "Pass send=")] * n if send is None else _counts("send", send, n)
+    if recv is not None:
+        received = _counts("recv", recv, n)
+    elif send is None:
+        received = sent
+    else:
+        counts_spec, _ = _spec("all_to_all", "all_to_all's row counts", group)
+        counts = torch.tensor(sent, dtype=torch.int64, device="cpu")
+        received = Pending(launch(counts, counts_spec), (n,), torch.int64).wait().tolist()
+    return Pending(launch(x, spec, sent + received), (sum(received), *x.shape[1:]), x.dtype)
+
+
+def broadcast(x: Tensor | Pending, src: int, *, group: Any = None) -> Pending:
+    """Rank `src`'s `x`. The other ranks pass a tensor of the same shape and dtype, whose values are ignored."""
+    x = _tensor(x)
+    spec, _ = _spec("broadcast", f"broadcast(src={int(src)})", group, src=int(src))
+    return Pending(launch(x, spec), x.shape, x.dtype)
+
+
+def permute(x: Tensor | Pending, pairs: Sequence[tuple[int, int]], *, group: Any = None) -> Pending:
+    """For each (from, to) in `pairs`, rank `to` gets rank `from`'s `x`. A rank that is sent nothing gets zeros."""
+    x = _tensor(x)
+    spec, _ = _spec("permute", "permute", group, pairs=tuple((int(sender), int(to)) for sender, to in pairs))
+    return Pending(launch(x, spec), x.shape, x.dtype)
+
+
+def _reduction(kind: str, name: str, x: Tensor, shape: Sequence[int], op: str, group: Any) -> Pending:
+    averages = op in ("mean", "avg")
+    if averages and not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"op={op!r} needs a floating-point tensor, not {x.dtype}; convert it, or use op='sum'")
+    spec, n = _spec(kind, name, group, op="sum" if averages else op)
+    return Pending(launch(x, spec), shape, x.dtype, "divide" if averages else "", n)
+
+
+def _reduces_after_moving(x: Tensor, op: str) -> bool:
+    """Only sums have a collective as their gradient. For the rest, autograd needs to see every rank's part."""
+    if op not in _OPS:
+        raise ValueError(f"op must be 'sum', 'mean', 'max', 'min' or 'prod', not {op!r}")
+    return op == "prod" or (op in ("max", "min") and x.requires_grad and torch.is_grad_enabled())
+
+
+def _tensor(x: Tensor | Pending) -> Tensor:
+    if isinstance(x, Pending):
+        return x.wait()
+    if not isinstance(x, Tensor):
+        raise TypeError(f"a collective needs a tensor, not {type(x).__name__}; wrap it in torch.tensor()")
+    if type(x) not in PLAIN_TYPES and not torch.compiler.is_compiling():
+        if is_async_tensor(x):
+            return adopt(x).wait()
+        if wraps_other_tensors(x):
+            raise TypeError(f"a collective needs a plain tensor, not {type(x).__name__}; pass this rank's local part")
+        return x.as_subclass(Tensor)
+    if x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_meta:
+        raise TypeError("a collective needs a dense tensor with data, not a sparse, nested, quantized or meta one")
+    return x
+
+
+def _dimension(dim: int, dims: int) -> int:
+    if not -dims <= dim < dims:
+        raise ValueError(f"x has {dims} dimensions, so this collective cannot work along dimension {dim}")
+    return dim % dims
+
+
+def _equal_part(x: Tensor, dim: int, n: int, remedy: str) -> int:
+    if x.shape[dim] % n:
+        raise ValueError(f"dimension {dim} of shape {list(x.shape)} does not divide among {n} ranks. {remedy}.")
+    return x.shape[dim] // n
+
+
+def _counts(name: str, counts: Counts, n: int) -> list[int]:
+    listed = counts.tolist() if hasattr(counts, "tolist") else list(counts)
+    if not isinstance(listed, list) or len(listed) != n or not all(isinstance(c, int | torch.SymInt) for c in listed):
+        raise ValueError(f"{name} must be {n} integers, a row count for each rank, but is {listed}")
+    return listed
+
+
+@constant_when_compiled
+def _spec(
+    kind: str, name: str, group: Any, op: str = "sum", src: int | None = None, pairs: tuple[tuple[int, int], ...] = ()
+) -> tuple[str, int]:
+    """The spec of a call from the user's current line, and the size of its group."""
+    job = current_job()
+    members = job.everyone if group is None else _members(group)
+    line = (torch.compiler.is_compiling() and traced_line()) or user_line()
+    return _spec_among(kind, name, members, op, src, pairs, line), len(members)
+
+
+@lru_cache(maxsize=4096)
+def _spec_among(
+    kind: str, name: str, members: tuple[int, ...], op: str, src: int | None, pairs: Sequence[Sequence[int]], line: str
+) -> str:
+    def position(rank: int) -> int:
+        if rank not in members:
+            raise ValueError(f"{kind} names rank {rank}, but its group has only ranks {list(members)}")
+        return members.index(rank)
+
+    return transfer_spec(
+        kind,
+        (members,),
+        op=op,
+        source=line,
+        src=0 if src is None else position(src),
+        pairs=[(position(sender), position(receiver)) for sender, receiver in pairs],
+        name=f"permute(pairs={sorted(pairs, key=tuple)})" if pairs else name,
+    )
+
+
+def _members(group: Any) -> tuple[int, ...]:
+    if isinstance(group, list | tuple | range):
+        return tuple(group)
+    if hasattr(group, "get_group"):
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"rank {dist.get_rank()} is not in this group; only its members may call")
+        raise TypeError(f"group must be a process group, a one-axis DeviceMesh or a list of ranks, not {group!r}")
+    members = tuple(dist.get_process_group_ranks(group))
+    if (device_transport := current_job().device_transport) is not None:
+        device_transport.groups.setdefault(members, group)
+    return members
