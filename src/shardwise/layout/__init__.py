@@ -1,0 +1,1 @@
+"""Meshes, layouts, and the cheapest route between two layouts. Nothing here imports torch."""

@@ -1,0 +1,91 @@
+"""The cheapest series of moves from one layout to another."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from shardwise.layout.layout import Layout, Shape, Split
+from shardwise.layout.mesh import Axes, Mesh, ranks_along
+
+Kind = Literal["slice", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"]
+
+
+class Move(NamedTuple):
+    """One step of a route. The cost model, the lowering and the scheduler all read this description."""
+
+    kind: Kind
+    axes: Axes
+    before: Layout
+    after: Layout
+
+
+def traffic(kind: str, elements: float, ranks: int) -> float:
+    """How much each rank sends in a collective to which it gives `elements`."""
+    if kind == "slice":
+        return 0
+    if kind == "all_gather":
+        return elements * (ranks - 1)
+    return elements * (ranks - 1) / ranks * (2 if kind == "all_reduce" else 1)
+
+
+def given_elements(move: Move, shape: Shape, mesh: Mesh) -> int:
+    """The size of the tensor that each rank gives to the move, padding included."""
+    if move.kind == "reduce_scatter":
+        return math.prod(move.after.local_shape(shape)) * ranks_along(mesh, move.axes)
+    return math.prod(move.before.local_shape(shape))
+
+
+@lru_cache(maxsize=1 << 18)
+def route(source: Layout, target: Layout, shape: Shape, mesh: Mesh) -> tuple[Move, ...] | None:
+    """The moves with the least traffic, or None if `target` has a pending sum that `source` lacks."""
+    if not set(target.pending) <= set(source.pending):
+        return None
+    queue: list[tuple[float, int, Layout, tuple[Move, ...]]] = [(0, 0, source, ())]
+    visited = set()
+    while True:
+        cost, length, layout, moves = heapq.heappop(queue)
+        if layout == target:
+            return moves
+        if layout in visited:
+            continue
+        visited.add(layout)
+        for move in _moves(layout, target, mesh):
+            if move.after not in visited and move.after.nests(shape):
+                sent = traffic(move.kind, given_elements(move, shape, mesh), ranks_along(mesh, move.axes))
+                heapq.heappush(queue, (cost + sent, length + 1, move.after, (*moves, move)))
+
+
+def _prefixes(split: Split, mesh: Mesh) -> list[Split]:
+    """The split over its first axis only, over its first two, and so on up to itself."""
+    return [
+        split._replace(axes=split.axes[:count], inner=split.inner * ranks_along(mesh, split.axes[count:]))
+        for count in range(1, len(split.axes) + 1)
+    ]
+
+
+def _moves(layout: Layout, target: Layout, mesh: Mesh) -> Iterator[Move]:
+    to_sum = tuple(axis for axis in layout.pending if axis not in target.pending)
+    if to_sum:
+        yield Move("all_reduce", to_sum, layout, Layout(layout.splits, target.pending))
+    for split in layout.splits:
+        rest = layout.without(split)
+        yield Move("all_gather", split.axes, layout, rest)
+        for coarser in _prefixes(split, mesh)[:-1]:
+            yield Move("all_gather", split.axes[len(coarser.axes) :], layout, rest.with_split(coarser))
+    for wanted in target.splits:
+        stages = _prefixes(wanted, mesh)
+        held = next((stage for stage in stages if stage in layout.splits), None)
+        done = len(held.axes) if held else 0
+        rest = layout.without(held) if held else layout
+        for stage in stages[done:]:
+            axes = stage.axes[done:]
+            after = rest.with_split(stage)
+            if not set(axes) & set(layout.used_axes):
+                yield Move("slice", axes, layout, after)
+            elif set(axes) <= set(to_sum):
+                yield Move("reduce_scatter", axes, layout, Layout.of(after.splits, set(layout.pending) - set(axes)))
+            for other in layout.splits:
+                if other.axes == axes and other.dim != stage.dim:
+                    yield Move("all_to_all", axes, layout, after.without(other))
