@@ -1,6 +1,7 @@
 """Finding the line of the user's code that led to a call."""
 
 import importlib.util
+import linecache
 import os
 import sys
 import sysconfig
@@ -34,3 +35,13 @@ def user_line() -> str:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def refusal(reason: str, places: list[str]) -> str:
+    """The message of a CaptureError, with the text of each `file:line` in `places`."""
+    lines = [f"cannot capture the step: {reason}"]
+    for place in places:
+        filename, _, number = place.rpartition(":")
+        if number.isdigit():
+            lines.append(f"  {place}: {linecache.getline(filename, int(number)).strip()}")
+    return "\n".join(lines)

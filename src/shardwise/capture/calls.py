@@ -1,0 +1,156 @@
+"""Rewriting calls of torch functions, before autograd sees them, into forms that can be traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from shardwise._torch.tracing import FakeTensor, run_backward
+from shardwise.capture.live import LIVE, Live
+from shardwise.graph.ir import leaves, map_leaves
+from shardwise.graph.recorder import Untraceable
+
+# Functions that take a tensor wherever they take a number.
+_TAKES_TENSORS = frozenset(
+    [
+        *("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "truediv", "pow", "where"),
+        *("radd", "rsub", "rmul", "rdiv", "rtruediv", "rpow", "iadd", "isub", "imul", "idiv", "itruediv", "ipow"),
+        *("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clip", "clamp_min", "clamp_max", "fill", "masked_fill"),
+    ]
+)
+# Functions with a factor that must be a number: its keyword, and the function's meaning.
+_FORMULAS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
+    "add": ("alpha", lambda input, other, alpha: input + alpha * other),
+    "sub": ("alpha", lambda input, other, alpha: input - alpha * other),
+    "addcmul": ("value", lambda input, tensor1, tensor2, value: input + value * tensor1 * tensor2),
+    "addcdiv": ("value", lambda input, tensor1, tensor2, value: input + value * tensor1 / tensor2),
+    "lerp": ("weight", lambda input, end, weight: input + weight * (end - input)),
+}
+_READS_VALUES = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+READS_A_VALUE = (
+    "Python needs a tensor's value here (as in item(), tolist(), numpy() or `if tensor:`), but the step is traced "
+    "once, without data. Return the tensor and read it outside, or choose between tensors with torch.where."
+)
+
+
+class CallRewriter(TorchFunctionMode):
+    """`scalar` gives a live number as a 0-d graph input; `adopt` gives a real tensor's stand-in."""
+
+    def __init__(
+        self,
+        scalar: Callable[[Live, torch.dtype, torch.device], torch.Tensor],
+        adopt: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        super().__init__()
+        self._scalar = scalar
+        self._adopt = adopt
+        self.ran_backward = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(function, args, kwargs or {})
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = list(leaves((args, kwargs)))
+        if any(isinstance(leaf, torch.Tensor) and not isinstance(leaf, FakeTensor) for leaf in given):
+            args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._adopt)
+        name = getattr(function, "__name__", "")
+        if function in _READS_VALUES:
+            raise Untraceable(READS_A_VALUE)
+        if function is torch.Tensor.backward or function is torch.autograd.backward:
+            return self._backward(*args, **kwargs)
+        if function == _SET_DATA:
+            return self._set_data(*args)
+        if name.startswith("_foreach_"):
+            return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
+        if name.strip("_") in _FORMULAS and "out" not in kwargs:
+            keyword, formula = _FORMULAS[name.strip("_")]
+            factor = kwargs.get(keyword, args[2] if keyword == "weight" and len(args) > 2 else None)
+            if type(factor) in LIVE or (isinstance(factor, torch.Tensor) and factor.ndim == 0):
+                return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
+        if any(type(leaf) in LIVE for leaf in given):
+            return self._with_live_numbers(function, name, args, kwargs)
+        if function is F.scaled_dot_product_attention and kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+            with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _backward(
+        self,
+        roots: Any,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+        grad_tensors: Any = None,
+    ) -> None:
+        self.ran_backward = True
+        roots = tuple(leaves(roots))
+        seeds = grad_tensors if gradient is None else gradient
+        retain = create_graph if retain_graph is None else retain_graph
+        targets = () if inputs is None else tuple(leaves(inputs if torch.is_tensor(inputs) else list(inputs)))
+        with self:  # A checkpointed block runs again in here, and must be rewritten as it was the first time.
+            run_backward(
+                roots, (None,) * len(roots) if seeds is None else tuple(leaves(seeds)), retain, create_graph, targets
+            )
+
+    def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
+            raise Untraceable("it changes a tensor's shape, dtype or device through .data. Do that before the call.")
+        tensor.data.copy_(data.detach())
+
+    def _for_each(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
+        function = torch.linalg.vector_norm if name == "norm" else getattr(torch.Tensor, name)
+        count = len(next(arg for arg in args if isinstance(arg, (list, tuple))))
+        results = []
+        for index in range(count):
+            own = [arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args]
+            factor = {"value": own.pop()} if name.startswith("addc") and len(own) == 4 else {}
+            results.append(self.call(function, own, kwargs | factor))
+        return None if name.endswith("_") else results
+
+    def _by_formula(self, formula: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> torch.Tensor:
+        dtype, device = _number_type((args, kwargs))
+        wide = torch.promote_types(dtype, torch.float32)  # Kernels compute half-precision results in float32.
+        widened = map_leaves((args, kwargs), torch.Tensor, lambda tensor: tensor.to(wide))
+        wide_args, wide_kwargs = _map_live(widened, lambda number: self._scalar(number, wide, device))
+        result: torch.Tensor = formula(*wide_args, **wide_kwargs).to(dtype)
+        return args[0].copy_(result) if in_place else result
+
+    def _with_live_numbers(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name.strip("_") in _TAKES_TENSORS and any(map(torch.is_tensor, leaves((args, kwargs)))):
+            dtype, device = _number_type((args, kwargs))
+            # Beside a half-precision tensor, kernels multiply by a number in float32 but round it for all else.
+            wide = torch.promote_types(dtype, torch.float32) if "mul" in name or "div" in name else dtype
+            args, kwargs = _map_live((args, kwargs), lambda number: self._scalar(number, wide, device))
+            if "clamp" in name or "clip" in name:  # Its bounds are both tensors or both numbers.
+                args, kwargs = map_leaves(
+                    (args, kwargs), (int, float), lambda bound: torch.full((), bound, dtype=dtype, device=device)
+                )
+            result = function(*args, **kwargs)
+            return result.to(dtype) if result.dtype == wide and result is not args[0] else result
+        if function in (torch.tensor, torch.as_tensor) and args and type(args[0]) is Live:
+            like = function(args[0].traced, *args[1:], **kwargs)
+            if like.is_floating_point() and not like.requires_grad:
+                return self._scalar(args[0], like.dtype, like.device).clone()
+        args, kwargs = _map_live((args, kwargs), Live.fixed)
+        return self.call(function, args, kwargs)
+
+
+def _map_live(tree: Any, convert: Callable[[Live], Any]) -> Any:
+    return map_leaves(tree, Live, convert)
+
+
+def _number_type(arguments: Any) -> tuple[torch.dtype, torch.device]:
+    """The type and device of arithmetic between a Python float and the tensors among `arguments`."""
+    tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    inexact = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    dtype = None
+    for tensor in [tensor for tensor in inexact if tensor.ndim] or inexact:
+        dtype = tensor.dtype if dtype is None else torch.promote_types(dtype, tensor.dtype)
+    device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), tensors[0].device)
+    return dtype or torch.get_default_dtype(), device

@@ -1,0 +1,55 @@
+"""A traced step: its graph, where the inputs come from, and where the outputs go."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.capture.live import Arithmetic
+from shardwise.capture.results import Build
+from shardwise.capture.walk import Role
+from shardwise.graph.ir import Graph
+
+
+class Input(NamedTuple):
+    name: str
+    role: Role
+    owner: str | None = None  # The parameter whose layout a companion of the same shape shares.
+    aliases: tuple[str, ...] = ()  # Other names of a tied tensor.
+
+
+class Output(NamedTuple):
+    owner: str | None = None  # The input whose layout it takes. Without one it is whole.
+    is_returned: bool = False  # Whether the `outputs` option applies to it.
+
+
+class Target(enum.Enum):
+    HOLDER = enum.auto()  # `place` is an index into the survey's holders.
+    GRAD = enum.auto()  # `place` is a tensor's name.
+    HISTORY = enum.auto()  # `place` names an argument, into whose eager history a gradient flows.
+    OPTIMIZER_STATE = enum.auto()  # `place` is an optimizer's name and a parameter's.
+
+
+class Effect(NamedTuple):
+    """An assignment that the step makes in Python, made again after every run. No `build` means a deletion."""
+
+    target: Target
+    place: Any
+    key: Any
+    build: Build | None
+
+
+@dataclass
+class Captured:
+    graph: Graph
+    inputs: list[Input]
+    outputs: list[Output]
+    result: Build
+    arithmetic: Arithmetic
+    effects: list[Effect] = field(default_factory=list)
+    registers: dict[str, int] = field(default_factory=dict)  # For a NUMBER input, its step in `arithmetic`.
+    counters: dict[str, int] = field(default_factory=dict)  # For an optimizer's step tensor, its new value's step.
+    fills: dict[str, Any] = field(default_factory=dict)  # For optimizer state yet to be made, its first value.
+    adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # Tensors that the survey did not find.
+    differentiable: list[int] = field(default_factory=list)  # Outputs that the caller might call backward on.

@@ -1,0 +1,152 @@
+"""Python numbers that stay live: arithmetic on them is recorded, and done again on each call's values."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.graph.ir import leaves
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any] | None  # None for an input, whose name is its one operand.
+    operands: tuple[Any, ...]
+
+
+class _Register(int):
+    """The index of an earlier step, as opposed to a constant operand."""
+
+
+class Arithmetic:
+    """The recorded steps. Where the trace branched on a result, or needed its value, the result is a guard."""
+
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+        self._guards: dict[int, Any] = {}
+        self._known: dict[Any, Live] = {}
+        # Set while tracing: makes a torch call with live arguments.
+        self.torch_call: Callable[..., Any] | None = None
+
+    def input(self, name: str, value: float) -> "Live":
+        return self._add(name, _Step(None, (name,)), value)
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> "Live":
+        value = function(*(x.traced if type(x) in LIVE else x for x in operands))
+        step = _Step(function, tuple(_Register(x.index) if type(x) in LIVE else x for x in operands))
+        return self._add((step, tuple(map(type, step.operands))), step, value)
+
+    def fix(self, number: "Live") -> Any:
+        """The number's value, on which the trace now depends."""
+        self._guards[number.index] = number.traced
+        return number.traced
+
+    def evaluate(self, inputs: Mapping[str, float]) -> list[Any] | None:
+        """Every step's result, or None if the trace does not hold for these inputs."""
+        results: list[Any] = []
+        for index, (function, operands) in enumerate(self._steps):
+            if function is None:
+                result = inputs[operands[0]]
+            else:
+                result = function(*[results[x] if type(x) is _Register else x for x in operands])
+            if index in self._guards and not _same(result, self._guards[index]):
+                return None
+            results.append(result)
+        return results
+
+    def guarded_inputs(self) -> list[str]:
+        """The inputs whose values the trace depends on."""
+        needed = set(self._guards)
+        for index in reversed(range(len(self._steps))):
+            if index in needed:
+                needed.update(x for x in self._steps[index].operands if type(x) is _Register)
+        return [step.operands[0] for i, step in enumerate(self._steps) if step.function is None and i in needed]
+
+    def _add(self, key: Any, step: _Step, value: Any) -> "Live":
+        if key not in self._known:
+            self._known[key] = Live(self, len(self._steps), value)
+            self._steps.append(step)
+        return self._known[key]
+
+
+def _same(first: Any, second: Any) -> bool:
+    return bool(first == second or (first != first and second != second))
+
+
+class Live:
+    """Stands in for a float. It is not a subclass of float, whose value C code could read unnoticed."""
+
+    def __init__(self, arithmetic: Arithmetic, index: int, traced: Any) -> None:
+        self.arithmetic, self.index, self.traced = arithmetic, index, traced
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # So that isinstance(x, float) takes the branch that it takes in eager code.
+        return type(self.traced)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        number = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) in LIVE)
+        return number.arithmetic.torch_call(function, args, kwargs or {})
+
+    def fixed(self) -> Any:
+        return self.arithmetic.fix(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(type(self.traced), name):
+            raise AttributeError(name)
+        return getattr(self.fixed(), name)
+
+    def __repr__(self) -> str:
+        return repr(self.traced)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.traced, spec)
+
+
+class Counter(Live):
+    """Stands in for an optimizer's `step` tensor, which changes in place and is read with `item`."""
+
+    device = torch.device("cpu")
+    is_cpu, requires_grad, ndim = True, False, 0
+
+    def __init__(self, start: Live) -> None:
+        super().__init__(start.arithmetic, start.index, start.traced)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Counter
+
+    def item(self) -> Live:
+        return Live(self.arithmetic, self.index, self.traced)
+
+    def add_(self, amount: Any) -> "Counter":
+        total = self.arithmetic.apply(operator.add, self, amount)
+        self.index, self.traced = total.index, total.traced
+        return self
+
+    __iadd__ = add_
+
+
+LIVE = (Live, Counter)
+
+
+def _recorded(function: Callable[..., Any], reflected: bool = False, fixed: bool = False) -> Callable[..., Any]:
+    def method(self: Live, *others: Any) -> Any:
+        if any(isinstance(other, torch.Tensor) or not isinstance(other, (int, float, Live)) for other in others):
+            return NotImplemented
+        result = self.arithmetic.apply(function, *((*others, self) if reflected else (self, *others)))
+        return result.fixed() if fixed else result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name)))
+    setattr(Live, f"__r{_name}__", _recorded(getattr(operator, _name), reflected=True))
+for _name in ("neg", "pos", "abs"):
+    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name)))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "index"):
+    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name), fixed=True))
+for _function in (bool, int, float, hash, round, math.floor, math.ceil, math.trunc):
+    setattr(Live, f"__{_function.__name__}__", _recorded(_function, fixed=True))

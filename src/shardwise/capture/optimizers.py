@@ -1,0 +1,124 @@
+"""Lending an optimizer stand-ins for its parameters, settings and state while a step is traced."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from shardwise.capture import adafactor
+from shardwise.capture.captured import Effect, Target
+from shardwise.capture.live import Counter
+from shardwise.capture.stand_ins import StandIns
+from shardwise.capture.survey import COUNTER_KEY, is_live_setting, state_name
+from shardwise.graph.recorder import Untraceable
+
+# Settings that choose a kernel, not a result. The plain loop is traced; the back end does the fusing.
+_KERNEL_CHOICES = ("foreach", "fused", "capturable")
+
+
+class _ParameterState(dict[Any, Any]):
+    """One parameter's state. An entry that starts as a constant becomes an input, so the first step is like the rest."""
+
+    def __init__(self, start: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self._start = start
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value if key in self else self._start(key, value))
+
+
+class LentOptimizer:
+    def __init__(self, name: str, optimizer: torch.optim.Optimizer, stand_ins: StandIns) -> None:
+        self._name, self._optimizer, self._stand_ins = name, optimizer, stand_ins
+        self._groups = [self._lend_group(index, group) for index, group in enumerate(optimizer.param_groups)]
+        self._settings = [dict(group) for group in self._groups]
+        self._state: dict[torch.Tensor, _ParameterState] = {}
+        self._before: dict[torch.Tensor, dict[Any, Any]] = {}
+        self._made_counters: dict[str, tuple[torch.dtype, torch.device]] = {}
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self._lend_state(parameter, group)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        attributes = vars(self._optimizer)
+        lent: dict[str, Any] = {"state": self._state, "param_groups": self._groups}
+        if type(self._optimizer).step is torch.optim.Adafactor.step:
+            lent["step"] = adafactor.traceable_step(self._optimizer)
+        real = {key: attributes[key] for key in lent if key in attributes}
+        attributes.update(lent)
+        try:
+            yield
+        finally:
+            for key in lent:
+                del attributes[key]
+            attributes.update(real)
+
+    def effects(self, counters: dict[str, int]) -> Iterator[Effect]:
+        """What the step did to the state. New values of existing step tensors go to `counters`."""
+        for group, settings in zip(self._groups, self._settings, strict=True):
+            for key in group:
+                if key not in settings or group[key] is not settings[key]:
+                    raise Untraceable(
+                        f"it sets {self._name}'s {key!r}. Call scheduler.step(), or set the value, outside the "
+                        "compiled function; the next call uses it without recompiling."
+                    )
+        for parameter, state in self._state.items():
+            owner = self._stand_ins.name_of(parameter)
+            before = self._before[parameter]
+            for key in dict.fromkeys([*before, *state]):
+                entry, place = state_name(self._name, owner, key), (self._name, owner)
+                if key not in state:
+                    yield Effect(Target.OPTIMIZER_STATE, place, key, None)
+                elif entry in self._made_counters:
+                    build = _new_counter(state[key].index, *self._made_counters[entry])
+                    yield Effect(Target.OPTIMIZER_STATE, place, key, build)
+                elif key not in before or state[key] is not before[key]:
+                    yield Effect(Target.OPTIMIZER_STATE, place, key, self._stand_ins.build_for(state[key], owner))
+                elif type(state[key]) is Counter:
+                    counters[entry] = state[key].index
+
+    def _lend_group(self, index: int, group: dict[str, Any]) -> dict[str, Any]:
+        def lend(name: str, key: str, value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return self._stand_ins.adopt(value)
+            if isinstance(value, (tuple, list)):
+                return type(value)(lend(f"{name}.{part}", key, item) for part, item in enumerate(value))
+            if key in _KERNEL_CHOICES:
+                return False
+            return self._stand_ins.number(name) if is_live_setting(key, value) else value
+
+        return {key: lend(f"{self._name}.param_groups.{index}.{key}", key, value) for key, value in group.items()}
+
+    def _lend_state(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
+        stand_ins = self._stand_ins
+        fake = stand_ins.adopt(parameter)
+        owner = stand_ins.name_of(fake)
+
+        def start(key: Any, value: Any) -> Any:
+            entry = state_name(self._name, owner, key)
+            if type(value) in (int, float):
+                return stand_ins.arithmetic.apply(type(value), value)
+            fill = stand_ins.constant_fill(value) if isinstance(value, torch.Tensor) else None
+            if fill is None:
+                return value
+            on_device = group.get("fused") or group.get("capturable")
+            if key == COUNTER_KEY and value.ndim == 0:
+                self._made_counters[entry] = (value.dtype, parameter.device if on_device else value.device)
+                return Counter(stand_ins.arithmetic.apply(float, fill))
+            return stand_ins.new_state(entry, owner, value, fill)
+
+        state = _ParameterState(start)
+        for key, value in self._optimizer.state.get(parameter, {}).items():
+            shared = stand_ins.survey.counter_names.get(state_name(self._name, owner, key))
+            if shared is None:
+                state.update({key: stand_ins.swapped(value)})
+            else:
+                number = stand_ins.number(shared)
+                state.update({key: Counter(number) if isinstance(value, torch.Tensor) else number})
+        self._state[fake], self._before[fake] = state, dict(state)
+
+
+def _new_counter(register: int, dtype: torch.dtype, device: torch.device) -> Callable[..., torch.Tensor]:
+    return lambda outputs, numbers: torch.tensor(numbers[register], dtype=dtype, device=device)

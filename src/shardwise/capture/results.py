@@ -1,0 +1,75 @@
+"""Rebuilding, at every call, the nested objects that a traced function returned or stored."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Container, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from shardwise.capture.live import LIVE
+from shardwise.graph.recorder import Untraceable
+
+# Makes an object from a run's tensors and its live numbers. The tensors are the graph's outputs, followed by the
+# optimizer state made for this run, last first.
+Build = Callable[[Sequence[Any], Sequence[Any]], Any]
+
+
+class Rebuilder:
+    """`output_index` makes a traced tensor a graph output. Objects whose ids are in `lasting` are never copied."""
+
+    def __init__(self, output_index: Callable[[torch.Tensor], int], lasting: Container[int]) -> None:
+        self._output_index = output_index
+        self._lasting = lasting
+        self._open: set[int] = set()
+        self._traced_leaves = 0
+
+    def build_for(self, value: Any) -> Build:
+        if type(value) in LIVE:
+            self._traced_leaves += 1
+            register = value.index
+            return lambda outputs, numbers: numbers[register]
+        if isinstance(value, torch.Tensor):
+            self._traced_leaves += 1
+            index = self._output_index(value)
+            return lambda outputs, numbers: outputs[index]
+        if id(value) not in self._lasting and id(value) not in self._open:
+            self._open.add(id(value))
+            before = self._traced_leaves
+            build = self._build_container(value)
+            self._open.remove(id(value))
+            if build is not None and (self._traced_leaves > before or type(value) in (list, dict)):
+                return build
+        return lambda outputs, numbers: value
+
+    def _build_container(self, value: Any) -> Build | None:
+        kind = type(value)
+        if isinstance(value, (list, tuple, set, frozenset)):
+            items = [self.build_for(item) for item in value]
+            make = getattr(kind, "_make", kind)
+            return lambda *results: make([item(*results) for item in items])
+        if isinstance(value, FunctionType):
+            if any(isinstance(cell.cell_contents, torch.Tensor) for cell in value.__closure__ or ()):
+                raise Untraceable("it returns a function that holds a traced tensor. Return the tensor itself.")
+            return None
+        if isinstance(value, (type, ModuleType)):
+            return None
+        entries = [(key, self.build_for(item)) for key, item in value.items()] if isinstance(value, dict) else []
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
+        names = [*getattr(value, "__dict__", ()), *(name for name in slots if hasattr(value, name))]
+        attributes = [(name, self.build_for(object.__getattribute__(value, name))) for name in names]
+        # Subclasses such as ModelOutput override __init__ and __setitem__, so the parts are put in place directly.
+        set_item: Any = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+
+        def build(*results: Any) -> Any:
+            made = kind.__new__(kind)
+            if factory is not None:
+                made.default_factory = factory
+            for key, item in entries:
+                set_item(made, key, item(*results))
+            for name, item in attributes:
+                object.__setattr__(made, name, item(*results))
+            return made
+
+        return build

@@ -1,0 +1,170 @@
+"""The fake tensors and live numbers that take the place of a call's real ones, and become the graph's border."""
+
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, tensor_hooks
+from shardwise.capture.captured import Input, Output
+from shardwise.capture.live import Arithmetic, Live
+from shardwise.capture.results import Build, Rebuilder
+from shardwise.capture.survey import Survey
+from shardwise.capture.walk import Role, TensorLike, join
+from shardwise.graph.functional import fill_value
+from shardwise.graph.ir import Graph, TensorType, Value
+from shardwise.graph.recorder import Recorder, Untraceable
+from shardwise.source import user_line
+
+
+class StandIns:
+    def __init__(self, survey: Survey, meta_device: torch.device) -> None:
+        self.survey = survey
+        self.recorder = Recorder(user_line, _draw, self.adopt)
+        self.arithmetic = Arithmetic()
+        self.fakes: dict[str, torch.Tensor] = {}
+        self.registers: dict[str, int] = {}
+        self.fills: dict[str, Any] = {}
+        self.adopted: dict[str, torch.Tensor] = {}
+        self.outputs: list[Output] = []
+        self.output_fakes: list[torch.Tensor] = []
+        self._meta_device = meta_device
+        self._inputs: dict[Value, Input] = {}
+        self._names: dict[int, str] = {}  # By the id of a real tensor or of its stand-in.
+        self._scalars: dict[Any, torch.Tensor] = {}
+        self._output_indices: dict[Any, int] = {}
+
+        tensors, standing = survey.tensors, survey.standing
+        roles, owners = standing.walk.roles | survey.call.roles, standing.owners | survey.owners
+        aliases: dict[str, list[str]] = {}
+        for alias, name in (standing.walk.aliases | survey.call.aliases).items():
+            if ".param_groups." not in alias:
+                aliases.setdefault(name, []).append(alias)
+        for name, tensor in tensors.items():
+            owner = owners.get(name)
+            owner = owner if owner is not None and tensors[owner].shape == tensor.shape else None
+            self._stand_in(Input(name, roles[name], owner, tuple(aliases.get(name, ()))), tensor)
+        for owner in survey.owners.values():
+            self.fakes[owner].grad = self.adopt(tensors[owner].grad)
+
+    def adopt(self, tensor: Any) -> torch.Tensor:
+        """The stand-in for a tensor. One that the survey did not find is followed by identity from here on."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._names:
+            with outside_tracing():
+                if tensor.requires_grad:
+                    raise Untraceable(
+                        "it uses a tensor that requires grad and cannot be reached from the arguments. Pass the "
+                        "tensor, or its module, as an argument."
+                    )
+                name = f"<tensor {len(self.adopted)}>"
+                self.adopted[name] = tensor
+                self._stand_in(Input(name, Role.DATA), tensor)
+        return self.fakes[self._names[id(tensor)]]
+
+    def swapped(self, value: Any, name: str | None = None) -> Any:
+        """A value with stand-ins for its tensors, and for its floats if `name` says that they are live."""
+        if isinstance(value, (torch.Tensor, TensorLike)):
+            return self.adopt(value)
+        if type(value) is float and name in self.survey.call.numbers:
+            return self.number(name)
+        if isinstance(value, tuple):
+            items = [self.swapped(item, name and join(name, index)) for index, item in enumerate(value)]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(type(value), "_make", type(value))(items)
+        return value
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        return self._names[id(tensor)]
+
+    def number(self, name: str) -> Live:
+        return self.arithmetic.input(name, self.survey.call.numbers[name])
+
+    def scalar(self, number: Live, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        key = (number.index, dtype, device)
+        if key not in self._scalars:
+            name = f"<number {len(self._scalars)}>"
+            self.registers[name] = number.index
+            self._scalars[key] = self._new_input(Input(name, Role.NUMBER), TensorType((), dtype, device))
+        return self._scalars[key]
+
+    def constant_fill(self, tensor: torch.Tensor) -> Any:
+        """The number that a newly made tensor is filled with, or None if it is not such a tensor."""
+        value = self.recorder.value_of(tensor)
+        if value.node is None:
+            constant = self.recorder.graph.constants.get(value)
+            with outside_tracing():
+                return constant.item() if constant is not None and constant.numel() == 1 else None
+        return fill_value(value.node)
+
+    def new_state(self, name: str, owner: str, made: torch.Tensor, fill: Any) -> torch.Tensor:
+        """Turn a newly made, constant tensor into an input of the graph."""
+        self.fills[name] = fill
+        shares_layout = made.shape == self.fakes[owner].shape
+        fake = self._new_input(Input(name, Role.COMPANION, owner if shares_layout else None), TensorType.of(made))
+        self.recorder.redirect(made, fake)
+        self._names[id(made)] = name
+        self.fakes[name] = made
+        return made
+
+    def build_for(self, value: Any, owner: str | None = None, is_returned: bool = False) -> Build:
+        """How to make `value` after a run. Its tensors become outputs, laid out like `owner` if they have its shape."""
+
+        def output_index(tensor: torch.Tensor) -> int:
+            tensor = self.adopt(tensor)
+            shares_layout = owner is not None and tensor.shape == self.fakes[owner].shape
+            output = Output(owner if shares_layout else None, is_returned)
+            if (id(tensor), output) not in self._output_indices:
+                self._output_indices[id(tensor), output] = len(self.outputs)
+                self.outputs.append(output)
+                self.output_fakes.append(tensor)
+                self.recorder.graph.outputs.append(self.recorder.value_of(tensor))
+            return self._output_indices[id(tensor), output]
+
+        if not is_returned and (name := self._names.get(id(value))) in self.fills:
+            index = ~list(self.fills).index(name)
+            return lambda outputs, numbers: outputs[index]
+        return Rebuilder(output_index, self.survey.standing.walk.visited).build_for(value)
+
+    def finished_graph(self) -> tuple[Graph, list[Input]]:
+        """Inputs are in an order that is the same before and after the optimizer has made its state."""
+        graph = self.recorder.graph
+        order = {Role.COMPANION: 1, Role.NUMBER: 2}
+
+        def place(value: Value) -> tuple[int, str]:
+            name, role, *_ = self._inputs[value]
+            return order.get(role, 0), name if role is Role.COMPANION else ""
+
+        graph.inputs.sort(key=place)
+        for value in graph.inputs:
+            final = self.recorder.value_of(self.fakes[self._inputs[value].name])
+            if final is not value:
+                graph.writes[value] = final
+        return graph.pruned(), [self._inputs[value] for value in graph.inputs]
+
+    def _stand_in(self, input: Input, tensor: Any) -> None:
+        device = self._meta_device if tensor.device.type == "meta" else tensor.device
+        strides = tensor.stride() if isinstance(tensor, torch.Tensor) else None
+        fake = self._new_input(input, TensorType(tuple(tensor.shape), tensor.dtype, device), strides)
+        self._names[id(tensor)] = input.name
+        with outside_tracing():
+            fake.requires_grad_(tensor.requires_grad)
+            if isinstance(tensor, torch.Tensor):
+                mark_like(fake, tensor)
+                before, after = tensor_hooks(tensor) if tensor.is_leaf else (None, None)
+                for hook in (before or {}).values():
+                    fake.register_hook(hook)
+                for hook in (after or {}).values():
+                    fake.register_post_accumulate_grad_hook(hook)
+
+    def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
+        fake = self.recorder.new_input(type, strides)
+        self._inputs[self.recorder.graph.inputs[-1]] = input
+        self.fakes[input.name], self._names[id(fake)] = fake, input.name
+        return fake
+
+
+def _draw() -> int:
+    """Taken from torch's generator, so that code which restores its state, as checkpointing does, draws the same."""
+    with outside_tracing():
+        return int(torch.randint(2**62, (), device="cpu"))

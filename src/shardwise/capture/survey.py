@@ -1,0 +1,220 @@
+"""One call's inputs and signature, found quickly enough to do at every step."""
+
+import operator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import tensor_hooks
+from shardwise.capture.holders import Entries, Holder
+from shardwise.capture.walk import Identity, Role, Walk, digest, join
+
+COUNTER_KEY = "step"
+_metadata = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class Facts:
+    """A long list of facts that is hashed once."""
+
+    def __init__(self, facts: list[tuple[str, Any]]) -> None:
+        self.facts = tuple(facts)
+        self._hash = hash(self.facts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Facts) and self.facts == other.facts)
+
+
+class Standing:
+    """The part of a survey that usually outlasts a call: modules, optimizers, and what functions refer to."""
+
+    def __init__(self, roots: list[tuple[str, Any]]) -> None:
+        self.roots = roots
+        self.walk = walk = Walk()
+        self.owners: dict[str, str] = {}  # Optimizer state, to its parameter.
+        self.counters: dict[str, Any] = {}
+        self._watched: list[Holder] = []
+        for name, root in roots:
+            walk.visit(name, root)
+        for name, optimizer in list(walk.optimizers.items()):
+            self._add_optimizer(name, optimizer)
+        self.facts = Facts(walk.facts)
+        self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
+        self._readers = [holder.values for holder in chain((holder for _, holder in walk.holders), self._watched)]
+        self._contents = self._read_contents()
+        self._metadata = self._read_metadata()
+
+    def is_current(self, roots: list[tuple[str, Any]]) -> bool:
+        if len(roots) != len(self.roots) or any(
+            name != old_name or root is not old for (name, root), (old_name, old) in zip(roots, self.roots, strict=True)
+        ):
+            return False
+        contents = self._read_contents()
+        return (
+            len(contents) == len(self._contents)
+            and all(map(operator.is_, contents, self._contents))
+            and self._read_metadata() == self._metadata
+            and all(digest(value) == before for value, before in self.walk.volatile)
+        )
+
+    def _read_contents(self) -> list[Any]:
+        contents: list[Any] = []
+        for read in self._readers:
+            contents += read()
+        for optimizer in self.walk.optimizers.values():
+            contents += chain(*(group["params"] for group in optimizer.param_groups))
+        return contents
+
+    def _read_metadata(self) -> list[Any]:
+        return [*map(_metadata, self.walk.tensors.values()), *(tensor_hooks(t) for _, t in self.trainable)]
+
+    def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
+        walk = self.walk
+        own = [key for key in vars(optimizer) if key not in ("state", "param_groups", "defaults", "step")]
+        walk.add_holder(name, Entries(vars(optimizer), dict.fromkeys([*own, "_opt_called"])), Role.BUFFER)
+        walk.visit(join(name, "__class__"), type(optimizer))
+        self._watched += [Entries(vars(optimizer), ["state"]), optimizer.state, *optimizer.state.values()]
+        for group_index, group in enumerate(optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                walk.add_tensor(f"{name}.param_groups.{group_index}.params.{index}", parameter, Role.PARAMETER)
+                owner = walk.visited[id(parameter)]
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    entry = state_name(name, owner, key)
+                    if is_counter(key, value):
+                        self.counters[entry] = value
+                        walk.facts.append((entry, type(value)))
+                    else:
+                        self.owners[entry] = owner
+                        walk.visit(entry, value, Role.COMPANION)
+
+
+def state_name(optimizer: str, parameter: str, key: Any) -> str:
+    return f"{optimizer}.state.{parameter}.{key}"
+
+
+def is_counter(key: Any, value: Any) -> bool:
+    """Whether an entry of optimizer state is followed as a Python number."""
+    return type(value) in (int, float) or (key == COUNTER_KEY and isinstance(value, torch.Tensor) and value.ndim == 0)
+
+
+def takes_grad(tensor: Any, role: Role) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.is_leaf and (tensor.requires_grad or role is Role.PARAMETER)
+
+
+def is_live_setting(key: str, value: Any) -> bool:
+    """Whether an optimizer's setting stays live. A learning rate of 0 is often written as an int."""
+    return isinstance(value, float) or (key == "lr" and type(value) is int)
+
+
+@dataclass
+class Survey:
+    """Everything that one call can see. Calls with equal signatures can share a trace, if its guards hold."""
+
+    standing: Standing
+    call: Walk  # The arguments, gradients and optimizer settings.
+    owners: dict[str, str]  # A gradient, to its tensor.
+    counter_names: dict[str, str]  # Counters that are equal now share one live number.
+    signature: tuple[Any, ...]
+
+    def tensor(self, name: str) -> Any:
+        return self.call.tensors[name] if name in self.call.tensors else self.standing.walk.tensors[name]
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return self.standing.walk.tensors | self.call.tensors
+
+    @property
+    def holders(self) -> list[tuple[str, Holder]]:
+        return self.call.holders + self.standing.walk.holders
+
+    @property
+    def facts(self) -> list[tuple[str, Any]]:
+        return self.standing.walk.facts + self.call.facts
+
+
+class Surveyor:
+    """Surveys the calls of one function."""
+
+    def __init__(self, function: Any, name: str) -> None:
+        self._root = (name, function)
+        self._recent: list[Standing] = []
+
+    def survey(self, arguments: dict[str, Any], keywords: str | None) -> Survey:
+        """`arguments` are the call's, by name; `keywords` names the one that holds `**kwargs`."""
+        roots: list[tuple[str, Any]] = []
+        call = Walk(deferred=roots)
+        call.holders.append(("", arguments))
+        for name, value in arguments.items():
+            call.visit("" if name == keywords else name, value)
+        standing = self._standing([*roots, self._root])
+        _merge_shared_tensors(call, standing.walk)
+
+        owners = {}
+        trainable = [(name, t) for name, t in call.tensors.items() if takes_grad(t, Role.DATA)]
+        for name, tensor in chain(standing.trainable, trainable):
+            if tensor.grad is not None:
+                owners[f"{name}.grad"] = name
+                call.add_tensor(f"{name}.grad", tensor.grad, Role.COMPANION)
+        for name, optimizer in standing.walk.optimizers.items():
+            _add_settings(call, name, optimizer)
+        counter_names = _add_counters(call, standing.counters)
+        call.facts.append(("torch's grad mode, autocast or default dtype", _modes()))
+        return Survey(standing, call, owners, counter_names, (standing.facts, tuple(call.facts)))
+
+    def _standing(self, roots: list[tuple[str, Any]]) -> Standing:
+        for standing in self._recent:
+            if standing.is_current(roots):
+                return standing
+        # One outdated survey of these objects would keep replaced tensors alive; two models in turn need two.
+        others = [old for old in self._recent if [id(r) for _, r in old.roots] != [id(r) for _, r in roots]]
+        self._recent = [Standing(roots), *others[:1]]
+        return self._recent[0]
+
+
+def _merge_shared_tensors(call: Walk, standing: Walk) -> None:
+    """An argument may be a tensor that a module holds, or have the name of one."""
+    for name, tensor in list(call.tensors.items()):
+        if id(tensor) in standing.visited:
+            call.aliases[name] = call.visited[id(tensor)] = standing.visited[id(tensor)]
+            call.facts.append((name, call.aliases[name]))
+            del call.tensors[name]
+        elif name in standing.tensors:
+            call.visited[id(tensor)] = renamed = f"argument {name}"
+            call.tensors[renamed], call.roles[renamed] = call.tensors.pop(name), call.roles[name]
+
+
+def _add_settings(call: Walk, name: str, optimizer: torch.optim.Optimizer) -> None:
+    for index, group in enumerate(optimizer.param_groups):
+        for key, value in group.items():
+            if key in ("params", "param_names"):
+                continue
+            entry = f"{name}.param_groups.{index}.{key}"
+            for part, item in enumerate(value) if isinstance(value, (tuple, list)) else [(None, value)]:
+                item_name = entry if part is None else join(entry, part)
+                if is_live_setting(key, item):
+                    call.numbers[item_name] = item
+                    call.facts.append((item_name, float))
+                elif item is None or isinstance(item, (bool, int, str, torch.Tensor)):
+                    call.visit(item_name, item)
+                else:
+                    call.facts.append((item_name, Identity(item)))
+
+
+def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
+    if not counters:
+        return {}
+    first_with: dict[Any, str] = {}
+    values = [value.item() if isinstance(value, torch.Tensor) else value for value in counters.values()]
+    shared = {name: first_with.setdefault(value, name) for name, value in zip(counters, values, strict=True)}
+    call.numbers.update({name: value for value, name in first_with.items()})
+    call.facts.append(("which optimizer step counts are equal", tuple(shared.values())))
+    return shared
+
+
+def _modes() -> tuple[Any, ...]:
+    autocast = [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")]
+    return (torch.is_grad_enabled(), torch.get_default_dtype(), *autocast)

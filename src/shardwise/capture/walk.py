@@ -1,0 +1,258 @@
+"""Walking the objects that a step can reach, to find its tensors and everything else a trace of it depends on."""
+
+import abc
+import argparse
+import collections
+import enum
+import functools
+import hashlib
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwise._torch import tracing
+from shardwise.capture.holders import Attributes, Entries, Holder, Items, attributes_in_reach, is_own_file, names_in
+from shardwise.errors import CaptureError
+from shardwise.source import is_user_file
+
+MAX_ITEMS = 20_000  # Longer lists and dicts are data sets and vocabularies: they are known by identity and length.
+_PLAIN = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
+_OPEN_CLASSES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, torch.optim.lr_scheduler.LRScheduler)
+
+
+class Role(enum.Enum):
+    PARAMETER = enum.auto()
+    BUFFER = enum.auto()  # Any other tensor that a module or optimizer holds.
+    COMPANION = enum.auto()  # A parameter's gradient or optimizer state.
+    DATA = enum.auto()
+    NUMBER = enum.auto()
+    RANDOM_KEY = enum.auto()
+
+
+STATE = (Role.PARAMETER, Role.BUFFER, Role.COMPANION)
+
+
+class Identity:
+    """Equal only for the same object, which it keeps alive so that the address is not reused."""
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
+
+    def __hash__(self) -> int:
+        return id(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.held is self.held
+
+    def __repr__(self) -> str:
+        return f"{type(self.held).__name__} at {id(self.held):#x}"
+
+
+class TensorLike(abc.ABC):  # noqa: B024
+    """Base of the objects that stand for a tensor among a step's arguments."""
+
+
+@dataclass
+class Walk:
+    """What was found so far. `facts` pairs a name with what a trace may assume about it."""
+
+    facts: list[tuple[str, Any]] = field(default_factory=list)
+    tensors: dict[str, Any] = field(default_factory=dict)
+    roles: dict[str, Role] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
+    numbers: dict[str, float] = field(default_factory=dict)
+    holders: list[tuple[str, Holder]] = field(default_factory=list)
+    optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
+    volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
+    visited: dict[int, str] = field(default_factory=dict)
+    # If not None, modules, optimizers and functions are noted here instead of walked, and floats are live.
+    deferred: list[tuple[str, Any]] | None = None
+
+    def visit(self, name: str, value: Any, role: Role = Role.DATA, reader: Any = None) -> None:
+        """`reader` is the function that refers to the value, if it does so directly."""
+        kind = type(value)
+        if kind in _PLAIN:
+            self.facts.append((name, (kind, value)))
+        elif kind is float and self.deferred is not None and role is Role.DATA:
+            self.numbers[name] = value
+            self.facts.append((name, float))
+        elif isinstance(value, (float, complex, slice, enum.Enum, np.generic)):
+            self.facts.append((name, repr(value)))
+        elif isinstance(value, (torch.Tensor, TensorLike)):
+            self.add_tensor(name, value, role)
+        elif isinstance(value, tuple):
+            self.facts.append((name, (kind, len(value))))
+            for index, item in enumerate(value):
+                self.visit(join(name, index), item, role)
+        elif self.deferred is not None and isinstance(value, _STANDING):
+            self.deferred.append((name, value))
+        elif id(value) in self.visited and reader is None:
+            self.facts.append((name, self.visited[id(value)]))
+        else:
+            first_visit = id(value) not in self.visited
+            self.visited.setdefault(id(value), name)
+            if not (reader is not None and self._visit_partly(name, value, role, reader)) and first_visit:
+                self._visit_object(name, value, role)
+
+    def add_tensor(self, name: str, tensor: Any, role: Role) -> None:
+        first_name = self.visited.get(id(tensor))
+        if first_name is not None:
+            self.aliases[name] = first_name
+            self.facts.append((name, first_name))
+            if role is Role.PARAMETER:
+                self.roles[first_name] = role
+            return
+        if getattr(tensor, "layout", torch.strided) != torch.strided or getattr(tensor, "is_nested", False):
+            raise CaptureError(f"{name} is a sparse or nested tensor. Pass a dense one.")
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
+        while name in self.tensors:
+            name += "'"
+        self.visited[id(tensor)] = name
+        self.tensors[name], self.roles[name] = tensor, role
+        strides = tensor.stride() if isinstance(tensor, torch.Tensor) and not tensor.is_contiguous() else None
+        is_leaf = getattr(tensor, "is_leaf", False) or not tensor.requires_grad
+        self.facts.append((name, (tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, is_leaf, strides)))
+        if tensor.requires_grad and isinstance(tensor, torch.Tensor):
+            for hooks in tracing.tensor_hooks(tensor):
+                if hooks is not None:
+                    self.visit(join(name, "hooks"), hooks, Role.BUFFER)
+
+    def add_holder(self, name: str, holder: Holder, role: Role, reader: Any = None) -> None:
+        self.holders.append((name, holder))
+        for key, item in list(holder.items()):
+            self.visit(join(name, key), item, role, reader)
+
+    def _visit_object(self, name: str, value: Any, role: Role) -> None:
+        kind = type(value)
+        self.facts.append((name, kind))
+        if isinstance(value, torch.nn.Module):
+            self._visit_module(name, value)
+        elif isinstance(value, torch.optim.Optimizer):
+            self.optimizers[name] = value  # Walked last, so that parameters get their names from modules.
+        elif isinstance(value, (set, frozenset, np.ndarray, collections.deque)) or (
+            isinstance(value, (list, dict)) and len(value) > MAX_ITEMS
+        ):
+            self.volatile.append((value, digest(value)))
+            self.facts.append((name, self.volatile[-1][1]))
+        elif isinstance(value, (list, dict)):
+            self.add_holder(name, Items(value) if isinstance(value, list) else value, role)
+            if getattr(value, "__dict__", None):
+                self.add_holder(name, vars(value), role)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(name, value)
+        elif isinstance(value, types.MethodType):
+            self.visit(name, value.__func__)
+            self.visit(name, value.__self__, role, value.__func__)
+        elif isinstance(value, functools.partial):
+            self.visit(name, (value.func, value.args, value.keywords), role)
+        elif isinstance(value, type):
+            self._visit_class(name, value)
+        elif isinstance(value, _OPEN_CLASSES) or is_user_file(_file_of(kind)):
+            self._visit_attributes(name, value, role)
+        else:
+            self.facts.append((name, Identity(value)))
+            if hasattr(value, "__dict__") and "__wrapped__" in vars(value):
+                self.visit(name, value.__wrapped__, role)
+
+    def _visit_module(self, name: str, module: torch.nn.Module) -> None:
+        attributes = vars(module)
+        if "__wrapped__" in attributes:  # A compiled module stands for the original.
+            self.visit(name, attributes["__wrapped__"])
+            return
+        roles = {tracing.MODULE_PARAMETERS: Role.PARAMETER, tracing.MODULE_BUFFERS: Role.BUFFER}
+        for key in (*roles, tracing.MODULE_CHILDREN):
+            self.add_holder(name, attributes[key], roles.get(key, Role.BUFFER))
+        self.holders.append((name, attributes))
+        for key, item in list(attributes.items()):
+            if key not in (*roles, tracing.MODULE_CHILDREN) and key not in tracing.MODULE_BOOKKEEPING:
+                self.visit(join(name, key), item, Role.BUFFER)
+        self.visit(join(name, "__class__"), type(module))
+
+    def _visit_attributes(self, name: str, value: Any, role: Role) -> None:
+        # Numbers inside objects are settings, not live values; tensors inside them are still the caller's.
+        numbers = len(self.numbers)
+        slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ()) if "__" not in slot]
+        if hasattr(value, "__dict__"):
+            self.add_holder(name, vars(value), role)
+        elif not slots:
+            self.facts.append((name, Identity(value)))
+        if slots:
+            self.add_holder(name, Attributes(value, slots), role)
+        while len(self.numbers) > numbers:
+            self.facts.append(self.numbers.popitem())
+        self.visit(join(name, "__class__"), type(value))
+
+    def _visit_partly(self, name: str, value: Any, role: Role, reader: Any) -> bool:
+        """Of a trainer object or a Python module, follow only what `reader` uses: the rest changes between steps."""
+        kind = type(value)
+        is_module = kind is types.ModuleType
+        if not is_own_file(getattr(value, "__file__", None) or "<frozen >" if is_module else _file_of(kind)):
+            return False
+        if isinstance(value, (*_STANDING, dict, list)) or not hasattr(value, "__dict__"):
+            return False
+        if not isinstance(reader, types.FunctionType):
+            return False
+        names = attributes_in_reach(reader, kind)
+        self.facts.append((name, kind))
+        self.add_holder(name, Entries(vars(value), names), role)
+        for base in kind.__mro__[:-1]:
+            self.add_holder(name, Attributes(base, names), role)
+        return True
+
+    def _visit_function(self, name: str, function: types.FunctionType) -> None:
+        code = function.__code__
+        self.facts.append((name, Identity(code)))
+        own = is_own_file(code.co_filename)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            holder = Attributes(cell, ["cell_contents"])
+            for item in holder.values():
+                if own or isinstance(item, _STANDING):  # A library's decorator matters only for what it wraps.
+                    self.holders.append((variable, holder))
+                    self.visit(variable, item, Role.DATA, function)
+                elif type(item) in _PLAIN or type(item) is float:
+                    self.visit(variable, item)
+        if own:
+            self.add_holder("", Entries(function.__globals__, names_in(code)[0]), Role.DATA, function)
+            self.visit(join(name, "defaults"), (function.__defaults__, function.__kwdefaults__))
+
+    def _visit_class(self, name: str, kind: type) -> None:
+        self.facts.append((name, Identity(kind)))
+        for base in kind.__mro__:
+            if is_own_file(_file_of(base)):
+                names = [key for key in vars(base) if key == "__call__" or not key.startswith(("__", "_abc_"))]
+                self.add_holder(base.__name__, Attributes(base, names), Role.DATA)
+                for item in vars(base).values():
+                    if isinstance(item, (property, staticmethod, classmethod)):
+                        self.visit(base.__name__, item.fget if isinstance(item, property) else item.__func__)
+
+
+_STANDING = (torch.nn.Module, torch.optim.Optimizer, types.FunctionType, types.MethodType, functools.partial, type)
+
+
+def join(name: str, key: Any) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def digest(value: Any) -> Any:
+    """What a trace may assume about an object that can change without being replaced."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.str, hashlib.blake2b(value.tobytes()).digest()
+    if isinstance(value, (set, frozenset)) and len(value) <= MAX_ITEMS:
+        return frozenset(value)
+    if isinstance(value, collections.deque) and len(value) <= MAX_ITEMS:
+        return tuple(map(Identity, value))
+    return Identity(value), len(value)
+
+
+@functools.cache
+def _file_of(kind: type) -> str:
+    """Where a class was defined. Notebooks have no file, and count as the user's; built-in modules do not."""
+    module = sys.modules.get(kind.__module__)
+    if module is None or kind.__module__ == "__main__":
+        return "<notebook>"
+    return getattr(module, "__file__", None) or "<frozen >"

@@ -1,0 +1,1 @@
+"""The functional graph that the stages pass along, and the ways to record, build and run one."""

@@ -1,0 +1,105 @@
+"""Writing a graph: node by node, or by inlining plain PyTorch functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import OpOverload, enable_python_dispatcher, schema_of
+from shardwise.graph.execute import plain_operators
+from shardwise.graph.ir import Graph, Node, TensorType, Value, freeze, leaves, map_leaves
+from shardwise.graph.recorder import Recorder
+from shardwise.graph.views import reshape_view
+
+aten = torch.ops.aten
+
+Template = tuple[Graph, Any]  # A traced function, and what it returned with Values for tensors.
+
+
+class Builder:
+    """Appends to `graph`. New nodes get the current `source`; equal views of one value are made once."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.source = ""
+        self._templates: dict[Any, Template] = {}
+        self._views: dict[Any, Value] = {}
+
+    def new_input(self, type: TensorType) -> Value:
+        self.graph.inputs.append(Value(type))
+        return self.graph.inputs[-1]
+
+    def constant(self, data: torch.Tensor, type: TensorType) -> Value:
+        value = Value(type)
+        self.graph.constants[value] = data
+        return value
+
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any], types: list[TensorType | None]) -> list[Value | None]:
+        if isinstance(op, OpOverload) and schema_of(op).is_view and types[0] is not None:
+            return [self._view(op, args[0], tuple(args[1:]), types[0])]
+        node = Node(op, args, kwargs, types, self.source)
+        self.graph.nodes.append(node)
+        return node.results
+
+    def emit(self, op: Any, result: TensorType, *args: Any, **kwargs: Any) -> Value:
+        (value,) = self.add(op, args, kwargs, [result])
+        assert value is not None
+        return value
+
+    def reshape(self, value: Value, shape: Any) -> Value:
+        return reshape_view(value.type.reshaped(shape)).read(self.emit, value)
+
+    def inline(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Append what `function` does to tensors of the Values' types. Other arguments must be hashable."""
+        template, returned = self.template(function, args, kwargs)
+        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
+        renamed = self.splice(template, operands, self.copy)
+        return map_leaves(returned, Value, renamed.__getitem__)
+
+    def template(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
+        """The function's graph, traced once for all calls of the same types, as repeated layers make many."""
+        key = (function, freeze((args, kwargs)))
+        if key not in self._templates:
+            recorder = Recorder()
+            args, kwargs = map_leaves((args, kwargs), Value, lambda value: recorder.new_input(value.type))
+            with (
+                torch.inference_mode(False),
+                plain_operators(),
+                enable_python_dispatcher(),
+                recorder.fake_mode,
+                recorder,
+            ):
+                returned = function(*args, **kwargs)
+            returned = tuple(returned) if isinstance(returned, tuple) else returned
+            returned = map_leaves(returned, torch.Tensor, recorder.value_of)
+            recorder.graph.outputs = [leaf for leaf in leaves(returned) if isinstance(leaf, Value)]
+            self._templates[key] = recorder.graph.pruned(), returned
+        return self._templates[key]
+
+    def splice(self, graph: Graph, inputs: list[Value], append: Callable[..., Any]) -> dict[Value, Value]:
+        """Pass each node of `graph`, with its arguments renamed, to `append`, which gives its new results."""
+        renamed = dict(zip(graph.inputs, inputs, strict=True))
+        renamed.update({value: self.constant(data, value.type) for value, data in graph.constants.items()})
+        for node in graph.nodes:
+            results = append(node, *node.arguments(renamed.__getitem__))
+            renamed.update({old: new for old, new in zip(node.results, results, strict=True) if old and new})
+        return renamed
+
+    def copy(self, node: Node, args: Any, kwargs: dict[str, Any]) -> list[Value | None]:
+        return self.add(node.op, args, kwargs, node.result_types)
+
+    def _view(self, op: OpOverload, parent: Value, args: tuple[Any, ...], result: TensorType) -> Value:
+        earlier = parent.node
+        if earlier is not None and earlier.op is op and op in (aten.reshape.default, aten.permute.default):
+            parent = earlier.args[0]
+            if op is aten.permute.default:
+                args = ([earlier.args[1][dim] for dim in args[0]],)
+        if (op is aten.reshape.default and parent.shape == result.shape) or (
+            op is aten.permute.default and args[0] == sorted(args[0])
+        ):
+            return parent
+        key = (op, parent, freeze(args))
+        if key not in self._views:
+            self.graph.nodes.append(Node(op, (parent, *args), {}, [result], self.source))
+            self._views[key] = self.graph.nodes[-1].values[0]
+        return self._views[key]

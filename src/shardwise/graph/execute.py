@@ -1,0 +1,99 @@
+"""Running a graph's nodes on real tensors, which have strides although its values do not."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.graph.ir import Graph, Node, Value, leaves, map_leaves
+
+aten = torch.ops.aten
+
+ATTENTION_KERNELS = [
+    getattr(aten, f"_scaled_dot_product_{kernel}{direction}").default
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    for direction in ("", "_backward")
+]
+_ANY_STRIDES = frozenset(
+    [
+        *("mm", "bmm", "sum", "amax", "amin", "cat", "_to_copy", "gather", "index", "embedding", "constant_pad_nd"),
+        *("slice_scatter", "select_scatter", "convolution", "convolution_backward"),
+    ]
+)
+_ROW_ALIGNMENT = 16  # GPU attention kernels want each row of a mask to start at a multiple of this.
+
+
+@cache
+def kernel(op: Any) -> Callable[..., Any]:
+    """The operator, behind whatever copies it needs to accept any strides. Some misread them silently."""
+    if not isinstance(op, OpOverload):
+        return op  # type: ignore[no-any-return]
+    schema = schema_of(op)
+    if op in ATTENTION_KERNELS:
+        prepare = _dense_rows
+    elif op in (aten.view_as_complex.default, aten.view.dtype):
+        prepare = _fresh
+    elif schema.is_view or schema.name in _ANY_STRIDES or torch.Tag.pointwise in op.tags:
+        return op
+    else:
+        prepare = torch.Tensor.contiguous
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves((args, kwargs), torch.Tensor, prepare)
+        return op(*args, **kwargs)
+
+    return run
+
+
+def _fresh(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.ndim not in (2, 4):
+        return tensor
+    if tensor.device.type != "cpu" and tensor.ndim == 4 and any(stride % 8 for stride in tensor.stride()[:-1]):
+        width = tensor.shape[-1]
+        return torch.constant_pad_nd(tensor, (0, -width % _ROW_ALIGNMENT)).contiguous()[..., :width]
+    return tensor if tensor.stride(-1) == 1 else _fresh(tensor)
+
+
+def run_node(node: Node, tensors: dict[Value, Any]) -> None:
+    args, kwargs = node.arguments(tensors.__getitem__)
+    store_results(node, kernel(node.op)(*args, **kwargs), tensors)
+
+
+def store_results(node: Node, returned: Any, tensors: dict[Value, Any]) -> None:
+    for value, tensor in zip(node.results, leaves(returned), strict=False):
+        if value is not None:
+            tensors[value] = tensor
+
+
+def memory_owner(value: Value) -> Value:
+    """The value whose memory this one may share."""
+    while value.node is not None and isinstance(value.node.op, OpOverload) and schema_of(value.node.op).is_view:
+        value = value.node.operands[0]
+    return value
+
+
+def last_uses(graph: Graph) -> dict[Node, list[Value]]:
+    """For each node, the values that nothing needs after it."""
+    seen = {*graph.outputs, *graph.writes.values(), *graph.inputs, *graph.constants}
+    dying: dict[Node, list[Value]] = {}
+    for node in reversed(graph.nodes):
+        dying[node] = [value for value in dict.fromkeys(node.operands + node.values) if value not in seen]
+        seen.update(dying[node])
+    return dying
+
+
+@contextmanager
+def plain_operators() -> Iterator[None]:
+    """Autograd and autocast did their work during the trace."""
+    with torch.no_grad(), ExitStack() as stack:
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

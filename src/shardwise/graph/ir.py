@@ -1,0 +1,201 @@
+"""A graph of pure operators on tensors that have a shape, a type and a device, but no strides."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorType":
+        return TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    def reshaped(self, shape: Iterable[int]) -> "TensorType":
+        return self._replace(shape=tuple(shape))
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+class Value:
+    """A tensor in a graph: an input, a constant, or a result of `node`."""
+
+    __slots__ = ("device", "dtype", "node", "shape", "type")
+
+    def __init__(self, type: TensorType, node: "Node | None" = None) -> None:
+        self.type = type
+        self.shape, self.dtype, self.device = type
+        self.node = node
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return str(self.type)
+
+
+class Node:
+    """One call of an operator. A result is None where the operator gives no tensor."""
+
+    __slots__ = ("args", "draw", "kwargs", "op", "operands", "results", "source")
+
+    def __init__(
+        self,
+        op: Any,
+        args: Iterable[Any],
+        kwargs: dict[str, Any],
+        result_types: Iterable[TensorType | None],
+        source: str = "",
+        draw: int | None = None,
+    ) -> None:
+        self.op = op
+        self.args = tuple(args)
+        self.kwargs = kwargs
+        self.operands: list[Value] = [x for x in leaves((self.args, kwargs)) if isinstance(x, Value)]
+        self.results = [None if result is None else Value(result, self) for result in result_types]
+        self.source = source
+        self.draw = draw  # Tells a random operator from all others but its own recomputation.
+
+    @property
+    def values(self) -> list[Value]:
+        """The results that exist."""
+        return [result for result in self.results if result is not None]
+
+    @property
+    def result_types(self) -> list[TensorType | None]:
+        return [None if result is None else result.type for result in self.results]
+
+    def arguments(self, convert: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's arguments, with `convert` applied to the operands in order."""
+        return map_leaves((self.args, self.kwargs), Value, convert)
+
+    def __repr__(self) -> str:
+        return _describe(self, repr)
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in running order. After the last, each input in `writes` is overwritten with its new value."""
+
+    inputs: list[Value] = field(default_factory=list)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    writes: dict[Value, Value] = field(default_factory=dict)
+
+    def pruned(self) -> "Graph":
+        """Without the nodes and constants that nothing needs. A node with no results is there for its effect."""
+        live = {*self.outputs, *self.writes.values()}
+        kept = []
+        for node in reversed(self.nodes):
+            if not node.results or any(result in live for result in node.results):
+                kept.append(node)
+                live.update(node.operands)
+        constants = {value: data for value, data in self.constants.items() if value in live}
+        return Graph(self.inputs, constants, kept[::-1], self.outputs, self.writes)
+
+    def users(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for operand in node.operands:
+                found.setdefault(operand, []).append(node)
+        return found
+
+    def verify(self) -> None:
+        """Assert that every value is made before it is used, and that writes keep their input's type."""
+        made = {*self.inputs, *self.constants}
+        for node in self.nodes:
+            assert made.issuperset(node.operands), f"{node} comes before one of its operands"
+            made.update(node.values)
+        assert made.issuperset([*self.outputs, *self.writes.values()]), "an output is never made"
+        for target, value in self.writes.items():
+            assert target.type == value.type, f"{value} is written to {target}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for graphs that compute the same thing in the same way. Source lines and device numbers are left out."""
+        digest = hashlib.sha256(str(self).encode())
+        for data in self.constants.values():
+            digest.update(data.cpu().resolve_conj().reshape(-1).clone().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+    def __str__(self) -> str:
+        names: dict[Value, str] = {}
+
+        def define(value: Value | None) -> str:
+            if value is None:
+                return "_"
+            names[value] = f"v{len(names)}"
+            return f"{names[value]}: {value.type} {value.device.type}"
+
+        def show(argument: Any) -> str:
+            if isinstance(argument, (list, tuple)):
+                return f"[{', '.join(map(show, argument))}]"
+            if isinstance(argument, torch.device):
+                return argument.type
+            return names[argument] if isinstance(argument, Value) else repr(argument)
+
+        lines = [f"input {define(value)}" for value in self.inputs]
+        lines += [f"constant {define(value)}" for value in self.constants]
+        lines += [f"{', '.join(map(define, node.results))} = {_describe(node, show)}" for node in self.nodes]
+        lines += [f"write {show(target)} = {show(value)}" for target, value in self.writes.items()]
+        return "\n".join([*lines, f"return {show(self.outputs)}"])
+
+
+def _describe(node: Node, show: Callable[[Any], str]) -> str:
+    arguments = [*map(show, node.args), *(f"{name}={show(value)}" for name, value in node.kwargs.items())]
+    return f"{node.op}({', '.join(arguments)})" + ("" if node.draw is None else f" draw {node.draw}")
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """What nested lists, tuples and dicts hold, in order."""
+    if isinstance(tree, (list, tuple, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(item, (list, tuple, dict)):
+                yield from leaves(item)
+            else:
+                yield item
+    else:
+        yield tree
+
+
+def map_leaves(tree: Any, kind: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts, with `convert` applied to every instance of `kind`."""
+    if isinstance(tree, kind):
+        return convert(tree)
+    if isinstance(tree, list):
+        return [map_leaves(item, kind, convert) for item in tree]
+    if type(tree) is tuple:
+        return tuple([map_leaves(item, kind, convert) for item in tree])
+    if isinstance(tree, dict):
+        return {name: map_leaves(item, kind, convert) for name, item in tree.items()}
+    return tree
+
+
+def freeze(tree: Any) -> Any:
+    """A hashable stand-in for arguments, in which each Value counts only by its type."""
+    if isinstance(tree, Value):
+        return tree.type
+    if isinstance(tree, list) or type(tree) is tuple:
+        return tuple([freeze(item) for item in tree])
+    if isinstance(tree, dict):
+        return tuple([(name, freeze(item)) for name, item in tree.items()])
+    # 1, 1.0 and True are equal keys but not equal arguments; nor are 0.0 and -0.0.
+    return repr(tree) if isinstance(tree, (bool, float, complex)) else tree

@@ -1,0 +1,32 @@
+"""Operators of our own that a graph may hold, beside ATen's."""
+
+import torch
+
+_library = torch.library.Library("shardwise", "FRAGMENT")
+
+_library.define("strided(Tensor flat, int[] size, int[] stride, int offset) -> Tensor")
+_library.define("check(Tensor faults, str error, str message) -> ()")
+
+
+def _strided(flat: torch.Tensor, size: list[int], stride: list[int], offset: int) -> torch.Tensor:
+    """`as_strided` on a vector's values, wherever they lie in memory."""
+    return flat.clone().as_strided(size, stride, offset).clone(memory_format=torch.contiguous_format)
+
+
+def _check(faults: torch.Tensor, error: str, message: str) -> None:
+    """Fail the step if `faults`, a count, is not zero. The lowering merges all checks into one."""
+    if faults.item():
+        raise ERRORS[error](message)
+
+
+ERRORS: dict[str, type[Exception]] = {
+    error.__name__: error for error in (IndexError, RuntimeError, torch.linalg.LinAlgError)
+}
+
+_library.impl("strided", _strided, "CompositeExplicitAutograd")
+_library.impl("check", _check, "CompositeExplicitAutograd")
+torch.library.register_fake("shardwise::strided", lambda flat, size, *_: flat.new_empty(size), lib=_library)
+torch.library.register_fake("shardwise::check", lambda *_: None, lib=_library)
+
+strided = torch.ops.shardwise.strided.default
+check = torch.ops.shardwise.check.default

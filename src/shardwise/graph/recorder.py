@@ -1,0 +1,261 @@
+"""Recording the operators that run on fake tensors as a functional graph.
+
+A write to a tensor becomes a new value for the tensor that owns its memory, and views are read again from that.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    forget_constant,
+    new_fake_mode,
+    outside_tracing,
+    schema_of,
+)
+from shardwise.graph import ops
+from shardwise.graph.functional import pure_form
+from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves, map_leaves
+from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, reshape_view
+
+aten = torch.ops.aten
+
+_TRACKED = "_shardwise_tracked"
+_SELF_RESHAPES = {
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.detach_.default: aten.detach.default,
+    aten.as_strided_.default: aten.as_strided.default,
+}
+
+
+class Untraceable(Exception):
+    """The code did something that a graph cannot hold. The message says what, and gives a way out."""
+
+
+class Tracked:
+    """What the recorder knows of one fake tensor: its current value, and whose memory it shares."""
+
+    def __init__(self, value: Value, parent: "Tracked | None" = None, view: View | None = None) -> None:
+        self.value = value
+        self.parent = parent
+        self.view = view
+        self.owner: Tracked = parent.owner if parent else self
+        self.version: int = self.owner.version if parent else 0
+        self.strides: tuple[int, ...] = ()  # An owner's, for as_strided.
+        self.is_input = False
+
+
+class Recorder(TorchDispatchMode):
+    """Enter `fake_mode` and then this. `draw` numbers a random operator; `adopt` gives a real tensor's stand-in."""
+
+    def __init__(
+        self,
+        source: Callable[[], str] = str,
+        draw: Callable[[], int] | None = None,
+        adopt: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.fake_mode = new_fake_mode()
+        self._source = source
+        self._draw = draw
+        self._adopt = adopt
+
+    def new_input(self, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
+        with outside_tracing(), self.fake_mode:
+            fake = torch.empty(type.shape, dtype=type.dtype, device=type.device)
+            if strides is not None and strides != fake.stride():
+                fake = torch.empty_strided(type.shape, strides, dtype=type.dtype, device=type.device)
+        self.graph.inputs.append(Value(TensorType.of(fake)))
+        self._own(fake, self.graph.inputs[-1]).is_input = True
+        return fake
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        """The tensor's value as of now."""
+        return self._read(self._tracked(tensor))
+
+    def redirect(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        """From here on, treat `tensor` as being `other`."""
+        forget_constant(tensor)
+        setattr(tensor, _TRACKED, self._tracked(other))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = schema_of(op)
+        if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
+            return op(*args, **kwargs)
+        if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in ("start", "wait")):
+            raise Untraceable(
+                f"it calls the collective {op}. A compiled function is written for one device: remove the call, "
+                "or make it outside and pass its result in."
+            )
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._constant(args[0])
+        args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._as_fake)
+        if torch.is_inference_mode_enabled():  # Autograd, which usually breaks up composite operators, is off.
+            with self:
+                if (returned := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return returned
+        return self._record(op, args, kwargs)
+
+    def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        schema = schema_of(op)
+        if schema.is_mutating:
+            return self._record_write(op, args, kwargs)
+        returned = op(*args, **kwargs)
+        results = list(leaves(returned)) if schema.returns else []
+        if schema.is_view or op in UNMARKED_VIEWS:
+            for result, tracked in zip(results, self._views(op, args, results), strict=True):
+                setattr(result, _TRACKED, tracked)
+        elif not results or any(isinstance(result, torch.Tensor) for result in results):
+            self._record_call(op, args, kwargs, results)
+        return returned
+
+    def _record_call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Any]) -> None:
+        tensors = [result if isinstance(result, torch.Tensor) else None for result in results]
+        if any(tensor is not None and tensor.layout != torch.strided for tensor in tensors):
+            raise Untraceable(f"{op} makes a sparse tensor. Use the dense form, such as nn.Embedding(sparse=False).")
+        if any(isinstance(argument, torch.Generator) for argument in leaves((args, kwargs))):
+            raise Untraceable("it draws from a torch.Generator. Drop generator=, or pass the numbers as an argument.")
+        # The dispatcher drops arguments that equal their defaults. Rules should see one form of a call.
+        defaults = [p.default for p in schema_of(op).parameters[len(args) :] if not p.keyword_only]
+        args = (*args, *defaults)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema_of(op).name
+        node = Node(
+            op,
+            *map_leaves((args, kwargs), torch.Tensor, self.value_of),
+            [None if tensor is None else TensorType.of(tensor) for tensor in tensors],
+            self._source(),
+            self._draw() if is_random and self._draw else None,
+        )
+        self.graph.nodes.append(node)
+        for tensor, value in zip(tensors, node.results, strict=True):
+            if tensor is not None and value is not None and _TRACKED not in tensor.__dict__:
+                self._own(tensor, value)
+
+    def _views(self, op: OpOverload, args: tuple[Any, ...], results: list[torch.Tensor]) -> list[Tracked]:
+        parent = self._tracked(args[0])
+        types = [TensorType.of(result) for result in results]
+        if op is aten.as_strided.default:
+            has_offset = len(args) > 3 and args[3] is not None
+            return [self._strided_view(parent.owner, results[0], has_offset)]
+        return [self._view(parent, view) for view in normal_views(op, parent.value.type, args[1:], types)]
+
+    def _view(self, parent: Tracked, view: View) -> Tracked:
+        return Tracked(view.read(self._emit, self._read(parent)), parent, view)
+
+    def _strided_view(self, owner: Tracked, result: torch.Tensor, has_offset: bool) -> Tracked:
+        whole = owner.value.type
+        order = sorted(range(len(whole.shape)), key=lambda dim: -owner.strides[dim])
+        sizes = [whole.shape[dim] for dim in order]
+        dense = all(size == 1 or owner.strides[order[i]] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
+        if not dense or (has_offset and owner.is_input):
+            raise Untraceable("as_strided reads memory around a tensor. Call it on a clone, or use unfold or slices.")
+        (in_memory_order,) = normal_views(aten.permute.default, whole, (order,), [whole.reshaped(sizes)])
+        flat = self._view(self._view(owner, in_memory_order), reshape_view(whole.reshaped([math.prod(sizes)])))
+        window = (list(result.shape), list(result.stride()), result.storage_offset())
+        return self._view(flat, View(ops.strided, window, TensorType.of(result)))
+
+    def _record_write(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in _SELF_RESHAPES:
+            return self._reshape_in_place(op, args, kwargs)
+        if op is aten.copy_.default:
+            self._write(args[0], args[1])
+            return args[0]
+        parameters = schema_of(op).parameters
+        pure = pure_form(op)
+        if pure is None or torch.Tag.inplace_view in op.tags:
+            raise Untraceable(f"{op} changes its argument in a way that has no pure form. Make a new tensor instead.")
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        targets = [given[parameter.name] for parameter in parameters if parameter.is_written]
+        outs = {parameter.name for parameter in parameters if parameter.is_out}
+        kwargs = {name: value for name, value in kwargs.items() if name not in outs}
+        if outs and any(p.name == "dtype" and p.keyword_only for p in schema_of(pure).parameters):
+            kwargs.setdefault("dtype", targets[0].dtype)
+        if op is aten.bernoulli_.float and len(args) == 1:
+            args = (*args, 0.5)
+        results = list(leaves(self._record(pure, args, kwargs)))
+        written = list(leaves(targets))
+        returned = results[: len(results) - len(written)]
+        for target, result in zip(written, results[len(returned) :], strict=True):
+            if outs and target.shape != result.shape and target.numel() == 0:
+                target.resize_(result.shape)
+                self._own(target, Value(TensorType.of(target)))
+            if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+                raise RuntimeError(f"{op} cannot write {TensorType.of(result)} into {TensorType.of(target)}")
+            self._write(target, result)
+        returned = returned or targets[: len(schema_of(op).returns)]
+        return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+
+    def _reshape_in_place(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        tensor = args[0]
+        if self._tracked(tensor).is_input and op is not aten.detach_.default:
+            raise Untraceable(f"{op} changes the shape of an argument. Use the form without the underscore.")
+        viewed = self._record(_SELF_RESHAPES[op], args, kwargs)
+        op(*args, **kwargs)
+        setattr(tensor, _TRACKED, self._tracked(viewed))
+        return tensor
+
+    def _write(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if (source.dtype, source.device) != (target.dtype, target.device):
+            source = self._record(aten._to_copy.default, (source,), {"dtype": target.dtype, "device": target.device})
+        if source.shape != target.shape:
+            source = self._record(aten.expand.default, (source, list(target.shape)), {})
+        forget_constant(target)
+        value, tracked = self.value_of(source), self._tracked(target)
+        while tracked.parent is not None and tracked.view is not None:
+            value = tracked.view.write(self._emit, self._read(tracked.parent), value)
+            tracked = tracked.parent
+        tracked.value = value
+        tracked.version += 1
+
+    def _read(self, tracked: Tracked) -> Value:
+        if tracked.version != tracked.owner.version:
+            assert tracked.view is not None and tracked.parent is not None
+            tracked.value = tracked.view.read(self._emit, self._read(tracked.parent))
+            tracked.version = tracked.owner.version
+        return tracked.value
+
+    def _emit(self, op: OpOverload, result: TensorType, *args: Any, **kwargs: Any) -> Value:
+        node = Node(op, args, kwargs, [result], self._source())
+        self.graph.nodes.append(node)
+        return node.values[0]
+
+    def _constant(self, data: torch.Tensor) -> torch.Tensor:
+        fake: torch.Tensor = aten.lift_fresh.default(data)
+        value = Value(TensorType.of(fake))
+        with outside_tracing():
+            self.graph.constants[value] = data.detach().clone(memory_format=torch.contiguous_format)
+        self._own(fake, value)
+        return fake
+
+    def _own(self, fake: torch.Tensor, value: Value) -> Tracked:
+        tracked = Tracked(value)
+        tracked.strides = fake.stride()
+        setattr(fake, _TRACKED, tracked)
+        return tracked
+
+    def _as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        return self._adopt(tensor) if self._adopt else self._constant(tensor)
+
+    def _tracked(self, tensor: torch.Tensor) -> Tracked:
+        fake = self._as_fake(tensor)
+        tracked: Tracked | None = fake.__dict__.get(_TRACKED)
+        if tracked is None or getattr(fake, "fake_mode", None) is not self.fake_mode:
+            raise Untraceable(
+                "it uses a tensor that was made behind the tracer's back, such as a new nn.Parameter or one kept "
+                "from an earlier trace. Create it before the call and pass it in."
+            )
+        return tracked

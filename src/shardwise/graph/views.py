@@ -1,0 +1,116 @@
+"""The few view operators that a graph keeps, and how a write goes back through each."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise._torch.tracing import OpOverload
+from shardwise.graph.ir import TensorType, Value
+
+aten = torch.ops.aten
+Emit = Callable[..., Value]  # (op, result type, *args, **kwargs)
+
+_RESHAPES = {
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten._reshape_alias.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.detach.default,
+    aten.alias.default,
+    aten.lift_fresh.default,
+}
+_PIECES = {
+    aten.split.Tensor,
+    aten.split_with_sizes.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+}
+_UNDONE_BY = {
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+    aten._conj.default: aten._conj.default,
+    aten._neg_view.default: aten._neg_view.default,
+}
+UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+
+
+class View(NamedTuple):
+    """`op(parent, *args)`, which has the given type."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    type: TensorType
+
+    def read(self, emit: Emit, parent: Value) -> Value:
+        same_shape = parent.shape == self.type.shape
+        if same_shape and self.op in (aten.reshape.default, aten.expand.default, aten.slice.Tensor):
+            return parent
+        return emit(self.op, self.type, parent, *self.args)
+
+    def write(self, emit: Emit, parent: Value, value: Value) -> Value:
+        """The parent's value once this view of it holds `value`."""
+        if self.op is aten.reshape.default:
+            return reshape_view(parent.type).read(emit, value)
+        if self.op is aten.permute.default:
+            return emit(self.op, parent.type, value, inverse_order(self.args[0]))
+        if self.op is aten.slice.Tensor:
+            return emit(aten.slice_scatter.default, parent.type, parent, value, *self.args)
+        if self.op is aten.select.int:
+            return emit(aten.select_scatter.default, parent.type, parent, value, *self.args)
+        if self.op is aten.view.dtype:
+            return emit(self.op, parent.type, value, parent.dtype)
+        if self.op in _UNDONE_BY:
+            return emit(_UNDONE_BY[self.op], parent.type, value)
+        # Any other view picks elements: apply it to their positions to learn which.
+        flat = parent.type.reshaped([parent.numel()])
+        positions = emit(aten.arange.default, flat._replace(dtype=torch.int64), parent.numel(), device=parent.device)
+        positions = reshape_view(positions.type.reshaped(parent.shape)).read(emit, positions)
+        picked = emit(self.op, self.type._replace(dtype=torch.int64), positions, *self.args)
+        written = emit(aten.index_put.default, flat, reshape_view(flat).read(emit, parent), [picked], value)
+        return reshape_view(parent.type).read(emit, written)
+
+
+def reshape_view(result: TensorType) -> View:
+    return View(aten.reshape.default, (list(result.shape),), result)
+
+
+def inverse_order(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def normal_views(op: OpOverload, parent: TensorType, args: tuple[Any, ...], results: list[TensorType]) -> list[View]:
+    """For each result of `op(parent, *args)`, the same view as a reshape, permute, expand, slice or select if it is."""
+    rank = len(parent.shape)
+    if op in _PIECES:
+        dim = (args[1] if len(args) > 1 else 0) % rank
+        views, start = [], 0
+        for result in results:
+            views.append(View(aten.slice.Tensor, (dim, start, start + result.shape[dim], 1), result))
+            start += result.shape[dim]
+        return views
+    if op is aten.unbind.int:
+        dim = (args[0] if args else 0) % rank
+        return [View(aten.select.int, (dim, index), result) for index, result in enumerate(results)]
+    (result,) = results
+    if op in _RESHAPES:
+        return [reshape_view(result)]
+    if op in (aten.permute.default, aten.t.default, aten.transpose.int):
+        order = list(range(rank))
+        if rank > 1 and op is aten.permute.default:
+            order = [dim % rank for dim in args[0]]
+        elif rank > 1:
+            first, second = args or (0, 1)
+            order[first], order[second] = order[second], order[first]
+        return [reshape_view(result) if order == sorted(order) else View(aten.permute.default, (order,), result)]
+    if op is aten.expand.default:
+        return [View(op, (list(result.shape),), result)]
+    if op is aten.slice.Tensor:
+        dim, *bounds = (*args, *(0, None, None, 1)[len(args) :])
+        return [View(op, (dim % rank, *slice(*bounds).indices(parent.shape[dim])), result)]
+    if op is aten.select.int:
+        return [View(op, (args[0] % rank, args[1] % parent.shape[args[0]]), result)]
+    return [View(op, args, result)]
