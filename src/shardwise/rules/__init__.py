@@ -1,0 +1,13 @@
+"""What each operator allows, one file for each family. Importing the package registers them all."""
+
+from shardwise.rules import (  # noqa: F401
+    attention,
+    convolution,
+    indexing,
+    matmul,
+    norms,
+    pointwise,
+    random,
+    reductions,
+    shapes,
+)

@@ -1,0 +1,175 @@
+"""A rule bound to one call's shapes. A strategy is a Layout of its factors; the tensors' layouts follow from it."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.errors import PlanError
+from shardwise.graph.ir import Node, Value, freeze
+from shardwise.layout.layout import Layout, Shape, Split
+from shardwise.layout.mesh import Axes
+from shardwise.rules.pointwise import general_rule
+from shardwise.rules.rule import NODE_RULES, RULES, WHOLE, Rule, equation
+
+Term = tuple[tuple[int, ...], ...]  # For each dimension, its factors from the outermost in.
+Strategy = Layout
+
+_DIMENSION = re.compile(r"\(([A-Za-z_]+)\)|([A-Za-z_])")
+
+
+class Factors:
+    def __init__(self, node: Node, rule: Rule | None) -> None:
+        self.has_rule = rule is not None
+        self.rule = rule or Rule(equation(*([WHOLE * v.ndim for v in side] for side in (node.operands, node.values))))
+        self.is_view = isinstance(node.op, OpOverload) and schema_of(node.op).is_view
+        self.operand_shapes = [value.shape for value in node.operands]
+        self.result_shapes = [value.shape for value in node.values]
+        try:
+            self._bind(node)
+        except ValueError as error:
+            raise PlanError(f"the rule {self.rule.equation!r} does not fit {node}: {error}") from None
+
+    def layout_of(self, term: Term, strategy: Strategy, pending: Axes = ()) -> Layout:
+        splits = []
+        for split in strategy.splits:
+            for dim, factors in enumerate(term):
+                if split.dim in factors:
+                    outside, inside = self.around(factors, split.dim)
+                    splits.append(Split(dim, outside * split.outer, split.inner * inside, split.axes))
+        return Layout.of(splits, strategy.pending + pending)
+
+    def operand_layouts(self, strategy: Strategy) -> list[Layout]:
+        return [self.layout_of(term, strategy) for term in self.operands]
+
+    def result_layouts(self, strategy: Strategy) -> list[Layout]:
+        """Sums stay pending. A maximum or minimum is reduced at once, along `reduced_axes`."""
+        is_sum = self.rule.reduce == "sum"
+        return [
+            self.layout_of(term, strategy, self.reduced_axes(index, strategy) if is_sum else ())
+            for index, term in enumerate(self.results)
+        ]
+
+    def reduced_axes(self, result: int, strategy: Strategy) -> Axes:
+        reduced = self.reduced[result]
+        return tuple(sorted(axis for split in strategy.splits if split.dim in reduced for axis in split.axes))
+
+    def is_valid(self, strategy: Strategy) -> bool:
+        terms = zip(self.operands + self.results, self.operand_shapes + self.result_shapes, strict=True)
+        return len(strategy.splits) < 2 or (
+            strategy.nests(self.sizes) and all(self.layout_of(term, strategy).nests(shape) for term, shape in terms)
+        )
+
+    def strategy_from(self, term: Term, layout: Layout, keep_pending: bool) -> Strategy:
+        """The strategy that keeps as much as it can of one operand's layout."""
+        strategy = Layout((), layout.pending if keep_pending else ())
+        for split in layout.splits:
+            found = self.factor_of(term[split.dim], split.outer, split.inner)
+            if found is not None and self.is_valid(more := strategy.with_split(Split(*found, split.axes))):
+                strategy = more
+        return strategy
+
+    def factor_of(self, factors: tuple[int, ...], outer: int, unit: int) -> tuple[int, int, int] | None:
+        """The factor that a cut of their dimension falls in, and the cut's outer and unit within that factor."""
+        for factor in factors:
+            outside, inside = self.around(factors, factor)
+            if factor in self.splittable and outer % outside == 0 and unit % inside == 0:
+                blocks = outer // outside
+                if self.sizes[factor] % blocks == 0 and self.sizes[factor] > blocks:
+                    return factor, blocks, unit // inside
+        return None
+
+    def around(self, factors: tuple[int, ...], factor: int) -> tuple[int, int]:
+        """The products of the sizes outside and inside `factor` in its dimension."""
+        at = factors.index(factor)
+        return math.prod(self.sizes[f] for f in factors[:at]), math.prod(self.sizes[f] for f in factors[at + 1 :])
+
+    def _bind(self, node: Node) -> None:
+        left, arrow, right = self.rule.equation.replace(" ", "").partition("->")
+        sides = [(left, node.operands), (right, node.values)]
+        texts = [text for side, values in sides for text in (side.split(",") if side or values else [])]
+        values = node.operands + node.values
+        if not arrow or len(texts) != len(values):
+            raise ValueError(f"it needs {len(node.operands)} terms before '->' and {len(node.values)} after")
+        terms = [_parse(text, value) for text, value in zip(texts, values, strict=True)]
+        known = dict(self.rule.sizes)
+        for term, value in zip(terms, values, strict=True):
+            for names, size in zip(term, value.shape, strict=True):
+                if len(names) == 1 and names != WHOLE and known.setdefault(names, size) != size:
+                    raise ValueError(f"{names} is both {known[names]} and {size} long")
+
+        self.letters: dict[str, int] = {}
+        sizes: list[int] = []
+
+        def bind(names: str, size: int) -> tuple[int, ...]:
+            unknown = [name for name in names if name not in known]
+            product = math.prod(known.get(name, 1) for name in names)
+            if len(unknown) > 1 or (size % max(product, 1) if unknown else size != product):
+                raise ValueError(f"({names}) does not make a dimension of {size}; give the factors' sizes")
+            factors = []
+            for name in names:
+                if name not in self.letters:
+                    sizes.append(known.get(name, size // max(product, 1)))
+                    if name != WHOLE:
+                        self.letters[name], known[name] = len(sizes) - 1, sizes[-1]
+                factors.append(self.letters.get(name, len(sizes) - 1))
+            return tuple(factors)
+
+        bound = [tuple(map(bind, term, value.shape)) for term, value in zip(terms, values, strict=True)]
+        self.sizes: Shape = tuple(sizes)
+        self.operands, self.results = bound[: len(node.operands)], bound[len(node.operands) :]
+        flat = [[factor for factors in term for factor in factors] for term in bound]
+        empty = any(0 in value.shape for value in values)
+        self.splittable = [
+            factor
+            for factor in self.letters.values()
+            if sizes[factor] > 1 and not empty and all(factors.count(factor) < 2 for factors in flat)
+        ]
+        self.terms = bound
+        # The operands that have every factor: the layout of one says all about a strategy.
+        self.covering = [place for place in range(len(self.operands)) if set(self.splittable) <= set(flat[place])]
+        self.occurrences: dict[int, list[tuple[int, int, int, int]]] = {factor: [] for factor in range(len(sizes))}
+        for place, term in enumerate(bound):
+            for dim, factors in enumerate(term):
+                for factor in factors:
+                    self.occurrences[factor].append((place, dim, *self.around(factors, factor)))
+        self.reduced = [
+            set() if text == "*" else set(self.splittable) - set(factors)
+            for text, factors in zip(texts[len(node.operands) :], flat[len(node.operands) :], strict=True)
+        ]
+
+
+def _parse(text: str, value: Value) -> list[str]:
+    if text == "*":
+        return [WHOLE] * value.ndim
+    dims = [compound or single for compound, single in _DIMENSION.findall(text)]
+    if len(dims) != value.ndim or _DIMENSION.sub("", text):
+        raise ValueError(f"{text!r} does not describe the {value.ndim} dimensions of {value}")
+    return [WHOLE if size == 1 else names for names, size in zip(dims, value.shape, strict=True)]
+
+
+def rule_of(node: Node) -> Rule | None:
+    name = str(node.op)
+    return RULES[name](*node.args, **node.kwargs) if name in RULES else NODE_RULES.get(name, general_rule)(node)
+
+
+def call_key(node: Node) -> Any:
+    """Equal for nodes that differ only in which values they take."""
+    return node.op, freeze((node.args, node.kwargs))
+
+
+def factor_finder() -> Callable[[Node], Factors]:
+    """A function that gives each node's Factors, and the same object for equal calls."""
+    by_node: dict[Node, Factors] = {}
+    by_call: dict[Any, Factors] = {}
+
+    def find(node: Node) -> Factors:
+        if node not in by_node:
+            key = call_key(node)
+            if key not in by_call:
+                by_call[key] = Factors(node, rule_of(node))
+            by_node[node] = by_call[key]
+        return by_node[node]
+
+    return find

@@ -1,0 +1,136 @@
+"""Rewriting a captured graph into the operators that have rules."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise._torch.tracing import decomposition_of, schema_of
+from shardwise.errors import CaptureError
+from shardwise.graph.builder import Builder
+from shardwise.graph.functional import fill_value
+from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves
+from shardwise.rules.factors import call_key, rule_of
+from shardwise.rules.rule import RANDOM_REWRITES, REWRITES
+from shardwise.source import refusal
+
+aten = torch.ops.aten
+
+MAX_DECOMPOSED_NODES = 200  # Beyond this, a decomposition is a loop written out, and slower than running whole.
+
+
+class Normalised(NamedTuple):
+    graph: Graph
+    has_random_key: bool  # If so, it is one more input, after the others.
+
+
+def normalise(graph: Graph) -> Normalised:
+    normaliser = _Normaliser()
+    builder = normaliser.builder
+    inputs = [builder.new_input(value.type) for value in graph.inputs]
+
+    def append(node: Node, args: Any, kwargs: dict[str, Any]) -> list[Value | None]:
+        builder.source = node.source
+        return normaliser.append(node, args, kwargs, ())
+
+    renamed = builder.splice(graph, inputs, append)
+    builder.graph.outputs = [renamed[value] for value in graph.outputs]
+    writes = {renamed[target]: renamed[value] for target, value in graph.writes.items()}
+    builder.graph.writes = {target: value for target, value in writes.items() if target is not value}
+    return Normalised(builder.graph.pruned(), normaliser.key is not None)
+
+
+class _Normaliser:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.key: Value | None = None
+        self._expansions: dict[Any, tuple[Graph, Any] | None] = {}
+
+    def append(self, node: Node, args: Any, kwargs: dict[str, Any], within: tuple[Any, ...]) -> list[Value | None]:
+        """`within` holds the operators being expanded: an expansion may use its own operator, which then stays."""
+        builder = self.builder
+        if (fill := fill_value(node)) is not None:
+            shape, dtype, device = result = node.values[0].type
+            return [builder.emit(aten.full.default, result, list(shape), fill, dtype=dtype, device=device)]
+        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
+        if node.draw is not None:
+            operands.insert(0, self._seed(node))
+            expansion = self._random_expansion(node, operands[0])
+        else:
+            expansion = self._expansion(node, within)
+        if expansion is None:
+            return builder.copy(node, args, kwargs)
+        template, returned = expansion
+        renamed = builder.splice(template, operands, lambda *call: self.append(*call, (*within, node.op)))  # type: ignore[call-arg]
+        results = list(leaves(returned)) if node.results else []
+        return [
+            None if old is None else self._conformed(renamed[new], old.type)
+            for old, new in zip(node.results, results, strict=True)
+        ]
+
+    def _conformed(self, value: Value, wanted: TensorType) -> Value:
+        """Torch's decompositions sometimes give side results, such as saved statistics, in another dtype."""
+        if value.dtype != wanted.dtype:
+            value = self.builder.emit(
+                aten._to_copy.default, value.type._replace(dtype=wanted.dtype), value, dtype=wanted.dtype
+            )
+        return self.builder.reshape(value, wanted.shape)
+
+    def _seed(self, node: Node) -> Value:
+        if self.key is None:
+            self.key = self.builder.new_input(TensorType((), torch.int64, node.values[0].device))
+        return self.builder.emit(aten.bitwise_xor.Scalar, self.key.type, self.key, node.draw)
+
+    def _random_expansion(self, node: Node, seed: Value) -> tuple[Graph, Any]:
+        try:
+            return self.builder.template(RANDOM_REWRITES[str(node.op)], (seed, *node.args), node.kwargs)
+        except (KeyError, NotImplementedError):
+            reason = f"{node.op} has no form that draws the same on every mesh. Draw outside, and pass the numbers in."
+            raise CaptureError(refusal(reason, [node.source])) from None
+
+    def _expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
+        if node.op in within:
+            return None
+        key = call_key(node)
+        if key not in self._expansions:
+            self._expansions[key] = self._find_expansion(node, within)
+        return self._expansions[key]
+
+    def _find_expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
+        if (rewrite := REWRITES.get(str(node.op))) and (found := self._traced(rewrite, node)):
+            return found
+        if rule_of(node) is not None or schema_of(node.op).is_view or (node.results and not node.operands):
+            return None
+        if not node.results:
+            reason = f"{node.op} runs only for its side effect, which a graph cannot hold. Call it outside."
+            raise CaptureError(refusal(reason, [node.source]))
+        decomposition = decomposition_of(node.op)
+        try:
+            found = self._traced(decomposition, node) if decomposition else None
+        except Exception:  # Torch's decompositions do not cover every call. Running whole is always right.
+            return None
+        if found and len(found[0].nodes) <= MAX_DECOMPOSED_NODES and self._has_rules(found[0], (*within, node.op)):
+            return found
+        return None
+
+    def _traced(self, function: Callable[..., Any], node: Node) -> tuple[Graph, Any] | None:
+        template, returned = self.builder.template(function, node.args, node.kwargs)
+        results = list(leaves(returned)) if node.results else []
+        fits = len(results) == len(node.results) and all(
+            old is None or (isinstance(new, Value) and new.numel() == old.numel())
+            for old, new in zip(node.results, results, strict=True)
+        )
+        return (template, returned) if fits and returned is not NotImplemented else None
+
+    def _has_rules(self, graph: Graph, within: tuple[Any, ...]) -> bool:
+        """Whether every node that reads a tensor comes down to operators with rules."""
+        for node in graph.nodes:
+            if torch.Tag.nondeterministic_seeded in node.op.tags:
+                return False
+            if fill_value(node) is None:
+                expansion = self._expansion(node, within)
+                if expansion is not None and not self._has_rules(expansion[0], (*within, node.op)):
+                    return False
+                if expansion is None and node.operands and rule_of(node) is None:
+                    return False
+        return True

@@ -1,0 +1,112 @@
+"""Running one rank's part of an operator."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardwise.graph.ir import map_leaves
+from shardwise.layout.layout import Layout, Shape, Split
+from shardwise.layout.mesh import Mesh, position
+
+if TYPE_CHECKING:
+    from shardwise.rules.factors import Factors
+
+
+class Shard:
+    """What a rule's `local` function may ask about its rank's part. Answers that vary by rank are tensors."""
+
+    def __init__(self, factors: "Factors", strategy: Layout, mesh: Mesh, rank: torch.Tensor) -> None:
+        self._factors, self._strategy, self._mesh, self._rank = factors, strategy, mesh, rank
+
+    @property
+    def shape(self) -> list[int]:
+        """The shape of this rank's part of the first result."""
+        return list(self._factors.result_layouts(self._strategy)[0].local_shape(self._factors.result_shapes[0]))
+
+    def size(self, factor: str, whole: int = 1) -> int:
+        """A factor's length here, padding included. `whole` is the answer for a factor that was dropped as size 1."""
+        index = self._factors.letters.get(factor)
+        return whole if index is None else self._strategy.local_shape(self._factors.sizes)[index]
+
+    def is_split(self, factor: str) -> bool:
+        return bool(self._splits(factor))
+
+    def positions(self, factor: str) -> torch.Tensor:
+        """For each element of a factor here, its index in the whole."""
+        index = self._factors.letters.get(factor)
+        if index is None:
+            return torch.zeros(1, dtype=torch.int64, device=self._rank.device)
+        return whole_positions(self._strategy, self._factors.sizes, index, self._mesh, self._rank)[0]
+
+    def locate(self, factor: str, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For indices into the whole factor: where they are here (0 if elsewhere), and whether they are."""
+        here = torch.ones_like(index, dtype=torch.bool)
+        for split in self._splits(factor):
+            period = split.period(self._factors.sizes)
+            within = index if split.outer == 1 else index % period
+            within = within - position(self._mesh, split.axes, self._rank) * split.inner
+            here = here & (within >= 0) & (within < split.inner)
+            index = within if split.outer == 1 else index // period * split.inner + within
+        return torch.where(here, index, 0), here
+
+    def _splits(self, factor: str) -> list[Split]:
+        return [split for split in self._strategy.splits if split.dim == self._factors.letters.get(factor)]
+
+
+def whole_positions(
+    layout: Layout, shape: Shape, dim: int, mesh: Mesh, rank: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Along one dimension of a rank's shard: each element's index in the whole, and whether it is not padding."""
+    index = torch.arange(layout.local_shape(shape)[dim], device=rank.device)
+    real = torch.ones_like(index, dtype=torch.bool)
+    for split in reversed(layout.splits):
+        if split.dim == dim:
+            within = index if split.outer == 1 else index % split.inner
+            within = within + position(mesh, split.axes, rank) * split.inner
+            real = real & (within < split.period(shape))
+            index = within if split.outer == 1 else index // split.inner * split.period(shape) + within
+    return index, real
+
+
+def fill_padding(
+    tensor: torch.Tensor, layout: Layout, shape: Shape, mesh: Mesh, rank: torch.Tensor, fill: Any
+) -> torch.Tensor:
+    for dim in sorted({split.dim for split in layout.splits if split.is_padded(shape, mesh)}):
+        real = whole_positions(layout, shape, dim, mesh, rank)[1].to(tensor.device)
+        real = real.reshape(-1, *[1] * (len(shape) - dim - 1))
+        tensor = torch.where(real, tensor, torch.full((), fill, dtype=tensor.dtype, device=tensor.device))
+    return tensor
+
+
+def padding_to_fill(factors: "Factors", strategy: Layout, mesh: Mesh) -> set[int]:
+    """The factors whose padding could reach a result or upset the kernel."""
+    rule = factors.rule
+    padded = {split.dim for split in strategy.splits if split.is_padded(factors.sizes, mesh)}
+    padded -= {factors.letters.get(letter) for letter in rule.lookup}
+    return padded if rule.fill is not None else padded & set().union(*factors.reduced)
+
+
+def run_local(
+    op: Any, factors: "Factors", strategy: Layout, mesh: Mesh, rank: torch.Tensor, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    rule = factors.rule
+    filled = padding_to_fill(factors, strategy, mesh)
+    operands = iter(zip(factors.operands, factors.operand_shapes, strict=True))
+
+    def prepare(tensor: torch.Tensor) -> torch.Tensor:
+        term, shape = next(operands)
+        if not any(filled.intersection(dim) for dim in term):
+            return tensor
+        fill = (rule.fill or 0) if rule.reduce == "sum" else _extreme(tensor.dtype, lowest=rule.reduce == "max")
+        return fill_padding(tensor, factors.layout_of(term, strategy), shape, mesh, rank, fill)
+
+    args, kwargs = map_leaves((args, kwargs), torch.Tensor, prepare)
+    return rule.local(Shard(factors, strategy, mesh, rank), *args, **kwargs) if rule.local else op(*args, **kwargs)
+
+
+def _extreme(dtype: torch.dtype, lowest: bool) -> Any:
+    if dtype == torch.bool:
+        return not lowest
+    if dtype.is_floating_point:
+        return -torch.inf if lowest else torch.inf
+    return torch.iinfo(dtype).min if lowest else torch.iinfo(dtype).max
