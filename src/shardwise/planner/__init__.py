@@ -1,0 +1,1 @@
+"""Costs, the search for the cheapest sharding, and the Plan that reports it."""

@@ -1,0 +1,221 @@
+"""Reducing a graph to a few decisions.
+
+Inputs and heavy operators each get a variable. A light operator follows an operand: for each choice of that
+operand's variable it takes the strategy that moves nothing.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise.capture.walk import Role
+from shardwise.graph.ir import Node, Value
+from shardwise.graph.views import inverse_order
+from shardwise.layout.layout import REPLICATED, Layout, Shape
+from shardwise.layout.mesh import Mesh, wide_axes
+from shardwise.layout.text import is_plain
+from shardwise.planner.cuts import PLAIN, Cut, Cuts, cut_of, layouts_from
+from shardwise.planner.pins import pinned_layouts
+from shardwise.planner.task import Sharding, Task
+from shardwise.rules.factors import Factors
+
+# Below this, an operator on whole tensors is not worth a variable of its own.
+_SMALL_BYTES = 2**16
+
+
+class Options:
+    """A layout for each choice of a variable. Equal ones are one object, so that work on them can be cached."""
+
+    def __init__(self, layouts: tuple[Layout, ...]) -> None:
+        self.layouts = layouts
+        self.distinct = list(dict.fromkeys(layouts))
+        self.states = np.array([self.distinct.index(layout) for layout in layouts])
+        self.may_pend = any(layout.pending for layout in layouts)
+
+
+class Placed(NamedTuple):
+    variable: int
+    options: Options
+
+    def under(self, choices: list[int]) -> Layout:
+        return self.options.layouts[choices[self.variable]]
+
+
+def through_permute(value: Value) -> tuple[Value, tuple[int, ...] | None]:
+    """A transposed tensor is resharded as the original, so that forward and backward share one transfer of it."""
+    if value.node is not None and value.node.op is torch.ops.aten.permute.default:
+        return value.node.args[0], tuple(value.node.args[1])
+    return value, None
+
+
+class Choices:
+    def __init__(self, task: Task, mesh: Mesh, factors_of: Callable[[Node], Factors]) -> None:
+        self.task, self.mesh, self.factors_of = task, mesh, factors_of
+        self.counts = [1]  # Of each variable's choices. Variable 0 is for whatever has no choice.
+        self.made: dict[Value, Placed] = {}
+        self.needed: dict[Value, dict[Placed, None]] = {}
+        self.strategies: dict[Node, Placed] = {}
+        self.arriving: list[Placed] = []
+        self._leads: dict[Value, Placed] = {}  # What a value's light users follow.
+        self._undecided: set[Value] = set()  # Pending sums, whose first user decides how they are settled.
+        self._order: dict[Value, int] = {}
+        self._options = cache(Options)
+        self._enumerated = cache(self._enumerate)
+        self._followed = cache(self._follow)
+        self._applied = cache(self._apply)
+        self._renumbered = cache(lambda options, dims: self._each(x.renumbered(dims) for x in options.layouts))
+        self._whole = self._fixed(REPLICATED)
+
+        self._add_inputs()
+        for constant in task.graph.constants:
+            self._define(constant, self._whole)
+        for node in task.graph.nodes:
+            if node.op is not torch.ops.aten.permute.default:
+                self._add_node(node)
+        arriving = dict(zip(task.graph.inputs, self.arriving, strict=True))
+        for target, value in task.graph.writes.items():
+            self._need(value, arriving[target])
+        self.outputs = [self._add_output(index, value) for index, value in enumerate(task.graph.outputs)]
+
+    def sharding(self, choices: list[int]) -> Sharding:
+        graph = self.task.graph
+        return Sharding(
+            self.mesh,
+            [placed.under(choices) for placed in self.arriving],
+            [self.made[value].under(choices) for value in graph.inputs],
+            [self.strategies.get(node, self._whole).under(choices) for node in graph.nodes],
+            [placed.under(choices) for placed in self.outputs],
+        )
+
+    def _add_inputs(self) -> None:
+        task, mesh = self.task, self.mesh
+        values = task.graph.inputs
+        self._indices = {input.name: index for index, input in enumerate(task.inputs)}
+        given = task.given_layouts(mesh)
+        fixed = given | pinned_layouts(task, mesh)
+        seeds = [(values[i], s.dim, cut_of(s, values[i].shape)) for i, layout in fixed.items() for s in layout.splits]
+        data = [value for value, input in zip(values, task.inputs, strict=True) if input.role is Role.DATA]
+        seeds += [(value, dim, PLAIN) for value in data for dim in range(value.ndim)]
+        self._cuts = Cuts(task.graph, self.factors_of, seeds)
+        used = {operand for node in task.graph.nodes for operand in node.operands}
+
+        for index, (value, input) in enumerate(zip(values, task.inputs, strict=True)):
+            if index in fixed:
+                held = self._fixed(fixed[index])
+            elif input.role is Role.RANDOM_KEY:  # Rank 0 passes the key and the others zero.
+                held = self._fixed(Layout((), wide_axes(mesh)))
+            elif input.owner is not None and task.inputs[self._indices[input.owner]].role is Role.PARAMETER:
+                held = self.made[values[self._indices[input.owner]]]
+            elif input.role is Role.PARAMETER and value in used:
+                held = self._free(value)
+            else:
+                held = self._whole
+            self._define(value, held)
+            if input.role is Role.DATA and index not in fixed:
+                self._leads[value] = self._free(value)  # Every rank has it whole, so any part of it is at hand.
+            self.arriving.append(self._fixed(given.get(index, REPLICATED)) if input.role is Role.DATA else held)
+
+    def _add_node(self, node: Node) -> None:
+        factors = self.factors_of(node)
+        roots = [through_permute(operand)[0] for operand in node.operands]
+        leader = self._leader(node, factors, roots)
+        if leader is None:
+            may_pend = factors.rule.linear and bool(roots) and all(self._leads[root].options.may_pend for root in roots)
+            cuts = self._cuts.of(node, factors.splittable)
+            strategy = self._variable(self._enumerated(cuts, factors.sizes, may_pend, factors))
+        else:
+            lead = self._lead_of(node.operands[leader])
+            strategy = Placed(lead.variable, self._followed(factors, leader, lead.options))
+        self.strategies[node] = strategy
+        operands, results = self._applied(factors, strategy.options)
+        for place, (operand, options) in enumerate(zip(node.operands, operands, strict=True)):
+            needed = self._need(operand, Placed(strategy.variable, options))
+            if leader is None and place in factors.covering and roots[place] in self._undecided:  # noqa: SIM102
+                if not options.may_pend and not factors.rule.flops:
+                    self._leads[roots[place]] = needed
+                    self._undecided.remove(roots[place])
+        for value, options in zip(node.values, results, strict=True):
+            self._define(value, Placed(strategy.variable, options))
+            if options.may_pend and (leader is None or roots[leader] in self._undecided):
+                self._undecided.add(value)
+
+    def _leader(self, node: Node, factors: Factors, roots: list[Value]) -> int | None:
+        """The operand that the node follows, or None if it needs a variable."""
+        if factors.rule.flops or not factors.covering:
+            return None
+        if factors.rule.linear and len(roots) == 1:
+            return 0
+        settled = [place for place in factors.covering if roots[place] not in self._undecided]
+
+        def preference(place: int) -> tuple[bool, bool, int]:
+            lead = self._leads[roots[place]]
+            return lead != self._whole, not lead.options.may_pend, self._order[roots[place]]
+
+        leader = max(settled, key=preference, default=None)
+        if leader is not None and self._leads[roots[leader]] == self._whole:  # noqa: SIM102
+            if roots[leader].nbytes > _SMALL_BYTES or len(settled) < len(factors.covering):
+                return None
+        return leader
+
+    def _add_output(self, index: int, value: Value) -> Placed:
+        owner = self.task.outputs[index].owner
+        if owner is not None:
+            placed = self.arriving[self._indices[owner]]
+        elif (wanted := self.task.wanted_layout(index, self.mesh)) is not None:
+            placed = self._fixed(wanted)
+        else:
+            plain = layouts_from([(dim, PLAIN) for dim in range(value.ndim)], value.shape, self.mesh, False)
+            placed = self._variable(self._each(x for x in plain if is_plain(x, value.shape, self.mesh)))
+        self._need(value, placed)
+        return placed
+
+    def _define(self, value: Value, placed: Placed) -> None:
+        self.made[value] = self._leads[value] = placed
+        self._order[value] = len(self._order)
+
+    def _need(self, value: Value, placed: Placed) -> Placed:
+        root, order = through_permute(value)
+        if order is not None:
+            placed = Placed(placed.variable, self._renumbered(placed.options, order))
+        self.needed.setdefault(root, {})[placed] = None
+        return placed
+
+    def _lead_of(self, value: Value) -> Placed:
+        root, order = through_permute(value)
+        lead = self._leads[root]
+        if order is None:
+            return lead
+        return Placed(lead.variable, self._renumbered(lead.options, tuple(inverse_order(list(order)))))
+
+    def _each(self, layouts: Iterable[Layout]) -> Options:
+        return self._options(tuple(layouts))
+
+    def _fixed(self, layout: Layout) -> Placed:
+        return Placed(0, self._each([layout]))
+
+    def _variable(self, options: Options) -> Placed:
+        if len(options.layouts) == 1:
+            return Placed(0, options)
+        self.counts.append(len(options.layouts))
+        return Placed(len(self.counts) - 1, options)
+
+    def _free(self, value: Value) -> Placed:
+        return self._variable(self._enumerated(self._cuts.of(value, range(value.ndim)), value.shape, False, None))
+
+    def _enumerate(
+        self, cuts: tuple[tuple[int, Cut]], shape: Shape, may_pend: bool, factors: Factors | None
+    ) -> Options:
+        layouts = layouts_from(cuts, shape, self.mesh, may_pend)
+        return self._each(layout for layout in layouts if factors is None or factors.is_valid(layout))
+
+    def _follow(self, factors: Factors, leader: int, lead: Options) -> Options:
+        keep_pending = factors.rule.linear and len(factors.operands) == 1
+        return self._each(factors.strategy_from(factors.operands[leader], x, keep_pending) for x in lead.layouts)
+
+    def _apply(self, factors: Factors, strategies: Options) -> tuple[list[Options], list[Options]]:
+        operands = zip(*map(factors.operand_layouts, strategies.layouts), strict=True)
+        results = zip(*map(factors.result_layouts, strategies.layouts), strict=True)
+        return [self._each(layouts) for layouts in operands], [self._each(layouts) for layouts in results]

@@ -1,0 +1,83 @@
+"""What one rank and its links can do."""
+
+import math
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Speeds for one rank, in FLOP/s, bytes/s and seconds.
+
+    The link is that between ranks of one machine. With `ranks_per_node`, a collective that spans machines uses
+    `network_bandwidth` and `network_latency`, which default to the link's. `overlaps` says that transfers go on
+    while the rank computes, which is not so where its own core does the copying.
+    """
+
+    flops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    link_latency: float
+    _: KW_ONLY
+    device: str = "cpu"
+    memory: int | str | None = None
+    ranks_per_node: int | None = None
+    network_bandwidth: float | None = None
+    network_latency: float | None = None
+    overlaps: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth", "ranks_per_node"):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                raise ValueError(f"Hardware's {name} must be above zero, not {value!r}")
+        for name in ("link_latency", "network_latency"):
+            value = getattr(self, name)
+            if value is not None and not 0 <= value < math.inf:
+                raise ValueError(f"Hardware's {name} must be zero or more seconds, not {value!r}")
+        object.__setattr__(self, "device", str(self.device))
+        object.__setattr__(self, "memory", parse_bytes(self.memory))
+
+    @staticmethod
+    def preset(name: str) -> "Hardware":
+        """`"a100"` or `"h100"`: nodes of eight 80 GB GPUs. Peak bfloat16 figures from data sheets, not measurements."""
+        if name.lower() not in _PRESETS:
+            raise ValueError(f"there is no hardware preset {name!r}; choose from {', '.join(_PRESETS)}")
+        flops, memory_bandwidth, link_bandwidth, network_bandwidth = _PRESETS[name.lower()]
+        return Hardware(
+            flops,
+            memory_bandwidth,
+            link_bandwidth,
+            link_latency=10e-6,
+            device="cuda",
+            memory=80 * 10**9,
+            ranks_per_node=8,
+            network_bandwidth=network_bandwidth,
+            network_latency=25e-6,
+        )
+
+
+# Links are one direction of NVLink, and one InfiniBand port for each GPU.
+_PRESETS = {"a100": (312e12, 2039e9, 300e9, 25e9), "h100": (989e12, 3350e9, 450e9, 50e9)}
+
+
+def parse_bytes(size: Any) -> int | None:
+    """A number of bytes from an int, or from text such as "8GiB" or "512 MB"."""
+    if size is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*([kmgt]i?|)b?\s*", str(size), re.IGNORECASE)
+    count = int(float(match[1]) * _UNITS[match[2].lower()]) if match else 0
+    if count < 1:
+        raise ValueError(f'{size!r} is not an amount of memory; write bytes, or text such as "8GiB" or "512MB"')
+    return count
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -1,0 +1,137 @@
+"""The Plan: a sharding, what it is predicted to cost, and its file."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardwise.cache import replace_file
+from shardwise.errors import FormatError
+from shardwise.layout.layout import Layout, Split
+from shardwise.layout.mesh import Axes, Mesh
+from shardwise.planner.explain import explain
+from shardwise.planner.hardware import Hardware
+from shardwise.planner.task import Sharding
+
+FORMAT = "shardwise plan"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One start and wait. It may carry a bucket of several tensors."""
+
+    kind: str
+    """One of all_reduce, all_gather, reduce_scatter and all_to_all."""
+    axes: Axes
+    """The mesh axes along which ranks exchange data."""
+    bytes: int
+    """The size of what each rank gives or gets, whichever is larger."""
+    source: str
+    """`file:line` of the user's code that needs it. For a bucket, that of the largest tensor."""
+    seconds: float
+    """Its predicted time on the link."""
+    tensors: int
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a step is sharded. All figures are predictions, for one rank and one call."""
+
+    mesh: Mesh
+    layouts: dict[str, str]
+    """The layout of each parameter, buffer and argument, by name. Each is a valid pin."""
+    collectives: list[Collective]
+    seconds: float
+    waiting_seconds: float
+    """The part of `seconds` that goes on transfers which no compute hides."""
+    peak_bytes: int
+    flops: float
+    """Of matrix products, convolutions and attention. A multiply-add is 2."""
+    fallbacks: list[str]
+    """Operators that run whole on every rank, for lack of a rule."""
+    hardware: Hardware = field(compare=False)
+    gap: float
+    """How much cheaper the best plan may be, as a share of this one's cost. Near 0 unless the search timed out."""
+    fingerprint: str
+    """Of the graph that the plan is for."""
+    _sharding: Sharding
+
+    def __str__(self) -> str:
+        return explain(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan on {self.mesh}: {len(self.collectives)} collectives, {self.seconds * 1e3:.3g} ms>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, for `Plan.load`."""
+        if Path(path).suffix.lower() != ".json":
+            raise ValueError(f"a plan is saved as JSON, so {os.fspath(path)!r} must end in .json")
+        replace_file(Path(path), json.dumps(_to_json(self)).encode() + b"\n")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        """Read a saved plan. Pass it to `sw.compile(..., plan=plan)` to run it without a search."""
+        name = os.fspath(path)
+        if os.path.getsize(path) > MAX_FILE_BYTES:
+            raise FormatError(f"{name} is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a plan")
+        try:
+            data = json.loads(Path(path).read_bytes())
+            if not isinstance(data, dict) or data.get("format") != FORMAT:
+                raise FormatError(f"{name} is not a shardwise plan. Pass a file that Plan.save wrote.")
+            if data["version"] > FORMAT_VERSION:
+                raise FormatError(
+                    f"{name} has format version {data['version']}, and this shardwise reads up to {FORMAT_VERSION}. "
+                    "Upgrade shardwise."
+                )
+            return _from_json(data)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
+
+
+_FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap")
+
+
+def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
+    mesh, *lists = sharding
+    table = {layout: index for index, layout in enumerate(dict.fromkeys(x for layouts in lists for x in layouts))}
+    indices = {name: [table[x] for x in layouts] for name, layouts in zip(Sharding._fields[1:], lists, strict=True)}
+    return {"mesh": mesh.shape, "axis_names": mesh.names, "table": list(table), **indices}
+
+
+def sharding_from_json(data: dict[str, Any]) -> Sharding:
+    names = data["axis_names"]
+    mesh = Mesh(**dict(zip(names, data["mesh"], strict=True))) if names else Mesh(*data["mesh"])
+    table = [
+        Layout.of([Split(*map(int, numbers), tuple(map(int, axes))) for *numbers, axes in splits], map(int, pending))  # type: ignore[call-arg, arg-type]
+        for splits, pending in data["table"]
+    ]
+    return Sharding(mesh, *([table[index] for index in data[name]] for name in Sharding._fields[1:]))
+
+
+def _to_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "fingerprint": plan.fingerprint,
+        **{name: getattr(plan, name) for name in (*_FIGURES, "layouts", "fallbacks")},
+        "hardware": asdict(plan.hardware),
+        "collectives": [asdict(collective) for collective in plan.collectives],
+        "sharding": sharding_to_json(plan._sharding),
+    }
+
+
+def _from_json(data: dict[str, Any]) -> Plan:
+    sharding = sharding_from_json(data["sharding"])
+    return Plan(
+        mesh=sharding.mesh,
+        layouts=dict(data["layouts"]),
+        collectives=[Collective(**entry | {"axes": tuple(entry["axes"])}) for entry in data["collectives"]],
+        fallbacks=list(data["fallbacks"]),
+        hardware=Hardware(**data["hardware"]),
+        fingerprint=data["fingerprint"],
+        _sharding=sharding,
+        **{name: data[name] + 0 for name in _FIGURES},
+    )

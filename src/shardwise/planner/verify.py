@@ -1,0 +1,63 @@
+"""Checking a sharding that came from a file, which may have been edited or damaged, before it runs."""
+
+from collections.abc import Callable
+
+import torch
+
+from shardwise.capture.walk import Role
+from shardwise.errors import PlanError
+from shardwise.graph.ir import Node, Value
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.mesh import Mesh, ranks_along, wide_axes
+from shardwise.planner.choices import through_permute
+from shardwise.planner.task import Sharding, Task
+from shardwise.rules.factors import Factors
+
+
+def verify_sharding(task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors]) -> None:
+    graph, mesh = task.graph, sharding.mesh
+    sizes = [len(graph.inputs), len(graph.inputs), len(graph.nodes), len(graph.outputs)]
+    _require(sizes == [len(layouts) for layouts in sharding[1:]], "its number of layouts")
+    made: dict[Value, Layout] = {}
+    for input, value, arriving, held in zip(task.inputs, graph.inputs, sharding.arriving, sharding.held, strict=True):
+        pending = wide_axes(mesh) if input.role is Role.RANDOM_KEY else ()
+        _require(all(_fits(x, value.shape, mesh) and x.pending == pending for x in (arriving, held)), input.name)
+        made[value] = held
+    for node, strategy in zip(graph.nodes, sharding.strategies, strict=True):
+        if node.op is not torch.ops.aten.permute.default:
+            factors = factors_of(node)
+            allowed = all(split.dim in factors.splittable for split in strategy.splits)
+            _require(allowed and _fits(strategy, factors.sizes, mesh) and factors.is_valid(strategy), str(node.op))
+            if strategy.pending:
+                sources = [made.get(through_permute(operand)[0], Layout()) for operand in node.operands]
+                has_terms = all(set(strategy.pending) <= set(source.pending) for source in sources)
+                _require(factors.rule.linear and bool(sources) and has_terms, str(node.op))
+            made.update(zip(node.values, factors.result_layouts(strategy), strict=True))
+    for index, (value, layout) in enumerate(zip(graph.outputs, sharding.outputs, strict=True)):
+        _require(_fits(layout, value.shape, mesh) and not layout.pending, "an output")
+        if task.outputs[index].owner is None and task.wanted_layout(index, mesh) not in (None, layout):
+            raise PlanError("the saved plan was made with another value of outputs=. Pass that one, or plan again.")
+    given = task.given_layouts(mesh)
+    for index, input in enumerate(task.inputs):
+        if input.role is Role.DATA and given.get(index, Layout()) != sharding.arriving[index]:
+            raise PlanError(f"the saved plan takes {input.name} split in another way. Pass it as then, or plan again.")
+
+
+def _fits(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
+    axes = layout.used_axes
+    if len(set(axes)) < len(axes) or not set(axes) <= set(wide_axes(mesh)):
+        return False
+    return all(
+        0 <= split.dim < len(shape)
+        and 0 < split.outer <= shape[split.dim]
+        and shape[split.dim] % split.outer == 0
+        and 0 < split.inner <= split.period(shape) <= split.inner * ranks_along(mesh, split.axes)
+        and bool(split.axes)
+        and list(split.axes) == sorted(split.axes)
+        for split in layout.splits
+    ) and layout.nests(shape)
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise PlanError(f"the saved plan is damaged: it does not fit the graph at {what}. Plan again, and save that.")
