@@ -1,0 +1,117 @@
+"""Inductor as a function from an FX graph to Python source, and from that source to a callable."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+
+_SETTINGS = {
+    # These move starts later or waits earlier, which undoes the schedule.
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    "reorder_for_compute_comm_overlap": False,
+    # Its rewrites move operators too, and swap attention that was written out for kernels that draw random numbers.
+    "pattern_matcher": False,
+    # Inputs are checked once, by the caller.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # The source is what is kept, and it must be made afresh to be seen.
+    "fx_graph_cache": False,
+    "cpp_wrapper": False,
+    "triton.cudagraphs": False,
+}
+_TYPICAL_LENGTH = 1 << 20
+
+
+class Generated(NamedTuple):
+    source: str
+    constants: dict[str, torch.Tensor]
+
+
+def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection[Any], any_length: bool) -> Generated:
+    """Compile for contiguous inputs of these (shape, dtype, device); with `any_length`, for vectors of any one length.
+
+    Operators on different sides of one of `borders` are never fused, so the borders stay where the graph has them.
+    """
+    from torch._functorch import config as autograd_config
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.virtualized import V
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    length = _symbolic_length(fake_mode.shape_env) if any_length else None
+    with fake_mode:
+        inputs = [
+            torch.empty((length,) if any_length and shape else shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+            for shape, dtype, device in types
+        ]
+    compiled: list[Any] = []
+
+    def compile_inner(inner: Any, inner_inputs: Any, **options: Any) -> Any:
+        # The source is run without AOTAutograd's wrappers, which is right only if they have nothing to do.
+        assert len(inner_inputs) == len(inputs), "AOTAutograd changed the inputs"
+        assert len(inner.graph.output_node().args[0]) == len(module.graph.output_node().args[0]), "or the outputs"
+        compiled.append(compile_fx_inner(inner, inner_inputs, **options))
+        return compiled[-1]
+
+    with (
+        torch.no_grad(),
+        tracing(TracingContext(fake_mode)),
+        config.patch(_SETTINGS),
+        autograd_config.patch(enable_autograd_cache=False),
+        V.set_choices_handler(_fusing_within(borders)),
+    ):
+        compile_fx(module, inputs, inner_compile=compile_inner)
+    return Generated(compiled[0].source_code, dict(compiled[0].constants or {}))
+
+
+def load(generated: Generated) -> Callable[[list[torch.Tensor]], Any]:
+    """The callable empties the list that it is given. Kernels come from Inductor's own cache, or are built."""
+    from torch._inductor.codecache import PyCodeCache
+
+    key, path = PyCodeCache.write(generated.source)
+    return PyCodeCache.load_by_key_path(key, path, attrs=generated.constants).call  # type: ignore[no-any-return]
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _symbolic_length(shape_env: Any) -> Any:
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource("length")
+    symbol = shape_env.create_symbol(_TYPICAL_LENGTH, source, dynamic_dim=DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=_TYPICAL_LENGTH, source=source)
+
+
+def _fusing_within(borders: Collection[Any]) -> Any:
+    from torch._inductor.choices import InductorChoices
+
+    regions: dict[str, int] = {}
+
+    def region(scheduler: Any, node: Any) -> int:
+        if not regions:
+            count = 0
+            for each in scheduler.nodes:
+                count += getattr(each.node, "op_overload", None) in borders
+                regions.update({part.get_name(): count for part in each.get_nodes()})
+        return regions[node.get_nodes()[0].get_name()]
+
+    class WithinRegions(InductorChoices):
+        @staticmethod
+        def can_fuse(scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:
+            same_region = region(scheduler, node1) == region(scheduler, node2)
+            return same_region and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+
+    return WithinRegions()

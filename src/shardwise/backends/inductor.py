@@ -1,0 +1,63 @@
+"""Compiling graphs with Inductor, and keeping the generated code on disk."""
+
+import io
+import operator
+import platform
+from typing import Any
+
+import torch
+
+from shardwise import cache
+from shardwise._torch import inductor
+from shardwise._torch.tracing import schema_of
+from shardwise.backends.eager import Runner, needs_copy
+from shardwise.graph.execute import kernel
+from shardwise.graph.ir import Graph, Value
+from shardwise.lowering.arrival import arrive
+from shardwise.lowering.schedule import START, WAIT
+
+aten = torch.ops.aten
+
+
+def compiler(graph: Graph, any_length: bool) -> Runner:
+    return inductor.load(generated_code(graph, any_length))
+
+
+def generated_code(graph: Graph, any_length: bool) -> inductor.Generated:
+    types = [value.type for value in [*graph.inputs, *graph.constants]]
+    path = cache.entry("kernels", graph.fingerprint, any_length, _target({device for *_, device in types}))
+    if (saved := cache.read(path)) is not None:
+        return inductor.Generated(*torch.load(io.BytesIO(saved), weights_only=True))
+    generated = inductor.generate(to_fx(graph), types, (START, WAIT, arrive), any_length)
+    buffer = io.BytesIO()
+    torch.save(tuple(generated), buffer)
+    cache.write(path, buffer.getvalue())
+    return generated
+
+
+def _target(devices: set[torch.device]) -> list[Any]:
+    """Everything besides the graph that generated code depends on."""
+    cards = sorted((str(d), torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
+    processor = platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    return [cache.code_version(), torch.__version__, processor, cards, modes]
+
+
+def to_fx(graph: Graph) -> torch.fx.GraphModule:
+    fx = torch.fx.Graph()
+    nodes: dict[Value, Any] = {v: fx.placeholder(f"input_{i}") for i, v in enumerate([*graph.inputs, *graph.constants])}
+    for node in graph.nodes:
+        call = fx.call_function(kernel(node.op), *node.arguments(nodes.__getitem__))
+        gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
+        for index, value in enumerate(node.results):
+            if value is not None:
+                nodes[value] = fx.call_function(operator.getitem, (call, index)) if gives_several else call
+    values = [*graph.outputs, *graph.writes.values()]
+    results = [
+        fx.call_method("clone" if copy else "contiguous", (nodes[value],), {"memory_format": torch.contiguous_format})
+        for value, copy in zip(values, needs_copy(values), strict=True)
+    ]
+    for target, result in zip(graph.writes, results[len(graph.outputs) :], strict=True):
+        fx.call_function(aten.copy_.default, (nodes[target], result))
+    fx.output(tuple(results[: len(graph.outputs)]))
+    return torch.fx.GraphModule(torch.nn.Module(), fx)

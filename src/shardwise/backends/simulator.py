@@ -1,0 +1,69 @@
+"""Running every rank of a program in one process, node by node."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.eager import bound_inputs, finish, interpreter, needs_copy
+from shardwise.backends.executable import Executable
+from shardwise.graph.execute import last_uses, run_node, store_results
+from shardwise.graph.ir import Node, TensorType, Value
+from shardwise.layout.mesh import rank_groups
+from shardwise.lowering.program import Program, Transfer
+from shardwise.lowering.schedule import START, WAIT
+
+_REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+Observer = Callable[[Node, list[dict[Value, Any]]], None]
+
+
+def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | None = None) -> list[Sequence[Tensor]]:
+    """Each rank's outputs, from each rank's inputs, which are updated in place.
+
+    A transfer's results do not exist until its wait, and it reads its inputs only then, so a use that comes too
+    early fails, and so does an input that is not kept alive.
+    """
+    graph = program.graph
+    ranks = [Executable(program, rank, lambda graph, _: interpreter(graph)) for rank in range(program.mesh.size)]
+    tensors = [bound_inputs(graph, own + rank.fixed_inputs) for own, rank in zip(inputs, ranks, strict=True)]
+    dying = last_uses(graph)
+    for node in graph.nodes:
+        if node.op is WAIT:
+            start = node.operands[0].node
+            assert start is not None
+            _deliver(program, program.transfers[start], node, tensors)
+        for own in tensors:
+            if node.op is START:
+                own[node.values[0]] = torch.zeros(1)
+            elif node.op is not WAIT:
+                run_node(node, own)
+            for value in node.values:
+                assert TensorType.of(own[value]) == value.type, f"{node} gave {TensorType.of(own[value])}, not {value}"
+        if observe is not None:
+            observe(node, tensors)
+        for own in tensors:
+            for value in dying[node]:
+                del own[value]
+    copies = needs_copy(graph.outputs)
+    outputs: list[Sequence[Tensor]] = [finish(graph, own, copies) for own in tensors]
+    for rank, own_inputs, own_outputs in zip(ranks, inputs, outputs, strict=True):
+        rank.commit(own_inputs, own_outputs, lambda: "the simulated step")
+    return outputs
+
+
+def _deliver(program: Program, transfer: Transfer, wait: Node, tensors: list[dict[Value, Any]]) -> None:
+    for group in rank_groups(program.mesh, transfer.axes):
+        given = [[tensors[rank][value] for rank in group] for value in wait.args[1]]
+        for place, rank in enumerate(group):
+            store_results(wait, [_received(transfer, parts, place) for parts in given], tensors[rank])
+
+
+def _received(transfer: Transfer, parts: list[Tensor], place: int) -> Tensor:
+    if transfer.kind in ("reduce_scatter", "all_to_all"):
+        parts = [part[place] for part in parts]
+    if transfer.kind in ("all_gather", "all_to_all"):
+        return torch.stack(parts)
+    return reduce(_REDUCTIONS[transfer.op], parts).contiguous()

@@ -1,0 +1,172 @@
+"""Replacing each node by its local operator and the collectives that it needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwise.capture.walk import Role
+from shardwise.errors import PlanError
+from shardwise.graph import ops
+from shardwise.graph.builder import Builder
+from shardwise.graph.ir import Node, TensorType, Value, leaves
+from shardwise.layout.layout import REPLICATED, Layout
+from shardwise.layout.mesh import ranks_along, wide_axes
+from shardwise.layout.route import Move, route
+from shardwise.lowering import reshard
+from shardwise.lowering.arrival import arrive
+from shardwise.lowering.program import Program, Transfer, Verdict
+from shardwise.lowering.schedule import TICKET, schedule
+from shardwise.lowering.updates import split_off_updates
+from shardwise.lowering.verdict import ballot, checksum
+from shardwise.planner.choices import through_permute
+from shardwise.planner.costs import Costs
+from shardwise.planner.task import Sharding, Task
+from shardwise.rules.factors import Factors
+from shardwise.rules.shard import padding_to_fill, run_local
+
+aten = torch.ops.aten
+
+
+def lower(
+    task: Task,
+    sharding: Sharding,
+    costs: Costs,
+    factors_of: Callable[[Node], Factors],
+    in_flight: frozenset[int] = frozenset(),
+) -> Program:
+    lowering = _Lowering(task, sharding, factors_of, in_flight)
+    graph, updates = split_off_updates(lowering.builder.graph.pruned())
+    graph, transfers = schedule(graph, lowering.preparations, costs)
+    graph.verify()
+    return Program(sharding.mesh, graph, list(lowering.ranks), updates, lowering.verdict, transfers, in_flight)
+
+
+class _Lowering:
+    def __init__(
+        self, task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors], in_flight: frozenset[int]
+    ) -> None:
+        self.builder = builder = Builder()
+        self.mesh = sharding.mesh
+        self.preparations: set[Node] = set()  # Nodes that only get a tensor ready for a transfer.
+        self._made: dict[Value, Layout] = {}
+        self._shards: dict[tuple[Value, Layout], Value] = {}
+        self._faults: dict[tuple[str, str, str], list[Value]] = {}
+        graph = task.graph
+
+        for index, (value, layout) in enumerate(zip(graph.inputs, sharding.arriving, strict=True)):
+            self._define(value, layout, builder.new_input(TICKET if index in in_flight else _local(value, layout)))
+        targets = dict(zip(graph.inputs, zip(builder.graph.inputs, sharding.arriving, strict=True), strict=True))
+        devices = [value.device for value in graph.inputs] + [v.device for node in graph.nodes for v in node.values]
+        self.ranks = {
+            device: builder.new_input(TensorType((), torch.int64, device))
+            for device in sorted({*devices, *(value.device for value in graph.constants)}, key=str)
+        }
+        for index in sorted(in_flight):
+            value, layout = graph.inputs[index], sharding.arriving[index]
+            shape, dtype, device = local = _local(value, layout)
+            self._define(value, layout, builder.emit(arrive, local, targets[value][0], list(shape), dtype, device))
+        used = {*graph.users(), *graph.outputs, *graph.writes.values()}
+        batch = {
+            input.name: self._fetch(value, REPLICATED)
+            for input, value, layout in zip(task.inputs, graph.inputs, sharding.arriving, strict=True)
+            if input.role is Role.DATA and layout == REPLICATED and value in used and self.mesh.size > 1
+        }
+        for value, layout in zip(graph.inputs, sharding.held, strict=True):
+            self._define(value, layout, self._fetch(value, layout))
+        for value, data in graph.constants.items():
+            self._define(value, REPLICATED, builder.constant(data, value.type))
+
+        for node, strategy in zip(graph.nodes, sharding.strategies, strict=True):
+            builder.source = node.source
+            if node.op is not aten.permute.default:
+                self._lower_node(node, factors_of(node), strategy)
+        for value, layout in zip(graph.outputs, sharding.outputs, strict=True):
+            builder.graph.outputs.append(self._fetch_last(value, layout))
+        for target, value in graph.writes.items():
+            builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
+        self.verdict = self._add_verdict(batch)
+
+    def _lower_node(self, node: Node, factors: Factors, strategy: Layout) -> None:
+        layouts = iter(factors.operand_layouts(strategy))
+        args, kwargs = node.arguments(lambda operand: self._fetch(operand, next(layouts)))
+        if node.op is ops.check:  # A count that is a pending sum is as good as the sum: any rank's fault fails all.
+            self._faults.setdefault((args[1], args[2], node.source), []).append(args[0])
+            return
+        result_layouts = factors.result_layouts(strategy)
+        types = {value: _local(value, layout) for value, layout in zip(node.values, result_layouts, strict=True)}
+        if factors.rule.local or padding_to_fill(factors, strategy, self.mesh):
+            rank = self.ranks[node.values[0].device]
+            returned = self.builder.inline(run_local, node.op, factors, strategy, self.mesh, rank, args, kwargs)
+            results = list(leaves(returned))
+        else:
+            results = self.builder.add(node.op, args, kwargs, [value and types[value] for value in node.results])
+        shards = [shard for shard, value in zip(results, node.results, strict=True) if value is not None]
+        for index, (value, layout, shard) in enumerate(zip(node.values, result_layouts, shards, strict=True)):
+            if shard.type != types[value]:
+                raise PlanError(f"the rule for {node} gives {shard} on each rank, where it should give {types[value]}")
+            if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
+                shard = self._transfer(Transfer("all_reduce", axes, factors.rule.reduce), shard)
+            self._define(value, layout, shard)
+
+    def _define(self, value: Value, layout: Layout, shard: Value) -> None:
+        self._made[value] = layout
+        self._shards[value, layout] = shard
+
+    def _fetch(self, value: Value, layout: Layout) -> Value:
+        """This rank's shard of `value` in `layout`. Each layout on the way is made once."""
+        root, order = through_permute(value)
+        if order is not None:
+            shard = self._fetch(root, layout.renumbered(order))
+            return self.builder.emit(aten.permute.default, _local(value, layout), shard, list(order))
+        if (value, layout) not in self._shards:
+            moves = route(self._made[value], layout, value.shape, self.mesh)
+            assert moves is not None, f"{value} cannot go from {self._made[value]} to {layout}"
+            for move in moves:
+                if (value, move.after) not in self._shards:
+                    self._shards[value, move.after] = self._move(move, value, self._shards[value, move.before])
+        return self._shards[value, layout]
+
+    def _fetch_last(self, value: Value, layout: Layout) -> Value:
+        self.builder.source = value.node.source if value.node else ""
+        return self._fetch(value, layout)
+
+    def _move(self, move: Move, value: Value, shard: Value) -> Any:
+        def local(function: Callable[..., Any], *tensors: Value) -> Any:
+            return self.builder.inline(function, move, value.shape, self.mesh, *tensors)
+
+        if move.kind == "slice":
+            return local(reshard.take_slice, shard, self.ranks[value.device])
+        consumer = self.builder.source
+        if value.node is not None and move.before.pending:  # A sum is owed to the line that left it pending.
+            self.builder.source = value.node.source
+        nodes = self.builder.graph.nodes
+        first = len(nodes)
+        given = local(reshard.before_transfer, shard)
+        self.preparations.update(nodes[first:])
+        received = self._transfer(Transfer(move.kind, move.axes), given)
+        self.builder.source = consumer
+        return local(reshard.after_transfer, received)
+
+    def _transfer(self, transfer: Transfer, given: Value) -> Value:
+        shape = given.shape[1:] if transfer.kind == "reduce_scatter" else given.shape
+        if transfer.kind == "all_gather":
+            shape = (ranks_along(self.mesh, transfer.axes), *shape)
+        return self.builder.emit(transfer, given.type.reshaped(shape), given)
+
+    def _add_verdict(self, batch: dict[str, Value]) -> Verdict | None:
+        builder = self.builder
+        builder.source = ""
+        terms = [builder.inline(checksum, value) for value in batch.values()]
+        terms += [counts[0] if len(counts) == 1 else builder.inline(sum, counts) for counts in self._faults.values()]
+        if not terms:
+            return None
+        ballots = builder.inline(ballot, terms, list(self.ranks)[-1])
+        if self.mesh.size > 1:
+            ballots = self._transfer(Transfer("all_gather", wide_axes(self.mesh)), ballots)
+        builder.graph.outputs.append(ballots)
+        return Verdict(len(builder.graph.outputs) - 1, list(batch), list(self._faults))
+
+
+def _local(value: Value, layout: Layout) -> TensorType:
+    return value.type.reshaped(layout.local_shape(value.shape))

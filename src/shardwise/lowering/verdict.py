@@ -1,0 +1,45 @@
+"""The one agreed answer to "may this step change state?": checksums of the batch, and counts of failed checks."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import RankError
+from shardwise.graph.ops import ERRORS
+from shardwise.lowering.program import Verdict
+
+_LOW_BITS = 0xFFFF_FFFF
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Depends on every element's bits and position. Each term is 32 bits wide, so the sum cannot overflow."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    bits = (tensor.view(_SAME_WIDTH[tensor.itemsize]) if tensor.is_floating_point() else tensor).long().reshape(-1)
+    bits = bits ^ (bits >> 29) if tensor.itemsize == 8 else bits
+    bits = (bits ^ torch.arange(len(bits), device=bits.device) * 0x2545F491) & _LOW_BITS
+    return ((bits ^ (bits >> 15)) * 0x735A2D97 & _LOW_BITS).sum()
+
+
+def ballot(terms: list[Tensor], device: torch.device) -> Tensor:
+    return torch.stack([term.to(device) for term in terms])
+
+
+def enforce(verdict: Verdict, ballots: Tensor, call_site: Callable[[], str]) -> None:
+    """Raise what every other rank raises too, or nothing."""
+    by_rank = ballots.reshape(-1, ballots.shape[-1]).tolist()
+    count = len(verdict.checksummed)
+    if by_rank.count(by_rank[0]) == len(by_rank) and not any(by_rank[0][count:]):
+        return
+    for index, name in enumerate(verdict.checksummed):
+        differing = [str(rank) for rank, terms in enumerate(by_rank) if terms[index] != by_rank[0][index]]
+        if differing:
+            raise RankError(
+                f"{name} holds different data on rank {', '.join(differing[:8])} than on rank 0, in {call_site()}. "
+                "Every rank must pass the same global batch. If each rank loads its own part, as with a "
+                f"DistributedSampler, pass sw.from_local({name}). No state was changed."
+            )
+    for index, (error, message, source) in enumerate(verdict.checks, count):
+        if any(terms[index] for terms in by_rank):
+            raise ERRORS[error](f"{message} (at {source or call_site()}). No state was changed.")

@@ -1,0 +1,1 @@
+"""`sw.compile`: the stages joined up, and what happens at every call."""

@@ -1,0 +1,156 @@
+"""A built program tied to one trace and one set of live state: the path that every repeated call takes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.subclass import local_part
+from shardwise.backends.executable import Executable
+from shardwise.capture.walk import STATE, Role
+from shardwise.comm.job import Job
+from shardwise.errors import CaptureError
+from shardwise.graph.execute import plain_operators
+from shardwise.layout.layout import REPLICATED
+from shardwise.layout.mesh import Mesh
+from shardwise.lowering.arrival import ticket_for
+from shardwise.runtime import parts
+from shardwise.runtime.border import Border, Rows, form_of, input_tensors
+from shardwise.runtime.effects import finish_call, made_input, refuse_shared_memory
+from shardwise.runtime.in_flight import came_from_collective, waited
+from shardwise.runtime.options import Options
+from shardwise.runtime.planning import Planned
+from shardwise.runtime.traces import Call
+from shardwise.source import user_line
+from shardwise.state import dtensors
+from shardwise.state.gather import whole
+from shardwise.state.place import mark_agreed
+from shardwise.state.sharded import ShardedTensor
+from shardwise.state.shards import Placement, take_shard
+
+_ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
+
+
+class Binding:
+    def __init__(
+        self, call: Call, border: Border, planned: Planned, executable: Executable, options: Options, token: bytes
+    ) -> None:
+        self.standing, self.token = call.survey.standing, token
+        self._border, self._planned, self._executable, self._options = border, planned, executable, options
+        task = border.task
+        self._tensors = input_tensors(call)
+        self._names = [input.name for input in task.inputs]
+        self._written = [index for index, value in enumerate(task.graph.inputs) if value in task.graph.writes]
+        self._writes_data = any(task.inputs[index].role is Role.DATA for index in self._written)
+        self._on_cpu = border.device.type == "cpu"
+        self._made = [index for index, tensor in enumerate(self._tensors) if tensor is None]
+        self._varying = [index for index, name in enumerate(self._names) if name in call.survey.call.tensors]
+        for index in self._varying:
+            self._tensors[index] = None
+        self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self._tensors]
+        # Data that the function refers to, and does not take as an argument, may need converting too.
+        self._converted = self._varying + [
+            index
+            for index, tensor in enumerate(self._tensors)
+            if tensor is not None and task.inputs[index].role not in STATE and type(tensor) is not Tensor
+        ]
+
+    def run(self, call: Call, job: Job) -> Any:
+        tensors, shards = self._tensors.copy(), self._shards.copy()
+        for index in self._varying:
+            tensors[index] = call.survey.call.tensors[self._names[index]]
+        if self._writes_data:
+            refuse_shared_memory(self._names, tensors, self._written)
+        with plain_operators():
+            for index in self._converted:
+                shards[index] = self._shard_of(index, tensors[index], job)
+            for index in self._made:
+                shape = self._planned.program.graph.inputs[index].shape
+                shards[index] = made_input(call, index, shape, job.rank)
+            dense = list(map(Tensor.contiguous if self._on_cpu else _aligned, shards))
+            results = self._executable.run(dense, user_line)
+            for index in self._written:
+                if dense[index] is not shards[index]:
+                    shards[index].copy_(dense[index])
+            if self._written:  # So that autograd notices, in a graph that saved one of them.
+                torch.autograd.graph.increment_version([t for i in self._written if (t := tensors[i]) is not None])
+            outputs = [self._output(i, results[i], tensors, job) for i in range(len(self._border.task.outputs))]
+        values, placements = self._border.task.graph.inputs, self._planned.placements
+        made = {
+            self._names[index]: _as_state(shards[index], values[index].shape, placements[index], job)
+            for index in self._made
+            if self._names[index] in call.trace.captured.fills
+        }
+        return finish_call(call, outputs, made, lambda argument, grad: _history(argument, grad, job))
+
+    def _shard_of(self, index: int, tensor: Any, job: Job) -> Tensor:
+        placement = self._planned.placements[index]
+        if type(tensor) is Tensor and placement is None:
+            return tensor
+        if index in self._border.in_flight:
+            return ticket_for(lambda: self._arrived_shard(index, tensor, job))
+        return self._arrived_shard(index, tensor, job)
+
+    def _arrived_shard(self, index: int, tensor: Any, job: Job) -> Tensor:
+        placement = self._planned.placements[index]
+        if type(tensor) is parts.Part:
+            given = waited(tensor.tensor)
+            shard = parts.to_shard(given, tensor.dim, tensor.counts, job)
+        elif placement is not None and form_of(tensor).placement == placement:
+            given = tensor.local if type(tensor) is ShardedTensor else waited(local_part(tensor))
+            shard = dtensors.padded(given, placement.layout.local_shape(tuple(tensor.shape)))
+        else:
+            is_split = type(tensor) is ShardedTensor or dtensors.is_dtensor(tensor)
+            given = tensor if is_split else waited(tensor)
+            shard = waited(whole(tensor)) if is_split else given
+            shard = shard if placement is None else take_shard(shard, placement, job.rank)
+        if index in self._written and (shard is not given or index in self._border.in_flight):
+            raise CaptureError(
+                f"the step changes {self._names[index]} in place, but it is in flight or split unevenly, so the "
+                "change would be made to a copy. Use an operator that returns a new tensor."
+            )
+        return shard
+
+    def _output(self, index: int, shard: Tensor, tensors: list[Any], job: Job) -> Tensor:
+        task, sharding = self._border.task, self._planned.sharding
+        (owner, is_returned), layout = task.outputs[index], sharding.outputs[index]
+        shape = task.graph.outputs[index].shape
+        if is_returned and self._options.outputs == "dtensor" and torch.distributed.is_initialized():
+            return dtensors.to_dtensor(shard, shape, sharding.mesh, layout, job.rank, self._options.device_mesh)
+        if is_returned and layout == REPLICATED:
+            return shard
+        owner_index = None if owner is None else self._names.index(owner)
+        holder = None if owner_index is None else tensors[owner_index]
+        if is_returned or type(holder) is parts.Part:
+            dim, unit, part = self._border.local_outputs[index] if is_returned else Rows(holder.dim, 1, owner_index)  # type: ignore[union-attr]
+            rows = [shape[dim], *[0] * (job.size - 1)] if part is None else tensors[part].counts
+            held = [unit * count for count in parts.even_counts(rows)]
+            return parts.from_shard(shard, dim, held if part is None else [unit * n for n in rows], held, job)
+        if dtensors.is_dtensor(holder):
+            own_mesh = holder.device_mesh  # type: ignore[union-attr]
+            mesh = sharding.mesh if layout.splits else Mesh(*own_mesh.shape)
+            return dtensors.to_dtensor(shard, shape, mesh, layout, job.rank, own_mesh)
+        return _as_state(shard, shape, Placement.of(sharding.mesh, layout), job)
+
+
+def _as_state(shard: Tensor, shape: tuple[int, ...], placement: Placement | None, job: Job) -> Tensor:
+    if placement is not None:
+        return ShardedTensor(shard, shape, placement, job.rank)
+    mark_agreed(shard)
+    return shard
+
+
+def _history(argument: Any, grad: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+    if type(argument) is parts.Part:
+        return waited(argument.tensor), grad
+    tensor = argument if dtensors.is_dtensor(argument) else waited(argument)
+    # A collective's backward adds up the ranks' gradients, and here they are all the same one.
+    return tensor, grad / job.size if came_from_collective(tensor) and not dtensors.is_dtensor(tensor) else grad
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return (
+        tensor.contiguous()
+        if tensor.data_ptr() % _ALIGNMENT == 0
+        else tensor.clone(memory_format=torch.contiguous_format)
+    )

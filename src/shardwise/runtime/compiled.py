@@ -1,0 +1,155 @@
+"""`sw.compile`, and the objects that it returns."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from types import MethodType
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import MODULE_CONTENTS
+from shardwise.comm.job import job_size
+from shardwise.layout.mesh import Mesh
+from shardwise.planner.hardware import Hardware
+from shardwise.planner.plan import Plan
+from shardwise.runtime import simulated
+from shardwise.runtime.border import border_of
+from shardwise.runtime.measure import local_hardware
+from shardwise.runtime.options import Options, checked_options
+from shardwise.runtime.parts import Part
+from shardwise.runtime.planning import Planned, Planner
+from shardwise.runtime.progress import stage
+from shardwise.runtime.ranks import RankRunner
+from shardwise.runtime.traces import MOST_TRACES, Call, Traces, is_tracing
+
+
+def compile(
+    fn: Callable[..., Any] | None = None,
+    mesh: Mesh | int | Any | None = None,
+    *,
+    backend: str = "inductor",
+    memory: int | str | None = None,
+    pins: Mapping[str, str] | None = None,
+    outputs: str = "whole",
+    hardware: Hardware | str | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+) -> Any:
+    """Shard a function that is written for one device. Also a decorator, with or without arguments.
+
+    Args:
+        fn: A function or a module. The modules and optimizers that it takes or refers to are its state, and are
+            sharded in place at the first call, from rank 0's values.
+        mesh: A `Mesh` or `DeviceMesh`; or a number of ranks, with the shape left to the planner; or None for all
+            ranks of the job, likewise.
+        backend: "inductor"; "eager", which needs no compiler; or "simulator", which plays all ranks in one process.
+        memory: The most bytes that a rank may hold, as an int or as text such as "8GiB". By default, the hardware's.
+        pins: Globs on tensors' names, to layouts with one entry for each mesh axis: `{"model.*.q.weight": "S0"}`.
+        outputs: "whole" for plain tensors on every rank, "local" for this rank's rows, or "dtensor".
+        hardware: What to plan for. By default this job's machines are measured, once.
+        plan: A saved plan, or its path, to run instead of searching.
+    """
+    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan)
+
+    def wrap(function: Callable[..., Any]) -> Any:
+        if not callable(function):
+            raise TypeError(f"sw.compile takes a function or a module, not {function!r}. To decorate, write mesh=...")
+        if isinstance(function, torch.nn.Module):
+            return CompiledModule(function, options)
+        return functools.update_wrapper(Compiled(function, options), function, updated=())
+
+    return wrap if fn is None else wrap(fn)
+
+
+class Compiled:
+    """A function that runs sharded. Every rank calls it, with the same arguments."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self.__wrapped__, self._options = function, options
+        self._traces = Traces(function, options.hardware.device if options.hardware else "cpu")
+        self._runner = RankRunner(self._traces, options)
+        self._simulated: dict[Any, Planned] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():  # Called by another compiled function, of whose graph it becomes a part.
+            return self.__wrapped__(*args, **kwargs)
+        if self._options.backend == "simulator":
+            return simulated.run_call(*self._planned_here(args, kwargs))
+        return self._runner(args, kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for a call with these arguments. Needs no job, and changes no state."""
+        return self._planned_here(args, kwargs)[1].plan
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _BoundCompiled(self, instance)
+
+    def __reduce__(self) -> Any:
+        return Compiled, (self.__wrapped__, self._options)
+
+    def _planned_here(self, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Planned]:
+        options, ranks = self._options, self._options.ranks(job_size())
+
+        def count_as_equal(parts: list[Part]) -> None:
+            for part in parts:
+                part.counts = [part.tensor.shape[part.dim]] * ranks
+
+        call = self._traces.find(args, kwargs, count_as_equal, nullcontext)
+        border = border_of(call, options, job_size())
+        task = border.task
+        key = repr((task.graph.fingerprint, task.inputs, task.outputs, task.given, task.wanted, border.meshes))
+        built = self._runner.built_for(border)
+        planned = built.planned if built else self._simulated.get(key)
+        if planned is None:
+            hardware = options.hardware or (options.plan.hardware if options.plan else local_hardware(border.device))
+            planner = Planner(task, hardware, border.in_flight)
+            with stage(f"planning {self._traces.name} for {ranks} ranks"):
+                planned = planner.lowered(*planner.choose(options, border.meshes))
+            self._simulated = dict([*self._simulated.items(), (key, planned)][-MOST_TRACES:])
+        return call, planned
+
+
+class _BoundCompiled:
+    """A compiled method, as seen through an instance."""
+
+    def __init__(self, compiled: Compiled, instance: Any) -> None:
+        self._compiled, self._instance = compiled, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(self._instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._compiled, name)
+        return MethodType(attribute, self._instance) if name in ("plan", "check") else attribute
+
+
+class CompiledModule(torch.nn.Module):
+    """A module that runs sharded. It shares the original's parameters, under their own names, and its attributes."""
+
+    _compiled: Compiled
+
+    def __init__(self, module: torch.nn.Module, options: Options) -> None:
+        super().__init__()
+        shared = {name: vars(module)[name] for name in MODULE_CONTENTS}
+        vars(self).update(shared, __wrapped__=module, _compiled=Compiled(module, options))
+        del vars(self)["training"]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for a call with these arguments. Needs no job, and changes no state."""
+        return self._compiled.plan(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "CompiledModule":
+        self.__wrapped__.train(mode)  # type: ignore[union-attr]
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if "__wrapped__" not in vars(self):  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(vars(self)["__wrapped__"], name, value)

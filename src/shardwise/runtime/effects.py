@@ -1,0 +1,93 @@
+"""What a call does besides running the program: making its numbers and new state before, and Python's effects after."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.capture.captured import Target
+from shardwise.capture.walk import Role
+from shardwise.errors import CaptureError, Error
+from shardwise.runtime.traces import Call
+
+# Gives the tensor into whose eager history an argument's gradient flows, and that gradient.
+History = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
+
+
+def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tensor:
+    """An input that the caller does not hold: a live number, the random key, or optimizer state at its first step."""
+    name, role, *_ = call.trace.inputs[index]
+    _, dtype, device = call.trace.graph.inputs[index].type
+    captured = call.trace.captured
+    if role is Role.RANDOM_KEY:  # Every rank draws, so that generators which were seeded alike stay alike.
+        key = int(torch.randint(2**62, (), device="cpu"))
+        value = 0 if rank else key
+    else:
+        value = call.numbers[captured.registers[name]] if role is Role.NUMBER else captured.fills[name]
+    return torch.full(shape, value, dtype=dtype, device=device)
+
+
+def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], history: History) -> Any:
+    """Make the step's assignments, and give what it returns. `made` is the new optimizer state, by name."""
+    captured, survey, numbers = call.trace.captured, call.survey, call.numbers
+    for index in captured.differentiable:
+        outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
+    tensors = outputs + [made[name] for name in reversed(captured.fills)]
+    for name, register in captured.counters.items():
+        survey.standing.counters[name].fill_(numbers[register])
+    holders = survey.holders if captured.effects else []
+    continued = []
+    for target, place, key, build in captured.effects:
+        value = build(tensors, numbers) if build else None
+        if target is Target.GRAD:
+            survey.tensor(place).grad = value
+        elif target is Target.HISTORY:
+            continued.append(history(survey.tensor(place), value))  # type: ignore[arg-type]
+        else:
+            holder = holders[place][1] if target is Target.HOLDER else _state_of(call, *place)
+            if build:
+                holder[key] = value
+            else:
+                del holder[key]
+    if continued:
+        torch.autograd.backward(*zip(*continued, strict=True))
+    return captured.result(tensors, numbers)
+
+
+def _state_of(call: Call, optimizer: str, parameter: str) -> Any:
+    return call.survey.standing.walk.optimizers[optimizer].state[call.survey.tensor(parameter)]
+
+
+class _NoBackward(torch.autograd.Function):
+    """Without this, a loss that mixes the output with other terms would silently lack its gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise Error(
+            "backward() reached the output of a compiled function, which keeps no autograd graph. Compile a whole "
+            "step, with loss.backward() inside it, or call the function under torch.no_grad()."
+        )
+
+
+def refuse_shared_memory(names: list[str], tensors: list[Any], written: list[int]) -> None:
+    """The trace takes its inputs to be separate, so a write to one must not show in another."""
+    spans = {}
+    for index, tensor in enumerate(tensors):
+        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel():
+            reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            spans[index] = tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
+    changed = set(written)
+    furthest: dict[bool, tuple[int, int]] = {}  # Among written tensors and among the rest: the last end, and whose.
+    for index, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+        for is_written, (other_end, other) in furthest.items():
+            if start < other_end and (is_written or index in changed):
+                raise CaptureError(
+                    f"{names[index]} and {names[other]} share memory, and the step changes one of them in place. "
+                    "Pass a clone of one, or pass the tensor that holds both."
+                )
+        furthest[index in changed] = max(furthest.get(index in changed, (0, 0)), (end, index))

@@ -1,0 +1,43 @@
+"""Arguments whose collective has not been waited for yet."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.distributed import is_async_tensor
+from shardwise._torch.subclass import local_part
+from shardwise.capture.walk import TensorLike
+from shardwise.comm import Pending, adopt
+from shardwise.state.dtensors import is_dtensor
+
+TensorLike.register(Pending)
+
+
+def is_in_flight(tensor: Any) -> bool:
+    if is_dtensor(tensor):
+        return is_async_tensor(local_part(tensor))
+    return isinstance(tensor, Pending) or is_async_tensor(tensor)
+
+
+def waited(tensor: Any) -> Tensor:
+    if is_async_tensor(tensor):
+        with torch.enable_grad():
+            tensor = adopt(tensor)
+    return tensor.wait() if isinstance(tensor, Pending) else tensor  # type: ignore[no-any-return]
+
+
+def came_from_collective(tensor: Tensor) -> bool:
+    """Whether the tensor's eager history passes through `sw.comm` or one of torch's differentiable collectives."""
+    waiting, seen = [tensor.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if any(mark in node.name() for mark in _COLLECTIVE_NODES):
+                return True
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+_COLLECTIVE_NODES = ("_Arrive", "shardwise_arrive", "c10d_functional")

@@ -1,0 +1,122 @@
+"""Measuring this machine and this job's links, once."""
+
+import json
+import os
+import platform
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from shardwise import cache
+from shardwise.comm import ops
+from shardwise.comm.job import Job, joined_job
+from shardwise.layout.route import traffic
+from shardwise.planner.hardware import Hardware
+from shardwise.runtime.progress import stage
+
+_METHOD = 1  # Changes when the measurements do, to retire cached ones.
+_STREAMED_BYTES = 2**26
+_LARGE_MESSAGE_BYTES = 2**20
+
+
+def job_hardware(job: Job, device: torch.device) -> Hardware:
+    """Every rank must call this. They measure at once, since they will share caches and memory when they work."""
+    if job.size == 1:
+        return local_hardware(device)
+    path = _job_entry(job, device)
+    if (saved := job.share(lambda: cache.read(path))) is not None:
+        return Hardware(**json.loads(saved))
+    with stage("measuring the machine"), torch.no_grad():
+        speeds = job.collect(lambda: _measure_compute(device))
+        machines = list(dict.fromkeys(job.collect(lambda: job.machine_ranks)))
+        link = network = _measure_link(job, (job.everyone,), device)
+        per_node = len(machines[0])
+        in_order = [rank for machine in machines for rank in machine] == list(job.everyone)
+        has_nodes = 1 < per_node < job.size and in_order and all(len(machine) == per_node for machine in machines)
+        if has_nodes:
+            link = _measure_link(job, tuple(machines), device)
+    hardware = Hardware(
+        min(flops for flops, _ in speeds),
+        min(bandwidth for _, bandwidth in speeds),
+        *link,
+        device=device.type,
+        memory=_memory(device, len(job.machine_ranks)),
+        overlaps=device.type != "cpu" or len(machines) > 1,
+    )
+    if has_nodes:
+        hardware = replace(hardware, ranks_per_node=per_node, network_bandwidth=network[0], network_latency=network[1])
+    hardware = job.share(lambda: hardware)
+    cache.write(path, json.dumps(asdict(hardware)).encode())
+    return hardware
+
+
+def local_hardware(device: torch.device) -> Hardware:
+    """With no communication: what this job measured before, or else one rank's speeds and a guess at its links."""
+    job = joined_job()
+    path = cache.entry("hardware", _machine(device))
+    saved = (cache.read(_job_entry(job, device)) if job and job.size > 1 else None) or cache.read(path)
+    if saved is not None:
+        return Hardware(**json.loads(saved))
+    flops, bandwidth = _measure_compute(device)
+    on_cpu = device.type == "cpu"
+    link = bandwidth / (4 if on_cpu else 16)
+    hardware = Hardware(flops, bandwidth, link, 20e-6, device=device.type, overlaps=not on_cpu)
+    cache.write(path, json.dumps(asdict(hardware)).encode())
+    return hardware
+
+
+def _machine(device: torch.device) -> list[Any]:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return [_METHOD, socket.gethostname(), platform.machine(), os.cpu_count(), torch.get_num_threads(), card]
+
+
+def _job_entry(job: Job, device: torch.device) -> Any:
+    return cache.entry("hardware", _machine(device), job.transport_name(device), job.peers_key)
+
+
+def _memory(device: torch.device, sharers: int) -> int | None:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // sharers
+    return None
+
+
+def _times(action: Callable[[], Any], device: torch.device, repeats: int) -> list[float]:
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        action()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return times[1:]
+
+
+def _measure_compute(device: torch.device) -> tuple[float, float]:
+    on_cpu = device.type == "cpu"
+    side, dtype = (512, torch.float32) if on_cpu else (4096, torch.bfloat16)
+    matrix, product = (torch.ones(side, side, dtype=dtype, device=device) for _ in range(2))
+    stream = torch.ones(_STREAMED_BYTES // 4 * (1 if on_cpu else 8), dtype=torch.float32, device=device)
+    flops = 2 * side**3 / min(_times(lambda: torch.mm(matrix, matrix, out=product), device, 8))
+    return flops, stream.nbytes / min(_times(stream.sum, device, 5))
+
+
+def _measure_link(job: Job, groups: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[float, float]:
+    """Bandwidth and latency, as `Costs.transfer` uses them."""
+    job.prepare(groups)
+    spec = ops.transfer_spec("all_reduce", groups, name="the measuring of links")
+    ranks = len(groups[0])
+
+    def seconds(nbytes: int, repeats: int) -> float:
+        tensors = [torch.zeros(nbytes // 4, dtype=torch.float32, device=device)]
+        return statistics.median(_times(lambda: ops.wait(ops.start(tensors, spec), tensors, spec), device, repeats))
+
+    nbytes = _LARGE_MESSAGE_BYTES * (2 if device.type == "cpu" else 32)
+    small, large = seconds(64, 30), seconds(nbytes, 9)
+    return traffic("all_reduce", nbytes, ranks) / max(large - small, large / 2), small / max(ranks.bit_length() - 1, 1)

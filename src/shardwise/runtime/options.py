@@ -1,0 +1,71 @@
+"""The arguments of `sw.compile`, checked."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.errors import PlanError
+from shardwise.layout.mesh import Mesh
+from shardwise.planner.hardware import Hardware, parse_bytes
+from shardwise.planner.pins import candidate_meshes, pinned_axes
+from shardwise.planner.plan import Plan
+from shardwise.state.dtensors import mesh_of
+
+BACKENDS = ("inductor", "eager", "simulator")
+OUTPUTS = ("whole", "local", "dtensor")
+
+
+@dataclass(frozen=True)
+class Options:
+    mesh: Mesh | int | None
+    device_mesh: Any
+    backend: str
+    memory: int | None
+    pins: dict[str, str]
+    outputs: str
+    hardware: Hardware | None
+    plan: Plan | None
+
+    def ranks(self, in_job: int) -> int:
+        return in_job if self.mesh is None else self.mesh if isinstance(self.mesh, int) else self.mesh.size
+
+    def meshes(self, in_job: int) -> list[Mesh]:
+        if isinstance(self.mesh, Mesh):
+            return [self.mesh]
+        return candidate_meshes(self.ranks(in_job), pinned_axes(self.pins))
+
+
+def checked_options(
+    mesh: Any, backend: str, memory: Any, pins: Mapping[str, str] | None, outputs: str, hardware: Any, plan: Any
+) -> Options:
+    for name, value, allowed in (("backend", backend, BACKENDS), ("outputs", outputs, OUTPUTS)):
+        if value not in allowed:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    if backend == "simulator" and outputs != "whole":
+        raise ValueError('the simulator plays every rank in one process, so its outputs can only be "whole"')
+    device_mesh = mesh if type(mesh).__name__ == "DeviceMesh" else None
+    if device_mesh is not None and (mesh := mesh_of(device_mesh)) is None:
+        raise PlanError(f"{device_mesh} must hold all of the job's ranks in order, as init_device_mesh makes it")
+    if not (mesh is None or isinstance(mesh, Mesh) or (type(mesh) is int and mesh > 0)):
+        raise TypeError(f"mesh must be a sw.Mesh, a number of ranks, a DeviceMesh or None, not {mesh!r}")
+    hardware = Hardware.preset(hardware) if isinstance(hardware, str) else hardware
+    if not (hardware is None or isinstance(hardware, Hardware)):
+        raise TypeError(f"hardware must be a sw.Hardware or a preset's name, not {hardware!r}")
+    if not (pins is None or isinstance(pins, Mapping)):
+        raise TypeError(f'pins must map names to layouts, as {{"model.*.weight": "S0"}} does; got {pins!r}')
+    pins = dict(pins or {})
+    axes = pinned_axes(pins)
+    if isinstance(mesh, Mesh) and axes not in (None, mesh.ndim):
+        raise PlanError(f"the pins have {axes} entries each, but {mesh} needs {mesh.ndim}, one for each axis")
+
+    plan = Plan.load(plan) if isinstance(plan, (str, os.PathLike)) else plan
+    if plan is not None:
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan must be a sw.Plan or the path of a saved one, not {plan!r}")
+        if pins:
+            raise PlanError("a saved plan has fixed every layout already. Pass either plan= or pins=.")
+        if mesh is not None and (mesh.shape != plan.mesh.shape if isinstance(mesh, Mesh) else mesh != plan.mesh.size):
+            raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
+        mesh = plan.mesh
+    return Options(mesh, device_mesh, backend, parse_bytes(memory), pins, outputs, hardware, plan)

@@ -1,0 +1,215 @@
+"""Running a call on the ranks of a job: agreeing on it, and building its program the first time."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from shardwise._torch.inductor import has_cpp_compiler
+from shardwise.backends import eager, inductor
+from shardwise.backends.executable import Compiler, Executable
+from shardwise.capture.walk import STATE, Role
+from shardwise.comm.job import TOKEN_BYTES, Job, current_job
+from shardwise.errors import CaptureError, PlanError
+from shardwise.layout.layout import REPLICATED
+from shardwise.layout.mesh import rank_groups
+from shardwise.planner.pins import pinned_layouts
+from shardwise.runtime.binding import Binding
+from shardwise.runtime.border import Border, border_of, form_of, input_tensors
+from shardwise.runtime.effects import refuse_shared_memory
+from shardwise.runtime.measure import job_hardware
+from shardwise.runtime.options import Options
+from shardwise.runtime.parts import exchange_counts
+from shardwise.runtime.planning import Planned, Planner
+from shardwise.runtime.progress import stage
+from shardwise.runtime.traces import MOST_TRACES, Call, Traces
+from shardwise.state.place import is_agreed, place
+from shardwise.state.sharded import ShardedTensor, placement_of
+from shardwise.state.shards import Placement
+
+
+@dataclass
+class Built:
+    border: Border
+    planned: Planned
+    executable: Executable
+
+    def serves(self, border: Border) -> bool:
+        """Whether it is for this graph, and takes sharded inputs as they are. Whole state can be sharded for it."""
+        task, own = border.task, self.border.task
+        same = (task.graph.fingerprint, task.inputs, task.outputs, task.wanted, border.in_flight)
+        if same != (own.graph.fingerprint, own.inputs, own.outputs, own.wanted, self.border.in_flight):
+            return False
+        mesh, arriving, *_ = self.planned.sharding
+        if mesh.shape not in [allowed.shape for allowed in border.meshes]:
+            return False
+        given, pinned = task.given_layouts(mesh), pinned_layouts(task, mesh)
+        return all(
+            given.get(index, REPLICATED) == layout or (input.role in STATE and (index in pinned or index not in given))
+            for index, (input, layout) in enumerate(zip(task.inputs, arriving, strict=True))
+        )
+
+
+class RankRunner:
+    def __init__(self, traces: Traces, options: Options) -> None:
+        self._traces, self._options = traces, options
+        self._built: list[Built] = []
+        self._bindings: dict[Any, Binding] = {}
+        self._job: Job | None = None
+
+    def built_for(self, border: Border) -> Built | None:
+        """A saved plan decides all layouts, whatever they are now."""
+        if self._options.plan is not None:
+            kept = {
+                i.name: text
+                for i in border.task.inputs
+                if i.role not in STATE and (text := border.task.given.get(i.name))
+            }
+            border = border._replace(task=replace(border.task, given=kept))
+        return next((built for built in self._built if built.serves(border)), None)
+
+    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        job = current_job()
+        if job is not self._job:
+            self._join(job)
+        call = self._traces.find(args, kwargs, lambda parts: exchange_counts(parts, job), job.busy)
+        binding = self._bindings.get(_binding_key(call))
+        if binding is None or binding.standing is not call.survey.standing:
+            binding = self._bind(call, job)
+        elif job.size > 1:
+            self._agree(call, binding.token, job)
+        return binding.run(call, job)
+
+    def _join(self, job: Job) -> None:
+        wanted = self._options.ranks(job.size)
+        if wanted != job.size:
+            raise PlanError(
+                f"the mesh has {wanted} ranks, but this job has {job.size}. Start {wanted} with torchrun or sw.spawn, "
+                'or leave mesh out. With no job, .plan(...), .check(...) and backend="simulator" take any mesh.'
+            )
+        self._job, self._built, self._bindings = job, [], {}
+
+    def _agree(self, call: Call, token: bytes, job: Job, moves: Any = ()) -> None:
+        numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
+        if numbers or moves:
+            token = _token(token, numbers, moves)
+        job.agree(token, lambda: _description(call, self._options, moves), f"the call of {self._traces.name}")
+
+    def _bind(self, call: Call, job: Job) -> Binding:
+        border = border_of(call, self._options, job.size)
+        task, tensors = border.task, input_tensors(call)
+        names = [input.name for input in task.inputs]
+        if meta := [name for name, tensor in zip(names, tensors, strict=True) if getattr(tensor, "is_meta", False)]:
+            raise CaptureError(
+                f"{meta[0]} is on the meta device and holds no values. Only .plan(...) takes such tensors."
+            )
+        refuse_shared_memory(
+            names, tensors, [i for i, value in enumerate(task.graph.inputs) if value in task.graph.writes]
+        )
+        state = [i for i, input in enumerate(task.inputs) if input.role in STATE and tensors[i] is not None]
+        unagreed = [names[index] for index in state if not is_agreed(tensors[index])]
+        built = self.built_for(border)
+        misplaced = built is None or any(placement_of(tensors[i]) != built.planned.placements[i] for i in state)
+        # Ranks that have nothing to build or move send what a rank with a cached binding sends.
+        moves = [built is None, misplaced, unagreed] if misplaced or unagreed else []
+        self._agree(call, self._steady_token(border), job, moves)
+
+        built = built or self._build(border, job)
+        if moves:
+            place([(tensors[index], built.planned.placements[index]) for index in state], job)
+            border = border_of(call, self._options, job.size)
+        binding = Binding(call, border, built.planned, built.executable, self._options, self._steady_token(border))
+        # Bindings hold shards, so those of outdated state must go.
+        current = {key: old for key, old in self._bindings.items() if key[0] == ShardedTensor.changes}
+        self._bindings = dict([*current.items(), (_binding_key(call), binding)][-MOST_TRACES:])
+        return binding
+
+    def _steady_token(self, border: Border) -> bytes:
+        task = border.task
+        return _token(
+            task.graph.fingerprint, task.given, task.wanted, sorted(border.in_flight), _settings(self._options)
+        )
+
+    def _build(self, border: Border, job: Job) -> Built:
+        options, name = self._options, self._traces.name
+        hardware = options.hardware or (options.plan.hardware if options.plan else job_hardware(job, border.device))
+        planner = Planner(border.task, hardware, border.in_flight)
+        with stage(f"planning {name} for {job.size} ranks"):
+            chosen = job.share(lambda: planner.choose(options, border.meshes))
+            with job.busy():
+                planned = planner.lowered(*chosen)
+        for axes in sorted({transfer.axes for transfer in planned.program.transfers.values()}):
+            job.prepare(rank_groups(planned.plan.mesh, axes))
+
+        executables: list[Executable] = []
+
+        def compile_if(turn: bool) -> None:
+            if turn:
+                executables.append(Executable(planned.program, job.rank, _compiler(options.backend, border.device)))
+
+        with stage(f"compiling {name}"):  # The others then find the first rank's work in the cache.
+            is_first = job.rank == job.machine_ranks[0]
+            job.collect(lambda: compile_if(is_first))
+            job.collect(lambda: compile_if(not is_first))
+        self._built = [Built(border, planned, executables[0]), *self._built[: MOST_TRACES - 1]]
+        return self._built[0]
+
+
+@cache
+def _compiler(backend: str, device: torch.device) -> Compiler:
+    if backend == "inductor":
+        if device.type != "cpu" or has_cpp_compiler():
+            return inductor.compiler
+        warnings.warn(
+            "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ or "
+            'clang++, or pass backend="eager" to silence this.',
+            stacklevel=1,
+        )
+    return lambda graph, any_length: eager.interpreter(graph)
+
+
+def _binding_key(call: Call) -> tuple[Any, ...]:
+    return ShardedTensor.changes, call.trace, *map(form_of, call.survey.call.tensors.values())
+
+
+def _token(*parts: Any) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=TOKEN_BYTES).digest()
+
+
+def _settings(options: Options) -> dict[str, str]:
+    settings = {
+        name: repr(getattr(options, name)) for name in ("mesh", "pins", "outputs", "memory", "hardware", "plan")
+    }
+    return {f"sw.compile's {name}": text for name, text in settings.items()}
+
+
+def _description(call: Call, options: Options, moves: Any) -> dict[str, str]:
+    """What to show when ranks disagree. The graph's fingerprint goes last, as the cause of last resort."""
+    tensors = {
+        input.name: f"{value.type} {_form_text(tensor)}".strip()
+        for input, value, tensor in zip(call.trace.inputs, call.trace.graph.inputs, input_tensors(call), strict=True)
+        if input.role not in (Role.NUMBER, Role.RANDOM_KEY)
+    }
+    plain = {
+        name: repr(fact[1]) for name, fact in call.survey.facts if type(fact) is tuple and fact[:1] in _PLAIN_FACTS
+    }
+    numbers = {name: repr(value) for name, value in call.survey.call.numbers.items()}
+    progress = "a first call, or one with new state" if moves else "a repeated call"
+    return (
+        tensors
+        | plain
+        | numbers
+        | _settings(options)
+        | {"the program": call.trace.graph.fingerprint, "this is": progress}
+    )
+
+
+_PLAIN_FACTS = ((bool,), (int,), (str,))
+
+
+def _form_text(tensor: Any) -> str:
+    placement: Placement | None = placement_of(tensor)
+    return "from_local" if form_of(tensor).part_dim is not None else "sharded" if placement else ""

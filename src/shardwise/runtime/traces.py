@@ -1,0 +1,116 @@
+"""The traces of one function, and finding the one that fits a call."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise.capture.captured import Captured, Input
+from shardwise.capture.survey import Survey, Surveyor
+from shardwise.capture.trace import capture
+from shardwise.capture.walk import Role
+from shardwise.graph.ir import Graph
+from shardwise.rules.normalise import normalise
+from shardwise.runtime.parts import Part
+from shardwise.runtime.progress import stage
+from shardwise.source import user_line
+
+MOST_TRACES = 64
+WARN_AT_TRACES = 8
+
+_current = threading.local()
+
+
+@dataclass(eq=False)
+class Trace:
+    captured: Captured
+    graph: Graph  # Normalised.
+    inputs: list[Input]
+
+
+class Call(NamedTuple):
+    survey: Survey
+    trace: Trace
+    numbers: list[Any]  # The results of the trace's live arithmetic.
+    invoke: Callable[[], Any]  # Runs the plain function on whatever the surveyed objects then hold.
+
+
+def is_tracing() -> bool:
+    return getattr(_current, "tracing", False)
+
+
+class Traces:
+    def __init__(self, function: Callable[..., Any], meta_device: str) -> None:
+        self._function, self._meta_device = function, torch.device(meta_device)
+        is_module = isinstance(function, torch.nn.Module)
+        body = inspect.unwrap(function.forward if is_module else function)  # type: ignore[attr-defined]
+        self.name = type(function).__name__ if is_module else getattr(function, "__name__", type(function).__name__)
+        code = getattr(body, "__code__", None)
+        self._definition = f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
+        try:
+            self._signature = (
+                inspect.signature(body, follow_wrapped=False)
+                if is_module
+                else inspect.signature(function, follow_wrapped=False)
+            )
+        except ValueError:  # Built-in functions have none.
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        kinds = {parameter.kind: name for name, parameter in self._signature.parameters.items()}
+        self._keywords = kinds.get(inspect.Parameter.VAR_KEYWORD)
+        self._surveyor = Surveyor(function, "" if is_module else "self")
+        self._by_signature: dict[Any, list[Trace]] = {}
+        self._count = 0
+        self._last_facts: dict[str, Any] = {}
+
+    def find(self, args: Any, kwargs: dict[str, Any], count_rows: Callable[[list[Part]], None], busy: Any) -> Call:
+        """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`."""
+        bound = self._signature.bind(*args, **kwargs)
+        survey = self._surveyor.survey(bound.arguments, self._keywords)
+        if parts := [tensor for tensor in survey.call.tensors.values() if type(tensor) is Part]:
+            count_rows(parts)
+            survey = self._surveyor.survey(bound.arguments, self._keywords)
+
+        def invoke() -> Any:
+            return self._function(*bound.args, **bound.kwargs)
+
+        for trace in self._by_signature.get(survey.signature, ()):
+            if (numbers := trace.captured.arithmetic.evaluate(survey.call.numbers)) is not None:
+                return Call(survey, trace, numbers, invoke)
+        with busy(), stage(f"tracing {self.name}"):
+            trace = self._trace(survey, invoke)
+        self._remember(survey, trace)
+        numbers = trace.captured.arithmetic.evaluate(survey.call.numbers)
+        assert numbers is not None
+        return Call(survey, trace, numbers, invoke)
+
+    def _trace(self, survey: Survey, invoke: Callable[[], Any]) -> Trace:
+        _current.tracing = True
+        try:
+            captured = capture(invoke, survey, self._meta_device, self._definition)
+        finally:
+            _current.tracing = False
+        graph, has_random_key = normalise(captured.graph)
+        key = [Input("<random key>", Role.RANDOM_KEY)] if has_random_key else []
+        return Trace(captured, graph, captured.inputs + key)
+
+    def _remember(self, survey: Survey, trace: Trace) -> None:
+        facts = dict(survey.facts)
+        self._count += 1
+        if self._count == WARN_AT_TRACES:
+            changed = [name for name, fact in facts.items() if self._last_facts.get(name, self) != fact]
+            causes = ", ".join((changed or trace.captured.arithmetic.guarded_inputs())[:4])
+            warnings.warn(
+                f"sw.compile has traced {self.name} {self._count} times, most recently because of a change in "
+                f"{causes}. Pad batches to a few shapes, and pass a number that changes as a tensor argument, or as "
+                "a float argument that is used only in arithmetic.",
+                stacklevel=5,
+            )
+        self._last_facts = facts
+        traces = self._by_signature.pop(survey.signature, [])
+        self._by_signature[survey.signature] = [trace, *traces[: MOST_TRACES - 1]]
+        if len(self._by_signature) > MOST_TRACES:
+            del self._by_signature[next(iter(self._by_signature))]

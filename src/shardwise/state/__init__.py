@@ -1,0 +1,1 @@
+"""Live modules and optimizers whose tensors are sharded."""

@@ -1,0 +1,64 @@
+"""Moving live state into the layouts that a program wants, starting from rank 0's values."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise.comm import ops
+from shardwise.comm.job import Job
+from shardwise.source import user_line
+from shardwise.state.dtensors import is_dtensor
+from shardwise.state.gather import whole
+from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
+from shardwise.state.shards import Placement, take_shard
+
+_BROADCAST_BYTES = 2**25  # Bounds the extra memory while a model is being sharded.
+
+_agreed = WeakIdKeyDictionary()  # Plain tensors that are known to be the same on every rank.
+
+
+def mark_agreed(tensor: Tensor) -> None:
+    _agreed[tensor] = True
+
+
+def is_agreed(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) or tensor in _agreed
+
+
+def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
+    """Change each tensor in place. Every rank passes the same list."""
+    with torch.inference_mode(False), torch.no_grad():
+        for batch in _batches(wanted):
+            unagreed = [tensor for tensor, _ in batch if not is_agreed(tensor) and not is_dtensor(tensor)]
+            if unagreed and job.size > 1:
+                spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
+                for tensor, first in zip(unagreed, ops.finish(ops.begin(unagreed, spec)), strict=True):
+                    if job.rank and not torch.equal(tensor, first):
+                        _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
+            for tensor, placement in batch:
+                if placement != placement_of(tensor) or is_dtensor(tensor):
+                    contents = whole(tensor) if isinstance(tensor, ShardedTensor) or is_dtensor(tensor) else tensor
+                    if placement is not None:
+                        shard = take_shard(contents, placement, job.rank)
+                        contents = ShardedTensor(shard, tuple(tensor.shape), placement, job.rank)
+                    replace_contents(tensor, contents)
+                mark_agreed(tensor)
+
+
+def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """An expanded buffer cannot be written to, but its one copy of the data can."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in (tensor if like is None else like).stride())]
+
+
+def _batches(wanted: list[tuple[Tensor, Placement | None]]) -> Iterator[list[tuple[Tensor, Placement | None]]]:
+    batch: list[tuple[Tensor, Placement | None]] = []
+    size = 0
+    for entry in wanted:
+        if batch and (size > _BROADCAST_BYTES or batch[0][0].device != entry[0].device):
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry[0].numel() * entry[0].element_size()
+    yield batch

@@ -1,0 +1,115 @@
+"""The tensor that a parameter, gradient or piece of optimizer state becomes when it is split."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.subclass import become, new_wrapper, no_torch_function
+from shardwise._torch.tracing import mark_like, schema_of
+from shardwise.errors import Error
+from shardwise.graph.functional import named_overloads
+from shardwise.graph.ir import leaves, map_leaves
+from shardwise.layout.layout import Shape
+from shardwise.layout.text import format_layout
+from shardwise.state.shards import Placement, take_shard
+
+_ELEMENT_WISE = named_overloads(
+    "detach alias clone _to_copy copy_ zero_ fill_ zeros_like ones_like full_like empty_like"
+)
+
+
+class ShardedTensor(Tensor):
+    """Has the whole tensor's shape, and holds one rank's part of it in `local`.
+
+    Element-wise operators work on it in eager code. All others would need other ranks, and raise.
+    """
+
+    local: Tensor
+    placement: Placement
+    rank: int
+    changes = 0  # How often any live tensor's memory was replaced. Whoever caches `local` watches this.
+
+    @staticmethod
+    def __new__(cls: Any, local: Tensor, shape: Shape, placement: Placement, rank: int) -> "ShardedTensor":
+        tensor: ShardedTensor = new_wrapper(cls, shape, local)
+        tensor.local, tensor.placement, tensor.rank = local, placement, rank
+        return tensor
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        first = next(tensor for tensor in tensors if isinstance(tensor, ShardedTensor))
+        target = kwargs.get("out", args[0]) if schema_of(op).is_mutating else None
+        if not (torch.Tag.pointwise in op.tags or op in _ELEMENT_WISE) or not all(map(first._lines_up_with, tensors)):
+            raise first._refusal(f"{op} needs")
+        if target is not None and not isinstance(target, ShardedTensor):
+            raise first._refusal(f"{op} into a plain tensor needs")
+        local_args, local_kwargs = map_leaves((args, kwargs), Tensor, first._matching_part)
+        result = op(*local_args, **local_kwargs)
+        return target if target is not None else map_leaves(result, Tensor, first._with_local)
+
+    def _lines_up_with(self, other: Tensor) -> bool:
+        if isinstance(other, ShardedTensor):
+            return (other.shape, other.placement) == (self.shape, self.placement)
+        return other.ndim <= self.ndim and torch.broadcast_shapes(other.shape, self.shape) == self.shape
+
+    def _matching_part(self, other: Tensor) -> Tensor:
+        if isinstance(other, ShardedTensor):
+            return other.local
+        return take_shard(other.expand(self.shape), self.placement, self.rank, 1) if other.ndim else other
+
+    def _with_local(self, local: Tensor) -> "ShardedTensor":
+        return ShardedTensor(local, tuple(self.shape), self.placement, self.rank)
+
+    def _refusal(self, what: str) -> Error:
+        return Error(
+            f"{what} the whole of a tensor that is split over ranks: {self!r}. Do this inside a function that "
+            "sw.compile has compiled, or call sw.gather on every rank to get whole tensors."
+        )
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        replace_contents(self, value.detach())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        mesh, layout = self.placement
+        text = format_layout(layout, tuple(self.shape), mesh)
+        return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, layout={text!r}, mesh={mesh})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
+        copy = self._with_local(self.local.clone())
+        copy.requires_grad_(self.requires_grad)
+        mark_like(copy, self)
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise self._refusal("Saving or pickling needs")
+
+    def tolist(self) -> Any:
+        raise self._refusal("tolist() needs")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        raise self._refusal("numpy() needs")
+
+
+def placement_of(tensor: Any) -> Placement | None:
+    return tensor.placement if type(tensor) is ShardedTensor else None
+
+
+def replace_contents(tensor: Tensor, contents: Tensor) -> None:
+    """Make a live tensor hold `contents`, sharded or plain, so that modules and optimizers that refer to it see it."""
+    for name in ("local", "placement", "rank"):
+        if isinstance(tensor, ShardedTensor):
+            del vars(tensor)[name]
+    if tensor.grad is not None and (tensor.grad.dtype, tensor.grad.device) != (contents.dtype, contents.device):
+        tensor.grad.data = tensor.grad.to(contents.device, contents.dtype)
+    become(tensor, contents)
+    ShardedTensor.changes += 1

@@ -1,0 +1,38 @@
+"""Cutting a whole tensor into shards, and putting shards together again."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.mesh import Mesh
+
+
+class Placement(NamedTuple):
+    mesh: Mesh
+    layout: Layout
+
+    @staticmethod
+    def of(mesh: Mesh, layout: Layout) -> "Placement | None":
+        """None for a whole tensor, on whatever mesh. Names of axes do not matter."""
+        return Placement(Mesh(*mesh.shape), layout) if layout.splits else None
+
+
+def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0) -> Tensor:
+    mesh, layout = placement
+    shape = tuple(whole.shape)
+    shard = torch.full(layout.local_shape(shape), padding, dtype=whole.dtype, device=whole.device)
+    for box in layout.boxes(shape, mesh, rank):
+        shard[box.in_shard] = whole.detach()[box.in_whole]
+    return shard
+
+
+def assemble(shards: Sequence[Tensor] | Tensor, shape: Shape, placement: Placement) -> Tensor:
+    """The whole tensor, from every rank's shard."""
+    whole = shards[0].new_empty(shape)
+    for rank in reversed(range(placement.mesh.size)):
+        for box in placement.layout.boxes(shape, placement.mesh, rank):
+            whole[box.in_whole] = shards[rank][box.in_shard]
+    return whole
