@@ -51,10 +51,10 @@ def seconds_per_call(call, repeats):
 def measure(sizes):
     n, rows = dist.get_world_size(), {}
     for size in sizes:
-        repeats = max(1, min(50, 2**24 // size))
+        repeats = max(2, min(100, 2**26 // size))
         for name, calls in pairs_of_calls(torch.ones(size // 4 // n * n)).items():
-            # The two take turns, so that drift affects both alike. The first round warms up.
-            rounds = [[seconds_per_call(call, repeats) for call in calls] for _ in range(ROUNDS + 1)][1:]
+            # The two take turns, so that drift affects both alike. The first two rounds warm up the allocator.
+            rounds = [[seconds_per_call(call, repeats) for call in calls] for _ in range(ROUNDS + 2)][2:]
             rows.setdefault(name, []).append([statistics.median(times) for times in zip(*rounds, strict=True)])
     return current_job().transport_name("cpu"), rows
 

@@ -113,6 +113,15 @@ def test_second_derivatives(ranks):
     assert ranks(2, run) == [(2 * 3 * 9, 2 * 2 * 6 * 3)] * 2
 
 
+def test_a_gradient_of_zeros_without_memory(ranks):
+    def run():
+        x = torch.ones(2, requires_grad=True)
+        comm.all_reduce(x).wait().sgn().sum().backward()
+        return x.grad.tolist()
+
+    assert ranks(2, run) == [[0, 0]] * 2
+
+
 def test_groups_name_ranks_by_their_number_in_the_job(ranks, transport):
     def run():
         rank, group = current_job().rank, dist.new_group([0, 2])

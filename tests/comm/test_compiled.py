@@ -1,7 +1,9 @@
 """sw.comm under torch.compile(fullgraph=True): values, gradients, and the order of starts, work and waits."""
 
 import re
+import runpy
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,3 +193,12 @@ def test_sizes_splits_and_groups_may_change_between_calls(ranks):
         return [total.item() for total in totals]
 
     assert ranks(2, run) == [[4 * (rows + rank) for rows in range(2, 14)] for rank in range(2)]
+
+
+@pytest.mark.parametrize(("n", "compile_it"), [(3, False), (2, True)])
+def test_the_mixture_of_experts_example_matches_one_device(ranks, n, compile_it):
+    def run():
+        example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "mixture_of_experts.py"))
+        return example["compare"](compile_it)
+
+    assert all(value < 1e-10 and gradient < 1e-10 for _, value, gradient in ranks(n, run))

@@ -75,6 +75,19 @@ def test_a_stall_says_where_the_late_rank_is(ranks, transport):
     assert "rank 1 stalled" in message and "all_reduce" in message and f"test_failures.py:{line}" in message
 
 
+def test_ranks_that_wait_while_marked_busy_still_notice_a_stall(ranks):
+    def run():
+        os.environ["SHARDWISE_TIMEOUT"] = "0.5"
+        message = "rank 2 stalled"
+        if current_job().rank < 2:
+            with current_job().busy():
+                message = message_of(comm.all_reduce(X).wait)
+        dist.barrier()
+        return message
+
+    assert all("rank 2 stalled" in message for message in ranks(3, run, timeout=60))
+
+
 def test_a_stall_in_an_adopted_collective_is_reported(ranks):
     def run():
         os.environ["SHARDWISE_TIMEOUT"] = "0.5"

@@ -31,11 +31,11 @@ def keep_after_earlier_work(op: Any) -> None:
 @cache
 def _register_with_inductor(op: Any) -> None:
     from torch._inductor import lowering, pattern_matcher
-    from torch._inductor.fx_passes import joint_graph
+    from torch._inductor.fx_passes import joint_graph, post_grad
     from torch._inductor.virtualized import V
 
     def begin_region(match: Any, *args: Any, **kwargs: Any) -> None:
-        """`reorder_for_locality` sinks work to its first use, but never into another mutation region."""
+        """`reorder_for_locality`, and fusions such as addmm, sink work to its use: but not into another region."""
         node = match.output_node()
         while node.op != "root":
             if "mutation_region_id" in node.meta:
@@ -50,11 +50,12 @@ def _register_with_inductor(op: Any) -> None:
             V.graph.additional_buffer_deps[operation.get_operation_name()].update(earlier)
         return result
 
-    pattern_matcher.register_graph_pattern(
-        pattern_matcher.CallFunctionVarArgs(torch.ops.higher_order.with_effects),
-        extra_check=lambda match: match.output_node().args[1] is op,
-        pass_dict=cast(Any, joint_graph.patterns),
-    )(begin_region)
+    for patterns in (joint_graph.patterns, post_grad.pass_patterns[0]):  # Splitting off backward resets the regions.
+        pattern_matcher.register_graph_pattern(
+            pattern_matcher.CallFunctionVarArgs(torch.ops.higher_order.with_effects),
+            extra_check=lambda match: match.output_node().args[1] is op,
+            pass_dict=cast(Any, patterns),
+        )(begin_region)
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
 
 

@@ -67,7 +67,8 @@ def _begin(x: Tensor, spec: str, splits: Sequence[int], reverses: Tensor | None)
         return Collective(x, spec, splits)
     if (reverse := reverses.untyped_storage().__dict__.get("reverse")) is None:
         raise RuntimeError(_LOST)
-    transfer: Transfer = reverse(x)
+    # Autograd may pass zeros that have no memory.
+    transfer: Transfer = reverse(x if x.data_ptr() else torch.zeros(x.shape, dtype=x.dtype, device=x.device))
     return transfer
 
 

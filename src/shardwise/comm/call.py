@@ -12,6 +12,8 @@ from shardwise.comm.spec import REDUCING_KINDS, Spec
 
 # Above this, an all-reduce among three or more ranks saves more in bytes than it loses in a second round.
 TWO_ROUND_BYTES = 64 * 1024
+# The C library recycles smaller blocks, but maps these afresh every time.
+LARGE_RESULT_BYTES = 32 * 2**20
 MAX_TEXT_BYTES = 960
 
 _WIDER = {
@@ -64,7 +66,15 @@ class Call:
         self.dtypes = list(dtypes)
         self.wire_dtypes = [_reducible(dtype, spec.op) if spec.kind in REDUCING_KINDS else dtype for dtype in dtypes]
         self.converts = self.wire_dtypes != self.dtypes
-        self.result_types = list(zip(self.result_shapes, self.wire_dtypes, strict=True))
+        # As arguments for torch.empty, which parses separate sizes faster than a tuple.
+        self.result_types: list[tuple[Any, torch.dtype]] = [
+            (shape or ((),), dtype) for shape, dtype in zip(self.result_shapes, self.wire_dtypes, strict=True)
+        ]
+        self.large_results = [
+            index
+            for index, (shape, dtype) in enumerate(zip(self.result_shapes, self.wire_dtypes, strict=True))
+            if device.type == "cpu" and prod(shape) * dtype.itemsize >= LARGE_RESULT_BYTES
+        ]
         self.direct_round = self._direct_round()
         size = sum(prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, self.wire_dtypes, strict=True))
         two_rounds = spec.kind == "all_reduce" and len(members) > 2 and size > TWO_ROUND_BYTES

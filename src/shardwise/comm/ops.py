@@ -13,11 +13,12 @@ from shardwise.comm.call import Call
 from shardwise.comm.job import Job, current_job
 from shardwise.comm.spec import parse_spec, transfer_spec
 from shardwise.comm.transports import Transport
+from shardwise.comm.transports.shm import prefer_huge_pages
 
 __all__ = ["start", "transfer_spec", "wait"]
 
 _CACHED_CALLS = 4096  # Data-dependent splits would otherwise grow the cache for ever.
-_TICKET = torch.ones(1, dtype=torch.float32, device="cpu")
+_TICKET = torch.empty(1, dtype=torch.float32, device="cpu")
 
 # A call, its transport, the transport's handle and the results being filled.
 InFlight = tuple[Call, Transport, Any, list[Tensor]]
@@ -30,7 +31,7 @@ def start(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> Te
     otherwise keeps its shape, which is `[n, *shape]` in all_to_all. With `splits` (the n row counts to send, then the
     n to receive) all_to_all is uneven instead. A rank that receives nothing, in permute or reduce, gets zeros.
     """
-    ticket = _TICKET.clone()
+    ticket = torch.empty_like(_TICKET)
     # On the storage, the transfer follows every alias of the ticket, and is freed with a dropped one.
     ticket.untyped_storage().__dict__["in_flight"] = begin(inputs, spec, splits)
     return ticket
@@ -61,8 +62,10 @@ def begin(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> In
         buffers = [x.detach().to(dtype) for x, dtype in zip(buffers, call.wire_dtypes, strict=True)]
     allocate = torch.zeros if call.receives_nothing else torch.empty
     results = []
-    for shape, dtype in call.result_types:
-        results.append(allocate(shape, dtype=dtype, device=call.device))
+    for sizes, dtype in call.result_types:
+        results.append(allocate(*sizes, dtype=dtype, device=call.device))
+    for index in call.large_results:
+        prefer_huge_pages(results[index])
     return call, transport, transport.start(call, buffers + results), results
 
 

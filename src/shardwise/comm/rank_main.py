@@ -20,9 +20,10 @@ def serve(caller: Connection) -> None:
         task, last = caller.recv()
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         init_process_group(local=True, store=dist.PrefixStore("spawn", store), rank=rank, world_size=size)
-        current_job()  # Joined from the start, a rank is missed even if it dies before its first collective.
+        job = current_job()  # Joined from the start, a rank is missed even if it dies before its first collective.
         while True:
-            fn, args = pickle.loads(task)
+            with job.busy():  # This imports the function's modules, which is no stall.
+                fn, args = pickle.loads(task)
             result = dumps(fn(*args))
             if last:
                 leave_job()

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
 # After one rank fails, the others get this long to notice and to run their own handlers.
-_GRACE_SECONDS = 3.0
+_GRACE_SECONDS = 1.5
 _EXIT_SECONDS = 30.0
 # Leads the ranks' process group, and kills it when its input closes: so also when the caller is killed.
 _SENTINEL = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
@@ -147,7 +147,7 @@ class LocalRanks:
                         deaths.append(f"rank {rank} {_fate(process)}")
                     else:
                         errors.append(outcome)
-                elif stopped_seconds[rank] > stall_seconds() + _GRACE_SECONDS / 2:
+                elif stopped_seconds[rank] > stall_seconds() + _GRACE_SECONDS:
                     deaths.append(f"rank {rank} has been stopped for over {stall_seconds():g} s (SHARDWISE_TIMEOUT)")
                 else:
                     continue
@@ -202,12 +202,11 @@ def _fate(process: "subprocess.Popen[bytes]") -> str:
 
 
 def _root_cause(failures: list[RemoteError | str]) -> BaseException:
-    """The first failure that is not merely a rank's report of another rank's."""
-    errors = [failure if isinstance(failure, str) else failure.rebuild() for failure in failures]
-    reports = [error for error in errors if isinstance(error, RankError)]
-    cause = next((error for error in errors if not isinstance(error, RankError)), errors[0])
-    if not isinstance(cause, str):
-        return cause
-    death = RankError("\n".join([cause, *map(str, reports[:1])]))
+    """The first failure. For a death, also what a peer that missed the dead rank was doing."""
+    first, *later = [failure if isinstance(failure, str) else failure.rebuild() for failure in failures]
+    if not isinstance(first, str):
+        return first
+    reports = [error for error in later if isinstance(error, RankError)]
+    death = RankError("\n".join([first, *map(str, reports[:1])]))
     death.__cause__ = reports[0].__cause__ if reports else None
     return death

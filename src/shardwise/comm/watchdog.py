@@ -36,6 +36,7 @@ class Watchdog:
         self._links = links
         self._sending = threading.Lock()
         self._busy_depth = 0
+        self._waits = 0
         self._last_busy = 0.0
         self._question_numbers = count()
         self._answers: dict[int, dict[int, Any]] = {}
@@ -49,6 +50,13 @@ class Watchdog:
 
     def watch(self, call: str, advance: Callable[[], Sequence[int] | None]) -> None:
         """Repeat `advance` until it returns None. It blocks for a slice, and returns the ranks that hold it up."""
+        self._waits += 1
+        try:
+            self._watch(call, advance)
+        finally:
+            self._waits -= 1
+
+    def _watch(self, call: str, advance: Callable[[], Sequence[int] | None]) -> None:
         began = time.monotonic()
         while True:
             # Read first: what a rank sent before it went must get its chance to arrive.
@@ -157,7 +165,8 @@ class Watchdog:
                     if not data:
                         selector.unregister(key.fileobj)
                         self.gone.setdefault(peer, "died (it was killed, crashed or lost its connection)")
-                if self._busy_depth and time.monotonic() - last_beat >= _BEAT_SECONDS:
+                # A rank that waits is not working: two of those must not keep each other waiting for a third.
+                if self._busy_depth and not self._waits and time.monotonic() - last_beat >= _BEAT_SECONDS:
                     last_beat = time.monotonic()
                     self._tell(self._links, "busy")
 

@@ -5,9 +5,6 @@
 
 #include "engine.h"
 
-/* Results this large come fresh from the kernel, and faulting them in by small pages costs more than the transfer. */
-enum { HUGE_PAGE = 2 << 20, FRESH_BYTES = 4 * HUGE_PAGE };
-
 typedef struct {
     PyObject_HEAD
     Py_buffer segment;
@@ -43,21 +40,12 @@ static bool find_buffers(Transfer *transfer, PyObject *tensors) {
         Py_DECREF(pointer);
         if (PyErr_Occurred()) return false;
     }
-    for (int64_t span = 0; span < program->spans; span++) {
-        int64_t result_bytes = 0;
-        for (int64_t member = 0; member < program->members; member++) {
-            const Span *sent = &transfer->rounds[0].sends[member].spans[span];
-            const Span *received = &transfer->rounds[program->rounds - 1].receives[member].spans[span];
-            if (sent->bytes && !transfer->buffers[sent->buffer]) {
-                PyErr_SetString(PyExc_TypeError, "a collective needs plain tensors, but this one has no memory of its own");
-                return false;
-            }
-            if (received->offset + received->bytes > result_bytes) result_bytes = received->offset + received->bytes;
-        }
-        if (result_bytes >= FRESH_BYTES) {
-            uintptr_t start = (uintptr_t)transfer->buffers[program->spans + span], mask = HUGE_PAGE - 1;
-            uintptr_t first = (start + mask) & ~mask, end = (start + result_bytes) & ~mask;
-            madvise((void *)first, end - first, MADV_HUGEPAGE);
+    for (int64_t member = 0; member < program->members; member++) {
+        const Span *spans = transfer->rounds[0].sends[member].spans;
+        for (const Span *span = spans; span < spans + program->spans; span++) {
+            if (!span->bytes || transfer->buffers[span->buffer]) continue;
+            PyErr_SetString(PyExc_TypeError, "a collective needs plain tensors, but this one has no memory of its own");
+            return false;
         }
     }
     return true;
@@ -193,10 +181,21 @@ static PyTypeObject engine_type = {
 static PyObject *core_segment_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     int seats;
     Py_ssize_t ring_bytes;
-    return PyArg_ParseTuple(args, "in", &seats, &ring_bytes) ? PyLong_FromSize_t(segment_bytes(seats, ring_bytes)) : NULL;
+    if (!PyArg_ParseTuple(args, "in", &seats, &ring_bytes)) return NULL;
+    return PyLong_FromSize_t(segment_bytes(seats, ring_bytes));
+}
+
+static PyObject *core_prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
+    const unsigned long long mask = (2 << 20) - 1;
+    unsigned long long start, bytes;
+    if (!PyArg_ParseTuple(args, "KK", &start, &bytes)) return NULL;
+    uintptr_t first = (start + mask) & ~mask, end = (start + bytes) & ~mask;
+    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef core_functions[] = {
+    {"prefer_huge_pages", core_prefer_huge_pages, METH_VARARGS, "prefer_huge_pages(address, bytes): a hint"},
     {"segment_bytes", core_segment_bytes, METH_VARARGS, "segment_bytes(seats, ring bytes) -> the size to map"},
     {NULL},
 };

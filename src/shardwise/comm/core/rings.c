@@ -2,11 +2,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "engine.h"
 #include "reduce.h"
 
 /* Writing and reading alternate in pieces of this size, so an input is still in cache when it is reduced. */
-enum { PIECE = 128 * 1024 };
+enum { PIECE = 128 * 1024, UNCACHED_PIECE = 32 * 1024 };
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static size_t whole_lines(size_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
@@ -186,6 +190,21 @@ static bool read_header(Engine *engine, int seat, Message *message) {
     return false;
 }
 
+/* Large pieces bypass this core's cache. Between cores that share none, a peer reads memory twice as fast as it takes
+ * lines from another cache; between cores that do, little is lost. */
+static void copy_into_ring(char *to, const char *from, size_t bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    if (bytes >= UNCACHED_PIECE) {
+        for (; done + LINE <= bytes; done += LINE)
+            for (size_t i = done; i < done + LINE; i += sizeof(__m128i))
+                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+        _mm_sfence();
+    }
+#endif
+    memcpy(to + done, from + done, bytes - done);
+}
+
 static bool send_some(Engine *engine, int seat) {
     Ring *ring = &engine->outgoing[seat];
     uint64_t before = ring->position;
@@ -198,7 +217,7 @@ static bool send_some(Engine *engine, int seat) {
         }
         size = smaller(smaller(size, before_end(engine, ring)), writable(engine, ring, size));
         if (!size || ring->position - before >= PIECE) break;
-        memcpy(at(engine, ring, 0), address(message, message), size);
+        copy_into_ring(at(engine, ring, 0), address(message, message), size);
         message->offset += size;
         ring->position += whole_lines(size);
     }

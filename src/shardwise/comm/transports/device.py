@@ -46,7 +46,10 @@ class DeviceTransport:
 
     def start(self, call: Call, buffers: list[Tensor]) -> _Transfer:
         if call.members not in self.groups:
-            raise RuntimeError(f"no process group for ranks {call.members}: every rank must call job.prepare first")
+            raise ValueError(
+                f"{call.device.type} tensors need a process group of ranks {list(call.members)}; "
+                "make one with torch.distributed.new_group, and pass it as group="
+            )
         check = None
         if call.spec.name:
             # A call made by hand has no agreed program behind it, so an empty twin on the host compares the ranks.

@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from math import prod
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.distributed import new_gloo_backend
-from shardwise.comm.call import Call, Round
+from shardwise.comm.call import Call, Round, Span
 from shardwise.comm.rendezvous import Rendezvous
 from shardwise.comm.settings import stall_seconds
 from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
@@ -30,6 +31,14 @@ _FOREVER = timedelta(days=3650)
 _TAGS = 2**31 - 1
 _TAG_NEVER_SENT = _TAGS
 _SECONDS_TO_LEARN_WHY = 1.0
+# A tensor this large is cheaper to send as a message of its own than to copy into one with others.
+_ALONE_BYTES = 512 * 1024
+
+
+class _Posted(NamedTuple):
+    parcel: Round
+    works: list[tuple[int, Any]]  # With the peer of each.
+    messages: dict[int, Tensor]  # Those that `deliver` has to read, by member.
 
 
 @dataclass(eq=False)
@@ -38,8 +47,7 @@ class _Transfer:
     flat: list[Tensor]
     turns: dict[int, int]  # For each peer, how many calls this rank has started with it before.
     done: threading.Event = field(default_factory=threading.Event)
-    works: list[tuple[int, Any]] = field(default_factory=list)
-    messages: dict[int, Tensor] = field(default_factory=dict)
+    posted: list[_Posted] = field(default_factory=list)
     awaited: int = -1
 
 
@@ -97,32 +105,31 @@ class GlooTransport:
     def _post(self, transfer: _Transfer, round_index: int) -> None:
         """Hand one round to gloo, whose own thread moves the bytes. Every pair exchanges at least one byte."""
         call, flat = transfer.call, transfer.flat
-        step = call.rounds[round_index]
         peers = [(member, peer) for member, peer in enumerate(call.members) if member != call.own]
         if call.prepared is None:
-            call.prepared = [_hashes(call, each) for each in call.rounds]
-        hashes = call.prepared[round_index]
+            call.prepared = [(_hashes(call, step), _parcels(call, step)) for step in call.rounds]
+        hashes, parcels = call.prepared[round_index]
+        transfer.posted = [_Posted(parcel, [], {}) for parcel in parcels]
 
-        def post(operation: Any, message: Tensor, peer: int, code: int) -> None:
+        def post(operation: Any, message: Tensor, peer: int, code: int, index: int) -> None:
             transfer.awaited = peer
-            tag = (code + 2 * transfer.turns[peer] + round_index) % _TAGS
-            transfer.works.append((peer, operation([message], peer, tag)))
+            tag = (code + (2 * transfer.turns[peer] + round_index) * len(parcels) + index) % _TAGS
+            transfer.posted[index].works.append((peer, operation([message], peer, tag)))
 
-        transfer.works, transfer.messages = [], {}
-        for member, peer in peers:
-            parts = pieces(flat, step.receives[member])
-            if len(parts) == 1 and step.op is None:
-                message = parts[0].view(torch.uint8)
-            else:
-                message = transfer.messages[member] = _message_for(parts)
-            post(self._backend.recv, message, peer, hashes[member][1])
-        packed: dict[Any, Tensor] = {}
-        for member, peer in peers:
-            spans = step.sends[member]
-            if spans not in packed:
-                parts = pieces(flat, spans)
-                packed[spans] = parts[0].view(torch.uint8) if len(parts) == 1 else pack_into(_message_for(parts), parts)
-            post(self._backend.send, packed[spans], peer, hashes[member][0])
+        # Receives go first: gloo sends nothing until it has heard that the peer is ready.
+        for index, (parcel, _, messages) in enumerate(transfer.posted):
+            for member, peer in peers:
+                parts = pieces(flat, parcel.receives[member])
+                # The first operand of a reduction can arrive in the result, as a plain copy does.
+                in_place = len(parts) == 1 and (parcel.op is None or member == peers[0][0])
+                message = parts[0].view(torch.uint8) if in_place else _message_for(parts)
+                if not in_place or parcel.op is not None:
+                    messages[member] = message
+                post(self._backend.recv, message, peer, hashes[member][1], index)
+        for index, parcel in enumerate(parcels):
+            packed = {spans: _packed(pieces(flat, spans)) for spans in {parcel.sends[member] for member, _ in peers}}
+            for member, peer in peers:
+                post(self._backend.send, packed[parcel.sends[member]], peer, hashes[member][0], index)
 
     def _queue_of(self, members: tuple[int, ...]) -> "SimpleQueue[_Transfer | None]":
         """One thread for each group, so that a late rank holds up only its own groups."""
@@ -143,14 +150,15 @@ class GlooTransport:
                 del transfer
 
     def _finish(self, transfer: _Transfer) -> None:
-        for index, step in enumerate(transfer.call.rounds):
+        for index in range(len(transfer.call.rounds)):
             if index:
                 self._post(transfer, index)
-            for peer, work in transfer.works:
-                transfer.awaited = peer
-                work.wait(_FOREVER)
-            deliver(transfer.flat, step, transfer.call.own, transfer.messages)
-        transfer.flat, transfer.works, transfer.messages = [], [], {}
+            for parcel, works, messages in transfer.posted:
+                for peer, work in works:
+                    transfer.awaited = peer
+                    work.wait(_FOREVER)
+                deliver(transfer.flat, parcel, transfer.call.own, messages)
+        transfer.flat, transfer.posted = [], []
         self._open.pop(transfer, None)
         transfer.done.set()
 
@@ -207,6 +215,24 @@ def _hashes(call: Call, step: Round) -> list[tuple[int, int]]:
     ]
 
 
+def _parcels(call: Call, step: Round) -> list[Round]:
+    """The round, cut by tensor into the parts that travel as one message. It depends only on what the digest covers."""
+    sizes = [prod(shape) * dtype.itemsize for shape, dtype in zip(call.shapes, call.wire_dtypes, strict=True)]
+    large = [index for index, size in enumerate(sizes) if size >= _ALONE_BYTES and not call.splits]
+    small = [index for index in range(len(sizes)) if index not in large]
+    chosen = [[index] for index in large] + ([small] if small or not large else [])
+
+    def select(messages: Sequence[Sequence[Span]], indices: list[int]) -> tuple[tuple[Span, ...], ...]:
+        return tuple(tuple(spans[index] for index in indices) for spans in messages)
+
+    return [Round(select(step.sends, indices), select(step.receives, indices), step.op) for indices in chosen]
+
+
+def _packed(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0].view(torch.uint8) if len(parts) == 1 else pack_into(_message_for(parts), parts)
+
+
 def _message_for(parts: Sequence[Tensor]) -> Tensor:
     size = parts[0].nbytes if len(parts) == 1 else packed_bytes(parts)
-    return torch.empty(max(size, 1), dtype=torch.uint8, device="cpu")
+    allocate = torch.empty if size else torch.zeros
+    return allocate(max(size, 1), dtype=torch.uint8, device="cpu")

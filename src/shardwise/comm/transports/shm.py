@@ -23,7 +23,7 @@ except ImportError:
     _core = None
 
 _SEGMENT_BYTES = 32 * 2**20
-_RING_BYTES = (16 * 2**10, 4 * 2**20)
+_RING_BYTES = (16 * 2**10, 2**20)
 _SPIN_SECONDS = 1e-3
 
 # In the order of the enums in core/reduce.h.
@@ -117,6 +117,12 @@ def open_shared_memory(
         return None
     cores = within_quota(len({core for rank in ranks for core in offers[rank][1]}))
     return SharedMemoryTransport(segment, ranks, len(ranks) <= cores, watchdog)
+
+
+def prefer_huge_pages(result: Tensor) -> None:
+    """Large results come fresh from the kernel, and faulting in small pages costs more than the transfer."""
+    if _core is not None:
+        _core.prefer_huge_pages(result.data_ptr(), result.nbytes)
 
 
 def _map(size: int, path: str, name: str) -> mmap.mmap:
