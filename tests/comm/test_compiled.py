@@ -5,11 +5,13 @@ import runpy
 import time
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from comm.test_collectives import CASES, check_cases
+from torch.utils.checkpoint import checkpoint
 
 from shardwise import comm
 from shardwise.comm.job import current_job
@@ -153,6 +155,32 @@ def test_a_returned_pending_that_the_loss_never_uses_has_no_gradient():
     _, doubled = compiled(lambda x: (comm.all_reduce(x), x * 2), "aot_eager")(x)
     doubled.sum().backward()
     assert x.grad.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, compiled], ids=["eager", "compiled"])
+def test_activation_checkpointing_may_hold_a_collective(ranks, wrap):
+    def block(x):
+        return comm.all_gather(x @ x).wait() @ x
+
+    def run():
+        x = torch.full((2, 2), current_job().rank + 1.0, requires_grad=True)
+        checkpointed = wrap(lambda x: checkpoint(block, x, use_reentrant=False))
+        return [torch.autograd.grad(fn(x).sum(), x)[0].tolist() for fn in (checkpointed, block)]
+
+    assert all(got == want for got, want in ranks(2, run))
+
+
+def test_graph_breaks_around_a_collective_change_nothing(ranks):
+    def broken(x, send):
+        doubled = x * 2
+        pending = comm.adopt(doubled, dist.all_reduce(doubled, async_op=True))
+        return comm.all_to_all(pending, send).wait() + 1
+
+    def run():
+        send = [numpy.int64(rows) for rows in SEND[current_job().rank]]
+        return [fn(torch.ones(3), send).tolist() for fn in (broken, torch.compile(broken, backend="aot_eager"))]
+
+    assert ranks(2, run) == [[[5] * 4] * 2, [[5] * 2] * 2]
 
 
 def test_splits_that_depend_on_the_data_need_one_graph(ranks):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,24 +15,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:
-    """Calls of such operators are never dropped, merged, recomputed or swapped with each other."""
+    """Calls of such operators are never dropped, merged or swapped with each other."""
     library._register_effectful_op(name, EffectType.ORDERED)
 
 
-def keep_after_earlier_work(op: Any) -> None:
-    """Stop Inductor from running this ordered operator before work that precedes it in the program.
+def keep_in_place(start: Any, wait: Any) -> None:
+    """Stop Inductor from running an ordered `wait` before work that precedes it, and from recomputing either operator.
 
-    Call this from the fake kernel, which runs before Inductor's passes: importing Inductor up front takes seconds.
+    Call this from their fake kernels, which run before Inductor's passes: importing Inductor up front takes seconds.
     """
     if "torch._inductor.fx_passes.joint_graph" in sys.modules:
-        _register_with_inductor(op)
+        _register_with_inductor(start, wait)
 
 
 @cache
-def _register_with_inductor(op: Any) -> None:
+def _register_with_inductor(start: Any, wait: Any) -> None:
     from torch._inductor import lowering, pattern_matcher
     from torch._inductor.fx_passes import joint_graph, post_grad
     from torch._inductor.virtualized import V
+
+    def save_result(match: Any, *args: Any, **kwargs: Any) -> None:
+        """Activation checkpointing marks all its nodes for recomputation, which ordered ones do not survive."""
+        match.output_node().meta.pop("recompute", None)
 
     def begin_region(match: Any, *args: Any, **kwargs: Any) -> None:
         """`reorder_for_locality`, and fusions such as addmm, sink work to its use: but not into another region."""
@@ -45,18 +49,26 @@ def _register_with_inductor(op: Any) -> None:
     def lower(*args: Any, **kwargs: Any) -> Any:
         """`reorder_for_peak_memory` takes any order that the dependencies allow."""
         earlier, count = [buffer.get_name() for buffer in V.graph.buffers], len(V.graph.operations)
-        result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        result = lowering.fallback_handler(wait, add_to_fallback_set=False)(*args, **kwargs)
         for operation in V.graph.operations[count:]:
             V.graph.additional_buffer_deps[operation.get_operation_name()].update(earlier)
         return result
 
-    for patterns in (joint_graph.patterns, post_grad.pass_patterns[0]):  # Splitting off backward resets the regions.
+    for patterns, operators, handler in [
+        (joint_graph.patterns, (start, wait), save_result),
+        (joint_graph.patterns, (wait,), begin_region),
+        (post_grad.pass_patterns[0], (wait,), begin_region),  # Splitting off backward resets the regions.
+    ]:
         pattern_matcher.register_graph_pattern(
             pattern_matcher.CallFunctionVarArgs(torch.ops.higher_order.with_effects),
-            extra_check=lambda match: match.output_node().args[1] is op,
+            extra_check=partial(_calls_one_of, operators),
             pass_dict=cast(Any, patterns),
-        )(begin_region)
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+        )(handler)
+    lowering.register_lowering(wait, type_promotion_kind=None)(lower)
+
+
+def _calls_one_of(operators: tuple[Any, ...], match: Any) -> bool:
+    return match.output_node().args[1] in operators
 
 
 def constant_when_compiled(fn: F) -> F:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.library import keep_after_earlier_work, keep_in_order
+from shardwise._torch.library import keep_in_order, keep_in_place
 from shardwise.comm.transfers import Adopted, Collective, Transfer
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -138,11 +138,12 @@ def _arrive_kernel(ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> 
 
 
 def _fake_launch(x: Tensor, spec: str, splits: Sequence[int], reverses: Tensor | None) -> Tensor:
+    keep_in_place(torch.ops.shardwise.launch.default, torch.ops.shardwise.arrive.default)
     return x.new_empty(1, dtype=torch.float32)
 
 
 def _fake_arrive(ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    keep_after_earlier_work(torch.ops.shardwise.arrive.default)
+    keep_in_place(torch.ops.shardwise.launch.default, torch.ops.shardwise.arrive.default)
     return ticket.new_empty(shape, dtype=dtype)
 
 

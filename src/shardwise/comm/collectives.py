@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -134,10 +135,14 @@ def _equal_part(x: Tensor, dim: int, n: int, remedy: str) -> int:
 
 
 def _counts(name: str, counts: Counts, n: int) -> list[int]:
-    listed = counts.tolist() if hasattr(counts, "tolist") else list(counts)
+    listed = counts.tolist() if hasattr(counts, "tolist") else [_number(count) for count in counts]
     if not isinstance(listed, list) or len(listed) != n or not all(isinstance(c, int | torch.SymInt) for c in listed):
         raise ValueError(f"{name} must be {n} integers, a row count for each rank, but is {listed}")
     return listed
+
+
+def _number(count: Any) -> Any:
+    return count.item() if isinstance(count, Tensor | numpy.generic) else count
 
 
 @constant_when_compiled

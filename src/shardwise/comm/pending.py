@@ -81,6 +81,9 @@ def adopt(tensor: Tensor, work: "dist.Work | None" = None) -> Pending:
         raise TypeError(f"adopt(tensor, work) needs the tensor being filled first, not {type(tensor).__name__}")
     if work is not None and not hasattr(work, "wait"):
         raise TypeError(f"work must be what a call with async_op=True returned, not {type(work).__name__}")
+    if work is not None and torch.compiler.is_compiling():  # The graph has broken already, at async_op=True.
+        pending: Pending = torch.compiler.disable(adopt)(tensor, work)
+        return pending
     if work is not None or (not torch.compiler.is_compiling() and is_async_tensor(tensor)):
         return Pending(launch_adopted(tensor, work), tensor.shape, tensor.dtype)
     ready = Pending(tensor, tensor.shape, tensor.dtype)
