@@ -7,12 +7,14 @@ from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Collective, Plan
 from shardwise.rules.rule import Rule, rule
+from shardwise.runtime.check import CheckReport
 from shardwise.runtime.compiled import compile
 from shardwise.runtime.parts import from_local
 from shardwise.state.gather import gather
 
 __all__ = [
     "CaptureError",
+    "CheckReport",
     "Collective",
     "Error",
     "FormatError",

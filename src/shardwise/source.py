@@ -39,9 +39,9 @@ def user_line() -> str:
 
 def refusal(reason: str, places: list[str]) -> str:
     """The message of a CaptureError, with the text of each `file:line` in `places`."""
-    lines = [f"cannot capture the step: {reason}"]
-    for place in places:
-        filename, _, number = place.rpartition(":")
-        if number.isdigit():
-            lines.append(f"  {place}: {linecache.getline(filename, int(number)).strip()}")
-    return "\n".join(lines)
+    return "\n".join([f"cannot capture the step: {reason}", *filter(None, map(quoted_line, places))])
+
+
+def quoted_line(place: str) -> str:
+    filename, _, number = place.rpartition(":")
+    return f"  {place}: {linecache.getline(filename, int(number)).strip()}" if number.isdigit() else ""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     # These move starts later or waits earlier, which undoes the schedule.
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
@@ -48,21 +48,24 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
             torch.empty((length,) if any_length and shape else shape, dtype=dtype, device=device)  # type: ignore[arg-type]
             for shape, dtype, device in types
         ]
+    # If what is read twice is stored, no layer adds up the whole residual stream again, and layers share kernels.
+    settings = _SETTINGS if any_length else _SETTINGS | {"realize_reads_threshold": 1}
     compiled: list[Any] = []
 
     def compile_inner(inner: Any, inner_inputs: Any, **options: Any) -> Any:
         # The source is run without AOTAutograd's wrappers, which is right only if they have nothing to do.
         assert len(inner_inputs) == len(inputs), "AOTAutograd changed the inputs"
-        assert len(inner.graph.output_node().args[0]) == len(module.graph.output_node().args[0]), "or the outputs"
+        assert _output_count(inner) == _output_count(module), "AOTAutograd changed the outputs"
         compiled.append(compile_fx_inner(inner, inner_inputs, **options))
         return compiled[-1]
 
+    mark_borders, fusion_policy = _border_guards(borders)
     with (
         torch.no_grad(),
         tracing(TracingContext(fake_mode)),
-        config.patch(_SETTINGS),
+        config.patch(settings | {"_pre_fusion_custom_pass": mark_borders}),
         autograd_config.patch(enable_autograd_cache=False),
-        V.set_choices_handler(_fusing_within(borders)),
+        V.set_choices_handler(fusion_policy),
     ):
         compile_fx(module, inputs, inner_compile=compile_inner)
     return Generated(compiled[0].source_code, dict(compiled[0].constants or {}))
@@ -73,7 +76,7 @@ def load(generated: Generated) -> Callable[[list[torch.Tensor]], Any]:
     from torch._inductor.codecache import PyCodeCache
 
     key, path = PyCodeCache.write(generated.source)
-    return PyCodeCache.load_by_key_path(key, path, attrs=generated.constants).call  # type: ignore[no-any-return]
+    return PyCodeCache.load_by_key_path(key, path, attrs=generated.constants).call
 
 
 def has_cpp_compiler() -> bool:
@@ -86,6 +89,10 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def _output_count(module: Any) -> int:
+    return len(module.graph.output_node().args[0])
+
+
 def _symbolic_length(shape_env: Any) -> Any:
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
@@ -95,23 +102,27 @@ def _symbolic_length(shape_env: Any) -> Any:
     return shape_env.create_symintnode(symbol, hint=_TYPICAL_LENGTH, source=source)
 
 
-def _fusing_within(borders: Collection[Any]) -> Any:
+def _border_guards(borders: Collection[Any]) -> tuple[Callable[[list[Any]], list[Any]], Any]:
+    """A pass to run before fusion, and the fusion policy that uses what it finds."""
     from torch._inductor.choices import InductorChoices
+    from torch._inductor.virtualized import V
 
     regions: dict[str, int] = {}
 
-    def region(scheduler: Any, node: Any) -> int:
-        if not regions:
-            count = 0
-            for each in scheduler.nodes:
-                count += getattr(each.node, "op_overload", None) in borders
-                regions.update({part.get_name(): count for part in each.get_nodes()})
-        return regions[node.get_nodes()[0].get_name()]
+    def mark(nodes: list[Any]) -> list[Any]:
+        count = 0
+        for node in nodes:
+            if getattr(node.node, "op_overload", None) in borders:
+                count += 1
+                # Inductor may give a start a copy of its own, which the wait's arguments would not protect.
+                V.graph.never_reuse_buffers.update(read.name for read in node.read_writes.reads)
+            regions.update({part.get_name(): count for part in node.get_nodes()})
+        return nodes
 
     class WithinRegions(InductorChoices):
         @staticmethod
         def can_fuse(scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:
-            same_region = region(scheduler, node1) == region(scheduler, node2)
-            return same_region and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+            first, second = (regions[node.get_nodes()[0].get_name()] for node in (node1, node2))
+            return first == second and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
 
-    return WithinRegions()
+    return mark, WithinRegions()

@@ -4,13 +4,13 @@ from typing import Any, TypeVar
 
 import torch
 
-T = TypeVar("T")
+T = TypeVar("T", bound=torch.Tensor)
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def new_wrapper(kind: type[T], shape: tuple[int, ...], like: torch.Tensor) -> T:
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)  # type: ignore[return-value, arg-type, no-any-return]
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -25,7 +25,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     tensor.__class__, other.__class__ = kind, tensor.__class__
     vars(tensor).update(vars(other))
     if is_parameter and kind is not torch.nn.Parameter:
-        tensor._is_param = True  # type: ignore[attr-defined]
+        tensor._is_param = True
     torch._C._swap_tensor_impl(tensor, other)
     tensor.grad = grad
     if before is not None:
@@ -36,4 +36,4 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def local_part(dtensor: Any) -> torch.Tensor:
     """A DTensor's own piece, without the view that `to_local` takes of it."""
-    return dtensor._local_tensor  # type: ignore[no-any-return]
+    return dtensor._local_tensor

@@ -15,7 +15,7 @@ from shardwise.layout.mesh import rank_groups
 from shardwise.lowering.program import Program, Transfer
 from shardwise.lowering.schedule import START, WAIT
 
-_REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 Observer = Callable[[Node, list[dict[Value, Any]]], None]
 

@@ -1,10 +1,7 @@
 """Everything that Python code can read a value from, seen as a mapping: lists, attributes, cells and globals."""
 
-import dis
 import os
 from collections.abc import Iterable, Iterator, MutableMapping
-from functools import cache
-from types import CodeType, FunctionType
 from typing import Any
 
 from shardwise.source import is_user_file
@@ -102,35 +99,3 @@ def restore(holder: Holder, contents: dict[Any, Any]) -> None:
 def is_own_file(filename: str) -> bool:
     """Whether a file is the user's own, and not part of an installed package."""
     return is_user_file(filename) and f"-packages{os.sep}" not in filename
-
-
-@cache
-def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that code uses, nested functions included; and every name or text in it."""
-    used = [op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")]
-    mentioned = [*code.co_names, *(text for text in code.co_consts if isinstance(text, str))]
-    for nested in code.co_consts:
-        if isinstance(nested, CodeType):
-            used += names_in(nested)[0]
-            mentioned += names_in(nested)[1]
-    return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned))
-
-
-def attributes_in_reach(function: FunctionType, kind: type) -> list[str]:
-    """The attributes of a `kind` object that `function` may read, itself or through functions and methods."""
-    names: dict[str, None] = dict.fromkeys(("__call__", "__getitem__", "__iter__", "__len__"))
-    waiting, visited = [function, *(getattr(kind, name, None) for name in names)], set()
-    while waiting:
-        current = waiting.pop()
-        current = getattr(current, "fget", None) or getattr(current, "__func__", current)
-        if isinstance(current, FunctionType) and current not in visited:
-            visited.add(current)
-            waiting.append(getattr(current, "__wrapped__", None))
-            if is_own_file(current.__code__.co_filename):
-                used, mentioned = names_in(current.__code__)
-                names.update(dict.fromkeys(mentioned))
-                waiting += [current.__globals__.get(name) for name in used]
-                waiting += [getattr(kind, name, None) for name in mentioned]
-                for cell in current.__closure__ or ():
-                    waiting += Attributes(cell, ["cell_contents"]).values()
-    return list(names)

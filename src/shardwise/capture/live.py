@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._torch.tracing import outside_tracing
 from shardwise.graph.ir import leaves
 
 
@@ -104,49 +105,54 @@ class Live:
         return format(self.traced, spec)
 
 
-class Counter(Live):
-    """Stands in for an optimizer's `step` tensor, which changes in place and is read with `item`."""
+LIVE = (Live,)
 
-    device = torch.device("cpu")
-    is_cpu, requires_grad, ndim = True, False, 0
 
-    def __init__(self, start: Live) -> None:
-        super().__init__(start.arithmetic, start.index, start.traced)
+class Counter(torch.Tensor):
+    """Stands in for an optimizer's `step` tensor. Arithmetic on it is arithmetic on a live number."""
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return Counter
+    number: Live
+    device, is_cpu = torch.device("cpu"), True
 
-    def item(self) -> Live:
-        return Live(self.arithmetic, self.index, self.traced)
+    @staticmethod
+    def __new__(cls: Any, number: Live, like: torch.Tensor) -> "Counter":
+        with outside_tracing():
+            counter: Counter = torch.empty((), dtype=like.dtype, device="cpu").as_subclass(cls)
+        counter.number = number
+        return counter
 
-    def add_(self, amount: Any) -> "Counter":
-        total = self.arithmetic.apply(operator.add, self, amount)
-        self.index, self.traced = total.index, total.traced
+    def item(self) -> Any:
+        return self.number
+
+    def add_(self, amount: Any) -> "Counter":  # type: ignore[override]
+        self.number = self.number.arithmetic.apply(operator.add, self.number, amount)
         return self
 
     __iadd__ = add_
 
 
-LIVE = (Live, Counter)
-
-
-def _recorded(function: Callable[..., Any], reflected: bool = False, fixed: bool = False) -> Callable[..., Any]:
+def _record(name: str, function: Callable[..., Any], reflected: bool = False, fixed: bool = False) -> None:
     def method(self: Live, *others: Any) -> Any:
-        if any(isinstance(other, torch.Tensor) or not isinstance(other, (int, float, Live)) for other in others):
+        if any(not isinstance(other, (int, float, Live)) for other in others):
             return NotImplemented
         result = self.arithmetic.apply(function, *((*others, self) if reflected else (self, *others)))
         return result.fixed() if fixed else result
 
-    return method
+    def counter_method(self: Counter, *others: Any) -> Any:
+        result = method(self.number, *others)
+        return getattr(torch.Tensor, name)(self, *others) if result is NotImplemented else result
+
+    setattr(Live, name, method)
+    if name != "__hash__":
+        setattr(Counter, name, counter_method)
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name)))
-    setattr(Live, f"__r{_name}__", _recorded(getattr(operator, _name), reflected=True))
+    _record(f"__{_name}__", getattr(operator, _name))
+    _record(f"__r{_name}__", getattr(operator, _name), reflected=True)
 for _name in ("neg", "pos", "abs"):
-    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name)))
+    _record(f"__{_name}__", getattr(operator, _name))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "index"):
-    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name), fixed=True))
+    _record(f"__{_name}__", getattr(operator, _name), fixed=True)
 for _function in (bool, int, float, hash, round, math.floor, math.ceil, math.trunc):
-    setattr(Live, f"__{_function.__name__}__", _recorded(_function, fixed=True))
+    _record(f"__{_function.__name__}__", _function, fixed=True)

@@ -1,7 +1,7 @@
 """Lending an optimizer stand-ins for its parameters, settings and state while a step is traced."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from shardwise.capture import adafactor
 from shardwise.capture.captured import Effect, Target
 from shardwise.capture.live import Counter
 from shardwise.capture.stand_ins import StandIns
-from shardwise.capture.survey import COUNTER_KEY, is_live_setting, state_name
+from shardwise.capture.survey import counts_in_tensors, is_counter, is_live_setting, state_name
+from shardwise.capture.swap import lent_attributes
 from shardwise.graph.recorder import Untraceable
 
 # Settings that choose a kernel, not a result. The plain loop is traced; the back end does the fusing.
@@ -18,11 +19,17 @@ _KERNEL_CHOICES = ("foreach", "fused", "capturable")
 
 
 class _ParameterState(dict[Any, Any]):
-    """One parameter's state. An entry that starts as a constant becomes an input, so the first step is like the rest."""
+    """One parameter's state. An entry that starts as a constant becomes an input, so one graph serves step 1 too."""
 
     def __init__(self, start: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self._start = start
+        self.first_read: dict[Any, Callable[[], Any]] = {}  # Entries for which a constant is as good as absence.
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        if key not in self and key in self.first_read and (value := self.first_read[key]()) is not None:
+            self[key] = value
+        return super().get(key, default)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value if key in self else self._start(key, value))
@@ -36,24 +43,15 @@ class LentOptimizer:
         self._state: dict[torch.Tensor, _ParameterState] = {}
         self._before: dict[torch.Tensor, dict[Any, Any]] = {}
         self._made_counters: dict[str, tuple[torch.dtype, torch.device]] = {}
-        for group in optimizer.param_groups:
+        for group, lent in zip(optimizer.param_groups, self._groups, strict=True):
             for parameter in group["params"]:
-                self._lend_state(parameter, group)
+                self._lend_state(parameter, group, lent)
 
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        attributes = vars(self._optimizer)
+    def lent(self) -> AbstractContextManager[None]:
         lent: dict[str, Any] = {"state": self._state, "param_groups": self._groups}
         if type(self._optimizer).step is torch.optim.Adafactor.step:
             lent["step"] = adafactor.traceable_step(self._optimizer)
-        real = {key: attributes[key] for key in lent if key in attributes}
-        attributes.update(lent)
-        try:
-            yield
-        finally:
-            for key in lent:
-                del attributes[key]
-            attributes.update(real)
+        return lent_attributes(self._optimizer, lent)
 
     def effects(self, counters: dict[str, int]) -> Iterator[Effect]:
         """What the step did to the state. New values of existing step tensors go to `counters`."""
@@ -72,12 +70,12 @@ class LentOptimizer:
                 if key not in state:
                     yield Effect(Target.OPTIMIZER_STATE, place, key, None)
                 elif entry in self._made_counters:
-                    build = _new_counter(state[key].index, *self._made_counters[entry])
+                    build = _new_counter(state[key].number.index, *self._made_counters[entry])
                     yield Effect(Target.OPTIMIZER_STATE, place, key, build)
                 elif key not in before or state[key] is not before[key]:
                     yield Effect(Target.OPTIMIZER_STATE, place, key, self._stand_ins.build_for(state[key], owner))
                 elif type(state[key]) is Counter:
-                    counters[entry] = state[key].index
+                    counters[entry] = state[key].number.index
 
     def _lend_group(self, index: int, group: dict[str, Any]) -> dict[str, Any]:
         def lend(name: str, key: str, value: Any) -> Any:
@@ -86,12 +84,12 @@ class LentOptimizer:
             if isinstance(value, (tuple, list)):
                 return type(value)(lend(f"{name}.{part}", key, item) for part, item in enumerate(value))
             if key in _KERNEL_CHOICES:
-                return False
+                return key == "capturable" and counts_in_tensors(self._optimizer)
             return self._stand_ins.number(name) if is_live_setting(key, value) else value
 
         return {key: lend(f"{self._name}.param_groups.{index}.{key}", key, value) for key, value in group.items()}
 
-    def _lend_state(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
+    def _lend_state(self, parameter: torch.Tensor, group: dict[str, Any], lent: dict[str, Any]) -> None:
         stand_ins = self._stand_ins
         fake = stand_ins.adopt(parameter)
         owner = stand_ins.name_of(fake)
@@ -104,19 +102,22 @@ class LentOptimizer:
             if fill is None:
                 return value
             on_device = group.get("fused") or group.get("capturable")
-            if key == COUNTER_KEY and value.ndim == 0:
+            if is_counter(self._optimizer, key, value):
                 self._made_counters[entry] = (value.dtype, parameter.device if on_device else value.device)
-                return Counter(stand_ins.arithmetic.apply(float, fill))
+                return Counter(stand_ins.arithmetic.apply(float, fill), value)
             return stand_ins.new_state(entry, owner, value, fill)
 
         state = _ParameterState(start)
+        if type(self._optimizer).step is torch.optim.SGD.step:
+            # SGD starts its momentum as the gradient. Without dampening, that is what a start from zero gives.
+            state.first_read["momentum_buffer"] = lambda: torch.zeros_like(fake) if lent["dampening"] == 0 else None
         for key, value in self._optimizer.state.get(parameter, {}).items():
             shared = stand_ins.survey.counter_names.get(state_name(self._name, owner, key))
             if shared is None:
-                state.update({key: stand_ins.swapped(value)})
+                state.update({key: stand_ins.swap.substitute(value)})
             else:
                 number = stand_ins.number(shared)
-                state.update({key: Counter(number) if isinstance(value, torch.Tensor) else number})
+                state.update({key: Counter(number, value) if isinstance(value, torch.Tensor) else number})
         self._state[fake], self._before[fake] = state, dict(state)
 
 

@@ -43,7 +43,7 @@ class Rebuilder:
         return lambda outputs, numbers: value
 
     def _build_container(self, value: Any) -> Build | None:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, (list, tuple, set, frozenset)):
             items = [self.build_for(item) for item in value]
             make = getattr(kind, "_make", kind)

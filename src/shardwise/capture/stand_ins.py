@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, tensor_hooks
+from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing
 from shardwise.capture.captured import Input, Output
-from shardwise.capture.live import Arithmetic, Live
+from shardwise.capture.live import Arithmetic, Counter, Live
 from shardwise.capture.results import Build, Rebuilder
 from shardwise.capture.survey import Survey
-from shardwise.capture.walk import Role, TensorLike, join
+from shardwise.capture.swap import Swap, copy_hooks
+from shardwise.capture.walk import Role
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, TensorType, Value
 from shardwise.graph.recorder import Recorder, Untraceable
@@ -19,8 +20,9 @@ from shardwise.source import user_line
 class StandIns:
     def __init__(self, survey: Survey, meta_device: torch.device) -> None:
         self.survey = survey
-        self.recorder = Recorder(user_line, _draw, self.adopt)
+        self.recorder = Recorder(user_line, next_draw, self.adopt)
         self.arithmetic = Arithmetic()
+        self.swap = Swap(survey, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
         self.registers: dict[str, int] = {}
         self.fills: dict[str, Any] = {}
@@ -50,6 +52,9 @@ class StandIns:
         """The stand-in for a tensor. One that the survey did not find is followed by identity from here on."""
         if isinstance(tensor, FakeTensor):
             return tensor
+        if type(tensor) is Counter:
+            with outside_tracing():
+                return self.scalar(tensor.number, tensor.dtype, tensor.device)
         if id(tensor) not in self._names:
             with outside_tracing():
                 if tensor.requires_grad:
@@ -61,18 +66,6 @@ class StandIns:
                 self.adopted[name] = tensor
                 self._stand_in(Input(name, Role.DATA), tensor)
         return self.fakes[self._names[id(tensor)]]
-
-    def swapped(self, value: Any, name: str | None = None) -> Any:
-        """A value with stand-ins for its tensors, and for its floats if `name` says that they are live."""
-        if isinstance(value, (torch.Tensor, TensorLike)):
-            return self.adopt(value)
-        if type(value) is float and name in self.survey.call.numbers:
-            return self.number(name)
-        if isinstance(value, tuple):
-            items = [self.swapped(item, name and join(name, index)) for index, item in enumerate(value)]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                return getattr(type(value), "_make", type(value))(items)
-        return value
 
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._names[id(tensor)]
@@ -138,6 +131,8 @@ class StandIns:
         graph.inputs.sort(key=place)
         for value in graph.inputs:
             final = self.recorder.value_of(self.fakes[self._inputs[value].name])
+            if final is not value and self._inputs[value].role is Role.NUMBER:
+                raise Untraceable("an optimizer changes its step count in an unusual way. Write state['step'] += 1.")
             if final is not value:
                 graph.writes[value] = final
         return graph.pruned(), [self._inputs[value] for value in graph.inputs]
@@ -151,11 +146,7 @@ class StandIns:
             fake.requires_grad_(tensor.requires_grad)
             if isinstance(tensor, torch.Tensor):
                 mark_like(fake, tensor)
-                before, after = tensor_hooks(tensor) if tensor.is_leaf else (None, None)
-                for hook in (before or {}).values():
-                    fake.register_hook(hook)
-                for hook in (after or {}).values():
-                    fake.register_post_accumulate_grad_hook(hook)
+                copy_hooks(tensor, fake)
 
     def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
         fake = self.recorder.new_input(type, strides)
@@ -164,7 +155,7 @@ class StandIns:
         return fake
 
 
-def _draw() -> int:
+def next_draw() -> int:
     """Taken from torch's generator, so that code which restores its state, as checkpointing does, draws the same."""
     with outside_tracing():
         return int(torch.randint(2**62, (), device="cpu"))

@@ -3,6 +3,7 @@
 import operator
 from dataclasses import dataclass
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from shardwise._torch.tracing import tensor_hooks
 from shardwise.capture.holders import Entries, Holder
 from shardwise.capture.walk import Identity, Role, Walk, digest, join
 
-COUNTER_KEY = "step"
 _metadata = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
@@ -84,7 +84,7 @@ class Standing:
                 owner = walk.visited[id(parameter)]
                 for key, value in optimizer.state.get(parameter, {}).items():
                     entry = state_name(name, owner, key)
-                    if is_counter(key, value):
+                    if is_counter(optimizer, key, value):
                         self.counters[entry] = value
                         walk.facts.append((entry, type(value)))
                     else:
@@ -96,9 +96,16 @@ def state_name(optimizer: str, parameter: str, key: Any) -> str:
     return f"{optimizer}.state.{parameter}.{key}"
 
 
-def is_counter(key: Any, value: Any) -> bool:
+def counts_in_tensors(optimizer: torch.optim.Optimizer) -> bool:
+    """ASGD's plain form reads a tensor's value, so its `capturable` form is traced."""
+    return isinstance(optimizer, torch.optim.ASGD)
+
+
+def is_counter(optimizer: torch.optim.Optimizer, key: Any, value: Any) -> bool:
     """Whether an entry of optimizer state is followed as a Python number."""
-    return type(value) in (int, float) or (key == COUNTER_KEY and isinstance(value, torch.Tensor) and value.ndim == 0)
+    if counts_in_tensors(optimizer):
+        return False
+    return type(value) in (int, float) or (key == "step" and isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
 def takes_grad(tensor: Any, role: Role) -> bool:
@@ -141,6 +148,7 @@ class Surveyor:
 
     def __init__(self, function: Any, name: str) -> None:
         self._root = (name, function)
+        self._code = function.__code__ if isinstance(function, FunctionType) else None
         self._recent: list[Standing] = []
 
     def survey(self, arguments: dict[str, Any], keywords: str | None) -> Survey:
@@ -149,7 +157,7 @@ class Surveyor:
         call = Walk(deferred=roots)
         call.holders.append(("", arguments))
         for name, value in arguments.items():
-            call.visit("" if name == keywords else name, value)
+            call.visit("" if name == keywords else name, value, reader=self._code and (self._code, name))
         standing = self._standing([*roots, self._root])
         _merge_shared_tensors(call, standing.walk)
 

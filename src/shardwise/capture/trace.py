@@ -12,18 +12,17 @@ import torch
 from shardwise._torch import tracing
 from shardwise.capture.calls import READS_A_VALUE, CallRewriter
 from shardwise.capture.captured import Captured, Effect, Target
-from shardwise.capture.holders import Holder, Items, restore
+from shardwise.capture.holders import Holder, Items
 from shardwise.capture.optimizers import LentOptimizer
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.survey import Survey
-from shardwise.capture.walk import digest, join
+from shardwise.capture.swap import Contents
+from shardwise.capture.walk import digest
 from shardwise.errors import CaptureError
 from shardwise.graph.recorder import Untraceable
 from shardwise.source import is_user_file, refusal
 
 TRACE_SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same numbers on every rank.
-
-Contents = list[dict[Any, Any]]
 
 
 def capture(call: Callable[[], Any], survey: Survey, meta_device: torch.device, definition: str) -> Captured:
@@ -43,7 +42,7 @@ def _capture(call: Callable[[], Any], survey: Survey, stand_ins: StandIns) -> Ca
     optimizers = [LentOptimizer(*named, stand_ins) for named in survey.standing.walk.optimizers.items()]
     grads = {name: fake.grad for name, fake in stand_ins.fakes.items()}
     counters: dict[str, int] = {}
-    with _swapped(survey, stand_ins) as before, ExitStack() as lent:
+    with stand_ins.swap.in_place() as before, ExitStack() as lent:
         for optimizer in optimizers:
             lent.enter_context(optimizer.lent())
         with _tracing_modes(), recorder.fake_mode, recorder, rewriter:
@@ -68,24 +67,6 @@ def _capture(call: Callable[[], Any], survey: Survey, stand_ins: StandIns) -> Ca
         stand_ins.adopted,
         [] if rewriter.ran_backward else differentiable,
     )
-
-
-@contextmanager
-def _swapped(survey: Survey, stand_ins: StandIns) -> Iterator[Contents]:
-    """Put stand-ins wherever the survey found a tensor or a live number. Yields the holders' contents with them."""
-    holders = survey.holders
-    real = [dict(holder.items()) for _, holder in holders]
-    try:
-        for index, ((name, holder), contents) in enumerate(zip(holders, real, strict=True)):
-            is_argument = index < len(survey.call.holders)
-            for key, value in contents.items():
-                stand_in = stand_ins.swapped(value, join(name, key) if is_argument else None)
-                if stand_in is not value:
-                    holder[key] = stand_in
-        yield [dict(holder.items()) for _, holder in holders]
-    finally:
-        for (_, holder), contents in zip(holders, real, strict=True):
-            restore(holder, contents)
 
 
 @contextmanager

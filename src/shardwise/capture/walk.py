@@ -15,13 +15,16 @@ import numpy as np
 import torch
 
 from shardwise._torch import tracing
-from shardwise.capture.holders import Attributes, Entries, Holder, Items, attributes_in_reach, is_own_file, names_in
+from shardwise.capture.bytecode import attributes_read, globals_in
+from shardwise.capture.holders import Attributes, Entries, Holder, Items, is_own_file
 from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
 MAX_ITEMS = 20_000  # Longer lists and dicts are data sets and vocabularies: they are known by identity and length.
 _PLAIN = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
 _OPEN_CLASSES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, torch.optim.lr_scheduler.LRScheduler)
+
+Reader = tuple[types.CodeType, str]  # Code, and the variable through which it refers to a value.
 
 
 class Role(enum.Enum):
@@ -69,12 +72,12 @@ class Walk:
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
     visited: dict[int, str] = field(default_factory=dict)
+    partly_visited: set[Any] = field(default_factory=set)
     # If not None, modules, optimizers and functions are noted here instead of walked, and floats are live.
     deferred: list[tuple[str, Any]] | None = None
 
-    def visit(self, name: str, value: Any, role: Role = Role.DATA, reader: Any = None) -> None:
-        """`reader` is the function that refers to the value, if it does so directly."""
-        kind = type(value)
+    def visit(self, name: str, value: Any, role: Role = Role.DATA, reader: Reader | None = None) -> None:
+        kind: Any = type(value)
         if kind in _PLAIN:
             self.facts.append((name, (kind, value)))
         elif kind is float and self.deferred is not None and role is Role.DATA:
@@ -90,13 +93,11 @@ class Walk:
                 self.visit(join(name, index), item, role)
         elif self.deferred is not None and isinstance(value, _STANDING):
             self.deferred.append((name, value))
-        elif id(value) in self.visited and reader is None:
+        elif id(value) in self.visited:
             self.facts.append((name, self.visited[id(value)]))
-        else:
-            first_visit = id(value) not in self.visited
-            self.visited.setdefault(id(value), name)
-            if not (reader is not None and self._visit_partly(name, value, role, reader)) and first_visit:
-                self._visit_object(name, value, role)
+        elif reader is None or not self._visit_partly(name, value, role, reader):
+            self.visited[id(value)] = name
+            self._visit_object(name, value, role)
 
     def add_tensor(self, name: str, tensor: Any, role: Role) -> None:
         first_name = self.visited.get(id(tensor))
@@ -108,7 +109,7 @@ class Walk:
             return
         if getattr(tensor, "layout", torch.strided) != torch.strided or getattr(tensor, "is_nested", False):
             raise CaptureError(f"{name} is a sparse or nested tensor. Pass a dense one.")
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
         while name in self.tensors:
             name += "'"
@@ -122,13 +123,14 @@ class Walk:
                 if hooks is not None:
                     self.visit(join(name, "hooks"), hooks, Role.BUFFER)
 
-    def add_holder(self, name: str, holder: Holder, role: Role, reader: Any = None) -> None:
+    def add_holder(self, name: str, holder: Holder, role: Role, code: types.CodeType | None = None) -> None:
+        """`code` has the holder's keys as its variables."""
         self.holders.append((name, holder))
         for key, item in list(holder.items()):
-            self.visit(join(name, key), item, role, reader)
+            self.visit(join(name, key), item, role, code and (code, key))
 
     def _visit_object(self, name: str, value: Any, role: Role) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         self.facts.append((name, kind))
         if isinstance(value, torch.nn.Module):
             self._visit_module(name, value)
@@ -147,7 +149,8 @@ class Walk:
             self._visit_function(name, value)
         elif isinstance(value, types.MethodType):
             self.visit(name, value.__func__)
-            self.visit(name, value.__self__, role, value.__func__)
+            code = getattr(value.__func__, "__code__", None)
+            self.visit(name, value.__self__, role, (code, code.co_varnames[0]) if code and code.co_argcount else None)
         elif isinstance(value, functools.partial):
             self.visit(name, (value.func, value.args, value.keywords), role)
         elif isinstance(value, type):
@@ -187,21 +190,24 @@ class Walk:
             self.facts.append(self.numbers.popitem())
         self.visit(join(name, "__class__"), type(value))
 
-    def _visit_partly(self, name: str, value: Any, role: Role, reader: Any) -> bool:
+    def _visit_partly(self, name: str, value: Any, role: Role, reader: Reader) -> bool:
         """Of a trainer object or a Python module, follow only what `reader` uses: the rest changes between steps."""
-        kind = type(value)
+        kind: Any = type(value)
         is_module = kind is types.ModuleType
-        if not is_own_file(getattr(value, "__file__", None) or "<frozen >" if is_module else _file_of(kind)):
+        filename = (getattr(value, "__file__", None) or "<frozen >") if is_module else _file_of(kind)
+        if not is_own_file(filename) or isinstance(value, (*_STANDING, dict, list)) or not hasattr(value, "__dict__"):
             return False
-        if isinstance(value, (*_STANDING, dict, list)) or not hasattr(value, "__dict__"):
+        names = attributes_read(*reader, kind)
+        if names is None and is_module:
+            names = tuple(key for key in vars(value) if not key.startswith("__"))
+        if names is None:
             return False
-        if not isinstance(reader, types.FunctionType):
-            return False
-        names = attributes_in_reach(reader, kind)
-        self.facts.append((name, kind))
-        self.add_holder(name, Entries(vars(value), names), role)
-        for base in kind.__mro__[:-1]:
-            self.add_holder(name, Attributes(base, names), role)
+        if (id(value), names) not in self.partly_visited:
+            self.partly_visited.add((id(value), names))
+            self.facts.append((name, kind))
+            self.add_holder(name, Entries(vars(value), names), role)
+            for base in kind.__mro__[:-1]:
+                self.add_holder(name, Attributes(base, names), role)
         return True
 
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
@@ -213,11 +219,11 @@ class Walk:
             for item in holder.values():
                 if own or isinstance(item, _STANDING):  # A library's decorator matters only for what it wraps.
                     self.holders.append((variable, holder))
-                    self.visit(variable, item, Role.DATA, function)
+                    self.visit(variable, item, Role.DATA, (code, variable))
                 elif type(item) in _PLAIN or type(item) is float:
                     self.visit(variable, item)
         if own:
-            self.add_holder("", Entries(function.__globals__, names_in(code)[0]), Role.DATA, function)
+            self.add_holder("", Entries(function.__globals__, globals_in(code)), Role.DATA, code)
             self.visit(join(name, "defaults"), (function.__defaults__, function.__kwdefaults__))
 
     def _visit_class(self, name: str, kind: type) -> None:
@@ -250,7 +256,7 @@ def digest(value: Any) -> Any:
 
 
 @functools.cache
-def _file_of(kind: type) -> str:
+def _file_of(kind: Any) -> str:
     """Where a class was defined. Notebooks have no file, and count as the user's; built-in modules do not."""
     module = sys.modules.get(kind.__module__)
     if module is None or kind.__module__ == "__main__":

@@ -39,7 +39,8 @@ def lower(
     graph, updates = split_off_updates(lowering.builder.graph.pruned())
     graph, transfers = schedule(graph, lowering.preparations, costs)
     graph.verify()
-    return Program(sharding.mesh, graph, list(lowering.ranks), updates, lowering.verdict, transfers, in_flight)
+    devices = list(lowering.ranks)
+    return Program(sharding.mesh, graph, devices, updates, lowering.verdict, transfers, in_flight, lowering.origins)
 
 
 class _Lowering:
@@ -49,6 +50,7 @@ class _Lowering:
         self.builder = builder = Builder()
         self.mesh = sharding.mesh
         self.preparations: set[Node] = set()  # Nodes that only get a tensor ready for a transfer.
+        self.origins: dict[Value, list[tuple[Value, Layout]]] = {}
         self._made: dict[Value, Layout] = {}
         self._shards: dict[tuple[Value, Layout], Value] = {}
         self._faults: dict[tuple[str, str, str], list[Value]] = {}
@@ -100,7 +102,7 @@ class _Lowering:
             returned = self.builder.inline(run_local, node.op, factors, strategy, self.mesh, rank, args, kwargs)
             results = list(leaves(returned))
         else:
-            results = self.builder.add(node.op, args, kwargs, [value and types[value] for value in node.results])
+            results = self.builder.add(node.op, args, kwargs, [types[v] if v else None for v in node.results])
         shards = [shard for shard, value in zip(results, node.results, strict=True) if value is not None]
         for index, (value, layout, shard) in enumerate(zip(node.values, result_layouts, shards, strict=True)):
             if shard.type != types[value]:
@@ -110,6 +112,7 @@ class _Lowering:
             self._define(value, layout, shard)
 
     def _define(self, value: Value, layout: Layout, shard: Value) -> None:
+        self.origins.setdefault(shard, []).append((value, layout))
         self._made[value] = layout
         self._shards[value, layout] = shard
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.graph.ir import Graph, Node
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
 
 
@@ -50,6 +51,7 @@ class Program:
     verdict: Verdict | None
     transfers: dict[Node, Transfer]  # By start node.
     in_flight: frozenset[int]  # The inputs that are passed as tickets, and waited for inside the graph.
+    origins: dict[Value, list[tuple[Value, Layout]]]  # The task's values that a local one is a shard of.
 
     def __str__(self) -> str:
         kernels = {update.kernel.fingerprint: update.kernel for update in self.updates}

@@ -11,11 +11,11 @@ from shardwise.layout.route import Move
 
 
 class _Cut(NamedTuple):
-    """How a rank's dimension relates to its pieces: blocks of `block` elements, each cut into `count` runs of `run`."""
+    """How a rank's dimension relates to its pieces: blocks of `block` elements, each cut into `ranks` runs of `run`."""
 
     dim: int
     block: int
-    count: int
+    ranks: int
     run: int
 
 
@@ -54,8 +54,8 @@ def _cut(move: Move, finer: Layout, shape: Shape, mesh: Mesh) -> _Cut:
 
 
 def _pieces(tensor: Tensor, cut: _Cut) -> Tensor:
-    """The tensor with its dimension as (blocks, count, run)."""
+    """The tensor with its dimension as (blocks, ranks, run)."""
     blocks = tensor.unflatten(cut.dim, (-1, cut.block))
-    if padding := cut.count * cut.run - cut.block:
+    if padding := cut.ranks * cut.run - cut.block:
         blocks = torch.constant_pad_nd(blocks, [0, 0] * (tensor.ndim - cut.dim - 1) + [0, padding])
-    return blocks.unflatten(cut.dim + 1, (cut.count, cut.run))
+    return blocks.unflatten(cut.dim + 1, (cut.ranks, cut.run))

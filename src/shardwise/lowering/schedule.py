@@ -23,10 +23,29 @@ _REACH = 8
 
 def schedule(graph: Graph, preparations: set[Node], costs: Costs) -> tuple[Graph, dict[Node, Transfer]]:
     work = Work(costs)
-    nodes = _hoist_transfers(graph.nodes, preparations)
+    nodes = _hoist_transfers(_sink_after_transfers(graph.nodes, work), preparations)
     nodes = _sink_side_work(nodes, work)
     nodes, transfers = _bucket(nodes, costs)
     return replace(graph, nodes=_fill_waits(nodes, transfers, work, costs)), transfers
+
+
+def _sink_after_transfers(nodes: list[Node], work: Work) -> list[Node]:
+    """Put light work that reads only what transfers give right before its first use, and the waits with it."""
+    received: set[Value] = set()
+    sinks = set()
+    for node in nodes:
+        if isinstance(node.op, Transfer):
+            received.update(node.values)
+        elif node.operands and received.issuperset(node.operands) and not work.flops(node):
+            received.update(node.values)
+            sinks.add(node)
+    before: dict[Node, int] = {}
+    first_use: dict[Value, int] = {}
+    for index, node in reversed(list(enumerate(nodes))):
+        before[node] = min(first_use.get(value, len(nodes)) for value in node.values) if node in sinks else index
+        for operand in node.operands:
+            first_use[operand] = min(first_use.get(operand, len(nodes)), before[node])
+    return sorted(nodes, key=before.__getitem__)
 
 
 def _hoist_transfers(nodes: list[Node], preparations: set[Node]) -> list[Node]:

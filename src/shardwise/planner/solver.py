@@ -110,7 +110,7 @@ class _Program:
         for reader in link.readers:
             pairs = np.zeros(costs.shape, dtype=bool)
             same = reader.variable == link.maker.variable
-            pairs[link.maker.states if same else slice(None), reader.states] = True
+            pairs[link.maker.states if same else link.maker.states[:, None], reader.states] = True
             s, t = np.nonzero(pairs & np.isfinite(costs))
             e = self._columns(np.zeros(len(s)) if shared else costs[s, t])
             if same:  # One variable decides both states, so each pair is tied to the choices that give it.

@@ -46,7 +46,7 @@ def input_tensors(call: Call) -> list[Any]:
 
 
 class Rows(NamedTuple):
-    """A local output: along `dim` it has `unit` elements for each row of `part`, or is split evenly if there is none."""
+    """A local output: along `dim` it has `unit` elements for each row of `part`. With no part, it splits evenly."""
 
     dim: int
     unit: int

@@ -16,13 +16,14 @@ from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
 from shardwise.runtime import simulated
 from shardwise.runtime.border import border_of
+from shardwise.runtime.check import CheckReport, check
 from shardwise.runtime.measure import local_hardware
 from shardwise.runtime.options import Options, checked_options
 from shardwise.runtime.parts import Part
 from shardwise.runtime.planning import Planned, Planner
 from shardwise.runtime.progress import stage
 from shardwise.runtime.ranks import RankRunner
-from shardwise.runtime.traces import MOST_TRACES, Call, Traces, is_tracing
+from shardwise.runtime.traces import MOST_TRACES, Call, Traces, runs_plainly
 
 
 def compile(
@@ -72,7 +73,7 @@ class Compiled:
         self._simulated: dict[Any, Planned] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing():  # Called by another compiled function, of whose graph it becomes a part.
+        if runs_plainly():
             return self.__wrapped__(*args, **kwargs)
         if self._options.backend == "simulator":
             return simulated.run_call(*self._planned_here(args, kwargs))
@@ -81,6 +82,10 @@ class Compiled:
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         return self._planned_here(args, kwargs)[1].plan
+
+    def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
+        """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
+        return check(*self._planned_here(args, kwargs))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundCompiled(self, instance)
@@ -142,8 +147,12 @@ class CompiledModule(torch.nn.Module):
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         return self._compiled.plan(*args, **kwargs)
 
+    def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
+        """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
+        return self._compiled.check(*args, **kwargs)
+
     def train(self, mode: bool = True) -> "CompiledModule":
-        self.__wrapped__.train(mode)  # type: ignore[union-attr]
+        self.__wrapped__.train(mode)
         return self
 
     def __getattr__(self, name: str) -> Any:

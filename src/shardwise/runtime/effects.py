@@ -51,7 +51,7 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], hist
             else:
                 del holder[key]
     if continued:
-        torch.autograd.backward(*zip(*continued, strict=True))
+        torch.autograd.backward([tensor for tensor, _ in continued], [grad for _, grad in continued])
     return captured.result(tensors, numbers)
 
 

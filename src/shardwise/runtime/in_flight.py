@@ -24,7 +24,7 @@ def waited(tensor: Any) -> Tensor:
     if is_async_tensor(tensor):
         with torch.enable_grad():
             tensor = adopt(tensor)
-    return tensor.wait() if isinstance(tensor, Pending) else tensor  # type: ignore[no-any-return]
+    return tensor.wait() if isinstance(tensor, Pending) else tensor
 
 
 def came_from_collective(tensor: Tensor) -> bool:

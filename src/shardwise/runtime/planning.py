@@ -76,7 +76,8 @@ class Planner:
         assert budget is not None
         raise PlanError(
             f"no plan that was found fits in {format_bytes(budget)} per rank on {meshes[0].size} ranks; the smallest "
-            f'needs {format_bytes(smallest)}. Use more ranks, a smaller batch, or memory="{math.ceil(smallest / 2**20)}MiB".'
+            f"needs {format_bytes(smallest)}. Use more ranks, a smaller batch, or "
+            f'memory="{math.ceil(smallest / 2**20)}MiB".'
         )
 
     def lowered(self, sharding: Sharding, gap: float) -> Planned:

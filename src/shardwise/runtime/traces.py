@@ -3,7 +3,8 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,8 +40,18 @@ class Call(NamedTuple):
     invoke: Callable[[], Any]  # Runs the plain function on whatever the surveyed objects then hold.
 
 
-def is_tracing() -> bool:
-    return getattr(_current, "tracing", False)
+@contextmanager
+def running_plainly() -> Iterator[None]:
+    """In here a compiled function is the plain one, so that one which another calls becomes part of that one."""
+    _current.plainly = True
+    try:
+        yield
+    finally:
+        _current.plainly = False
+
+
+def runs_plainly() -> bool:
+    return getattr(_current, "plainly", False)
 
 
 class Traces:
@@ -88,11 +99,8 @@ class Traces:
         return Call(survey, trace, numbers, invoke)
 
     def _trace(self, survey: Survey, invoke: Callable[[], Any]) -> Trace:
-        _current.tracing = True
-        try:
+        with running_plainly():
             captured = capture(invoke, survey, self._meta_device, self._definition)
-        finally:
-            _current.tracing = False
         graph, has_random_key = normalise(captured.graph)
         key = [Input("<random key>", Role.RANDOM_KEY)] if has_random_key else []
         return Trace(captured, graph, captured.inputs + key)

@@ -44,7 +44,7 @@ def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
 def whole(tensor: Any) -> Tensor:
     """A sharded tensor or DTensor, gathered."""
     if is_dtensor(tensor):
-        return tensor.detach().full_tensor()  # type: ignore[no-any-return]
+        return tensor.detach().full_tensor()
     job = current_job()
     if job.size != tensor.placement.mesh.size:
         raise Error(f"{tensor!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")

@@ -71,7 +71,7 @@ class ShardedTensor(Tensor):
             "sw.compile has compiled, or call sw.gather on every rank to get whole tensors."
         )
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -1,0 +1,172 @@
+"""`.check`: a plan on simulated ranks beside plain eager PyTorch.
+
+How much rounding may change a value depends on the computation: Adam turns the noise in a gradient that should be zero
+into a full-sized step. So the tolerance is measured, by running the graph again with rounding-sized noise in it.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.tracing import schema_of
+from shardwise.backends.eager import bound_inputs, placed_constants
+from shardwise.capture.captured import Target
+from shardwise.capture.survey import state_name
+from shardwise.capture.walk import Role, join
+from shardwise.errors import MismatchError
+from shardwise.graph.execute import plain_operators, run_node
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.layout.mesh import rank_groups
+from shardwise.planner.plan import Plan
+from shardwise.runtime.planning import Planned
+from shardwise.runtime.reference import Outcome, eager_outcome, named_tensors
+from shardwise.runtime.simulated import run_simulated, whole_inputs
+from shardwise.runtime.traces import Call
+from shardwise.source import quoted_line
+from shardwise.state.shards import Placement, assemble
+
+_NOISY_RUNS = 2
+_SPREAD_FACTOR = 8  # A difference may be this many times the largest that the noise made.
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """What a check that passed compared."""
+
+    plan: Plan
+    errors: dict[str, float]
+    """For each output, gradient and piece of state: the largest absolute difference from eager."""
+
+    def __str__(self) -> str:
+        text = f"{len(self.errors)} tensors agree with eager on {self.plan.mesh}"
+        if worst := max(self.errors, key=self.errors.__getitem__, default=None):
+            text += f"; the largest difference is {self.errors[worst]:.2g}, in {worst}"
+        return f"{text}. The plan has {len(self.plan.collectives)} collectives."
+
+
+def check(call: Call, planned: Planned) -> CheckReport:
+    with torch.random.fork_rng(devices=[]):
+        wholes = whole_inputs(call)
+        expected = eager_outcome(call, wholes)
+    try:
+        found = _outcome(call, wholes, *run_simulated(call, planned, wholes))
+    except MismatchError as error:
+        raise MismatchError(f"{error}. {_first_difference(call, planned, wholes)}") from None
+    plain, *noisy = (_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS))
+    errors = {}
+    for name in expected | found:
+        if name not in expected or name not in found:
+            raise MismatchError(f"{name} exists only {'in eager' if name in expected else 'when compiled'}")
+        errors[name] = _difference(found[name], expected[name])
+        allowed = _tolerance(plain[name], [run[name] for run in noisy])
+        if errors[name] > allowed:
+            raise MismatchError(
+                f"{name} differs from eager by {errors[name]:.3g} on {planned.plan.mesh}, where rounding explains "
+                f"{allowed:.3g}. {_first_difference(call, planned, wholes)}"
+            )
+    return CheckReport(planned.plan, errors)
+
+
+def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: dict[int, Tensor]) -> Outcome:
+    captured, numbers = call.trace.captured, call.numbers
+    outcome = {
+        input.name: written.get(index, wholes[index]).detach()
+        for index, input in enumerate(call.trace.inputs)
+        if input.role not in (Role.NUMBER, Role.RANDOM_KEY) and input.name not in captured.adopted
+    }
+    tensors = outputs + [outcome[name] for name in reversed(captured.fills)]
+    for name, register in captured.counters.items():
+        outcome[name] = torch.full_like(call.survey.standing.counters[name], numbers[register])
+    for target, place, key, build in captured.effects:
+        if target is Target.HOLDER:
+            name = f"the new {join(call.survey.holders[place][0], key)}"
+        else:
+            name = state_name(*place, key) if target is Target.OPTIMIZER_STATE else f"{place}.grad"  # type: ignore[call-arg]
+        outcome.pop(name, None)
+        outcome |= named_tensors(name, build and build(tensors, numbers), call)
+    return outcome | named_tensors("the result", captured.result(tensors, numbers), call)
+
+
+def _whole_outcome(call: Call, wholes: list[Tensor], seed: int) -> Outcome:
+    graph = call.trace.graph
+    values = _run_whole(graph, wholes, seed)
+    written = {index: values[graph.writes[value]] for index, value in enumerate(graph.inputs) if value in graph.writes}
+    return _outcome(call, wholes, [values[value] for value in graph.outputs], written)
+
+
+def _run_whole(graph: Graph, wholes: list[Tensor], seed: int) -> dict[Value, Tensor]:
+    """Every value, on one rank. Any seed but 0 disturbs each result by about as much as rounding does."""
+    generator = torch.Generator().manual_seed(seed)
+    with plain_operators():
+        values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
+        for node in graph.nodes:
+            if node.results:
+                run_node(node, values)
+            # Made tensors and random numbers are exact on every rank.
+            for value in node.values if seed and not schema_of(node.op).is_view and _reads_floats(node) else ():
+                if value.dtype.is_floating_point or value.dtype.is_complex:
+                    noise = torch.randn(value.shape, generator=generator, device="cpu").to(value.device)
+                    shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8)
+                    values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), values[value])
+    return values
+
+
+def _reads_floats(node: Node) -> bool:
+    return any(operand.dtype.is_floating_point or operand.dtype.is_complex for operand in node.operands)
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    """The relative error of one operator. Kernels accumulate short types in float32, so these round only once."""
+    return torch.finfo(dtype).eps * (4 if dtype.itemsize < 4 else 32)
+
+
+@torch.no_grad()
+def _difference(first: Tensor, second: Tensor) -> float:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return math.inf
+    same = (first == second.to(first.device)) | (first.isnan() & second.isnan().to(first.device))
+    if same.all():
+        return 0.0
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    return float((first.to("cpu", wide) - second.to("cpu", wide)).abs()[~same.cpu()].nan_to_num(math.inf).max())
+
+
+@torch.no_grad()
+def _tolerance(plain: Tensor, noisy: list[Tensor]) -> float:
+    spreads = [_difference(*(run.nan_to_num(0, 0, 0) for run in (other, plain))) for other in noisy]
+    inexact = plain.numel() and (plain.is_floating_point() or plain.is_complex())
+    size = float(plain.abs().nan_to_num(0, 0, 0).max()) * _rounding(plain.dtype) if inexact else 0
+    return _SPREAD_FACTOR * max(spreads) + size
+
+
+def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str:
+    graph, mesh = call.trace.graph, planned.plan.mesh
+    plain, *noisy = (_run_whole(graph, wholes, seed) for seed in range(1 + _NOISY_RUNS))
+    wrong: set[Value] = set()
+
+    def compare(node: Node, tensors: list[dict[Value, Any]]) -> None:
+        for local in node.values:
+            for value, layout in planned.program.origins.get(local, ()):
+                shards = {r: sum(tensors[o][local] for o in g) for g in rank_groups(mesh, layout.pending) for r in g}
+                ordered: list[Any] = [shards[rank] for rank in range(mesh.size)]
+                allowed = _tolerance(plain[value], [run[value] for run in noisy])
+                whole = assemble(ordered, value.shape, Placement(mesh, layout)).to(value.dtype)
+                if _difference(whole, plain[value]) > allowed:
+                    wrong.add(value)
+
+    with suppress(MismatchError):
+        run_simulated(call, planned, wholes, compare)
+    for node in graph.nodes:
+        if not wrong.isdisjoint(node.values):
+            return (
+                f"The first operator that differs when sharded is {node}. If it has a rule from sw.rule, try that "
+                f"with sw.testing.check_rule.\n{quoted_line(node.source)}"
+            )
+    return (
+        "No operator differs when sharded, so the traced graph itself does not do what eager does. Look for code that "
+        "depends on torch.compiler.is_compiling(), or for a custom operator whose fake kernel or schema is wrong."
+    )

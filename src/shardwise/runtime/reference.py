@@ -1,0 +1,112 @@
+"""Running the plain function on copies of its state, with the random numbers that the compiled step would draw."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from shardwise._torch.tracing import TorchDispatchMode, schema_of
+from shardwise.capture.captured import Target
+from shardwise.capture.results import Rebuilder
+from shardwise.capture.stand_ins import next_draw
+from shardwise.capture.survey import state_name
+from shardwise.capture.swap import Swap, copy_hooks, lent_attributes
+from shardwise.capture.trace import TRACE_SEED
+from shardwise.capture.walk import Role, join
+from shardwise.graph.functional import pure_form
+from shardwise.rules.rule import RANDOM_REWRITES
+from shardwise.runtime.border import input_tensors
+from shardwise.runtime.traces import Call, running_plainly
+
+Outcome = dict[str, Tensor]  # Every tensor that a call returns or leaves behind, by name.
+
+
+def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
+    survey, copies, key = call.survey, {}, None
+    for input, tensor, whole in zip(call.trace.inputs, input_tensors(call), wholes, strict=True):
+        if input.role is Role.RANDOM_KEY:
+            key = whole
+        elif tensor is not None:
+            copies[id(tensor)] = _copy(whole, tensor)
+    for owner in survey.owners.values():
+        copies[id(survey.tensor(owner))].grad = copies[id(survey.tensor(owner).grad)]
+    swap = Swap(survey, lambda tensor: copies.setdefault(id(tensor), tensor), survey.call.numbers.__getitem__)
+    copies.update({id(count): count.clone() for count in survey.standing.counters.values() if torch.is_tensor(count)})
+
+    with ExitStack() as stack:
+        for tensor in call.trace.captured.adopted.values():  # These cannot be swapped, only put back.
+            stack.callback(tensor.data.copy_, tensor.detach().clone())
+        stack.enter_context(swap.in_place())
+        optimizers = survey.standing.walk.optimizers
+        for optimizer in optimizers.values():
+            stack.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
+        with ExitStack() as running:
+            running.enter_context(running_plainly())
+            if key is not None:
+                torch.default_generator.manual_seed(TRACE_SEED)
+                running.enter_context(_OurRandomNumbers(key))
+            if key is not None and key.device.type != "cpu":  # Fused kernels draw their own masks.
+                running.enter_context(sdpa_kernel(SDPBackend.MATH))
+            outcome = named_tensors("the result", call.invoke(), call)
+
+        for name, tensor in survey.tensors.items():
+            if name not in survey.owners and name not in survey.standing.owners:
+                copy = outcome[name] = copies[id(tensor)]
+                outcome |= named_tensors(f"{name}.grad", copy.grad, call)
+                for holder, optimizer in optimizers.items():
+                    for entry, value in optimizer.state.get(copy, {}).items():
+                        outcome |= named_tensors(state_name(holder, name, entry), value, call)
+        for target, place, entry, build in call.trace.captured.effects:
+            if target is Target.HOLDER and build is not None:
+                name, contents = survey.holders[place]
+                outcome |= named_tensors(f"the new {join(name, entry)}", dict(contents.items()).get(entry), call)
+    return outcome
+
+
+def named_tensors(name: str, value: Any, call: Call) -> Outcome:
+    """The tensors in a nested object."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> int:
+        found.append(tensor.detach())
+        return 0
+
+    Rebuilder(note, call.survey.standing.walk.visited).build_for(value)
+    return {name if len(found) == 1 else f"tensor {index} of {name}": tensor for index, tensor in enumerate(found)}
+
+
+def _copy(whole: Tensor, original: Any) -> Tensor:
+    copy = whole.detach().clone()
+    is_parameter = isinstance(original, torch.nn.Parameter)
+    copy = (torch.nn.Parameter(copy, False) if is_parameter else copy).requires_grad_(original.requires_grad)
+    if isinstance(original, Tensor):
+        copy_hooks(original, copy)
+    return copy
+
+
+def _copied_state(optimizer: torch.optim.Optimizer, swap: Swap) -> dict[str, Any]:
+    def copied(entries: dict[Any, Any]) -> dict[Any, Any]:
+        return {k: list(map(swap.substitute, v)) if type(v) is list else swap.substitute(v) for k, v in entries.items()}
+
+    state = defaultdict(dict, {swap.substitute(owner): copied(entries) for owner, entries in optimizer.state.items()})
+    return {"state": state, "param_groups": list(map(copied, optimizer.param_groups))}
+
+
+class _OurRandomNumbers(TorchDispatchMode):
+    def __init__(self, key: Tensor) -> None:
+        super().__init__()
+        self._key = key
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        in_place = torch.Tag.nondeterministic_seeded in op.tags and schema_of(op).is_mutating
+        rewrite = RANDOM_REWRITES.get(str(pure_form(op) if in_place else op))
+        if rewrite is None:
+            return op(*args, **kwargs)
+        out = kwargs.pop("out", args[0] if in_place else None)
+        defaults = [p.default for p in schema_of(op).parameters[len(args) :] if not p.keyword_only]
+        drawn = rewrite(self._key ^ next_draw(), *args, *defaults, **kwargs)
+        return drawn if out is None else out.copy_(drawn)

@@ -1,0 +1,86 @@
+import re
+
+import pytest
+import torch
+from plans import FREE_LINKS
+from torch import nn
+from toys import TINY, Decoder, Workload, batch, tokens_for, train_both, train_step
+
+import shardwise as sw
+from shardwise._torch import inductor as torch_inductor
+from shardwise.backends import inductor
+from shardwise.lowering.schedule import START, WAIT
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def test_the_schedule_survives_inductor():
+    def function(x, a, b):
+        early = x.sin()  # Could fuse with the last line, across both the start and the wait.
+        return (x @ a).relu() + early @ b + early
+
+    pins = {"x": "R", "a": "S0", "b": "R"}
+    step = sw.compile(function, 2, pins=pins, hardware=sw.Hardware(1e9, 1e9, 1e7, 1e-4))
+    program = step._planned_here(tuple(torch.ones(3, 64, 64)), {})[1].program
+    names = {START: "start", WAIT: "wait", torch.ops.aten.mm.default: "mm"}
+    scheduled = [names[node.op] for node in program.graph.nodes if node.op in names]
+    call = inductor.generated_code(program.graph, False).source.split("def call(")[1]
+    code = "\n".join(line for line in call.splitlines() if not line.strip().startswith("#"))
+    assert re.findall(r"(?:shardwise|extern_kernels)\.(start|wait|mm)\b", code) == scheduled
+    assert "start mm wait" in " ".join(scheduled).replace("start start", "start")
+
+
+def test_a_transformer_trains_in_a_long_loop(ranks):
+    def run():
+        torch.manual_seed(0)
+        workload = Workload(**vars(TINY) | {"layers": 1})
+        step, model = sw.compile(train_step, hardware=FREE_LINKS), Decoder(workload)
+        tokens = tokens_for(workload)
+        state = train_both(step, train_step, model, lambda m: torch.optim.AdamW(m.parameters()), [tokens] * 3)
+        return [step(*state, tokens).item() for _ in range(300)]
+
+    first, second = ranks(2, run, timeout=600)
+    assert first == second and first[-1] < first[0] / 4
+
+
+def test_one_rank_compiles_and_the_cache_serves_the_next_run(ranks):
+    def run(scale):
+        calls, generate = [], torch_inductor.generate
+        torch_inductor.generate = lambda *args: calls.append(1) or generate(*args)
+        try:
+            step = sw.compile(lambda x: (x * scale).sum(), pins={"x": "S0"}, hardware=FREE_LINKS)
+            return step(torch.arange(7.0)).item(), len(calls)
+        finally:
+            torch_inductor.generate = generate
+
+    assert ranks(2, run, 2, timeout=300) == [(42, 1), (42, 0)]
+    assert ranks(2, run, 2, timeout=300) == [(42, 0), (42, 0)]
+    assert ranks(2, run, 3, timeout=300) == [(63, 1), (63, 0)]
+
+
+def test_inductor_draws_the_same_random_numbers_and_checks_indices(ranks):
+    def run():
+        table, ids = nn.Embedding(7, 6), torch.tensor([0, 6, 3, 3, 1])
+        results = []
+        for backend in ("eager", "inductor"):
+            pins = {"table.weight": "S0", "x": "S0"}
+            step = sw.compile(lambda table, ids, x: nn.functional.dropout(table(ids) + x), backend=backend, pins=pins)
+            with torch.no_grad():
+                torch.manual_seed(0)
+                results.append(step(table, ids, batch(0, rows=5)))
+                with pytest.raises(IndexError, match="out of range"):
+                    step(table, ids + 1, batch(0, rows=5))
+        torch.testing.assert_close(*results)
+        return (results[1] == 0).sum().item()
+
+    assert 5 < ranks(2, run, timeout=300)[0] < 25
+
+
+def test_without_a_compiler_steps_run_eagerly_and_say_so(monkeypatch):
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+
+    def run():
+        with pytest.warns(UserWarning, match=r"no C\+\+ compiler"):
+            return sw.compile(lambda x: x.sum(), hardware=FREE_LINKS)(torch.ones(3)).item()
+
+    assert sw.spawn(run, 1) == [3]

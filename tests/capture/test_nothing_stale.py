@@ -1,0 +1,264 @@
+"""Whatever a trace depended on is followed, or traced again."""
+
+import dataclasses
+import math
+import types
+from collections import OrderedDict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from plans import is_split
+from torch import nn
+from torch.testing import assert_close
+from toys import batch, mlp, regression_step, simulated, trace_count, train_both
+
+X = batch(0)
+SCALE = 2
+
+
+def split(function):
+    step = simulated(function, pins={"x": "S0"})
+    assert is_split(step.plan(X)) if function.__code__.co_argcount == 1 else True
+    return step
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, c: x * c + 1 / c - (c**2 - x),
+        lambda x, c: torch.add(x, x, alpha=c).clamp(min=-1, max=c),
+        lambda x, c: (x.sum() * c, x.long() * c, x.bfloat16() / c, x.double().sum() + c, c * 2),
+        lambda x, c: torch.where(x > c - 2, x, c) * torch.tensor(c) if isinstance(c, float) and c > 0 else None,
+    ],
+)
+def test_a_float_argument_stays_live(function):
+    step = split(function)
+    for value in (1.0, 2.0, 3.0):
+        assert_close(step(X, value), function(X, value))
+    assert trace_count(step) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, c: x * math.sqrt(c),
+        lambda x, c: x + 1 if c > 1.5 else x - 1,
+        lambda x, c: nn.functional.leaky_relu(x, c)[: int(c)],
+        lambda x, c: x * np.float32(c),
+    ],
+)
+def test_a_float_that_python_reads_is_guarded(function):
+    step = split(function)
+    for value in (1.0, 2.0, 3.0, 1.0):
+        assert_close(step(X, value), function(X, value))
+
+
+def test_other_arguments_and_shapes_are_guarded():
+    def function(x, how):
+        return (x.int() * how[0]).sum(how[1]["dim"])
+
+    step = split(function)
+    for x, how in [(X, [1, {"dim": 0}]), (X, [1, {"dim": 1}]), (X[:5], [True, {"dim": 1}]), (X.t(), [1.0, {"dim": 1}])]:
+        assert_close(step(x, how), function(x, how))
+
+
+def test_batches_of_8_8_and_5():
+    batches = [batch(0), batch(1), batch(2, rows=5), batch(3)]
+    step = simulated(regression_step, pins={"x": "S0"})
+    train_both(step, regression_step, mlp(), lambda model: torch.optim.AdamW(model.parameters()), batches)
+
+
+def test_closures_and_globals_are_followed(monkeypatch):
+    offset, settings, table = torch.zeros(6), types.SimpleNamespace(power=2), np.ones(6, dtype=np.float32)
+
+    def helper(x):
+        return x * SCALE
+
+    def function(x):
+        return helper(x + offset) ** settings.power * torch.from_numpy(table)
+
+    step = split(function)
+    assert_close(step(X), function(X))
+    offset.add_(1)
+    assert_close(step(X), function(X))
+    offset = torch.full((6,), 5.0)
+    assert_close(step(X), function(X))
+    assert trace_count(step) == 1
+    for change in (lambda: monkeypatch.setitem(globals(), "SCALE", 3), lambda: setattr(settings, "power", 3)):
+        change()
+        assert_close(step(X), function(X))
+    table[0] = 7
+    assert_close(step(X), function(X))
+
+
+def test_a_model_and_optimizer_in_a_closure_are_state():
+    model, plain = mlp(), mlp()
+    optimizer, plain_optimizer = (torch.optim.Adam(m.parameters()) for m in (model, plain))
+    step = simulated(lambda x: regression_step(model, optimizer, x), pins={"model.0.weight": "S0"})
+    for _ in range(3):
+        assert_close(step(X), regression_step(plain, plain_optimizer, X))
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_a_trainer_is_followed_only_in_what_the_step_reads(decorated):
+    class Trainer:
+        def __init__(self):
+            self.model, self.scale, self.steps_done = mlp(), 1, 0
+
+        def scaled(self, y):
+            return y * self.scale
+
+        def evaluate(self, x):
+            return self.scaled(self.model(x))
+
+        compiled = split(evaluate)
+
+    trainer = Trainer()
+    step = trainer.compiled if decorated else simulated(trainer.evaluate, pins={"x": "S0"})
+    for index in range(4):
+        trainer.steps_done, trainer.scale = index, 1 + index // 2
+        assert_close(step(X), trainer.evaluate(X))
+    assert trace_count(step) == 2
+
+
+def test_an_object_that_is_passed_on_is_followed_whole():
+    class Batch:
+        def __init__(self, x, power):
+            self.x, self.power = x, power
+
+    class Model(nn.Module):
+        def forward(self, given):
+            return given.x**given.power
+
+    step = simulated(lambda model, given: model(given), pins={"given.x": "S0"})
+    for given in (Batch(X, 2), Batch(X + 1, 2), Batch(X, 3)):
+        assert_close(step(Model(), given), given.x**given.power)
+    assert trace_count(step) == 2
+
+
+@pytest.mark.filterwarnings("ignore:sw.compile has traced")
+def test_changes_to_a_module_are_followed():
+    model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.LeakyReLU(0.1)).eval()
+    compiled = simulated(model, pins={"input": "S0"})
+    changes = [
+        lambda: None,
+        lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(6, 6))),
+        lambda: setattr(model[2], "negative_slope", 0.5),
+        lambda: model[1].running_mean.add_(1),
+        lambda: model.append(nn.Tanh()),
+        lambda: model[0].register_forward_hook(lambda module, args, output: output * 2),
+        compiled.train,
+        compiled.eval,
+        model.double,
+    ]
+    with torch.no_grad():
+        for change in changes:
+            change()
+            x = X.to(model[0].weight.dtype)
+            assert_close(compiled(x), model(x))
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    assert not compiled.training and compiled.plan(x).layouts["0.weight"]
+
+
+def test_evaluation_between_training_steps():
+    def evaluate(model, x):
+        model.eval()
+        with torch.inference_mode():
+            output = model(x)
+        model.train()
+        return output
+
+    model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout())
+    train, test, optimizer = split(regression_step), split(evaluate), torch.optim.SGD(model.parameters(), 0.1)
+    for count in (1, 2):
+        assert is_split(train.check(model, optimizer, X).plan)
+        train(model, optimizer, X)
+        assert_close(test(model, X), evaluate(model, X))
+        assert model.training and model[1].num_batches_tracked == count
+
+
+def test_autocast_and_grad_mode_around_the_call_are_followed():
+    model = mlp()
+    compiled = simulated(model, pins={"input": "S0"})
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert compiled(X).dtype == torch.bfloat16
+    with torch.inference_mode():
+        assert_close(compiled(X), model(X))
+
+
+def test_assignments_in_the_step_happen_at_every_call():
+    class Tracker(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(6))
+
+        def forward(self, x, extras):
+            self.total = self.total + x.sum(0) * extras.pop("weight")
+            self.last = x.mean()
+            self.eval()
+
+    tracker = Tracker()
+    compiled = simulated(tracker, pins={"x": "S0"})
+    for count in (1, 2, 3):
+        tracker.train()
+        compiled(X * count, extras := {"weight": 1 / count})
+        assert_close((tracker.total, tracker.last), (X.sum(0) * count, X.mean() * count))
+        assert extras == {} and not tracker.training
+
+
+def test_inputs_change_in_place():
+    def function(x, y):
+        before = x.clone()
+        x[:, 1:3].mul_(2)
+        y.copy_(before)
+        return before
+
+    ours, theirs = ([batch(0), batch(1).t().contiguous().t()] for _ in range(2))
+    assert_close(split(function)(*ours), function(*theirs))
+    assert_close(ours, theirs)
+
+
+def test_nested_results_are_rebuilt_at_every_call():
+    pair = namedtuple("pair", "first second")
+
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Result:
+        parts: list
+        label: str
+
+    def function(x):
+        return Result([OrderedDict(a=x + 1), pair(x.max(0), None)], "done")
+
+    step = split(function)
+    results = [step(x) for x in (X, X * 2)]
+    for result, x in zip(results, (X, X * 2), strict=True):
+        assert_close(result.parts, function(x).parts)
+        assert result.label == "done" and result.parts[1].first.indices.shape == (6,)
+
+
+def test_backward_continues_into_an_arguments_history():
+    def function(x, w):
+        (x @ w).square().sum().backward()
+
+    grads = []
+    for run in (function, split(function)):
+        leaf, w = X.clone().requires_grad_(), torch.ones(6, 2, requires_grad=True)
+        run(leaf.tanh(), w)
+        run(leaf * 2, w)
+        grads.append((leaf.grad, w.grad))
+    assert_close(*grads)
+
+
+def test_a_compiled_function_inside_another_is_part_of_it():
+    inner = simulated(mlp())
+    assert_close(split(lambda x: inner(x).detach() * 2)(X), mlp()(X).detach() * 2)
+
+
+def test_repeated_tracing_warns_once_with_the_cause():
+    step = split(lambda x, count: x * count)
+    with pytest.warns(UserWarning, match="8 times.*change in count.*tensor argument") as caught:
+        for count in range(12):
+            step(X, count)
+    assert len(caught) == 1 and caught[0].filename == __file__

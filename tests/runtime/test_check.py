@@ -1,0 +1,56 @@
+import pytest
+import torch
+from plans import is_split
+from torch import nn
+from toys import TINY, Decoder, batch, mlp, regression_step, simulated, tokens_for, train_step
+
+import shardwise as sw
+
+
+@torch.library.custom_op("tests::running_total", mutates_args=())
+def running_total(x: torch.Tensor) -> torch.Tensor:
+    return x.cumsum(0)
+
+
+running_total.register_fake(torch.empty_like)
+sw.rule(running_total)(lambda x: sw.Rule("ab->ab"))  # Wrong: the first dimension must stay whole.
+
+
+def test_a_check_compares_all_state_and_changes_none():
+    model = nn.Sequential(mlp(), nn.Dropout(), nn.BatchNorm1d(4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    regression_step(model, optimizer, batch(0))
+    model(batch(1)).sum().backward()
+
+    def state():
+        return sw.gather([model, optimizer.state_dict()["state"], model[2].bias.grad, torch.get_rng_state()])
+
+    before = state()
+    report = simulated(regression_step, 3, pins={"x": "S0"}).check(model, optimizer, batch(2))
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert is_split(report.plan) and "agree with eager on Mesh(3)" in str(report)
+    compared = {"the result", "model.2.running_var", "model.0.0.weight", "optimizer.state.model.2.bias.exp_avg"}
+    assert compared <= report.errors.keys()
+
+
+def test_a_wrong_rule_is_found_with_its_line():
+    def function(x):
+        doubled = x * 2
+        return running_total(doubled).sum()
+
+    assert is_split(simulated(function, pins={"x": "S1"}).check(batch(0)).plan)
+    with pytest.raises(sw.MismatchError, match=r"(?s)first operator.*running_total.*test_check.py:\d+: return running"):
+        simulated(function, pins={"x": "S0"}).check(batch(0))
+
+
+def test_a_small_error_in_a_gradient_is_found():
+    def function(model, optimizer, tokens):
+        hook = model.blocks[0].q.weight.register_hook(lambda g: g * (1.002 if torch.compiler.is_compiling() else 1))
+        loss = train_step(model, optimizer, tokens)
+        hook.remove()
+        return loss
+
+    torch.manual_seed(0)
+    model = Decoder(TINY)
+    with pytest.raises(sw.MismatchError, match=r"q\.weight\.exp_avg.*traced graph itself"):
+        simulated(function).check(model, torch.optim.Adam(model.parameters()), tokens_for(TINY))
