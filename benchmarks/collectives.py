@@ -11,9 +11,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from shardwise import comm
+import shardwise as sw
 from shardwise.comm.job import current_job
-from shardwise.comm.spawn import spawn
 
 SIZES = [2**10, 2**13, 2**16, 2**20, 2**24, 2**26]
 ROUNDS = 5
@@ -30,22 +29,25 @@ def pairs_of_calls(x):
             work.wait()
 
     return {
-        "all_reduce": (lambda: comm.all_reduce(x).wait(), lambda: dist.all_reduce(same)),
-        "all_gather": (lambda: comm.all_gather(x).wait(), lambda: dist.all_gather(list(whole.chunk(n)), x)),
-        "reduce_scatter": (lambda: comm.reduce_scatter(x).wait(), lambda: dist.reduce_scatter(part, list(x.chunk(n)))),
-        "all_to_all": (lambda: comm.all_to_all(x).wait(), lambda: dist.all_to_all_single(same, x)),
-        "broadcast": (lambda: comm.broadcast(x, 0).wait(), lambda: dist.broadcast(same, 0)),
-        "permute": (lambda: comm.permute(x, ring).wait(), gloo_permute),
+        "all_reduce": (lambda: sw.comm.all_reduce(x).wait(), lambda: dist.all_reduce(same)),
+        "all_gather": (lambda: sw.comm.all_gather(x).wait(), lambda: dist.all_gather(list(whole.chunk(n)), x)),
+        "reduce_scatter": (
+            lambda: sw.comm.reduce_scatter(x).wait(),
+            lambda: dist.reduce_scatter(part, list(x.chunk(n))),
+        ),
+        "all_to_all": (lambda: sw.comm.all_to_all(x).wait(), lambda: dist.all_to_all_single(same, x)),
+        "broadcast": (lambda: sw.comm.broadcast(x, 0).wait(), lambda: dist.broadcast(same, 0)),
+        "permute": (lambda: sw.comm.permute(x, ring).wait(), gloo_permute),
     }
 
 
 def seconds_per_call(call, repeats):
     """On the slowest rank."""
-    comm.all_reduce(torch.zeros(())).wait()
+    sw.comm.all_reduce(torch.zeros(())).wait()
     began = time.perf_counter()
     for _ in range(repeats):
         call()
-    return comm.all_reduce(torch.tensor((time.perf_counter() - began) / repeats), "max").wait().item()
+    return sw.comm.all_reduce(torch.tensor((time.perf_counter() - began) / repeats), "max").wait().item()
 
 
 def measure(sizes):
@@ -69,7 +71,7 @@ def main():
     parser.add_argument("--largest-mib", type=float, default=64)
     options = parser.parse_args()
     sizes = [size for size in SIZES if size <= options.largest_mib * 2**20]
-    transport, rows = spawn(measure, options.ranks, sizes)[0]
+    transport, rows = sw.spawn(measure, options.ranks, sizes)[0]
     print(f"Ours ({transport}) / gloo (speed-up), by the size of each rank's float32 input, {options.ranks} ranks.\n")
     headings = [f"{size >> 10} KiB" if size < 2**20 else f"{size >> 20} MiB" for size in sizes]
     print("| Collective | " + " | ".join(headings) + " |\n" + "|---" * (len(sizes) + 1) + "|")

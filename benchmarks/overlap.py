@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from shaped_link import run_across_link
 
-from shardwise import comm
+import shardwise as sw
 from shardwise.comm.job import current_job
 
 TRANSFER_BYTES = 16 * 2**20  # Half of it crosses the link.
@@ -30,7 +30,7 @@ def work(hidden, weight):
 
 
 def ours(x, beside):
-    pending = comm.all_to_all(x)
+    pending = sw.comm.all_to_all(x)
     other = beside()
     return pending.wait(), *other
 
@@ -53,7 +53,7 @@ def time_both_directions(step, leaves):
     outputs, forward = timed(step)
     gradients = [torch.ones(output.shape) for output in outputs]
     _, backward = timed(lambda: torch.autograd.grad(outputs, leaves, gradients, allow_unused=True))
-    return comm.all_reduce(torch.tensor([forward, backward]), "max").wait().tolist()
+    return sw.comm.all_reduce(torch.tensor([forward, backward]), "max").wait().tolist()
 
 
 def table_rows(label, exchange, wrap):

@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise import comm
-from shardwise.comm.spawn import spawn
+import shardwise as sw
 
 WIDTH = 32
 
@@ -46,10 +45,10 @@ class ExpertParallelLayer(nn.Module):
         gate, choice = self.router(tokens).softmax(-1).max(-1)
         order = choice.argsort(stable=True)
         counts = (choice[:, None] == torch.arange(self.router.out_features)).sum(0)
-        send, recv = counts.tolist(), comm.all_to_all(counts).wait().tolist()
-        outbound = comm.all_to_all(tokens[order], send, recv)
+        send, recv = counts.tolist(), sw.comm.all_to_all(counts).wait().tolist()
+        outbound = sw.comm.all_to_all(tokens[order], send, recv)
         shared = self.shared(tokens)
-        answers = comm.all_to_all(self.expert(outbound.wait()), recv, send).wait()
+        answers = sw.comm.all_to_all(self.expert(outbound.wait()), recv, send).wait()
         return shared + gate[:, None] * answers[order.argsort()]
 
 
@@ -65,7 +64,7 @@ def compare(compiled):
     output.square().sum().backward()
     # Every rank has a copy of these, and each copy has seen only its own rank's tokens.
     copies = [*layer.router.parameters(), *layer.shared.parameters()]
-    sums = [comm.all_reduce(parameter.grad) for parameter in copies]
+    sums = [sw.comm.all_reduce(parameter.grad) for parameter in copies]
     for parameter, total in zip(copies, sums, strict=True):
         parameter.grad = total.wait()
 
@@ -82,7 +81,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--compile", action="store_true", help="run the layer under torch.compile(fullgraph=True)")
     options = parser.parse_args()
-    for rank, (tokens, value, gradient) in enumerate(spawn(compare, options.ranks, options.compile)):
+    for rank, (tokens, value, gradient) in enumerate(sw.spawn(compare, options.ranks, options.compile)):
         print(f"rank {rank}: {tokens} tokens; largest error {value:.1e} in the output, {gradient:.1e} in a gradient")
         if not (value < 1e-10 and gradient < 1e-10):
             raise SystemExit("The layer does not match one device.")

@@ -65,7 +65,7 @@ def test_a_skipped_backward_does_not_pair_with_the_next_forward(ranks, transport
 def test_a_stall_says_where_the_late_rank_is(ranks, transport):
     def run():
         os.environ["SHARDWISE_TIMEOUT"] = "0.5"
-        message = message_of(comm.all_reduce(X).wait) if current_job().rank == 0 else None
+        message = message_of(lambda: comm.all_reduce(X).wait()) if current_job().rank == 0 else None
         dist.barrier()  # Where rank 1 is.
         return message
 
@@ -81,7 +81,7 @@ def test_ranks_that_wait_while_marked_busy_still_notice_a_stall(ranks):
         message = "rank 2 stalled"
         if current_job().rank < 2:
             with current_job().busy():
-                message = message_of(comm.all_reduce(X).wait)
+                message = message_of(lambda: comm.all_reduce(X).wait())
         dist.barrier()
         return message
 
@@ -120,7 +120,7 @@ def test_a_rank_that_raises_is_named_to_its_peer_and_its_error_reaches_the_calle
     def run():
         if current_job().rank == 1:
             raise KeyError("labels")
-        (tmp_path / "seen").write_text(message_of(comm.all_reduce(X).wait))
+        (tmp_path / "seen").write_text(message_of(lambda: comm.all_reduce(X).wait()))
 
     with pytest.raises(KeyError, match="labels") as error:
         ranks(2, run, timeout=60)

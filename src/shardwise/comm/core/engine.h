@@ -104,6 +104,9 @@ typedef struct {
     char disagreeing_text[MAX_HEADER];
 } Engine;
 
+/* Hidden whatever the build flags: libc has an `advance` of its own, which would take the place of ours. */
+#pragma GCC visibility push(hidden)
+
 /* rings.c: moving bytes. All but the first three need the engine's lock. */
 size_t segment_bytes(int seats, size_t ring_bytes);
 Transfer *new_transfer(const Program *program); /* Released with free(). The caller fills in `buffers`. */
@@ -120,3 +123,5 @@ void close_engine(Engine *engine);
 void start_transfer(Engine *engine, Transfer *transfer);
 bool wait_for(Engine *engine, Transfer *transfer, double seconds); /* NULL stands for every open transfer. */
 void wake_seat(Engine *engine, int seat);
+
+#pragma GCC visibility pop
