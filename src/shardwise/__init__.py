@@ -1,5 +1,8 @@
 """Write a PyTorch step for one device; run it sharded on many."""
 
+import importlib
+from typing import Any
+
 from shardwise import comm
 from shardwise.comm.spawn import spawn
 from shardwise.errors import CaptureError, Error, FormatError, MismatchError, PlanError, RankError
@@ -32,3 +35,12 @@ __all__ = [
     "rule",
     "spawn",
 ]
+
+# Imported at first use, since the parts of torch that they need are slow to import.
+_LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardwise.{_LATER[name]}"), name)

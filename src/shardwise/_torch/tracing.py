@@ -100,7 +100,7 @@ def forget_constant(fake: Any) -> None:
 def mark_like(tensor: torch.Tensor, original: torch.Tensor) -> None:
     """Make an instance of a tensor subclass pass `isinstance(x, nn.Parameter)` if `original` does."""
     if isinstance(original, torch.nn.Parameter):
-        tensor._is_param = True  # type: ignore[attr-defined]
+        tensor._is_param = True
 
 
 @contextmanager

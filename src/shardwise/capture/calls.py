@@ -74,7 +74,7 @@ class CallRewriter(TorchFunctionMode):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
         if any(type(leaf) in LIVE for leaf in given):
             return self._with_live_numbers(function, name, args, kwargs)
-        if function is F.scaled_dot_product_attention and kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+        if _attention_dropout(function, args, kwargs):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
@@ -139,6 +139,12 @@ class CallRewriter(TorchFunctionMode):
                 return self._scalar(args[0], like.dtype, like.device).clone()
         args, kwargs = _map_live((args, kwargs), Live.fixed)
         return self.call(function, args, kwargs)
+
+
+def _attention_dropout(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls made inside a torch function are not seen here, so nn.MultiheadAttention's own function counts too."""
+    place = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}.get(function)
+    return place and kwargs.get("training", True) and kwargs.get("dropout_p", args[place] if len(args) > place else 0)
 
 
 def _map_live(tree: Any, convert: Callable[[Live], Any]) -> Any:

@@ -15,6 +15,31 @@ aten = torch.ops.aten
 
 Template = tuple[Graph, Any]  # A traced function, and what it returned with Values for tensors.
 
+_MOST_TEMPLATES = 4096
+_templates: dict[Any, Template] = {}
+
+
+def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
+    """What `function` does to tensors of the types of the Values among its arguments."""
+    recorder = Recorder()
+    args, kwargs = map_leaves((args, kwargs), Value, lambda value: recorder.new_input(value.type))
+    with torch.inference_mode(False), plain_operators(), enable_python_dispatcher(), recorder.fake_mode, recorder:
+        returned = function(*args, **kwargs)
+    returned = tuple(returned) if isinstance(returned, tuple) else returned
+    returned = map_leaves(returned, torch.Tensor, recorder.value_of)
+    recorder.graph.outputs = [leaf for leaf in leaves(returned) if isinstance(leaf, Value)]
+    return recorder.graph.pruned(), returned
+
+
+def template_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
+    """A pure function's trace, made once for all calls of the same types, as repeated layers and steps make many."""
+    key = (function, freeze((args, kwargs)), torch.get_default_dtype())
+    template = _templates.pop(key, None) or trace(function, args, kwargs)
+    _templates[key] = template
+    if len(_templates) > _MOST_TEMPLATES:
+        _templates.pop(next(iter(_templates)), None)
+    return template
+
 
 class Builder:
     """Appends to `graph`. New nodes get the current `source`; equal views of one value are made once."""
@@ -22,7 +47,6 @@ class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
         self.source = ""
-        self._templates: dict[Any, Template] = {}
         self._views: dict[Any, Value] = {}
 
     def new_input(self, type: TensorType) -> Value:
@@ -51,30 +75,10 @@ class Builder:
 
     def inline(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Append what `function` does to tensors of the Values' types. Other arguments must be hashable."""
-        template, returned = self.template(function, args, kwargs)
+        template, returned = template_of(function, args, kwargs)
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
         renamed = self.splice(template, operands, self.copy)
         return map_leaves(returned, Value, renamed.__getitem__)
-
-    def template(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
-        """The function's graph, traced once for all calls of the same types, as repeated layers make many."""
-        key = (function, freeze((args, kwargs)))
-        if key not in self._templates:
-            recorder = Recorder()
-            args, kwargs = map_leaves((args, kwargs), Value, lambda value: recorder.new_input(value.type))
-            with (
-                torch.inference_mode(False),
-                plain_operators(),
-                enable_python_dispatcher(),
-                recorder.fake_mode,
-                recorder,
-            ):
-                returned = function(*args, **kwargs)
-            returned = tuple(returned) if isinstance(returned, tuple) else returned
-            returned = map_leaves(returned, torch.Tensor, recorder.value_of)
-            recorder.graph.outputs = [leaf for leaf in leaves(returned) if isinstance(leaf, Value)]
-            self._templates[key] = recorder.graph.pruned(), returned
-        return self._templates[key]
 
     def splice(self, graph: Graph, inputs: list[Value], append: Callable[..., Any]) -> dict[Value, Value]:
         """Pass each node of `graph`, with its arguments renamed, to `append`, which gives its new results."""

@@ -30,8 +30,9 @@ _ROW_ALIGNMENT = 16  # GPU attention kernels want each row of a mask to start at
 def kernel(op: Any) -> Callable[..., Any]:
     """The operator, behind whatever copies it needs to accept any strides. Some misread them silently."""
     if not isinstance(op, OpOverload):
-        return op  # type: ignore[no-any-return]
+        return op
     schema = schema_of(op)
+    prepare: Callable[[torch.Tensor], torch.Tensor]
     if op in ATTENTION_KERNELS:
         prepare = _dense_rows
     elif op in (aten.view_as_complex.default, aten.view.dtype):

@@ -130,7 +130,7 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for graphs that compute the same thing in the same way. Source lines and device numbers are left out."""
+        """Equal for graphs that compute the same thing in the same way, whatever their source lines and GPUs."""
         digest = hashlib.sha256(str(self).encode())
         for data in self.constants.values():
             digest.update(data.cpu().resolve_conj().reshape(-1).clone().view(torch.uint8).numpy().tobytes())

@@ -26,6 +26,7 @@ from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, reshape_vi
 aten = torch.ops.aten
 
 _TRACKED = "_shardwise_tracked"
+_TRANSFERS = ("start", "wait", "launch", "arrive")
 _SELF_RESHAPES = {
     aten.t_.default: aten.t.default,
     aten.transpose_.default: aten.transpose.int,
@@ -94,7 +95,7 @@ class Recorder(TorchDispatchMode):
         schema = schema_of(op)
         if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
-        if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in ("start", "wait")):
+        if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in _TRANSFERS):
             raise Untraceable(
                 f"it calls the collective {op}. A compiled function is written for one device: remove the call, "
                 "or make it outside and pass its result in."
@@ -112,6 +113,10 @@ class Recorder(TorchDispatchMode):
         schema = schema_of(op)
         if schema.is_mutating:
             return self._record_write(op, args, kwargs)
+        if op is aten.as_strided_copy.default:
+            return self._record(aten.clone.default, (self._record(aten.as_strided.default, args, kwargs),), {})
+        if op is aten.as_strided_scatter.default and (self._tracked(args[0]).parent or not args[0].is_contiguous()):
+            raise Untraceable("as_strided_scatter depends on where a tensor lies in memory. Pass a contiguous clone.")
         returned = op(*args, **kwargs)
         results = list(leaves(returned)) if schema.returns else []
         if schema.is_view or op in UNMARKED_VIEWS:
@@ -133,7 +138,8 @@ class Recorder(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema_of(op).name
         node = Node(
             op,
-            *map_leaves((args, kwargs), torch.Tensor, self.value_of),
+            map_leaves(args, torch.Tensor, self.value_of),
+            map_leaves(kwargs, torch.Tensor, self.value_of),
             [None if tensor is None else TensorType.of(tensor) for tensor in tensors],
             self._source(),
             self._draw() if is_random and self._draw else None,

@@ -61,6 +61,8 @@ class View(NamedTuple):
             return emit(aten.slice_scatter.default, parent.type, parent, value, *self.args)
         if self.op is aten.select.int:
             return emit(aten.select_scatter.default, parent.type, parent, value, *self.args)
+        if self.op is aten.diagonal.default:
+            return emit(aten.diagonal_scatter.default, parent.type, parent, value, *self.args)
         if self.op is aten.view.dtype:
             return emit(self.op, parent.type, value, parent.dtype)
         if self.op in _UNDONE_BY:
@@ -109,7 +111,8 @@ def normal_views(op: OpOverload, parent: TensorType, args: tuple[Any, ...], resu
     if op is aten.expand.default:
         return [View(op, (list(result.shape),), result)]
     if op is aten.slice.Tensor:
-        dim, *bounds = (*args, *(0, None, None, 1)[len(args) :])
+        defaults: tuple[Any, ...] = (0, None, None, 1)
+        dim, *bounds = args + defaults[len(args) :]
         return [View(op, (dim % rank, *slice(*bounds).indices(parent.shape[dim])), result)]
     if op is aten.select.int:
         return [View(op, (args[0] % rank, args[1] % parent.shape[args[0]]), result)]

@@ -2,6 +2,7 @@
 
 from shardwise.rules import (  # noqa: F401
     attention,
+    batched,
     convolution,
     indexing,
     matmul,

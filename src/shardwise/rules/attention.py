@@ -12,7 +12,7 @@ def _attention(node: Node) -> Rule | None:
     given = named_arguments(node)
     query, key = given["query"], given["key"]
     mask = next((given[name] for name in ("attn_mask", "attn_bias") if given.get(name) is not None), None)
-    if given.get("dropout_p") or query.shape[0] != key.shape[0] or (mask is not None and mask.ndim not in (2, 4)):
+    if query.shape[0] != key.shape[0] or (mask is not None and mask.ndim not in (2, 4)):
         return None
     # A causal mask is counted from the first query, and GPU kernels bake in the length or pad to it.
     rows = "q" if query.device.type == "cpu" and not given.get("is_causal") else WHOLE

@@ -53,19 +53,38 @@ def _convolution(node: Node) -> Rule:
     return Rule(terms, sizes={"g": groups}, flops=flops, local=local if groups > 1 else None, fill=None)
 
 
-_PER_CHANNEL = "avg_pool{0}d _adaptive_avg_pool{0}d adaptive_max_pool{0}d reflection_pad{0}d replication_pad{0}d"
+_PER_CHANNEL = (
+    "avg_pool{0}d _adaptive_avg_pool{0}d adaptive_max_pool{0}d max_pool{0}d_with_indices fractional_max_pool{0}d "
+    "reflection_pad{0}d replication_pad{0}d upsample_nearest{0}d _upsample_nearest_exact{0}d upsample_linear{0}d "
+    "upsample_bilinear{0}d upsample_bicubic{0}d upsample_trilinear{0}d _upsample_bilinear{0}d_aa "
+    "_upsample_bicubic{0}d_aa _upsample_lanczos{0}d_aa"
+)
 
 
 def _per_channel(spatial: int) -> None:
-    names = _PER_CHANNEL.format(spatial).split()
-    names += [f"{name}_backward" for name in names]
-    names += [f"max_pool{spatial}d_with_indices", f"max_pool{spatial}d_with_indices_backward"]
+    @node_rule(*named_overloads(" ".join(f"{name} {name}_backward" for name in _PER_CHANNEL.format(spatial).split())))
+    def per_channel(node: Node) -> Rule | None:
+        kept = "nc"[: node.operands[0].ndim - spatial]
+        given = named_arguments(node)
+        if "random_samples" in given and (len(kept) < 2 or given["random_samples"].shape[:2] != node.args[0].shape[:2]):
+            return None
 
-    @node_rule(*named_overloads(" ".join(names)))
-    def per_channel(node: Node) -> Rule:
-        term = "nc"[: node.operands[0].ndim - spatial] + WHOLE * spatial
-        return Rule(equation([term] * len(node.operands), [term] * len(node.values)))
+        def resized(shard: Shard, grad: Tensor, output_size: list[int], _: list[int], *options: Any) -> Any:
+            return node.op(grad, output_size, shard.shape, *options)
+
+        terms = ([kept.ljust(value.ndim, WHOLE) for value in side] for side in (node.operands, node.values))
+        return Rule(equation(*terms), local=resized if "input_size" in given else None)
 
 
 for _spatial in (1, 2, 3):
     _per_channel(_spatial)
+
+
+@node_rule(*named_overloads("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward"))
+def _sample_at_points(node: Node) -> Rule:
+    space = node.operands[0].ndim - 2
+    image, grid, sampled = "nc" + WHOLE * space, f"n{'xyz'[:space]}{WHOLE}", f"nc{'xyz'[:space]}"
+    if len(node.operands) == 2:
+        return Rule(equation([image, grid], [sampled]))
+    grads = [term for term, value in zip((image, grid), node.results, strict=True) if value is not None]
+    return Rule(equation([sampled, image, grid], grads))

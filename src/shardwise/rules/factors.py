@@ -22,7 +22,7 @@ _DIMENSION = re.compile(r"\(([A-Za-z_]+)\)|([A-Za-z_])")
 class Factors:
     def __init__(self, node: Node, rule: Rule | None) -> None:
         self.has_rule = rule is not None
-        self.rule = rule or Rule(equation(*([WHOLE * v.ndim for v in side] for side in (node.operands, node.values))))
+        self.rule = rule or _whole_rule(node)
         self.is_view = isinstance(node.op, OpOverload) and schema_of(node.op).is_view
         self.operand_shapes = [value.shape for value in node.operands]
         self.result_shapes = [value.shape for value in node.values]
@@ -90,7 +90,7 @@ class Factors:
         sides = [(left, node.operands), (right, node.values)]
         texts = [text for side, values in sides for text in (side.split(",") if side or values else [])]
         values = node.operands + node.values
-        if not arrow or len(texts) != len(values):
+        if not arrow or len(texts) != len(values) or (left.count(",") + 1 != len(node.operands) and node.operands):
             raise ValueError(f"it needs {len(node.operands)} terms before '->' and {len(node.values)} after")
         terms = [_parse(text, value) for text, value in zip(texts, values, strict=True)]
         known = dict(self.rule.sizes)
@@ -120,24 +120,26 @@ class Factors:
         self.sizes: Shape = tuple(sizes)
         self.operands, self.results = bound[: len(node.operands)], bound[len(node.operands) :]
         flat = [[factor for factors in term for factor in factors] for term in bound]
-        empty = any(0 in value.shape for value in values)
+        in_empty = {
+            factor for value, factors in zip(values, flat, strict=True) if 0 in value.shape for factor in factors
+        }
         self.splittable = [
             factor
             for factor in self.letters.values()
-            if sizes[factor] > 1 and not empty and all(factors.count(factor) < 2 for factors in flat)
+            if sizes[factor] > 1 and factor not in in_empty and all(factors.count(factor) < 2 for factors in flat)
         ]
         self.terms = bound
         # The operands that have every factor: the layout of one says all about a strategy.
         self.covering = [place for place in range(len(self.operands)) if set(self.splittable) <= set(flat[place])]
         self.occurrences: dict[int, list[tuple[int, int, int, int]]] = {factor: [] for factor in range(len(sizes))}
-        for place, term in enumerate(bound):
-            for dim, factors in enumerate(term):
+        for place, dims in enumerate(bound):
+            for dim, factors in enumerate(dims):
                 for factor in factors:
                     self.occurrences[factor].append((place, dim, *self.around(factors, factor)))
         self.reduced = [
-            set() if text == "*" else set(self.splittable) - set(factors)
-            for text, factors in zip(texts[len(node.operands) :], flat[len(node.operands) :], strict=True)
-        ]
+            set() if text == "*" or 0 in value.shape else set(self.splittable) - set(factors)
+            for text, value, factors in zip(texts, values, flat, strict=True)
+        ][len(node.operands) :]
 
 
 def _parse(text: str, value: Value) -> list[str]:
@@ -151,7 +153,29 @@ def _parse(text: str, value: Value) -> list[str]:
 
 def rule_of(node: Node) -> Rule | None:
     name = str(node.op)
-    return RULES[name](*node.args, **node.kwargs) if name in RULES else NODE_RULES.get(name, general_rule)(node)
+    found = _registered_rule(node) if name in RULES else NODE_RULES.get(name, general_rule)(node)
+    tensors = node.operands + node.values
+    has_nothing_to_split = all(v.numel() <= 1 for v in tensors) or all(v.numel() == 0 for v in node.values)
+    return _whole_rule(node) if found is None and node.values and has_nothing_to_split else found
+
+
+def _registered_rule(node: Node) -> Rule | None:
+    function = RULES[str(node.op)]
+    place = f"the rule {getattr(function, '__qualname__', function)}"
+    try:
+        found = function(*node.args, **node.kwargs)
+    except Exception as error:
+        raise PlanError(
+            f"{place} raised {type(error).__name__} for {node}: {error}. A rule takes the operator's own arguments, "
+            "and its tensors have only shape, ndim, dtype, device and numel()."
+        ) from error
+    if found is not None and not isinstance(found, Rule):
+        raise PlanError(f"{place} gave {found!r} for {node}. Return sw.Rule(...), or None to run the call whole.")
+    return found
+
+
+def _whole_rule(node: Node) -> Rule:
+    return Rule(equation(*([WHOLE * value.ndim for value in side] for side in (node.operands, node.values))))
 
 
 def call_key(node: Node) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.graph.functional import named_overloads
 from shardwise.graph.ir import Node, Value
 from shardwise.rules.pointwise import require
 from shardwise.rules.rule import (
@@ -82,6 +83,31 @@ def _embedding_backward(grad: Value, ids: Value, *_: Any) -> Rule:
     return Rule(f"{term}D,{term}->VD", local=local, fill=None)
 
 
+@node_rule(
+    *named_overloads("_embedding_bag _embedding_bag_forward_only _embedding_bag_backward _embedding_bag_dense_backward")
+)
+def _bags(node: Node) -> Rule:
+    """Where each bag ends is data, so only the columns split. Every matrix here has them; no vector does."""
+    return Rule(
+        equation(*([f"{WHOLE}d" if v.ndim == 2 else "*" for v in side] for side in (node.operands, node.values)))
+    )
+
+
+@rule(aten._embedding_bag_per_sample_weights_backward.default)
+def _bag_weights_backward(*_: Any) -> Rule:
+    return Rule("_d,_d,_,_,_->_")
+
+
+@rewrite(aten.take.default)
+def _take(tensor: Tensor, index: Tensor) -> Any:
+    return aten.index(tensor.reshape(-1), [index]) if tensor.numel() else NotImplemented
+
+
+@rewrite(aten.put.default)
+def _put(tensor: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return tensor.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).reshape(tensor.shape)
+
+
 def _checks_its_index(op: Any) -> None:
     @rewrite(op)
     def checked(tensor: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +124,7 @@ for _op in (aten.gather.default, aten.index_select.default, *_SCATTERS, *_SLICE_
 
 
 def _lookup(op: Any, terms: list[str], spread: tuple[int, ...] | None = None) -> Rule:
-    """The rule of `op(tensor, dim, index)`, whose looked-up dimension is V. `spread` shapes the index like the result."""
+    """The rule of `op(tensor, dim, index)`, which looks up in V. `spread` shapes the index like the result."""
 
     def local(shard: Shard, tensor: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
         if not shard.is_split("V"):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise.graph.ir import Value
-from shardwise.rules.rule import Rule, rewrite, rule
+from shardwise.rules.rule import Rule, equation, letters, replace_at, rewrite, rule
 
 aten = torch.ops.aten
 
@@ -41,6 +41,14 @@ def _add_product(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any =
 @rewrite(aten.addbmm.default)
 def _add_summed_products(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return _add_product(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+@rewrite(aten._trilinear.default)
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Any:
+    """Each operand lacks the dimensions in its list, and the fourth list is summed."""
+    term = letters(a.ndim + len(dims[0]))
+    *operands, result = (replace_at(term, lacked, "") for lacked in dims[:4])
+    return torch.einsum(equation(operands, [result]), a, b, c)
 
 
 @rule("transformers.grouped_mm_fallback.default")

@@ -7,11 +7,11 @@ import torch
 
 from shardwise._torch.tracing import decomposition_of, schema_of
 from shardwise.errors import CaptureError
-from shardwise.graph.builder import Builder
+from shardwise.graph.builder import Builder, template_of
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves
 from shardwise.rules.factors import call_key, rule_of
-from shardwise.rules.rule import RANDOM_REWRITES, REWRITES
+from shardwise.rules.rule import RANDOM_REWRITES, REWRITES, named_arguments
 from shardwise.source import refusal
 
 aten = torch.ops.aten
@@ -53,6 +53,7 @@ class _Normaliser:
             shape, dtype, device = result = node.values[0].type
             return [builder.emit(aten.full.default, result, list(shape), fill, dtype=dtype, device=device)]
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
+        expansion: tuple[Graph, Any] | None
         if node.draw is not None:
             operands.insert(0, self._seed(node))
             expansion = self._random_expansion(node, operands[0])
@@ -83,7 +84,7 @@ class _Normaliser:
 
     def _random_expansion(self, node: Node, seed: Value) -> tuple[Graph, Any]:
         try:
-            return self.builder.template(RANDOM_REWRITES[str(node.op)], (seed, *node.args), node.kwargs)
+            return template_of(RANDOM_REWRITES[str(node.op)], (seed, *node.args), node.kwargs)
         except (KeyError, NotImplementedError):
             reason = f"{node.op} has no form that draws the same on every mesh. Draw outside, and pass the numbers in."
             raise CaptureError(refusal(reason, [node.source])) from None
@@ -97,6 +98,9 @@ class _Normaliser:
         return self._expansions[key]
 
     def _find_expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
+        if "attention" in schema_of(node.op).name and named_arguments(node).get("dropout_p"):
+            reason = f"{node.op} draws a mask that depends on the sharding. Use F.scaled_dot_product_attention."
+            raise CaptureError(refusal(reason, [node.source]))
         if (rewrite := REWRITES.get(str(node.op))) and (found := self._traced(rewrite, node)):
             return found
         if rule_of(node) is not None or schema_of(node.op).is_view or (node.results and not node.operands):
@@ -114,7 +118,7 @@ class _Normaliser:
         return None
 
     def _traced(self, function: Callable[..., Any], node: Node) -> tuple[Graph, Any] | None:
-        template, returned = self.builder.template(function, node.args, node.kwargs)
+        template, returned = template_of(function, node.args, node.kwargs)
         results = list(leaves(returned)) if node.results else []
         fits = len(results) == len(node.results) and all(
             old is None or (isinstance(new, Value) and new.numel() == old.numel())

@@ -25,6 +25,20 @@ def _layer_norm(tensor: Tensor, shape: list[int], weight: Any, bias: Any, eps: f
     return result.to(tensor.dtype), mean.to(like.dtype), scale.to(like.dtype)
 
 
+@rewrite(aten.native_group_norm.default)
+def _group_norm(tensor: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
+    _, like, _ = aten.native_group_norm(tensor, weight, bias, *sizes)
+    samples, channels, _, groups, eps = sizes
+    grouped = wide(tensor).unflatten(1, (groups, channels // groups))
+    variance, mean = var_mean(grouped, list(range(2, grouped.ndim)), correction=0, keepdim=True)
+    scale = torch.rsqrt(variance + eps)
+    result = ((grouped - mean) * scale).flatten(1, 2)
+    per_channel = (channels, *[1] * (tensor.ndim - 2))
+    result = result if weight is None else result * weight.reshape(per_channel)
+    result = result if bias is None else result + bias.reshape(per_channel)
+    return result.to(tensor.dtype), *(moment.reshape(samples, groups).to(like.dtype) for moment in (mean, scale))
+
+
 def _class_dim(scores: Tensor) -> int:
     return min(1, scores.ndim - 1)
 
@@ -32,7 +46,9 @@ def _class_dim(scores: Tensor) -> int:
 def _label_weights(scores: Tensor, labels: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
     """How much each label counts, and 0 for one that is ignored."""
     counts = labels != ignored
-    return counts.to(wide(scores).dtype) if weight is None else torch.where(counts, wide(weight)[labels * counts], 0)
+    return (
+        counts.to(wide(scores).dtype) if weight is None else torch.where(counts, wide(weight).take(labels * counts), 0)
+    )
 
 
 @rewrite(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)

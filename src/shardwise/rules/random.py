@@ -59,7 +59,7 @@ def _uniform(seed: Tensor, like: Tensor) -> Tensor:
     if like.is_complex():
         raise NotImplementedError("complex random numbers")
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
-    return torch.ops.shardwise.uniform(seed.to(like.device), list(like.shape), dtype)  # type: ignore[no-any-return]
+    return torch.ops.shardwise.uniform(seed.to(like.device), list(like.shape), dtype)
 
 
 def _open_uniform(seed: Tensor, like: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _rand(seed: Tensor, size: Any, **options: Any) -> Tensor:
 
 @random_rewrite(aten.normal_functional.default)
 def _normal_like(seed: Tensor, like: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:
-    return (torch.erfinv(_open_uniform(seed, like)) * math.sqrt(2) * std + mean).to(like.dtype)  # type: ignore[no-any-return]
+    return (torch.erfinv(_open_uniform(seed, like)) * math.sqrt(2) * std + mean).to(like.dtype)
 
 
 @random_rewrite(aten.randn.default, aten.randn_like.default)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from shardwise.graph.functional import named_overloads
-from shardwise.graph.ir import Node
-from shardwise.rules.rule import WHOLE, Rule, equation, letters, named_arguments, node_rule, replace_at, rewrite
+from shardwise.graph.ir import Node, Value
+from shardwise.rules.rule import WHOLE, Rule, equation, letters, named_arguments, node_rule, replace_at, rewrite, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -103,7 +103,7 @@ def _norm(tensor: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, 
 
 @node_rule(
     *named_overloads(
-        "argmax argmin cummax cummin cumprod cumsum flip kthvalue logcumsumexp median mode nanmedian prod roll sort topk"
+        "cummax cummin cumprod cumsum flip hash_tensor kthvalue logcumsumexp median mode nanmedian prod roll sort topk"
     ),
     aten.max.dim,
     aten.min.dim,
@@ -116,3 +116,31 @@ def _along(node: Node) -> Rule | None:
     term = replace_at(letters(tensor.ndim), dims, WHOLE)
     results = [term if result.ndim == tensor.ndim else term.replace(WHOLE, "") for result in node.values]
     return Rule(equation([term], results), fill=None)
+
+
+def _first_extreme(tensor: Tensor, dim: int | None, keepdim: bool, extreme: Any) -> Tensor:
+    """Two reductions, so that the dimension itself may be split, as a vocabulary is. NaN beats any number."""
+    dims = _dims(tensor, dim)
+    shape = [size if d in dims else 1 for d, size in enumerate(tensor.shape)]
+    positions = torch.arange(math.prod(shape), device=tensor.device).reshape(shape)
+    is_extreme = (tensor == extreme(tensor, dims, True)) | (tensor != tensor)
+    return torch.where(is_extreme, positions, math.prod(shape)).amin(dims, keepdim)
+
+
+@rewrite(aten.argmax.default)
+def _argmax(tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _first_extreme(tensor, dim, keepdim, torch.amax)
+
+
+@rewrite(aten.argmin.default)
+def _argmin(tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _first_extreme(tensor, dim, keepdim, torch.amin)
+
+
+@rule(aten.histc.default)
+def _histogram(tensor: Value, bins: int = 100, low: float = 0, high: float = 0) -> Rule | None:
+    """Counts add up, and padding is put beyond the last bin. Equal bounds mean the data's own, which ranks lack."""
+    beyond = math.inf if tensor.dtype.is_floating_point else math.floor(high) + 1
+    if low == high or not (tensor.dtype.is_floating_point or beyond <= torch.iinfo(tensor.dtype).max):
+        return None
+    return Rule(f"{letters(tensor.ndim)}->{WHOLE}", fill=beyond)

@@ -37,8 +37,16 @@ class Rule:
     reduce: Literal["sum", "max", "min"] = "sum"
     local: Callable[..., Any] | None = None
     flops: float = 0
-    fill: int | None = 0
+    fill: float | None = 0
     lookup: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.equation, str):
+            raise TypeError(f"a Rule's equation is text such as 'mk,kn->mn', not {self.equation!r}")
+        if self.reduce not in ("sum", "max", "min"):
+            raise ValueError(f"reduce must be 'sum', 'max' or 'min', not {self.reduce!r}")
+        if self.linear not in (True, False) or (self.linear and self.reduce != "sum"):
+            raise ValueError("linear is True, for an operator that is linear in all its tensors together, or False")
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -74,7 +82,7 @@ def node_rule(*ops: Any) -> Callable[[Function], Function]:
 
 
 def rewrite(*ops: Any) -> Callable[[Function], Function]:
-    """Register the operator's meaning in simpler operators. It may use the operator itself, or return NotImplemented."""
+    """Register an operator's meaning in simpler ones. It may use the operator itself, or return NotImplemented."""
     return _registers(REWRITES, ops)
 
 

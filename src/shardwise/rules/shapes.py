@@ -21,7 +21,7 @@ def _moves(operands: list[str], result: str, **options: Any) -> Rule:
 
 @rule(aten.reshape.default)
 def _reshape(tensor: Value, shape: list[int]) -> Rule:
-    """Each dimension is a stretch of the flat index. Where a stretch of each shape overlaps evenly, that is a factor."""
+    """Each dimension is a stretch of the flat index. An even overlap of a stretch of each shape is a factor."""
     if 0 in shape:
         return _moves([WHOLE * tensor.ndim], WHOLE * len(shape))
     stretches = [list(itertools.pairwise([1, *itertools.accumulate(s, operator.mul)])) for s in (tensor.shape, shape)]
@@ -82,7 +82,7 @@ def _slice_scatter(
 @rewrite(aten.slice_backward.default)
 def _slice_backward(grad: Tensor, shape: list[int], dim: int, start: int, end: int, step: int) -> Tensor:
     if step != 1:
-        return _slice_scatter(grad.new_zeros(shape), grad, dim, start, end, step)  # type: ignore[no-any-return]
+        return _slice_scatter(grad.new_zeros(shape), grad, dim, start, end, step)
     before = slice(start, end).indices(shape[dim])[0]
     widths = [0, 0] * (grad.ndim - 1 - dim % grad.ndim) + [before, shape[dim] - before - grad.shape[dim]]
     return torch.constant_pad_nd(grad, widths)
@@ -173,3 +173,21 @@ def _unfold(tensor: Value, dim: int, *_: Any) -> Rule:
 def _diagonal(tensor: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Rule:
     term = replace_at(letters(tensor.ndim), (dim1, dim2), WHOLE)
     return _moves([term], term.replace(WHOLE, "") + WHOLE)
+
+
+@rule(aten.diagonal_scatter.default)
+def _diagonal_scatter(tensor: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Rule:
+    term = replace_at(letters(tensor.ndim), (dim1, dim2), WHOLE)
+    return _moves([term, term.replace(WHOLE, "") + WHOLE], term)
+
+
+@rewrite(aten.diagonal_backward.default)
+def _diagonal_backward(grad: Tensor, shape: list[int], *diagonal: int) -> Tensor:
+    return grad.new_zeros(shape).diagonal_scatter(grad, *diagonal)
+
+
+@rule(aten.view.dtype)
+def _reinterpret(tensor: Value, dtype: torch.dtype) -> Rule:
+    term = letters(tensor.ndim)
+    term = term if dtype.itemsize == tensor.dtype.itemsize else replace_at(term, -1, WHOLE)
+    return Rule(f"{term}->{term}", fill=None)

@@ -1,0 +1,186 @@
+"""Testing a sharding rule against the whole operator."""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import MismatchError, PlanError
+from shardwise.graph.builder import trace
+from shardwise.graph.execute import kernel, plain_operators, run_node
+from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves, map_leaves
+from shardwise.layout.layout import Layout
+from shardwise.layout.mesh import Mesh, position, rank_groups, ranks_along
+from shardwise.layout.text import format_layout
+from shardwise.planner.cuts import PLAIN, layouts_from
+from shardwise.rules.factors import Factors, call_key, rule_of
+from shardwise.rules.normalise import normalise
+from shardwise.rules.shard import run_local
+from shardwise.state.shards import Placement, assemble, take_shard
+
+__all__ = ["check_rule"]
+
+_MESHES = (Mesh(2), Mesh(3), Mesh(2, 2))
+_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def check_rule(op: Callable[..., Any], /, *args: Any, mesh: Mesh | int | None = None, **kwargs: Any) -> list[str]:
+    """Run `op(*args, **kwargs)` in every way that its rule allows, and compare each with the whole call.
+
+    Padding is poisoned, and a linear rule is given pending sums with unequal terms of mixed sign. If `op` is rewritten
+    into other operators, or is a function that calls several, then each of those is checked.
+
+    Args:
+        op: An operator, or a function of operators that draws no random numbers.
+        mesh: The ranks to play. By default 2, then 3, then 2x2, so that most sizes are tried padded and not.
+
+    Returns:
+        A description of each strategy that was tried.
+
+    Raises:
+        MismatchError: A strategy fails or gives another result. The message names it.
+        PlanError: An operator has no rule for this call, or a rule that does not fit it.
+    """
+    meshes = _MESHES if mesh is None else (mesh if isinstance(mesh, Mesh) else Mesh(mesh),)
+    args, kwargs = map_leaves((args, kwargs), Tensor, Tensor.detach)
+    graph = _normal_graph(op, args, kwargs)
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    values = dict(zip(graph.inputs, tensors, strict=True)) | graph.constants
+    tried, seen = [], set()
+    with plain_operators():
+        for node in graph.nodes:
+            run_node(node, values)
+            rule = rule_of(node)
+            if rule is None and node.operands:
+                raise PlanError(f"{node} has no rule, so it runs whole. Register one with @sw.rule.")
+            if node.values and call_key(node) not in seen:
+                seen.add(call_key(node))
+                tried += [name for each in meshes for name in _check_node(node, Factors(node, rule), each, values)]
+        whole = op(*map_leaves(args, Tensor, Tensor.clone), **map_leaves(kwargs, Tensor, Tensor.clone))
+    wanted = [leaf for leaf in leaves(whole) if isinstance(leaf, Tensor)]
+    for value, expected in zip(graph.outputs, wanted, strict=True):
+        if difference := _difference(values[value], expected, tensors):
+            raise MismatchError(f"{op} gives another result once it is traced and rewritten: {difference}")
+    return tried
+
+
+def _normal_graph(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Graph:
+    args, kwargs = map_leaves((args, kwargs), Tensor, lambda tensor: Value(TensorType.of(tensor)))
+    return normalise(trace(op, args, kwargs)[0]).graph
+
+
+def _check_node(node: Node, factors: Factors, mesh: Mesh, values: dict[Value, Tensor]) -> Iterator[str]:
+    operands = [values[operand] for operand in node.operands]
+    for strategy in _strategies(factors, mesh):
+        name = _describe(node, factors, strategy, mesh)
+        try:
+            by_rank = _run_ranks(node, factors, strategy, mesh, operands)
+        except Exception as error:
+            raise MismatchError(f"{name} raises {type(error).__name__}: {error}") from error
+        for index, (value, layout) in enumerate(zip(node.values, factors.result_layouts(strategy), strict=True)):
+            shards, local = (
+                [results[index] for results in by_rank],
+                value.type.reshaped(layout.local_shape(value.shape)),
+            )
+            if (found := TensorType.of(shards[0])) != local:
+                raise MismatchError(f"{name} gives {found} on each rank, where the rule promises {local}")
+            shards = _combined(shards, mesh, layout.pending, "sum")
+            if factors.rule.reduce != "sum":
+                shards = _combined(shards, mesh, factors.reduced_axes(index, strategy), factors.rule.reduce)
+            for whole in _wholes(shards, value, layout, mesh):
+                if difference := _difference(whole, values[value], operands if strategy.pending else []):
+                    raise MismatchError(f"{name} is wrong in result {index}: {difference}")
+        yield name
+
+
+def _strategies(factors: Factors, mesh: Mesh) -> list[Layout]:
+    """Each factor is cut plainly, and as two blocks if it can be."""
+    cuts = [(factor, PLAIN) for factor in factors.splittable]
+    cuts += [(factor, (2, 1)) for factor in factors.splittable if factors.sizes[factor] % 2 == 0]
+    may_pend = factors.rule.linear and bool(factors.operands)
+    return [layout for layout in layouts_from(cuts, factors.sizes, mesh, may_pend)[1:] if factors.is_valid(layout)]
+
+
+def _describe(node: Node, factors: Factors, strategy: Layout, mesh: Mesh) -> str:
+    names = {factor: letter for letter, factor in factors.letters.items()}
+    parts = [
+        f"{names[split.dim]} split{' and padded' if split.is_padded(factors.sizes, mesh) else ''}"
+        for split in strategy.splits
+    ] + (["pending sums"] if strategy.pending else [])
+    before, after = (
+        " ".join(format_layout(layout, shape, mesh) for layout, shape in zip(*side, strict=True))
+        for side in (
+            (factors.operand_layouts(strategy), factors.operand_shapes),
+            (factors.result_layouts(strategy), factors.result_shapes),
+        )
+    )
+    return f"{node}, by {factors.rule.equation!r} on {mesh} with {', '.join(parts)} ({before} -> {after})"
+
+
+def _run_ranks(
+    node: Node, factors: Factors, strategy: Layout, mesh: Mesh, operands: list[Tensor]
+) -> list[list[Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+    terms = [_terms(operand, ranks_along(mesh, strategy.pending), generator) for operand in operands]
+    by_rank = []
+    for rank in range(mesh.size):
+        wholes = [own[position(mesh, strategy.pending, rank)] for own in terms]
+        shards = iter(
+            [
+                _poisoned_shard(whole, Placement(mesh, layout), rank)
+                for whole, layout in zip(wholes, factors.operand_layouts(strategy), strict=True)
+            ]
+        )
+        args, kwargs = node.arguments(lambda _, shards=shards: next(shards))  # type: ignore[misc]
+        place = torch.tensor(rank, device=node.values[0].device)
+        returned = run_local(kernel(node.op), factors, strategy, mesh, place, args, kwargs)
+        by_rank.append([part for part, value in zip(leaves(returned), node.results, strict=True) if value is not None])
+    return by_rank
+
+
+def _terms(whole: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:
+    """`count` tensors that add up to `whole`."""
+    if whole.dtype == torch.bool:
+        return [whole, *[torch.zeros_like(whole)] * (count - 1)]
+    shares = [torch.randint(-3, 4, whole.shape, generator=generator, device="cpu") for _ in range(count - 1)]
+    terms = [whole.nan_to_num(0, 0, 0) * share.to(whole.device, whole.dtype) for share in shares]
+    return [reduce(torch.sub, terms, whole), *terms]
+
+
+def _poisoned_shard(whole: Tensor, placement: Placement, rank: int) -> Tensor:
+    """Integers may be indices, whose padding is always in range, so they are poisoned with their own largest."""
+    inexact = whole.is_floating_point() or whole.is_complex()
+    return take_shard(whole, placement, rank, torch.nan if inexact else whole.max().item() if whole.numel() else 0)
+
+
+def _combined(shards: list[Tensor], mesh: Mesh, axes: tuple[int, ...], how: str) -> list[Tensor]:
+    combined = list(shards)
+    for group in rank_groups(mesh, axes):
+        total = reduce(_COMBINE[how], [shards[rank] for rank in group])
+        for rank in group:
+            combined[rank] = total
+    return combined
+
+
+def _wholes(shards: list[Tensor], value: Value, layout: Layout, mesh: Mesh) -> Iterator[Tensor]:
+    """The whole tensor as each set of replicas has it."""
+    split_axes = tuple(axis for split in layout.splits for axis in split.axes)
+    by_place = [position(mesh, tuple(sorted(split_axes)), rank) for rank in range(mesh.size)]
+    for group in rank_groups(mesh, tuple(sorted(split_axes))):
+        yield assemble([shards[group[place]] for place in by_place], value.shape, Placement(mesh, layout))
+
+
+def _difference(found: Tensor, expected: Tensor, cancelling: list[Tensor]) -> str:
+    """How two tensors differ beyond rounding, which grows with the terms that cancel in them; or ""."""
+    rounding = 0.0
+    if expected.is_floating_point() or expected.is_complex():
+        rounding = torch.finfo(expected.dtype).eps * (8 if expected.itemsize < 4 else 256)
+    inexact = [t for t in (expected, *cancelling) if t.numel() and (t.is_floating_point() or t.is_complex())]
+    scale = max((float(tensor.abs().nan_to_num(0, 0, 0).max()) for tensor in inexact), default=0.0)
+    try:
+        torch.testing.assert_close(found, expected, rtol=rounding, atol=rounding * scale, equal_nan=True)
+    except AssertionError as error:
+        return " ".join(str(error).split())
+    return ""
