@@ -71,12 +71,19 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
     return Generated(compiled[0].source_code, dict(compiled[0].constants or {}))
 
 
-def load(generated: Generated) -> Callable[[list[torch.Tensor]], Any]:
-    """The callable empties the list that it is given. Kernels come from Inductor's own cache, or are built."""
+def load(generated: Generated, python_kernels: dict[Any, Any]) -> Callable[[list[torch.Tensor]], Any]:
+    """The callable empties the list that it is given. Kernels come from Inductor's own cache, or are built.
+
+    Operators in `python_kernels` are called without the dispatcher, which would cost more than a small transfer.
+    """
     from torch._inductor.codecache import PyCodeCache
 
-    key, path = PyCodeCache.write(generated.source)
-    return PyCodeCache.load_by_key_path(key, path, attrs=generated.constants).call
+    source, names = generated.source, dict(generated.constants)
+    for op, function in python_kernels.items():
+        name = str(op).replace(".", "_")
+        source, names[name] = source.replace(f"= torch.ops.{op}(", f"= {name}("), function
+    key, path = PyCodeCache.write(source)
+    return PyCodeCache.load_by_key_path(key, path, attrs=names).call
 
 
 def has_cpp_compiler() -> bool:

@@ -10,7 +10,9 @@ import torch
 from shardwise import cache
 from shardwise._torch import inductor
 from shardwise._torch.tracing import schema_of
+from shardwise.backends import products
 from shardwise.backends.eager import Runner, needs_copy
+from shardwise.comm import ops
 from shardwise.graph.execute import kernel
 from shardwise.graph.ir import Graph, Value
 from shardwise.lowering.arrival import arrive
@@ -19,16 +21,19 @@ from shardwise.lowering.schedule import START, WAIT
 aten = torch.ops.aten
 
 
-def compiler(graph: Graph, any_length: bool) -> Runner:
-    return inductor.load(generated_code(graph, any_length))
+_PYTHON_KERNELS = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
 
 
-def generated_code(graph: Graph, any_length: bool) -> inductor.Generated:
+def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner:
+    return inductor.load(generated_code(graph, any_length, use_onednn), _PYTHON_KERNELS)
+
+
+def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> inductor.Generated:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    path = cache.entry("kernels", graph.fingerprint, any_length, _target({device for *_, device in types}))
+    path = cache.entry("kernels", graph.fingerprint, any_length, use_onednn, _target({device for *_, device in types}))
     if (saved := cache.read(path)) is not None:
         return inductor.Generated(*torch.load(io.BytesIO(saved), weights_only=True))
-    generated = inductor.generate(to_fx(graph), types, (START, WAIT, arrive), any_length)
+    generated = inductor.generate(to_fx(graph, use_onednn), types, (START, WAIT, arrive), any_length)
     buffer = io.BytesIO()
     torch.save(tuple(generated), buffer)
     cache.write(path, buffer.getvalue())
@@ -43,11 +48,12 @@ def _target(devices: set[torch.device]) -> list[Any]:
     return [cache.code_version(), torch.__version__, processor, cards, modes]
 
 
-def to_fx(graph: Graph) -> torch.fx.GraphModule:
+def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
     fx = torch.fx.Graph()
     nodes: dict[Value, Any] = {v: fx.placeholder(f"input_{i}") for i, v in enumerate([*graph.inputs, *graph.constants])}
     for node in graph.nodes:
-        call = fx.call_function(kernel(node.op), *node.arguments(nodes.__getitem__))
+        function = products.product_kernel(node, use_onednn) or kernel(node.op)
+        call = fx.call_function(function, *node.arguments(nodes.__getitem__))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
         for index, value in enumerate(node.results):
             if value is not None:

@@ -1,5 +1,6 @@
 """One call's inputs and signature, found quickly enough to do at every step."""
 
+import gc
 import operator
 from dataclasses import dataclass
 from itertools import chain
@@ -44,7 +45,10 @@ class Standing:
             self._add_optimizer(name, optimizer)
         self.facts = Facts(walk.facts)
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
-        self._readers = [holder.values for holder in chain((holder for _, holder in walk.holders), self._watched)]
+        holders = [*(holder for _, holder in walk.holders), *self._watched]
+        dicts = [holder for holder in holders if isinstance(holder, dict)]
+        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d]
+        self._readers = [holder.values for holder in holders if not isinstance(holder, dict)]
         self._contents = self._read_contents()
         self._metadata = self._read_metadata()
 
@@ -55,14 +59,15 @@ class Standing:
             return False
         contents = self._read_contents()
         return (
-            len(contents) == len(self._contents)
+            not any(self._empty)
+            and len(contents) == len(self._contents)
             and all(map(operator.is_, contents, self._contents))
             and self._read_metadata() == self._metadata
             and all(digest(value) == before for value, before in self.walk.volatile)
         )
 
     def _read_contents(self) -> list[Any]:
-        contents: list[Any] = []
+        contents = gc.get_referents(*self._filled)  # All their values, several times faster than a loop gives them.
         for read in self._readers:
             contents += read()
         for optimizer in self.walk.optimizers.values():

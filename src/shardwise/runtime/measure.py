@@ -13,15 +13,18 @@ from typing import Any
 import torch
 
 from shardwise import cache
+from shardwise._torch import onednn
+from shardwise.backends.products import onednn_is_faster
 from shardwise.comm import ops
 from shardwise.comm.job import Job, joined_job
 from shardwise.layout.route import traffic
 from shardwise.planner.hardware import Hardware
 from shardwise.runtime.progress import stage
 
-_METHOD = 1  # Changes when the measurements do, to retire cached ones.
+_METHOD = 2  # Changes when the measurements do, to retire cached ones.
 _STREAMED_BYTES = 2**26
 _LARGE_MESSAGE_BYTES = 2**20
+_EVICTING_BYTES = 2**23
 
 
 def job_hardware(job: Job, device: torch.device) -> Hardware:
@@ -87,9 +90,10 @@ def _memory(device: torch.device, sharers: int) -> int | None:
     return None
 
 
-def _times(action: Callable[[], Any], device: torch.device, repeats: int) -> list[float]:
+def _times(action: Callable[[], Any], device: torch.device, repeats: int, before: Any = tuple) -> list[float]:
     times = []
     for _ in range(repeats + 1):
+        before()
         began = time.perf_counter()
         action()
         if device.type != "cpu":
@@ -101,21 +105,24 @@ def _times(action: Callable[[], Any], device: torch.device, repeats: int) -> lis
 def _measure_compute(device: torch.device) -> tuple[float, float]:
     on_cpu = device.type == "cpu"
     side, dtype = (512, torch.float32) if on_cpu else (4096, torch.bfloat16)
-    matrix, product = (torch.ones(side, side, dtype=dtype, device=device) for _ in range(2))
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    multiply = onednn.product if on_cpu and onednn_is_faster() else torch.mm
     stream = torch.ones(_STREAMED_BYTES // 4 * (1 if on_cpu else 8), dtype=torch.float32, device=device)
-    flops = 2 * side**3 / min(_times(lambda: torch.mm(matrix, matrix, out=product), device, 8))
+    flops = 2 * side**3 / min(_times(lambda: multiply(matrix, matrix), device, 8))
     return flops, stream.nbytes / min(_times(stream.sum, device, 5))
 
 
 def _measure_link(job: Job, groups: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[float, float]:
-    """Bandwidth and latency, as `Costs.transfer` uses them."""
+    """Bandwidth and latency, as `Costs.transfer` uses them. As in a step, work between transfers empties the caches."""
     job.prepare(groups)
     spec = ops.transfer_spec("all_reduce", groups, name="the measuring of links")
     ranks = len(groups[0])
+    work = torch.ones(_EVICTING_BYTES // 4, dtype=torch.float32, device="cpu").sum
 
     def seconds(nbytes: int, repeats: int) -> float:
         tensors = [torch.zeros(nbytes // 4, dtype=torch.float32, device=device)]
-        return statistics.median(_times(lambda: ops.wait(ops.start(tensors, spec), tensors, spec), device, repeats))
+        times = _times(lambda: ops.wait(ops.start(tensors, spec), tensors, spec), device, repeats, work)
+        return statistics.median(times)
 
     nbytes = _LARGE_MESSAGE_BYTES * (2 if device.type == "cpu" else 32)
     small, large = seconds(64, 30), seconds(nbytes, 9)

@@ -1,0 +1,22 @@
+"""Keeping a step's freed memory for the next step, as a GPU's allocator does. On the CPU, page faults are dear."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for `mallopt`.
+_LARGEST_KEPT_BLOCK = 2**25  # glibc's own limit. Larger blocks go back to the system when they are freed.
+_LEAST_KEPT, _MOST_KEPT = 2**26, 2**31 - 1
+
+_kept = 0
+
+
+def keep_freed_memory(nbytes: int) -> None:
+    """Let the heap hold on to `nbytes` of free memory, unless the user has tuned it."""
+    global _kept
+    is_tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
+    if nbytes > _kept and not is_tuned and platform.libc_ver()[0] == "glibc":
+        _kept = min(max(nbytes, _LEAST_KEPT), _MOST_KEPT)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
+        libc.mallopt(_TRIM_THRESHOLD, _kept)
