@@ -37,3 +37,9 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 def local_part(dtensor: Any) -> torch.Tensor:
     """A DTensor's own piece, without the view that `to_local` takes of it."""
     return dtensor._local_tensor
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether any other live tensor shares this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor is one user, and `storage` another.

@@ -13,7 +13,7 @@ from shardwise.runtime.options import Options
 from shardwise.runtime.parts import Part, even_counts
 from shardwise.runtime.traces import Call
 from shardwise.state.dtensors import dtensor_placement, is_dtensor
-from shardwise.state.sharded import placement_of
+from shardwise.state.sharded import planned_placement
 from shardwise.state.shards import Placement
 
 
@@ -36,7 +36,7 @@ def form_of(tensor: Any) -> Form:
     if is_dtensor(tensor):
         placement = dtensor_placement(tensor)
         return Form(placement, None, placement is not None and is_in_flight(tensor))
-    return Form(placement_of(tensor), None, is_in_flight(tensor))
+    return Form(planned_placement(tensor), None, is_in_flight(tensor))
 
 
 def input_tensors(call: Call) -> list[Any]:

@@ -1,6 +1,8 @@
 """Whole tensors from sharded ones."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ from shardwise.comm.job import current_job
 from shardwise.errors import Error
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
-from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import assemble
+from shardwise.state.sharded import ShardedTensor, replace_contents
+from shardwise.state.shards import assemble, take_shard
 
 
 def gather(x: Any) -> Any:
@@ -24,12 +26,40 @@ def gather(x: Any) -> Any:
     return _gathered(x, {})
 
 
+@contextmanager
+def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """In this block `model` is whole on every rank, so that `generate`, `save_pretrained` or any eager code runs.
+
+    Every rank must enter it. Afterwards the model is sharded as before, with any changes that the block made.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"gathered takes a module, not {type(model).__name__}. sw.gather takes other things.")
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    grads = [parameter.grad for parameter in model.parameters()]
+    tensors = [*model.parameters(), *grads, *model.buffers(), *attributes]
+    opened = []
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor in tensors:
+                if isinstance(tensor, ShardedTensor):
+                    opened.append((tensor, tensor.placement, tensor.rank, tensor.is_provisional))
+                    replace_contents(tensor, whole(tensor).detach())
+        yield model
+    finally:
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor, placement, rank, is_provisional in opened:
+                if not isinstance(tensor, ShardedTensor):  # Else a compiled call has sharded it already.
+                    shard = ShardedTensor(take_shard(tensor, placement, rank), tuple(tensor.shape), placement, rank)
+                    shard.is_provisional = is_provisional
+                    replace_contents(tensor, shard)
+
+
 def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
     if isinstance(x, torch.nn.Module):
         return _gathered(x.state_dict(keep_vars=True), done)
     if isinstance(x, Tensor):
         if id(x) not in done:  # Tied weights stay one tensor.
-            done[id(x)] = x, whole(x) if isinstance(x, ShardedTensor) or is_dtensor(x) else x.detach().clone()
+            done[id(x)] = x, whole(x) if is_split(x) else x.detach().clone()
         return done[id(x)][1]
     if isinstance(x, dict):
         result = copy.copy(x)
@@ -41,6 +71,10 @@ def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
     return _gathered(x.state_dict(), done) if hasattr(x, "state_dict") else x
 
 
+def is_split(tensor: Any) -> bool:
+    return isinstance(tensor, ShardedTensor) or is_dtensor(tensor)
+
+
 def whole(tensor: Any) -> Tensor:
     """A sharded tensor or DTensor, gathered."""
     if is_dtensor(tensor):
@@ -50,4 +84,7 @@ def whole(tensor: Any) -> Tensor:
         raise Error(f"{tensor!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")
     spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="sw.gather")
     (shards,) = ops.finish(ops.begin([tensor.local], spec))
+    first, *others = tensor.placement.layout.splits
+    if not others and first.dim == 0 and first.inner * job.size == len(tensor) and first.outer == 1:
+        return shards.view(tensor.shape)  # Already in order, so a second whole copy is not needed.
     return assemble(shards, tuple(tensor.shape), tensor.placement)

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm import ops
-from shardwise.comm.job import Job
+from shardwise.comm.job import Job, current_job
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
-from shardwise.state.gather import whole
+from shardwise.state.gather import is_split, whole
 from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
 from shardwise.state.shards import Placement, take_shard
 
@@ -24,14 +24,15 @@ def mark_agreed(tensor: Tensor) -> None:
 
 
 def is_agreed(tensor: Tensor) -> bool:
-    return isinstance(tensor, ShardedTensor) or tensor in _agreed
+    """Whether `place` has nothing to settle about a tensor that is in the right layout."""
+    return not tensor.is_provisional if isinstance(tensor, ShardedTensor) else tensor in _agreed
 
 
 def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
     """Change each tensor in place. Every rank passes the same list."""
     with torch.inference_mode(False), torch.no_grad():
         for batch in _batches(wanted):
-            unagreed = [tensor for tensor, _ in batch if not is_agreed(tensor) and not is_dtensor(tensor)]
+            unagreed = [tensor for tensor, _ in batch if not is_agreed(tensor) and not is_split(tensor)]
             if unagreed and job.size > 1:
                 spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
                 for tensor, first in zip(unagreed, ops.finish(ops.begin(unagreed, spec)), strict=True):
@@ -39,12 +40,28 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
                         _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
             for tensor, placement in batch:
                 if placement != placement_of(tensor) or is_dtensor(tensor):
-                    contents = whole(tensor) if isinstance(tensor, ShardedTensor) or is_dtensor(tensor) else tensor
+                    contents = whole(tensor) if is_split(tensor) else tensor
                     if placement is not None:
                         shard = take_shard(contents, placement, job.rank)
                         contents = ShardedTensor(shard, tuple(tensor.shape), placement, job.rank)
                     replace_contents(tensor, contents)
+                elif isinstance(tensor, ShardedTensor):
+                    tensor.is_provisional = False
                 mark_agreed(tensor)
+
+
+def follow_parameters(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Lay an optimizer's state out like its parameters, as an eager step needs. Fits `register_step_pre_hook`."""
+    wanted = [
+        (value, placement_of(parameter))
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        for value in optimizer.state.get(parameter, {}).values()
+        if isinstance(value, Tensor) and value.shape == parameter.shape
+        if placement_of(value) != placement_of(parameter)
+    ]
+    if wanted:
+        place(wanted, current_job())
 
 
 def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:

@@ -28,6 +28,7 @@ class ShardedTensor(Tensor):
     local: Tensor
     placement: Placement
     rank: int
+    is_provisional = False  # Split only to save memory until a plan says how. It does not bind the planner.
     changes = 0  # How often any live tensor's memory was replaced. Whoever caches `local` watches this.
 
     @staticmethod
@@ -63,7 +64,9 @@ class ShardedTensor(Tensor):
         return take_shard(other.expand(self.shape), self.placement, self.rank, 1) if other.ndim else other
 
     def _with_local(self, local: Tensor) -> "ShardedTensor":
-        return ShardedTensor(local, tuple(self.shape), self.placement, self.rank)
+        result = ShardedTensor(local, tuple(self.shape), self.placement, self.rank)
+        result.is_provisional = self.is_provisional
+        return result
 
     def _refusal(self, what: str) -> Error:
         return Error(
@@ -104,11 +107,15 @@ def placement_of(tensor: Any) -> Placement | None:
     return tensor.placement if type(tensor) is ShardedTensor else None
 
 
+def planned_placement(tensor: Any) -> Placement | None:
+    """The placement that later plans must keep."""
+    return tensor.placement if type(tensor) is ShardedTensor and not tensor.is_provisional else None
+
+
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:
     """Make a live tensor hold `contents`, sharded or plain, so that modules and optimizers that refer to it see it."""
-    for name in ("local", "placement", "rank"):
-        if isinstance(tensor, ShardedTensor):
-            del vars(tensor)[name]
+    for name in ("local", "placement", "rank", "is_provisional") if isinstance(tensor, ShardedTensor) else ():
+        vars(tensor).pop(name, None)
     if tensor.grad is not None and (tensor.grad.dtype, tensor.grad.device) != (contents.dtype, contents.device):
         tensor.grad.data = tensor.grad.to(contents.device, contents.dtype)
     become(tensor, contents)

@@ -1,0 +1,33 @@
+"""What one rank holds of a tensor, as boxes. Checkpoints know nothing else about how a tensor is split."""
+
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.errors import Error
+from shardwise.layout.layout import Shape
+from shardwise.state.dtensors import is_dtensor
+from shardwise.state.sharded import ShardedTensor
+
+
+def boxes_of(tensor: Any) -> list[tuple[Shape, Tensor]]:
+    """Each box's offset in the whole tensor, and a view of its memory. There may be none, and none is empty.
+
+    Other kinds of split tensor take part through the two methods that torch.distributed.checkpoint asks them for.
+    """
+    if isinstance(tensor, ShardedTensor):
+        mesh, layout = tensor.placement
+        held = layout.boxes(tuple(tensor.shape), mesh, tensor.rank)
+        boxes = [(box.offset, tensor.local[box.in_shard]) for box in held]
+    elif hasattr(tensor, "__create_chunk_list__"):
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+
+        if is_dtensor(tensor) and any(entry.is_partial() for entry in tensor.placements):
+            raise Error(f"a DTensor placed as {tensor.placements} holds an unfinished sum. Redistribute it first.")
+        boxes = [
+            (tuple(chunk.offsets), tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index)).detach())
+            for index, chunk in enumerate(tensor.__create_chunk_list__())
+        ]
+    else:
+        boxes = [((0,) * tensor.ndim, tensor.detach())]
+    return [(offset, view) for offset, view in boxes if view.numel()]

@@ -1,0 +1,147 @@
+"""Running ordinary initialisation code on tensors of which each rank keeps only a share.
+
+Every rank runs the same code with the same random numbers. A tensor is whole while that code works on it, and is cut
+down to the rank's share when the code moves on. So the values are one device's, on any mesh.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.subclass import has_views, new_wrapper, no_torch_function
+from shardwise._torch.tracing import mark_like, schema_of
+from shardwise.comm.job import Job
+from shardwise.graph.ir import leaves, map_leaves
+from shardwise.state import random_state
+from shardwise.state.gather import is_split, whole
+from shardwise.state.provisional import SMALL, share_of
+from shardwise.state.sharded import replace_contents
+
+_UNSET_BYTE = 0xA5  # In every byte of an integer that nothing has written. Floats are NaN.
+
+
+class Workbench:
+    """The tensors that are whole at the moment."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.device = job, device
+        self._open: list[Draft] = []
+
+    def add(self, draft: "Draft", needed: list["Draft"]) -> None:
+        if draft.shape.numel() >= SMALL:
+            for other in self._open:
+                if other not in needed and other.whole is not None and not has_views(other.whole):
+                    other.put_away()
+            self._open = [*(other for other in self._open if other.whole is not None), draft]
+
+
+class Draft:
+    """The values of one tensor that is being initialised. With an `original`, writes to it are thrown away."""
+
+    def __init__(self, like: Tensor, bench: Workbench, original: Tensor | None = None) -> None:
+        self.shape, self.dtype, self.bench = like.shape, like.dtype, bench
+        self.device = bench.device if like.is_meta else like.device
+        self.whole: Tensor | None = None
+        self.is_set = False  # Whether every element had been written when it was last put away.
+        self._share, self._is_scratch = original, original is not None
+
+    def opened(self, needed: list["Draft"]) -> Tensor:
+        if self.whole is None:
+            self.bench.add(self, needed)
+            if self._share is None:
+                self.whole = _unset(self.shape, self.dtype, self.device)
+            elif is_split(self._share):
+                self.whole = whole(self._share).detach()
+            else:
+                self.whole = self._share.detach().clone() if self._is_scratch else self._share
+            self._share = self._share if self._is_scratch else None
+        return self.whole
+
+    def assign(self, values: Tensor) -> None:
+        self.shape, self.dtype, self.device = values.shape, values.dtype, values.device
+        if self.whole is None:
+            self.bench.add(self, [])
+        self.whole = values
+
+    def put_away(self) -> Tensor | None:
+        """This rank's share, or None if nothing has touched the tensor."""
+        if self.whole is not None and not self._is_scratch:
+            self.is_set = _is_set(self.whole)
+            self._share = share_of(self.whole, self.bench.job)
+        self.whole = None
+        return self._share
+
+
+class OnDemand(Tensor):
+    """Behaves as the whole tensor in any operator. Results and views are plain tensors."""
+
+    draft: Draft
+
+    @staticmethod
+    def __new__(cls: Any, draft: Draft) -> "OnDemand":
+        like = torch.empty(0, dtype=draft.dtype, device=draft.device)
+        tensor: OnDemand = new_wrapper(cls, tuple(draft.shape), like)
+        tensor.draft = draft
+        return tensor
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        needed = [leaf.draft for leaf in leaves((args, kwargs)) if isinstance(leaf, OnDemand)]
+        plain_args, plain_kwargs = map_leaves((args, kwargs), OnDemand, lambda tensor: tensor.draft.opened(needed))
+        result = op(*plain_args, **plain_kwargs)
+        target = kwargs.get("out", args[0]) if schema_of(op).is_mutating else None
+        return target if isinstance(target, OnDemand) and result is target.draft.whole else result
+
+    @property
+    def data(self) -> Tensor:
+        return self.draft.opened([]).detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:  # `module.to` assigns even if it has nothing to change.
+            self.draft.assign(value.detach())
+            replace_contents(self, type(self)(self.draft))
+
+    def tolist(self) -> Any:
+        return self.data.tolist()
+
+
+def stand_in(like: Tensor, draft: Draft) -> OnDemand:
+    tensor = OnDemand(draft)
+    tensor.requires_grad_(like.requires_grad)
+    mark_like(tensor, like)
+    return tensor
+
+
+@contextmanager
+def rank_0s_random_numbers(job: Job, device: torch.device) -> Iterator[None]:
+    """Afterwards, ranks that were seeded like rank 0 have moved on with it, and the others are where they were."""
+    own = random_state.current(device)
+    first = job.share(lambda: own)
+    random_state.restore(first, device)
+    try:
+        yield
+    finally:
+        if own != first:
+            random_state.restore(own, device)
+
+
+def _unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
+    raw = torch.full([shape.numel() * dtype.itemsize], _UNSET_BYTE, dtype=torch.uint8, device=device)
+    return raw.view(dtype).view(shape).detach()
+
+
+def _is_set(values: Tensor) -> bool:
+    if values.is_floating_point() or values.is_complex():
+        return not values.isnan().any()
+    marked = values.reshape(-1, 1).view(torch.uint8).eq(_UNSET_BYTE).all(1)
+    is_byte = values.dtype in (torch.uint8, torch.int8)  # Then the mark is no rare value.
+    return not (marked.any() and (marked.all() or not is_byte))

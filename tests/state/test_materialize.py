@@ -1,0 +1,195 @@
+"""Models that no rank ever holds whole: built on the meta device, or under `sw.build_sharded`."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+from toys import assert_same_state, eager_ranks, regression_step
+
+import shardwise as sw
+from shardwise._torch.subclass import has_views
+from shardwise.state.build import build_sharded
+from shardwise.state.materialize import materialize
+from shardwise.state.sharded import ShardedTensor
+
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def on_meta(build):
+    with torch.device("meta"):
+        return build()
+
+
+def seeded(build, seed=0):
+    torch.manual_seed(seed)
+    return build()
+
+
+def wide_mlp():
+    return nn.Sequential(nn.Linear(130, 131), nn.BatchNorm1d(131), nn.Tanh(), nn.Linear(131, 130))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(301, 64, padding_idx=200)
+        self.recurrent = nn.LSTM(64, 64)
+        self.head = nn.Linear(64, 301, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("positions", torch.arange(5), persistent=False)
+
+    def reset_parameters(self):
+        self.positions = torch.arange(5)
+
+
+class SetInConstructor(nn.Module):
+    """No method could repeat what this constructor does."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 2, 130, batch_first=True), 2)
+        self.table = nn.Parameter(torch.randn(200, 128) * 0.1)
+        self.head = nn.Linear(128, 200).double()
+        self.register_buffer("mask", torch.ones(4, 4).tril(), persistent=False)
+        for name, parameter in self.named_parameters():
+            if name.endswith("linear2.weight"):
+                nn.init.trunc_normal_(parameter, std=0.02)
+        nn.init.orthogonal_(self.head.weight)
+        self.head.weight.data[3] = self.table.data[5]
+
+
+def held_fraction(model):
+    held = sum((p.local if isinstance(p, ShardedTensor) else p).numel() for p in model.parameters())
+    return held / sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_meta_model_gets_the_values_of_one_device(ranks, size):
+    def run():
+        expected, next_number = seeded(Tied), torch.rand(1)
+        model = on_meta(Tied)
+        weight = model.embed.weight
+        torch.manual_seed(dist.get_rank() if size > 1 else 0)
+        materialize(model)
+        assert_close(sw.gather(model), expected.state_dict(), **EXACT)
+        assert model.head.weight is model.embed.weight is weight and isinstance(weight, nn.Parameter)
+        assert weight.requires_grad and model.positions.tolist() == [0, 1, 2, 3, 4]
+        assert held_fraction(model) < 1.05 / size
+        return torch.equal(torch.rand(1), next_number)
+
+    assert (ranks(size, run) if size > 1 else [run()]) == [True] + [False] * (size - 1)
+
+
+def test_initialisers_that_reach_into_children_and_one_that_is_passed(ranks):
+    def build():
+        return nn.Transformer(128, 2, 1, 1, 130, batch_first=True)
+
+    def scale(module):
+        if isinstance(module, nn.LayerNorm):
+            module.weight.mul_(3)
+
+    def run():
+        torch.manual_seed(0)
+        return sw.gather(materialize(on_meta(build), scale))
+
+    alone = run()
+    assert_close(ranks(2, run), [alone] * 2, **EXACT)
+    assert alone["encoder.norm.weight"].eq(3).all()
+    assert alone["encoder.layers.0.linear1.weight"].abs().max() > 130**-0.5  # Xavier's range, not Linear's.
+
+
+def test_tensors_that_have_values_keep_them(ranks):
+    def run():
+        model = seeded(wide_mlp)
+        before = sw.gather(model)
+        model[0].bias = nn.Parameter(torch.empty(131, device="meta"))
+        after = sw.gather(materialize(model))
+        assert not torch.equal(after.pop("0.bias"), before.pop("0.bias"))
+        assert_close(after, before, **EXACT)
+
+    ranks(2, run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool], ids=str)
+def test_a_tensor_that_nothing_sets_wholly_is_an_error(ranks, dtype):
+    class Partly(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.register_buffer("table", torch.ones(200, 100, dtype=dtype))
+            self.scale = torch.ones(2)
+
+        def reset_parameters(self):
+            super().reset_parameters()
+            if hasattr(self, "table"):
+                self.table[:199] = 1
+
+    def run():
+        model = on_meta(lambda: nn.Sequential(Partly()))
+        with pytest.raises(sw.CaptureError, match=r"0\.table is on the meta .* 1 more.*Partly.reset_parameters"):
+            materialize(model)
+        assert all(tensor.is_meta for tensor in [*model.state_dict().values(), model[0].scale])
+
+    ranks(2, run)
+
+
+def test_ranks_that_build_different_models_are_told(ranks):
+    def run():
+        with pytest.raises(sw.RankError, match=r"weight: torch.float32\[2, 3\] on the meta device on rank 0"):
+            materialize(nn.Linear(3 + dist.get_rank(), 2, device="meta"))
+
+    ranks(2, run)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_build_sharded_runs_the_constructor(ranks, size):
+    def run():
+        expected = seeded(SetInConstructor)
+        torch.manual_seed(dist.get_rank())
+        with build_sharded():
+            model = SetInConstructor()
+        assert_close(sw.gather(model), expected.state_dict(), **EXACT)
+        assert torch.equal(model.mask, expected.mask) and held_fraction(model) < 1.05 / size
+        assert all(isinstance(p, nn.Parameter) and p.requires_grad for p in model.parameters())
+        assert type(nn.Linear(200, 200).weight) is nn.Parameter
+
+    ranks(size, run)
+
+
+@pytest.mark.parametrize("pins", [{"*.0.weight": "S1", "*.3.weight": "S0"}, {"model.*": "R"}], ids=["split", "whole"])
+def test_the_first_call_initialises_and_the_plan_is_free(ranks, pins):
+    def run():
+        plain, model = seeded(wide_mlp), on_meta(wide_mlp)
+        ours, theirs = [(each, torch.optim.SGD(each.parameters(), 0.1, 0.9)) for each in (model, plain)]
+        step, x = eager_ranks(regression_step, pins=pins), torch.randn(8, 130)
+        torch.manual_seed(0)
+        materialize(model)
+        for _ in range(2):
+            assert_close(step(*ours, x), regression_step(*theirs, x))
+        assert_same_state(ours, theirs)
+        assert not any(getattr(p, "is_provisional", False) for p in model.parameters())
+        return getattr(model[0].weight, "local", model[0].weight).shape
+
+    assert ranks(2, run) == [(131, 130 if "model.*" in pins else 65)] * 2
+
+
+def test_a_provisional_split_does_not_bind_the_planner(ranks):
+    def run():
+        slow_links = sw.Hardware(flops=1e12, memory_bandwidth=1e12, link_bandwidth=1e3, link_latency=1)
+        model = materialize(on_meta(wide_mlp))
+        assert held_fraction(model) < 0.6
+        sw.compile(lambda model, x: model(x).sum().detach(), backend="eager", hardware=slow_links)(
+            model, torch.ones(2, 130)
+        )
+        return held_fraction(model)
+
+    assert ranks(2, run) == [1, 1]
+
+
+def test_has_views_contract():
+    tensor = torch.zeros(4)
+    assert not has_views(tensor)
+    view = tensor.detach()[1:]
+    assert has_views(tensor)
+    del view
+    assert not has_views(tensor)
