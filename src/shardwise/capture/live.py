@@ -10,6 +10,8 @@ import torch
 from shardwise._torch.tracing import outside_tracing
 from shardwise.graph.ir import leaves
 
+_FUNCTIONS: dict[str, Any] = {}  # All that a step can apply, by name.
+
 
 class _Step(NamedTuple):
     function: Callable[..., Any] | None  # None for an input, whose name is its one operand.
@@ -63,6 +65,23 @@ class Arithmetic:
             if index in needed:
                 needed.update(x for x in self._steps[index].operands if type(x) is _Register)
         return [step.operands[0] for i, step in enumerate(self._steps) if step.function is None and i in needed]
+
+    def to_data(self) -> dict[str, Any]:
+        """For JSON. A function is its name, and an earlier step's result is a list of its index."""
+        steps = [
+            [function and function.__name__, *([x] if type(x) is _Register else x for x in operands)]
+            for function, operands in self._steps
+        ]
+        return {"steps": steps, "guards": list(self._guards.items())}
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> "Arithmetic":
+        arithmetic = Arithmetic()
+        for name, *operands in data["steps"]:
+            registers = tuple(_Register(*x) if isinstance(x, list) else x for x in operands)
+            arithmetic._steps.append(_Step(name and _FUNCTIONS[name], registers))
+        arithmetic._guards.update(data["guards"])
+        return arithmetic
 
     def _add(self, key: Any, step: _Step, value: Any) -> "Live":
         if key not in self._known:
@@ -142,6 +161,7 @@ def _record(name: str, function: Callable[..., Any], reflected: bool = False, fi
         result = method(self.number, *others)
         return getattr(torch.Tensor, name)(self, *others) if result is NotImplemented else result
 
+    _FUNCTIONS[function.__name__] = function
     setattr(Live, name, method)
     if name != "__hash__":
         setattr(Counter, name, counter_method)

@@ -1,8 +1,9 @@
 """`sw.compile`, and the objects that it returns."""
 
 import functools
+import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from types import MethodType
 from typing import Any
@@ -63,7 +64,33 @@ def compile(
     return wrap if fn is None else wrap(fn)
 
 
-class Compiled:
+class _Exports:
+    """The methods that write a package, for `sw.load_program`. They need no job, and change no state."""
+
+    def export(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Compile ahead of time for calls like this one, and write the code and the state to one file."""
+        self._export(path, [(args, kwargs)])
+
+    def export_many(self, path: str | os.PathLike[str], calls: Iterable[Any]) -> None:
+        """`export` for several calls that share their state. Each is a tuple of arguments, or a dict of keywords."""
+        self._export(path, map(_as_arguments, calls))
+
+    def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+        # Packages are built on the runtime, so they are found by name, when first needed.
+        importlib.import_module("shardwise.package.export").export(path, *self._exported(), list(calls))
+
+    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+        """The plain function, its options, and the arguments that come before the caller's."""
+        raise NotImplementedError
+
+
+def _as_arguments(call: Any) -> tuple[Any, dict[str, Any]]:
+    if isinstance(call, Mapping):
+        return (), dict(call)
+    return tuple(call) if isinstance(call, (tuple, list)) else (call,), {}
+
+
+class Compiled(_Exports):
     """A function that runs sharded. Every rank calls it, with the same arguments."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -93,6 +120,9 @@ class Compiled:
     def __reduce__(self) -> Any:
         return Compiled, (self.__wrapped__, self._options)
 
+    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+        return self.__wrapped__, self._options, ()
+
     def _planned_here(self, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Planned]:
         options, ranks = self._options, self._options.ranks(job_size())
 
@@ -115,7 +145,7 @@ class Compiled:
         return call, planned
 
 
-class _BoundCompiled:
+class _BoundCompiled(_Exports):
     """A compiled method, as seen through an instance."""
 
     def __init__(self, compiled: Compiled, instance: Any) -> None:
@@ -124,12 +154,15 @@ class _BoundCompiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self._instance, *args, **kwargs)
 
+    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+        return *self._compiled._exported()[:2], (self._instance,)
+
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._compiled, name)
         return MethodType(attribute, self._instance) if name in ("plan", "check") else attribute
 
 
-class CompiledModule(torch.nn.Module):
+class CompiledModule(torch.nn.Module, _Exports):
     """A module that runs sharded. It shares the original's parameters, under their own names, and its attributes."""
 
     _compiled: Compiled
@@ -150,6 +183,9 @@ class CompiledModule(torch.nn.Module):
     def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
         return self._compiled.check(*args, **kwargs)
+
+    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+        return self._compiled._exported()
 
     def train(self, mode: bool = True) -> "CompiledModule":
         self.__wrapped__.train(mode)
