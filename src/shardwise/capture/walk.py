@@ -69,6 +69,7 @@ class Walk:
     aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
     numbers: dict[str, float] = field(default_factory=dict)
     holders: list[tuple[str, Holder]] = field(default_factory=list)
+    modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
     visited: dict[int, str] = field(default_factory=dict)
@@ -167,6 +168,7 @@ class Walk:
         if "__wrapped__" in attributes:  # A compiled module stands for the original.
             self.visit(name, attributes["__wrapped__"])
             return
+        self.modules[name] = module
         roles = {tracing.MODULE_PARAMETERS: Role.PARAMETER, tracing.MODULE_BUFFERS: Role.BUFFER}
         for key in (*roles, tracing.MODULE_CHILDREN):
             self.add_holder(name, attributes[key], roles.get(key, Role.BUFFER))
