@@ -1,6 +1,7 @@
 """Inductor as a function from an FX graph to Python source, and from that source to a callable."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -28,15 +29,15 @@ class Generated(NamedTuple):
     constants: dict[str, torch.Tensor]
 
 
-def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection[Any], any_length: bool) -> Generated:
-    """Compile for contiguous inputs of these (shape, dtype, device); with `any_length`, for vectors of any one length.
+@contextmanager
+def compiling(types: list[Any], borders: Collection[Any], any_length: bool) -> Iterator[list[torch.Tensor]]:
+    """Our settings, and fake contiguous inputs of these (shape, dtype, device); with `any_length`, of any one length.
 
     Operators on different sides of one of `borders` are never fused, so the borders stay where the graph has them.
     """
     from torch._functorch import config as autograd_config
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.virtualized import V
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -50,6 +51,21 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
         ]
     # If what is read twice is stored, no layer adds up the whole residual stream again, and layers share kernels.
     settings = _SETTINGS if any_length else _SETTINGS | {"realize_reads_threshold": 1}
+    mark_borders, fusion_policy = _border_guards(borders)
+    with (
+        torch.no_grad(),
+        tracing(TracingContext(fake_mode)),
+        config.patch(settings | {"_pre_fusion_custom_pass": mark_borders}),
+        autograd_config.patch(enable_autograd_cache=False),
+        V.set_choices_handler(fusion_policy),
+    ):
+        yield inputs
+
+
+def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection[Any], any_length: bool) -> Generated:
+    """The arguments after `module` are those of `compiling`."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
     compiled: list[Any] = []
 
     def compile_inner(inner: Any, inner_inputs: Any, **options: Any) -> Any:
@@ -59,14 +75,7 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
         compiled.append(compile_fx_inner(inner, inner_inputs, **options))
         return compiled[-1]
 
-    mark_borders, fusion_policy = _border_guards(borders)
-    with (
-        torch.no_grad(),
-        tracing(TracingContext(fake_mode)),
-        config.patch(settings | {"_pre_fusion_custom_pass": mark_borders}),
-        autograd_config.patch(enable_autograd_cache=False),
-        V.set_choices_handler(fusion_policy),
-    ):
+    with compiling(types, borders, any_length) as inputs:
         compile_fx(module, inputs, inner_compile=compile_inner)
     return Generated(compiled[0].source_code, dict(compiled[0].constants or {}))
 

@@ -69,7 +69,7 @@ class Plan:
         """Write the plan as JSON, for `Plan.load`."""
         if Path(path).suffix.lower() != ".json":
             raise ValueError(f"a plan is saved as JSON, so {os.fspath(path)!r} must end in .json")
-        replace_file(Path(path), json.dumps(_to_json(self)).encode() + b"\n")
+        replace_file(Path(path), json.dumps(plan_to_json(self)).encode() + b"\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
@@ -86,7 +86,7 @@ class Plan:
                     f"{name} has format version {data['version']}, and this shardwise reads up to {FORMAT_VERSION}. "
                     "Upgrade shardwise."
                 )
-            return _from_json(data)
+            return plan_from_json(data)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
 
@@ -111,7 +111,7 @@ def sharding_from_json(data: dict[str, Any]) -> Sharding:
     return Sharding(mesh, *([table[index] for index in data[name]] for name in Sharding._fields[1:]))
 
 
-def _to_json(plan: Plan) -> dict[str, Any]:
+def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -123,7 +123,7 @@ def _to_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _from_json(data: dict[str, Any]) -> Plan:
+def plan_from_json(data: dict[str, Any]) -> Plan:
     sharding = sharding_from_json(data["sharding"])
     return Plan(
         mesh=sharding.mesh,
