@@ -1,7 +1,7 @@
 """Write a PyTorch step for one device; run it sharded on many."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise import comm
 from shardwise.comm.spawn import spawn
@@ -13,7 +13,14 @@ from shardwise.rules.rule import Rule, rule
 from shardwise.runtime.check import CheckReport
 from shardwise.runtime.compiled import compile
 from shardwise.runtime.parts import from_local
-from shardwise.state.gather import gather
+from shardwise.state.build import build_sharded
+from shardwise.state.gather import gather, gathered
+from shardwise.state.materialize import materialize
+
+if TYPE_CHECKING:
+    from shardwise import testing
+    from shardwise.checkpoint import load, save
+    from shardwise.package import load_program, read_weights
 
 __all__ = [
     "CaptureError",
@@ -28,19 +35,29 @@ __all__ = [
     "PlanError",
     "RankError",
     "Rule",
+    "build_sharded",
     "comm",
     "compile",
     "from_local",
     "gather",
+    "gathered",
+    "load",
+    "load_program",
+    "materialize",
+    "read_weights",
     "rule",
+    "save",
     "spawn",
+    "testing",
 ]
 
 # Imported at first use, since the parts of torch that they need are slow to import.
-_LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package"}
+_LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package", "read_weights": "package"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("shardwise.testing")
     if name not in _LATER:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
     return getattr(importlib.import_module(f"shardwise.{_LATER[name]}"), name)

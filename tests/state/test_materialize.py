@@ -9,8 +9,6 @@ from toys import assert_same_state, eager_ranks, regression_step
 
 import shardwise as sw
 from shardwise._torch.subclass import has_views
-from shardwise.state.build import build_sharded
-from shardwise.state.materialize import materialize
 from shardwise.state.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -71,7 +69,7 @@ def test_a_meta_model_gets_the_values_of_one_device(ranks, size):
         model = on_meta(Tied)
         weight = model.embed.weight
         torch.manual_seed(dist.get_rank() if size > 1 else 0)
-        materialize(model)
+        sw.materialize(model)
         assert_close(sw.gather(model), expected.state_dict(), **EXACT)
         assert model.head.weight is model.embed.weight is weight and isinstance(weight, nn.Parameter)
         assert weight.requires_grad and model.positions.tolist() == [0, 1, 2, 3, 4]
@@ -91,7 +89,7 @@ def test_initialisers_that_reach_into_children_and_one_that_is_passed(ranks):
 
     def run():
         torch.manual_seed(0)
-        return sw.gather(materialize(on_meta(build), scale))
+        return sw.gather(sw.materialize(on_meta(build), scale))
 
     alone = run()
     assert_close(ranks(2, run), [alone] * 2, **EXACT)
@@ -104,7 +102,7 @@ def test_tensors_that_have_values_keep_them(ranks):
         model = seeded(wide_mlp)
         before = sw.gather(model)
         model[0].bias = nn.Parameter(torch.empty(131, device="meta"))
-        after = sw.gather(materialize(model))
+        after = sw.gather(sw.materialize(model))
         assert not torch.equal(after.pop("0.bias"), before.pop("0.bias"))
         assert_close(after, before, **EXACT)
 
@@ -127,7 +125,7 @@ def test_a_tensor_that_nothing_sets_wholly_is_an_error(ranks, dtype):
     def run():
         model = on_meta(lambda: nn.Sequential(Partly()))
         with pytest.raises(sw.CaptureError, match=r"0\.table is on the meta .* 1 more.*Partly.reset_parameters"):
-            materialize(model)
+            sw.materialize(model)
         assert all(tensor.is_meta for tensor in [*model.state_dict().values(), model[0].scale])
 
     ranks(2, run)
@@ -136,7 +134,7 @@ def test_a_tensor_that_nothing_sets_wholly_is_an_error(ranks, dtype):
 def test_ranks_that_build_different_models_are_told(ranks):
     def run():
         with pytest.raises(sw.RankError, match=r"weight: torch.float32\[2, 3\] on the meta device on rank 0"):
-            materialize(nn.Linear(3 + dist.get_rank(), 2, device="meta"))
+            sw.materialize(nn.Linear(3 + dist.get_rank(), 2, device="meta"))
 
     ranks(2, run)
 
@@ -146,7 +144,7 @@ def test_build_sharded_runs_the_constructor(ranks, size):
     def run():
         expected = seeded(SetInConstructor)
         torch.manual_seed(dist.get_rank())
-        with build_sharded():
+        with sw.build_sharded():
             model = SetInConstructor()
         assert_close(sw.gather(model), expected.state_dict(), **EXACT)
         assert torch.equal(model.mask, expected.mask) and held_fraction(model) < 1.05 / size
@@ -163,7 +161,7 @@ def test_the_first_call_initialises_and_the_plan_is_free(ranks, pins):
         ours, theirs = [(each, torch.optim.SGD(each.parameters(), 0.1, 0.9)) for each in (model, plain)]
         step, x = eager_ranks(regression_step, pins=pins), torch.randn(8, 130)
         torch.manual_seed(0)
-        materialize(model)
+        sw.materialize(model)
         for _ in range(2):
             assert_close(step(*ours, x), regression_step(*theirs, x))
         assert_same_state(ours, theirs)
@@ -176,7 +174,7 @@ def test_the_first_call_initialises_and_the_plan_is_free(ranks, pins):
 def test_a_provisional_split_does_not_bind_the_planner(ranks):
     def run():
         slow_links = sw.Hardware(flops=1e12, memory_bandwidth=1e12, link_bandwidth=1e3, link_latency=1)
-        model = materialize(on_meta(wide_mlp))
+        model = sw.materialize(on_meta(wide_mlp))
         assert held_fraction(model) < 0.6
         sw.compile(lambda model, x: model(x).sum().detach(), backend="eager", hardware=slow_links)(
             model, torch.ones(2, 130)

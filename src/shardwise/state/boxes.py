@@ -10,6 +10,10 @@ from shardwise.state.dtensors import is_dtensor
 from shardwise.state.sharded import ShardedTensor
 
 
+def is_whole(tensor: Tensor) -> bool:
+    return not isinstance(tensor, ShardedTensor) and not hasattr(tensor, "__create_chunk_list__")
+
+
 def boxes_of(tensor: Any) -> list[tuple[Shape, Tensor]]:
     """Each box's offset in the whole tensor, and a view of its memory. There may be none, and none is empty.
 

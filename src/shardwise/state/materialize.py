@@ -1,6 +1,5 @@
 """Giving values to a model that was built on the meta device, by running its own initialisers."""
 
-import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS
-from shardwise.comm.job import TOKEN_BYTES, Job, current_job
+from shardwise.comm.job import current_job
 from shardwise.errors import CaptureError
+from shardwise.state.agreement import agree_on
 from shardwise.state.on_demand import Draft, OnDemand, Workbench, rank_0s_random_numbers, stand_in
 from shardwise.state.provisional import default_device
 from shardwise.state.sharded import replace_contents
@@ -66,7 +66,8 @@ def fill_modules(
     if not wanted:
         return
     job = current_job()
-    _agree_on(wanted, job)
+    facts = {slot.name: f"{slot.tensor.dtype}{list(slot.tensor.shape)} on the meta device" for slot in wanted}
+    agree_on(facts, "what to initialise", job)
     with torch.inference_mode(False), torch.no_grad():
         with job.busy(), rank_0s_random_numbers(job, device):
             shares = _run_initializers(roots, slots, Workbench(job, device), init)
@@ -163,12 +164,6 @@ def _slots(roots: dict[str, nn.Module]) -> Iterator[_Slot]:
                     for key, value in holder.items():
                         if isinstance(value, Tensor) and value.is_leaf and not nn.parameter.is_lazy(value):
                             yield _Slot(f"{path}.{key}" if path else key, module, holder, key, value)
-
-
-def _agree_on(wanted: list[_Slot], job: Job) -> None:
-    facts = {slot.name: f"{slot.tensor.dtype}{list(slot.tensor.shape)} on the meta device" for slot in wanted}
-    token = hashlib.blake2b(repr(facts).encode(), digest_size=TOKEN_BYTES).digest()
-    job.agree(token, lambda: facts, "what to initialise")
 
 
 def _unset_message(unset: list[_Slot]) -> str:

@@ -71,7 +71,8 @@ class ShardedTensor(Tensor):
     def _refusal(self, what: str) -> Error:
         return Error(
             f"{what} the whole of a tensor that is split over ranks: {self!r}. Do this inside a function that "
-            "sw.compile has compiled, or call sw.gather on every rank to get whole tensors."
+            "sw.compile has compiled, or, on every rank, call sw.gather for whole tensors or enter "
+            "`with sw.gathered(model):`."
         )
 
     @property
@@ -101,6 +102,14 @@ class ShardedTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         raise self._refusal("numpy() needs")
+
+    def untyped_storage(self) -> Any:
+        raise self._refusal("Code that reads memory directly, as safetensors and save_pretrained do, needs")
+
+    storage = data_ptr = untyped_storage
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise self._refusal("DLPack needs")
 
 
 def placement_of(tensor: Any) -> Placement | None:

@@ -1,0 +1,6 @@
+"""`sw.save` and `sw.load`: folders in the format of torch.distributed.checkpoint."""
+
+from shardwise.checkpoint.loading import load
+from shardwise.checkpoint.saving import save
+
+__all__ = ["load", "save"]

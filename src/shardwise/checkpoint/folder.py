@@ -1,0 +1,178 @@
+"""Reading a checkpoint folder.
+
+`.metadata` lists each key's records, and each record is what `torch.save` writes, within a `.distcp` file. Our own
+keys begin with `shardwise.`; a folder that torch wrote has none of them.
+"""
+
+import io
+import math
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+
+from shardwise.checkpoint.objects import PLAIN
+from shardwise.checkpoint.trees import KeyPath, key_of, map_tree
+from shardwise.errors import FormatError
+from shardwise.state.random_state import RandomState
+from shardwise.state.stored import Checksum, Piece, StoredTensor
+
+FORMAT_VERSION = 1
+METADATA = ".metadata"
+OWN = "shardwise"
+VERSION_KEY, CONTENTS_KEY, RANDOM_KEY = f"{OWN}.version", f"{OWN}.contents", f"{OWN}.random_state"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _reading(path / METADATA, "the list of contents"):
+            metadata = FileSystemReader(path).read_metadata()
+            self._entries, self._records = dict(metadata.state_dict_metadata), dict(metadata.storage_data)
+            self.save_id = str(getattr(metadata.storage_meta, "save_id", None))
+            self._ends: dict[str, int] = {}
+            for record in self._records.values():
+                end = max(self._ends.get(record.relative_path, 0), record.offset + record.length)
+                self._ends[record.relative_path] = end
+        self._paths = metadata.planner_data or {key: tuple(key.split(".", 1)) for key in self._entries}
+
+    @property
+    def files(self) -> set[str]:
+        return set(self._ends)
+
+    def check_files(self) -> None:
+        for name, end in self._ends.items():
+            with _reading(self.path / name, "its size"):
+                size = (self.path / name).stat().st_size
+            if size < end:
+                raise FormatError(f"{self.path / name} is cut short: it has {size} of {end} bytes. Copy it again.")
+
+    def contents(self) -> dict[str, dict[str, Any]]:
+        """By keyword: the `tree` of its state, with None for each leaf; and if we wrote it, its `kind`."""
+        if VERSION_KEY not in self._entries:
+            return {name: {"tree": tree} for name, tree in _nested(list(self._paths.values())).items()}
+        if (version := self._value(VERSION_KEY)) != FORMAT_VERSION:
+            raise FormatError(
+                f"{self.path} has format version {version}, but this release reads version {FORMAT_VERSION}. "
+                "Upgrade shardwise."
+            )
+        return self._value(CONTENTS_KEY)
+
+    def random_states(self) -> list[RandomState]:
+        """One for each rank that saved, or just one if they were all alike."""
+        return self._value(RANDOM_KEY) if RANDOM_KEY in self._entries else []
+
+    def state(self, name: str, tree: Any) -> Any:
+        """Plain values are read. Tensors are only found."""
+        return map_tree(tree, (name,), lambda path, _: self._leaf(key_of(path)))
+
+    def is_plain(self, name: str, content: dict[str, Any]) -> bool:
+        own = (entry for key, entry in self._entries.items() if self._paths[key][0] == name)
+        return content.get("kind") == PLAIN and not any(isinstance(entry, TensorStorageMetadata) for entry in own)
+
+    def _leaf(self, key: str) -> Any:
+        with _reading(self.path / METADATA, key):
+            entry = self._entries[key]
+            if not isinstance(entry, TensorStorageMetadata):
+                return self._value(key)
+            chunks = [chunk for chunk in entry.chunks if chunk.sizes.numel()]
+            if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(entry.size):
+                raise ValueError("its chunks do not cover it")
+            pieces = [self._piece(key, chunk, entry.properties.dtype) for chunk in chunks]
+            return StoredTensor(key, tuple(entry.size), entry.properties.dtype, pieces)
+
+    def _value(self, key: str) -> Any:
+        with self._record(MetadataIndex(key)) as record:
+            with zipfile.ZipFile(record) as archive:
+                if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                    raise ValueError("its bytes do not match their checksum")
+            record.seek(0)
+            return torch.load(record, map_location="cpu", weights_only=False)
+
+    def _piece(self, key: str, chunk: Any, dtype: torch.dtype) -> Piece:
+        with self._record(MetadataIndex(key, chunk.offsets)) as record:
+            found = torch.load(record, map_location="meta", weights_only=False)
+            if (found.shape, found.dtype) != (chunk.sizes, dtype):
+                raise ValueError(f"it holds {found.dtype}{list(found.shape)} instead")
+            with zipfile.ZipFile(record) as archive:
+                (data,) = (member for member in archive.infolist() if member.filename.endswith("/data/0"))
+            record.seek(data.header_offset + 26)  # Where a zip header has the lengths of its two last fields.
+            start = record.start + data.header_offset + 30 + sum(struct.unpack("<HH", record.read(4)))
+        checksum = Checksum(start, data.file_size, data.CRC) if data.CRC else None  # torch can be told to write none.
+        first = start + found.storage_offset() * dtype.itemsize
+        return Piece(record.path, first, tuple(chunk.offsets), tuple(chunk.sizes), found.stride(), checksum)
+
+    @contextmanager
+    def _record(self, index: MetadataIndex) -> Iterator[Any]:
+        with _reading(self.path / METADATA, index.fqn):
+            where = self._records[index]
+        path = self.path / where.relative_path
+        if getattr(where, "transform_descriptors", None):
+            raise FormatError(f"{path} was written through a stream extension, such as compression. Save it without.")
+        with _reading(path, index.fqn), open(path, "rb") as file:
+            yield _Window(path, file, where.offset, where.length)
+
+
+class _Window(io.RawIOBase):
+    """A part of a file, as a file."""
+
+    def __init__(self, path: Path, file: io.BufferedReader, start: int, length: int) -> None:
+        self.path, self.start, self._file, self._length = path, start, file, length
+        file.seek(start)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell() - self.start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = self.tell() if whence == io.SEEK_CUR else self._length if whence == io.SEEK_END else 0
+        return self._file.seek(self.start + max(origin + offset, 0)) - self.start
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer)[: max(self._length - self.tell(), 0)])
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except FileNotFoundError as error:
+        raise FormatError(f"{path} is missing. Copy the whole folder, or load another checkpoint.") from error
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror or error}.") from error
+    except (ImportError, AttributeError) as error:
+        raise FormatError(
+            f"cannot read {what} in {path}: it is damaged, or needs code that is missing ({error})."
+        ) from error
+    except Exception as error:  # Unpickling damaged bytes can raise anything.
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise FormatError(f"{path} is damaged or cut short: {what} cannot be read ({cause}).") from error
+
+
+def _nested(paths: list[KeyPath], depth: int = 0) -> Any:
+    """The tree that torch flattened. It wrote ints in lists' paths, and made text of the ints that keyed dicts."""
+    if not paths or len(paths[0]) == depth:
+        return None if paths else {}
+    groups: dict[Any, list[KeyPath]] = {}
+    for path in paths:
+        groups.setdefault(path[depth], []).append(path)
+    if all(type(key) is int for key in groups):
+        return [_nested(groups.get(index, []), depth + 1) for index in range(max(groups) + 1)]
+    return {_number_if_one(key) if depth else key: _nested(group, depth + 1) for key, group in groups.items()}
+
+
+def _number_if_one(key: str) -> int | str:
+    return int(key) if key.isdecimal() and str(int(key)) == key else key

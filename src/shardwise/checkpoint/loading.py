@@ -1,0 +1,164 @@
+"""`sw.load`: check everything on every rank, and only then change anything."""
+
+import copy
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import pretrained
+from shardwise.checkpoint.folder import METADATA, Folder
+from shardwise.checkpoint.matching import Fill, Matcher
+from shardwise.checkpoint.objects import device_of, has_state, set_state, state_of, unwrapped
+from shardwise.checkpoint.trees import map_tree
+from shardwise.comm.job import Job, current_job
+from shardwise.comm.rendezvous import name_ranks
+from shardwise.errors import Error, FormatError
+from shardwise.state import random_state
+from shardwise.state.agreement import agree_on
+from shardwise.state.boxes import boxes_of, is_whole
+from shardwise.state.materialize import fill_modules
+from shardwise.state.place import follow_at_each_step, mark_agreed
+from shardwise.state.provisional import default_device
+from shardwise.state.sharded import replace_contents
+from shardwise.state.stored import StoredTensor
+
+
+def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
+    """Fill objects in place from what `sw.save` wrote, on any number of ranks. Every rank calls it.
+
+    The objects may be sharded, plain or on the meta device, and may be fewer than were saved. Torch's random state
+    is restored too. `path` may also be a Hugging Face folder or a safetensors file, which fills one module.
+
+    Returns:
+        The saved plain values by keyword, as in `sw.load("ckpt", model=model)["step"]`.
+
+    Raises:
+        FormatError: The checkpoint is missing, damaged or for other objects. Nothing has changed.
+    """
+    job, location = current_job(), Path(path).expanduser()
+    _require_on_every_rank(location, job)
+    loading = _Load(location, {name: unwrapped(thing) for name, thing in objects.items()}, job)
+    with torch.inference_mode(False), torch.no_grad():
+        job.collect(loading.check)
+        agree_on(loading.facts, "what to load", job)
+        with loading.undo:
+            job.collect(loading.rehearse)
+            loading.undo.pop_all()
+        job.collect(loading.fill)
+        loading.finish()
+    return {name: state for name, state in loading.states.items() if not has_state(objects.get(name))}
+
+
+def _require_on_every_rank(location: Path, job: Job) -> None:
+    lacking = [rank for rank, exists in enumerate(job.collect(lambda: os.path.exists(location))) if not exists]
+    if len(lacking) == job.size:
+        raise FormatError(f"there is no checkpoint at {location}: it does not exist.")
+    if lacking:
+        raise FormatError(
+            f"the checkpoint {location} is missing on {name_ranks(lacking)}, but not on the others. Put it on a file "
+            "system that all ranks share, or copy the whole folder to every machine."
+        )
+
+
+class _Load:
+    def __init__(self, location: Path, objects: dict[str, Any], job: Job) -> None:
+        self._location, self._job = location, job
+        self._modules = {name: thing for name, thing in objects.items() if isinstance(thing, torch.nn.Module)}
+        self._objects = self._modules | objects
+        self._matcher = Matcher(str(location), job)
+        self._randoms: list[random_state.RandomState] = []
+        self._is_pretrained = not os.path.exists(location / METADATA)
+        self.undo = ExitStack()
+        self.states: dict[str, Any] = {}
+        self.facts = {"the keywords": ", ".join(sorted(objects))}
+
+    def check(self) -> None:
+        if self._is_pretrained:
+            self._match_pretrained()
+        else:
+            self._match_checkpoint()
+        for fill in self._matcher.fills.values():
+            for source in {tuple(source.pieces): source for source in fill.sources}.values():
+                source.verify(fill.target)
+                if source.pieces != fill.sources[0].pieces:
+                    _require_equal(fill, source, self._location)
+            if not fill.is_live:
+                fill.sources[0].read_into(fill.target)
+
+    def _match_checkpoint(self) -> None:
+        folder = Folder(self._location)
+        folder.check_files()
+        self.facts["the checkpoint"] = f"the save with id {folder.save_id}"
+        contents = folder.contents()
+        if absent := [name for name in self._objects if name not in contents]:
+            raise FormatError(f"{folder.path} has nothing under the keyword {absent[0]!r}, only {', '.join(contents)}.")
+        plain = [name for name, content in contents.items() if folder.is_plain(name, content)]
+        for name in dict.fromkeys([*self._objects, *plain]):
+            saved = folder.state(name, contents[name]["tree"])
+            self.states[name] = self._matcher.match(name, self._objects.get(name), saved, contents[name])
+        self._randoms = folder.random_states()
+
+    def _match_pretrained(self) -> None:
+        stored = pretrained.open_weights(self._location)
+        if len(self._objects) != 1 or not self._modules:
+            raise FormatError(f"{self._location} holds only a model's weights. Load it as sw.load(path, model=model).")
+        ((name, module),) = self._modules.items()
+        saved = pretrained.state_for(module, stored, self._location)
+        self.states[name] = self._matcher.match(name, module, saved, {})
+
+    def rehearse(self) -> None:
+        """Only an object itself can say whether a state suits it. So each takes the state with its own tensors."""
+        for name, thing in self._objects.items():
+            if has_state(thing) and not isinstance(thing, (torch.nn.Module, torch.optim.Optimizer)):
+                before = map_tree(
+                    state_of(thing), (), lambda _, leaf: leaf if torch.is_tensor(leaf) else copy.copy(leaf)
+                )
+                self.undo.callback(set_state, thing, before)
+                try:
+                    set_state(thing, map_tree(self.states[name], (), lambda _, leaf: leaf))
+                except Exception as error:
+                    raise FormatError(
+                        f"{self._location} does not fit: {name} refused its state ({error!r})."
+                    ) from error
+
+    def fill(self) -> None:
+        try:
+            for target, sources, is_live, meta in self._matcher.fills.values():
+                if is_live:
+                    sources[0].read_into(target)
+                if meta is not None:
+                    replace_contents(meta, target)
+                if is_whole(tensor := target if meta is None else meta):
+                    mark_agreed(tensor)
+        except (OSError, FormatError) as error:
+            raise Error(
+                f"{self._location} changed or failed while it was being read, so the objects are partly loaded. Load "
+                f"again. The cause: {error}"
+            ) from error
+        for name, thing in self._objects.items():
+            set_state(thing, self.states[name])
+            if isinstance(thing, torch.optim.Optimizer) and self._job.size > 1:
+                follow_at_each_step(thing)
+
+    def finish(self) -> None:
+        """Set what no file holds, such as rotary frequencies, and then the random state."""
+        fill_modules(self._modules, default_device(), must_fill_all=False)
+        own = self._randoms * self._job.size if len(self._randoms) == 1 else self._randoms
+        if self._job.rank < len(own):
+            device = device_of(tensor for module in self._modules.values() for tensor in module.parameters())
+            random_state.restore(own[self._job.rank], device)
+
+
+def _require_equal(fill: Fill, other: StoredTensor, location: Path) -> None:
+    for offset, box in boxes_of(fill.target):
+        first, second = (torch.empty(box.shape, dtype=box.dtype, device="cpu") for _ in range(2))
+        fill.sources[0].read_box(offset, first)
+        other.read_box(offset, second)
+        if not torch.equal(first.view(-1).view(torch.uint8), second.view(-1).view(torch.uint8)):
+            raise FormatError(
+                f"{location} does not fit: {fill.sources[0].name} and {other.name} differ there, but are one tied "
+                "tensor here. Build the model without the tie."
+            )

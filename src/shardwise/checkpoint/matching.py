@@ -1,0 +1,129 @@
+"""Pairing saved tensors with the live ones that they fill. Nothing is changed here."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.objects import OF_TORCH_OPTIM, kind_of, optimizers_of, parameter_shapes, state_of
+from shardwise.checkpoint.trees import KeyPath, key_of, map_tree, tensors_of
+from shardwise.comm.job import Job
+from shardwise.errors import Error, FormatError
+from shardwise.state.boxes import is_whole
+from shardwise.state.provisional import blank, default_device, provisional_placement
+from shardwise.state.sharded import ShardedTensor, placement_of
+from shardwise.state.stored import StoredTensor
+
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}  # Shorter ones come with scales.
+_INTEGERS = {torch.int16, torch.int32, torch.int64}
+
+
+class Fill(NamedTuple):
+    target: Tensor
+    sources: list[StoredTensor]  # One for each of a tied tensor's keys.
+    is_live: bool  # Whether an object holds `target` already.
+    replaces: Tensor | None  # The meta tensor that is to become `target`.
+
+
+class Matcher:
+    def __init__(self, where: str, job: Job) -> None:
+        self._where, self._job = where, job
+        self.fills: dict[int, Fill] = {}  # By the id of the tensor that the object will hold.
+
+    def match(self, name: str, thing: Any, saved: Any, content: dict[str, Any]) -> Any:
+        """The state to give to `thing` once the fills are done. Modules must come before their optimizers."""
+        live = state_of(thing)
+        if content.get("kind", kind_of(thing)) != kind_of(thing) and isinstance(thing, OF_TORCH_OPTIM):
+            raise self._mismatch(f"{name} was saved from {content['kind']}, but this is {kind_of(thing)}")
+        if isinstance(live, (dict, list)) and not isinstance(saved, dict if isinstance(live, dict) else list):
+            raise self._mismatch(f"{name} was saved as {type(saved).__name__}, but this is {type(thing).__name__}")
+        # A module's extra state may have any form, and an optimizer's is made at its first step.
+        tensors = {key: tensor for key, tensor in tensors_of(live, name).items() if "._extra_state" not in key}
+        made_like: dict[str, Tensor] = {}
+        for path, optimizer in optimizers_of(thing).items():
+            key, own = key_of((name, *path)), saved.get(path[0]) if path else saved
+            made_like |= self._parameters_of_state(key, optimizer, own, content.get("shapes", {}).get(path))
+            own.setdefault("state", {})
+            for entry, tensor in tensors_of(optimizer.state_dict(), key).items():
+                if entry not in made_like or tensor.is_meta:
+                    tensors.pop(entry, None)
+        if isinstance(thing, torch.nn.Module):
+            self._require_keys([f"{name}.{key}" for key in live], [f"{name}.{key}" for key in saved])
+            saved = OrderedDict((str(key), value) for key, value in saved.items())
+            vars(saved).update(getattr(live, "__dict__", {}))  # The modules' versions.
+        stored = tensors_of(saved, name)
+        self._require_keys(tensors, tensors.keys() & stored)
+
+        def paired(path: KeyPath, leaf: Any) -> Any:
+            if (key := key_of(path)) in tensors:
+                return self._fill(tensors[key], leaf, is_live=not tensors[key].is_meta)
+            return self._fill(self._new_state(leaf, made_like.get(key)), leaf, is_live=False) if key in stored else leaf
+
+        return map_tree(saved, (name,), paired)
+
+    def _fill(self, tensor: Tensor, stored: StoredTensor, is_live: bool) -> Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Error(f"{stored.name} belongs to a lazy module and has no shape yet. Call the model once first.")
+        shape, dtypes = tuple(tensor.shape), {tensor.dtype, stored.dtype}
+        if shape != stored.shape:
+            raise self._mismatch(f"{stored.name} was saved with shape {list(stored.shape)}, but has {list(shape)} here")
+        if not (len(dtypes) == 1 or dtypes <= _FLOATS or dtypes <= _INTEGERS):
+            raise self._mismatch(f"{stored.name} was saved as {stored.dtype}, but is {tensor.dtype} here")
+        if id(tensor) not in self.fills:
+            target, job = tensor, self._job
+            if tensor.is_meta:
+                if not is_whole(tensor):
+                    raise Error(f"{stored.name} is split, but on the meta device. Call to_empty on its module first.")
+                target = blank(shape, tensor.dtype, default_device(), provisional_placement(shape, job.size), job)
+            self.fills[id(tensor)] = Fill(target, [], is_live, tensor if tensor.is_meta else None)
+        self.fills[id(tensor)].sources.append(stored)
+        return tensor
+
+    def _new_state(self, stored: StoredTensor, parameter: Tensor | None) -> Tensor:
+        """What has a parameter's shape is split, so that no rank holds all of an optimizer's state."""
+        if parameter is None or tuple(parameter.shape) != stored.shape:
+            return torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        if not is_whole(parameter) and not isinstance(parameter, ShardedTensor):
+            return torch.empty_like(parameter, dtype=stored.dtype)
+        placement = placement_of(parameter) or provisional_placement(stored.shape, self._job.size)
+        device = parameter.device if stored.shape else torch.device("cpu")  # A scalar's state may be its step count.
+        return blank(stored.shape, stored.dtype, device, placement, self._job)
+
+    def _parameters_of_state(self, name: str, optimizer: Any, saved: Any, saved_shapes: Any) -> dict[str, Tensor]:
+        """For each saved tensor of an optimizer's state, its parameter as it will be after the load."""
+        groups, shapes = saved.get("param_groups") if isinstance(saved, dict) else None, parameter_shapes(optimizer)
+        if not isinstance(groups, list):
+            raise self._mismatch(f"it has no optimizer's state under {name}")
+        counts, own_counts = [len(group["params"]) for group in groups], list(map(len, shapes))
+        if counts != own_counts:
+            raise self._mismatch(f"{name} was saved with {counts} parameters in its groups, but has {own_counts} here")
+        for group, (before, now) in enumerate(zip(saved_shapes or shapes, shapes, strict=True)):
+            for index, (old, new) in enumerate(zip(before, now, strict=True)):
+                if old != new:
+                    raise self._mismatch(f"parameter {index} of {name}'s group {group} had shape {old}, but has {new}")
+        found: dict[str, Tensor] = {}
+        for saved_group, group in zip(groups, optimizer.param_groups, strict=True):
+            for index, parameter in zip(saved_group["params"], group["params"], strict=True):
+                filled = self.fills[id(parameter)].target if id(parameter) in self.fills else parameter
+                keys = tensors_of(saved.get("state", {}).get(index), f"{name}.state.{index}")
+                if keys and filled.is_meta:
+                    raise Error(f"{name}'s parameters are on the meta device. Load the model with it, or before it.")
+                found |= dict.fromkeys(keys, filled)
+        return found
+
+    def _require_keys(self, live: Iterable[str], saved: Iterable[str]) -> None:
+        live, saved = dict.fromkeys(live), dict.fromkeys(saved)
+        lacking, surplus = [key for key in live if key not in saved], [key for key in saved if key not in live]
+        causes = [f"it lacks {listed(lacking)}"] if lacking else []
+        causes += [f"nothing here takes its {listed(surplus)}"] if surplus else []
+        if causes:
+            raise self._mismatch(", and ".join(causes))
+
+    def _mismatch(self, cause: str) -> FormatError:
+        return FormatError(f"{self._where} does not fit: {cause}. Build the objects as they were when it was saved.")
+
+
+def listed(keys: list[str]) -> str:
+    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

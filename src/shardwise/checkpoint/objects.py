@@ -1,0 +1,64 @@
+"""The things that can be saved: how to get their state, and how to give it back."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+PLAIN = "plain value"
+OF_TORCH_OPTIM = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+
+
+def unwrapped(thing: Any) -> Any:
+    """A compiled module stands for the original."""
+    return vars(thing).get("__wrapped__", thing) if isinstance(thing, torch.nn.Module) else thing
+
+
+def has_state(thing: Any) -> bool:
+    methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
+    return isinstance(thing, torch.Generator) or (all(map(callable, methods)) and not isinstance(thing, type))
+
+
+def state_of(thing: Any) -> Any:
+    if isinstance(thing, torch.nn.Module):
+        return thing.state_dict(keep_vars=True)  # The tensors themselves, so that ties show.
+    if isinstance(thing, torch.Generator):
+        return {"state": thing.get_state()}
+    return thing.state_dict() if has_state(thing) else thing
+
+
+def set_state(thing: Any, state: Any) -> None:
+    if isinstance(thing, torch.Generator):
+        thing.set_state(state["state"])
+    elif has_state(thing):
+        thing.load_state_dict(state)
+    elif isinstance(thing, dict):
+        thing.update(state)
+    elif isinstance(thing, list):
+        thing[:] = state
+
+
+def kind_of(thing: Any) -> str:
+    """Optimizers and schedulers go by their class in torch.optim, since each would silently take another's state."""
+    if isinstance(thing, OF_TORCH_OPTIM):
+        own = (kind for kind in type(thing).__mro__ if kind.__module__.startswith("torch.optim"))
+        return next((kind for kind in own if kind not in OF_TORCH_OPTIM), type(thing)).__name__
+    return "module" if isinstance(thing, torch.nn.Module) else "object" if has_state(thing) else PLAIN
+
+
+def optimizers_of(thing: Any) -> dict[tuple[str, ...], torch.optim.Optimizer]:
+    """By where their state lies within the thing's. A loaded program lists its own."""
+    if isinstance(thing, torch.optim.Optimizer):
+        return {(): thing}
+    named = thing.named_state() if hasattr(type(thing), "named_state") else {}
+    return {(name,): part for name, part in named.items() if isinstance(part, torch.optim.Optimizer)}
+
+
+def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
+    return [[list(parameter.shape) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def device_of(leaves: Iterable[Any]) -> torch.device:
+    """The device whose random numbers belong to this state."""
+    devices = (leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor))
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))

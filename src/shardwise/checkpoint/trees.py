@@ -1,0 +1,53 @@
+"""Nested state as flat keys, named as torch.distributed.checkpoint names them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwise.state.stored import StoredTensor
+
+KeyPath = tuple[Any, ...]
+TENSORS = (torch.Tensor, StoredTensor)
+
+
+def key_of(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def map_tree(tree: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
+    """A copy with each leaf changed. A list or tuple that holds no tensor and no dict is one leaf."""
+    if not _is_branch(tree):
+        return change(path, tree)
+    if isinstance(tree, dict):
+        result = copy.copy(tree)
+        for key, value in tree.items():
+            result[key] = map_tree(value, (*path, str(key)), change)
+        return result
+    items = [map_tree(value, (*path, index), change) for index, value in enumerate(tree)]
+    return getattr(type(tree), "_make", type(tree))(items)
+
+
+def leaves_of(tree: Any, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+
+    def note(path: KeyPath, leaf: Any) -> None:
+        if (key := key_of(path)) in found:
+            raise ValueError(f"two entries would both have the key {key!r}. Rename one of them.")
+        found[key] = leaf
+
+    map_tree(tree, (name,), note)
+    return found
+
+
+def tensors_of(tree: Any, name: str) -> dict[str, Any]:
+    return {key: leaf for key, leaf in leaves_of(tree, name).items() if isinstance(leaf, TENSORS)}
+
+
+def _is_branch(value: Any) -> bool:
+    if isinstance(value, TENSORS):
+        return False
+    if isinstance(value, (list, tuple)):
+        return any(isinstance(item, TENSORS) or _is_branch(item) for item in value)
+    return isinstance(value, dict)
