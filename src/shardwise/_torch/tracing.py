@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -91,22 +92,35 @@ def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is fake, or is `torch.vmap`'s or `torch.func.grad`'s wrapper of one."""
+    return isinstance(tensor, FakeTensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def forget_constant(fake: Any) -> None:
     """The fake mode follows the values of small constants. Make it drop this one and its views."""
     if fake.constant is not None:
         fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
 
 
+PARAMETER_MARK = "_is_param"
+
+
 def mark_like(tensor: torch.Tensor, original: torch.Tensor) -> None:
     """Make an instance of a tensor subclass pass `isinstance(x, nn.Parameter)` if `original` does."""
     if isinstance(original, torch.nn.Parameter):
-        tensor._is_param = True
+        setattr(tensor, PARAMETER_MARK, True)
 
 
 @contextmanager
 def outside_tracing() -> Iterator[None]:
     """Compute on real tensors in the middle of a trace."""
-    with _disable_current_modes(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
+    with (
+        _disable_current_modes(),
+        unset_fake_temporarily(),
+        torch._C.DisableTorchFunction(),
+        temporarily_clear_interpreter_stack(),
+    ):
         yield
 
 

@@ -20,7 +20,7 @@ def _check(faults: torch.Tensor, error: str, message: str) -> None:
 
 
 ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error for error in (IndexError, RuntimeError, torch.linalg.LinAlgError)
+    error.__name__: error for error in (IndexError, RuntimeError, ValueError, torch.linalg.LinAlgError)
 }
 
 _library.impl("strided", _strided, "CompositeExplicitAutograd")

@@ -3,13 +3,15 @@
 A write to a tensor becomes a new value for the tensor that owns its memory, and views are read again from that.
 """
 
-import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 
 from shardwise._torch.tracing import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
@@ -21,12 +23,14 @@ from shardwise._torch.tracing import (
 from shardwise.graph import ops
 from shardwise.graph.functional import pure_form
 from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves, map_leaves
-from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, reshape_view
+from shardwise.graph.known import known_values, on_cpu
+from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, strided_views
 
 aten = torch.ops.aten
 
 _TRACKED = "_shardwise_tracked"
 _TRANSFERS = ("start", "wait", "launch", "arrive")
+_INDEXED = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
 _SELF_RESHAPES = {
     aten.t_.default: aten.t.default,
     aten.transpose_.default: aten.transpose.int,
@@ -58,6 +62,8 @@ class Tracked:
 
 class Recorder(TorchDispatchMode):
     """Enter `fake_mode` and then this. `draw` numbers a random operator; `adopt` gives a real tensor's stand-in."""
+
+    supports_higher_order_operators = True  # So that they arrive here, and are refused in our words.
 
     def __init__(
         self,
@@ -92,6 +98,11 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            raise Untraceable(
+                f"{op} runs a function of its own, which a graph cannot hold. Use torch.where for torch.cond, a Python "
+                "loop for a scan, or F.scaled_dot_product_attention for flex_attention."
+            )
         schema = schema_of(op)
         if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
@@ -107,7 +118,46 @@ class Recorder(TorchDispatchMode):
             with self:
                 if (returned := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return returned
-        return self._record(op, args, kwargs)
+        if op is aten._is_all_true.default:
+            return self._assume_true(args[0])
+        if op in _INDEXED:
+            args = (args[0], self._known_masks_as_indices(*args[:2]), *args[2:])
+        try:
+            return self._record(op, args, kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            if schema.is_mutating or (returned := self._fold(op, args, kwargs)) is None:
+                raise
+            return returned
+
+    def _assume_true(self, holds: torch.Tensor) -> torch.Tensor:
+        """Torch asks this only in order to raise otherwise, as distributions do. So the step checks it as it runs."""
+        with self:
+            message = "a value is outside what torch accepts, such as a distribution's parameter or sample"
+            ops.check((~holds).sum(), "ValueError", message)
+            return torch.tensor(True)
+
+    def _fold(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of an operator that needs its tensors' values, if they are known; otherwise None."""
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        known = known_values(self.graph, [self.value_of(tensor) for tensor in tensors])
+        if known is None or any(tensor.requires_grad for tensor in tensors):
+            return None
+        with outside_tracing():
+            returned = on_cpu(op, *map_leaves((args, kwargs), torch.Tensor, lambda _: known.pop(0)))
+        with self:
+            device = tensors[0].device
+            return map_leaves(returned, torch.Tensor, lambda data: aten._to_copy(aten.lift_fresh(data), device=device))
+
+    def _known_masks_as_indices(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
+        plain: list[Any] = []
+        shape = tensor.shape
+        for index in indices:
+            is_mask = index is not None and index.dtype == torch.bool
+            fits = is_mask and index.ndim and index.shape == shape[: index.ndim]
+            places = self._fold(aten.nonzero.default, (index,), {}) if fits else None
+            plain += [index] if places is None else self._record(aten.unbind.int, (places, 1), {})
+            shape = shape[index.ndim if is_mask else 1 :]
+        return plain
 
     def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = schema_of(op)
@@ -161,16 +211,10 @@ class Recorder(TorchDispatchMode):
         return Tracked(view.read(self._emit, self._read(parent)), parent, view)
 
     def _strided_view(self, owner: Tracked, result: torch.Tensor, has_offset: bool) -> Tracked:
-        whole = owner.value.type
-        order = sorted(range(len(whole.shape)), key=lambda dim: -owner.strides[dim])
-        sizes = [whole.shape[dim] for dim in order]
-        dense = all(size == 1 or owner.strides[order[i]] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
-        if not dense or (has_offset and owner.is_input):
+        views = strided_views(owner.value.type, owner.strides, result)
+        if views is None or (has_offset and owner.is_input):
             raise Untraceable("as_strided reads memory around a tensor. Call it on a clone, or use unfold or slices.")
-        (in_memory_order,) = normal_views(aten.permute.default, whole, (order,), [whole.reshaped(sizes)])
-        flat = self._view(self._view(owner, in_memory_order), reshape_view(whole.reshaped([math.prod(sizes)])))
-        window = (list(result.shape), list(result.stride()), result.storage_offset())
-        return self._view(flat, View(ops.strided, window, TensorType.of(result)))
+        return reduce(self._view, views, owner)
 
     def _record_write(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in _SELF_RESHAPES:

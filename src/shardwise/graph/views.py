@@ -1,11 +1,13 @@
 """The few view operators that a graph keeps, and how a write goes back through each."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from shardwise._torch.tracing import OpOverload
+from shardwise.graph import ops
 from shardwise.graph.ir import TensorType, Value
 
 aten = torch.ops.aten
@@ -32,9 +34,11 @@ _PIECES = {
 _UNDONE_BY = {
     aten.view_as_real.default: aten.view_as_complex.default,
     aten.view_as_complex.default: aten.view_as_real.default,
-    aten._conj.default: aten._conj.default,
-    aten._neg_view.default: aten._neg_view.default,
+    aten._conj_physical.default: aten._conj_physical.default,
+    aten.neg.default: aten.neg.default,
 }
+# These only set a flag on a tensor, which whatever reads its memory would miss.
+_FLAGS = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 
 
@@ -84,6 +88,32 @@ def inverse_order(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
+def strided_views(owner: TensorType, strides: tuple[int, ...], result: torch.Tensor) -> list[View] | None:
+    """The views that lead from a tensor to the `result` of `as_strided` on its memory, unless that has gaps."""
+    order = _memory_order(owner.shape, strides)
+    if order is None:
+        return None
+    flat, wanted = owner.reshaped([math.prod(owner.shape)]), TensorType.of(result)
+    views = [_permuted(owner, order), reshape_view(flat)]
+    order = _memory_order(wanted.shape, result.stride())
+    if order is None or result.numel() != flat.shape[0] or result.storage_offset():
+        return [*views, View(ops.strided, (list(wanted.shape), list(result.stride()), result.storage_offset()), wanted)]
+    stored = _permuted(wanted, order).type  # All the memory in another shape, as channels-last pooling makes.
+    return [*views, reshape_view(stored), _permuted(stored, inverse_order(order))]
+
+
+def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """The dimensions from the outermost in, if the elements fill their memory exactly."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    sizes = [shape[dim] for dim in order]
+    dense = all(size == 1 or strides[order[i]] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
+    return order if dense else None
+
+
+def _permuted(parent: TensorType, order: list[int]) -> View:
+    return normal_views(aten.permute.default, parent, (order,), [parent.reshaped(parent.shape[d] for d in order)])[0]
+
+
 def normal_views(op: OpOverload, parent: TensorType, args: tuple[Any, ...], results: list[TensorType]) -> list[View]:
     """For each result of `op(parent, *args)`, the same view as a reshape, permute, expand, slice or select if it is."""
     rank = len(parent.shape)
@@ -116,4 +146,4 @@ def normal_views(op: OpOverload, parent: TensorType, args: tuple[Any, ...], resu
         return [View(op, (dim % rank, *slice(*bounds).indices(parent.shape[dim])), result)]
     if op is aten.select.int:
         return [View(op, (args[0] % rank, args[1] % parent.shape[args[0]]), result)]
-    return [View(op, args, result)]
+    return [View(_FLAGS.get(op, op), args, result)]

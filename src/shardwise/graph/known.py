@@ -1,0 +1,41 @@
+"""Values that no input and no random number reaches. They are the same at every call, so a trace may read them."""
+
+from typing import Any
+
+import torch
+
+from shardwise._torch.tracing import outside_tracing
+from shardwise.graph.execute import kernel, plain_operators, store_results
+from shardwise.graph.ir import Graph, Node, Value, map_leaves
+
+_CPU = torch.device("cpu")
+
+
+def known_values(graph: Graph, values: list[Value]) -> list[torch.Tensor] | None:
+    """The values, computed on the CPU since the graph's device need not exist here; or None if one can vary."""
+    needed: set[Node] = set()
+    waiting = list(values)
+    while waiting:
+        value = waiting.pop()
+        if value.node is None and value not in graph.constants:
+            return None
+        if value.node is not None and value.node not in needed:
+            if not _is_pure(value.node):
+                return None
+            needed.add(value.node)
+            waiting += value.node.operands
+    with outside_tracing(), plain_operators():
+        tensors: dict[Value, Any] = {value: data.cpu() for value, data in graph.constants.items()}
+        for node in filter(needed.__contains__, graph.nodes):
+            store_results(node, on_cpu(kernel(node.op), *node.arguments(tensors.__getitem__)), tensors)
+    return [tensors[value] for value in values]
+
+
+def on_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_leaves((args, kwargs), torch.device, lambda _: _CPU)
+    return op(*args, **kwargs)
+
+
+def _is_pure(node: Node) -> bool:
+    """A custom operator may read anything."""
+    return node.op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in node.op.tags

@@ -1,0 +1,112 @@
+"""What _torch/tracing.py relies on. If a new torch breaks one of these, that file is the place to mend."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shardwise._torch import tracing
+
+aten = torch.ops.aten
+
+
+def test_schemas_tell_views_writes_and_defaults():
+    view, write, out = map(tracing.schema_of, (aten.slice.Tensor, aten.add_.Tensor, aten.add.out))
+    assert (view.namespace, view.name, view.returns, view.is_view) == ("aten", "slice", ("Tensor",), True)
+    assert [parameter.default for parameter in view.parameters[1:]] == [0, None, None, 1]
+    assert write.is_mutating and write.parameters[0].is_written and not write.is_view
+    assert out.parameters[-1].is_out and out.parameters[-1].keyword_only
+
+
+def test_overloads_and_decompositions_are_found():
+    @torch.library.custom_op("tests::contract", mutates_args=())
+    def custom(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    assert tracing.overloads_of(custom) == [torch.ops.tests.contract.default]
+    assert aten.add.Tensor in tracing.overloads_of(aten.add)
+    assert tracing.decomposition_of(aten.silu.default)(torch.zeros(1)) == 0
+    assert tracing.decomposition_of(torch.ops.tests.contract.default) is None
+
+
+def test_fake_tensors_raise_where_they_would_need_data():
+    with tracing.new_fake_mode():
+        x = torch.empty(3, 3)
+        assert isinstance(x, tracing.FakeTensor)
+        with pytest.raises(tracing.DataDependentOutputException):
+            x.sum().item()
+        with pytest.raises(tracing.DynamicOutputShapeException):
+            x.nonzero()
+        with pytest.raises(tracing.UnsupportedOperatorException):
+            torch.histogram(x, 2)
+
+
+def test_a_small_constant_is_followed_until_it_is_forgotten():
+    with tracing.new_fake_mode():
+        constant = torch.tensor(2.0)
+        view = constant.view(1)
+        assert view.item() == 2
+        tracing.forget_constant(constant)
+        with pytest.raises(tracing.DataDependentOutputException):
+            view.item()
+
+
+def test_real_work_can_be_done_in_the_middle_of_a_trace():
+    def inner(row):
+        assert tracing.is_traced(row) and not isinstance(row, tracing.FakeTensor)
+        with tracing.outside_tracing():
+            real = torch.ones(2).requires_grad_()
+            assert not tracing.is_traced(real) and real.sum().item() == 2
+        return row
+
+    with tracing.new_fake_mode():
+        assert torch.vmap(inner)(torch.empty(2, 3)).shape == (2, 3)
+
+
+def test_the_python_dispatcher_shows_that_batch_norm_writes():
+    seen = []
+
+    class Watch(tracing.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    with tracing.enable_python_dispatcher(), Watch():
+        torch.nn.BatchNorm1d(2)(torch.randn(3, 2))
+    assert aten._native_batch_norm_legit.default in seen
+
+
+def test_libraries_are_told_that_a_trace_is_running():
+    with tracing.compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+
+
+def test_backward_leaves_a_function_mode_on():
+    seen = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    x = torch.ones(2, requires_grad=True)
+    x.register_hook(torch.neg)
+    loss = x.sum()
+    with Watch():
+        tracing.run_backward((loss,), (None,), False, False, ())
+    assert torch.neg in seen and x.grad.tolist() == [-1, -1]
+    assert [list(hooks.values()) if hooks else None for hooks in tracing.tensor_hooks(x)] == [[torch.neg], None]
+
+
+def test_a_fake_tensor_can_pass_for_a_parameter():
+    with tracing.new_fake_mode():
+        fake = torch.empty(2)
+    tracing.mark_like(fake, torch.nn.Parameter(torch.ones(2)))
+    assert isinstance(fake, torch.nn.Parameter)
+
+
+def test_a_modules_own_entries_are_known():
+    entries = vars(torch.nn.Module()).keys()
+    assert set(tracing.MODULE_CONTENTS) <= entries
+    assert "_state_dict_hooks" in tracing.MODULE_BOOKKEEPING
+    assert {"training", "_forward_hooks", "_backward_hooks"} <= entries - tracing.MODULE_BOOKKEEPING
