@@ -1,17 +1,21 @@
 """Whatever a trace depended on is followed, or traced again."""
 
 import dataclasses
+import itertools
 import math
+import random
 import types
 from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
 import torch
-from plans import is_split
+from plans import FREE_LINKS, is_split
 from torch import nn
 from torch.testing import assert_close
 from toys import batch, mlp, regression_step, simulated, trace_count, train_both
+
+import shardwise as sw
 
 X = batch(0)
 SCALE = 2
@@ -262,3 +266,59 @@ def test_repeated_tracing_warns_once_with_the_cause():
         for count in range(12):
             step(X, count)
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_attributes_of_a_parameter_are_followed():
+    def function(model, x):
+        for parameter in model.parameters():
+            parameter.last = x.sum() * getattr(parameter, "scale", 1)
+
+    model, step = nn.Linear(6, 4), split(function)
+    for count, scale in enumerate([1, 2, 3], start=1):
+        if scale > 1:
+            model.weight.scale = scale
+        step(model, X * count)
+        assert_close((model.weight.last, model.bias.last), (X.sum() * count * scale, X.sum() * count))
+
+
+def test_parameters_can_be_keys_and_members():
+    model = nn.Linear(6, 4)
+    averages, skipped = {p: torch.zeros_like(p) for p in model.parameters()}, {model.bias}
+
+    def function(model, x):
+        for parameter in model.parameters():
+            if parameter not in skipped:
+                averages[parameter].add_(parameter.detach() * x.sum())
+
+    step = split(function)
+    step(model, X)
+    skipped.clear()
+    step(model, X)
+    assert_close(list(averages.values()), [model.weight * X.sum() * 2, model.bias * X.sum()])
+    with pytest.raises(sw.CaptureError, match="averages, whose keys are tensors"):
+        simulated(lambda model: averages.update({model.bias: model.bias + 1}))(model)
+    assert list(map(id, averages)) == list(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("source", "draw"),
+    [
+        (itertools.count(), next),
+        (iter(torch.utils.data.DataLoader(range(4))), next),
+        ((index for index in range(4)), sum),
+        (random.Random(0), lambda source: source.random()),
+        (np.random.default_rng(0), lambda source: source.random()),
+    ],
+)
+def test_what_would_advance_only_once_is_refused(source, draw):
+    with pytest.raises(sw.CaptureError, match="would happen only once"):
+        simulated(lambda x: x * draw(source))(X)
+    assert_close(split(lambda x: x * (source is not None))(X), X)
+
+
+def test_the_disk_cache_never_serves_changed_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
+    for body in ("x * 2", "x * 3", "x * torch.tensor([2.0])", "x * torch.tensor([3.0])"):
+        exec(compile(f"def step(x): return {body}", "step.py", "exec"), names := {"torch": torch})
+        assert_close(sw.compile(names["step"], hardware=FREE_LINKS)(X), names["step"](X))
+    assert list(tmp_path.iterdir())

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from shardwise._torch.tracing import FakeTensor, run_backward
+from shardwise._torch.tracing import is_traced, run_backward
 from shardwise.capture.live import LIVE, Live
+from shardwise.capture.rewritten import REWRITTEN
 from shardwise.graph.ir import leaves, map_leaves
 from shardwise.graph.recorder import Untraceable
 
@@ -56,8 +57,8 @@ class CallRewriter(TorchFunctionMode):
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = list(leaves((args, kwargs)))
-        if any(isinstance(leaf, torch.Tensor) and not isinstance(leaf, FakeTensor) for leaf in given):
-            args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._adopt)
+        if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in given):
+            args, kwargs = map_leaves((args, kwargs), torch.Tensor, lambda t: t if is_traced(t) else self._adopt(t))
         name = getattr(function, "__name__", "")
         if function in _READS_VALUES:
             raise Untraceable(READS_A_VALUE)
@@ -74,6 +75,8 @@ class CallRewriter(TorchFunctionMode):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
         if any(type(leaf) in LIVE for leaf in given):
             return self._with_live_numbers(function, name, args, kwargs)
+        if function in REWRITTEN and (result := REWRITTEN[function](*args, **kwargs)) is not NotImplemented:
+            return result
         if _attention_dropout(function, args, kwargs):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)

@@ -1,9 +1,13 @@
 """Everything that Python code can read a value from, seen as a mapping: lists, attributes, cells and globals."""
 
+import inspect
 import os
 from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from shardwise._torch.tracing import PARAMETER_MARK
 from shardwise.source import is_user_file
 
 Holder = MutableMapping[Any, Any]
@@ -85,6 +89,49 @@ class _AttributeAccess:
         except (AttributeError, KeyError, ValueError):  # ValueError is an empty cell.
             return False
         return True
+
+
+class TensorAttributes(Holder):
+    """What users have set on a tensor, such as `weight.lr_scale`. While it is lent, those of its substitute."""
+
+    def __init__(self, tensor: Any) -> None:
+        kind: Any = type(tensor)
+        self.tensor, self._entries, self._hidden = tensor, vars(tensor), _own_fields(kind)
+
+    @contextmanager
+    def lent_to(self, substitute: Any) -> Iterator[None]:
+        real, contents = (self._entries, self._hidden), dict(self)
+        self._entries, self._hidden = vars(substitute), frozenset(vars(substitute).keys() - contents.keys())
+        self.update(contents)
+        try:
+            yield
+        finally:
+            self._entries, self._hidden = real
+
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._entries[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._entries if name not in self._hidden)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def values(self) -> Any:
+        return self._entries.values()
+
+
+@cache
+def _own_fields(kind: type) -> frozenset[str]:
+    """What a tensor subclass declares for itself. A tensor keeps a shard's fields after it is made whole again."""
+    declared = (name for base in kind.__mro__ for name in inspect.get_annotations(base))
+    return frozenset([*declared, "local", "placement", "rank", PARAMETER_MARK])
 
 
 def restore(holder: Holder, contents: dict[Any, Any]) -> None:

@@ -1,17 +1,24 @@
 """Putting substitutes wherever a survey found a tensor or a live number, for a while."""
 
+import io
+import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwise._torch.tracing import tensor_hooks
-from shardwise.capture.holders import restore
+from shardwise.capture.holders import Holder, TensorAttributes, restore
 from shardwise.capture.survey import Survey
-from shardwise.capture.walk import TensorLike, join
+from shardwise.capture.walk import TensorLike, is_own_class, join
+from shardwise.graph.ir import leaves
+from shardwise.graph.recorder import Untraceable
 
 Contents = list[dict[Any, Any]]
+
+_ADVANCING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Swap:
@@ -29,24 +36,62 @@ class Swap:
             items = [self.substitute(item, name and join(name, index)) for index, item in enumerate(value)]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 return getattr(type(value), "_make", type(value))(items)
+        if isinstance(value, (set, frozenset)) and any(map(torch.is_tensor, value)):
+            return frozenset(map(self.substitute, value))
+        if isinstance(value, _ADVANCING) and not isinstance(value, io.IOBase) and not is_own_class(type(value)):
+            return _Withheld(name or type(value).__name__)
         return value
 
     @contextmanager
     def in_place(self) -> Iterator[Contents]:
         """Yields the holders' contents with the substitutes. Afterwards they hold exactly what they held before."""
         holders = self._survey.holders
-        real = [dict(holder.items()) for _, holder in holders]
-        try:
-            for index, ((name, holder), contents) in enumerate(zip(holders, real, strict=True)):
+        with ExitStack() as undo:
+            for index, (name, holder) in enumerate(holders):
+                if isinstance(holder, TensorAttributes):
+                    undo.enter_context(holder.lent_to(self._tensor(holder.tensor)))
+                undo.callback(restore, holder, contents := dict(holder.items()))
                 is_argument = index < len(self._survey.call.holders)
+                if any(map(torch.is_tensor, contents)):
+                    undo.enter_context(self._with_other_keys(name, holder, contents))
+                    continue
                 for key, value in contents.items():
                     substitute = self.substitute(value, join(name, key) if is_argument else None)
                     if substitute is not value:
                         holder[key] = substitute
             yield [dict(holder.items()) for _, holder in holders]
+
+    @contextmanager
+    def _with_other_keys(self, name: str, holder: Holder, contents: dict[Any, Any]) -> Iterator[None]:
+        """A dict that is keyed by tensors, such as a moving average for each parameter."""
+        swapped = {self.substitute(key): self.substitute(value) for key, value in contents.items()}
+        holder.clear()
+        holder.update(swapped)
+        try:
+            yield
+            if list(map(id, leaves(list(holder.items())))) != list(map(id, leaves(list(swapped.items())))):
+                raise Untraceable(f"it assigns to {name}, whose keys are tensors. Change its values in place instead.")
         finally:
-            for (_, holder), contents in zip(holders, real, strict=True):
-                restore(holder, contents)
+            holder.clear()
+
+
+class _Withheld:
+    """Stands in for an iterator or a generator of random numbers, which would advance only while it is traced."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __next__(self) -> Any:
+        raise Untraceable(
+            f"it draws from {self._name}, which would happen only once. Draw outside, and pass the result in."
+        )
+
+    __iter__ = __next__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return next(self)
 
 
 @contextmanager

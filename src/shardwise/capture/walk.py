@@ -16,7 +16,7 @@ import torch
 
 from shardwise._torch import tracing
 from shardwise.capture.bytecode import attributes_read, globals_in
-from shardwise.capture.holders import Attributes, Entries, Holder, Items, is_own_file
+from shardwise.capture.holders import Attributes, Entries, Holder, Items, TensorAttributes, is_own_file
 from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
@@ -123,11 +123,16 @@ class Walk:
             for hooks in tracing.tensor_hooks(tensor):
                 if hooks is not None:
                     self.visit(join(name, "hooks"), hooks, Role.BUFFER)
+        if role is Role.PARAMETER or (isinstance(tensor, torch.Tensor) and vars(tensor) and TensorAttributes(tensor)):
+            self.add_holder(name, TensorAttributes(tensor), Role.BUFFER)
 
     def add_holder(self, name: str, holder: Holder, role: Role, code: types.CodeType | None = None) -> None:
         """`code` has the holder's keys as its variables."""
         self.holders.append((name, holder))
-        for key, item in list(holder.items()):
+        for index, (key, item) in enumerate(list(holder.items())):
+            if isinstance(key, torch.Tensor):
+                self.visit(join(name, f"key {index}"), key, role)
+                key = index
             self.visit(join(name, key), item, role, code and (code, key))
 
     def _visit_object(self, name: str, value: Any, role: Role) -> None:
@@ -231,7 +236,7 @@ class Walk:
     def _visit_class(self, name: str, kind: type) -> None:
         self.facts.append((name, Identity(kind)))
         for base in kind.__mro__:
-            if is_own_file(_file_of(base)):
+            if is_own_class(base):
                 names = [key for key in vars(base) if key == "__call__" or not key.startswith(("__", "_abc_"))]
                 self.add_holder(base.__name__, Attributes(base, names), Role.DATA)
                 for item in vars(base).values():
@@ -255,6 +260,10 @@ def digest(value: Any) -> Any:
     if isinstance(value, collections.deque) and len(value) <= MAX_ITEMS:
         return tuple(map(Identity, value))
     return Identity(value), len(value)
+
+
+def is_own_class(kind: type) -> bool:
+    return is_own_file(_file_of(kind))
 
 
 @functools.cache
