@@ -23,7 +23,7 @@ from shardwise.state.shards import Placement, assemble, take_shard
 __all__ = ["check_rule"]
 
 _MESHES = (Mesh(2), Mesh(3), Mesh(2, 2))
-_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def check_rule(op: Callable[..., Any], /, *args: Any, mesh: Mesh | int | None = None, **kwargs: Any) -> list[str]:

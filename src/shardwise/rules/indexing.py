@@ -4,11 +4,13 @@ Each is first rewritten to check its indices and clamp them, so that a bad one f
 and so that padding, whatever it holds, is a harmless index.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise._torch.tracing import decomposition_of
 from shardwise.graph.functional import named_overloads
 from shardwise.graph.ir import Node, Value
 from shardwise.rules.pointwise import require
@@ -106,6 +108,27 @@ def _take(tensor: Tensor, index: Tensor) -> Any:
 @rewrite(aten.put.default)
 def _put(tensor: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return tensor.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).reshape(tensor.shape)
+
+
+@rewrite(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Unlike its relatives, it takes negative indices."""
+    size = _length(tensor, dim)
+    chosen = tensor.new_zeros(size, dtype=torch.bool).index_put(
+        (index.reshape(-1),), tensor.new_ones((), dtype=torch.bool)
+    )
+    along = [size if d == dim % tensor.ndim else 1 for d in range(tensor.ndim)]
+    return tensor.masked_fill(chosen.reshape(along), value)
+
+
+def _checks_its_places(op: Any) -> None:
+    @rewrite(op)
+    def checked(tensor: Tensor, places: Tensor, size: list[int], *options: Any) -> Any:
+        return decomposition_of(op)(tensor, _checked(places, math.prod(size), "an output"), size, *options)  # type: ignore[misc]
+
+
+_checks_its_places(aten.max_unpool2d.default)
+_checks_its_places(aten.max_unpool3d.default)
 
 
 def _checks_its_index(op: Any) -> None:

@@ -39,6 +39,14 @@ def _group_norm(tensor: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
     return result.to(tensor.dtype), *(moment.reshape(samples, groups).to(like.dtype) for moment in (mean, scale))
 
 
+@rewrite(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int) -> Any:
+    others = [d for d in range(grad.ndim) if d != dim]
+    products = wide(grad) * wide(direction)
+    along = (products.sum(others, keepdim=True) if others else products) / norms
+    return (length / norms * (grad - direction * along / norms)).to(direction.dtype), along.to(length.dtype)
+
+
 def _class_dim(scores: Tensor) -> int:
     return min(1, scores.ndim - 1)
 

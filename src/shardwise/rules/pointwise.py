@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tracing import decomposition_of
 from shardwise.graph import ops
 from shardwise.graph.functional import named_overloads
 from shardwise.graph.ir import Node, Value
@@ -14,7 +15,7 @@ aten = torch.ops.aten
 
 # Torch tags most pointwise operators, but not these.
 _UNTAGGED = named_overloads(
-    "_to_copy _conj _neg_view floor_divide masked_fill complex polar hardswish hardswish_backward hardsigmoid_backward "
+    "_to_copy _conj_physical floor_divide masked_fill complex polar hardswish hardswish_backward hardsigmoid_backward "
     "hardtanh_backward leaky_relu_backward elu_backward softplus_backward mish_backward softshrink_backward "
     "hardshrink_backward rsub __and__ __or__ __xor__"
 )
@@ -61,6 +62,13 @@ def _assert(condition: Tensor, message: str = "an assertion on a tensor failed")
 @rewrite(aten._linalg_check_errors)
 def _check_linalg(info: Tensor, name: str, **_: Any) -> None:
     require(info == 0, torch.linalg.LinAlgError, f"{name}: a matrix is singular, or not positive definite")
+
+
+@rewrite(aten.binary_cross_entropy.default)
+def _checked_binary_cross_entropy(probabilities: Tensor, target: Tensor, *options: Any) -> Any:
+    for name, tensor in (("input", probabilities), ("target", target)):
+        require((tensor >= 0) & (tensor <= 1), RuntimeError, f"all elements of {name} should be between 0 and 1")
+    return decomposition_of(aten.binary_cross_entropy.default)(probabilities, target, *options)  # type: ignore[misc]
 
 
 @rewrite(aten._assert_tensor_metadata)

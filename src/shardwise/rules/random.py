@@ -98,6 +98,8 @@ def _randn(seed: Tensor, size: Any, **options: Any) -> Tensor:
 
 @random_rewrite(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor, aten.normal.float_float)
 def _normal(seed: Tensor, mean: Any, std: Any = 1, size: Any = None, **options: Any) -> Tensor:
+    if isinstance(std, Tensor):
+        require(std >= 0, RuntimeError, "a standard deviation is negative")
     return _normal_like(seed, mean + std if size is None else _blank(size, **options), mean, std)
 
 
@@ -123,7 +125,18 @@ def _geometric(seed: Tensor, like: Tensor, p: float, **_: Any) -> Tensor:
 
 @random_rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
 def _bernoulli(seed: Tensor, like: Tensor, p: Any = None, **_: Any) -> Tensor:
-    return (_uniform(seed, like) < (like if p is None else p)).to(like.dtype)
+    p = like if p is None else p
+    if isinstance(p, Tensor):
+        require((p >= 0) & (p <= 1), RuntimeError, "a probability is not between 0 and 1")
+    return (_uniform(seed, like) < p).to(like.dtype)
+
+
+@random_rewrite(aten.rrelu_with_noise_functional.default)
+def _rrelu(seed: Tensor, tensor: Tensor, noise: Tensor, low: float, high: float, training: bool, *_: Any) -> Any:
+    if not training:
+        return torch.nn.functional.leaky_relu(tensor, (low + high) / 2), noise
+    slopes = torch.where(tensor <= 0, _between(seed, tensor, low, high), 1)
+    return tensor * slopes, slopes
 
 
 @random_rewrite(aten.native_dropout.default)

@@ -48,6 +48,11 @@ class Rule:
         if self.linear not in (True, False) or (self.linear and self.reduce != "sum"):
             raise ValueError("linear is True, for an operator that is linear in all its tensors together, or False")
 
+    @property
+    def structure(self) -> str:
+        """All that a plan depends on, as text that is the same in every process."""
+        return repr((self.equation, sorted(self.sizes.items()), self.linear, self.reduce, self.flops))
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,11 +63,20 @@ REWRITES: dict[str, Callable[..., Any]] = {}
 RANDOM_REWRITES: dict[str, Callable[..., Any]] = {}
 
 
+_registered: list[Callable[..., Any]] = []
+
+
+def rules_version() -> int:
+    """Grows with each registration, so that a rule which is corrected in a running process takes effect."""
+    return len(_registered)
+
+
 def _registers(table: dict[str, Any], ops: tuple[Any, ...]) -> Callable[[Function], Function]:
     names = [str(overload) for op in ops for overload in ([op] if isinstance(op, str) else overloads_of(op))]
 
     def register(function: Function) -> Function:
         table.update(dict.fromkeys(names, function))
+        _registered.append(function)
         return function
 
     return register

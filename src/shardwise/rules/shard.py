@@ -32,11 +32,12 @@ class Shard:
         return bool(self._splits(factor))
 
     def positions(self, factor: str) -> torch.Tensor:
-        """For each element of a factor here, its index in the whole."""
-        index = self._factors.letters.get(factor)
-        if index is None:
-            return torch.zeros(1, dtype=torch.int64, device=self._rank.device)
-        return whole_positions(self._strategy, self._factors.sizes, index, self._mesh, self._rank)[0]
+        """For each element of a factor here, its index in the whole. That of padding can be any number."""
+        return self._places(factor)[0]
+
+    def is_real(self, factor: str) -> torch.Tensor:
+        """For each element of a factor here, whether it is not padding."""
+        return self._places(factor)[1]
 
     def locate(self, factor: str, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For indices into the whole factor: where they are here (0 if elsewhere), and whether they are."""
@@ -48,6 +49,12 @@ class Shard:
             here = here & (within >= 0) & (within < split.inner)
             index = within if split.outer == 1 else index // period * split.inner + within
         return torch.where(here, index, 0), here
+
+    def _places(self, factor: str) -> tuple[torch.Tensor, torch.Tensor]:
+        index = self._factors.letters.get(factor)
+        if index is None:
+            return self._rank.new_zeros(1), self._rank.new_ones(1, dtype=torch.bool)
+        return whole_positions(self._strategy, self._factors.sizes, index, self._mesh, self._rank)
 
     def _splits(self, factor: str) -> list[Split]:
         return [split for split in self._strategy.splits if split.dim == self._factors.letters.get(factor)]

@@ -57,12 +57,14 @@ def check(call: Call, planned: Planned) -> CheckReport:
     except MismatchError as error:
         raise MismatchError(f"{error}. {_first_difference(call, planned, wholes)}") from None
     plain, *noisy = (_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS))
+    before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
     errors = {}
     for name in expected | found:
         if name not in expected or name not in found:
             raise MismatchError(f"{name} exists only {'in eager' if name in expected else 'when compiled'}")
         errors[name] = _difference(found[name], expected[name])
-        allowed = _tolerance(plain[name], [run[name] for run in noisy])
+        # State that is overwritten by a far smaller value still carries the rounding of what it held.
+        allowed = _tolerance(plain[name], [run[name] for run in noisy]) + _rounding_of(before.get(name))
         if errors[name] > allowed:
             raise MismatchError(
                 f"{name} differs from eager by {errors[name]:.3g} on {planned.plan.mesh}, where rounding explains "
@@ -108,7 +110,7 @@ def _run_whole(graph: Graph, wholes: list[Tensor], seed: int) -> dict[Value, Ten
                 run_node(node, values)
             # Made tensors and random numbers are exact on every rank.
             for value in node.values if seed and not schema_of(node.op).is_view and _reads_floats(node) else ():
-                if value.dtype.is_floating_point or value.dtype.is_complex:
+                if _is_inexact(value.dtype):
                     noise = torch.randn(value.shape, generator=generator, device="cpu").to(value.device)
                     shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8)
                     values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), values[value])
@@ -116,7 +118,7 @@ def _run_whole(graph: Graph, wholes: list[Tensor], seed: int) -> dict[Value, Ten
 
 
 def _reads_floats(node: Node) -> bool:
-    return any(operand.dtype.is_floating_point or operand.dtype.is_complex for operand in node.operands)
+    return any(_is_inexact(operand.dtype) for operand in node.operands)
 
 
 def _rounding(dtype: torch.dtype) -> float:
@@ -137,10 +139,23 @@ def _difference(first: Tensor, second: Tensor) -> float:
 
 @torch.no_grad()
 def _tolerance(plain: Tensor, noisy: list[Tensor]) -> float:
-    spreads = [_difference(*(run.nan_to_num(0, 0, 0) for run in (other, plain))) for other in noisy]
-    inexact = plain.numel() and (plain.is_floating_point() or plain.is_complex())
-    size = float(plain.abs().nan_to_num(0, 0, 0).max()) * _rounding(plain.dtype) if inexact else 0
-    return _SPREAD_FACTOR * max(spreads) + size
+    spreads = [_difference(_finite(other), _finite(plain)) for other in noisy]
+    return _SPREAD_FACTOR * max(spreads) + _rounding_of(plain)
+
+
+def _rounding_of(tensor: Tensor | None) -> float:
+    if tensor is None or not tensor.numel() or not _is_inexact(tensor.dtype):
+        return 0.0
+    return float(_finite(tensor).abs().max()) * _rounding(tensor.dtype)
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """In a type that has every kernel, which complex32 and the 8-bit floats do not."""
+    return tensor.detach().to("cpu", torch.complex128 if tensor.is_complex() else torch.float64).nan_to_num(0, 0, 0)
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str:

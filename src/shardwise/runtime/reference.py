@@ -17,6 +17,7 @@ from shardwise.capture.swap import Swap, copy_hooks, lent_attributes
 from shardwise.capture.trace import TRACE_SEED
 from shardwise.capture.walk import Role, join
 from shardwise.graph.functional import pure_form
+from shardwise.graph.ir import leaves
 from shardwise.rules.rule import RANDOM_REWRITES
 from shardwise.runtime.border import input_tensors
 from shardwise.runtime.traces import Call, running_plainly
@@ -106,7 +107,15 @@ class _OurRandomNumbers(TorchDispatchMode):
         rewrite = RANDOM_REWRITES.get(str(pure_form(op) if in_place else op))
         if rewrite is None:
             return op(*args, **kwargs)
-        out = kwargs.pop("out", args[0] if in_place else None)
-        defaults = [p.default for p in schema_of(op).parameters[len(args) :] if not p.keyword_only]
+        parameters = schema_of(op).parameters
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        targets = [given[parameter.name] for parameter in parameters if parameter.is_written]
+        defaults = [p.default for p in parameters[len(args) :] if not p.keyword_only]
+        kwargs.pop("out", None)
         drawn = rewrite(self._key ^ next_draw(), *args, *defaults, **kwargs)
-        return drawn if out is None else out.copy_(drawn)
+        if not targets:
+            return drawn
+        results = list(leaves(drawn))  # What the operator returns, then what it writes.
+        for target, result in zip(targets, results[-len(targets) :], strict=True):
+            target.copy_(result)
+        return results[0] if len(results) > len(targets) else targets[0]

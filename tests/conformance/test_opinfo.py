@@ -1,0 +1,31 @@
+"""A seeded slice of the conformance run. `python tests/conformance/run.py` runs it all."""
+
+import random
+
+import pytest
+from conformance import opinfo
+
+from shardwise.rules.rule import RULES, Rule
+
+SLICE = 60
+# Their shapes depend on data, they are sparse, they depend on memory, or torch has no fake kernel for them.
+REFUSED = set(
+    """allclose argwhere as_strided as_strided.partial_views as_strided_copy as_strided_scatter corrcoef cov equal geqrf
+    histogram histogramdd item linalg.lstsq linalg.lstsq.grad_oriented masked_select nn.functional.ctc_loss
+    nn.functional.fractional_max_pool3d nn.functional.gaussian_nll_loss nonzero resize_ resize_as_ sparse.mm.reduce
+    sparse.sampled_addmm tensor_split to_sparse unique unique_consecutive combinations""".split()  # noqa: SIM905
+)
+
+
+def test_a_slice_is_right_or_refused_and_mostly_stays_split():
+    names = random.Random(0).sample(sorted(opinfo.entries()), SLICE)
+    results = [opinfo.judge(name, sample_count=1) for name in names]
+    allowed = {name: ("right", "skipped", "refused" * (name in REFUSED)) for name in names}
+    assert [result for result in results if result.verdict not in allowed[result.name]] == []
+    assert sum(result.stays_split for result in results) > 0.7 * SLICE
+
+
+@pytest.mark.parametrize("rule", [Rule("abc->abc"), Rule("abc->abc", local=lambda shard, *args: 1 / 0)])
+def test_the_run_notices_a_bad_rule(monkeypatch, rule):
+    monkeypatch.setitem(RULES, "aten.cumsum.default", lambda *args, **kwargs: rule)
+    assert opinfo.judge("cumsum", sample_count=1).verdict == ("crashed" if rule.local else "wrong")
