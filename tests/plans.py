@@ -19,7 +19,7 @@ def random_plans(seed):
     """Steps that are first called in here get a random valid plan instead of the cheapest."""
     generator = random.Random(seed)
 
-    def solve(problem, seconds):
+    def solve(problem, seconds, ceiling):
         # A reader can ask for a pending sum only if its maker, which is always an earlier variable, leaves one.
         constraints = [[] for _ in problem.own]
         for maker, readers, matrix, _ in problem.links:

@@ -25,10 +25,10 @@ def training_program(name, hardware, function=train_step):
 
 
 def products_during(program):
-    """For each transfer: its kind, its size, and how many matrix products run between its start and its wait."""
+    """For each transfer: its kind, its size, and how many products or attentions run between its start and its wait."""
     started, products, found = {}, 0, []
     for node in program.graph.nodes:
-        products += node.op is torch.ops.aten.mm.default
+        products += node.op is torch.ops.aten.mm.default or "attention" in str(node.op)
         if node.op is START:
             started[node] = products
         elif node.op is WAIT:

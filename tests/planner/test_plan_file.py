@@ -26,7 +26,7 @@ def saved(tmp_path):
 
 
 def test_a_saved_plan_runs_without_a_search(saved):
-    with mock.patch.object(planning, "search", side_effect=AssertionError):
+    with mock.patch.object(planning, "Search", side_effect=AssertionError):
         step = sw.compile(regression_step, backend="simulator", plan=sw.Plan.load(saved))
         train_both(step, regression_step, mlp(), adam, [batch(0), batch(1)])
 
@@ -86,7 +86,7 @@ def test_plans_are_cached_on_disk_and_a_damaged_entry_is_made_again(tmp_path, mo
     def plan(scale):
         return simulated(lambda x: x @ x.t() * scale).plan(batch(0))
 
-    with mock.patch.object(planning, "search", wraps=planning.search) as search:
+    with mock.patch.object(planning, "Search", wraps=planning.Search) as search:
         assert is_split(plan(2)) and plan(2) == plan(2)
         assert search.call_count == 1
         (entry,) = (tmp_path / "plans").iterdir()

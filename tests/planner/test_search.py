@@ -78,15 +78,13 @@ def test_the_text_fits_a_screen():
     assert "model.blocks.*.q.weight" in text and "workloads.py:" in text and " ms a step" in text
 
 
-def test_a_memory_budget_moves_the_plan_or_is_refused():
+def test_a_memory_budget_moves_the_plan():
     workload = Workload(dim=256, layers=2, batch=1, seq=4)
     far = sw.Hardware(85e9, 16e9, 1e9, 0.1)
     free = plan_for(workload, hardware=far)
     tight = plan_for(workload, hardware=far, memory=int(free.peak_bytes * 0.7))
     assert set(free.layouts.values()) == {"R"}
     assert tight.peak_bytes <= free.peak_bytes * 0.7
-    with pytest.raises(sw.PlanError, match=r"fits in 1.0 MiB.*smallest needs.*more ranks"):
-        plan_for(workload, memory="1 MiB")
 
 
 def test_pins_hold_and_the_last_match_wins():

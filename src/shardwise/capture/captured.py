@@ -17,6 +17,7 @@ class Input(NamedTuple):
     role: Role
     owner: str | None = None  # The parameter whose layout a companion of the same shape shares.
     aliases: tuple[str, ...] = ()  # Other names of a tied tensor.
+    gradient_of: int | None = None  # For the gradient that backward brings to an output, that output's index.
 
 
 class Output(NamedTuple):

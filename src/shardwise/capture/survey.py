@@ -44,6 +44,7 @@ class Standing:
         for name, optimizer in list(walk.optimizers.items()):
             self._add_optimizer(name, optimizer)
         self.facts = Facts(walk.facts)
+        self.has_meta = any(getattr(tensor, "is_meta", False) for tensor in walk.tensors.values())
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
         holders = [*(holder for _, holder in walk.holders), *self._watched]
         dicts = [holder for holder in holders if isinstance(holder, dict)]
@@ -153,7 +154,8 @@ class Surveyor:
 
     def __init__(self, function: Any, name: str) -> None:
         self._root = (name, function)
-        self._code = function.__code__ if isinstance(function, FunctionType) else None
+        is_bare = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
+        self._code = function.__code__ if is_bare else None
         self._recent: list[Standing] = []
 
     def survey(self, arguments: dict[str, Any], keywords: str | None) -> Survey:

@@ -129,7 +129,10 @@ def _explain(error: Exception, definition: str) -> str:
             "mask. Keep the shape fixed with torch.where or masked_fill, or do this part outside."
         )
     elif isinstance(error, tracing.UnsupportedOperatorException):
-        reason = f"{error.func} cannot run without data. Give it a fake kernel with torch.library.register_fake."
+        reason = (
+            f"{error.func} cannot run without data. Do this part outside, or, if the operator is your own, give it a "
+            "fake kernel with torch.library.register_fake."
+        )
     else:
         reason = (
             f"it raised {type(error).__name__}: {error}\n"

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from shardwise.layout.layout import Layout, Shape, Split
@@ -37,24 +37,46 @@ def given_elements(move: Move, shape: Shape, mesh: Mesh) -> int:
     return math.prod(move.before.local_shape(shape))
 
 
-@lru_cache(maxsize=1 << 18)
 def route(source: Layout, target: Layout, shape: Shape, mesh: Mesh) -> tuple[Move, ...] | None:
     """The moves with the least traffic, or None if `target` has a pending sum that `source` lacks."""
-    if not set(target.pending) <= set(source.pending):
-        return None
-    queue: list[tuple[float, int, Layout, tuple[Move, ...]]] = [(0, 0, source, ())]
-    visited = set()
-    while True:
-        cost, length, layout, moves = heapq.heappop(queue)
-        if layout == target:
-            return moves
-        if layout in visited:
-            continue
-        visited.add(layout)
-        for move in _moves(layout, target, mesh):
-            if move.after not in visited and move.after.nests(shape):
-                sent = traffic(move.kind, given_elements(move, shape, mesh), ranks_along(mesh, move.axes))
-                heapq.heappush(queue, (cost + sent, length + 1, move.after, (*moves, move)))
+    return _router(target, shape, mesh).route(source) if set(target.pending) <= set(source.pending) else None
+
+
+_Way = tuple[float, int, tuple[Move, ...]]  # Traffic, the number of moves, and the moves.
+
+
+class _Router:
+    """Dijkstra's search toward one target. The planner asks from many sources, so each search builds on the last."""
+
+    def __init__(self, target: Layout, shape: Shape, mesh: Mesh) -> None:
+        self._target, self._shape, self._mesh = target, shape, mesh
+        self._known: dict[Layout, _Way] = {target: (0, 0, ())}
+        self._steps = cache(self._find_steps)
+
+    def route(self, source: Layout) -> tuple[Move, ...]:
+        queue: list[tuple[float, int, tuple[Move, ...], Layout]] = [(0, 0, (), source)]
+        visited = set()
+        while source not in self._known:
+            sent, length, moves, layout = heapq.heappop(queue)
+            if layout == self._target:
+                self._known[source] = sent, length, moves
+            elif layout not in visited:
+                visited.add(layout)
+                for more, move in self._steps(layout):
+                    known = self._known.get(move.after)
+                    rest, count, later = known or (0, 0, ())
+                    end = self._target if known else move.after
+                    heapq.heappush(queue, (sent + more + rest, length + 1 + count, (*moves, move, *later), end))
+        return self._known[source][2]
+
+    def _find_steps(self, layout: Layout) -> list[tuple[float, Move]]:
+        shape, mesh = self._shape, self._mesh
+        moves = [move for move in _moves(layout, self._target, mesh) if move.after.nests(shape)]
+        # In whole numbers, so that ties fall the same way whichever routes are known already.
+        return [(round(traffic(m.kind, given_elements(m, shape, mesh), ranks_along(mesh, m.axes))), m) for m in moves]
+
+
+_router = lru_cache(maxsize=1 << 13)(_Router)
 
 
 def _prefixes(split: Split, mesh: Mesh) -> list[Split]:

@@ -2,73 +2,50 @@
 
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from shardwise._torch.tracing import OpOverload
-from shardwise.graph.execute import memory_owner
-from shardwise.graph.ir import Graph, Node, Value
+from shardwise.graph.ir import Value
+from shardwise.lowering.memory import Life, lifetimes, memory_profile
 from shardwise.lowering.program import Program
-from shardwise.lowering.schedule import Timeline
+from shardwise.lowering.timeline import Timeline
 from shardwise.lowering.work import Work
-from shardwise.planner.costs import Costs
 
 
 class Estimate(NamedTuple):
     seconds: float
-    waiting_seconds: float
     flops: float
-    peak_bytes: int
-    input_bytes: int
+    timeline: Timeline
+    clock: list[float]  # When each node begins, and when the updates do.
+    memory: np.ndarray  # The bytes held at each of those times.
+    lives: dict[Value, Life]
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.memory.max())
 
 
-def estimate(program: Program, costs: Costs) -> Estimate:
-    graph, work = program.graph, Work(costs)
-    timeline = Timeline(program.transfers, work, costs, costs.hardware.overlaps)
+def estimate(program: Program, work: Work, fuses: bool) -> Estimate:
+    graph, costs = program.graph, work.costs
+    timeline = Timeline(program.transfers, work, costs.hardware.overlaps)
+    clock = [0.0]
     for node in graph.nodes:
         timeline.run(node)
+        clock.append(timeline.now)
     border = graph.inputs + graph.outputs
     updated = sum(
         border[place].nbytes * (2 if value in kernel.writes else 1)
         for kernel, operands in program.updates
         for value, place in zip(kernel.inputs, operands, strict=True)
     )
-    input_bytes = sum(value.nbytes for value in [*graph.inputs, *graph.constants])
-    return Estimate(
-        timeline.now + costs.memory_pass(updated),
-        timeline.waiting,
-        sum(map(work.flops, graph.nodes)),
-        input_bytes + _peak_of_temporaries(graph),
-        input_bytes,
-    )
+    lives = lifetimes(graph, fuses)
+    memory = memory_profile(lives, len(graph.nodes)) + input_bytes(program)
+    if program.updates and not fuses:
+        size, kernel = max(((border[ops[0]].numel(), kernel) for kernel, ops in program.updates), key=lambda x: x[0])
+        scale = size / kernel.inputs[0].numel()
+        memory[-1] += memory_profile(lifetimes(kernel, fuses), len(kernel.nodes)).max() * scale
+    seconds = timeline.now + costs.memory_pass(updated) + costs.call(len(graph.inputs), len(program.updates))
+    return Estimate(seconds, sum(map(work.flops, graph.nodes)), timeline, clock, memory, lives)
 
 
-def _peak_of_temporaries(graph: Graph) -> int:
-    """A pointwise result that only one light operator reads is taken to be fused into it, and to need no memory."""
-    users, outputs = graph.users(), set(graph.outputs)
-    last_use: dict[Value, int] = {memory_owner(value): len(graph.nodes) for value in graph.outputs}
-    change = [0] * (len(graph.nodes) + 2)
-    for index in reversed(range(len(graph.nodes))):
-        node = graph.nodes[index]
-        reads_at = index
-        for value in node.values:
-            readers = set(users.get(value, ()))
-            if _is_pointwise(node) and value not in outputs and len(readers) == 1 and _can_absorb(*readers):
-                reads_at = last_use[value]
-            elif memory_owner(value) is value:
-                change[index] += value.nbytes
-                change[last_use.get(value, index) + 1] -= value.nbytes
-        for owner in map(memory_owner, node.operands):
-            last_use[owner] = max(last_use.get(owner, 0), reads_at)
-    peak = live = 0
-    for step in change:
-        live += step
-        peak = max(peak, live)
-    return peak
-
-
-def _is_pointwise(node: Node) -> bool:
-    return isinstance(node.op, OpOverload) and torch.Tag.pointwise in node.op.tags
-
-
-def _can_absorb(node: Node) -> bool:
-    return _is_pointwise(node) or node.op.overloadpacket in (torch.ops.aten.sum, torch.ops.aten.amax)
+def input_bytes(program: Program) -> int:
+    return sum(value.nbytes for value in [*program.graph.inputs, *program.graph.constants])

@@ -15,32 +15,30 @@ from shardwise.layout.mesh import ranks_along, wide_axes
 from shardwise.layout.route import Move, route
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import Program, Transfer, Verdict
-from shardwise.lowering.schedule import TICKET, schedule
+from shardwise.lowering.program import Cause, Program, Transfer, Verdict
 from shardwise.lowering.updates import split_off_updates
 from shardwise.lowering.verdict import ballot, checksum
+from shardwise.lowering.work import TICKET
 from shardwise.planner.choices import through_permute
-from shardwise.planner.costs import Costs
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
 from shardwise.rules.shard import padding_to_fill, run_local
 
 aten = torch.ops.aten
 
+Faults = dict[tuple[str, str, str], list[Value]]  # Counts of failures, by a Verdict's description of the check.
+
 
 def lower(
-    task: Task,
-    sharding: Sharding,
-    costs: Costs,
-    factors_of: Callable[[Node], Factors],
-    in_flight: frozenset[int] = frozenset(),
+    task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors], in_flight: frozenset[int] = frozenset()
 ) -> Program:
+    """The program is yet to be scheduled: each transfer is one node."""
     lowering = _Lowering(task, sharding, factors_of, in_flight)
     graph, updates = split_off_updates(lowering.builder.graph.pruned())
-    graph, transfers = schedule(graph, lowering.preparations, costs)
-    graph.verify()
-    devices = list(lowering.ranks)
-    return Program(sharding.mesh, graph, devices, updates, lowering.verdict, transfers, in_flight, lowering.origins)
+    devices, origins = list(lowering.ranks), lowering.origins
+    return Program(
+        sharding.mesh, graph, devices, updates, lowering.verdict, {}, in_flight, origins, lowering.backward_verdict
+    )
 
 
 class _Lowering:
@@ -49,11 +47,11 @@ class _Lowering:
     ) -> None:
         self.builder = builder = Builder()
         self.mesh = sharding.mesh
-        self.preparations: set[Node] = set()  # Nodes that only get a tensor ready for a transfer.
+        self._reader: Node | None = None
         self.origins: dict[Value, list[tuple[Value, Layout]]] = {}
         self._made: dict[Value, Layout] = {}
         self._shards: dict[tuple[Value, Layout], Value] = {}
-        self._faults: dict[tuple[str, str, str], list[Value]] = {}
+        self._faults: Faults = {}
         graph = task.graph
 
         for index, (value, layout) in enumerate(zip(graph.inputs, sharding.arriving, strict=True)):
@@ -69,8 +67,8 @@ class _Lowering:
             shape, dtype, device = local = _local(value, layout)
             self._define(value, layout, builder.emit(arrive, local, targets[value][0], list(shape), dtype, device))
         used = {*graph.users(), *graph.outputs, *graph.writes.values()}
-        batch = {
-            input.name: self._fetch(value, REPLICATED)
+        alike = {
+            input: self._fetch(value, REPLICATED)
             for input, value, layout in zip(task.inputs, graph.inputs, sharding.arriving, strict=True)
             if input.role is Role.DATA and layout == REPLICATED and value in used and self.mesh.size > 1
         }
@@ -80,14 +78,18 @@ class _Lowering:
             self._define(value, REPLICATED, builder.constant(data, value.type))
 
         for node, strategy in zip(graph.nodes, sharding.strategies, strict=True):
-            builder.source = node.source
+            builder.source, self._reader = node.source, node
             if node.op is not aten.permute.default:
                 self._lower_node(node, factors_of(node), strategy)
+        self._reader = None
         for value, layout in zip(graph.outputs, sharding.outputs, strict=True):
             builder.graph.outputs.append(self._fetch_last(value, layout))
         for target, value in graph.writes.items():
             builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
-        self.verdict = self._add_verdict(batch)
+        self.verdict = self._add_verdict({i.name: v for i, v in alike.items() if i.gradient_of is None}, self._faults)
+        self.backward_verdict = self._add_verdict(
+            {i.name: v for i, v in alike.items() if i.gradient_of is not None}, {}
+        )
 
     def _lower_node(self, node: Node, factors: Factors, strategy: Layout) -> None:
         layouts = iter(factors.operand_layouts(strategy))
@@ -108,7 +110,8 @@ class _Lowering:
             if shard.type != types[value]:
                 raise PlanError(f"the rule for {node} gives {shard} on each rank, where it should give {types[value]}")
             if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
-                shard = self._transfer(Transfer("all_reduce", axes, factors.rule.reduce), shard)
+                cause = Cause(value, layout, layout, node)
+                shard = self._transfer(Transfer("all_reduce", axes, factors.rule.reduce, cause), shard)
             self._define(value, layout, shard)
 
     def _define(self, value: Value, layout: Layout, shard: Value) -> None:
@@ -143,11 +146,8 @@ class _Lowering:
         consumer = self.builder.source
         if value.node is not None and move.before.pending:  # A sum is owed to the line that left it pending.
             self.builder.source = value.node.source
-        nodes = self.builder.graph.nodes
-        first = len(nodes)
-        given = local(reshard.before_transfer, shard)
-        self.preparations.update(nodes[first:])
-        received = self._transfer(Transfer(move.kind, move.axes), given)
+        transfer = Transfer(move.kind, move.axes, cause=Cause(value, move.before, move.after, self._reader))
+        received = self._transfer(transfer, local(reshard.before_transfer, shard))
         self.builder.source = consumer
         return local(reshard.after_transfer, received)
 
@@ -157,18 +157,18 @@ class _Lowering:
             shape = (ranks_along(self.mesh, transfer.axes), *shape)
         return self.builder.emit(transfer, given.type.reshaped(shape), given)
 
-    def _add_verdict(self, batch: dict[str, Value]) -> Verdict | None:
+    def _add_verdict(self, batch: dict[str, Value], faults: Faults) -> Verdict | None:
         builder = self.builder
         builder.source = ""
         terms = [builder.inline(checksum, value) for value in batch.values()]
-        terms += [counts[0] if len(counts) == 1 else builder.inline(sum, counts) for counts in self._faults.values()]
+        terms += [counts[0] if len(counts) == 1 else builder.inline(sum, counts) for counts in faults.values()]
         if not terms:
             return None
         ballots = builder.inline(ballot, terms, list(self.ranks)[-1])
         if self.mesh.size > 1:
             ballots = self._transfer(Transfer("all_gather", wide_axes(self.mesh)), ballots)
         builder.graph.outputs.append(ballots)
-        return Verdict(len(builder.graph.outputs) - 1, list(batch), list(self._faults))
+        return Verdict(len(builder.graph.outputs) - 1, list(batch), list(faults))
 
 
 def _local(value: Value, layout: Layout) -> TensorType:

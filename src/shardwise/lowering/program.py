@@ -1,7 +1,7 @@
 """What every rank runs."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,12 +10,23 @@ from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
 
 
+class Cause(NamedTuple):
+    """Why a transfer is there, in terms of the task's graph."""
+
+    value: Value
+    before: Layout
+    after: Layout
+    reader: Node | None  # None for the step's own results.
+
+
 class Transfer(NamedTuple):
     """The operator of a collective's node, until scheduling turns it into a start and a wait."""
 
     kind: str
     axes: Axes
     op: str = "sum"
+    cause: Cause | None = None
+    is_repeat: bool = False  # Whether it is made again, so that its first result need not be kept.
 
     def __str__(self) -> str:
         return f"{self.kind}{list(self.axes)}.{self.op}"
@@ -52,6 +63,13 @@ class Program:
     transfers: dict[Node, Transfer]  # By start node.
     in_flight: frozenset[int]  # The inputs that are passed as tickets, and waited for inside the graph.
     origins: dict[Value, list[tuple[Value, Layout]]]  # The task's values that a local one is a shard of.
+    backward_verdict: Verdict | None = None  # On the gradients that are brought to a module's outputs.
+    unscheduled: Graph | None = None  # The same work, with one node for each transfer.
+
+    def with_graph(self, graph: Graph, copied_from: dict[Value, Value], **changes: Any) -> "Program":
+        origins = {value: self.origins[value] for value in [*graph.inputs, *graph.constants] if value in self.origins}
+        origins |= {new: self.origins[old] for new, old in copied_from.items() if old in self.origins}
+        return replace(self, graph=graph, origins=origins, **changes)
 
     def __str__(self) -> str:
         kernels = {update.kernel.fingerprint: update.kernel for update in self.updates}

@@ -1,32 +1,74 @@
 """Ordering a local graph: starts early, small transfers in buckets, and waits behind work that does not need them."""
 
+import itertools
 import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 
 from shardwise.comm.ops import transfer_spec
-from shardwise.graph.ir import Graph, Node, TensorType, Value
+from shardwise.graph.ir import Node, Value
 from shardwise.layout.mesh import rank_groups
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import Transfer
-from shardwise.lowering.work import Work
-from shardwise.planner.costs import Costs
+from shardwise.lowering.copying import Copier
+from shardwise.lowering.program import Program, Transfer
+from shardwise.lowering.timeline import Timeline
+from shardwise.lowering.work import START, TICKET, WAIT, Work
 
-START, WAIT = torch.ops.shardwise.start.default, torch.ops.shardwise.wait.default
-TICKET = TensorType((1,), torch.float32, torch.device("cpu"))
+__all__ = ["START", "TICKET", "WAIT", "compacted", "scheduled"]
 
 # How many heavy operators a node may be moved past to hide a wait. Moving further holds memory for longer.
 _REACH = 8
+# A large transfer is given this many times its predicted time, and at least this many heavy operators, to hide behind.
+_SLACK, _LEAST_REACH = 3, 2
+_SMALL_BYTES = 2**16  # Not worth holding back or waiting for early.
 
 
-def schedule(graph: Graph, preparations: set[Node], costs: Costs) -> tuple[Graph, dict[Node, Transfer]]:
-    work = Work(costs)
-    nodes = _hoist_transfers(_sink_after_transfers(graph.nodes, work), preparations)
-    nodes = _sink_side_work(nodes, work)
-    nodes, transfers = _bucket(nodes, costs)
-    return replace(graph, nodes=_fill_waits(nodes, transfers, work, costs)), transfers
+def scheduled(program: Program, work: Work, reach: float) -> Program:
+    """With a start and a wait for each bucket. No large transfer is in flight across more than `reach` heavy nodes."""
+    copier = Copier()
+    for node in program.graph.nodes:  # Bucketing changes nodes.
+        copier.copy(node)
+    nodes = _hoist_transfers(_sink_after_transfers(copier.nodes, work), work, reach)
+    nodes = _sink_side_work(nodes, work, min(reach, _REACH))
+    nodes, transfers = _bucket(nodes, work, reach)
+    graph = replace(copier.graph_like(program.graph), nodes=_fill_waits(nodes, transfers, work, min(reach, _REACH)))
+    graph.verify()
+    return program.with_graph(graph, copier.copied_from, transfers=transfers, unscheduled=program.graph)
+
+
+def compacted(program: Program, work: Work) -> Program:
+    """Still unscheduled, in the order that holds least: sums as early as can be, and gathers as late."""
+    nodes = _hoist_transfers(_sink_after_transfers(program.graph.nodes, work), work, 0)
+    return replace(program, graph=replace(program.graph, nodes=nodes))
+
+
+class _Clock:
+    """Distances between positions in a list of nodes, in compute time and in heavy operators."""
+
+    def __init__(self, nodes: list[Node], work: Work, reach: float) -> None:
+        seconds = (0 if isinstance(node.op, Transfer) else work.seconds(node) for node in nodes)
+        self.times = [0.0, *itertools.accumulate(seconds)]
+        self._heavy = [index for index, node in enumerate(nodes) if work.flops(node)]
+        self._least, self._most = min(_LEAST_REACH, reach), reach
+
+    def before(self, index: int, time: float) -> int:
+        """The position at `time`, kept within reach before `index`."""
+        return min(
+            max(bisect_right(self.times, time) - 1, self.past(index, -self._most)), self.past(index, -self._least)
+        )
+
+    def after(self, index: int, time: float) -> int:
+        return max(min(bisect_left(self.times, time), self.past(index, self._most)), self.past(index, self._least))
+
+    def past(self, index: int, count: float) -> int:
+        """The position beyond `count` heavy operators from `index`, in either direction."""
+        place = bisect_left(self._heavy, index) + count - (count > 0)
+        if not count or not 0 <= place < len(self._heavy):
+            return index if not count else 0 if count < 0 else len(self.times) - 1
+        return self._heavy[int(place)] + (count > 0)
 
 
 def _sink_after_transfers(nodes: list[Node], work: Work) -> list[Node]:
@@ -48,18 +90,38 @@ def _sink_after_transfers(nodes: list[Node], work: Work) -> list[Node]:
     return sorted(nodes, key=before.__getitem__)
 
 
-def _hoist_transfers(nodes: list[Node], preparations: set[Node]) -> list[Node]:
-    """Put each transfer right after the node that makes its tensor. Those of inputs go first, in order of use."""
+def _hoist_transfers(nodes: list[Node], work: Work, reach: float) -> list[Node]:
+    """Start each transfer, with the light work that only prepares it, as soon as its tensor is made.
+
+    A large gather, or a repeat, holds memory from its start, so it is started only as early as hiding it takes.
+    """
+    clock, link_needed = _Clock(nodes, work, reach), math.inf
+    earliest: dict[Node, int] = {}
+    wanted: dict[Value, int] = {}
+    read_in_place: set[Value] = set()
+    for index, node in reversed(list(enumerate(nodes))):
+        if isinstance(node.op, Transfer):
+            earliest[node] = 0
+            if node.op.is_repeat or (node.op.kind == "all_gather" and node.values[0].nbytes > _SMALL_BYTES):
+                time = min(link_needed, clock.times[index]) - _SLACK * work.seconds(node)
+                earliest[node] = min(clock.before(index, time), wanted.get(node.values[0], 0) or index)
+                link_needed = max(time, clock.times[earliest[node]])
+        elif not work.flops(node) and read_in_place.isdisjoint(node.values) and node.op is not arrive:
+            if positions := [wanted[value] for value in node.values if value in wanted]:
+                earliest[node] = min(*positions, index)
+        for operand in node.operands:
+            if node in earliest:
+                wanted[operand] = min(wanted.get(operand, index), earliest[node])
+            else:
+                read_in_place.add(operand)
     after: dict[Node, int] = {}
     for index, node in enumerate(nodes):
-        if isinstance(node.op, Transfer) or node in preparations:
-            after[node] = max((after[value.node] for value in node.operands if value.node), default=-1)
-        else:
-            after[node] = index
+        made = [after[value.node] for value in node.operands if value.node]
+        after[node] = max(earliest[node] - 1, -1, *made) if node in earliest else index
     return sorted(nodes, key=after.__getitem__)
 
 
-def _sink_side_work(nodes: list[Node], work: Work) -> list[Node]:
+def _sink_side_work(nodes: list[Node], work: Work, reach: float) -> list[Node]:
     """Move heavy work that no other heavy work needs, such as a weight's gradient, behind the next urgent transfer."""
     urgent: set[Value] = set()
     distance = math.inf
@@ -70,7 +132,7 @@ def _sink_side_work(nodes: list[Node], work: Work) -> list[Node]:
             distance = 0
         if work.flops(node):
             distance += 1
-            if not leads_on and distance <= _REACH:
+            if not leads_on and distance <= reach:
                 sinks.add(node)
         if leads_on or work.flops(node):
             urgent.update(node.operands)
@@ -93,35 +155,45 @@ class _Bucket:
     nbytes: int = 0
     start: int = 0
     needed: int = 0
+    closes: int = 0
+    is_full: bool = False
 
 
-def _bucket(nodes: list[Node], costs: Costs) -> tuple[list[Node], dict[Node, Transfer]]:
-    """Merge transfers of a kind. A bucket starts where its last member would, and is waited for at its first use."""
+def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], dict[Node, Transfer]]:
+    """Merge transfers of a kind. A bucket starts where its last member would.
+
+    It is waited for at its first use or, if that frees a large input, as soon as it is sure to be done.
+    """
+    costs, clock = work.costs, _Clock(nodes, work, reach)
     first_use: dict[Value, int] = {}
     for index, node in enumerate(nodes):
         for operand in node.operands:
             first_use.setdefault(operand, index)
     buckets: list[_Bucket] = []
-    filling: dict[tuple[Transfer, torch.device], _Bucket] = {}
+    filling: dict[tuple[object, torch.device], _Bucket] = {}
     placed: list[tuple[tuple[int, int], Node]] = []
     for index, node in enumerate(nodes):
         if not isinstance(node.op, Transfer):
             placed.append(((first_use.get(node.values[0], index), 0) if node.op is arrive else (index, 1), node))
             continue
-        key = node.op, node.values[0].device
+        key = (node.op.kind, node.op.axes, node.op.op), node.values[0].device
         bucket = filling.get(key)
-        if bucket is None or bucket.needed <= index or bucket.nbytes >= costs.bucket_bytes(node.op.axes):
-            bucket = filling[key] = _Bucket(needed=len(nodes))
+        if bucket is None or min(bucket.needed, bucket.closes) <= index or bucket.is_full:
+            bucket = filling[key] = _Bucket(needed=len(nodes), closes=len(nodes))
             buckets.append(bucket)
         bucket.members.append(node)
         bucket.nbytes += node.operands[0].nbytes
+        bucket.is_full = bucket.nbytes >= costs.bucket_bytes(node.op.axes)
         bucket.start, bucket.needed = index, min(bucket.needed, first_use.get(node.values[0], len(nodes)))
+        if bucket.nbytes > _SMALL_BYTES:  # A later member must leave it some compute to hide behind.
+            bucket.closes = min(bucket.closes, clock.after(index, math.inf), clock.past(bucket.needed, -1) + 1)
 
     groups = cache(lambda axes: rank_groups(costs.mesh, axes))
     transfers = {}
-    for bucket in buckets:
-        transfer, given = bucket.members[0].op, [member.operands[0] for member in bucket.members]
-        source = max(bucket.members, key=lambda member: (bool(member.source), member.operands[0].nbytes)).source
+    link_free = 0.0
+    for bucket in sorted(buckets, key=lambda bucket: bucket.start):
+        largest = max(bucket.members, key=lambda member: (bool(member.source), member.operands[0].nbytes))
+        transfer, source, given = largest.op, largest.source, [member.operands[0] for member in bucket.members]
         spec = transfer_spec(transfer.kind, groups(transfer.axes), op=transfer.op, source=source)
         start = Node(START, (given, spec), {}, [TICKET], source)
         wait = Node(WAIT, (start.values[0], given, spec), {}, [], source)
@@ -129,37 +201,17 @@ def _bucket(nodes: list[Node], costs: Costs) -> tuple[list[Node], dict[Node, Tra
             member.values[0].node = wait
             wait.results.append(member.values[0])
         transfers[start] = transfer
+        seconds = work.transfer_seconds(transfer, start)
+        link_free = max(link_free, clock.times[bucket.start]) + seconds
+        if transfer.kind != "all_gather" and bucket.nbytes > _SMALL_BYTES:
+            bucket.needed = min(bucket.needed, clock.after(bucket.start + 1, link_free + (_SLACK - 1) * seconds))
         placed += [((bucket.start, 1), start), ((bucket.needed, 0), wait)]
     return [node for _, node in sorted(placed, key=lambda entry: entry[0])], transfers
 
 
-class Timeline:
-    """When a rank reaches each node, and when each transfer ends. Transfers share the link, one after another."""
-
-    def __init__(self, transfers: dict[Node, Transfer], work: Work, costs: Costs, overlaps: bool) -> None:
-        self._transfers, self._work, self._costs, self._overlaps = transfers, work, costs, overlaps
-        self.now = self.waiting = self._link_free = 0.0
-        self._ends: dict[Node | None, float] = {}
-
-    def would_block(self, node: Node) -> bool:
-        return node.op is arrive or (node.op is WAIT and self._ends.get(node.operands[0].node, math.inf) > self.now)
-
-    def run(self, node: Node) -> None:
-        blocked = 0.0
-        if node.op is START:
-            kind, axes, _ = self._transfers[node]
-            seconds = self._costs.transfer(kind, axes, sum(value.nbytes for value in node.operands))
-            self._ends[node] = self._link_free = max(self.now, self._link_free) + seconds
-            blocked = 0 if self._overlaps else seconds
-        elif node.op is WAIT:
-            blocked = max(self._ends[node.operands[0].node] - self.now, 0)
-        self.waiting += blocked
-        self.now += blocked + self._work.seconds(node)
-
-
-def _fill_waits(nodes: list[Node], transfers: dict[Node, Transfer], work: Work, costs: Costs) -> list[Node]:
+def _fill_waits(nodes: list[Node], transfers: dict[Node, Transfer], work: Work, reach: float) -> list[Node]:
     """Before a wait that would block, run upcoming starts and heavy operators that do not depend on it."""
-    timeline = Timeline(transfers, work, costs, overlaps=True)
+    timeline = Timeline(transfers, work, overlaps=True)
     position = {node: index for index, node in enumerate(nodes)}
     fillers = [node for node in nodes if node.op is START or work.flops(node)]
     done: dict[Node, None] = {}
@@ -183,7 +235,7 @@ def _fill_waits(nodes: list[Node], transfers: dict[Node, Transfer], work: Work, 
     passed = 0
     for node in nodes:
         if node not in done and timeline.would_block(node):
-            for filler in fillers[passed : passed + _REACH * (8 if node.op is arrive else 1)]:
+            for filler in fillers[passed : passed + int(reach) * (8 if node.op is arrive else 1)]:
                 if filler not in done and timeline.would_block(node):
                     for earlier in unblocked_ancestry(filler) or ():
                         run(earlier)

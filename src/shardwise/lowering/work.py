@@ -2,39 +2,52 @@
 
 from typing import Any
 
+import torch
+
+import shardwise.comm.ops  # noqa: F401  Defines the two operators.
 from shardwise._torch.tracing import OpOverload, schema_of
-from shardwise.graph.ir import Node
+from shardwise.graph.ir import Node, TensorType
+from shardwise.lowering.arrival import arrive
+from shardwise.lowering.program import Transfer
 from shardwise.planner.costs import Costs
 from shardwise.rules.factors import call_key, rule_of
+
+START, WAIT = torch.ops.shardwise.start.default, torch.ops.shardwise.wait.default
+TICKET = TensorType((1,), torch.float32, torch.device("cpu"))
 
 
 class Work:
     def __init__(self, costs: Costs) -> None:
-        self._costs = costs
+        self.costs = costs
         self._by_node: dict[Node, tuple[float, float]] = {}
         self._by_call: dict[Any, tuple[float, float]] = {}
 
     def flops(self, node: Node) -> float:
         """Zero for a light operator."""
-        return self._measure(node)[0]
+        return (self._by_node.get(node) or self._measure(node))[0]
 
     def seconds(self, node: Node) -> float:
-        return self._measure(node)[1]
+        """A start or a wait takes none. A transfer that is not yet split into them takes all of its time."""
+        return (self._by_node.get(node) or self._measure(node))[1]
+
+    def transfer_seconds(self, transfer: Transfer, node: Node) -> float:
+        return self.costs.transfer(transfer.kind, transfer.axes, sum(value.nbytes for value in node.operands))
 
     def _measure(self, node: Node) -> tuple[float, float]:
+        if isinstance(node.op, Transfer):
+            return 0, self.transfer_seconds(node.op, node)
         if not isinstance(node.op, OpOverload) or schema_of(node.op).is_view or is_border(node):
             return 0, 0
-        if node not in self._by_node:
-            key = call_key(node)
-            if key not in self._by_call:
-                rule = rule_of(node)
-                flops = rule.flops if rule else 0
-                touched = node.values if rule and rule.lookup else node.operands + node.values
-                self._by_call[key] = flops, self._costs.compute(flops, [value.nbytes for value in touched])
-            self._by_node[node] = self._by_call[key]
+        key = call_key(node)
+        if key not in self._by_call:
+            rule = rule_of(node)
+            flops = rule.flops if rule else 0
+            touched = node.values if rule and rule.lookup else node.operands + node.values
+            self._by_call[key] = flops, self.costs.compute(flops, [value.nbytes for value in touched])
+        self._by_node[node] = self._by_call[key]
         return self._by_node[node]
 
 
 def is_border(node: Node) -> bool:
     """Whether the node is a start or a wait, which no work may be moved across."""
-    return str(node.op) in ("shardwise.start.default", "shardwise.wait.default", "shardwise.await_input.default")
+    return node.op is START or node.op is WAIT or node.op is arrive

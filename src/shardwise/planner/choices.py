@@ -17,7 +17,7 @@ from shardwise.graph.views import inverse_order
 from shardwise.layout.layout import REPLICATED, Layout, Shape
 from shardwise.layout.mesh import Mesh, wide_axes
 from shardwise.layout.text import is_plain
-from shardwise.planner.cuts import PLAIN, Cut, Cuts, cut_of, layouts_from
+from shardwise.planner.cuts import PLAIN, Cut, Cuts, Seed, cut_of, layouts_from
 from shardwise.planner.pins import pinned_layouts
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
@@ -52,7 +52,13 @@ def through_permute(value: Value) -> tuple[Value, tuple[int, ...] | None]:
 
 
 class Choices:
-    def __init__(self, task: Task, mesh: Mesh, factors_of: Callable[[Node], Factors]) -> None:
+    def __init__(
+        self,
+        task: Task,
+        mesh: Mesh,
+        factors_of: Callable[[Node], Factors],
+        cuts_from: Callable[[tuple[Seed, ...]], Cuts],
+    ) -> None:
         self.task, self.mesh, self.factors_of = task, mesh, factors_of
         self.counts = [1]  # Of each variable's choices. Variable 0 is for whatever has no choice.
         self.made: dict[Value, Placed] = {}
@@ -68,8 +74,9 @@ class Choices:
         self._applied = cache(self._apply)
         self._renumbered = cache(lambda options, dims: self._each(x.renumbered(dims) for x in options.layouts))
         self._whole = self._fixed(REPLICATED)
+        self._output_placed = cache(self._place_output)
 
-        self._add_inputs()
+        self._add_inputs(cuts_from)
         for constant in task.graph.constants:
             self._define(constant, self._whole)
         for node in task.graph.nodes:
@@ -78,7 +85,9 @@ class Choices:
         arriving = dict(zip(task.graph.inputs, self.arriving, strict=True))
         for target, value in task.graph.writes.items():
             self._need(value, arriving[target])
-        self.outputs = [self._add_output(index, value) for index, value in enumerate(task.graph.outputs)]
+        self.outputs = [self._output_placed(index) for index in range(len(task.outputs))]
+        for value, placed in zip(task.graph.outputs, self.outputs, strict=True):
+            self._need(value, placed)
 
     def sharding(self, choices: list[int]) -> Sharding:
         graph = self.task.graph
@@ -90,7 +99,7 @@ class Choices:
             [placed.under(choices) for placed in self.outputs],
         )
 
-    def _add_inputs(self) -> None:
+    def _add_inputs(self, cuts_from: Callable[[tuple[Seed, ...]], Cuts]) -> None:
         task, mesh = self.task, self.mesh
         values = task.graph.inputs
         self._indices = {input.name: index for index, input in enumerate(task.inputs)}
@@ -99,11 +108,13 @@ class Choices:
         seeds = [(values[i], s.dim, cut_of(s, values[i].shape)) for i, layout in fixed.items() for s in layout.splits]
         data = [value for value, input in zip(values, task.inputs, strict=True) if input.role is Role.DATA]
         seeds += [(value, dim, PLAIN) for value in data for dim in range(value.ndim)]
-        self._cuts = Cuts(task.graph, self.factors_of, seeds)
+        self._cuts = cuts_from(tuple(seeds))
         used = {operand for node in task.graph.nodes for operand in node.operands}
 
         for index, (value, input) in enumerate(zip(values, task.inputs, strict=True)):
-            if index in fixed:
+            if input.gradient_of is not None:
+                held = self._output_placed(input.gradient_of)
+            elif index in fixed:
                 held = self._fixed(fixed[index])
             elif input.role is Role.RANDOM_KEY:  # Rank 0 passes the key and the others zero.
                 held = self._fixed(Layout((), wide_axes(mesh)))
@@ -114,9 +125,10 @@ class Choices:
             else:
                 held = self._whole
             self._define(value, held)
-            if input.role is Role.DATA and index not in fixed:
+            is_argument = input.role is Role.DATA and input.gradient_of is None
+            if input.role is Role.DATA and index not in fixed and held == self._whole:
                 self._leads[value] = self._free(value)  # Every rank has it whole, so any part of it is at hand.
-            self.arriving.append(self._fixed(given.get(index, REPLICATED)) if input.role is Role.DATA else held)
+            self.arriving.append(self._fixed(given.get(index, REPLICATED)) if is_argument else held)
 
     def _add_node(self, node: Node) -> None:
         factors = self.factors_of(node)
@@ -160,17 +172,14 @@ class Choices:
                 return None
         return leader
 
-    def _add_output(self, index: int, value: Value) -> Placed:
-        owner = self.task.outputs[index].owner
+    def _place_output(self, index: int) -> Placed:
+        owner, shape = self.task.outputs[index].owner, self.task.graph.outputs[index].shape
         if owner is not None:
-            placed = self.arriving[self._indices[owner]]
-        elif (wanted := self.task.wanted_layout(index, self.mesh)) is not None:
-            placed = self._fixed(wanted)
-        else:
-            plain = layouts_from([(dim, PLAIN) for dim in range(value.ndim)], value.shape, self.mesh, False)
-            placed = self._variable(self._each(x for x in plain if is_plain(x, value.shape, self.mesh)))
-        self._need(value, placed)
-        return placed
+            return self.arriving[self._indices[owner]]
+        if (wanted := self.task.wanted_layout(index, self.mesh)) is not None:
+            return self._fixed(wanted)
+        plain = layouts_from([(dim, PLAIN) for dim in range(len(shape))], shape, self.mesh, False)
+        return self._variable(self._each(layout for layout in plain if is_plain(layout, shape, self.mesh)))
 
     def _define(self, value: Value, placed: Placed) -> None:
         self.made[value] = self._leads[value] = placed

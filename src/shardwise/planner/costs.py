@@ -1,11 +1,12 @@
 """What local work and collectives cost. The search, the scheduler and the Plan's figures all ask here."""
 
 import math
+from collections import Counter
 from functools import cache
 
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Mesh, rank_groups, ranks_along
-from shardwise.layout.route import given_elements, route, traffic
+from shardwise.layout.route import Move, given_elements, route, traffic
 from shardwise.planner.hardware import Hardware
 
 # Light operators are fused, so on average one costs only this share of a pass over its largest tensor.
@@ -19,47 +20,53 @@ class Costs:
     def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
         self.hardware, self.mesh = hardware, mesh
         self._link = cache(self._find_link)
+        self._move = cache(self._price_move)
 
     def compute(self, flops: float, tensor_bytes: list[int]) -> float:
         """Seconds for one operator that is not a view, given the sizes of its operands and results."""
         if flops:
-            return flops / self.hardware.flops + self.memory_pass(sum(tensor_bytes))
+            return self.hardware.launch_latency + flops / self.hardware.flops + self.memory_pass(sum(tensor_bytes))
         return _FUSED_SHARE * self.memory_pass(max(tensor_bytes, default=0))
+
+    def call(self, inputs: int, updates: int) -> float:
+        """Seconds for checking a call's tensors, and for launching its update kernels."""
+        return self.hardware.launch_latency * (inputs / 2 + updates)
 
     def memory_pass(self, nbytes: float) -> float:
         return nbytes / self.hardware.memory_bandwidth
 
     def transfer(self, kind: str, axes: Axes, nbytes: float, bucketed: bool = False) -> float:
         """Seconds for a collective to which each rank gives `nbytes`. One in a bucket pays its share of the latency."""
-        bandwidth, latency = self._link(axes)
+        bandwidth, latency = self._link(axes, kind == "all_to_all")
         ranks = ranks_along(self.mesh, axes)
         share = min(1.0, 0.02 + nbytes / self.bucket_bytes(axes)) if bucketed else 1.0
         return share * latency * math.log2(ranks) + traffic(kind, nbytes, ranks) / bandwidth
 
     def bucket_bytes(self, axes: Axes) -> float:
-        bandwidth, latency = self._link(axes)
+        bandwidth, latency = self._link(axes, False)
         ideal = latency * bandwidth / _BUCKET_LATENCY_SHARE if latency else 0
         return min(max(ideal, _BUCKET_LIMITS[0]), _BUCKET_LIMITS[1])
 
     def reshard(self, source: Layout, target: Layout, shape: Shape, itemsize: int, bucketed: bool) -> float:
         moves = route(source, target, shape, self.mesh)
-        if moves is None:
-            return math.inf
-        seconds = 0.0
-        for move in moves:
-            if move.kind != "slice":
-                given = given_elements(move, shape, self.mesh) * itemsize
-                seconds += self.transfer(move.kind, move.axes, given, bucketed)
-            if any(split.dim or split.outer > 1 for split in set(move.before.splits) ^ set(move.after.splits)):
-                seconds += self.memory_pass(math.prod(move.after.local_shape(shape)) * itemsize)  # Pieces interleave.
-            elif move.kind == "slice":
-                seconds += self.compute(0, [math.prod(move.after.local_shape(shape)) * itemsize])
-        return seconds
+        return math.inf if moves is None else sum([self._move(move, shape, itemsize, bucketed) for move in moves])
 
-    def _find_link(self, axes: Axes) -> tuple[float, float]:
+    def _price_move(self, move: Move, shape: Shape, itemsize: int, bucketed: bool) -> float:
+        after = math.prod(move.after.local_shape(shape)) * itemsize
+        interleaves = any(split.dim or split.outer > 1 for split in set(move.before.splits) ^ set(move.after.splits))
+        if move.kind == "slice":
+            return self.memory_pass(after) if interleaves else self.compute(0, [after])
+        given = given_elements(move, shape, self.mesh) * itemsize
+        return self.transfer(move.kind, move.axes, given, bucketed) + (self.memory_pass(after) if interleaves else 0)
+
+    def _find_link(self, axes: Axes, is_direct: bool) -> tuple[float, float]:
+        """In a ring, the members on one node share its traffic among their ports. Direct sends cannot."""
         hardware = self.hardware
         per_node = hardware.ranks_per_node or self.mesh.size
-        if all(group[0] // per_node == group[-1] // per_node for group in rank_groups(self.mesh, axes)):
+        groups = rank_groups(self.mesh, axes)
+        neighbours = min(min(Counter(rank // per_node for rank in group).values()) for group in groups)
+        if neighbours == len(groups[0]):
             return hardware.link_bandwidth, hardware.link_latency
+        network = (hardware.network_bandwidth or hardware.link_bandwidth) * (1 if is_direct else neighbours)
         latency = hardware.link_latency if hardware.network_latency is None else hardware.network_latency
-        return hardware.network_bandwidth or hardware.link_bandwidth, latency
+        return min(network, hardware.link_bandwidth), latency

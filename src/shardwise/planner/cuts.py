@@ -15,16 +15,17 @@ from shardwise.layout.mesh import Mesh, wide_axes
 from shardwise.rules.factors import Factors
 
 Cut = tuple[int, int]  # The number of outer blocks, and the length of the runs that stay together.
+Seed = tuple[Value, int, Cut]  # A cut of one of a value's dimensions.
 PLAIN: Cut = (1, 1)
 _MOST_FOUND = 8
 _MOST_TRIED = 3
 
 
 class Cuts:
-    def __init__(self, graph: Graph, factors_of: Callable[[Node], Factors], seeds: Iterable[tuple[Value, int, Cut]]):
+    def __init__(self, graph: Graph, factors_of: Callable[[Node], Factors], seeds: Iterable[Seed]) -> None:
         self._factors_of = factors_of
         self._found: dict[tuple[Node | Value, int], list[Cut]] = defaultdict(list)
-        self._waiting: deque[tuple[Value, int, Cut]] = deque()
+        self._waiting: deque[Seed] = deque()
         self._touching: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
         for node in graph.nodes:
             for place, value in enumerate(node.operands + node.values):

@@ -1,33 +1,58 @@
 """A plan in a screenful of text."""
 
+import math
 import os
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from shardwise.planner.hardware import format_bytes
 
 if TYPE_CHECKING:
     from shardwise.planner.plan import Collective, Plan
 
-_MOST_LAYOUTS, _MOST_COLLECTIVES = 20, 10
+_MOST_LAYOUTS, _MOST_COLLECTIVES, _MOST_PARTS = 20, 10, 5
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def explain(plan: "Plan") -> str:
     lines = [
         f"Plan for {plan.mesh}. Predicted for each rank: {format_seconds(plan.seconds)} a step "
-        f"({format_seconds(plan.waiting_seconds)} of it on transfers), {format_bytes(plan.peak_bytes)} at peak, "
-        f"{plan.flops / 1e9:,.4g} GFLOP.",
+        f"({format_seconds(plan.waiting_seconds)} waiting on transfers), {format_bytes(plan.peak_bytes)} at peak, "
+        f"{format_flops(plan.flops)}.",
         "Layouts, one entry for each mesh axis (R: replicated; S0: split along dimension 0):",
-        *_table(_layout_rows(plan.layouts), _MOST_LAYOUTS, "plan.layouts"),
+        *_table(_layout_rows(plan), _MOST_LAYOUTS, "plan.layouts"),
         "Collectives:" if plan.collectives else "Collectives: none.",
         *_table(_collective_rows(plan), _MOST_COLLECTIVES, "plan.collectives"),
     ]
+    return "\n".join(lines + caveats(plan))
+
+
+def caveats(plan: "Plan") -> list[str]:
+    lines = []
+    if plan.recomputed_flops:
+        lines.append(f"To save memory, {plan.recomputed_flops / plan.flops:.0%} of the arithmetic is recomputation.")
     if plan.fallbacks:
         lines.append(f"Run whole, for lack of a rule: {', '.join(plan.fallbacks)}")
-    if plan.gap > 0.01:
-        lines.append(f"The search ran out of time. The best plan may be up to {plan.gap:.0%} faster.")
-    return "\n".join(lines)
+    if plan.timed_out:
+        lines.append(
+            f"The search ran out of time. The best plan may cost up to {plan.gap:.0%} less; see search_seconds."
+        )
+    return lines
+
+
+def explain_misfit(smallest: "Plan", memory: int, verdict: str) -> str:
+    parts = [f"{format_bytes(size)} is {name}" for name, size in list(smallest.peak_parts.items())[:_MOST_PARTS]]
+    state = sum(smallest.peak_parts.get(name, 0) for name in ("parameters", "gradients", "optimizer state"))
+    ranks = smallest.mesh.size * 2 ** math.ceil(math.log2(smallest.peak_bytes / memory))
+    other = "a smaller dtype or optimizer" if 2 * state > smallest.peak_bytes else "a smaller batch with accumulation"
+    unit, name = (2**30, "GiB") if smallest.peak_bytes > 2**34 else (2**20, "MiB")
+    return (
+        f"{verdict} in {format_bytes(memory)} per rank on {smallest.mesh}; the smallest needs "
+        f"{format_bytes(smallest.peak_bytes)}.\n  {', '.join(parts)}.\n"
+        f'  Use more ranks ({ranks} may do), {other}, or memory="{math.ceil(smallest.peak_bytes / unit)}{name}". '
+        "Pins, and state that another step has sharded, also limit the choice."
+    )
 
 
 def format_seconds(seconds: float) -> str:
@@ -36,31 +61,57 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} us"
 
 
-def _layout_rows(layouts: dict[str, str]) -> list[list[str]]:
-    """Repeated layers that are laid out alike fold into one row."""
-    names: dict[tuple[str, str], list[str]] = {}
-    for name, layout in layouts.items():
-        names.setdefault((_LAYER_NUMBER.sub("*", name), layout), []).append(name)
+def format_flops(flops: float) -> str:
+    return f"{flops / 1e12:,.1f} TFLOP" if flops >= 1e12 else f"{flops / 1e9:.4g} GFLOP"
+
+
+def without_layer_numbers(text: str) -> str:
+    return _LAYER_NUMBER.sub("*", text)
+
+
+def folded_layouts(plan: "Plan") -> list[tuple[str, list[str]]]:
+    """Names of repeated layers that are shaped and laid out alike, with one pattern for them."""
+    names: dict[tuple[str, str, str], list[str]] = {}
+    for name, layout in plan.layouts.items():
+        names.setdefault((without_layer_numbers(name), layout, plan._types.get(name, "")), []).append(name)
+    return [(pattern if len(members) > 1 else members[0], members) for (pattern, *_), members in names.items()]
+
+
+def grouped_collectives(plan: "Plan", key: Callable[["Collective"], Any]) -> list[list["Collective"]]:
+    """Those of one kind, on the same axes and with an equal `key`; the dearest group first."""
+    groups: dict[Any, list[Collective]] = {}
+    for collective in plan.collectives:
+        groups.setdefault((collective.kind, collective.axes, key(collective)), []).append(collective)
+    return sorted(groups.values(), key=lambda members: -sum(collective.seconds for collective in members))
+
+
+def format_axes(plan: "Plan", axes: tuple[int, ...]) -> str:
+    return "axis " + "+".join(plan.mesh.names[axis] if plan.mesh.names else str(axis) for axis in axes)
+
+
+def format_source(collective: "Collective") -> str:
+    return os.path.basename(collective.source) or "(the step's inputs or checks)"
+
+
+def _layout_rows(plan: "Plan") -> list[list[str]]:
     rows = [
-        [pattern, layout, f"x{len(members)}"] if len(members) > 1 else [members[0], layout, ""]
-        for (pattern, layout), members in names.items()
+        [pattern, plan.layouts[members[0]], f"x{len(members)}" if len(members) > 1 else ""]
+        for pattern, members in folded_layouts(plan)
     ]
     return sorted(rows, key=lambda row: "S" not in row[1]) if len(rows) > _MOST_LAYOUTS else rows
 
 
 def _collective_rows(plan: "Plan") -> list[list[str]]:
-    groups: dict[tuple[str, tuple[int, ...], str], list[Collective]] = {}
-    for collective in plan.collectives:
-        groups.setdefault((collective.kind, collective.axes, collective.source), []).append(collective)
-    rows = []
-    for (kind, axes, source), members in sorted(groups.items(), key=lambda item: -sum(c.seconds for c in item[1])):
-        names = [plan.mesh.names[axis] if plan.mesh.names else str(axis) for axis in axes]
-        size, seconds = sum(c.bytes for c in members), sum(c.seconds for c in members)
-        where = os.path.basename(source) or "(the step's inputs or checks)"
-        rows.append(
-            [f"{len(members)} {kind}", f"axis {'+'.join(names)}", format_bytes(size), format_seconds(seconds), where]
-        )
-    return rows
+    return [
+        [
+            f"{len(members)} {members[0].kind}",
+            format_axes(plan, members[0].axes),
+            format_bytes(sum(collective.bytes for collective in members)),
+            format_seconds(sum(collective.seconds for collective in members)),
+            format_source(members[0]),
+        ]
+        for members in grouped_collectives(plan, lambda collective: collective.source)
+    ]
 
 
 def _table(rows: list[list[str]], most: int, where: str) -> list[str]:

@@ -14,7 +14,8 @@ class Hardware:
 
     The link is that between ranks of one machine. With `ranks_per_node`, a collective that spans machines uses
     `network_bandwidth` and `network_latency`, which default to the link's. `overlaps` says that transfers go on
-    while the rank computes, which is not so where its own core does the copying.
+    while the rank computes, which is not so where its own core does the copying. `launch_latency` is what
+    calling one kernel costs.
     """
 
     flops: float
@@ -28,13 +29,14 @@ class Hardware:
     network_bandwidth: float | None = None
     network_latency: float | None = None
     overlaps: bool = True
+    launch_latency: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth", "ranks_per_node"):
             value = getattr(self, name)
             if value is not None and not value > 0:
                 raise ValueError(f"Hardware's {name} must be above zero, not {value!r}")
-        for name in ("link_latency", "network_latency"):
+        for name in ("link_latency", "network_latency", "launch_latency"):
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise ValueError(f"Hardware's {name} must be zero or more seconds, not {value!r}")
@@ -57,6 +59,7 @@ class Hardware:
             ranks_per_node=8,
             network_bandwidth=network_bandwidth,
             network_latency=25e-6,
+            launch_latency=5e-6,
         )
 
 

@@ -34,7 +34,7 @@ def pinned_layouts(task: Task, mesh: Mesh) -> dict[int, Layout]:
     names = {
         name: index
         for index, input in enumerate(task.inputs)
-        if input.role not in (Role.NUMBER, Role.RANDOM_KEY)
+        if input.role not in (Role.NUMBER, Role.RANDOM_KEY) and input.gradient_of is None
         for name in (input.name, *input.aliases)
     }
     chosen: dict[int, str] = {}

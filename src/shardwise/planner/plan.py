@@ -11,7 +11,8 @@ from shardwise.errors import FormatError
 from shardwise.layout.layout import Layout, Split
 from shardwise.layout.mesh import Axes, Mesh
 from shardwise.planner.explain import explain
-from shardwise.planner.hardware import Hardware
+from shardwise.planner.hardware import Hardware, parse_bytes
+from shardwise.planner.page import page
 from shardwise.planner.task import Sharding
 
 FORMAT = "shardwise plan"
@@ -34,6 +35,13 @@ class Collective:
     seconds: float
     """Its predicted time on the link."""
     tensors: int
+    """How many tensors its bucket carries."""
+    reason: str
+    """Why it is there, in a sentence. For a bucket, that of the largest tensor."""
+    ends_at: float
+    """Seconds into the step."""
+    stall: tuple[float, float]
+    """When the rank stops to wait for it, and for how long."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,9 +62,18 @@ class Plan:
     """Operators that run whole on every rank, for lack of a rule."""
     hardware: Hardware = field(compare=False)
     gap: float
-    """How much cheaper the best plan may be, as a share of this one's cost. Near 0 unless the search timed out."""
+    """How much cheaper the best plan may be, as a share of this one's cost. Near 0 unless `timed_out`."""
+    timed_out: bool
     fingerprint: str
     """Of the graph that the plan is for."""
+    memory: int | None
+    """The budget that it keeps to."""
+    recomputed_flops: float
+    """The part of `flops` that is done a second time, to save memory."""
+    peak_parts: dict[str, int]
+    """What holds the bytes at the peak, largest first."""
+    _memory_curve: list[tuple[float, int]]  # Seconds into the step, and the most bytes held until the next entry.
+    _types: dict[str, str]  # Of the tensors in `layouts`.
     _sharding: Sharding
 
     def __str__(self) -> str:
@@ -66,10 +83,12 @@ class Plan:
         return f"<Plan on {self.mesh}: {len(self.collectives)} collectives, {self.seconds * 1e3:.3g} ms>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON, for `Plan.load`."""
-        if Path(path).suffix.lower() != ".json":
-            raise ValueError(f"a plan is saved as JSON, so {os.fspath(path)!r} must end in .json")
-        replace_file(Path(path), json.dumps(plan_to_json(self)).encode() + b"\n")
+        """Write the plan as `.json`, for `Plan.load`, or as one self-contained `.html` page, for people."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".json", ".html", ".htm"):
+            raise ValueError(f"a plan is saved as JSON or as a page, so {os.fspath(path)!r} must end in .json or .html")
+        text = json.dumps(plan_to_json(self)) if suffix == ".json" else page(self)
+        replace_file(Path(path), text.encode(errors="backslashreplace") + b"\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
@@ -87,11 +106,11 @@ class Plan:
                     "Upgrade shardwise."
                 )
             return plan_from_json(data)
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
             raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
 
 
-_FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap")
+_FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap", "recomputed_flops")
 
 
 def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
@@ -116,7 +135,12 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "fingerprint": plan.fingerprint,
-        **{name: getattr(plan, name) for name in (*_FIGURES, "layouts", "fallbacks")},
+        **{
+            name: getattr(plan, name)
+            for name in (*_FIGURES, "layouts", "fallbacks", "timed_out", "memory", "peak_parts")
+        },
+        "memory_curve": plan._memory_curve,
+        "types": plan._types,
         "hardware": asdict(plan.hardware),
         "collectives": [asdict(collective) for collective in plan.collectives],
         "sharding": sharding_to_json(plan._sharding),
@@ -124,14 +148,37 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 
 def plan_from_json(data: dict[str, Any]) -> Plan:
+    """Raises a ValueError, LookupError or TypeError if anything is missing or of the wrong kind."""
     sharding = sharding_from_json(data["sharding"])
     return Plan(
         mesh=sharding.mesh,
-        layouts=dict(data["layouts"]),
-        collectives=[Collective(**entry | {"axes": tuple(entry["axes"])}) for entry in data["collectives"]],
-        fallbacks=list(data["fallbacks"]),
+        layouts=_texts(data["layouts"]),
+        collectives=[_collective(entry, sharding.mesh) for entry in data["collectives"]],
+        fallbacks=list(map(str, data["fallbacks"])),
         hardware=Hardware(**data["hardware"]),
-        fingerprint=data["fingerprint"],
+        timed_out=bool(data["timed_out"]),
+        fingerprint=str(data["fingerprint"]),
+        memory=parse_bytes(data["memory"]),
+        peak_parts={name: _amount(size) for name, size in dict(data["peak_parts"]).items()},
+        _memory_curve=[(_amount(time), _amount(size)) for time, size in data["memory_curve"]],
+        _types=_texts(data["types"]),
         _sharding=sharding,
-        **{name: data[name] + 0 for name in _FIGURES},
+        **{name: _amount(data[name]) for name in _FIGURES},
     )
+
+
+def _collective(entry: dict[str, Any], mesh: Mesh) -> Collective:
+    begins, lasts = map(_amount, entry["stall"])
+    fields = {name: _amount(entry[name]) for name in ("bytes", "seconds", "tensors", "ends_at")}
+    fields |= {name: str(entry[name]) for name in ("kind", "source", "reason")}
+    return Collective(axes=tuple(range(mesh.ndim)[axis] for axis in entry["axes"]), stall=(begins, lasts), **fields)
+
+
+def _amount(number: Any) -> Any:
+    if not 0 <= number < 1e30:
+        raise ValueError(f"{number!r} is not an amount")
+    return number
+
+
+def _texts(entries: Any) -> dict[str, str]:
+    return {str(name): str(text) for name, text in dict(entries).items()}

@@ -3,96 +3,158 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.capture.walk import STATE
-from shardwise.graph.ir import Graph, Node, TensorType, Value
+from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.layout import Layout
 from shardwise.planner.choices import Choices, Options, Placed
 from shardwise.planner.costs import Costs
 from shardwise.planner.problem import Link, Problem, Reader
+from shardwise.planner.task import Task
 from shardwise.rules.factors import Factors
 
+# The parts of the price of a byte that are paid by a tensor that soon dies, and by one that can be made again.
+_PASSING_SHARE, _REMADE_SHARE = 1 / 32, 1 / 8
 
-def price(choices: Choices, costs: Costs, byte_price: float = 0) -> Problem:
-    """Costs are seconds, plus `byte_price` for each byte of state, of heavy results and of resharded copies."""
-    task, graph = choices.task, choices.task.graph
-    own = [np.zeros(count) for count in choices.counts]
 
-    @cache
-    def sizes(options: Options, type: TensorType) -> np.ndarray:
-        return np.array([_local_bytes(layout, type) for layout in options.layouts], dtype=float)
+class Prices(NamedTuple):
+    """What the search adds to seconds, or takes off, for limits that hold for the step as a whole."""
 
-    @cache
-    def node_costs(factors: Factors, strategies: Options, types: tuple[TensorType, ...]) -> np.ndarray:
-        return np.array([_node_cost(factors, strategy, types, costs, byte_price) for strategy in strategies.layouts])
+    byte: float = 0  # Seconds for each byte that is held at the step's peak.
+    hidden: float = 1  # The part of its time that a transfer pays if compute can hide it.
 
-    @cache
-    def reshard_costs(made: Options, needed: tuple[Options, ...], type: TensorType, bucketed: bool) -> tuple:
-        targets = list(dict.fromkeys(layout for options in needed for layout in options.distinct))
-        matrix = np.array(
-            [
-                [
-                    costs.reshard(source, target, type.shape, type.dtype.itemsize, bucketed)
-                    + byte_price * max(_local_bytes(target, type) - _local_bytes(source, type), 0)
-                    for target in targets
-                ]
-                for source in made.distinct
-            ]
-        )
-        return matrix, [np.array([targets.index(layout) for layout in options.layouts]) for options in needed]
 
-    for value, input in zip(graph.inputs, task.inputs, strict=True):
-        if input.role in STATE:
-            variable, options = choices.made[value]
-            passes = 2 if value in graph.writes else 0
-            own[variable] += sizes(options, value.type) * (costs.memory_pass(passes) + byte_price)
-    for node, (variable, strategies) in choices.strategies.items():
-        types = tuple(value.type for value in node.operands + node.values)
-        own[variable] += node_costs(choices.factors_of(node), strategies, types)
+class Timing:
+    """When in the step each value is needed, whatever the mesh."""
 
-    urgent = _between_heavy_work(graph, choices.factors_of)
-    links = []
-    for value, needed in choices.needed.items():
-        made: Placed = choices.made[value]
-        readers = [placed for placed in needed if placed != made]
-        if readers:
-            wanted = tuple(placed.options for placed in readers)
-            matrix, states = reshard_costs(made.options, wanted, value.type, value not in urgent)
+    def __init__(self, task: Task, factors_of: Callable[[Node], Factors]) -> None:
+        nodes = task.graph.nodes
+        after: set[Value] = set()
+        born: dict[Value, int] = {}
+        owners: dict[Value, Value] = {}
+        reads: dict[Value, list[int]] = {}
+        for index, node in enumerate(nodes):
+            if factors_of(node).rule.flops or not after.isdisjoint(node.operands):
+                after.update(node.values)
+            if factors_of(node).is_view:
+                owners[node.values[0]] = owners.get(node.operands[0], node.operands[0])
+                continue
+            born.update(dict.fromkeys(node.values, index))
+            for operand in node.operands:
+                reads.setdefault(owners.get(operand, operand), []).append(index)
+        before: set[Value] = set()
+        for node in reversed(nodes):
+            if factors_of(node).rule.flops or not before.isdisjoint(node.values):
+                before.update(node.operands)
+        # Values that come from one heavy operator and lead to another. Transfers of all others can wait, and hide.
+        self.urgent = after & before
+
+        change = np.zeros(len(nodes) + 1)
+        for value in before.intersection(born, reads):
+            change[born[value]] += value.nbytes
+            change[reads[value][-1]] -= value.nbytes
+        turn = int(change.cumsum().argmax())  # Where activations peak: for training, where backward begins.
+        held = {value for value, at in reads.items() if born.get(value, -1) <= turn < at[-1]}
+        self.kept = held.intersection(born)
+        self.read_twice = {value for value in held if reads[value][0] <= turn and value in before}
+        self.read_twice.update(view for view, owner in owners.items() if owner in self.read_twice)
+
+
+class Pricer:
+    """Prices the choices on one mesh. Whatever does not depend on `Prices` is worked out once."""
+
+    def __init__(self, choices: Choices, costs: Costs, timing: Timing) -> None:
+        self.choices, self._costs, self._timing = choices, costs, timing
+        self._sizes = cache(lambda options, type: np.array([float(_bytes(x, type)) for x in options.layouts]))
+        self._node_costs = cache(self._find_node_costs)
+        self._reshards = cache(self._find_reshards)
+        self._reshard = cache(costs.reshard)
+        self._only = cache(lambda layout: Placed(0, Options((layout,))))
+        task, factors_of = choices.task, choices.factors_of
+        self._seconds = [np.zeros(count) for count in choices.counts]
+        # A variable, the bytes of a tensor that it decides, and the seconds that would free them.
+        self._held: list[tuple[int, np.ndarray, np.ndarray | None]] = []
+        self._passing: list[tuple[int, np.ndarray]] = []
+        for value, input in zip(task.graph.inputs, task.inputs, strict=True):
+            if input.role in STATE:
+                variable, options = choices.made[value]
+                sizes = self._sizes(options, value.type)
+                self._seconds[variable] += sizes * costs.memory_pass(2 if value in task.graph.writes else 0)
+                self._held.append((variable, sizes, None))
+        for node, (variable, strategies) in choices.strategies.items():
+            factors = factors_of(node)
+            seconds = self._node_costs(factors, strategies, tuple([v.type for v in node.operands + node.values]))
+            self._seconds[variable] += seconds
+            for value in node.values:
+                if value in timing.kept:
+                    self._held.append((variable, self._sizes(choices.made[value].options, value.type), seconds))
+                elif factors.rule.flops:
+                    self._passing.append((variable, self._sizes(choices.made[value].options, value.type)))
+        self._ends = []
+        for value, needed in choices.needed.items():
+            made = choices.made[value]
+            if len(needed) > 1 or made not in needed:
+                readers = dict.fromkeys(self._plain(placed) for placed in needed if placed != made)
+                self._ends.append((value, self._plain(made), list(readers)))
+
+    def problem(self, prices: Prices) -> Problem:
+        own = [seconds.copy() for seconds in self._seconds]
+        for variable, sizes, remake in self._held if prices.byte else ():
+            held = prices.byte * sizes
+            own[variable] += held if remake is None else np.minimum(held, remake + _REMADE_SHARE * held)
+        for variable, sizes in self._passing if prices.byte else ():
+            own[variable] += _PASSING_SHARE * prices.byte * sizes
+
+        @cache
+        def priced(made: Options, needed: tuple[Options, ...], type: TensorType, urgent: bool, twice: bool) -> tuple:
+            seconds, extra_bytes, states = self._reshards(made, needed, type, not urgent)
+            if not urgent:  # Starting a transfer is never hidden.
+                seconds = np.maximum(prices.hidden * seconds, np.minimum(seconds, self._costs.hardware.link_latency))
+            held = prices.byte * extra_bytes
+            # A copy that forward and backward both read is either kept or made again.
+            return seconds + _PASSING_SHARE * held + (np.minimum(held, seconds) if twice else 0), states
+
+        links, timing = [], self._timing
+        for value, made, readers in self._ends:
+            wanted = tuple([placed.options for placed in readers])
+            twice = value in timing.read_twice
+            matrix, states = priced(made.options, wanted, value.type, value in timing.urgent, twice)
             ends = [Reader(placed.variable, state) for placed, state in zip(readers, states, strict=True)]
             links.append(Link(Reader(made.variable, made.options.states), tuple(ends), matrix))
-    return Problem(own, links)
+        return Problem(own, links)
+
+    def _plain(self, placed: Placed) -> Placed:
+        """A layout that is the same under every choice, as a scalar's is, ties no variables together."""
+        return self._only(placed.options.layouts[0]) if len(placed.options.distinct) == 1 else placed
+
+    def _find_node_costs(self, factors: Factors, strategies: Options, types: tuple[TensorType, ...]) -> np.ndarray:
+        return np.array([_node_cost(factors, strategy, types, self._costs) for strategy in strategies.layouts])
+
+    def _find_reshards(self, made: Options, needed: tuple[Options, ...], type: TensorType, bucketed: bool) -> tuple:
+        targets = list(dict.fromkeys(layout for options in needed for layout in options.distinct))
+        shape, itemsize = type.shape, type.dtype.itemsize
+        seconds = [[self._reshard(source, to, shape, itemsize, bucketed) for to in targets] for source in made.distinct]
+        before, after = (np.array([float(_bytes(x, type)) for x in side]) for side in (made.distinct, targets))
+        states = {options: np.array([targets.index(x) for x in options.layouts]) for options in set(needed)}
+        return np.array(seconds), np.maximum(after - before[:, None], 0), [states[options] for options in needed]
 
 
-def _local_bytes(layout: Layout, type: TensorType) -> int:
+def _bytes(layout: Layout, type: TensorType) -> int:
     return math.prod(layout.local_shape(type.shape)) * type.dtype.itemsize
 
 
-def _node_cost(
-    factors: Factors, strategy: Layout, types: tuple[TensorType, ...], costs: Costs, byte_price: float
-) -> float:
+def _node_cost(factors: Factors, strategy: Layout, types: tuple[TensorType, ...], costs: Costs) -> float:
     if factors.is_view:
         return 0
     layouts = factors.operand_layouts(strategy) + factors.result_layouts(strategy)
-    sizes = [_local_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
+    sizes = [_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
     result_sizes = sizes[len(factors.operands) :]
     share = math.prod(strategy.local_shape(factors.sizes)) / max(math.prod(factors.sizes), 1)
     cost = costs.compute(factors.rule.flops * share, result_sizes if factors.rule.lookup else sizes)
     for index, size in enumerate(result_sizes):
         if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
             cost += costs.transfer("all_reduce", axes, size)
-    return cost + (byte_price * sum(result_sizes) if factors.rule.flops else 0)
-
-
-def _between_heavy_work(graph: Graph, factors_of: Callable[[Node], Factors]) -> set[Value]:
-    """Values that come from one heavy operator and lead to another. Transfers of all others can wait for a bucket."""
-    after: set[Value] = set()
-    for node in graph.nodes:
-        if factors_of(node).rule.flops or not after.isdisjoint(node.operands):
-            after.update(node.values)
-    before: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if factors_of(node).rule.flops or not before.isdisjoint(node.values):
-            before.update(node.operands)
-    return after & before
+    return cost

@@ -20,6 +20,17 @@ class Link(NamedTuple):
     matrix: np.ndarray
     weight: float = 1
 
+    def pairs(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each reader, the rows and columns of the matrix that it and the maker can meet at."""
+        found = []
+        for reader in self.readers:
+            meets = np.zeros(self.matrix.shape, dtype=bool)
+            same = reader.variable == self.maker.variable
+            meets[self.maker.states if same else self.maker.states[:, None], reader.states] = True
+            rows, columns = np.nonzero(meets & np.isfinite(self.matrix))
+            found.append((rows, columns))
+        return found
+
 
 class Problem(NamedTuple):
     """Pick one choice for each variable. Choice 0 for all of them is always allowed."""
@@ -46,7 +57,8 @@ def simplified(problem: Problem) -> Problem:
     merged: dict[Any, Link] = {}
     for link in problem.links:
         maker, readers, matrix, weight = link
-        readers = tuple(reader for reader in readers if not _is_free(link, reader))
+        distinct = {(reader.variable, id(reader.states)): reader for reader in readers}
+        readers = tuple(reader for reader in distinct.values() if not _is_free(link, reader))
         varying = {end.variable for end in (maker, *readers) if len(end.states) > 1}
         if readers and len(varying) < 2:
             variable = varying.pop() if varying else maker.variable

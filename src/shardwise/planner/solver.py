@@ -7,9 +7,11 @@
                 y[s,t] >= e[r,s,t]                                   (y is e where a link has one reader)
                 x binary;  e, y >= 0, and 0 where the cost is infinite
 
-The linear relaxation is usually whole already, so it is tried first.
+Most columns are hopeless, so HiGHS first gets only those that `relax` ranks best, and more if that bound leaves room
+for a better answer. The linear relaxation is usually whole already, so it is tried first.
 """
 
+import math
 import time
 from typing import NamedTuple
 
@@ -17,65 +19,71 @@ import highspy
 import numpy as np
 
 from shardwise.planner.problem import Link, Problem, Reader, folded, repeated_classes, simplified
+from shardwise.planner.relaxation import relax
 
 COLUMN_BUDGET = 15_000  # A larger problem is folded, so that repeated layers share variables.
-_FOLDS = ((2, 2), (2, 1), (1, 1))
+_FOLDS = ((3, 2), (3, 1), (2, 1))
+_FIRST_PAIRS_PER_READER, _GROWTH = 4, 3
 _RELATIVE_GAP = 1e-3
-_COST_SCALE = 1e5  # What the all-replicated plan costs in the solver's units, far above its tolerances.
+_COST_SCALE = 1e5  # What the best plan so far costs in the solver's units, far above its tolerances.
 
 
 class Solution(NamedTuple):
     choices: list[int]
     cost: float
-    gap: float  # How much cheaper the best solution of the folded problem may be, as a share of `cost`.
+    bound: float  # No solution of the folded problem costs less.
+    timed_out: bool = False
 
 
-def solve(problem: Problem, seconds: float, relative_gap: float = _RELATIVE_GAP) -> Solution:
+def solve(problem: Problem, seconds: float, ceiling: float = math.inf, relative_gap: float = _RELATIVE_GAP) -> Solution:
+    """The best solution found in `seconds`. If none can cost less than `ceiling`, it is any valid one."""
+    deadline = time.monotonic() + seconds
     whole = small = simplified(problem)
     classes = list(range(len(whole.own)))
     for rounds, period in _FOLDS:
         if small.size > COLUMN_BUDGET:
             classes = repeated_classes(whole, rounds, period)
             small = folded(whole, classes)
-    choices, cost, gap = _solve_exactly(small, seconds, relative_gap)
-    return Solution([choices[group] for group in classes], cost, gap)
+    solution = _solve_folded(small, deadline, ceiling, relative_gap)
+    return solution._replace(choices=[solution.choices[group] for group in classes])
 
 
-def _solve_exactly(problem: Problem, seconds: float, relative_gap: float) -> Solution:
+def _solve_folded(problem: Problem, deadline: float, ceiling: float, relative_gap: float) -> Solution:
     if not problem.links:
         best = [int(costs.argmin()) for costs in problem.own]
-        return Solution(best, problem.cost(best), 0)
-    deadline = time.monotonic() + seconds
+        return Solution(best, problem.cost(best), problem.cost(best))
     best = [0] * len(problem.own)
-    cost, bound = problem.cost(best), 0.0
-    scale = _COST_SCALE / (cost or 1)
-    program = _Program(problem)
-    highs = program.highs(scale)
-    highs.setOptionValue("mip_rel_gap", relative_gap)
-    for whole_numbers in (False, True):
-        if whole_numbers:
-            count = program.starts[-1]
-            highs.changeColsIntegrality(count, np.arange(count, dtype=np.int32), np.ones(count, dtype=np.uint8))
-        highs.setOptionValue("time_limit", max(deadline - time.monotonic(), 0.01))
-        highs.run()
-        values = np.array(highs.getSolution().col_value)[: program.starts[-1]]
-        if len(values):
-            rounded = [int(shares.argmax()) for shares in np.split(values, program.starts[1:-1])]
-            if (rounded_cost := problem.cost(rounded)) < cost:
-                best, cost = rounded, rounded_cost
-        if whole_numbers:
-            bound = max(bound, highs.getInfo().mip_dual_bound / scale)
-        elif highs.getModelStatus() == highspy.HighsModelStatus.kOptimal:
-            bound = highs.getInfo().objective_function_value / scale
-        if cost - bound <= (relative_gap + 1e-9) * cost:
+    relaxed = relax(problem, min(problem.cost(best), ceiling))
+    starts = np.cumsum([0, *map(len, problem.own)])
+    best = min(best, _picked(-relaxed.choice_slack, starts), key=problem.cost)
+    cost, bound = problem.cost(best), relaxed.bound
+    slacks = np.append(np.sort(relaxed.pair_slack), np.inf)
+    count = _FIRST_PAIRS_PER_READER * sum(len(link.readers) for link in problem.links)
+    while bound < (goal := min(cost, ceiling)) * (1 - relative_gap - 1e-9):
+        if time.monotonic() > deadline:
+            return Solution(best, cost, bound, timed_out=True)
+        limit = min(slacks[min(count, len(slacks) - 1)], goal - relaxed.bound)
+        program = _Program(problem, relaxed.pair_slack <= limit + 1e-9 * goal, best)
+        best, bound_within = program.solve(deadline, goal, relative_gap)
+        before, cost = cost, problem.cost(best)
+        bound = max(bound, min(bound_within, relaxed.bound + limit))
+        # Beyond the budget, a larger program would take long only to prove what more columns no longer improve.
+        has_settled = cost > before * (1 - relative_gap) and count * _GROWTH > COLUMN_BUDGET // 2
+        if (has_settled or limit >= goal - relaxed.bound) and time.monotonic() < deadline:
             break
-    return Solution(best, cost, max(1 - bound / cost, 0) if cost else 0)
+        count *= _GROWTH
+    return Solution(best, cost, min(bound, cost))
+
+
+def _picked(scores: np.ndarray, starts: np.ndarray) -> list[int]:
+    return [int(own.argmax()) for own in np.split(scores[: starts[-1]], starts[1:-1])]
 
 
 class _Program:
-    """The columns and rows written out at the head of this file."""
+    """The columns and rows written out at the head of this file: of the `kept` pairs, and those of a known solution."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, kept: np.ndarray, known: list[int]) -> None:
+        self._problem, self._known = problem, known
         self.starts = np.cumsum([0, *map(len, problem.own)])
         self._costs: list[np.ndarray] = []
         self._bounds: list[np.ndarray] = []
@@ -84,9 +92,35 @@ class _Program:
         for costs in problem.own:
             self._add(self._rows(1, 1, 1), self._columns(costs), 1)
         for link in problem.links:
-            self._add_link(link)
+            pairs = []
+            for reader, (s, t) in zip(link.readers, link.pairs(), strict=True):
+                row, column = (end.states[known[end.variable]] for end in (link.maker, reader))
+                chosen, kept = kept[: len(s)] | ((s == row) & (t == column)), kept[len(s) :]
+                pairs.append((s[chosen], t[chosen]))
+            self._add_link(link, pairs)
 
-    def highs(self, scale: float) -> highspy.Highs:
+    def solve(self, deadline: float, goal: float, relative_gap: float) -> tuple[list[int], float]:
+        """The best choices found, and a bound on these columns. Nothing that costs `goal` or more is looked for."""
+        best, bound, scale = self._known, 0.0, _COST_SCALE / goal
+        highs = self._highs(scale)
+        highs.setOptionValue("mip_rel_gap", relative_gap)
+        for whole_numbers in (False, True):
+            if whole_numbers:
+                count = self.starts[-1]
+                highs.changeColsIntegrality(count, np.arange(count, dtype=np.int32), np.ones(count, dtype=np.uint8))
+            highs.setOptionValue("time_limit", max(deadline - time.monotonic(), 0.01))
+            highs.run()
+            if len(values := np.array(highs.getSolution().col_value)):
+                best = min(best, _picked(values, self.starts), key=self._problem.cost)
+            if whole_numbers:
+                bound = max(bound, highs.getInfo().mip_dual_bound / scale)
+            elif highs.getModelStatus() == highspy.HighsModelStatus.kOptimal:
+                bound = highs.getInfo().objective_function_value / scale
+            if bound >= min(self._problem.cost(best), goal) * (1 - relative_gap - 1e-9):
+                break
+        return best, bound
+
+    def _highs(self, scale: float) -> highspy.Highs:
         costs, bounds = np.concatenate(self._costs), np.concatenate(self._bounds)
         rows, columns, values = (np.concatenate(part) for part in zip(*self._entries, strict=True))
         order = np.argsort(columns, kind="stable")
@@ -103,17 +137,13 @@ class _Program:
         highs.passModel(model)
         return highs
 
-    def _add_link(self, link: Link) -> None:
+    def _add_link(self, link: Link, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
         costs = link.weight * link.matrix
         paid = np.full(costs.shape, -1)
         shared = len(link.readers) > 1
-        for reader in link.readers:
-            pairs = np.zeros(costs.shape, dtype=bool)
-            same = reader.variable == link.maker.variable
-            pairs[link.maker.states if same else link.maker.states[:, None], reader.states] = True
-            s, t = np.nonzero(pairs & np.isfinite(costs))
+        for reader, (s, t) in zip(link.readers, pairs, strict=True):
             e = self._columns(np.zeros(len(s)) if shared else costs[s, t])
-            if same:  # One variable decides both states, so each pair is tied to the choices that give it.
+            if reader.variable == link.maker.variable:  # Each pair is then tied to the choices that give it.
                 width = costs.shape[1]
                 self._match(Reader(reader.variable, link.maker.states * width + reader.states), s * width + t, e)
             else:

@@ -39,7 +39,9 @@ def verify_sharding(task: Task, sharding: Sharding, factors_of: Callable[[Node],
             raise PlanError("the saved plan was made with another value of outputs=. Pass that one, or plan again.")
     given = task.given_layouts(mesh)
     for index, input in enumerate(task.inputs):
-        if input.role is Role.DATA and given.get(index, Layout()) != sharding.arriving[index]:
+        if input.gradient_of is not None:
+            _require(sharding.arriving[index] == sharding.outputs[input.gradient_of], input.name)
+        elif input.role is Role.DATA and given.get(index, Layout()) != sharding.arriving[index]:
             raise PlanError(f"the saved plan takes {input.name} split in another way. Pass it as then, or plan again.")
 
 

@@ -15,11 +15,12 @@ from shardwise.comm.job import job_size
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
+from shardwise.rules.rule import rules_version
 from shardwise.runtime import simulated
 from shardwise.runtime.border import border_of
 from shardwise.runtime.check import CheckReport, check
 from shardwise.runtime.measure import local_hardware
-from shardwise.runtime.options import Options, checked_options
+from shardwise.runtime.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.runtime.parts import Part
 from shardwise.runtime.planning import Planned, Planner
 from shardwise.runtime.progress import stage
@@ -37,6 +38,7 @@ def compile(
     outputs: str = "whole",
     hardware: Hardware | str | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    search_seconds: float = SEARCH_SECONDS,
 ) -> Any:
     """Shard a function that is written for one device. Also a decorator, with or without arguments.
 
@@ -51,8 +53,9 @@ def compile(
         outputs: "whole" for plain tensors on every rank, "local" for this rank's rows, or "dtensor".
         hardware: What to plan for. By default this job's machines are measured, once.
         plan: A saved plan, or its path, to run instead of searching.
+        search_seconds: After this long, the solver settles for the best plan that it has.
     """
-    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan)
+    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, search_seconds)
 
     def wrap(function: Callable[..., Any]) -> Any:
         if not callable(function):
@@ -95,7 +98,11 @@ class Compiled(_Exports):
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.__wrapped__, self._options = function, options
-        self._traces = Traces(function, options.hardware.device if options.hardware else "cpu")
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        options, self._rules = self._options, rules_version()
+        self._traces = Traces(self.__wrapped__, options.hardware.device if options.hardware else "cpu")
         self._runner = RankRunner(self._traces, options)
         self._simulated: dict[Any, Planned] = {}
 
@@ -103,7 +110,9 @@ class Compiled(_Exports):
         if runs_plainly():
             return self.__wrapped__(*args, **kwargs)
         if self._options.backend == "simulator":
-            return simulated.run_call(*self._planned_here(args, kwargs))
+            return simulated.run_call(*self._planned_here(args, kwargs, fills_meta=True))
+        if self._rules != rules_version():
+            self._start_afresh()
         return self._runner(args, kwargs)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -123,14 +132,16 @@ class Compiled(_Exports):
     def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
         return self.__wrapped__, self._options, ()
 
-    def _planned_here(self, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Planned]:
+    def _planned_here(self, args: Any, kwargs: dict[str, Any], fills_meta: bool = False) -> tuple[Call, Planned]:
+        if self._rules != rules_version():
+            self._start_afresh()
         options, ranks = self._options, self._options.ranks(job_size())
 
         def count_as_equal(parts: list[Part]) -> None:
             for part in parts:
                 part.counts = [part.tensor.shape[part.dim]] * ranks
 
-        call = self._traces.find(args, kwargs, count_as_equal, nullcontext)
+        call = self._traces.find(args, kwargs, count_as_equal, nullcontext, fills_meta)
         border = border_of(call, options, job_size())
         task = border.task
         key = repr((task.graph.fingerprint, task.inputs, task.outputs, task.given, task.wanted, border.meshes))

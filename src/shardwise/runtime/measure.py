@@ -52,7 +52,8 @@ def job_hardware(job: Job, device: torch.device) -> Hardware:
         overlaps=device.type != "cpu" or len(machines) > 1,
     )
     if has_nodes:
-        hardware = replace(hardware, ranks_per_node=per_node, network_bandwidth=network[0], network_latency=network[1])
+        share = network[0] / per_node  # All ranks of a machine took part, and so pooled their bandwidth.
+        hardware = replace(hardware, ranks_per_node=per_node, network_bandwidth=share, network_latency=network[1])
     hardware = job.share(lambda: hardware)
     cache.write(path, json.dumps(asdict(hardware)).encode())
     return hardware

@@ -14,6 +14,7 @@ from shardwise.state.dtensors import mesh_of
 
 BACKENDS = ("inductor", "eager", "simulator")
 OUTPUTS = ("whole", "local", "dtensor")
+SEARCH_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Options:
     outputs: str
     hardware: Hardware | None
     plan: Plan | None
+    search_seconds: float = SEARCH_SECONDS
 
     def ranks(self, in_job: int) -> int:
         return in_job if self.mesh is None else self.mesh if isinstance(self.mesh, int) else self.mesh.size
@@ -37,8 +39,17 @@ class Options:
 
 
 def checked_options(
-    mesh: Any, backend: str, memory: Any, pins: Mapping[str, str] | None, outputs: str, hardware: Any, plan: Any
+    mesh: Any,
+    backend: str,
+    memory: Any,
+    pins: Any,
+    outputs: str,
+    hardware: Any,
+    plan: Any,
+    search_seconds: Any = SEARCH_SECONDS,
 ) -> Options:
+    if not (isinstance(search_seconds, (int, float)) and search_seconds >= 0):
+        raise ValueError(f"search_seconds must be a number, zero or more, not {search_seconds!r}")
     for name, value, allowed in (("backend", backend, BACKENDS), ("outputs", outputs, OUTPUTS)):
         if value not in allowed:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
@@ -68,4 +79,4 @@ def checked_options(
         if mesh is not None and (mesh.shape != plan.mesh.shape if isinstance(mesh, Mesh) else mesh != plan.mesh.size):
             raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
         mesh = plan.mesh
-    return Options(mesh, device_mesh, backend, parse_bytes(memory), pins, outputs, hardware, plan)
+    return Options(mesh, device_mesh, backend, parse_bytes(memory), pins, outputs, hardware, plan, search_seconds)

@@ -1,33 +1,46 @@
-"""From a task to a lowered program and its Plan: searched, read from the cache, or given by the user."""
+"""From a task to a scheduled program and its Plan: searched, read from the cache, or given by the user."""
 
+import gc
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
-
 from shardwise import cache
-from shardwise.capture.walk import Role
 from shardwise.errors import PlanError
-from shardwise.layout.layout import REPLICATED, Layout
 from shardwise.layout.mesh import Mesh
-from shardwise.layout.text import format_layout
-from shardwise.lowering.estimate import estimate
+from shardwise.lowering.fit import fit
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
+from shardwise.lowering.work import Work
 from shardwise.planner.costs import Costs
-from shardwise.planner.hardware import Hardware, format_bytes, parse_bytes
-from shardwise.planner.pins import pinned_layouts
-from shardwise.planner.plan import Collective, Plan, sharding_from_json, sharding_to_json
-from shardwise.planner.search import search
+from shardwise.planner.explain import explain_misfit
+from shardwise.planner.hardware import Hardware, parse_bytes
+from shardwise.planner.plan import Plan, sharding_from_json, sharding_to_json
+from shardwise.planner.pricing import Prices
+from shardwise.planner.search import Search
 from shardwise.planner.task import Sharding, Task
 from shardwise.planner.verify import verify_sharding
 from shardwise.rules.factors import factor_finder
 from shardwise.runtime.options import Options
+from shardwise.runtime.report import Report
 from shardwise.state.shards import Placement
 
-# Seconds for a byte held, as multiples of one pass over it: each is tried until a plan fits in memory.
-_BYTE_PRICES = (0, 1, 8, 64, 1024, 2**20)
+# What the unbounded plan's peak is made to cost, in multiples of its time. Each is tried until one is enough.
+_MEMORY_PRICES = (0, 1 / 4, 1, 4, 32, 2**10, 2**25)
+_HIDDEN_PRICE = 0.2
+_LITTLE_WAITING = 0.1
+
+
+class Decision(NamedTuple):
+    """All that a rank needs to build the same program as every other."""
+
+    sharding: Sharding
+    memory: int | None
+    fuses: bool
+    gap: float
+    timed_out: bool
 
 
 class Planned(NamedTuple):
@@ -35,105 +48,107 @@ class Planned(NamedTuple):
     program: Program
     sharding: Sharding
     placements: list[Placement | None]  # Of each input as it is passed.
+    is_squeezed: bool = False
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.peak_bytes <= (self.plan.memory or math.inf)
 
 
 class Planner:
     def __init__(self, task: Task, hardware: Hardware, in_flight: frozenset[int]) -> None:
         self._task, self._hardware, self._in_flight = task, hardware, in_flight
         self._factors_of = factor_finder()
-        self._lowered: Planned | None = None
+        self._report = Report(task, self._factors_of)
+        self._best: tuple[Decision, Planned] | None = None
 
-    def choose(self, options: Options, meshes: list[Mesh]) -> tuple[Sharding, float]:
-        """The sharding to run, and the search's gap. In a job, one rank does this for all."""
-        task = self._task
+    def choose(self, options: Options, meshes: list[Mesh]) -> Decision:
+        """In a job, one rank does this for all."""
+        task, fuses = self._task, options.backend == "inductor"
         if options.plan is not None:
-            if options.plan.fingerprint != task.graph.fingerprint:
-                raise PlanError(
-                    "the saved plan is for another graph: the function, a shape, a dtype, the optimizer, train or "
-                    "eval mode, or the version of torch or shardwise differs. Leave plan= out, or plan again."
-                )
-            verify_sharding(task, options.plan._sharding, self._factors_of)
-            return options.plan._sharding, options.plan.gap
-        rules = sorted({self._factors_of(node).rule.equation for node in task.graph.nodes})
-        border = task.inputs, task.outputs, task.pins, task.given, task.wanted
-        key = cache.code_version(), task.graph.fingerprint, rules, border, meshes, self._hardware, options.memory
-        path = cache.entry("plans", *key)
+            return self._follow(options.plan, options.memory or options.plan.memory, fuses)
+        memory = options.memory or parse_bytes(self._hardware.memory)
+        rules = sorted({(str(node.op), self._factors_of(node).rule.structure) for node in task.graph.nodes})
+        border = task.inputs, task.outputs, task.pins, task.given, task.wanted, sorted(self._in_flight)
+        limits = self._hardware, memory, fuses, options.search_seconds
+        path = cache.entry("plans", cache.code_version(), task.graph.fingerprint, rules, border, meshes, limits)
         if (saved := cache.read(path)) is not None:
-            data, gap = json.loads(saved)
-            return sharding_from_json(data), gap
-        sharding, gap = self._search(meshes, options.memory or parse_bytes(self._hardware.memory))
-        cache.write(path, json.dumps([sharding_to_json(sharding), gap]).encode())
-        return sharding, gap
+            data, *rest = json.loads(saved)
+            return Decision(sharding_from_json(data), *rest)
+        with _fewer_collections():
+            self._best = self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
+        decision = self._best[0]
+        cache.write(path, json.dumps([sharding_to_json(decision.sharding), *decision[1:]]).encode())
+        return decision
 
-    def _search(self, meshes: list[Mesh], budget: int | None) -> tuple[Sharding, float]:
-        smallest = math.inf
-        for multiple in _BYTE_PRICES:
-            price = multiple / self._hardware.memory_bandwidth
-            sharding, _, gap = search(self._task, meshes, self._hardware, self._factors_of, price)
-            if budget is None or (peak := self.lowered(sharding, gap).plan.peak_bytes) <= budget:
-                return sharding, gap
-            smallest = min(smallest, peak)
-        assert budget is not None
-        raise PlanError(
-            f"no plan that was found fits in {format_bytes(budget)} per rank on {meshes[0].size} ranks; the smallest "
-            f"needs {format_bytes(smallest)}. Use more ranks, a smaller batch, or "
-            f'memory="{math.ceil(smallest / 2**20)}MiB".'
-        )
+    def lowered(self, sharding: Sharding, memory: int | None, fuses: bool, gap: float, timed_out: bool) -> Planned:
+        """Takes the fields of a Decision. With a budget of 0 it gives the smallest program."""
+        if self._best is not None and self._best[0] == (sharding, memory, fuses, gap, timed_out):
+            return self._best[1]
+        with _fewer_collections():
+            work = Work(Costs(self._hardware, sharding.mesh))
+            lowered = lower(self._task, sharding, self._factors_of, self._in_flight)
+            fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
+            again = max(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes)), 0) * fitted.is_squeezed
+            known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
+            plan = self._report.plan(sharding, fitted, work, **known)
+        placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
+        return Planned(plan, fitted.program, sharding, placements, fitted.is_squeezed)
 
-    def lowered(self, sharding: Sharding, gap: float) -> Planned:
-        if self._lowered is None or self._lowered.sharding != sharding:
-            costs = Costs(self._hardware, sharding.mesh)
-            program = lower(self._task, sharding, costs, self._factors_of, self._in_flight)
-            placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
-            self._lowered = Planned(self._report(sharding, program, costs, gap), program, sharding, placements)
-        return self._lowered
+    def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
+        if plan.fingerprint != self._task.graph.fingerprint:
+            raise PlanError(
+                "the saved plan is for another graph: the function, a shape, a dtype, the device, the optimizer, train "
+                "or eval mode, or the version of torch or shardwise differs. Plan again, or keep its layouts with "
+                "mesh=plan.mesh, pins=plan.layouts."
+            )
+        verify_sharding(self._task, plan._sharding, self._factors_of)
+        decision = Decision(plan._sharding, memory, fuses, plan.gap, plan.timed_out)
+        self._best = decision, self.lowered(*decision)
+        if memory and not self._best[1].fits:
+            raise PlanError(explain_misfit(self._best[1].plan, memory, "the saved plan does not fit"))
+        return decision
 
-    def _report(self, sharding: Sharding, program: Program, costs: Costs, gap: float) -> Plan:
-        graph, figures = self._task.graph, estimate(program, costs)
-        collectives = []
-        for node in program.graph.nodes:
-            if (transfer := program.transfers.get(node)) is not None:
-                given = sum(value.nbytes for value in node.operands)
-                ranks = math.prod(sharding.mesh.shape[axis] for axis in transfer.axes)
-                size = given * ranks if transfer.kind == "all_gather" else given
-                seconds = costs.transfer(transfer.kind, transfer.axes, given)
-                collectives.append(
-                    Collective(transfer.kind, transfer.axes, size, node.source, seconds, len(node.operands))
-                )
-        whole = {str(node.op) for node in graph.nodes if node.operands and not self._factors_of(node).has_rule}
-        return Plan(
-            sharding.mesh,
-            self._layouts(sharding),
-            collectives,
-            figures.seconds,
-            figures.waiting_seconds,
-            figures.peak_bytes,
-            figures.flops,
-            sorted(whole),
-            self._hardware,
-            gap,
-            graph.fingerprint,
-            sharding,
-        )
+    def _search(self, search: Search, memory: int | None, fuses: bool) -> tuple[Decision, Planned]:
+        """The search adds costs up, and knows nothing of overlap or of the peak. Prices stand in for both."""
+        best: tuple[Decision, Planned] | None = None
+        tried: list[Decision] = []
+        unit = 0.0
+        for multiple in _MEMORY_PRICES:
+            before, count = best, len(tried)
+            for hidden in (_HIDDEN_PRICE, 1) if self._hardware.overlaps else (1,):
+                found = search.cheapest(Prices(multiple * unit, hidden))
+                if any(found.sharding == earlier.sharding for earlier in tried):
+                    continue
+                tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
+                planned = self.lowered(*tried[-1])
+                if not unit and (planned.is_squeezed or not planned.fits):
+                    unit = found.cost / self.lowered(*tried[-1]._replace(memory=None)).plan.peak_bytes
+                if best is None or _merit(planned) < _merit(best[1]):
+                    best = tried[-1], planned
+                if planned.fits and planned.plan.waiting_seconds < _LITTLE_WAITING * planned.plan.seconds:
+                    break
+            assert best is not None
+            if best[1].fits and (not best[1].is_squeezed or (best is before and len(tried) > count)):
+                break
+        assert best is not None
+        if memory and not best[1].fits:
+            smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
+            raise PlanError(explain_misfit(smallest.plan, memory, "no plan fits"))
+        return best
 
-    def _layouts(self, sharding: Sharding) -> dict[str, str]:
-        task = self._task
-        first_read: dict[object, Layout] = {}
-        for node, strategy in zip(task.graph.nodes, sharding.strategies, strict=True):
-            if node.op is not torch.ops.aten.permute.default and any(v.node is None for v in node.operands):
-                for operand, layout in zip(
-                    node.operands, self._factors_of(node).operand_layouts(strategy), strict=True
-                ):
-                    if layout.splits:
-                        first_read.setdefault(operand, layout)
-        layouts = {}
-        pinned = pinned_layouts(task, sharding.mesh)
-        for index, (input, value, held) in enumerate(zip(task.inputs, task.graph.inputs, sharding.held, strict=True)):
-            if input.role in (Role.PARAMETER, Role.BUFFER, Role.DATA):
-                # Whole data is cut where it is used, so that is the layout worth knowing.
-                cut_later = input.role is Role.DATA and held == REPLICATED and index not in pinned
-                layout = first_read.get(value, held) if cut_later else held
-                layouts.update(
-                    dict.fromkeys((input.name, *input.aliases), format_layout(layout, value.shape, sharding.mesh))
-                )
-        return layouts
+
+def _merit(planned: Planned) -> tuple[bool, float]:
+    """Lower is better: the fastest that fits, or else the smallest."""
+    return (False, planned.plan.seconds) if planned.fits else (True, planned.plan.peak_bytes)
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Graphs are many small objects that stay alive, and the collector would double the time spent on them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), 2, 4)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -3,14 +3,16 @@
 import hashlib
 import warnings
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise.backends import eager, inductor
+from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.executable import Compiler, Executable
+from shardwise.backends.products import onednn_is_faster
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import TOKEN_BYTES, Job, current_job
 from shardwise.errors import CaptureError, PlanError
@@ -50,6 +52,7 @@ class Built:
         return all(
             given.get(index, REPLICATED) == layout or (input.role in STATE and (index in pinned or index not in given))
             for index, (input, layout) in enumerate(zip(task.inputs, arriving, strict=True))
+            if input.role is not Role.RANDOM_KEY and input.gradient_of is None
         )
 
 
@@ -75,7 +78,7 @@ class RankRunner:
         job = current_job()
         if job is not self._job:
             self._join(job)
-        call = self._traces.find(args, kwargs, lambda parts: exchange_counts(parts, job), job.busy)
+        call = self._traces.find(args, kwargs, lambda parts: exchange_counts(parts, job), job.busy, fills_meta=True)
         binding = self._bindings.get(_binding_key(call))
         if binding is None or binding.standing is not call.survey.standing:
             binding = self._bind(call, job)
@@ -104,7 +107,8 @@ class RankRunner:
         names = [input.name for input in task.inputs]
         if meta := [name for name, tensor in zip(names, tensors, strict=True) if getattr(tensor, "is_meta", False)]:
             raise CaptureError(
-                f"{meta[0]} is on the meta device and holds no values. Only .plan(...) takes such tensors."
+                f"{meta[0]} is on the meta device and holds no values. Give it values; for optimizer state, call "
+                "sw.materialize(model) before making the optimizer."
             )
         refuse_shared_memory(
             names, tensors, [i for i, value in enumerate(task.graph.inputs) if value in task.graph.writes]
@@ -144,11 +148,14 @@ class RankRunner:
         for axes in sorted({transfer.axes for transfer in planned.program.transfers.values()}):
             job.prepare(rank_groups(planned.plan.mesh, axes))
 
+        compiler = _compiler(options.backend, border.device, job)
+        if border.device.type == "cpu":
+            keep_freed_memory(planned.plan.peak_bytes)
         executables: list[Executable] = []
 
         def compile_if(turn: bool) -> None:
             if turn:
-                executables.append(Executable(planned.program, job.rank, _compiler(options.backend, border.device)))
+                executables.append(Executable(planned.program, job.rank, compiler))
 
         with stage(f"compiling {name}"):  # The others then find the first rank's work in the cache.
             is_first = job.rank == job.machine_ranks[0]
@@ -158,17 +165,26 @@ class RankRunner:
         return self._built[0]
 
 
-@cache
-def _compiler(backend: str, device: torch.device) -> Compiler:
+def _compiler(backend: str, device: torch.device, job: Job) -> Compiler:
+    if backend == "inductor" and device.type != "cpu":
+        return inductor.compiler
     if backend == "inductor":
-        if device.type != "cpu" or has_cpp_compiler():
-            return inductor.compiler
+        # One rank chooses the kernels, since replicas must round alike.
+        use_onednn = job.share(onednn_is_faster) and bool(torch.backends.mkldnn.enabled)
+        if _can_compile():
+            return partial(inductor.compiler, use_onednn=use_onednn)
+    return lambda graph, any_length: eager.interpreter(graph)
+
+
+@cache
+def _can_compile() -> bool:
+    if not (found := has_cpp_compiler()):
         warnings.warn(
             "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ or "
             'clang++, or pass backend="eager" to silence this.',
             stacklevel=1,
         )
-    return lambda graph, any_length: eager.interpreter(graph)
+    return found
 
 
 def _binding_key(call: Call) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from shardwise.rules.normalise import normalise
 from shardwise.runtime.parts import Part
 from shardwise.runtime.progress import stage
 from shardwise.source import user_line
+from shardwise.state.materialize import fill_state
 
 MOST_TRACES = 64
 WARN_AT_TRACES = 8
@@ -54,39 +55,58 @@ def runs_plainly() -> bool:
     return getattr(_current, "plainly", False)
 
 
+def _traceable(device: torch.device) -> torch.device:
+    """Autograd aborts on fake tensors of a device that this machine lacks. The CPU has fused attention too."""
+    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    return device if accelerator is not None and accelerator.type == device.type else torch.device("cpu")
+
+
+def _signatures(function: Callable[..., Any]) -> Iterator[tuple[inspect.Signature, str | None]]:
+    """With the name of `**kwargs`: what decorators wrap, which names the arguments best, and then the outermost."""
+    for follow_wrapped in (True, False):
+        try:
+            signature = inspect.signature(function, follow_wrapped=follow_wrapped)
+        except ValueError:  # Built-in functions have none.
+            signature = inspect.signature(lambda *args, **kwargs: None)
+        kinds = {parameter.kind: name for name, parameter in signature.parameters.items()}
+        yield signature, kinds.get(inspect.Parameter.VAR_KEYWORD)
+
+
 class Traces:
     def __init__(self, function: Callable[..., Any], meta_device: str) -> None:
-        self._function, self._meta_device = function, torch.device(meta_device)
+        self._function, self._meta_device = function, _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
         body = inspect.unwrap(function.forward if is_module else function)  # type: ignore[attr-defined]
         self.name = type(function).__name__ if is_module else getattr(function, "__name__", type(function).__name__)
         code = getattr(body, "__code__", None)
         self._definition = f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
-        try:
-            self._signature = (
-                inspect.signature(body, follow_wrapped=False)
-                if is_module
-                else inspect.signature(function, follow_wrapped=False)
-            )
-        except ValueError:  # Built-in functions have none.
-            self._signature = inspect.signature(lambda *args, **kwargs: None)
-        kinds = {parameter.kind: name for name, parameter in self._signature.parameters.items()}
-        self._keywords = kinds.get(inspect.Parameter.VAR_KEYWORD)
+        self._signatures = list(_signatures(function.forward if is_module else function))  # type: ignore[attr-defined]
         self._surveyor = Surveyor(function, "" if is_module else "self")
         self._by_signature: dict[Any, list[Trace]] = {}
         self._count = 0
         self._last_facts: dict[str, Any] = {}
 
-    def find(self, args: Any, kwargs: dict[str, Any], count_rows: Callable[[list[Part]], None], busy: Any) -> Call:
+    def find(
+        self,
+        args: Any,
+        kwargs: dict[str, Any],
+        count_rows: Callable[[list[Part]], None],
+        busy: Any,
+        fills_meta: bool = False,
+    ) -> Call:
         """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`."""
-        bound = self._signature.bind(*args, **kwargs)
-        survey = self._surveyor.survey(bound.arguments, self._keywords)
+        bound, keywords = self._bind(args, kwargs)
+        survey = self._surveyor.survey(bound.arguments, keywords)
         if parts := [tensor for tensor in survey.call.tensors.values() if type(tensor) is Part]:
             count_rows(parts)
-            survey = self._surveyor.survey(bound.arguments, self._keywords)
+            survey = self._surveyor.survey(bound.arguments, keywords)
+        if fills_meta and survey.standing.has_meta:
+            fill_state(survey.standing.walk.modules, survey.tensors.values())
+            survey = self._surveyor.survey(bound.arguments, keywords)
 
         def invoke() -> Any:
-            return self._function(*bound.args, **bound.kwargs)
+            named = bound.arguments | bound.arguments.get(keywords or "", {})
+            return self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
 
         for trace in self._by_signature.get(survey.signature, ()):
             if (numbers := trace.captured.arithmetic.evaluate(survey.call.numbers)) is not None:
@@ -97,6 +117,13 @@ class Traces:
         numbers = trace.captured.arithmetic.evaluate(survey.call.numbers)
         assert numbers is not None
         return Call(survey, trace, numbers, invoke)
+
+    def _bind(self, args: Any, kwargs: dict[str, Any]) -> tuple[inspect.BoundArguments, str | None]:
+        for signature, keywords in self._signatures[:-1]:
+            with suppress(TypeError):
+                return signature.bind(*args, **kwargs), keywords
+        signature, keywords = self._signatures[-1]
+        return signature.bind(*args, **kwargs), keywords
 
     def _trace(self, survey: Survey, invoke: Callable[[], Any]) -> Trace:
         with running_plainly():

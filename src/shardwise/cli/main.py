@@ -1,0 +1,149 @@
+"""Reading the command line, and turning errors into one message and an exit code."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.cli import language_model
+from shardwise.errors import Error
+from shardwise.layout.mesh import Mesh
+from shardwise.planner.hardware import Hardware, parse_bytes
+from shardwise.planner.plan import Plan
+from shardwise.runtime.compiled import compile
+from shardwise.runtime.options import SEARCH_SECONDS
+
+MOST_RANKS = 2**16
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except Error as error:
+        sys.exit(f"shardwise: {error}")
+    except OSError as error:
+        sys.exit(f"shardwise: {error.filename}: {error.strerror}" if error.filename else f"shardwise: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shardwise", description="Plan a sharded training step, or read a saved one.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    text = "predict the best sharding of a language model's AdamW step, without weights or devices"
+    plan = commands.add_parser("plan", help=text, description=text)
+    plan.set_defaults(run=_plan)
+    plan.add_argument("model", metavar="MODEL", help="a Hugging Face name, a folder or a config.json")
+    where = plan.add_mutually_exclusive_group(required=True)
+    where.add_argument("--ranks", dest="mesh", metavar="N", type=_read(_ranks), help="the planner shapes the mesh")
+    where.add_argument("--mesh", type=_read(_mesh), help="a fixed shape, such as 8x8")
+    plan.add_argument("--batch", type=_read(_positive), help="sequences in a step, over all ranks (default: 1 a rank)")
+    plan.add_argument(
+        "--seq", type=_read(_positive), help="tokens in a sequence (default: the model's most, up to 2048)"
+    )
+    plan.add_argument(
+        "--memory", type=_read(parse_bytes), help="for each rank, such as 80GiB (default: the hardware's)"
+    )
+    plan.add_argument("--hardware", type=_read(Hardware.preset), help="a100 or h100 (default: this machine's CPU)")
+    plan.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of all state")
+    plan.add_argument("--pin", type=_read(_pin), action="append", default=[], metavar="GLOB=LAYOUT", help="repeatable")
+    plan.add_argument("--search-seconds", type=_read(_positive), default=SEARCH_SECONDS, metavar="N")
+    plan.add_argument("--json", type=_read(_output(".json")), metavar="FILE", help="save the plan")
+
+    text = "print a saved plan, or the plans and inputs of a package"
+    explain = commands.add_parser("explain", help=text, description=text)
+    explain.set_defaults(run=_explain)
+    explain.add_argument("file", metavar="FILE")
+    for command in (plan, explain):
+        command.add_argument("--html", type=_read(_output(".html", ".htm")), metavar="FILE", help="write a page")
+    return parser
+
+
+def _plan(options: argparse.Namespace) -> None:
+    step = compile(
+        language_model.train_step,
+        options.mesh,
+        memory=options.memory,
+        pins=dict(options.pin),
+        hardware=options.hardware,
+        search_seconds=options.search_seconds,
+    )
+    batch = options.batch or getattr(options.mesh, "size", options.mesh)
+    dtype = getattr(torch, options.dtype)
+    _show(
+        step.plan(*language_model.step_arguments(options.model, dtype, batch, options.seq)), options.json, options.html
+    )
+
+
+def _explain(options: argparse.Namespace) -> None:
+    _show(Plan.load(options.file), options.html)
+
+
+def _show(plan: Plan, *paths: Path | None) -> None:
+    _print(str(plan))
+    for path in filter(None, paths):
+        plan.save(path)
+        print(f"Wrote {path}")
+
+
+def _print(text: str) -> None:
+    """Names come from the user's files, and must not reach a terminal as commands."""
+    encoding = sys.stdout.encoding or "utf-8"
+    shown = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    print(shown.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _read(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would replace a ValueError's message with its own."""
+
+    def read(text: str) -> Any:
+        try:
+            return convert(text.strip())
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"\d{1,9}", text) or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def _ranks(text: str) -> int:
+    if _positive(text) > MOST_RANKS:
+        raise ValueError(f"at most {MOST_RANKS} ranks can be planned")
+    return int(text)
+
+
+def _mesh(text: str) -> Mesh:
+    mesh = Mesh(*(_positive(size.strip()) for size in re.split("[xX,]", text)))
+    _ranks(str(mesh.size))
+    return mesh
+
+
+def _pin(text: str) -> tuple[str, str]:
+    pattern, equals, layout = text.rpartition("=")
+    if not equals:
+        raise ValueError(f"write {text!r} as GLOB=LAYOUT, such as '*.mlp.*.weight=S0'")
+    return pattern.strip(), layout
+
+
+def _output(*suffixes: str) -> Callable[[str], Path]:
+    def checked(text: str) -> Path:
+        path = Path(text).expanduser()
+        if path.suffix.lower() not in suffixes:
+            raise ValueError(f"{text!r} must end in {suffixes[0]}")
+        if not os.access(path.parent, os.W_OK) or path.is_dir():
+            raise ValueError(f"{text!r} cannot be written. Name a file in a folder that exists.")
+        return path
+
+    return checked

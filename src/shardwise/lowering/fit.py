@@ -1,0 +1,47 @@
+"""Scheduling a lowered program within a memory budget."""
+
+import math
+from typing import NamedTuple
+
+from shardwise.lowering.estimate import Estimate, estimate, input_bytes
+from shardwise.lowering.memory import lifetimes, memory_profile
+from shardwise.lowering.program import Program
+from shardwise.lowering.recompute import recomputed
+from shardwise.lowering.schedule import compacted, scheduled
+from shardwise.lowering.work import Work
+
+# How many heavy operators a transfer may be in flight across, when memory is short.
+_SHORT_REACHES = (6, 1)
+_MOST_TRIES = 4
+
+
+class Fitted(NamedTuple):
+    program: Program
+    figures: Estimate
+    is_squeezed: bool  # Whether speed was given up for memory.
+
+
+def fit(lowered: Program, work: Work, fuses: bool, budget: float) -> Fitted:
+    """If nothing fits, the smallest that was found, which is then the same for every budget that the state fits in."""
+
+    def finished(program: Program, reach: float) -> Fitted:
+        program = scheduled(program, work, reach)
+        return Fitted(program, estimate(program, work, fuses), reach < math.inf)
+
+    free, inputs = finished(lowered, math.inf), input_bytes(lowered)
+    if free.figures.peak_bytes <= budget or inputs > budget > 0:
+        return free
+    compact = compacted(lowered, work)
+    for reach in _SHORT_REACHES if budget else ():
+        program, target = compact, budget - inputs
+        for _ in range(_MOST_TRIES):
+            program = recomputed(program, work, fuses, target)
+            reached = memory_profile(lifetimes(program.graph, fuses), len(program.graph.nodes)).max()
+            fitted = finished(program, reach)
+            if fitted.figures.peak_bytes <= budget:
+                return fitted
+            if reached > target:
+                break
+            target = reached - 1.05 * (fitted.figures.peak_bytes - budget)  # Transfers in flight take the difference.
+    smallest = finished(recomputed(compact, work, fuses, 0), _SHORT_REACHES[-1])
+    return min(free, smallest, key=lambda fitted: fitted.figures.peak_bytes)

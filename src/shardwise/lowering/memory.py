@@ -1,0 +1,77 @@
+"""When a local graph's temporaries hold memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.lowering.work import START, WAIT
+
+aten = torch.ops.aten
+
+_FUSIBLE = {aten._to_copy, aten.full, aten.arange, aten.constant_pad_nd, aten.slice_scatter, aten.index_select}
+_REDUCTIONS = {aten.sum, aten.amax, aten.amin}
+
+
+class Life(NamedTuple):
+    """Positions in the graph's nodes. An output is read after the last."""
+
+    born: int
+    reads: list[int]  # In order, and never empty.
+
+
+def lifetimes(graph: Graph, fuses: bool) -> dict[Value, Life]:
+    """Of the values that have memory of their own. If the back end `fuses`, some light results have none."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    reads: dict[Value, set[int]] = {value: {len(graph.nodes)} for value in [*graph.outputs, *graph.writes.values()]}
+    lives = {}
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        runs_at = {index}
+        for value in node.values:
+            own = reads.pop(value, None) or {index}
+            if is_view(node) or (fuses and _is_inlined(node, own, graph.nodes)):
+                runs_at = own
+            else:  # A transfer's results are allocated when it starts.
+                born = position[node.operands[0].node] if node.op is WAIT and node.operands[0].node else index
+                lives[value] = Life(born, sorted(own))
+        for operand in node.operands if node.op is not START else ():
+            if operand.node is not None:
+                reads.setdefault(operand, set()).update(runs_at)
+    return lives
+
+
+def memory_profile(lives: dict[Value, Life], count: int) -> np.ndarray:
+    """The bytes held while each of `count` nodes runs, and after the last."""
+    sizes = [value.nbytes for value in lives]
+    gained = np.bincount([life.born for life in lives.values()], sizes, count + 2)
+    lost = np.bincount([life.reads[-1] + 1 for life in lives.values()], sizes, count + 2)
+    profile: np.ndarray = np.cumsum(gained - lost)[:-1]
+    return profile
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.op, OpOverload) and schema_of(node.op).is_view
+
+
+def _is_inlined(node: Node, reads: set[int], nodes: list[Node]) -> bool:
+    """Inductor works a light result out again in each reader, if it has one reader or itself reads only one tensor."""
+    if not _is_element_wise(node) or (len(reads) > 1 and (len(node.operands) > 1 or _is_dear(node))):
+        return False
+    readers = [nodes[index] for index in reads if index < len(nodes)]
+    return len(readers) == len(reads) and all(_is_element_wise(reader) or _reduces(reader) for reader in readers)
+
+
+def _is_element_wise(node: Node) -> bool:
+    return isinstance(node.op, OpOverload) and (
+        torch.Tag.pointwise in node.op.tags or node.op.overloadpacket in _FUSIBLE
+    )
+
+
+def _is_dear(node: Node) -> bool:
+    return node.op.overloadpacket in (aten.exp, aten.log, aten.sigmoid, aten.tanh, aten.silu)
+
+
+def _reduces(node: Node) -> bool:
+    return isinstance(node.op, OpOverload) and node.op.overloadpacket in _REDUCTIONS

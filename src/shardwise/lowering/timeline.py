@@ -1,0 +1,36 @@
+"""Playing a scheduled graph against the cost model."""
+
+import math
+
+from shardwise.graph.ir import Node
+from shardwise.lowering.arrival import arrive
+from shardwise.lowering.program import Transfer
+from shardwise.lowering.work import START, WAIT, Work
+
+
+class Timeline:
+    """When a rank reaches each node, and when each transfer ends. Transfers share the link, one after another."""
+
+    def __init__(self, transfers: dict[Node, Transfer], work: Work, overlaps: bool) -> None:
+        self._transfers, self._work, self._overlaps = transfers, work, overlaps
+        self.now = self._link_free = 0.0
+        self.ends: dict[Node | None, float] = {}  # By start node.
+        self.stalls: dict[Node | None, tuple[float, float]] = {}  # When the rank stood still for it, and how long.
+
+    def would_block(self, node: Node) -> bool:
+        return node.op is arrive or (node.op is WAIT and self.ends.get(node.operands[0].node, math.inf) > self.now)
+
+    def run(self, node: Node) -> None:
+        if node.op is START:
+            seconds = self._work.transfer_seconds(self._transfers[node], node)
+            self.ends[node] = self._link_free = max(self.now, self._link_free) + seconds
+            if not self._overlaps:
+                self._stall_for(node)
+        elif node.op is WAIT:
+            self._stall_for(node.operands[0].node)
+        self.now += self._work.seconds(node)
+
+    def _stall_for(self, start: Node | None) -> None:
+        if self.ends[start] > self.now:
+            self.stalls[start] = self.now, self.ends[start] - self.now
+            self.now = self.ends[start]
