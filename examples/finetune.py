@@ -1,15 +1,23 @@
 """Fine-tune an unmodified Hugging Face language model on a text file.
 
-    torchrun --standalone --nproc-per-node 2 examples/finetune.py distilbert/distilgpt2 book.txt --output tuned
+    torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/finetune.py \\
+        HuggingFaceTB/SmolLM2-135M-Instruct book.txt --output tuned
+
+Each rank reads only its share of the weights. A checkpoint goes to tuned/checkpoint every --save-every steps, and
+the same command resumes from it, on any number of ranks. At the end, `from_pretrained("tuned")` opens the result.
 
 With --plain it runs in ordinary PyTorch on one device. With --no-dropout as well, both print the same losses.
 """
 
 import argparse
 import codecs
+import functools
+import hashlib
+import math
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -18,14 +26,23 @@ import transformers
 import shardwise as sw
 
 MAX_TEXT_BYTES = 2**26  # The whole file is tokenised in memory.
+HELD_OUT = 0.1  # At most this part of the text, at its end, is kept for evaluation.
+IS_FIRST = int(os.environ.get("RANK", 0)) == 0
 
 
-def train_step(model, optimizer, batch):
-    loss = model(**batch, use_cache=False).loss
+def loss_on(model, ids, bf16):
+    with torch.autocast(ids.device.type, torch.bfloat16, enabled=bf16):
+        return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+
+def train_step(model, optimizer, ids, bf16, parts, is_last):
+    """One of the `parts` batches of a step. Gradients add up until the last."""
+    loss = loss_on(model, ids, bf16) / parts
     loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+    if is_last:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
     return loss.detach()
 
 
@@ -54,76 +71,187 @@ def read_text(path, encoding=None):
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
-def load_model(name, dropout):
+class Batches:
+    """The text as sequences, shuffled anew in each epoch. A batch depends only on its number, so runs can resume."""
+
+    def __init__(self, tokens, arguments, device):
+        sequences = tokens[: len(tokens) // arguments.seq * arguments.seq].view(-1, arguments.seq)
+        self.size, self.seed, self.device = arguments.batch, arguments.seed, device
+        held_out = min(arguments.eval_batches, max(int(HELD_OUT * len(sequences) / self.size), 1))
+        if len(sequences) < (held_out + 1) * self.size:
+            sys.exit(
+                f"{arguments.text} has {len(tokens)} tokens, but {held_out + 1} batches of {self.size} x "
+                f"{arguments.seq} are needed. Lower --batch or --seq, pass --eval-batches 0, or add text."
+            )
+        self.training, rest = sequences.tensor_split([len(sequences) - held_out * self.size])
+        self.evaluation = rest.view(held_out, self.size, arguments.seq).to(device)
+
+    def __getitem__(self, number):
+        """The global batch, which every rank passes."""
+        epoch, place = divmod(number, len(self.training) // self.size)
+        order = shuffled(len(self.training), self.seed + epoch)
+        return self.training[order[place * self.size :][: self.size]].to(self.device)
+
+
+@functools.lru_cache(1)
+def shuffled(count, seed):
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def build_model(arguments):
+    """The model, and the safetensors that are still to fill it, if it is on the meta device."""
+    name = arguments.model
     config = transformers.AutoConfig.from_pretrained(name)
     for key, value in config.to_dict().items():
-        if not dropout and "drop" in key and isinstance(value, float):
+        if arguments.no_dropout and "drop" in key and isinstance(value, float):
             setattr(config, key, 0.0)
-    return transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32).train()
+    if (longest := getattr(config, "max_position_embeddings", arguments.seq)) < arguments.seq:
+        sys.exit(f"{name} takes at most {longest} tokens in a sequence. Lower --seq.")
+    if arguments.plain or (weights := find_safetensors(name)) is None:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32), None
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with suppress(OSError):  # Not every model has one.
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    return model, weights
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
+def find_safetensors(name):
+    from huggingface_hub import snapshot_download
+
+    folder = Path(name if os.path.isdir(name) else snapshot_download(name, allow_patterns="model*.safetensors*"))
+    return folder if any(folder.glob("model*.safetensors")) else None
 
 
-def parse_arguments():
+def build_optimizer(model, arguments):
+    """AdamW without decay of biases and norms, with a linear warm-up and then a cosine decay."""
+    matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
+    groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, arguments.lr, weight_decay=arguments.weight_decay)
+    warmup = arguments.steps // 10 if arguments.warmup is None else arguments.warmup
+    return optimizer, transformers.get_cosine_schedule_with_warmup(optimizer, warmup, arguments.steps)
+
+
+def resume(checkpoint, state, recipe):
+    """The number of steps that are done. `recipe` is what must not change in the course of a run."""
+    earlier = sw.load(checkpoint)["recipe"]
+    if changed := [f"{key} was {earlier.get(key)}" for key in recipe if earlier.get(key) != recipe[key]]:
+        sys.exit(f"{checkpoint} is from another run: {', '.join(changed)}. Remove it, or choose another --output.")
+    done = sw.load(checkpoint, **state)["step"]
+    report(f"resumed from {checkpoint} after step {done}")
+    return done
+
+
+def evaluate(compiled_loss, model, batches, bf16):
+    if len(batches):
+        model.eval()
+        with torch.no_grad():
+            loss = torch.stack([compiled_loss(model, ids, bf16) for ids in batches]).mean()
+        report(f"evaluation loss {loss:.5f}  perplexity {loss.exp():.2f}")
+        model.train()
+
+
+def report(text):
+    if IS_FIRST:
+        print(text, flush=True)
+
+
+def at_least(lowest, kind=int):
+    def number(text):
+        if not lowest <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
+        return kind(text)
+
+    return number
+
+
+def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("text", type=Path, help="a text file")
-    parser.add_argument("--encoding", help="of the text file, if it is not UTF-8 and has no byte order mark")
-    parser.add_argument("--steps", type=positive, default=50)
-    parser.add_argument("--batch", type=positive, default=4, help="sequences in a step, over all ranks")
-    parser.add_argument("--seq", type=positive, default=128, help="tokens in a sequence")
-    parser.add_argument("--lr", type=float, default=5e-5)
-    parser.add_argument("--no-dropout", action="store_true")
-    parser.add_argument("--plain", action="store_true", help="run on one device, without shardwise")
-    parser.add_argument("--backend", choices=["inductor", "eager"], default="inductor")
-    parser.add_argument("--output", type=Path, help="a folder for the tuned model")
-    return parser.parse_args()
-
-
-def main():
-    arguments = parse_arguments()
-    is_first = int(os.environ.get("RANK", 0)) == 0
-    if not is_first:
-        transformers.logging.disable_progress_bar()
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("text", type=Path, help="a text file")
+    add("--encoding", help="of the text file, if it is not UTF-8 and has no byte order mark")
+    add("--output", type=Path, help="a folder for checkpoints and the tuned model; without it nothing is saved")
+    add("--steps", type=at_least(1), default=50, help="updates of the weights (default: 50)")
+    add("--batch", type=at_least(1), default=4, help="sequences in a batch, over all ranks (default: 4)")
+    add("--seq", type=at_least(2), default=128, help="tokens in a sequence (default: 128)")
+    add("--accumulate", type=at_least(1), default=1, help="batches in a step (default: 1)")
+    add("--lr", type=at_least(0, float), default=5e-5, help="the highest learning rate (default: 5e-5)")
+    add("--warmup", type=at_least(0), help="steps in which the rate rises from 0 (default: a tenth)")
+    add("--weight-decay", type=at_least(0, float), default=0.01)
+    add("--seed", type=at_least(0), default=0)
+    add("--bf16", action="store_true", help="compute in bfloat16; weights and optimizer state stay float32")
+    add("--no-dropout", action="store_true")
+    add("--eval-every", type=at_least(1), default=25, help="steps; there is also one at the end (default: 25)")
+    add("--eval-batches", type=at_least(0), default=4, help="held out from the end of the text (default: 4)")
+    add("--save-every", type=at_least(1), default=25, help="steps (default: 25)")
+    add("--plain", action="store_true", help="run on one device, uncompiled")
+    add("--backend", choices=["inductor", "eager"], default="inductor", help="eager starts sooner, and runs slower")
+    arguments = parser.parse_args(argv)
     if arguments.output and arguments.output.is_file():
-        sys.exit(f"--output needs a folder, but {arguments.output} is a file")
-    text = read_text(arguments.text, arguments.encoding)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.int64)
-    if len(tokens) < arguments.seq:
-        sys.exit(f"{arguments.text} has {len(tokens)} tokens, fewer than one sequence. Lower --seq, or add text.")
+        parser.error(f"--output needs a folder, but {arguments.output} is a file")
+    if arguments.plain and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        parser.error("--plain runs on one device. Start it with python, not torchrun.")
+    return arguments
 
+
+def main(argv=None):
+    arguments = parse_arguments(argv)
+    if not IS_FIRST:
+        transformers.logging.disable_progress_bar()
     gpus = torch.cuda.device_count()
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
-    torch.manual_seed(0)
-    model = load_model(arguments.model, not arguments.no_dropout).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
-    scheduler = transformers.get_linear_schedule_with_warmup(optimizer, arguments.steps // 10, arguments.steps)
-    step = train_step if arguments.plain else sw.compile(train_step, backend=arguments.backend)
+    text = read_text(arguments.text, arguments.encoding)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    batches = Batches(torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.int64), arguments, device)
 
-    order = torch.Generator().manual_seed(0)  # Every rank draws the same global batch.
-    for index in range(arguments.steps):
-        starts = torch.randint(len(tokens) - arguments.seq + 1, (arguments.batch, 1), generator=order)
-        ids = tokens[starts + torch.arange(arguments.seq)].to(device)
-        batch = {"input_ids": ids, "labels": ids}
-        began = time.perf_counter()
-        loss = step(model, optimizer, batch).item()
-        seconds = time.perf_counter() - began
+    torch.manual_seed(arguments.seed)
+    model, weights = build_model(arguments)
+    if weights is None:
+        model.to(device)
+    optimizer, scheduler = build_optimizer(model.train(), arguments)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    fixed = ("model", "steps", "batch", "seq", "accumulate", "lr", "warmup", "weight_decay", "seed", "eval_batches")
+    recipe = {key: vars(arguments)[key] for key in fixed}
+    recipe["text_hash"] = hashlib.sha256(text.encode()).hexdigest()[:12]
+    checkpoint = arguments.output and arguments.output / "checkpoint"
+    done = 0
+    with device:  # Where tensors go when they leave the meta device.
+        if checkpoint and (checkpoint / ".metadata").exists():
+            done = resume(checkpoint, state, recipe)
+        elif weights is not None:
+            sw.load(weights, model=model)
+
+    step, eval_loss = (
+        f if arguments.plain else sw.compile(f, backend=arguments.backend) for f in (train_step, loss_on)
+    )
+    parts, last = arguments.accumulate, arguments.steps
+    for number in range(done + 1, last + 1):
+        began, rate, loss = time.perf_counter(), scheduler.get_last_lr()[0], 0.0
+        for part in range(parts):
+            ids = batches[(number - 1) * parts + part]
+            loss += step(model, optimizer, ids, arguments.bf16, parts, part == parts - 1).item()
         scheduler.step()
-        if is_first and index == 0 and not arguments.plain:
-            print(step.plan(model, optimizer, batch))
-        if is_first:
-            print(f"step {index + 1:4}  loss {loss:.5f}  {seconds:.2f} s", flush=True)
+        seconds = time.perf_counter() - began
+        if not math.isfinite(loss):  # Before a checkpoint could replace the last good one.
+            sys.exit(f"the loss is {loss} at step {number}. Lower --lr.")
+        if number == done + 1 and IS_FIRST and not arguments.plain:
+            print(step.plan(model, optimizer, ids, arguments.bf16, parts, parts == 1))
+        speed = f"{seconds:.2f} s  {parts * ids.numel() / seconds:.0f} tokens/s"
+        left = f"  {(last - number) * seconds / 60:.1f} min left" if number > done + 1 else ""
+        report(f"step {number}/{last}  loss {loss:.5f}  lr {rate:.2e}  {speed}{left}")
+        if number % arguments.eval_every == 0 or number == last:
+            evaluate(eval_loss, model, batches.evaluation, arguments.bf16)
+        if checkpoint and (number % arguments.save_every == 0 or number == last):
+            sw.save(checkpoint, **state, step=number, recipe=recipe)
+            report(f"saved {checkpoint}")
 
     if arguments.output:
-        weights = sw.gather(model)  # Every rank takes part.
-        if is_first:
-            model.save_pretrained(arguments.output, state_dict=weights)
-            tokenizer.save_pretrained(arguments.output)
+        with sw.gathered(model):
+            if IS_FIRST:
+                model.save_pretrained(arguments.output)
+                tokenizer.save_pretrained(arguments.output)
+        report(f"wrote the tuned model to {arguments.output}")
 
 
 if __name__ == "__main__":
