@@ -10,7 +10,7 @@ import torch
 from shardwise._torch.tracing import outside_tracing
 from shardwise.graph.ir import leaves
 
-_FUNCTIONS: dict[str, Any] = {}  # All that a step can apply, by name.
+_FUNCTIONS: dict[str, Any] = {"min": min}  # All that a step can apply, by name. `_record` adds the rest.
 
 
 class _Step(NamedTuple):
@@ -36,6 +36,7 @@ class Arithmetic:
         return self._add(name, _Step(None, (name,)), value)
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "Live":
+        assert function.__name__ in _FUNCTIONS, "a package could not repeat this step"
         value = function(*(x.traced if type(x) in LIVE else x for x in operands))
         step = _Step(function, tuple(_Register(x.index) if type(x) in LIVE else x for x in operands))
         return self._add((step, tuple(map(type, step.operands))), step, value)

@@ -1,0 +1,115 @@
+"""A call's arguments as named leaves, found in the same way at export and in a loaded program."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.capture.holders import Attributes, Holder, Items
+from shardwise.capture.walk import MAX_ITEMS, TensorLike, digest, join
+from shardwise.package.values import attributes_of, simplified
+from shardwise.runtime.parts import Part
+
+FLOAT = "a float"
+STATE_OBJECTS = (torch.nn.Module, torch.optim.Optimizer)
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Leaves:
+    """What nested containers and objects hold, by path. Classes do not count, so a dict can stand for a dataclass."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self.values: dict[str, Any] = {}
+        self.holders: dict[str, Holder] = {}
+        for path, value in named.items():
+            self._visit(path, value, ())
+
+    def _visit(self, path: str, value: Any, within: tuple[int, ...]) -> None:
+        if isinstance(value, (Tensor, *_PLAIN, TensorLike, *STATE_OBJECTS)) and not isinstance(value, np.generic):
+            self.values[path] = value
+            return
+        value = simplified(value)
+        items: Any
+        if isinstance(value, Mapping):
+            self.holders[path] = value  # type: ignore[assignment]
+            items = {key: item for key, item in attributes_of(value).items() if torch.is_tensor(item)} | dict(value)
+        elif isinstance(value, (list, tuple)):
+            items = dict(enumerate(value))
+            if isinstance(value, list):
+                self.holders[path] = Items(value)
+        elif items := attributes_of(value):
+            self.holders[path] = vars(value) if hasattr(value, "__dict__") else Attributes(value, items)
+        else:
+            self.values[path] = value
+            return
+        if len(items) + len(self.values) > MAX_ITEMS:
+            raise ValueError(f"the arguments hold over {MAX_ITEMS:,} values, in {path}. Pass tensors instead.")
+        if not items or id(value) in within:
+            self.values[path] = ()
+            return
+        for key, item in items.items():
+            self._visit(join(path, key), item, (*within, id(value)))
+
+    def described(self, follows_gradients: bool) -> dict[str, str]:
+        """All that the choice of a compiled variant depends on, but for floats' values and `from_local` rows."""
+        return {path: describe(value, follows_gradients) for path, value in self.values.items()}
+
+
+def describe(value: Any, follows_gradients: bool = False) -> str:
+    if isinstance(value, float):
+        return FLOAT
+    if isinstance(value, np.ndarray):
+        return f"a NumPy array of shape {list(value.shape)} with digest {digest(value)[-1].hex()[:16]}"
+    if isinstance(value, (set, frozenset)):
+        return f"{{{', '.join(sorted(map(repr, value)))}}}"
+    if not is_tensor(value):
+        return repr(simplified(value))
+    if isinstance(value, Tensor) and (value.is_nested or value.layout != torch.strided):
+        return "a sparse or nested tensor"
+    sizes = list(map(str, value.shape))
+    if type(value) is Part:
+        sizes[value.dim] = "from_local"
+    text = f"{str(value.dtype).removeprefix('torch.')}[{', '.join(sizes)}]"
+    if value.device.type != "cpu":
+        text += f" on {value.device.type}"
+    if follows_gradients and value.requires_grad:
+        is_leaf = getattr(value, "is_leaf", False)
+        text += " that requires grad" if is_leaf else " with an autograd history"
+        text += " and has a .grad" if is_leaf and value.grad is not None else ""
+    return text
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, (Tensor, TensorLike))
+
+
+class Parameters:
+    """What a loaded program takes: the function's parameters, less those whose arguments the package holds."""
+
+    def __init__(self, data: list[list[Any]]) -> None:
+        """Each entry is a name, a kind and, if the default is a plain value, that default."""
+        self.data = data
+        self.defaults = {name: default[0] for name, _, *default in data if default}
+        parameters = [inspect.Parameter(name, getattr(inspect.Parameter, kind)) for name, kind, *_ in data]
+        self._signature = inspect.Signature(parameters)
+        self._keywords = next((name for name, kind, *_ in data if kind == "VAR_KEYWORD"), None)
+
+    @staticmethod
+    def of(parameters: list[inspect.Parameter]) -> "Parameters":
+        return Parameters([[p.name, p.kind.name, *[p.default] * (type(p.default) in _PLAIN)] for p in parameters])
+
+    def leaves(self, args: Any, kwargs: dict[str, Any]) -> Leaves:
+        return self.leaves_of(self._signature.bind_partial(*args, **kwargs).arguments)
+
+    def leaves_of(self, arguments: Mapping[str, Any]) -> Leaves:
+        named = {**self.defaults, **arguments}
+        keywords = named.pop(self._keywords, {}) if self._keywords else {}
+        return Leaves(named | keywords)
+
+    def __str__(self) -> str:
+        marks = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}
+        return f"({', '.join(marks.get(kind, '') + name for name, kind, *_ in self.data)})"

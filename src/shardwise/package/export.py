@@ -1,0 +1,207 @@
+"""Writing a package: rehearsing its calls, planning them over shared layouts, and compiling them."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.inductor import has_cpp_compiler
+from shardwise.capture.captured import Target
+from shardwise.capture.walk import STATE, Role
+from shardwise.comm.job import current_job
+from shardwise.errors import Error
+from shardwise.layout.mesh import Mesh, rank_groups
+from shardwise.layout.text import format_layout
+from shardwise.lowering.program import Program
+from shardwise.package import native
+from shardwise.package.examples import Example
+from shardwise.package.file import PathLike, checksum, write_package
+from shardwise.package.rehearsal import MOST_CALLS, Rehearsal, Rehearsed
+from shardwise.package.state import describe_state
+from shardwise.package.variant import constant_name, program_to_json
+from shardwise.runtime.border import Border
+from shardwise.runtime.measure import local_hardware
+from shardwise.runtime.options import Options
+from shardwise.runtime.planning import Planned, Planner
+from shardwise.runtime.progress import stage
+from shardwise.state.gather import is_split, whole
+from shardwise.state.shards import Placement, take_shard
+
+_UNSTORABLE = (torch.complex32, torch.complex128)  # safetensors has no name for them.
+
+
+def export(
+    path: PathLike,
+    function: Callable[..., Any],
+    options: Options,
+    leading: tuple[Any, ...],
+    calls: list[tuple[Any, dict[str, Any]]],
+) -> None:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"export takes the package's path first, and then the arguments; got {type(path).__name__}")
+    if not 0 < len(calls) <= MOST_CALLS:
+        raise ValueError(f"a package holds 1 to {MOST_CALLS} calls, not {len(calls)}")
+    examples = [Example(function, leading, args, kwargs) for args, kwargs in calls]
+    rehearsal = Rehearsal(function, options, examples)
+    changed = {name for found in rehearsal.found for name in _changed_names(found)}
+    tensors, keys, state = describe_state(
+        rehearsal.start, rehearsal.held | rehearsal.adopted, examples[0].leaves, changed
+    )
+    state["devices"] = {name: tensor.device.type for name, tensor in tensors.items()}
+    job = current_job() if any(map(is_split, tensors.values())) else None  # Then every rank is here, to gather.
+    wholes = {}
+    for name, tensor in tensors.items():
+        tensor = whole(tensor) if is_split(tensor) else tensor
+        if job is None or job.rank == 0:
+            wholes[name] = tensor.detach().cpu()
+
+    def write() -> None:
+        _write(Path(path), rehearsal, options, wholes, keys, state)
+
+    write() if job is None else job.share(write)
+
+
+def _changed_names(found: Rehearsed) -> set[str]:
+    graph, effects = found.border.task.graph, found.python["effects"]
+    written = {name for name, value in zip(found.names, graph.inputs, strict=True) if value in graph.writes}
+    companions = {input.name for input in found.border.task.inputs if input.role is Role.COMPANION}
+    assigned = {key for target, place, key, *_ in effects if target == Target.HOLDER.name and place is None}
+    return written - companions - set(found.python["tensors"].values()) | assigned
+
+
+def _write(
+    path: Path, rehearsal: Rehearsal, options: Options, tensors: dict[str, Tensor], keys: dict[str, str], state: Any
+) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and a package is one file. Add a file's name to the path.")
+    if not has_cpp_compiler():
+        raise Error("exporting needs a C++ compiler, and none was found. Install g++ or clang++; loading needs none.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tensors = _storable(tensors)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".shardwise-") as folder:  # Fails before the long part.
+        plans = _SharedPlans(options)
+        with stage(f"planning {rehearsal.name}"):
+            lowered = [plans.planned(found) for found in rehearsal.found]
+        follows_gradients = any(
+            target in (Target.GRAD.name, Target.HISTORY.name) or found.python["settings"]
+            for found in rehearsal.found
+            for target, *_ in found.python["effects"]
+        )
+        variants = [
+            {"arguments": found.example.leaves.described(follows_gradients)}
+            | found.python
+            | program_to_json(border, found.names, planned)
+            for found, (border, planned) in zip(rehearsal.found, lowered, strict=True)
+        ]
+        files, constants, code = _compile([planned.program for _, planned in lowered], rehearsal.name)
+        state["shards"] = {
+            name: _shard_checksums(tensors[name], placement)
+            for name, placement in plans.placements.items()
+            if placement is not None and name in tensors
+        }
+        manifest = {
+            "name": rehearsal.name,
+            "parameters": rehearsal.found[0].example.parameters.data,
+            "outputs": options.outputs,
+            "follows_gradients": follows_gradients,
+            "groups": sorted({rank_groups(p.plan.mesh, c.axes) for _, p in lowered for c in p.plan.collectives}),
+            **code,
+            "state": state,
+            "variants": variants,
+        }
+        write_package(Path(folder, "new"), tensors | _storable(constants), keys, files, manifest)
+        os.replace(Path(folder, "new"), path)
+
+
+def _compile(programs: list[Program], step: str) -> tuple[dict[str, bytes], dict[str, Tensor], dict[str, Any]]:
+    """The files and constants of all distinct graphs, and what the manifest says about them."""
+    graphs = {program.graph.fingerprint: (program.graph, False) for program in programs}
+    graphs |= {update.kernel.fingerprint: (update.kernel, True) for program in programs for update in program.updates}
+    files: dict[str, bytes] = {}
+    constants: dict[str, Tensor] = {}
+    for count, (name, (graph, any_length)) in enumerate(graphs.items(), 1):
+        with stage(f"compiling {step}, part {count} of {len(graphs)}"):
+            files[f"{name}.so"], files[f"{name}.json"] = native.compiled(graph, any_length)
+        constants |= {constant_name(name, index): data.cpu() for index, data in enumerate(graph.constants.values())}
+    devices = {name: native.device_of(graph) for name, (graph, _) in graphs.items()}
+    code = {
+        "code": {name: device.type for name, device in devices.items()},
+        "constants": list(constants),
+        "target": native.target(set(devices.values())),
+        "operators": sorted({op for graph, _ in graphs.values() for op in native.custom_operators(graph)}),
+    }
+    return files, constants, code
+
+
+class _SharedPlans:
+    """The first variant that takes a piece of state decides its layout, and later ones keep it."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = replace(options, backend="inductor")
+        self._mesh: Mesh | None = None
+        self._layouts: dict[str, str] = {}
+        self._done: dict[str, Planned] = {}
+        self.placements: dict[str, Placement | None] = {}
+
+    def planned(self, found: Rehearsed) -> tuple[Border, Planned]:
+        border = _awaiting_arguments(found)
+        task, options = border.task, self._options
+        state = {input.name for input in task.inputs if input.role in STATE}
+        passed = {name: text for name, text in task.given.items() if name not in state}
+        key = repr((task.graph.fingerprint, task.inputs, task.outputs, passed, task.wanted, sorted(border.in_flight)))
+        if key not in self._done:
+            hardware = options.hardware or (options.plan.hardware if options.plan else local_hardware(border.device))
+            if self._mesh is not None:
+                task = replace(task, given=passed | {n: text for n, text in self._layouts.items() if n in state})
+                options = replace(options, plan=None)
+            planner = Planner(task, hardware, border.in_flight)
+            self._done[key] = planner.lowered(*planner.choose(options, [self._mesh] if self._mesh else border.meshes))
+        planned = self._done[key]
+        self._mesh = planned.sharding.mesh
+        for index, (name, value) in enumerate(zip(found.names, task.graph.inputs, strict=True)):
+            if name not in found.python["tensors"].values():
+                self.placements.setdefault(name, planned.placements[index])
+            if name in state and name not in self._layouts:
+                self._layouts[name] = format_layout(planned.sharding.arriving[index], value.shape, self._mesh)
+        return border, planned
+
+
+def _awaiting_arguments(found: Rehearsed) -> Border:
+    """Unless the example shows which arguments will be in flight, any may be, and each gets a wait at its first use.
+
+    The others, and any that is written, are waited for before the run.
+    """
+    border, arguments = found.border, set(found.python["tensors"].values())
+    graph = border.task.graph
+    read = {
+        index
+        for index, (name, value) in enumerate(zip(found.names, graph.inputs, strict=True))
+        if name in arguments and value not in graph.writes
+    }
+    return border._replace(in_flight=frozenset((read & border.in_flight or read) if border.meshes[0].size > 1 else ()))
+
+
+def _storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Dense, and with no memory in common."""
+    stored, storages = {}, set()
+    for name, tensor in tensors.items():
+        if tensor.dtype in _UNSTORABLE:
+            raise Error(f"a package cannot store {name}, which is {tensor.dtype}. Hold it as torch.view_as_real gives.")
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+        stored[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(tensor.untyped_storage().data_ptr())
+    return stored
+
+
+def _shard_checksums(tensor: Tensor, placement: Placement) -> list[int]:
+    """For each rank, so that it can check its share without reading the rest."""
+    mesh, layout = placement
+    parts = [tuple(layout.boxes(tuple(tensor.shape), mesh, rank)) for rank in range(mesh.size)]
+    holders = {boxes: rank for rank, boxes in enumerate(parts)}
+    checksums = {boxes: checksum(take_shard(tensor, placement, rank)) for boxes, rank in holders.items()}
+    return [checksums[boxes] for boxes in parts]

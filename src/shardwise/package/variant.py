@@ -1,0 +1,133 @@
+"""A variant: the program for one kind of call in one form of the state, as JSON and back.
+
+Loading rebuilds what the runtime's `Binding` works from. Its graphs have a border but no nodes: those are native code.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.eager import Runner
+from shardwise.backends.executable import Executable
+from shardwise.capture.captured import Captured, Effect, Input, Output, Target
+from shardwise.capture.live import Arithmetic
+from shardwise.capture.walk import Role
+from shardwise.graph.ir import Graph, TensorType, Value
+from shardwise.lowering.program import Program, Update, Verdict
+from shardwise.package.values import builder
+from shardwise.planner.plan import plan_from_json, plan_to_json
+from shardwise.planner.task import Task
+from shardwise.runtime.border import Border, Rows
+from shardwise.runtime.planning import Planned
+from shardwise.runtime.traces import Trace
+from shardwise.state.shards import Placement
+
+
+def constant_name(code: str, index: int) -> str:
+    return f"shardwise/{code}.constant{index}"
+
+
+def program_to_json(border: Border, names: list[str], planned: Planned) -> dict[str, Any]:
+    """The part of a variant that comes from its plan. `names` are the inputs'."""
+    task, program = border.task, planned.program
+    return {
+        "inputs": [
+            [name, input.role.name, input.owner, _type_to_json(value), value in task.graph.writes]
+            for name, input, value in zip(names, task.inputs, task.graph.inputs, strict=True)
+        ],
+        "outputs": [[*output, _type_to_json(v)] for output, v in zip(task.outputs, task.graph.outputs, strict=True)],
+        "in_flight": sorted(border.in_flight),
+        "local_outputs": list(border.local_outputs.items()),
+        "plan": plan_to_json(planned.plan),
+        "code": program.graph.fingerprint,
+        "shards": list(map(_type_to_json, program.graph.inputs)),
+        "constants": list(map(_type_to_json, program.graph.constants)),
+        "devices": [device.type for device in program.devices],
+        "updates": [[update.kernel.fingerprint, update.operands] for update in program.updates],
+        "verdict": program.verdict,
+    }
+
+
+class Variant:
+    def __init__(self, index: int, data: dict[str, Any]) -> None:
+        self.index, self.data = index, data
+        self.arguments: dict[str, str] = data["arguments"]  # By path, as `Leaves.described` gives them.
+        self.tensors: dict[str, str] = data["tensors"]  # By path, the input's name.
+        self.floats: dict[str, str] = data["floats"]  # By path, the live number's name.
+        self.fixed_floats: dict[str, float] = data["fixed_floats"]
+        self.rows: dict[str, int] = data["rows"]  # Of each `from_local` argument, over all ranks.
+        self.numbers: dict[str, float] = data["numbers"]  # As they were at export.
+        self.state: dict[str, str] = data["state"]
+        self.settings: dict[str, str] = data["settings"]
+        self.phase: int = data["phase"]
+        self.next_phase: int = data["next_phase"]
+        self.plan = plan_from_json(data["plan"])
+        sharding = self.plan._sharding
+        self.placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
+        self.inputs = [Input(name, Role[role], owner) for name, role, owner, *_ in data["inputs"]]
+        written = {name for name, *_, is_written in data["inputs"] if is_written}
+        self.written_arguments = {name for name in self.tensors.values() if name in written}
+        # Holder 0 is the package's own tensors; these follow it.
+        places = [place for target, place, *_ in data["effects"] if target == Target.HOLDER.name and place is not None]
+        self.holders: list[str] = list(dict.fromkeys(places))
+
+    @cached_property
+    def trace(self) -> Trace:
+        data = self.data
+        graph = Graph([_value(type) for *_, type, _ in data["inputs"]])
+        graph.outputs = [_value(type) for *_, type in data["outputs"]]
+        graph.writes = {value: value for value, input in zip(graph.inputs, data["inputs"], strict=True) if input[-1]}
+        captured = Captured(
+            graph,
+            self.inputs,
+            [Output(owner, is_returned) for owner, is_returned, _ in data["outputs"]],
+            builder(data["result"]),
+            Arithmetic.from_data(data["arithmetic"]),
+            [self._effect(*effect) for effect in data["effects"]],
+            data["registers"],
+            data["counters"],
+            {name: builder(fill)((), ()) for name, fill in data["fills"].items()},
+        )
+        return Trace(captured, graph, self.inputs)
+
+    def _effect(self, name: str, place: Any, key: Any, *value: Any) -> Effect:
+        if Target[name] is Target.HOLDER:
+            place = 0 if place is None else 1 + self.holders.index(place)
+        return Effect(Target[name], place, builder(key)((), ()), builder(value[0]) if value else None)
+
+    def built(
+        self, rank: int, runners: Mapping[str, Runner], constants: Mapping[str, Tensor]
+    ) -> tuple[Border, Planned, Executable]:
+        data, sharding = self.data, self.plan._sharding
+        in_flight = frozenset(data["in_flight"])
+        task = Task(self.trace.graph, self.inputs, self.trace.captured.outputs)
+        border = Border(task, [sharding.mesh], in_flight, {i: Rows(*rows) for i, rows in data["local_outputs"]})
+        graph = _graph_of(data["code"])
+        graph.inputs = list(map(_value, data["shards"]))
+        graph.constants = {
+            _value(type): constants[constant_name(data["code"], index)] for index, type in enumerate(data["constants"])
+        }
+        updates = [Update(_graph_of(code), operands) for code, operands in data["updates"]]
+        verdict = data["verdict"] and Verdict(*data["verdict"])
+        devices = list(map(torch.device, data["devices"]))
+        program = Program(sharding.mesh, graph, devices, updates, verdict, {}, in_flight, {})
+        executable = Executable(program, rank, lambda graph, _: runners[graph.fingerprint])
+        return border, Planned(self.plan, program, sharding, self.placements), executable
+
+
+def _graph_of(code: str) -> Graph:
+    graph = Graph()
+    graph.fingerprint = code
+    return graph
+
+
+def _type_to_json(value: Value) -> list[Any]:
+    return [value.shape, str(value.dtype).removeprefix("torch."), value.device.type]
+
+
+def _value(data: list[Any]) -> Value:
+    shape, dtype, device = data
+    return Value(TensorType(tuple(shape), getattr(torch, dtype), torch.device(device)))
