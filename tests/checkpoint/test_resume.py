@@ -132,9 +132,9 @@ def test_loading_after_the_first_step_keeps_the_layouts_and_the_program(ranks, u
             if done:
                 assert_close(train(step, state, [2, 3]), losses[2:], rtol=1e-5, atol=0)
                 assert_close(ending(state), end)
-        return state["model"].fused.weight.local is memory
+        return state["model"].fused.weight.local is memory, len(step._runner._built)
 
-    assert ranks(2, run) == [True] * 2
+    assert ranks(2, run) == [(True, 1)] * 2
 
 
 def test_loaded_optimizer_state_follows_its_parameters_in_an_eager_step(ranks, unbroken):

@@ -2,10 +2,13 @@
 
 import copy
 import io
+import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from plans import is_split
 from torch import nn
 from torch.testing import assert_close
@@ -61,7 +64,7 @@ def test_state_is_sharded_in_place_from_rank_0(ranks):
     assert ranks(2, run) == [((10, 6), (5, 6), (5, 6))] * 2
 
 
-def test_a_shard_is_never_taken_for_the_whole(ranks):
+def test_a_shard_is_never_taken_for_the_whole(ranks, tmp_path):
     def run():
         model = mlp()
         optimizer = adam(model)
@@ -69,9 +72,16 @@ def test_a_shard_is_never_taken_for_the_whole(ranks):
         weight = model[0].weight
         uses = [lambda: model(batch(0)), weight.sum, weight.tolist, lambda: weight[0], weight.detach().numpy]
         uses += [lambda: torch.save(model.state_dict(), io.BytesIO()), lambda: torch.zeros(10, 6).copy_(weight)]
+        uses += [weight.data_ptr, weight.untyped_storage, lambda: torch.from_dlpack(weight.detach()), weight.t]
+        uses += [lambda: pickle.dumps(model), lambda: np.asarray(weight.detach()), lambda: weight[:1].zero_()]
+        uses += [lambda: dist.all_reduce(weight.detach())]
         for use in uses:
             with pytest.raises(sw.Error, match=r"sw\.gather"):
                 use()
+        with pytest.raises(RuntimeError, match=r"sw\.gather"):
+            mlp().load_state_dict(model.state_dict())
+        with pytest.raises(dcp.CheckpointException, match=r"sw\.gather"):
+            dcp.save(model.state_dict(), checkpoint_id=tmp_path)
         assert_close(sw.gather(copy.deepcopy(model)), sw.gather(model))
         model.load_state_dict(mlp(seed=5).state_dict())
         assert_close(sw.gather(model), mlp(seed=5).state_dict())
@@ -79,6 +89,42 @@ def test_a_shard_is_never_taken_for_the_whole(ranks):
         return repr(weight)
 
     assert "shape=[10, 6], dtype=torch.float64, layout='S0'" in ranks(2, run)[0]
+
+
+def test_a_copy_trains_on_its_own_and_a_state_dict_goes_back_in(ranks):
+    def run():
+        step, model = eager_ranks(regression_step, pins=PINS), mlp()
+        ours = train_both(step, regression_step, model, adam, [batch(0)])
+        twin, best, before = copy.deepcopy(ours), copy.deepcopy(model.state_dict()), sw.gather(model)
+        step(*twin, batch(1))
+        assert_close(sw.gather(model), before)
+        step(*ours, batch(1))
+        assert_close(sw.gather(model), sw.gather(twin[0]))
+        model.load_state_dict(best)
+        assert_close(sw.gather(model), before)
+
+    ranks(2, run)
+
+
+def test_a_gathered_model_runs_eagerly_and_is_sharded_again_with_its_changes(ranks):
+    def run():
+        step, model, plain = eager_ranks(regression_step, pins=PINS), mlp(), mlp()
+        ours, theirs = (model, adam(model)), (plain, adam(plain))
+        weight = model[0].weight
+        assert_close(step(*ours, batch(0)), regression_step(*theirs, batch(0)))
+        with pytest.raises(KeyError), torch.inference_mode(), sw.gathered(model):
+            assert type(weight) is nn.Parameter and not {"local", "placement", "rank"} & vars(weight).keys()
+            assert_close(model(batch(2)), plain(batch(2)))
+            raise KeyError
+        with sw.gathered(model), torch.no_grad():
+            for each in (model, plain):
+                each[0].weight[7] = 1
+        assert weight.local.shape == (5, 6)
+        assert_close(step(*ours, batch(1)), regression_step(*theirs, batch(1)))
+        assert_same_state(ours, theirs)
+        return len(step._runner._built)
+
+    assert ranks(2, run) == [1, 1]
 
 
 def test_gathered_state_resumes_in_a_plain_or_a_sharded_optimizer(ranks):

@@ -1,14 +1,17 @@
 """Models that no rank ever holds whole: built on the meta device, or under `sw.build_sharded`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
-from toys import assert_same_state, eager_ranks, regression_step
+from toys import assert_same_state, eager_ranks, regression_step, simulated, trace_count
 
 import shardwise as sw
 from shardwise._torch.subclass import has_views
+from shardwise.state.on_demand import Workbench
 from shardwise.state.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -161,14 +164,52 @@ def test_the_first_call_initialises_and_the_plan_is_free(ranks, pins):
         ours, theirs = [(each, torch.optim.SGD(each.parameters(), 0.1, 0.9)) for each in (model, plain)]
         step, x = eager_ranks(regression_step, pins=pins), torch.randn(8, 130)
         torch.manual_seed(0)
-        sw.materialize(model)
         for _ in range(2):
             assert_close(step(*ours, x), regression_step(*theirs, x))
         assert_same_state(ours, theirs)
+        assert trace_count(step) <= 2  # With and without optimizer state, but never on meta tensors.
         assert not any(getattr(p, "is_provisional", False) for p in model.parameters())
         return getattr(model[0].weight, "local", model[0].weight).shape
 
     assert ranks(2, run) == [(131, 130 if "model.*" in pins else 65)] * 2
+
+
+def test_the_simulator_initialises_too_but_planning_does_not():
+    model, step, x = on_meta(wide_mlp), simulated(lambda model, x: model(x).detach()), torch.randn(4, 130)
+    step.plan(model, x)
+    assert model[0].weight.is_meta
+    assert_close(seeded(lambda: step(model, x)), seeded(wide_mlp)(x))
+
+
+def test_a_call_refuses_a_meta_tensor_that_nothing_fills():
+    model = on_meta(lambda: nn.Linear(2, 2))
+    step = eager_ranks(regression_step)
+    with pytest.raises(sw.CaptureError, match=r"sum is on the meta device.*sw\.materialize"):
+        step(model, torch.optim.Adagrad(model.parameters()), torch.ones(1, 2))
+    model.shift = nn.Parameter(torch.zeros(2, device="meta"))
+    with pytest.raises(sw.CaptureError, match=r"model\.shift is on the meta device, and no initialiser"):
+        step(model, torch.optim.SGD(model.parameters()), torch.ones(1, 2))
+
+
+def test_only_a_tensor_or_two_is_whole_at_a_time(ranks):
+    def build():
+        return nn.Sequential(*(nn.Linear(128, 128) for _ in range(6)))
+
+    def run():
+        wholes, most, assign = [], [], Workbench.add
+
+        def add(bench, draft, needed):
+            assign(bench, draft, needed)
+            wholes.append(draft)
+            most.append(sum(each.whole is not None and each.whole.ndim == 2 for each in set(wholes) - {draft}))
+
+        with mock.patch.object(Workbench, "add", add):
+            sw.materialize(on_meta(build), lambda module: [p.mul_(2) for p in module.parameters()])
+            with sw.build_sharded():
+                build()
+        return len(most) >= 18, max(most)
+
+    assert ranks(2, run) == [(True, 1)] * 2
 
 
 def test_a_provisional_split_does_not_bind_the_planner(ranks):

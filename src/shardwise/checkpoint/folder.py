@@ -8,8 +8,9 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from shardwise.checkpoint.objects import PLAIN
 from shardwise.checkpoint.trees import KeyPath, key_of, map_tree
 from shardwise.errors import FormatError
 from shardwise.state.random_state import RandomState
-from shardwise.state.stored import Checksum, Piece, StoredTensor
+from shardwise.state.stored import Checksum, Extent, Piece, StoredTensor
 
 FORMAT_VERSION = 1
 METADATA = ".metadata"
@@ -32,6 +33,7 @@ VERSION_KEY, CONTENTS_KEY, RANDOM_KEY = f"{OWN}.version", f"{OWN}.contents", f"{
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._finders: dict[tuple[str, int], Callable[[], Extent]] = {}
         with _reading(path / METADATA, "the list of contents"):
             metadata = FileSystemReader(path).read_metadata()
             self._entries, self._records = dict(metadata.state_dict_metadata), dict(metadata.storage_data)
@@ -96,17 +98,28 @@ class Folder:
             return torch.load(record, map_location="cpu", weights_only=False)
 
     def _piece(self, key: str, chunk: Any, dtype: torch.dtype) -> Piece:
-        with self._record(MetadataIndex(key, chunk.offsets)) as record:
-            found = torch.load(record, map_location="meta", weights_only=False)
-            if (found.shape, found.dtype) != (chunk.sizes, dtype):
-                raise ValueError(f"it holds {found.dtype}{list(found.shape)} instead")
+        index = MetadataIndex(key, chunk.offsets)
+        where = self._records[index]
+        find = cache(partial(self._extent, index, chunk.sizes, dtype))
+        # Tied keys have one record, and so get equal pieces.
+        find = self._finders.setdefault((where.relative_path, where.offset), find)
+        return Piece(tuple(chunk.offsets), tuple(chunk.sizes), find)
+
+    def _extent(self, index: MetadataIndex, shape: torch.Size, dtype: torch.dtype) -> Extent:
+        strides, skipped, length = None, 0, shape.numel() * dtype.itemsize
+        with self._record(index) as record:
+            if VERSION_KEY not in self._entries:  # Torch keeps a tensor's strides; we write in row-major order.
+                found = torch.load(record, map_location="meta", weights_only=False)
+                strides, skipped = found.stride(), found.storage_offset() * dtype.itemsize
+                length = found.untyped_storage().nbytes() if (found.shape, found.dtype) == (shape, dtype) else -1
             with zipfile.ZipFile(record) as archive:
                 (data,) = (member for member in archive.infolist() if member.filename.endswith("/data/0"))
+            if data.file_size != length:
+                raise ValueError(f"it does not hold {dtype}{list(shape)}")
             record.seek(data.header_offset + 26)  # Where a zip header has the lengths of its two last fields.
             start = record.start + data.header_offset + 30 + sum(struct.unpack("<HH", record.read(4)))
-        checksum = Checksum(start, data.file_size, data.CRC) if data.CRC else None  # torch can be told to write none.
-        first = start + found.storage_offset() * dtype.itemsize
-        return Piece(record.path, first, tuple(chunk.offsets), tuple(chunk.sizes), found.stride(), checksum)
+        checksum = Checksum(start, length, data.CRC) if data.CRC else None  # Torch can be told to write none.
+        return Extent(record.path, start + skipped, strides, checksum)
 
     @contextmanager
     def _record(self, index: MetadataIndex) -> Iterator[Any]:

@@ -133,7 +133,7 @@ class _Load:
                     replace_contents(meta, target)
                 if is_whole(tensor := target if meta is None else meta):
                     mark_agreed(tensor)
-        except (OSError, FormatError) as error:
+        except FormatError as error:
             raise Error(
                 f"{self._location} changed or failed while it was being read, so the objects are partly loaded. Load "
                 f"again. The cause: {error}"

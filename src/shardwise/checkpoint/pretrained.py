@@ -126,10 +126,7 @@ def _with_dim(tensor: StoredTensor, dim: int) -> StoredTensor:
     def put(numbers: tuple[int, ...], new: int) -> tuple[int, ...]:
         return (*numbers[:dim], new, *numbers[dim:])
 
-    pieces = [
-        piece._replace(offset=put(piece.offset, 0), shape=put(piece.shape, 1), strides=put(piece.strides, 0))
-        for piece in tensor.pieces
-    ]
+    pieces = [piece._replace(offset=put(piece.offset, 0), shape=put(piece.shape, 1)) for piece in tensor.pieces]
     return tensor._replace(shape=put(tensor.shape, 1), pieces=pieces)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from shardwise.comm import ops
 from shardwise.comm.job import current_job
 from shardwise.errors import Error
+from shardwise.layout.layout import Split
+from shardwise.layout.mesh import wide_axes
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
 from shardwise.state.sharded import ShardedTensor, replace_contents
@@ -43,7 +45,7 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
             for tensor in tensors:
                 if isinstance(tensor, ShardedTensor):
                     opened.append((tensor, tensor.placement, tensor.rank, tensor.is_provisional))
-                    replace_contents(tensor, whole(tensor).detach())
+                    replace_contents(tensor, whole(tensor))
         yield model
     finally:
         with torch.inference_mode(False), torch.no_grad():
@@ -84,7 +86,7 @@ def whole(tensor: Any) -> Tensor:
         raise Error(f"{tensor!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")
     spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="sw.gather")
     (shards,) = ops.finish(ops.begin([tensor.local], spec))
-    first, *others = tensor.placement.layout.splits
-    if not others and first.dim == 0 and first.inner * job.size == len(tensor) and first.outer == 1:
-        return shards.view(tensor.shape)  # Already in order, so a second whole copy is not needed.
+    mesh, layout = tensor.placement
+    if layout.splits == (Split(0, 1, len(tensor) // job.size, wide_axes(mesh)),) and len(tensor) % job.size == 0:
+        return shards.view(tensor.shape).detach()  # Already in order, so a second whole copy is not needed.
     return assemble(shards, tuple(tensor.shape), tensor.placement)

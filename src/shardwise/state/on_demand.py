@@ -54,7 +54,7 @@ class Draft:
             if self._share is None:
                 self.whole = _unset(self.shape, self.dtype, self.device)
             elif is_split(self._share):
-                self.whole = whole(self._share).detach()
+                self.whole = whole(self._share)
             else:
                 self.whole = self._share.detach().clone() if self._is_scratch else self._share
             self._share = self._share if self._is_scratch else None

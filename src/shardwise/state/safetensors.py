@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardwise.errors import FormatError
-from shardwise.state.stored import Piece, StoredTensor, row_major
+from shardwise.state.stored import Extent, Piece, StoredTensor
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 DTYPES = {
@@ -61,6 +61,4 @@ def _stored(path: Path, size: int, data_start: int, name: str, entry: dict[str, 
         raise ValueError(f"the bytes of {name} do not suit its shape")
     if data_start + end > size:
         raise FormatError(f"{path} is cut short: it ends before {name} does. Copy or download it again.")
-    return StoredTensor(
-        name, shape, dtype, [Piece(path, data_start + start, (0,) * len(shape), shape, row_major(shape))]
-    )
+    return StoredTensor(name, shape, dtype, [Piece((0,) * len(shape), shape, lambda: Extent(path, data_start + start))])

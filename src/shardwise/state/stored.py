@@ -2,7 +2,8 @@
 
 import ctypes
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,15 +23,21 @@ class Checksum(NamedTuple):
     crc32: int
 
 
-class Piece(NamedTuple):
-    """A box of the tensor whose first element is at byte `start` of a file. Strides count elements."""
+class Extent(NamedTuple):
+    """Where elements lie in a file. The first is at byte `start`."""
 
     path: Path
     start: int
+    strides: Shape | None = None  # In elements, unless they are in row-major order.
+    checksum: Checksum | None = None
+
+
+class Piece(NamedTuple):
+    """A box of a tensor. Finding it may take a read, which only the ranks that need it make."""
+
     offset: Shape
     shape: Shape
-    strides: Shape
-    checksum: Checksum | None = None
+    find: Callable[[], Extent]
 
 
 class StoredTensor(NamedTuple):
@@ -46,36 +53,49 @@ class StoredTensor(NamedTuple):
 
     def read_box(self, offset: Shape, out: Tensor) -> None:
         for piece in self.pieces:
-            if (shared := overlap(offset, tuple(out.shape), piece.offset, piece.shape)) is None:
+            if (shared := _overlap(offset, tuple(out.shape), piece.offset, piece.shape)) is None:
                 continue
-            skipped = zip(shared, piece.offset, piece.strides, strict=True)
-            start = piece.start + self.dtype.itemsize * sum((span.start - at) * step for span, at, step in skipped)
+            path, start, strides, _ = piece.find()
+            strides = _row_major(piece.shape) if strides is None else strides
+            skipped = zip(shared, piece.offset, strides, strict=True)
+            start += self.dtype.itemsize * sum((span.start - at) * step for span, at, step in skipped)
             part = out[tuple(slice(s.start - at, s.stop - at) for s, at in zip(shared, offset, strict=True))]
-            with open(piece.path, "rb", buffering=0) as file:
-                _read(file, start, piece.strides, self.dtype, part)
+            with _opened(path) as file:
+                _read(file, start, strides, self.dtype, part)
 
     def verify(self, tensor: Tensor) -> None:
-        """Check the pieces that begin in this rank's boxes of `tensor`. Between them the ranks check every piece."""
-        boxes = [(offset, tuple(box.shape)) for offset, box in boxes_of(tensor)]
-        corner = (1,) * len(self.shape)
-        for piece in self.pieces:
-            is_mine = any(overlap(*box, piece.offset, corner) is not None for box in boxes)
-            if is_mine and piece.checksum is not None and _crc32(piece.path, piece.checksum) != piece.checksum.crc32:
-                raise FormatError(f"{piece.path} is damaged: the bytes of {self.name} do not match their checksum.")
+        """Find the pieces that this rank's boxes need, and check those that begin there. So some rank checks each."""
+        for offset, box in boxes_of(tensor):
+            for piece in self.pieces:
+                if (shared := _overlap(offset, tuple(box.shape), piece.offset, piece.shape)) is None:
+                    continue
+                path, _, _, checksum = piece.find()
+                is_mine = tuple(span.start for span in shared) == piece.offset
+                if is_mine and checksum is not None and _crc32(path, checksum) != checksum.crc32:
+                    raise FormatError(f"{path} is damaged: the bytes of {self.name} do not match their checksum.")
 
 
-def overlap(offset: Shape, shape: Shape, other_offset: Shape, other_shape: Shape) -> list[range] | None:
+def _overlap(offset: Shape, shape: Shape, other_offset: Shape, other_shape: Shape) -> list[range] | None:
     """What two boxes share along each dimension, or None if they do not meet."""
     sides = zip(offset, shape, other_offset, other_shape, strict=True)
     shared = [range(max(a, b), min(a + a_size, b + b_size)) for a, a_size, b, b_size in sides]
     return shared if all(shared) else None
 
 
-def row_major(shape: Shape) -> Shape:
+def _row_major(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for dim in reversed(range(1, len(shape))):
         strides[dim - 1] = strides[dim] * shape[dim]
     return tuple(strides)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            yield file
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror or error}.") from error
 
 
 def _read(file: BinaryIO, start: int, strides: Shape, dtype: torch.dtype, out: Tensor) -> None:
@@ -110,7 +130,7 @@ def _read_exactly(file: BinaryIO, start: int, memory: memoryview) -> None:
 
 def _crc32(path: Path, checksum: Checksum) -> int:
     block, crc = memoryview(bytearray(min(_BLOCK_BYTES, checksum.length))), 0
-    with open(path, "rb", buffering=0) as file:
+    with _opened(path) as file:
         for done in range(0, checksum.length, _BLOCK_BYTES):
             part = block[: checksum.length - done]
             _read_exactly(file, checksum.start + done, part)
