@@ -33,14 +33,15 @@ PINS = {"model.0.weight": "S0", "model.3.weight": "S1"}
 def tangle(x, y, w, total):
     """Waits whose results are outputs, are viewed, or are changed in place."""
     hidden = x @ (w @ w.t())
-    mixed = hidden.softmax(0).t() @ y
+    side = (w.t() @ w).sin() @ w.t()
+    mixed = hidden.softmax(0).t() @ y + side.sum(1).mean()
     total.add_(mixed.sum(0))
     return {"y": y, "x.t": x.t(), "mixed": mixed, "row": mixed[1], "top": hidden.amax(0), "y2": y.mul(2).relu_()}
 
 
 def tangle_inputs(seed):
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(shape, generator=generator) for shape in [(8, 4), (8, 5), (4, 7), (5,)]]
+    return [torch.randn(shape, generator=generator) / 2 for shape in [(8, 4), (8, 5), (4, 7), (5,)]]
 
 
 def assert_tangles(program, given, seed):
