@@ -1,6 +1,7 @@
 """Whatever a trace depended on is followed, or traced again."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -314,6 +315,41 @@ def test_what_would_advance_only_once_is_refused(source, draw):
     with pytest.raises(sw.CaptureError, match="would happen only once"):
         simulated(lambda x: x * draw(source))(X)
     assert_close(split(lambda x: x * (source is not None))(X), X)
+
+
+def test_a_cached_function_is_left_with_real_tensors():
+    @functools.cache
+    def ramp(size):
+        return torch.arange(size) * 2
+
+    step = split(lambda x: x * ramp(6))
+    assert_close(step(X), X * ramp(6))
+    ramp(6).add_(1)
+    assert_close(step(X), X * (torch.arange(6) * 2 + 1))
+
+
+@torch.no_grad()
+def test_a_hook_on_all_modules_is_followed():
+    model = mlp()
+    compiled = simulated(model, pins={"input": "S0"})
+    before = compiled(X)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: y + 1 if module is model else y):
+        assert_close(compiled.forward(X), before + 1)
+    assert_close(compiled(X), before)
+
+
+def test_a_rule_that_is_corrected_takes_effect():
+    @torch.library.custom_op("tests::corrected", mutates_args=())
+    def total(x: torch.Tensor) -> torch.Tensor:
+        return x.sum(0).square()
+
+    total.register_fake(lambda x: x.new_empty(x.shape[1:]))
+    step = split(lambda x: total(x.sum(0).expand(2, 6)))  # Of a pending sum.
+    sw.rule(total)(lambda x: sw.Rule("__->_", linear=True))
+    with pytest.raises(sw.MismatchError):
+        step.check(X)
+    sw.rule(total)(lambda x: sw.Rule("__->_"))
+    assert is_split(step.check(X).plan)
 
 
 def test_the_disk_cache_never_serves_changed_code(tmp_path, monkeypatch):

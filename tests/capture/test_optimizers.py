@@ -1,4 +1,5 @@
 import copy
+import inspect
 from functools import partial
 
 import pytest
@@ -39,6 +40,44 @@ def test_every_optimizer_follows_one_device(name):
     step = simulated(regression_step, 3, pins=PINS)
     train_both(step, regression_step, mlp(), lambda model: OPTIMIZERS[name](model.parameters()), BATCHES * 2)
     assert trace_count(step) <= 3
+
+
+KERNELS = [
+    (kind, kernel)
+    for name, kind in vars(optim).items()
+    if isinstance(kind, type) and issubclass(kind, optim.Optimizer)
+    for kernel in ("foreach", "fused")
+    if kernel in inspect.signature(kind).parameters
+]
+
+
+@pytest.mark.parametrize(("kind", "kernel"), KERNELS)
+def test_every_kernel_with_groups_and_a_scheduler(kind, kernel):
+    def make(model):
+        first, second = ({"params": layer.parameters()} for layer in (model[0], model[2]))
+        return kind([first, second | {"lr": 0.02, "maximize": True}], lr=0.01, **{kernel: True})
+
+    def schedule(_, optimizer):
+        return lr_scheduler.ExponentialLR(optimizer, 0.5).step
+
+    step = simulated(regression_step, pins=PINS)
+    train_both(step, regression_step, mlp(), make, BATCHES, schedule)
+    assert trace_count(step) <= 2
+
+
+def test_state_that_is_loaded_or_extended_between_steps_is_followed():
+    def change(model, optimizer):
+        start = copy.deepcopy(optimizer.state_dict())
+        changes = [
+            lambda: optimizer.load_state_dict(start),
+            lambda: optimizer.add_param_group({"params": model[2].parameters(), "lr": 0.1}),
+            lambda: optimizer.state[model[0].weight]["step"].fill_(7),
+            lambda: None,
+        ]
+        return lambda: changes.pop(0)()
+
+    step = simulated(regression_step, pins=PINS)
+    train_both(step, regression_step, mlp(), lambda model: optim.Adam(model[0].parameters()), BATCHES, change)
 
 
 def test_muon_follows_one_device():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from plans import is_split
+from plans import FREE_LINKS, is_split
 from torch import nn
 from torch.testing import assert_close
 from toys import batch, regression_step, simulated, train_both
@@ -100,6 +100,24 @@ def test_a_vocabulary_of_50257_is_split():
     step, ids = simulated(function, pins={"model.0.weight": "S0"}), torch.tensor([0, 25128, 25129, 50256, 7])
     plan = step.plan(*train_both(step, function, model, sgd, [ids] * 2), ids)
     assert plan.layouts["model.0.weight"] == "S0"
+
+
+def _train_with_inductor():
+    def function(model, ids):
+        F.cross_entropy(model(ids), ids.roll(1)).backward()
+
+    runs = []
+    pins = {"model.0.weight": "S0", "ids": "S0"}
+    for step in (sw.compile(function, hardware=FREE_LINKS, pins=pins), simulated(function, 1)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(11, 5), nn.Dropout(), nn.LayerNorm(5), nn.Linear(5, 11))
+        step(model, torch.tensor([0, 10, 5, 6, 5]))
+        runs.append(sw.gather([parameter.grad for parameter in model.parameters()]))
+    assert_close(*runs)
+
+
+def test_inductor_gives_one_ranks_dropout_with_sizes_that_do_not_divide(ranks):
+    ranks(2, _train_with_inductor)
 
 
 LOOKUPS = {

@@ -154,6 +154,10 @@ tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hoo
 # The entries of a module's `__dict__` that hold named things, and those that cannot affect a step.
 MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN = "_parameters", "_buffers", "_modules"
 MODULE_CONTENTS = (MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN, "_non_persistent_buffers_set")
+GLOBAL_MODULE_HOOKS = tuple(
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
 MODULE_BOOKKEEPING = frozenset(
     name
     for name in vars(torch.nn.Module())

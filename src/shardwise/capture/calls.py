@@ -71,7 +71,8 @@ class CallRewriter(TorchFunctionMode):
         if name.strip("_") in _FORMULAS and "out" not in kwargs:
             keyword, formula = _FORMULAS[name.strip("_")]
             factor = kwargs.get(keyword, args[2] if keyword == "weight" and len(args) > 2 else None)
-            if type(factor) in LIVE or (isinstance(factor, torch.Tensor) and factor.ndim == 0):
+            is_tensor = isinstance(factor, torch.Tensor) and factor.ndim == 0
+            if type(factor) in LIVE or (is_tensor and any(map(_is_inexact, given))):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
         if any(type(leaf) in LIVE for leaf in given):
             return self._with_live_numbers(function, name, args, kwargs)
@@ -154,10 +155,14 @@ def _map_live(tree: Any, convert: Callable[[Live], Any]) -> Any:
     return map_leaves(tree, Live, convert)
 
 
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def _number_type(arguments: Any) -> tuple[torch.dtype, torch.device]:
     """The type and device of arithmetic between a Python float and the tensors among `arguments`."""
     tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    inexact = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    inexact = list(filter(_is_inexact, tensors))
     dtype = None
     for tensor in [tensor for tensor in inexact if tensor.ndim] or inexact:
         dtype = tensor.dtype if dtype is None else torch.promote_types(dtype, tensor.dtype)

@@ -1,5 +1,6 @@
 """Putting substitutes wherever a survey found a tensor or a live number, for a while."""
 
+import functools
 import io
 import random
 from collections.abc import Callable, Iterator
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise._torch.tracing import tensor_hooks
+from shardwise._torch.tracing import outside_tracing, tensor_hooks
 from shardwise.capture.holders import Holder, TensorAttributes, restore
+from shardwise.capture.live import Live
 from shardwise.capture.survey import Survey
 from shardwise.capture.walk import TensorLike, is_own_class, join
 from shardwise.graph.ir import leaves
@@ -19,6 +21,7 @@ from shardwise.graph.recorder import Untraceable
 Contents = list[dict[Any, Any]]
 
 _ADVANCING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_CACHED = type(functools.cache(abs))
 
 
 class Swap:
@@ -40,6 +43,8 @@ class Swap:
             return frozenset(map(self.substitute, value))
         if isinstance(value, _ADVANCING) and not isinstance(value, io.IOBase) and not is_own_class(type(value)):
             return _Withheld(name or type(value).__name__)
+        if type(value) is _CACHED:
+            return _filled_for_real(value)
         return value
 
     @contextmanager
@@ -73,6 +78,18 @@ class Swap:
                 raise Untraceable(f"it assigns to {name}, whose keys are tensors. Change its values in place instead.")
         finally:
             holder.clear()
+
+
+def _filled_for_real(cached: Any) -> Callable[..., Any]:
+    """A function under `functools.cache`, which must not be left holding a trace's tensors."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(leaf, (torch.Tensor, torch.nn.Module, Live)) for leaf in leaves((args, kwargs))):
+            return cached.__wrapped__(*args, **kwargs)
+        with outside_tracing():
+            return cached(*args, **kwargs)
+
+    return call
 
 
 class _Withheld:

@@ -173,6 +173,8 @@ class Walk:
         if "__wrapped__" in attributes:  # A compiled module stands for the original.
             self.visit(name, attributes["__wrapped__"])
             return
+        if not self.modules:
+            self.visit("the hooks of all modules", tracing.GLOBAL_MODULE_HOOKS, Role.BUFFER)
         self.modules[name] = module
         roles = {tracing.MODULE_PARAMETERS: Role.PARAMETER, tracing.MODULE_BUFFERS: Role.BUFFER}
         for key in (*roles, tracing.MODULE_CHILDREN):

@@ -18,7 +18,7 @@ from shardwise.capture.captured import Target
 from shardwise.capture.survey import state_name
 from shardwise.capture.walk import Role, join
 from shardwise.errors import MismatchError
-from shardwise.graph.execute import plain_operators, run_node
+from shardwise.graph.execute import last_uses, plain_operators, run_node
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.layout.mesh import rank_groups
 from shardwise.planner.plan import Plan
@@ -56,7 +56,7 @@ def check(call: Call, planned: Planned) -> CheckReport:
         found = _outcome(call, wholes, *run_simulated(call, planned, wholes))
     except MismatchError as error:
         raise MismatchError(f"{error}. {_first_difference(call, planned, wholes)}") from None
-    plain, *noisy = (_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS))
+    runs: list[Outcome] = []
     before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
     errors = {}
     for name in expected | found:
@@ -64,7 +64,10 @@ def check(call: Call, planned: Planned) -> CheckReport:
             raise MismatchError(f"{name} exists only {'in eager' if name in expected else 'when compiled'}")
         errors[name] = _difference(found[name], expected[name])
         # State that is overwritten by a far smaller value still carries the rounding of what it held.
-        allowed = _tolerance(plain[name], [run[name] for run in noisy]) + _rounding_of(before.get(name))
+        allowed = max(_rounding_of(expected[name]), _rounding_of(before.get(name)))
+        if errors[name] > allowed:
+            runs = runs or [_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS)]
+            allowed += _spread(*(run[name] for run in runs))
         if errors[name] > allowed:
             raise MismatchError(
                 f"{name} differs from eager by {errors[name]:.3g} on {planned.plan.mesh}, where rounding explains "
@@ -95,13 +98,13 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
 
 def _whole_outcome(call: Call, wholes: list[Tensor], seed: int) -> Outcome:
     graph = call.trace.graph
-    values = _run_whole(graph, wholes, seed)
+    values = _run_whole(graph, wholes, seed, last_uses(graph))
     written = {index: values[graph.writes[value]] for index, value in enumerate(graph.inputs) if value in graph.writes}
     return _outcome(call, wholes, [values[value] for value in graph.outputs], written)
 
 
-def _run_whole(graph: Graph, wholes: list[Tensor], seed: int) -> dict[Value, Tensor]:
-    """Every value, on one rank. Any seed but 0 disturbs each result by about as much as rounding does."""
+def _run_whole(graph: Graph, wholes: list[Tensor], seed: int, dying: dict[Node, list[Value]]) -> dict[Value, Tensor]:
+    """The values that do not die, on one rank. Any seed but 0 disturbs each result by about as much as rounding does."""
     generator = torch.Generator().manual_seed(seed)
     with plain_operators():
         values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
@@ -114,6 +117,8 @@ def _run_whole(graph: Graph, wholes: list[Tensor], seed: int) -> dict[Value, Ten
                     noise = torch.randn(value.shape, generator=generator, device="cpu").to(value.device)
                     shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8)
                     values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), values[value])
+            for value in dying.get(node, ()):
+                del values[value]
     return values
 
 
@@ -137,10 +142,8 @@ def _difference(first: Tensor, second: Tensor) -> float:
     return float((first.to("cpu", wide) - second.to("cpu", wide)).abs()[~same.cpu()].nan_to_num(math.inf).max())
 
 
-@torch.no_grad()
-def _tolerance(plain: Tensor, noisy: list[Tensor]) -> float:
-    spreads = [_difference(_finite(other), _finite(plain)) for other in noisy]
-    return _SPREAD_FACTOR * max(spreads) + _rounding_of(plain)
+def _spread(plain: Tensor, *noisy: Tensor) -> float:
+    return _SPREAD_FACTOR * max(_difference(_finite(other), _finite(plain)) for other in noisy)
 
 
 def _rounding_of(tensor: Tensor | None) -> float:
@@ -160,7 +163,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str:
     graph, mesh = call.trace.graph, planned.plan.mesh
-    plain, *noisy = (_run_whole(graph, wholes, seed) for seed in range(1 + _NOISY_RUNS))
+    plain, *noisy = (_run_whole(graph, wholes, seed, {}) for seed in range(1 + _NOISY_RUNS))
     wrong: set[Value] = set()
 
     def compare(node: Node, tensors: list[dict[Value, Any]]) -> None:
@@ -168,7 +171,7 @@ def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str
             for value, layout in planned.program.origins.get(local, ()):
                 shards = {r: sum(tensors[o][local] for o in g) for g in rank_groups(mesh, layout.pending) for r in g}
                 ordered: list[Any] = [shards[rank] for rank in range(mesh.size)]
-                allowed = _tolerance(plain[value], [run[value] for run in noisy])
+                allowed = _rounding_of(plain[value]) + _spread(plain[value], *(run[value] for run in noisy))
                 whole = assemble(ordered, value.shape, Placement(mesh, layout)).to(value.dtype)
                 if _difference(whole, plain[value]) > allowed:
                     wrong.add(value)
