@@ -1,4 +1,4 @@
-"""Tiny, unmodified models with a batch for each. Every batch has 5 rows, which no mesh here divides, or 4."""
+"""Tiny, unmodified models with a batch for each. Text has 5 rows, which no mesh here divides."""
 
 import torch
 import transformers as hf
@@ -27,7 +27,7 @@ _TWO_STACKS = {
 }
 
 
-def text(rows=4, length=8):
+def text(rows=5, length=8):
     """Padded to different lengths, so that ranks keep different numbers of labels."""
     ids = torch.randint(3, VOCABULARY, (rows, length))
     mask = (torch.arange(length) < torch.tensor([length, 3, length - 1, 2, 5])[:rows, None]).long()
@@ -39,7 +39,7 @@ def images(size=16):
 
 
 def speech():
-    return {"input_features": torch.randn(4, 8, 16), "labels": text()["labels"]}
+    return {"input_features": torch.randn(4, 8, 16), "labels": text(4)["labels"]}
 
 
 def _decoder(family, **options):
