@@ -76,10 +76,14 @@ counted_product.register_fake(lambda a, b: a @ b)
 sw.rule(counted_product)(lambda a, b: sw.Rule("__,__->__", flops=1e9))
 
 
+def square(w):
+    return counted_product(w, w)
+
+
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_a_pending_argument_is_waited_for_at_its_first_use(ranks, backend):
     def run():
-        step = sw.compile(lambda late, w: late * 2 + counted_product(w, w), backend=backend)
+        step = sw.compile(lambda late, w: late * 2 + square(w), backend=backend)
         store, w = dist.distributed_c10d._get_default_store(), torch.eye(2)
         step(sw.comm.all_reduce(w), w)
         dist.barrier()

@@ -29,6 +29,13 @@ class Executable:
         self.commit(inputs, outputs, call_site)
         return outputs
 
+    def consume(self, inputs: list[torch.Tensor], call_site: Callable[[], str]) -> Sequence[torch.Tensor]:
+        """`run`, for a program with no updates. It may empty `inputs`, and free each tensor after its last use."""
+        inputs += self.fixed_inputs
+        outputs = self._main(inputs)
+        self.commit([], outputs, call_site)
+        return outputs
+
     def commit(self, inputs: list[torch.Tensor], outputs: Sequence[torch.Tensor], call_site: Callable[[], str]) -> None:
         program = self.program
         if program.verdict is not None:

@@ -54,3 +54,4 @@ class Captured:
     fills: dict[str, Any] = field(default_factory=dict)  # For optimizer state yet to be made, its first value.
     adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # Tensors that the survey did not find.
     differentiable: list[int] = field(default_factory=list)  # Outputs that the caller might call backward on.
+    first_gradient: int | None = None  # If backward was traced too, the outputs from here on are inputs' gradients.

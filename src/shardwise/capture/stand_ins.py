@@ -18,7 +18,7 @@ from shardwise.source import user_line
 
 
 class StandIns:
-    def __init__(self, survey: Survey, meta_device: torch.device) -> None:
+    def __init__(self, survey: Survey, meta_device: torch.device, runs_hooks: bool = True) -> None:
         self.survey = survey
         self.recorder = Recorder(user_line, next_draw, self.adopt)
         self.arithmetic = Arithmetic()
@@ -29,7 +29,7 @@ class StandIns:
         self.adopted: dict[str, torch.Tensor] = {}
         self.outputs: list[Output] = []
         self.output_fakes: list[torch.Tensor] = []
-        self._meta_device = meta_device
+        self._meta_device, self._runs_hooks = meta_device, runs_hooks
         self._inputs: dict[Value, Input] = {}
         self._names: dict[int, str] = {}  # By the id of a real tensor or of its stand-in.
         self._scalars: dict[Any, torch.Tensor] = {}
@@ -100,6 +100,10 @@ class StandIns:
         self.fakes[name] = made
         return made
 
+    def gradient_for(self, output: int) -> torch.Tensor:
+        input = Input(f"the gradient of output {output}", Role.DATA, gradient_of=output)
+        return self._new_input(input, TensorType.of(self.output_fakes[output]))
+
     def build_for(self, value: Any, owner: str | None = None, is_returned: bool = False) -> Build:
         """How to make `value` after a run. Its tensors become outputs, laid out like `owner` if they have its shape."""
 
@@ -146,7 +150,8 @@ class StandIns:
             fake.requires_grad_(tensor.requires_grad)
             if isinstance(tensor, torch.Tensor):
                 mark_like(fake, tensor)
-                copy_hooks(tensor, fake)
+                if self._runs_hooks:
+                    copy_hooks(tensor, fake)
 
     def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
         fake = self.recorder.new_input(type, strides)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from shardwise._torch import tracing
+from shardwise.capture.backward import finish_joint_graph, trace_backward
 from shardwise.capture.calls import READS_A_VALUE, CallRewriter
 from shardwise.capture.captured import Captured, Effect, Target
 from shardwise.capture.holders import Holder, Items
@@ -25,23 +26,32 @@ from shardwise.source import is_user_file, refusal
 TRACE_SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same numbers on every rank.
 
 
-def capture(call: Callable[[], Any], survey: Survey, meta_device: torch.device, definition: str) -> Captured:
-    """Trace `call`, which reads its arguments from the surveyed objects. `definition` is the function's `file:line`."""
+def capture(
+    call: Callable[[], Any], survey: Survey, meta_device: torch.device, definition: str, with_backward: bool = False
+) -> Captured:
+    """Trace `call`, which reads its arguments from the surveyed objects. `definition` is the function's `file:line`.
+
+    `with_backward` adds the backward from its outputs, unless it runs one itself.
+    """
     try:
         grad_enabled = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            return _capture(call, survey, StandIns(survey, meta_device))
+            joint = with_backward and grad_enabled and _capture(call, survey, meta_device, True)
+            return joint or _capture(call, survey, meta_device, False)
     except Exception as error:
         raise CaptureError(_explain(error, definition)) from error
 
 
-def _capture(call: Callable[[], Any], survey: Survey, stand_ins: StandIns) -> Captured:
+def _capture(call: Callable[[], Any], survey: Survey, meta_device: torch.device, with_backward: bool) -> Any:
+    """None if backward was asked for, but the call runs its own."""
+    stand_ins = StandIns(survey, meta_device, runs_hooks=not with_backward)  # Or else the caller's backward does.
     recorder = stand_ins.recorder
     rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt)
     stand_ins.arithmetic.torch_call = rewriter.call
     optimizers = [LentOptimizer(*named, stand_ins) for named in survey.standing.walk.optimizers.items()]
     grads = {name: fake.grad for name, fake in stand_ins.fakes.items()}
     counters: dict[str, int] = {}
+    first_gradient = None
     with stand_ins.swap.in_place() as before, ExitStack() as lent:
         for optimizer in optimizers:
             lent.enter_context(optimizer.lent())
@@ -52,7 +62,19 @@ def _capture(call: Callable[[], Any], survey: Survey, stand_ins: StandIns) -> Ca
         effects = [effect for optimizer in optimizers for effect in optimizer.effects(counters)]
         effects += _holder_effects(survey, stand_ins, before)
         effects += _grad_effects(survey, stand_ins, grads)
+        if with_backward and rewriter.ran_backward:
+            return None
+        if with_backward and any(fake.requires_grad for fake in stand_ins.output_fakes):
+            before = [dict(holder.items()) for _, holder in survey.holders]
+            with _tracing_modes(), recorder.fake_mode, recorder, rewriter:
+                gradients = trace_backward(stand_ins)
+            list(_holder_effects(survey, stand_ins, before))  # What backward stores becomes outputs, to be checked.
+            first_gradient = len(stand_ins.outputs)
+            for name, gradient in gradients.items():
+                stand_ins.build_for(gradient, name)
     graph, inputs = stand_ins.finished_graph()
+    if first_gradient is not None:
+        inputs = finish_joint_graph(graph, inputs, first_gradient)
     stand_ins.arithmetic.torch_call = None
     return Captured(
         graph,
@@ -66,6 +88,7 @@ def _capture(call: Callable[[], Any], survey: Survey, stand_ins: StandIns) -> Ca
         stand_ins.fills,
         stand_ins.adopted,
         [] if rewriter.ran_backward else differentiable,
+        first_gradient,
     )
 
 

@@ -45,12 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument("--ranks", dest="mesh", metavar="N", type=_read(_ranks), help="the planner shapes the mesh")
     where.add_argument("--mesh", type=_read(_mesh), help="a fixed shape, such as 8x8")
     plan.add_argument("--batch", type=_read(_positive), help="sequences in a step, over all ranks (default: 1 a rank)")
-    plan.add_argument(
-        "--seq", type=_read(_positive), help="tokens in a sequence (default: the model's most, up to 2048)"
-    )
-    plan.add_argument(
-        "--memory", type=_read(parse_bytes), help="for each rank, such as 80GiB (default: the hardware's)"
-    )
+    plan.add_argument("--seq", type=_read(_positive), help="tokens in a sequence (default: at most 2048)")
+    plan.add_argument("--memory", type=_read(parse_bytes), help="a rank's, such as 80GiB (default: the hardware's)")
     plan.add_argument("--hardware", type=_read(Hardware.preset), help="a100 or h100 (default: this machine's CPU)")
     plan.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of all state")
     plan.add_argument("--pin", type=_read(_pin), action="append", default=[], metavar="GLOB=LAYOUT", help="repeatable")

@@ -217,6 +217,11 @@ class Job:
 _FINISHED = "has finished and left the job (did it run out of batches?)"
 
 
+def token_of(*parts: object) -> bytes:
+    """For `Job.agree`. The parts must have the same `repr` in every process."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=TOKEN_BYTES).digest()
+
+
 def _key_of(value: object) -> str:
     return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 

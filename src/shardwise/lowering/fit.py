@@ -18,7 +18,6 @@ _MOST_TRIES = 4
 class Fitted(NamedTuple):
     program: Program
     figures: Estimate
-    is_squeezed: bool  # Whether speed was given up for memory.
 
 
 def fit(lowered: Program, work: Work, fuses: bool, budget: float) -> Fitted:
@@ -26,7 +25,7 @@ def fit(lowered: Program, work: Work, fuses: bool, budget: float) -> Fitted:
 
     def finished(program: Program, reach: float) -> Fitted:
         program = scheduled(program, work, reach)
-        return Fitted(program, estimate(program, work, fuses), reach < math.inf)
+        return Fitted(program, estimate(program, work, fuses))
 
     free, inputs = finished(lowered, math.inf), input_bytes(lowered)
     if free.figures.peak_bytes <= budget or inputs > budget > 0:

@@ -17,7 +17,7 @@ from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import Cause, Program, Transfer, Verdict
 from shardwise.lowering.updates import split_off_updates
-from shardwise.lowering.verdict import ballot, checksum
+from shardwise.lowering.verdict import SAME_LOSS, ballot, checksum
 from shardwise.lowering.work import TICKET
 from shardwise.planner.choices import through_permute
 from shardwise.planner.task import Sharding, Task
@@ -87,9 +87,8 @@ class _Lowering:
         for target, value in graph.writes.items():
             builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
         self.verdict = self._add_verdict({i.name: v for i, v in alike.items() if i.gradient_of is None}, self._faults)
-        self.backward_verdict = self._add_verdict(
-            {i.name: v for i, v in alike.items() if i.gradient_of is not None}, {}
-        )
+        verdict = self._add_verdict({i.name: v for i, v in alike.items() if i.gradient_of is not None}, {})
+        self.backward_verdict = verdict and verdict._replace(remedy=SAME_LOSS)
 
     def _lower_node(self, node: Node, factors: Factors, strategy: Layout) -> None:
         layouts = iter(factors.operand_layouts(strategy))

@@ -57,13 +57,13 @@ def is_view(node: Node) -> bool:
 
 def _is_inlined(node: Node, reads: set[int], nodes: list[Node]) -> bool:
     """Inductor works a light result out again in each reader, if it has one reader or itself reads only one tensor."""
-    if not _is_element_wise(node) or (len(reads) > 1 and (len(node.operands) > 1 or _is_dear(node))):
+    if not is_element_wise(node) or (len(reads) > 1 and (len(node.operands) > 1 or _is_dear(node))):
         return False
     readers = [nodes[index] for index in reads if index < len(nodes)]
-    return len(readers) == len(reads) and all(_is_element_wise(reader) or _reduces(reader) for reader in readers)
+    return len(readers) == len(reads) and all(is_element_wise(reader) or _reduces(reader) for reader in readers)
 
 
-def _is_element_wise(node: Node) -> bool:
+def is_element_wise(node: Node) -> bool:
     return isinstance(node.op, OpOverload) and (
         torch.Tag.pointwise in node.op.tags or node.op.overloadpacket in _FUSIBLE
     )

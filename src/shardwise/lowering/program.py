@@ -1,5 +1,6 @@
 """What every rank runs."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ class Verdict(NamedTuple):
     output: int
     checksummed: list[str]
     checks: list[tuple[str, str, str]]  # The error's type, its message and the source line.
+    remedy: str = (
+        "Every rank must pass the same global batch. If each rank loads its own part, as with a DistributedSampler, "
+        "pass sw.from_local({name})."
+    )
 
 
 @dataclass
@@ -65,6 +70,15 @@ class Program:
     origins: dict[Value, list[tuple[Value, Layout]]]  # The task's values that a local one is a shard of.
     backward_verdict: Verdict | None = None  # On the gradients that are brought to a module's outputs.
     unscheduled: Graph | None = None  # The same work, with one node for each transfer.
+    reach: float = math.inf  # What it was scheduled with.
+
+    def written_inputs(self) -> list[int]:
+        return [
+            place
+            for kernel, operands in self.updates
+            for value, place in zip(kernel.inputs, operands, strict=True)
+            if value in kernel.writes
+        ]
 
     def with_graph(self, graph: Graph, copied_from: dict[Value, Value], **changes: Any) -> "Program":
         origins = {value: self.origins[value] for value in [*graph.inputs, *graph.constants] if value in self.origins}

@@ -31,17 +31,18 @@ def scheduled(program: Program, work: Work, reach: float) -> Program:
     copier = Copier()
     for node in program.graph.nodes:  # Bucketing changes nodes.
         copier.copy(node)
-    nodes = _hoist_transfers(_sink_after_transfers(copier.nodes, work), work, reach)
+    graph = copier.graph_like(program.graph)
+    nodes = _hoist_transfers(_sink_after_transfers(graph.nodes, work), graph.outputs, work, reach)
     nodes = _sink_side_work(nodes, work, min(reach, _REACH))
     nodes, transfers = _bucket(nodes, work, reach)
-    graph = replace(copier.graph_like(program.graph), nodes=_fill_waits(nodes, transfers, work, min(reach, _REACH)))
+    graph = replace(graph, nodes=_fill_waits(nodes, transfers, work, min(reach, _REACH)))
     graph.verify()
-    return program.with_graph(graph, copier.copied_from, transfers=transfers, unscheduled=program.graph)
+    return program.with_graph(graph, copier.copied_from, transfers=transfers, unscheduled=program.graph, reach=reach)
 
 
 def compacted(program: Program, work: Work) -> Program:
     """Still unscheduled, in the order that holds least: sums as early as can be, and gathers as late."""
-    nodes = _hoist_transfers(_sink_after_transfers(program.graph.nodes, work), work, 0)
+    nodes = _hoist_transfers(_sink_after_transfers(program.graph.nodes, work), program.graph.outputs, work, 0)
     return replace(program, graph=replace(program.graph, nodes=nodes))
 
 
@@ -78,7 +79,7 @@ def _sink_after_transfers(nodes: list[Node], work: Work) -> list[Node]:
     for node in nodes:
         if isinstance(node.op, Transfer):
             received.update(node.values)
-        elif node.operands and received.issuperset(node.operands) and not work.flops(node):
+        elif node.op is arrive or (node.operands and received.issuperset(node.operands) and not work.flops(node)):
             received.update(node.values)
             sinks.add(node)
     before: dict[Node, int] = {}
@@ -90,7 +91,7 @@ def _sink_after_transfers(nodes: list[Node], work: Work) -> list[Node]:
     return sorted(nodes, key=before.__getitem__)
 
 
-def _hoist_transfers(nodes: list[Node], work: Work, reach: float) -> list[Node]:
+def _hoist_transfers(nodes: list[Node], graph_outputs: list[Value], work: Work, reach: float) -> list[Node]:
     """Start each transfer, with the light work that only prepares it, as soon as its tensor is made.
 
     A large gather, or a repeat, holds memory from its start, so it is started only as early as hiding it takes.
@@ -98,7 +99,7 @@ def _hoist_transfers(nodes: list[Node], work: Work, reach: float) -> list[Node]:
     clock, link_needed = _Clock(nodes, work, reach), math.inf
     earliest: dict[Node, int] = {}
     wanted: dict[Value, int] = {}
-    read_in_place: set[Value] = set()
+    read_in_place = set(graph_outputs)
     for index, node in reversed(list(enumerate(nodes))):
         if isinstance(node.op, Transfer):
             earliest[node] = 0
@@ -106,9 +107,8 @@ def _hoist_transfers(nodes: list[Node], work: Work, reach: float) -> list[Node]:
                 time = min(link_needed, clock.times[index]) - _SLACK * work.seconds(node)
                 earliest[node] = min(clock.before(index, time), wanted.get(node.values[0], 0) or index)
                 link_needed = max(time, clock.times[earliest[node]])
-        elif not work.flops(node) and read_in_place.isdisjoint(node.values) and node.op is not arrive:
-            if positions := [wanted[value] for value in node.values if value in wanted]:
-                earliest[node] = min(*positions, index)
+        elif not work.flops(node) and node.op is not arrive and read_in_place.isdisjoint(node.values):
+            earliest[node] = min([index, *(wanted[value] for value in node.values if value in wanted)])
         for operand in node.operands:
             if node in earliest:
                 wanted[operand] = min(wanted.get(operand, index), earliest[node])

@@ -9,6 +9,11 @@ from shardwise.errors import RankError
 from shardwise.graph.ops import ERRORS
 from shardwise.lowering.program import Verdict
 
+SAME_LOSS = (
+    "Every rank must compute the same loss from whole outputs. If each computes that of its own rows, compile with "
+    'outputs="local", and the losses add up.'
+)
+
 _LOW_BITS = 0xFFFF_FFFF
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -37,8 +42,7 @@ def enforce(verdict: Verdict, ballots: Tensor, call_site: Callable[[], str]) -> 
         if differing:
             raise RankError(
                 f"{name} holds different data on rank {', '.join(differing[:8])} than on rank 0, in {call_site()}. "
-                "Every rank must pass the same global batch. If each rank loads its own part, as with a "
-                f"DistributedSampler, pass sw.from_local({name}). No state was changed."
+                f"{verdict.remedy.format(name=name)} No state was changed."
             )
     for index, (error, message, source) in enumerate(verdict.checks, count):
         if any(terms[index] for terms in by_rank):

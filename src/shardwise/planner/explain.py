@@ -35,9 +35,7 @@ def caveats(plan: "Plan") -> list[str]:
     if plan.fallbacks:
         lines.append(f"Run whole, for lack of a rule: {', '.join(plan.fallbacks)}")
     if plan.timed_out:
-        lines.append(
-            f"The search ran out of time. The best plan may cost up to {plan.gap:.0%} less; see search_seconds."
-        )
+        lines.append(f"The search ran out of time. The best plan may cost up to {plan.gap:.0%} less.")
     return lines
 
 
@@ -50,8 +48,7 @@ def explain_misfit(smallest: "Plan", memory: int, verdict: str) -> str:
     return (
         f"{verdict} in {format_bytes(memory)} per rank on {smallest.mesh}; the smallest needs "
         f"{format_bytes(smallest.peak_bytes)}.\n  {', '.join(parts)}.\n"
-        f'  Use more ranks ({ranks} may do), {other}, or memory="{math.ceil(smallest.peak_bytes / unit)}{name}". '
-        "Pins, and state that another step has sharded, also limit the choice."
+        f'  Use more ranks ({ranks} may do), {other}, or memory="{math.ceil(smallest.peak_bytes / unit)}{name}".'
     )
 
 

@@ -1,9 +1,10 @@
 """What the search is asked, and what it answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shardwise.capture.captured import Input, Output
+from shardwise.capture.walk import STATE
 from shardwise.graph.ir import Graph
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh
@@ -22,6 +23,10 @@ class Task:
     given: dict[str, str] = field(default_factory=dict)
     # For each output that is not simply whole, the layouts that it may have, as text. None is any plain split.
     wanted: dict[int, str | None] = field(default_factory=dict)
+
+    def with_state_unbound(self) -> "Task":
+        data = {input.name for input in self.inputs if input.role not in STATE}
+        return replace(self, given={name: text for name, text in self.given.items() if name in data})
 
     def given_layouts(self, mesh: Mesh) -> dict[int, Layout]:
         named = zip(self.inputs, self.graph.inputs, strict=True)

@@ -1,5 +1,6 @@
 """A built program tied to one trace and one set of live state: the path that every repeated call takes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from shardwise.runtime.options import Options
 from shardwise.runtime.planning import Planned
 from shardwise.runtime.traces import Call
 from shardwise.source import user_line
-from shardwise.state import dtensors
+from shardwise.state import dtensors, eager_ops
 from shardwise.state.gather import whole
 from shardwise.state.place import mark_agreed
 from shardwise.state.sharded import ShardedTensor
@@ -38,11 +39,16 @@ class Binding:
         self.standing, self.token = call.survey.standing, token
         self._border, self._planned, self._executable, self._options = border, planned, executable, options
         task = border.task
+        if any(output.owner for output in task.outputs):  # Gradients leave, so an eager optimizer may follow.
+            eager_ops.serve_optimizers()
         self._tensors = input_tensors(call)
         self._names = [input.name for input in task.inputs]
         self._written = [index for index, value in enumerate(task.graph.inputs) if value in task.graph.writes]
         self._writes_data = any(task.inputs[index].role is Role.DATA for index in self._written)
-        self._on_cpu = border.device.type == "cpu"
+        first_gradient = call.trace.captured.first_gradient
+        self._given_at_once = range(len(task.outputs) if first_gradient is None else first_gradient)
+        self._indices = {name: index for index, name in enumerate(self._names)}
+        self._dense = Tensor.contiguous if border.device.type == "cpu" else _aligned
         self._made = [index for index, tensor in enumerate(self._tensors) if tensor is None]
         self._varying = [index for index, name in enumerate(self._names) if name in call.survey.call.tensors]
         for index in self._varying:
@@ -56,6 +62,7 @@ class Binding:
         ]
 
     def run(self, call: Call, job: Job) -> Any:
+        eager_ops.write_back()
         tensors, shards = self._tensors.copy(), self._shards.copy()
         for index in self._varying:
             tensors[index] = call.survey.call.tensors[self._names[index]]
@@ -65,37 +72,42 @@ class Binding:
             for index in self._converted:
                 shards[index] = self._shard_of(index, tensors[index], job)
             for index in self._made:
-                shape = self._planned.program.graph.inputs[index].shape
+                shape = self._executable.program.graph.inputs[index].shape
                 shards[index] = made_input(call, index, shape, job.rank)
-            dense = list(map(Tensor.contiguous if self._on_cpu else _aligned, shards))
+            dense = list(map(self._dense, shards))
             results = self._executable.run(dense, user_line)
             for index in self._written:
                 if dense[index] is not shards[index]:
                     shards[index].copy_(dense[index])
             if self._written:  # So that autograd notices, in a graph that saved one of them.
                 torch.autograd.graph.increment_version([t for i in self._written if (t := tensors[i]) is not None])
-            outputs = [self._output(i, results[i], tensors, job) for i in range(len(self._border.task.outputs))]
+            outputs = [self._output(index, results[index], tensors, job) for index in self._given_at_once]
+        outputs = self._with_history(outputs, tensors, dense, results, job)
         values, placements = self._border.task.graph.inputs, self._planned.placements
         made = {
             self._names[index]: _as_state(shards[index], values[index].shape, placements[index], job)
             for index in self._made
             if self._names[index] in call.trace.captured.fills
         }
-        return finish_call(call, outputs, made, lambda argument, grad: _history(argument, grad, job))
+        return finish_call(call, outputs, made, lambda argument, grad: history(argument, grad, job))
+
+    def _with_history(
+        self, outputs: list[Tensor], tensors: list[Any], inputs: list[Tensor], results: Sequence[Tensor], job: Job
+    ) -> list[Tensor]:
+        return outputs
 
     def _shard_of(self, index: int, tensor: Any, job: Job) -> Tensor:
-        placement = self._planned.placements[index]
-        if type(tensor) is Tensor and placement is None:
-            return tensor
         if index in self._border.in_flight:
             return ticket_for(lambda: self._arrived_shard(index, tensor, job))
+        if type(tensor) is Tensor and self._planned.placements[index] is None:
+            return tensor
         return self._arrived_shard(index, tensor, job)
 
     def _arrived_shard(self, index: int, tensor: Any, job: Job) -> Tensor:
         placement = self._planned.placements[index]
         if type(tensor) is parts.Part:
             given = waited(tensor.tensor)
-            shard = parts.to_shard(given, tensor.dim, tensor.counts, job)
+            shard = parts.to_shard(given, tensor.dim, tensor.counts, parts.even_counts(tensor.counts), job)
         elif placement is not None and form_of(tensor).placement == placement:
             given = tensor.local if type(tensor) is ShardedTensor else waited(local_part(tensor))
             shard = dtensors.padded(given, placement.layout.local_shape(tuple(tensor.shape)))
@@ -119,18 +131,24 @@ class Binding:
             return dtensors.to_dtensor(shard, shape, sharding.mesh, layout, job.rank, self._options.device_mesh)
         if is_returned and layout == REPLICATED:
             return shard
-        owner_index = None if owner is None else self._names.index(owner)
+        owner_index = None if owner is None else self._indices[owner]
         holder = None if owner_index is None else tensors[owner_index]
         if is_returned or type(holder) is parts.Part:
-            dim, unit, part = self._border.local_outputs[index] if is_returned else Rows(holder.dim, 1, owner_index)  # type: ignore[union-attr]
-            rows = [shape[dim], *[0] * (job.size - 1)] if part is None else tensors[part].counts
-            held = [unit * count for count in parts.even_counts(rows)]
-            return parts.from_shard(shard, dim, held if part is None else [unit * n for n in rows], held, job)
+            rows = self._border.local_outputs[index] if is_returned else Rows(holder.dim, 1, owner_index)  # type: ignore[union-attr]
+            return parts.from_shard(shard, rows.dim, *row_counts(rows, shape, tensors, job), job)
         if dtensors.is_dtensor(holder):
             own_mesh = holder.device_mesh  # type: ignore[union-attr]
             mesh = sharding.mesh if layout.splits else Mesh(*own_mesh.shape)
             return dtensors.to_dtensor(shard, shape, mesh, layout, job.rank, own_mesh)
         return _as_state(shard, shape, Placement.of(sharding.mesh, layout), job)
+
+
+def row_counts(rows: Rows, shape: tuple[int, ...], tensors: list[Any], job: Job) -> tuple[list[int], list[int]]:
+    """How much of a local output each rank's caller has, and how much each rank's program has."""
+    dim, unit, part = rows
+    counts = [shape[dim], *[0] * (job.size - 1)] if part is None else tensors[part].counts
+    held = [unit * count for count in parts.even_counts(counts)]
+    return held if part is None else [unit * count for count in counts], held
 
 
 def _as_state(shard: Tensor, shape: tuple[int, ...], placement: Placement | None, job: Job) -> Tensor:
@@ -140,12 +158,20 @@ def _as_state(shard: Tensor, shape: tuple[int, ...], placement: Placement | None
     return shard
 
 
-def _history(argument: Any, grad: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+def history(argument: Any, grad: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+    tensor, sharers = gradient_target(argument, job)
+    return tensor, grad / sharers if sharers > 1 else grad
+
+
+def gradient_target(argument: Any, job: Job) -> tuple[Tensor, int]:
+    """The tensor into whose eager history an argument's gradient flows, and what to divide that gradient by."""
     if type(argument) is parts.Part:
-        return waited(argument.tensor), grad
-    tensor = argument if dtensors.is_dtensor(argument) else waited(argument)
+        return waited(argument.tensor), 1
+    if dtensors.is_dtensor(argument):
+        return argument, 1
     # A collective's backward adds up the ranks' gradients, and here they are all the same one.
-    return tensor, grad / job.size if came_from_collective(tensor) and not dtensors.is_dtensor(tensor) else grad
+    tensor = waited(argument)
+    return tensor, job.size if came_from_collective(tensor) else 1
 
 
 def _aligned(tensor: Tensor) -> Tensor:

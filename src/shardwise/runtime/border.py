@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.capture.walk import STATE, Role
 from shardwise.layout.mesh import Mesh
@@ -26,6 +27,13 @@ class Form(NamedTuple):
 
 
 PLAIN = Form()
+
+_kept_whole = WeakIdKeyDictionary()
+
+
+def keep_layout(tensor: torch.Tensor) -> None:
+    """No later plan may split this tensor if it is whole now: autograd graphs and eager optimizers refer to it."""
+    _kept_whole[tensor] = True
 
 
 def form_of(tensor: Any) -> Form:
@@ -69,7 +77,8 @@ class Border(NamedTuple):
 def border_of(call: Call, options: Options, job_size: int) -> Border:
     trace = call.trace
     values = trace.graph.inputs
-    forms = [PLAIN if tensor is None else form_of(tensor) for tensor in input_tensors(call)]
+    tensors = input_tensors(call)
+    forms = [PLAIN if tensor is None else form_of(tensor) for tensor in tensors]
     meshes = options.meshes(job_size)
     # What is sharded already stays so, state before data, unless the options ask for another mesh.
     placed = sorted(
@@ -81,11 +90,13 @@ def border_of(call: Call, options: Options, job_size: int) -> Border:
             meshes = kept
             break
     given = {}
-    for input, value, form in zip(trace.inputs, values, forms, strict=True):
+    for input, value, form, tensor in zip(trace.inputs, values, forms, tensors, strict=True):
         if form.part_dim is not None:
             given[input.name] = f"S{form.part_dim}"
         elif form.placement and [form.placement.mesh.shape] == [mesh.shape for mesh in meshes]:
             given[input.name] = format_layout(form.placement.layout, value.shape, form.placement.mesh)
+        elif tensor is not None and not form.placement and tensor in _kept_whole:
+            given[input.name] = "R"
 
     returned = [index for index, output in enumerate(trace.captured.outputs) if output.is_returned]
     wanted: dict[int, str | None] = dict.fromkeys(returned) if options.outputs == "dtensor" else {}

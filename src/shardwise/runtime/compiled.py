@@ -5,6 +5,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -15,8 +16,10 @@ from shardwise.comm.job import job_size
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
+from shardwise.planner.task import Task
 from shardwise.rules.rule import rules_version
 from shardwise.runtime import simulated
+from shardwise.runtime.attach import backward_from
 from shardwise.runtime.border import border_of
 from shardwise.runtime.check import CheckReport, check
 from shardwise.runtime.measure import local_hardware
@@ -96,13 +99,14 @@ def _as_arguments(call: Any) -> tuple[Any, dict[str, Any]]:
 class Compiled(_Exports):
     """A function that runs sharded. Every rank calls it, with the same arguments."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self.__wrapped__, self._options = function, options
+    def __init__(self, function: Callable[..., Any], options: Options, then: Any = None) -> None:
+        self.__wrapped__, self._options, self._then = function, options, then
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         options, self._rules = self._options, rules_version()
-        self._traces = Traces(self.__wrapped__, options.hardware.device if options.hardware else "cpu")
+        function, device = self.__wrapped__, options.hardware.device if options.hardware else "cpu"
+        self._traces = Traces(function, device, isinstance(function, torch.nn.Module) and not self._then, self._then)
         self._runner = RankRunner(self._traces, options)
         self._simulated: dict[Any, Planned] = {}
 
@@ -121,7 +125,11 @@ class Compiled(_Exports):
 
     def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
-        return check(*self._planned_here(args, kwargs))
+        call, planned, _ = self._planned_here(args, kwargs)
+        if call.trace.captured.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
+            options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
+            return Compiled(self.__wrapped__, options, backward_from).check(*args, **kwargs)
+        return check(call, planned)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundCompiled(self, instance)
@@ -132,7 +140,7 @@ class Compiled(_Exports):
     def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
         return self.__wrapped__, self._options, ()
 
-    def _planned_here(self, args: Any, kwargs: dict[str, Any], fills_meta: bool = False) -> tuple[Call, Planned]:
+    def _planned_here(self, args: Any, kwargs: dict[str, Any], fills_meta: bool = False) -> tuple[Call, Planned, Task]:
         if self._rules != rules_version():
             self._start_afresh()
         options, ranks = self._options, self._options.ranks(job_size())
@@ -153,7 +161,7 @@ class Compiled(_Exports):
             with stage(f"planning {self._traces.name} for {ranks} ranks"):
                 planned = planner.lowered(*planner.choose(options, border.meshes))
             self._simulated = dict([*self._simulated.items(), (key, planned)][-MOST_TRACES:])
-        return call, planned
+        return call, planned, task
 
 
 class _BoundCompiled(_Exports):
@@ -174,7 +182,10 @@ class _BoundCompiled(_Exports):
 
 
 class CompiledModule(torch.nn.Module, _Exports):
-    """A module that runs sharded. It shares the original's parameters, under their own names, and its attributes."""
+    """A module that runs sharded, and whose outputs are differentiable.
+
+    It shares the original's parameters, under their own names, and its attributes.
+    """
 
     _compiled: Compiled
 

@@ -23,6 +23,8 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     if role is Role.RANDOM_KEY:  # Every rank draws, so that generators which were seeded alike stay alike.
         key = int(torch.randint(2**62, (), device="cpu"))
         value = 0 if rank else key
+    elif role is Role.DATA:  # The gradient of an output, which forward does not read.
+        value = 0
     else:
         value = call.numbers[captured.registers[name]] if role is Role.NUMBER else captured.fills[name]
     return torch.full(shape, value, dtype=dtype, device=device)
@@ -70,7 +72,7 @@ class _NoBackward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         raise Error(
             "backward() reached the output of a compiled function, which keeps no autograd graph. Compile a whole "
-            "step, with loss.backward() inside it, or call the function under torch.no_grad()."
+            "step, with loss.backward() inside it, or compile an nn.Module, whose outputs are differentiable."
         )
 
 

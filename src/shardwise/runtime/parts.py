@@ -66,10 +66,10 @@ def even_counts(counts: Sequence[int]) -> list[int]:
     return [min(max(total - rank * most, 0), most) for rank in range(len(counts))]
 
 
-def to_shard(rows: Tensor, dim: int, counts: list[int], job: Job) -> Tensor:
-    even = even_counts(counts)
-    rows = _moved(rows, dim, counts, even, job)
-    return padded(rows, (*rows.shape[:dim], even[0], *rows.shape[dim + 1 :]))
+def to_shard(rows: Tensor, dim: int, counts: list[int], held: list[int], job: Job) -> Tensor:
+    """The reverse of `from_shard`."""
+    rows = _moved(rows, dim, counts, held, job)
+    return padded(rows, (*rows.shape[:dim], held[0], *rows.shape[dim + 1 :]))
 
 
 def from_shard(shard: Tensor, dim: int, counts: list[int], held: list[int], job: Job) -> Tensor:

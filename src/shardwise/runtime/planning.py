@@ -11,6 +11,7 @@ from shardwise import cache
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.lowering.fit import fit
+from shardwise.lowering.halves import Halves
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
 from shardwise.lowering.work import Work
@@ -48,7 +49,11 @@ class Planned(NamedTuple):
     program: Program
     sharding: Sharding
     placements: list[Placement | None]  # Of each input as it is passed.
-    is_squeezed: bool = False
+
+    @property
+    def is_squeezed(self) -> bool:
+        """Whether speed was given up for memory."""
+        return self.program.reach < math.inf
 
     @property
     def fits(self) -> bool:
@@ -75,8 +80,17 @@ class Planner:
         if (saved := cache.read(path)) is not None:
             data, *rest = json.loads(saved)
             return Decision(sharding_from_json(data), *rest)
-        with _fewer_collections():
-            self._best = self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
+
+        def search(task: Task) -> tuple[Decision, Planned]:
+            with _fewer_collections():
+                return self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
+
+        try:
+            self._best = search(task)
+        except PlanError:  # State that an earlier program laid out is moved, if that is the only way to fit.
+            if (unbound := task.with_state_unbound()).given == task.given:
+                raise
+            self._best = search(unbound)
         decision = self._best[0]
         cache.write(path, json.dumps([sharding_to_json(decision.sharding), *decision[1:]]).encode())
         return decision
@@ -89,11 +103,11 @@ class Planner:
             work = Work(Costs(self._hardware, sharding.mesh))
             lowered = lower(self._task, sharding, self._factors_of, self._in_flight)
             fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
-            again = max(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes)), 0) * fitted.is_squeezed
+            again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
             known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
             plan = self._report.plan(sharding, fitted, work, **known)
         placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
-        return Planned(plan, fitted.program, sharding, placements, fitted.is_squeezed)
+        return Planned(plan, fitted.program, sharding, placements)
 
     def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
         if plan.fingerprint != self._task.graph.fingerprint:
@@ -136,6 +150,10 @@ class Planner:
             smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
             raise PlanError(explain_misfit(smallest.plan, memory, "no plan fits"))
         return best
+
+
+def halves_of(planned: Planned, task: Task, first_gradient: int) -> Halves:
+    return Halves(planned.program, task, first_gradient, Work(Costs(planned.plan.hardware, planned.plan.mesh)))
 
 
 def _merit(planned: Planned) -> tuple[bool, float]:

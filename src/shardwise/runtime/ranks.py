@@ -1,8 +1,7 @@
 """Running a call on the ranks of a job: agreeing on it, and building its program the first time."""
 
-import hashlib
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -14,18 +13,20 @@ from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.executable import Compiler, Executable
 from shardwise.backends.products import onednn_is_faster
 from shardwise.capture.walk import STATE, Role
-from shardwise.comm.job import TOKEN_BYTES, Job, current_job
+from shardwise.comm.job import Job, current_job, token_of
 from shardwise.errors import CaptureError, PlanError
 from shardwise.layout.layout import REPLICATED
 from shardwise.layout.mesh import rank_groups
+from shardwise.lowering.program import Program
 from shardwise.planner.pins import pinned_layouts
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.border import Border, border_of, form_of, input_tensors
+from shardwise.runtime.differentiable import Backwards, ModuleBinding
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.measure import job_hardware
 from shardwise.runtime.options import Options
 from shardwise.runtime.parts import exchange_counts
-from shardwise.runtime.planning import Planned, Planner
+from shardwise.runtime.planning import Planned, Planner, halves_of
 from shardwise.runtime.progress import stage
 from shardwise.runtime.traces import MOST_TRACES, Call, Traces
 from shardwise.state.place import is_agreed, place
@@ -38,6 +39,7 @@ class Built:
     border: Border
     planned: Planned
     executable: Executable
+    backwards: Backwards | None = None  # If so, the executable is only a module's forward.
 
     def serves(self, border: Border) -> bool:
         """Whether it is for this graph, and takes sharded inputs as they are. Whole state can be sharded for it."""
@@ -66,12 +68,7 @@ class RankRunner:
     def built_for(self, border: Border) -> Built | None:
         """A saved plan decides all layouts, whatever they are now."""
         if self._options.plan is not None:
-            kept = {
-                i.name: text
-                for i in border.task.inputs
-                if i.role not in STATE and (text := border.task.given.get(i.name))
-            }
-            border = border._replace(task=replace(border.task, given=kept))
+            border = border._replace(task=border.task.with_state_unbound())
         return next((built for built in self._built if built.serves(border)), None)
 
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -98,7 +95,7 @@ class RankRunner:
     def _agree(self, call: Call, token: bytes, job: Job, moves: Any = ()) -> None:
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
         if numbers or moves:
-            token = _token(token, numbers, moves)
+            token = token_of(token, numbers, moves)
         job.agree(token, lambda: _description(call, self._options, moves), f"the call of {self._traces.name}")
 
     def _bind(self, call: Call, job: Job) -> Binding:
@@ -121,11 +118,14 @@ class RankRunner:
         moves = [built is None, misplaced, unagreed] if misplaced or unagreed else []
         self._agree(call, self._steady_token(border), job, moves)
 
-        built = built or self._build(border, job)
+        built = built or self._build(border, call.trace.captured.first_gradient, job)
         if moves:
             place([(tensors[index], built.planned.placements[index]) for index in state], job)
             border = border_of(call, self._options, job.size)
-        binding = Binding(call, border, built.planned, built.executable, self._options, self._steady_token(border))
+        kind: Any = Binding if built.backwards is None else partial(ModuleBinding, built.backwards)
+        binding: Binding = kind(
+            call, border, built.planned, built.executable, self._options, self._steady_token(border)
+        )
         # Bindings hold shards, so those of outdated state must go.
         current = {key: old for key, old in self._bindings.items() if key[0] == ShardedTensor.changes}
         self._bindings = dict([*current.items(), (_binding_key(call), binding)][-MOST_TRACES:])
@@ -133,11 +133,11 @@ class RankRunner:
 
     def _steady_token(self, border: Border) -> bytes:
         task = border.task
-        return _token(
+        return token_of(
             task.graph.fingerprint, task.given, task.wanted, sorted(border.in_flight), _settings(self._options)
         )
 
-    def _build(self, border: Border, job: Job) -> Built:
+    def _build(self, border: Border, first_gradient: int | None, job: Job) -> Built:
         options, name = self._options, self._traces.name
         hardware = options.hardware or (options.plan.hardware if options.plan else job_hardware(job, border.device))
         planner = Planner(border.task, hardware, border.in_flight)
@@ -147,22 +147,25 @@ class RankRunner:
                 planned = planner.lowered(*chosen)
         for axes in sorted({transfer.axes for transfer in planned.program.transfers.values()}):
             job.prepare(rank_groups(planned.plan.mesh, axes))
-
-        compiler = _compiler(options.backend, border.device, job)
         if border.device.type == "cpu":
             keep_freed_memory(planned.plan.peak_bytes)
-        executables: list[Executable] = []
+        build, backwards = partial(_executable, job, _compiler(options.backend, border.device, job)), None
+        with stage(f"compiling {name}"):
+            if first_gradient is not None:
+                with job.busy():
+                    backwards = Backwards(halves_of(planned, border.task, first_gradient), name, build)
+            built = Built(border, planned, build(backwards.halves.forward if backwards else planned.program), backwards)
+        self._built = [built, *self._built[: MOST_TRACES - 1]]
+        return built
 
-        def compile_if(turn: bool) -> None:
-            if turn:
-                executables.append(Executable(planned.program, job.rank, compiler))
 
-        with stage(f"compiling {name}"):  # The others then find the first rank's work in the cache.
-            is_first = job.rank == job.machine_ranks[0]
-            job.collect(lambda: compile_if(is_first))
-            job.collect(lambda: compile_if(not is_first))
-        self._built = [Built(border, planned, executables[0]), *self._built[: MOST_TRACES - 1]]
-        return self._built[0]
+def _executable(job: Job, compiler: Compiler, program: Program) -> Executable:
+    """The first rank of each machine compiles, and the others then find its work in the cache."""
+    made: list[Executable] = []
+    is_first = job.rank == job.machine_ranks[0]
+    for has_turn in (is_first, not is_first):
+        job.collect(lambda: made.append(Executable(program, job.rank, compiler)) if has_turn else None)  # noqa: B023
+    return made[0]
 
 
 def _compiler(backend: str, device: torch.device, job: Job) -> Compiler:
@@ -189,10 +192,6 @@ def _can_compile() -> bool:
 
 def _binding_key(call: Call) -> tuple[Any, ...]:
     return ShardedTensor.changes, call.trace, *map(form_of, call.survey.call.tensors.values())
-
-
-def _token(*parts: Any) -> bytes:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=TOKEN_BYTES).digest()
 
 
 def _settings(options: Options) -> dict[str, str]:

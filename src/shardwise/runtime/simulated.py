@@ -11,10 +11,14 @@ from shardwise.errors import Error, MismatchError
 from shardwise.graph.execute import plain_operators
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh
+from shardwise.lowering.halves import Halves
+from shardwise.lowering.program import Program
+from shardwise.planner.task import Task
+from shardwise.runtime.attach import Forward, attached
 from shardwise.runtime.border import input_tensors
 from shardwise.runtime.effects import finish_call, made_input, refuse_shared_memory
 from shardwise.runtime.parts import Part
-from shardwise.runtime.planning import Planned
+from shardwise.runtime.planning import Planned, halves_of
 from shardwise.runtime.traces import Call
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement, assemble, take_shard
@@ -43,37 +47,79 @@ def run_simulated(
     call: Call, planned: Planned, wholes: list[Tensor], observe: Observer | None = None
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
     """The whole outputs, and the new value of each input that is written. `wholes` are left as they are."""
-    graph, (mesh, arriving, _, _, leaving) = call.trace.graph, planned.sharding
-    with plain_operators():
-        inputs = [
-            [_shard(whole, mesh, layout, rank) for whole, layout in zip(wholes, arriving, strict=True)]
-            for rank in range(mesh.size)
-        ]
-        results = simulate(planned.program, inputs, observe)
-        outputs = [
-            joined([own[index] for own in results], value.shape, mesh, layout)
-            for index, (value, layout) in enumerate(zip(graph.outputs, leaving, strict=True))
-        ]
-        written = {
-            index: joined([own[index] for own in inputs], value.shape, mesh, arriving[index])
-            for index, value in enumerate(graph.inputs)
-            if value in graph.writes
-        }
-    return outputs, written
+    return _Ranks(call, planned).run(planned.program, wholes, len(call.trace.graph.outputs), observe)
 
 
-def run_call(call: Call, planned: Planned) -> Any:
-    inputs, graph = call.trace.inputs, call.trace.graph
+def run_call(call: Call, planned: Planned, task: Task) -> Any:
+    inputs, graph, first_gradient = call.trace.inputs, call.trace.graph, call.trace.captured.first_gradient
     wholes = whole_inputs(call)
     targets = [index for index, value in enumerate(graph.inputs) if value in graph.writes]
     refuse_shared_memory([input.name for input in inputs], wholes, targets)
-    outputs, written = run_simulated(call, planned, wholes)
+    named = {input.name: whole for input, whole in zip(inputs, wholes, strict=True)}
+    if first_gradient is None:
+        outputs, written = run_simulated(call, planned, wholes)
+    else:
+        ranks, halves = _Ranks(call, planned), halves_of(planned, task, first_gradient)
+        outputs, written = ranks.run(halves.forward, wholes, first_gradient)
     with torch.no_grad():
         for index, value in written.items():
             wholes[index].copy_(value)
-    named = {input.name: whole for input, whole in zip(inputs, wholes, strict=True)}
+    if first_gradient is not None:
+        outputs = ranks.attached(halves, outputs, named)
     whole_of = dict(zip(map(id, input_tensors(call)), wholes, strict=True))
     return finish_call(call, outputs, named, lambda argument, grad: (whole_of[id(argument)], grad))
+
+
+class _Ranks:
+    def __init__(self, call: Call, planned: Planned) -> None:
+        self._trace, self._sharding, self._mesh = call.trace, planned.sharding, planned.sharding.mesh
+        self._borders: list[list[Any]] = []  # Each rank's inputs, then its outputs.
+
+    def run(
+        self, program: Program, wholes: list[Tensor], count: int, observe: Observer | None = None
+    ) -> tuple[list[Tensor], dict[int, Tensor]]:
+        graph, mesh, arriving = self._trace.graph, self._mesh, self._sharding.arriving
+        with plain_operators():
+            inputs = [
+                [_shard(whole, mesh, layout, rank) for whole, layout in zip(wholes, arriving, strict=True)]
+                for rank in range(mesh.size)
+            ]
+            results = simulate(program, inputs, observe)
+            self._borders = [[*own, *program.devices, *made] for own, made in zip(inputs, results, strict=True)]
+            written = {
+                index: joined([own[index] for own in inputs], value.shape, mesh, arriving[index])
+                for index, value in enumerate(graph.inputs)
+                if value in graph.writes
+            }
+            return self._joined_outputs(results, range(count)), written
+
+    def attached(self, halves: Halves, outputs: list[Tensor], named: dict[str, Tensor]) -> list[Tensor]:
+        """After the forward of `halves` has run."""
+        inputs, mesh, places = self._trace.inputs, self._mesh, halves.saved_places
+        owners = {i: out.owner or "" for i, out in enumerate(self._trace.captured.outputs) if i >= len(outputs)}
+
+        def backward(saved: list[Tensor], grads: dict[int, Tensor]) -> list[Tensor | None]:
+            program, gives = halves.backward(tuple(grads))
+            given = [
+                saved[rank * len(places) : (rank + 1) * len(places)]
+                + [_shard(grad, mesh, self._sharding.outputs[output], rank) for output, grad in grads.items()]
+                for rank in range(mesh.size)
+            ]
+            found = dict(zip(gives, self._joined_outputs(simulate(program, given), gives), strict=True))
+            return list(map(found.get, owners))
+
+        differentiable = [input.gradient_of for input in inputs if input.gradient_of is not None]
+        saved, self._borders = [border[place] for border in self._borders for place in places], []
+        unchanging = {inputs[place].name: named[inputs[place].name] for place in places if place < len(inputs)}
+        sources = [named[owner] for owner in owners.values()]
+        return attached(Forward(outputs, differentiable, sources, saved, unchanging, backward))
+
+    def _joined_outputs(self, results: list[Sequence[Tensor]], indices: Sequence[int]) -> list[Tensor]:
+        values, layouts = self._trace.graph.outputs, self._sharding.outputs
+        return [
+            joined([own[place] for own in results], values[index].shape, self._mesh, layouts[index])
+            for place, index in enumerate(indices)
+        ]
 
 
 def _shard(whole: Tensor, mesh: Mesh, layout: Layout, rank: int) -> Tensor:

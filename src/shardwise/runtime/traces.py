@@ -73,7 +73,12 @@ def _signatures(function: Callable[..., Any]) -> Iterator[tuple[inspect.Signatur
 
 
 class Traces:
-    def __init__(self, function: Callable[..., Any], meta_device: str) -> None:
+    """`with_backward` adds the backward from a trace's outputs. `then` runs on each result, inside the trace."""
+
+    def __init__(
+        self, function: Callable[..., Any], meta_device: str, with_backward: bool = False, then: Any = None
+    ) -> None:
+        self._with_backward, self._then = with_backward, then
         self._function, self._meta_device = function, _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
         body = inspect.unwrap(function.forward if is_module else function)  # type: ignore[attr-defined]
@@ -106,7 +111,10 @@ class Traces:
 
         def invoke() -> Any:
             named = bound.arguments | bound.arguments.get(keywords or "", {})
-            return self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
+            returned = self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
+            if self._then is not None:
+                self._then(returned, survey)
+            return returned
 
         for trace in self._by_signature.get(survey.signature, ()):
             if (numbers := trace.captured.arithmetic.evaluate(survey.call.numbers)) is not None:
@@ -127,7 +135,7 @@ class Traces:
 
     def _trace(self, survey: Survey, invoke: Callable[[], Any]) -> Trace:
         with running_plainly():
-            captured = capture(invoke, survey, self._meta_device, self._definition)
+            captured = capture(invoke, survey, self._meta_device, self._definition, self._with_backward)
         graph, has_random_key = normalise(captured.graph)
         key = [Input("<random key>", Role.RANDOM_KEY)] if has_random_key else []
         return Trace(captured, graph, captured.inputs + key)

@@ -2,27 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardwise._torch.subclass import become, new_wrapper, no_torch_function
-from shardwise._torch.tracing import mark_like, schema_of
+from shardwise._torch.tracing import mark_like
 from shardwise.errors import Error
-from shardwise.graph.functional import named_overloads
-from shardwise.graph.ir import leaves, map_leaves
 from shardwise.layout.layout import Shape
 from shardwise.layout.text import format_layout
-from shardwise.state.shards import Placement, take_shard
-
-_ELEMENT_WISE = named_overloads(
-    "detach alias clone _to_copy copy_ zero_ fill_ zeros_like ones_like full_like empty_like"
-)
+from shardwise.state.shards import Placement
 
 
 class ShardedTensor(Tensor):
     """Has the whole tensor's shape, and holds one rank's part of it in `local`.
 
-    Element-wise operators work on it in eager code. All others would need other ranks, and raise.
+    What works on it in eager code is in `eager_ops`. All else raises.
     """
 
     local: Tensor
@@ -41,27 +34,9 @@ class ShardedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        first = next(tensor for tensor in tensors if isinstance(tensor, ShardedTensor))
-        target = kwargs.get("out", args[0]) if schema_of(op).is_mutating else None
-        if not (torch.Tag.pointwise in op.tags or op in _ELEMENT_WISE) or not all(map(first._lines_up_with, tensors)):
-            raise first._refusal(f"{op} needs")
-        if target is not None and not isinstance(target, ShardedTensor):
-            raise first._refusal(f"{op} into a plain tensor needs")
-        local_args, local_kwargs = map_leaves((args, kwargs), Tensor, first._matching_part)
-        result = op(*local_args, **local_kwargs)
-        return target if target is not None else map_leaves(result, Tensor, first._with_local)
+        from shardwise.state.eager_ops import run  # It gathers, and so imports this module.
 
-    def _lines_up_with(self, other: Tensor) -> bool:
-        if isinstance(other, ShardedTensor):
-            return (other.shape, other.placement) == (self.shape, self.placement)
-        return other.ndim <= self.ndim and torch.broadcast_shapes(other.shape, self.shape) == self.shape
-
-    def _matching_part(self, other: Tensor) -> Tensor:
-        if isinstance(other, ShardedTensor):
-            return other.local
-        return take_shard(other.expand(self.shape), self.placement, self.rank, 1) if other.ndim else other
+        return run(op, args, kwargs or {})
 
     def _with_local(self, local: Tensor) -> "ShardedTensor":
         result = ShardedTensor(local, tuple(self.shape), self.placement, self.rank)

@@ -1,0 +1,45 @@
+"""Tracing the backward that a caller will run from a module's outputs, so that both directions are planned together."""
+
+import torch
+
+from shardwise.capture.captured import Input
+from shardwise.capture.stand_ins import StandIns
+from shardwise.graph.execute import plain_operators
+from shardwise.graph.ir import Graph, Value
+from shardwise.graph.recorder import Untraceable
+
+
+def trace_backward(stand_ins: StandIns) -> dict[str, torch.Tensor]:
+    """From a new input for each differentiable output. Gives the gradients of the inputs that it reaches, by name."""
+    roots = {index: fake for index, fake in enumerate(stand_ins.output_fakes) if fake.requires_grad}
+    leaves = {name: fake for name, fake in stand_ins.fakes.items() if fake.requires_grad and fake.is_leaf}
+    before = [fake.grad for fake in leaves.values()]
+    for fake in leaves.values():
+        fake.grad = None
+    with plain_operators():
+        torch.autograd.backward(list(roots.values()), list(map(stand_ins.gradient_for, roots)))
+    gradients = {name: fake.grad for name, fake in leaves.items() if fake.grad is not None}
+    for fake, grad in zip(leaves.values(), before, strict=True):
+        fake.grad = grad
+    return gradients
+
+
+def finish_joint_graph(graph: Graph, inputs: list[Input], first_gradient: int) -> list[Input]:
+    """Drop the unread `.grad` inputs, so that one program serves a first backward and those that accumulate."""
+    brought = [value for value, input in zip(graph.inputs, inputs, strict=True) if input.gradient_of is not None]
+    if not dependents(graph, brought).isdisjoint([*graph.outputs[:first_gradient], *graph.writes.values()]):
+        raise Untraceable(
+            "its backward changes or stores a tensor, as a hook may. Compile a whole step, with backward() inside it."
+        )
+    used = {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
+    kept = {v: i for v, i in zip(graph.inputs, inputs, strict=True) if v in used or not i.name.endswith(".grad")}
+    graph.inputs = list(kept)
+    return list(kept.values())
+
+
+def dependents(graph: Graph, values: list[Value]) -> set[Value]:
+    found = set(values)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.operands):
+            found.update(node.values)
+    return found

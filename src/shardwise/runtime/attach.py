@@ -1,0 +1,77 @@
+"""Joining the outputs of a module's forward program to the caller's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.autograd import stamp_of, take_saved_tensors
+from shardwise.capture.results import Rebuilder
+from shardwise.capture.survey import Survey
+from shardwise.errors import Error
+from shardwise.graph.execute import plain_operators
+
+# From the saved tensors and the gradients of some outputs, to the gradient of each source, or None.
+RunBackward = Callable[[list[Tensor], dict[int, Tensor]], Sequence[Tensor | None]]
+
+
+@dataclass
+class Forward:
+    """One run of a forward program."""
+
+    outputs: list[Tensor]
+    differentiable: list[int]
+    sources: list[Tensor]  # Where gradients go.
+    saved: list[Tensor]
+    unchanging: dict[str, Tensor]  # The caller's tensors that backward reads, by name.
+    backward: RunBackward
+
+
+def attached(forward: Forward) -> list[Tensor]:
+    outputs = forward.outputs
+    for index, output in zip(forward.differentiable, _Module.apply(forward, *forward.sources), strict=True):
+        outputs[index] = output
+    return outputs
+
+
+class _Module(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Forward, *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*run.saved)
+        ctx.indices, ctx.run_backward = run.differentiable, run.backward
+        ctx.stamps = [(name, tensor, stamp_of(tensor)) for name, tensor in run.unchanging.items()]
+        ctx.identities = [(source, stamp_of(source)[0]) for source in sources if source.is_leaf]
+        return tuple(run.outputs[index].detach() for index in run.differentiable)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Error(
+                "a compiled module has no second derivative, which create_graph=True asks for. Compile a whole step, "
+                "with both backward passes inside it."
+            )
+        changed = [name for name, tensor, stamp in ctx.stamps if stamp_of(tensor) != stamp]
+        if changed or any(stamp_of(source)[0] != identity for source, identity in ctx.identities):
+            raise RuntimeError(
+                f"{changed[0] if changed else 'a parameter'} has been modified by an inplace operation, or laid out "
+                "anew, since the compiled module's forward. Run backward before the optimizer's step, sw.load or "
+                "sw.gathered, or else run forward again."
+            )
+        given = {index: grad for index, grad in zip(ctx.indices, grads, strict=True) if grad is not None}
+        with plain_operators():
+            return None, *ctx.run_backward(take_saved_tensors(ctx), given)
+
+
+def backward_from(returned: Any, survey: Survey) -> None:
+    """Stands for the caller's loss in a check: a sum in which the elements of all outputs have unequal weights."""
+    outputs: list[Tensor] = []
+    Rebuilder(lambda tensor: outputs.append(tensor) or 0, survey.standing.walk.visited).build_for(returned)  # type: ignore[func-returns-value]
+    if roots := [output for output in outputs if output.requires_grad]:
+        weights = [torch.arange(root.numel(), device=root.device) % 7 - 2.5 for root in roots]
+        with plain_operators():
+            torch.autograd.backward(
+                roots, [w.reshape(r.shape).to(r.dtype) for w, r in zip(weights, roots, strict=True)]
+            )
