@@ -344,8 +344,8 @@ def test_a_rule_that_is_corrected_takes_effect():
         return x.sum(0).square()
 
     total.register_fake(lambda x: x.new_empty(x.shape[1:]))
-    step = split(lambda x: total(x.sum(0).expand(2, 6)))  # Of a pending sum.
-    sw.rule(total)(lambda x: sw.Rule("__->_", linear=True))
+    step = split(lambda x: total(x * 2))
+    sw.rule(total)(lambda x: sw.Rule("a_->_"))
     with pytest.raises(sw.MismatchError):
         step.check(X)
     sw.rule(total)(lambda x: sw.Rule("__->_"))

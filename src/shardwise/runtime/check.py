@@ -104,7 +104,7 @@ def _whole_outcome(call: Call, wholes: list[Tensor], seed: int) -> Outcome:
 
 
 def _run_whole(graph: Graph, wholes: list[Tensor], seed: int, dying: dict[Node, list[Value]]) -> dict[Value, Tensor]:
-    """The values that do not die, on one rank. Any seed but 0 disturbs each result by about as much as rounding does."""
+    """The values that do not die, on one rank. Any seed but 0 disturbs each result about as much as rounding."""
     generator = torch.Generator().manual_seed(seed)
     with plain_operators():
         values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
