@@ -258,18 +258,20 @@ dist.init_process_group("gloo")
 others = [dist.new_group([0, 1]) for _ in range(3)]
 program = sw.load_program(sys.argv[1])
 results = [program(x) for x in torch.load(sys.argv[2] + "/inputs.pt")]
-assert not {"torch._inductor", "torch._dynamo"} & set(sys.modules)
+trainer = sw.load_program(sys.argv[3])
+assert all(trainer(torch.ones(8, 6)).isfinite() for _ in range(2))
+assert not {"torch._inductor", "torch._dynamo", "sympy"} & set(sys.modules)  # Each takes seconds to import.
 torch.save(results, f"{sys.argv[2]}/{dist.get_rank()}.pt")
 dist.barrier()
 """
 
 
-def test_torchrun_serves_two_shapes_with_no_compiler_and_no_model(server, tmp_path):
+def test_torchrun_serves_two_shapes_with_no_compiler_and_no_model(server, trainer, tmp_path):
     inputs = [batch(1, 1), batch(2, 8), batch(3, 1)]
     torch.save(inputs, tmp_path / "inputs.pt")
     (tmp_path / "serve.py").write_text(SERVE)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "serve.py", server, tmp_path]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "serve.py", server, tmp_path, trainer]
     bare = {"PATH": "", "CXX": "/no/such/compiler", "SHARDWISE_CACHE": "none", "TORCHINDUCTOR_CACHE_DIR": "none"}
     subprocess.run(launch, cwd=tmp_path, env=os.environ | bare | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=200)
     for rank in range(2):

@@ -12,6 +12,7 @@ from shardwise.errors import CaptureError
 from shardwise.package.arguments import STATE_OBJECTS, Parameters, describe, is_tensor
 from shardwise.package.values import attributes_of
 from shardwise.runtime.parts import Part
+from shardwise.runtime.traces import _signatures
 
 _STATE_DEPTH = 3  # How far into an argument a module or optimizer is looked for.
 
@@ -80,14 +81,13 @@ class Example:
 
 
 def _signature(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> inspect.Signature:
-    """The one that the function shows, unless a decorator takes other arguments than that, or there is none."""
-    body = function.forward if isinstance(function, torch.nn.Module) else function
+    """The one by which a trace names these arguments."""
+    (inner, _), (outer, _) = _signatures(function.forward if isinstance(function, torch.nn.Module) else function)
     try:
-        signature = inspect.signature(body)
-        signature.bind(*args, **kwargs)
-    except (ValueError, TypeError):
-        return inspect.signature(lambda *args, **kwargs: None)
-    return signature
+        inner.bind(*args, **kwargs)
+    except TypeError:
+        return outer
+    return inner
 
 
 def _is_held(value: Any) -> bool:

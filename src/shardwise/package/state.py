@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS
+from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS, mark_like
 from shardwise.capture.survey import Survey, Surveyor
 from shardwise.capture.walk import Role, join
 from shardwise.errors import Error
@@ -132,7 +132,7 @@ class State:
     def __init__(self, data: dict[str, Any], tensors: dict[str, Tensor], keys: dict[str, str]) -> None:
         self._keys, self._modules, self._assigned = keys, data["modules"], data["assigned"]
         self.phase, self.has_phases = 0, False
-        parameters = {name: nn.Parameter(tensors[name], requires_grad=False) for name in data["parameters"]}
+        parameters = {name: _as_parameter(tensors[name]) for name in data["parameters"]}
         tensors = tensors | parameters
         for name in data["requires_grad"]:
             tensors[name].requires_grad_()
@@ -205,6 +205,13 @@ class State:
         held = self._parameters | self.buffers
         keys = self._keys | {name: name for name in self._assigned}
         return {key: held[name] for key, name in keys.items() if name in held}
+
+
+def _as_parameter(tensor: Tensor) -> Tensor:
+    if not is_split(tensor):
+        return nn.Parameter(tensor, requires_grad=False)
+    mark_like(tensor, nn.Parameter())  # The first operator on a subclass makes torch import DTensor, for seconds.
+    return tensor
 
 
 def _register(module: nn.Module, key: str, tensor: Tensor) -> None:
