@@ -26,17 +26,19 @@ from workloads import Decoder, Workload, tokens_for, train_step
 
 import shardwise as sw
 
-TIMED = {"large tensors": Workload(768, 6, 2, 4), "small tensors": Workload(128, 24, 2, 4)}
-LARGE = Workload(1024, 8, 1, 1)
+TIMED = {"large tensors": Workload(768, 6, 2, 4), "small tensors": Workload(128, 16, 2, 4)}
+LARGE = Workload(768, 8, 1, 1)
 MEMORY_RANKS = 4
 # As tensor parallelism splits them, so that half are split by columns.
 PINS = {"model.*.weight": "S0", "model.*.o.weight": "S1", "model.*.down.weight": "S1", "model.*norm*": "R"}
+HARDWARE = sw.Hardware(flops=1e11, memory_bandwidth=1e10, link_bandwidth=1e10, link_latency=1e-5)
+OPTIONS = {"backend": "eager", "pins": PINS, "hardware": HARDWARE}
 
 
 def our_state(workload):
     model = Decoder(workload)
     optimizer = torch.optim.AdamW(model.parameters())
-    sw.compile(train_step, backend="eager", pins=PINS)(model, optimizer, tokens_for(workload))
+    sw.compile(train_step, **OPTIONS)(model, optimizer, tokens_for(workload))
     return {"model": model, "optimizer": optimizer}
 
 
@@ -123,7 +125,7 @@ def measure_peaks(folder):
         before = peak.value = held.value
         state = make()
         with torch.no_grad():
-            sw.compile(first_call, backend="eager", pins=PINS)(tokens_for(LARGE), *state)
+            sw.compile(first_call, **OPTIONS)(tokens_for(LARGE), *state)
         results[name] = held.value - before, peak.value - before
         del state
     return results

@@ -146,6 +146,22 @@ def test_loaded_optimizer_state_follows_its_parameters_in_an_eager_step(ranks, u
     assert_close(ranks(2, run), [run()] * 2)
 
 
+def test_the_users_own_loop_resumes(ranks, unbroken):
+    folder, _, _, (weights, _) = unbroken
+
+    def run(pins):
+        state = job_state(1, "meta")
+        state["model"] = eager_ranks(state["model"], pins=pins)
+        sw.load(folder / "2", **state)
+        assert_close(sw.gather(state["model"]), weights, **EXACT)
+        return train(net_step, state, [2, 3]), ending(state), local_size(state["model"].embed.weight)
+
+    alone = run({})
+    for *resumed, size in ranks(2, run, {"embed.weight": "S1", "fused.*": "R"}):
+        assert_close(resumed, alone[:2])
+        assert size == 131 * 64
+
+
 def test_plain_pytorch_reads_the_folder(unbroken, tmp_path):
     folder, _, _, (weights, optimizer) = unbroken
     wanted = {"model": Net().state_dict(), "optimizer": job_state(0)["optimizer"].state_dict(), "step": None}

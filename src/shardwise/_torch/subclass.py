@@ -24,6 +24,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     kind = torch.nn.Parameter if is_parameter and type(other) is torch.Tensor else type(other)
     tensor.__class__, other.__class__ = kind, tensor.__class__
     vars(tensor).update(vars(other))
+    vars(other).clear()
     if is_parameter and kind is not torch.nn.Parameter:
         tensor._is_param = True
     torch._C._swap_tensor_impl(tensor, other)

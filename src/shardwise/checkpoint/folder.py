@@ -29,12 +29,16 @@ METADATA = ".metadata"
 OWN = "shardwise"
 VERSION_KEY, CONTENTS_KEY, RANDOM_KEY = f"{OWN}.version", f"{OWN}.contents", f"{OWN}.random_state"
 
+_DIRECTORY_BYTES = 2048  # More than the directory that ends a tensor's record.
+_ZIP_ENTRY = struct.Struct("<16xIII14xI")  # The CRC, both sizes, and the offset of the header.
+_ZIP_HEADER = struct.Struct("<26xHH")  # The lengths of the two fields that come between it and the data.
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._metadata = path, path / METADATA
         self._finders: dict[tuple[str, int], Callable[[], Extent]] = {}
-        with _reading(path / METADATA, "the list of contents"):
+        with _reading(self._metadata, "the list of contents"):
             metadata = FileSystemReader(path).read_metadata()
             self._entries, self._records = dict(metadata.state_dict_metadata), dict(metadata.storage_data)
             self.save_id = str(getattr(metadata.storage_meta, "save_id", None))
@@ -79,7 +83,7 @@ class Folder:
         return content.get("kind") == PLAIN and not any(isinstance(entry, TensorStorageMetadata) for entry in own)
 
     def _leaf(self, key: str) -> Any:
-        with _reading(self.path / METADATA, key):
+        with _reading(self._metadata, key):
             entry = self._entries[key]
             if not isinstance(entry, TensorStorageMetadata):
                 return self._value(key)
@@ -100,9 +104,8 @@ class Folder:
     def _piece(self, key: str, chunk: Any, dtype: torch.dtype) -> Piece:
         index = MetadataIndex(key, chunk.offsets)
         where = self._records[index]
-        find = cache(partial(self._extent, index, chunk.sizes, dtype))
-        # Tied keys have one record, and so get equal pieces.
-        find = self._finders.setdefault((where.relative_path, where.offset), find)
+        own = cache(partial(self._extent, index, chunk.sizes, dtype))
+        find = self._finders.setdefault((where.relative_path, where.offset), own)  # So tied keys get equal pieces.
         return Piece(tuple(chunk.offsets), tuple(chunk.sizes), find)
 
     def _extent(self, index: MetadataIndex, shape: torch.Size, dtype: torch.dtype) -> Extent:
@@ -112,18 +115,15 @@ class Folder:
                 found = torch.load(record, map_location="meta", weights_only=False)
                 strides, skipped = found.stride(), found.storage_offset() * dtype.itemsize
                 length = found.untyped_storage().nbytes() if (found.shape, found.dtype) == (shape, dtype) else -1
-            with zipfile.ZipFile(record) as archive:
-                (data,) = (member for member in archive.infolist() if member.filename.endswith("/data/0"))
-            if data.file_size != length:
+            start, short_length, crc = _payload_of(record)
+            if short_length != min(length, 2**32 - 1):
                 raise ValueError(f"it does not hold {dtype}{list(shape)}")
-            record.seek(data.header_offset + 26)  # Where a zip header has the lengths of its two last fields.
-            start = record.start + data.header_offset + 30 + sum(struct.unpack("<HH", record.read(4)))
-        checksum = Checksum(start, length, data.CRC) if data.CRC else None  # Torch can be told to write none.
+        checksum = Checksum(start, length, crc) if crc else None  # Torch can be told to write none.
         return Extent(record.path, start + skipped, strides, checksum)
 
     @contextmanager
     def _record(self, index: MetadataIndex) -> Iterator[Any]:
-        with _reading(self.path / METADATA, index.fqn):
+        with _reading(self._metadata, index.fqn):
             where = self._records[index]
         path = self.path / where.relative_path
         if getattr(where, "transform_descriptors", None):
@@ -154,6 +154,22 @@ class _Window(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return self._file.readinto(memoryview(buffer)[: max(self._length - self.tell(), 0)])
+
+
+def _payload_of(record: _Window) -> tuple[int, int, int]:
+    """Where in the file a tensor's bytes start, their number up to 32 bits, and their CRC, from the zip's directory.
+
+    `zipfile` would parse every entry, which takes as long as reading a few megabytes.
+    """
+    record.seek(-_DIRECTORY_BYTES, io.SEEK_END)
+    tail = record.read(_DIRECTORY_BYTES)
+    crc, _, length, header = _ZIP_ENTRY.unpack_from(tail, tail.rindex(b"archive/data/0") - _ZIP_ENTRY.size)
+    record.seek(header)
+    return (
+        record.start + header + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(record.read(_ZIP_HEADER.size))),
+        length,
+        crc,
+    )
 
 
 @contextmanager

@@ -19,8 +19,9 @@ from shardwise.errors import Error, FormatError
 from shardwise.state import random_state
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import boxes_of, is_whole
+from shardwise.state.eager_ops import serve_optimizers
 from shardwise.state.materialize import fill_modules
-from shardwise.state.place import follow_at_each_step, mark_agreed
+from shardwise.state.place import mark_agreed
 from shardwise.state.provisional import default_device
 from shardwise.state.sharded import replace_contents
 from shardwise.state.stored import StoredTensor
@@ -141,7 +142,7 @@ class _Load:
         for name, thing in self._objects.items():
             set_state(thing, self.states[name])
             if isinstance(thing, torch.optim.Optimizer) and self._job.size > 1:
-                follow_at_each_step(thing)
+                serve_optimizers()  # The state may never be passed to a compiled function, which would lay it out.
 
     def finish(self) -> None:
         """Set what no file holds, such as rotary frequencies, and then the random state."""

@@ -1,7 +1,6 @@
 """Moving live state into the layouts that a program wants, starting from rank 0's values."""
 
 from collections.abc import Iterator
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from shardwise.state.shards import Placement, take_shard
 _BROADCAST_BYTES = 2**25  # Bounds the extra memory while a model is being sharded.
 
 _agreed = WeakIdKeyDictionary()  # Plain tensors that are known to be the same on every rank.
-_following: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def mark_agreed(tensor: Tensor) -> None:
@@ -52,25 +50,18 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
                 mark_agreed(tensor)
 
 
-def follow_parameters(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Lay an optimizer's state out like its parameters, as an eager step needs. Fits `register_step_pre_hook`."""
+def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Lay an optimizer's state out like its parameters, as an eager step needs."""
     wanted = [
         (value, placement_of(parameter))
         for group in optimizer.param_groups
         for parameter in group["params"]
         for value in optimizer.state.get(parameter, {}).values()
-        if placement_of(value) != placement_of(parameter)  # Never while a step is traced.
+        if placement_of(value) != placement_of(parameter)
         if isinstance(value, Tensor) and value.shape == parameter.shape
     ]
     if wanted:
         place(wanted, current_job())
-
-
-def follow_at_each_step(optimizer: torch.optim.Optimizer) -> None:
-    """For state that was made before its parameters were placed, and may never be passed to a compiled function."""
-    if optimizer not in _following:
-        _following.add(optimizer)
-        optimizer.register_step_pre_hook(follow_parameters)
 
 
 def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:

@@ -21,7 +21,7 @@ class ShardedTensor(Tensor):
     local: Tensor
     placement: Placement
     rank: int
-    is_provisional = False  # Split only to save memory until a plan says how. It does not bind the planner.
+    is_provisional: bool = False  # Split only to save memory until a plan says how. It does not bind the planner.
     changes = 0  # How often any live tensor's memory was replaced. Whoever caches `local` watches this.
 
     @staticmethod
