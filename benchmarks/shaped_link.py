@@ -42,19 +42,25 @@ def shaped_link(rate="1gbit"):
         yield names
 
 
-def run_across_link(arguments, rate="1gbit"):
+def run_in(namespaces, arguments, environment=(), port=29500):
     """Runs `python *arguments` as both ranks, one thread each by default. Returns the first failing exit code, or 0."""
     job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": INTERFACE}
-    environment = {"OMP_NUM_THREADS": "1", **os.environ, **job, "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
-    with shaped_link(rate) as names, ExitStack() as cleanup:
+    job |= {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": str(port)}
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, **dict(environment), **job}
+    with ExitStack() as cleanup:
         ranks = []
-        for rank, name in enumerate(names):
+        for rank, name in enumerate(namespaces):
             command = ["ip", "netns", "exec", name, sys.executable, *arguments]
             ranks.append(cleanup.enter_context(subprocess.Popen(command, env={**environment, "RANK": str(rank)})))
             cleanup.callback(ranks[-1].kill)
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.2)
         return next((code for code in codes if code), 0)
+
+
+def run_across_link(arguments, rate="1gbit"):
+    with shaped_link(rate) as namespaces:
+        return run_in(namespaces, arguments)
 
 
 if __name__ == "__main__":

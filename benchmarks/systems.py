@@ -1,7 +1,7 @@
 """Each way to run a workload. A system's `build` gives a step that returns the loss, or for inference the logits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -19,7 +19,7 @@ class System:
     build: Callable
     ranks: int = 2
     is_peer: bool = True
-    splits_batch: bool = False
+    only_trains: bool = False
     environment: dict = field(default_factory=dict)
 
 
@@ -77,11 +77,11 @@ def ddp(workload, compiled):
     return by_hand(torch.compile(module) if compiled else module, workload, own_rows(workload))
 
 
-def fsdp2(workload, compiled):
+def fsdp2(workload, compiled, gathers_again=False):
     from torch.distributed.fsdp import fully_shard
 
     module = WithLoss(new_model(workload), workload)
-    shard = partial(fully_shard, mesh=device_mesh(), reshard_after_forward=False)
+    shard = partial(fully_shard, mesh=device_mesh(), reshard_after_forward=gathers_again)
     for block in module.model.blocks:
         if compiled:
             block.compile()
@@ -103,12 +103,26 @@ def tensor_parallel(workload, compiled):
     return by_hand(torch.compile(module) if compiled else module, workload, tokens_for(workload))
 
 
-def shardwise(workload, **options):
+def shardwise(workload, onednn=True, **options):
     model, tokens = new_model(workload), tokens_for(workload)
-    if not workload.train:
-        module = sw.compile(model, **options)
-        return torch.no_grad()(lambda: module(tokens[:, :-1]))
-    return partial(sw.compile(train_step, **options), model, torch.optim.AdamW(model.parameters(), fused=True), tokens)
+    torch.backends.mkldnn.enabled = onednn
+    torch.set_grad_enabled(workload.train)
+    if workload.train:
+        compiled = sw.compile(train_step, **options)
+        arguments = model, torch.optim.AdamW(model.parameters(), fused=True), tokens
+    else:
+        compiled, arguments = sw.compile(model, **options), (tokens[:, :-1],)
+    step = partial(compiled, *arguments)
+    step.plan = partial(compiled.plan, *arguments)
+    return step
+
+
+def own_loop(workload):
+    return by_hand(sw.compile(WithLoss(new_model(workload), workload)), workload, tokens_for(workload))
+
+
+def ours(name, **options):
+    return System(name, partial(shardwise, **options), is_peer=False)
 
 
 def _both(name, build, **options):
@@ -118,9 +132,11 @@ def _both(name, build, **options):
 
 SYSTEMS = [
     *_both("One rank", one_rank, ranks=1),
-    *_both("DDP", ddp, splits_batch=True),
-    *_both("FSDP2", fsdp2, splits_batch=True),
+    *_both("DDP", ddp, only_trains=True),
+    *_both("FSDP2", fsdp2, only_trains=True),
     *_both("DTensor tensor parallel", tensor_parallel),
     System("shardwise over gloo", shardwise, is_peer=False, environment={"SHARDWISE_TRANSPORT": "c10d"}),
-    System("shardwise", shardwise, is_peer=False),
+    replace(ours("shardwise without oneDNN", onednn=False), only_trains=True),
+    System("shardwise, own loop", own_loop, is_peer=False, only_trains=True),
+    ours("shardwise"),
 ]

@@ -1,17 +1,13 @@
 """Small models and steps, and ways to compare a compiled step with the plain one."""
 
 import copy
-import sys
-from pathlib import Path
 
 import torch
 from plans import FREE_LINKS, is_split
 from torch import nn
+from workloads import WORKLOADS, Decoder, Workload, tokens_for, train_step
 
 import shardwise as sw
-
-sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
-from workloads import WORKLOADS, Decoder, Workload, tokens_for, train_step
 
 __all__ = ["WORKLOADS", "Decoder", "Workload", "tokens_for", "train_step"]
 

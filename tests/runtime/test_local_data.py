@@ -93,6 +93,9 @@ def test_a_pending_argument_is_waited_for_at_its_first_use(ranks, backend):
         result = torch.zeros(2, 2)
 
         class Late:
+            def is_completed(self):
+                return True
+
             def wait(self, *_):
                 deadline = time.monotonic() + 20
                 while store.add("products", 0) < before + 2:

@@ -74,7 +74,7 @@ def test_a_budget_makes_backward_recompute_with_the_same_dropout():
         model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.3), nn.Tanh()) for _ in range(12)))
         x, pins = torch.randn(255, 16), {"input": "S0"}
         module = simulated(model, pins=pins, memory=int(simulated(model, pins=pins).plan(x).peak_bytes * share))
-        saved = []
+        saved, _ = [], module.plan(x)  # The hooks would see the trace too.
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
             output = module(x)
         output.square().sum().backward()

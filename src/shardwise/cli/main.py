@@ -79,7 +79,14 @@ def _plan(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    _show(Plan.load(options.file), options.html)
+    from shardwise import package  # Slow to import.
+
+    if not package.is_package(options.file):
+        _show(Plan.load(options.file), options.html)
+    elif options.html:
+        raise Error(f"{options.file} is a package, and --html takes a saved plan. Save one with .plan(...).save(...).")
+    else:
+        _print(package.explain_package(options.file))
 
 
 def _show(plan: Plan, *paths: Path | None) -> None:

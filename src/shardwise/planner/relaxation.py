@@ -4,6 +4,7 @@ This is coordinate ascent on the dual of the solver's linear program. Cost is on
 its links and between the readers that share a transfer, so the bound holds after any number of sweeps.
 """
 
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ class Relaxed(NamedTuple):
     pair_slack: np.ndarray  # For the pairs of all links' readers, in order.
 
 
-def relax(problem: Problem, ceiling: float) -> Relaxed:
-    """Stops early once the bound reaches `ceiling`."""
+def relax(problem: Problem, ceiling: float, deadline: float) -> Relaxed:
+    """Stops early once the bound reaches `ceiling`, or the clock `deadline`."""
     dual = _Dual(problem, ceiling)
     bound = dual.bound()
     for _ in range(_MOST_SWEEPS // _SWEEPS_BETWEEN_CHECKS):
@@ -31,7 +32,7 @@ def relax(problem: Problem, ceiling: float) -> Relaxed:
             dual.even_out_shares()
             dual.collect_in_variables()
         before, bound = bound, dual.bound()
-        if bound - before <= _LEAST_GAIN * bound or bound >= ceiling:
+        if bound - before <= _LEAST_GAIN * bound or bound >= ceiling or time.monotonic() > deadline:
             break
     return Relaxed(bound, *dual.slacks())
 

@@ -53,7 +53,7 @@ def _solve_folded(problem: Problem, deadline: float, ceiling: float, relative_ga
         best = [int(costs.argmin()) for costs in problem.own]
         return Solution(best, problem.cost(best), problem.cost(best))
     best = [0] * len(problem.own)
-    relaxed = relax(problem, min(problem.cost(best), ceiling))
+    relaxed = relax(problem, min(problem.cost(best), ceiling), deadline)
     starts = np.cumsum([0, *map(len, problem.own)])
     best = min(best, _picked(-relaxed.choice_slack, starts), key=problem.cost)
     cost, bound = problem.cost(best), relaxed.bound

@@ -21,8 +21,8 @@ from shardwise.layout.route import traffic
 from shardwise.planner.hardware import Hardware
 from shardwise.runtime.progress import stage
 
-_METHOD = 2  # Changes when the measurements do, to retire cached ones.
-_STREAMED_BYTES = 2**26
+_METHOD = 3  # Changes when the measurements do, to retire cached ones.
+_STREAMED_BYTES = 2**27
 _LARGE_MESSAGE_BYTES = 2**20
 _EVICTING_BYTES = 2**23
 
@@ -35,6 +35,7 @@ def job_hardware(job: Job, device: torch.device) -> Hardware:
     if (saved := job.share(lambda: cache.read(path))) is not None:
         return Hardware(**json.loads(saved))
     with stage("measuring the machine"), torch.no_grad():
+        job.collect(lambda: device.type == "cpu" and onednn_is_faster())
         speeds = job.collect(lambda: _measure_compute(device))
         machines = list(dict.fromkeys(job.collect(lambda: job.machine_ranks)))
         link = network = _measure_link(job, (job.everyone,), device)
@@ -44,12 +45,13 @@ def job_hardware(job: Job, device: torch.device) -> Hardware:
         if has_nodes:
             link = _measure_link(job, tuple(machines), device)
     hardware = Hardware(
-        min(flops for flops, _ in speeds),
-        min(bandwidth for _, bandwidth in speeds),
+        min(flops for flops, _, _ in speeds),
+        min(bandwidth for _, bandwidth, _ in speeds),
         *link,
         device=device.type,
         memory=_memory(device, len(job.machine_ranks)),
         overlaps=device.type != "cpu" or len(machines) > 1,
+        launch_latency=max(launch for _, _, launch in speeds),
     )
     if has_nodes:
         share = network[0] / per_node  # All ranks of a machine took part, and so pooled their bandwidth.
@@ -66,10 +68,10 @@ def local_hardware(device: torch.device) -> Hardware:
     saved = (cache.read(_job_entry(job, device)) if job and job.size > 1 else None) or cache.read(path)
     if saved is not None:
         return Hardware(**json.loads(saved))
-    flops, bandwidth = _measure_compute(device)
+    flops, bandwidth, launch = _measure_compute(device)
     on_cpu = device.type == "cpu"
     link = bandwidth / (4 if on_cpu else 16)
-    hardware = Hardware(flops, bandwidth, link, 20e-6, device=device.type, overlaps=not on_cpu)
+    hardware = Hardware(flops, bandwidth, link, 20e-6, device=device.type, overlaps=not on_cpu, launch_latency=launch)
     cache.write(path, json.dumps(asdict(hardware)).encode())
     return hardware
 
@@ -103,14 +105,19 @@ def _times(action: Callable[[], Any], device: torch.device, repeats: int, before
     return times[1:]
 
 
-def _measure_compute(device: torch.device) -> tuple[float, float]:
+def _measure_compute(device: torch.device) -> tuple[float, float, float]:
+    """FLOP/s, bytes/s, and the seconds to call a kernel. As in a step, each begins with other data in the caches."""
     on_cpu = device.type == "cpu"
     side, dtype = (512, torch.float32) if on_cpu else (4096, torch.bfloat16)
-    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    matrix, tiny = (torch.ones(size, size, dtype=dtype, device=device) for size in (side, 2))
     multiply = onednn.product if on_cpu and onednn_is_faster() else torch.mm
     stream = torch.ones(_STREAMED_BYTES // 4 * (1 if on_cpu else 8), dtype=torch.float32, device=device)
-    flops = 2 * side**3 / min(_times(lambda: multiply(matrix, matrix), device, 8))
-    return flops, stream.nbytes / min(_times(stream.sum, device, 5))
+
+    def seconds(action: Callable[[], Any], repeats: int) -> float:
+        return statistics.median(_times(action, device, repeats, stream[: _EVICTING_BYTES // 4].sum))
+
+    flops = 2 * side**3 / seconds(lambda: multiply(matrix, matrix), 60)
+    return flops, stream.nbytes / seconds(stream.sum, 15), seconds(lambda: tiny @ tiny, 30)
 
 
 def _measure_link(job: Job, groups: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[float, float]:
