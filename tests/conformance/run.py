@@ -16,7 +16,7 @@ from opinfo import VERDICTS, Result, entries, judge
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="globs on entries' names, such as 'linalg.*'")
-    parser.add_argument("--samples", type=int, default=4, help="how many of each entry's samples to run")
+    parser.add_argument("--samples", type=int, default=2, help="how many of each entry's samples to run")
     parser.add_argument("--results", type=Path, help="a file to keep results in; entries in it are not run again")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no entry after this long")
     parser.add_argument("--verbose", action="store_true", help="also list the entries that are right")

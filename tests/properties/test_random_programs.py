@@ -14,7 +14,9 @@ MESHES = [sw.Mesh(2), sw.Mesh(3), sw.Mesh(2, 2), sw.Mesh(4), sw.Mesh(3, 2)]
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", "40"))))
 def test_a_random_program_under_a_random_plan(seed):
+    mesh = MESHES[seed % len(MESHES)]
+    pins = {"weights.0": ",".join(f"S{axis}" for axis in range(len(mesh.shape)))}
     with random_plans(seed):
-        report = simulated(random_step(seed), MESHES[seed % len(MESHES)]).check(*random_state(seed))
+        report = simulated(random_step(seed), mesh, pins=pins).check(*random_state(seed))
     assert is_split(report.plan) and report.plan.fallbacks == []
     assert {"the result", "x"} < report.errors.keys() and max(report.errors.values()) < 1e-2

@@ -135,6 +135,7 @@ LOOKUPS = {
     "margin": lambda x, i: F.multi_margin_loss(x, i),
     "margins": lambda x, i: F.multilabel_margin_loss(x[0], i),
     "unpool": lambda x, i: F.max_unpool1d(x[:, None, :1], i[:, None, None], 5),
+    "divisor": lambda x, i: i % ((i - 5) * (i + 1)),
     "probability": lambda x, i: F.binary_cross_entropy(i / 4, x[0].sigmoid()),
     "distribution": lambda x, i: torch.distributions.Categorical(logits=x).log_prob(i),
 }

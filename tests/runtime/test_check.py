@@ -54,3 +54,12 @@ def test_a_small_error_in_a_gradient_is_found():
     model = Decoder(TINY)
     with pytest.raises(sw.MismatchError, match=r"q\.weight\.exp_avg.*traced graph itself"):
         simulated(function).check(model, torch.optim.Adam(model.parameters()), tokens_for(TINY))
+
+
+def test_eagers_own_error_in_a_long_norm_is_no_mismatch():
+    def clip(model):
+        model[0].square().sum().backward()
+        return nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    torch.manual_seed(0)
+    assert is_split(simulated(clip, pins={"model.0": "S0"}).check(nn.ParameterList([torch.randn(3_000_000)])).plan)

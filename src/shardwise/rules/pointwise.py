@@ -71,6 +71,20 @@ def _checked_binary_cross_entropy(probabilities: Tensor, target: Tensor, *option
     return decomposition_of(aten.binary_cross_entropy.default)(probabilities, target, *options)  # type: ignore[misc]
 
 
+def _checks_its_divisor(op: Any) -> None:
+    @rewrite(op)
+    def checked(dividend: Any, divisor: Any, **options: Any) -> Any:
+        """Otherwise one rank would raise, or trap, and leave the others waiting."""
+        if not isinstance(divisor, Tensor) or op(dividend, divisor, **options).is_floating_point():
+            return NotImplemented
+        require(divisor != 0, RuntimeError, "an integer is divided by zero")
+        return op(dividend, divisor.masked_fill(divisor == 0, 1), **options)
+
+
+for _op in (aten.div.Tensor_mode, aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor):
+    _checks_its_divisor(_op)
+
+
 @rewrite(aten._assert_tensor_metadata)
 def _known_at_trace(*_: Any, **__: Any) -> None:
     return None

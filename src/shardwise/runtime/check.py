@@ -22,6 +22,7 @@ from shardwise.graph.execute import last_uses, plain_operators, run_node
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.layout.mesh import rank_groups
 from shardwise.planner.plan import Plan
+from shardwise.rules.factors import rule_of
 from shardwise.runtime.planning import Planned
 from shardwise.runtime.reference import Outcome, eager_outcome, named_tensors
 from shardwise.runtime.simulated import run_simulated, whole_inputs
@@ -30,6 +31,7 @@ from shardwise.source import quoted_line
 from shardwise.state.shards import Placement, assemble
 
 _NOISY_RUNS = 2
+_SHORT_SUM = 1024
 _SPREAD_FACTOR = 8  # A difference may be this many times the largest that the noise made.
 
 
@@ -115,11 +117,18 @@ def _run_whole(graph: Graph, wholes: list[Tensor], seed: int, dying: dict[Node, 
             for value in node.values if seed and not schema_of(node.op).is_view and _reads_floats(node) else ():
                 if _is_inexact(value.dtype):
                     noise = torch.randn(value.shape, generator=generator, device="cpu").to(value.device)
-                    shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8)
+                    shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8 * _growth(node, value))
                     values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), values[value])
             for value in dying.get(node, ()):
                 del values[value]
     return values
+
+
+def _growth(node: Node, value: Value) -> float:
+    """Rounding grows with the length of a product's sums, unless they are kept in a wider type."""
+    rule = rule_of(node)
+    terms = rule.flops / 2 / max(value.numel(), 1) if rule and value.dtype.itemsize >= 4 else 0
+    return max(1.0, math.sqrt(terms / _SHORT_SUM))
 
 
 def _reads_floats(node: Node) -> bool:

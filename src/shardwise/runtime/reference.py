@@ -22,6 +22,8 @@ from shardwise.rules.rule import RANDOM_REWRITES
 from shardwise.runtime.border import input_tensors
 from shardwise.runtime.traces import Call, running_plainly
 
+aten = torch.ops.aten
+
 Outcome = dict[str, Tensor]  # Every tensor that a call returns or leaves behind, by name.
 
 
@@ -46,6 +48,7 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
             stack.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
         with ExitStack() as running:
             running.enter_context(running_plainly())
+            running.enter_context(_AccurateNorms())
             if key is not None:
                 torch.default_generator.manual_seed(TRACE_SEED)
                 running.enter_context(_OurRandomNumbers(key))
@@ -94,6 +97,18 @@ def _copied_state(optimizer: torch.optim.Optimizer, swap: Swap) -> dict[str, Any
 
     state = defaultdict(dict, {swap.substitute(owner): copied(entries) for owner, entries in optimizer.state.items()})
     return {"state": state, "param_groups": list(map(copied, optimizer.param_groups))}
+
+
+class _AccurateNorms(TorchDispatchMode):
+    """Eager's CPU kernel adds a norm's terms one by one, and is 0.3% off for 38 million of them."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = op(*args, **(kwargs or {}))
+        if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
+            for norm, tensor in zip(leaves(returned), leaves(args[0]), strict=True):
+                if tensor.is_cpu and norm.dtype == tensor.dtype == torch.float32:
+                    norm.copy_(aten.linalg_vector_norm(tensor.double(), *args[1:]))
+        return returned
 
 
 class _OurRandomNumbers(TorchDispatchMode):
