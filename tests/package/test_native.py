@@ -35,8 +35,16 @@ def tangle(x, y, w, total):
     hidden = x @ (w @ w.t())
     side = (w.t() @ w).sin() @ w.t()
     mixed = hidden.softmax(0).t() @ y + side.sum(1).mean()
+    corner = {"corner": side.as_strided((), (), 1)}  # Its operator takes empty lists.
     total.add_(mixed.sum(0))
-    return {"y": y, "x.t": x.t(), "mixed": mixed, "row": mixed[1], "top": hidden.amax(0), "y2": y.mul(2).relu_()}
+    return {
+        "y": y,
+        "x.t": x.t(),
+        "mixed": mixed,
+        "row": mixed[1],
+        "top": hidden.amax(0),
+        "y2": y.mul(2).relu_(),
+    } | corner
 
 
 def tangle_inputs(seed):
@@ -133,7 +141,7 @@ def test_2000_calls_with_every_kind_of_collective(ranks, transport, tangled):
 
 def test_starts_and_waits_keep_their_places_among_the_products(tangled):
     _, order, (source, _, calls) = tangled
-    called = [entry["node"]["target"].removeprefix("shardwise::packaged_") for entry in json.loads(calls)["nodes"]]
+    called = [entry["node"]["target"].removeprefix("shardwise::") for entry in json.loads(calls)["nodes"]]
     found = re.findall(r"call_function\(proxy_executor, (\d+)|aoti_torch_cpu_mm_out\(", source)
     assert " ".join(called[int(index)] if index else "mm" for index in found) == order
 

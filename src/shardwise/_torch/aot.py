@@ -1,8 +1,12 @@
 """AOTInductor as a function from an FX graph to a shared library, and from that library to a callable."""
 
+import itertools
+import json
 import tempfile
+import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +19,11 @@ _SETTINGS: dict[str, Any] = {
     "aot_inductor.enable_line_tables": False,
     "aot_inductor.embed_kernel_binary": True,
 }
+
+_twins, _twin_numbers = torch.library.Library("shardwise_package", "FRAGMENT"), itertools.count()
+_raised = threading.local()
+
+Tensors = list[torch.Tensor]
 
 
 class Library(NamedTuple):
@@ -35,18 +44,60 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
         return Library(binary.read_bytes(), calls[0] if calls else b'{"nodes": []}')
 
 
-def load(library: Library, device: torch.device) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
-    """The callable checks nothing, and holds the GIL. `torch._inductor.aoti_load_package` would run a compiler."""
-    runner = getattr(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
+def load(library: Library, device: torch.device, python_kernels: Mapping[Any, Any]) -> Callable[[Tensors], Tensors]:
+    """The callable checks nothing, and holds the GIL except while an operator of ours waits.
+
+    Operators in `python_kernels` skip a second pass through the dispatcher. torch's own `aoti_load_package`
+    will not do, since it imports Inductor and runs the compiler to learn about the processor.
+    """
+    calls = json.loads(library.calls)
+    for call in (entry["node"] for entry in calls["nodes"]):
+        empty = frozenset(given["name"] for given in call["inputs"] if [] in given["arg"].values())
+        if empty or not call["target"].startswith("aten::"):
+            op = find_operator(call["target"])
+            call["target"] = _twin(op, python_kernels.get(op, op), empty)
+    runner_class = getattr(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
         binary = Path(folder, "model.so")
         binary.write_bytes(library.binary)
-        binary.with_suffix(".json").write_bytes(library.calls)
-        where = () if device.type == "cpu" else (str(device),)
-        run: Callable[[list[torch.Tensor]], list[torch.Tensor]] = runner(str(binary), 1, *where).run
+        binary.with_suffix(".json").write_text(json.dumps(calls))
+        runner = runner_class(str(binary), 1, *([] if device.type == "cpu" else [str(device)]))
+
+    def run(inputs: Tensors) -> Tensors:
+        try:
+            outputs: Tensors = runner.run(inputs)
+            return outputs
+        except RuntimeError:
+            if "error" not in vars(_raised):
+                raise
+        raise vars(_raised).pop("error")
+
     return run
 
 
-def schema_after_name(op: Any) -> str:
-    """The operator's arguments and results, as `Library.define` takes them."""
-    return "(" + str(op._schema).partition("(")[2]
+def find_operator(name: str) -> Any:
+    """The overload of a name such as `aten::sort.stable`. Raises AttributeError if it is not registered."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+@cache
+def _twin(op: Any, kernel: Callable[..., Any], empty: frozenset[str]) -> str:
+    """The name of a Python operator that does what `op` does, and mends two faults of the native runner.
+
+    That runner turns any exception into a RuntimeError, and passes None for the arguments that are `empty` lists.
+    """
+    places = [place for place, argument in enumerate(op._schema.arguments) if argument.name in empty]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = [[] if place in places else value for place, value in enumerate(args)]
+        try:
+            return kernel(*given, **(kwargs and kwargs | dict.fromkeys(empty & kwargs.keys(), ())))
+        except BaseException as error:
+            _raised.error = error
+            raise
+
+    name = _twins.define(f"twin{next(_twin_numbers)}({str(op._schema).partition('(')[2]}")
+    _twins.impl(name, run, "CompositeExplicitAutograd")
+    return f"{_twins.ns}::{name}"

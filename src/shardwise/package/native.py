@@ -1,15 +1,11 @@
 """A graph as native code: compiling it, telling whether it can run here, and running it."""
 
-import copy
 import platform
 import sys
-import threading
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shardwise import cache
 from shardwise._torch import aot
@@ -36,31 +32,6 @@ _UNUSED_FEATURES = (
     "avx512_vp2intersect",
 )
 
-_library = torch.library.Library("shardwise", "FRAGMENT")
-_raised = threading.local()
-
-
-def _packaged(op: Any, kernel: Callable[..., Any]) -> Any:
-    """A twin of the operator that keeps its exception, which AOTInductor would turn into a RuntimeError.
-
-    Being Python, it also lets go of the GIL while it waits. torch's own collectives do not, and deadlock with gloo.
-    """
-
-    def run(*args: Any) -> Any:
-        try:
-            return kernel(*[() if x is None else x for x in args])  # An empty list of ints arrives as None.
-        except BaseException as error:
-            _raised.error = error
-            raise
-
-    name = _library.define(f"packaged_{op.name().partition('::')[2]}{aot.schema_after_name(op)}", tags=op.tags)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"shardwise::{name}", lambda *args: op(*args), lib=_library)
-    return getattr(torch.ops.shardwise, name).default
-
-
-_BORDERS = {START: _packaged(START, ops.start), WAIT: _packaged(WAIT, ops.wait), arrive: _packaged(arrive, arrive)}
-
 
 def compiled(graph: Graph, any_length: bool) -> aot.Library:
     """`any_length` says that the graph is an update kernel."""
@@ -73,11 +44,7 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     calls_path = path.with_suffix(".json")
     if (binary := cache.read(path)) is not None and (calls := cache.read(calls_path)) is not None:
         return aot.Library(binary, calls)
-    nodes = list(map(copy.copy, graph.nodes))
-    for node in nodes:
-        node.op = _BORDERS.get(node.op, node.op)
-    module = to_fx(replace(graph, nodes=nodes), use_onednn)
-    library = aot.generate(module, types, tuple(_BORDERS.values()), any_length)
+    library = aot.generate(to_fx(graph, use_onednn), types, (START, WAIT, arrive), any_length)
     cache.write(calls_path, library.calls)
     cache.write(path, library.binary)
     return library
@@ -90,21 +57,8 @@ def device_of(graph: Graph) -> torch.device:
 
 
 def runner(library: aot.Library, device: str) -> Runner:
-    run_library = aot.load(library, torch.device(device))
-
-    def run(inputs: list[Tensor]) -> list[Tensor]:
-        try:
-            return run_library(inputs)
-        except RuntimeError as failure:
-            cause = vars(_raised).pop("error", None)
-            if cause is None:
-                raise Error(f"an operator in the package failed: {failure}") from None
-        try:
-            raise cause
-        finally:
-            del cause  # Or a cycle through the traceback would hold the step's tensors.
-
-    return run
+    """Our waits are Python, and let go of the GIL. torch's own collectives do not, and deadlock with gloo."""
+    return aot.load(library, torch.device(device), {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS})
 
 
 def target(devices: Iterable[torch.device]) -> dict[str, Any]:
@@ -138,7 +92,7 @@ def refuse_other_target(name: str, built: dict[str, Any], operators: list[str]) 
             f"a GPU of compute capability {', '.join(built['cuda'])}, and this process has "
             f"{', '.join(here['cuda']) or 'none'}. Export it on the kind of device that will run it"
         )
-    elif missing := [op for op in operators if not hasattr(getattr(torch.ops, op.split("::")[0]), op.split("::")[1])]:
+    elif missing := [op for op in operators if not _is_registered(op)]:
         raise Error(f"{name} calls the custom operator {missing[0]}. Import the module that defines it, then load.")
     else:
         return
@@ -146,5 +100,13 @@ def refuse_other_target(name: str, built: dict[str, Any], operators: list[str]) 
 
 
 def custom_operators(graph: Graph) -> set[str]:
-    names = {node.op.name().split(".")[0] for node in graph.nodes}
+    names = {node.op.name() for node in graph.nodes}
     return {name for name in names if name.split("::")[0] not in ("aten", "prims", "shardwise")}
+
+
+def _is_registered(name: str) -> bool:
+    try:
+        aot.find_operator(name)
+    except AttributeError:
+        return False
+    return True
