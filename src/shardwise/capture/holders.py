@@ -124,12 +124,12 @@ class TensorAttributes(Holder):
         return sum(1 for _ in self)
 
     def values(self) -> Any:
-        return self._entries.values()
+        return [value for name, value in self._entries.items() if name not in self._hidden] if self._entries else ()
 
 
 @cache
 def _own_fields(kind: type) -> frozenset[str]:
-    """What a tensor subclass declares for itself. A tensor keeps a shard's fields after it is made whole again."""
+    """What a tensor subclass declares for itself, and the fields that a plain tensor gains when it is sharded."""
     declared = (name for base in kind.__mro__ for name in inspect.get_annotations(base))
     return frozenset([*declared, "local", "placement", "rank", PARAMETER_MARK])
 
