@@ -24,6 +24,7 @@ from shardwise.comm.rendezvous import (
     LOOPBACK_INTERFACE,
     Rendezvous,
     connect_pairs,
+    fresh_store,
     machine_identity,
     name_ranks,
     reachable_address,
@@ -284,7 +285,11 @@ def init_process_group(local: bool, **options: Any) -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         if dist.is_nccl_available() and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
             backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, timeout=timedelta(seconds=max(stall_seconds(), 600)), **options)
+    timeout = timedelta(seconds=max(stall_seconds(), 600))
+    if not options and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        options = {"store": fresh_store(store, rank, size, timeout), "rank": rank, "world_size": size}
+    dist.init_process_group(backend, timeout=timeout, **options)
     atexit.register(_destroy_process_group, os.getpid())
 
 

@@ -75,6 +75,31 @@ class Rendezvous(dist.Store):
         return True
 
 
+def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """A part of `store` that no earlier start of the job has used.
+
+    torchrun keeps its store when it restarts the ranks, so gloo would dial the dead ones' addresses. Its count of
+    restarts differs between nodes. So rank 0 picks a name, and each other rank asks for it under a name of its own.
+    """
+    name, asking = secrets.token_hex(8), dist.PrefixStore("shardwise/start", store)
+    waiting, deadline = list(range(1, size)) if rank == 0 else [0], time.monotonic() + timeout.total_seconds()
+    if rank:
+        asking.set(f"question/{rank}", name)
+    while waiting:
+        if time.monotonic() > deadline:
+            raise RankError(f"{name_ranks(waiting)} did not join the job; rank {rank} waits at {user_line()}")
+        time.sleep(0.01)
+        if rank and asking.check([f"answer/{name}"]):
+            name, waiting = asking.get(f"answer/{name}").decode(), []
+            asking.set(f"heard/{name}/{rank}", "")
+        elif rank == 0:
+            waiting = [other for other in waiting if not asking.check([f"heard/{name}/{other}"])]
+            for other in waiting:
+                if asking.check([f"question/{other}"]):
+                    asking.set(f"answer/{asking.get(f'question/{other}').decode()}", name)
+    return dist.PrefixStore(name, store)
+
+
 def machine_identity() -> str:
     """Equal for processes under one kernel and in one network namespace."""
     try:
