@@ -18,6 +18,7 @@ _MOST_TRIES = 4
 class Fitted(NamedTuple):
     program: Program
     figures: Estimate
+    unbounded_bytes: int
 
 
 def fit(lowered: Program, work: Work, fuses: bool, budget: float) -> Fitted:
@@ -25,9 +26,11 @@ def fit(lowered: Program, work: Work, fuses: bool, budget: float) -> Fitted:
 
     def finished(program: Program, reach: float) -> Fitted:
         program = scheduled(program, work, reach)
-        return Fitted(program, estimate(program, work, fuses))
+        figures = estimate(program, work, fuses)
+        return Fitted(program, figures, figures.peak_bytes if reach == math.inf else free.unbounded_bytes)
 
-    free, inputs = finished(lowered, math.inf), input_bytes(lowered)
+    free: Fitted = finished(lowered, math.inf)
+    inputs = input_bytes(lowered)
     if free.figures.peak_bytes <= budget or inputs > budget > 0:
         return free
     compact = compacted(lowered, work)

@@ -96,7 +96,7 @@ def _hoist_transfers(nodes: list[Node], graph_outputs: list[Value], work: Work, 
 
     A large gather, or a repeat, holds memory from its start, so it is started only as early as hiding it takes.
     """
-    clock, link_needed = _Clock(nodes, work, reach), math.inf
+    clock, link_needed = _Clock(nodes, work, reach), [math.inf, math.inf]
     earliest: dict[Node, int] = {}
     wanted: dict[Value, int] = {}
     read_in_place = set(graph_outputs)
@@ -104,9 +104,10 @@ def _hoist_transfers(nodes: list[Node], graph_outputs: list[Value], work: Work, 
         if isinstance(node.op, Transfer):
             earliest[node] = 0
             if node.op.is_repeat or (node.op.kind == "all_gather" and node.values[0].nbytes > _SMALL_BYTES):
-                time = min(link_needed, clock.times[index]) - _SLACK * work.seconds(node)
+                link = work.costs.spans_nodes(node.op.axes)
+                time = min(link_needed[link], clock.times[index]) - _SLACK * work.seconds(node)
                 earliest[node] = min(clock.before(index, time), wanted.get(node.values[0], 0) or index)
-                link_needed = max(time, clock.times[earliest[node]])
+                link_needed[link] = max(time, clock.times[earliest[node]])
         elif not work.flops(node) and node.op is not arrive and read_in_place.isdisjoint(node.values):
             earliest[node] = min([index, *(wanted[value] for value in node.values if value in wanted)])
         for operand in node.operands:
@@ -190,7 +191,7 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
 
     groups = cache(lambda axes: rank_groups(costs.mesh, axes))
     transfers = {}
-    link_free = 0.0
+    link_free = [0.0, 0.0]
     for bucket in sorted(buckets, key=lambda bucket: bucket.start):
         largest = max(bucket.members, key=lambda member: (bool(member.source), member.operands[0].nbytes))
         transfer, source, given = largest.op, largest.source, [member.operands[0] for member in bucket.members]
@@ -201,10 +202,10 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
             member.values[0].node = wait
             wait.results.append(member.values[0])
         transfers[start] = transfer
-        seconds = work.transfer_seconds(transfer, start)
-        link_free = max(link_free, clock.times[bucket.start]) + seconds
+        link, seconds = costs.spans_nodes(transfer.axes), work.transfer_seconds(transfer, start)
+        link_free[link] = max(link_free[link], clock.times[bucket.start]) + seconds
         if transfer.kind != "all_gather" and bucket.nbytes > _SMALL_BYTES:
-            bucket.needed = min(bucket.needed, clock.after(bucket.start + 1, link_free + (_SLACK - 1) * seconds))
+            bucket.needed = min(bucket.needed, clock.after(bucket.start + 1, link_free[link] + (_SLACK - 1) * seconds))
         placed += [((bucket.start, 1), start), ((bucket.needed, 0), wait)]
     return [node for _, node in sorted(placed, key=lambda entry: entry[0])], transfers
 

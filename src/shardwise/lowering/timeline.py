@@ -9,11 +9,11 @@ from shardwise.lowering.work import START, WAIT, Work
 
 
 class Timeline:
-    """When a rank reaches each node, and when each transfer ends. Transfers share the link, one after another."""
+    """When a rank reaches each node, and when each transfer ends. Transfers on one link take turns."""
 
     def __init__(self, transfers: dict[Node, Transfer], work: Work, overlaps: bool) -> None:
         self._transfers, self._work, self._overlaps = transfers, work, overlaps
-        self.now = self._link_free = 0.0
+        self.now, self._link_free = 0.0, [0.0, 0.0]
         self.ends: dict[Node | None, float] = {}  # By start node.
         self.stalls: dict[Node | None, tuple[float, float]] = {}  # When the rank stood still for it, and how long.
 
@@ -22,8 +22,9 @@ class Timeline:
 
     def run(self, node: Node) -> None:
         if node.op is START:
-            seconds = self._work.transfer_seconds(self._transfers[node], node)
-            self.ends[node] = self._link_free = max(self.now, self._link_free) + seconds
+            transfer = self._transfers[node]
+            link, seconds = self._work.costs.spans_nodes(transfer.axes), self._work.transfer_seconds(transfer, node)
+            self.ends[node] = self._link_free[link] = max(self.now, self._link_free[link]) + seconds
             if not self._overlaps:
                 self._stall_for(node)
         elif node.op is WAIT:

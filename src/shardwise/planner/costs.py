@@ -20,6 +20,7 @@ class Costs:
     def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
         self.hardware, self.mesh = hardware, mesh
         self._link = cache(self._find_link)
+        self.spans_nodes = cache(self._spans_nodes)  # Transfers that do and that do not use different links.
         self._move = cache(self._price_move)
 
     def compute(self, flops: float, tensor_bytes: list[int]) -> float:
@@ -42,6 +43,9 @@ class Costs:
         share = min(1.0, 0.02 + nbytes / self.bucket_bytes(axes)) if bucketed else 1.0
         return share * latency * math.log2(ranks) + traffic(kind, nbytes, ranks) / bandwidth
 
+    def _spans_nodes(self, axes: Axes) -> bool:
+        return self._neighbours(axes) < ranks_along(self.mesh, axes)
+
     def bucket_bytes(self, axes: Axes) -> float:
         bandwidth, latency = self._link(axes, False)
         ideal = latency * bandwidth / _BUCKET_LATENCY_SHARE if latency else 0
@@ -59,14 +63,16 @@ class Costs:
         given = given_elements(move, shape, self.mesh) * itemsize
         return self.transfer(move.kind, move.axes, given, bucketed) + (self.memory_pass(after) if interleaves else 0)
 
+    def _neighbours(self, axes: Axes) -> int:
+        """The fewest members that a group along `axes` has on one node."""
+        per_node = self.hardware.ranks_per_node or self.mesh.size
+        return min(min(Counter(rank // per_node for rank in group).values()) for group in rank_groups(self.mesh, axes))
+
     def _find_link(self, axes: Axes, is_direct: bool) -> tuple[float, float]:
         """In a ring, the members on one node share its traffic among their ports. Direct sends cannot."""
         hardware = self.hardware
-        per_node = hardware.ranks_per_node or self.mesh.size
-        groups = rank_groups(self.mesh, axes)
-        neighbours = min(min(Counter(rank // per_node for rank in group).values()) for group in groups)
-        if neighbours == len(groups[0]):
+        if not self.spans_nodes(axes):
             return hardware.link_bandwidth, hardware.link_latency
-        network = (hardware.network_bandwidth or hardware.link_bandwidth) * (1 if is_direct else neighbours)
+        network = (hardware.network_bandwidth or hardware.link_bandwidth) * (1 if is_direct else self._neighbours(axes))
         latency = hardware.link_latency if hardware.network_latency is None else hardware.network_latency
         return min(network, hardware.link_bandwidth), latency

@@ -126,6 +126,9 @@ class Pricer:
             links.append(Link(Reader(made.variable, made.options.states), tuple(ends), matrix))
         return Problem(own, links)
 
+    def compute_seconds(self, picks: list[int]) -> float:
+        return float(sum(seconds[pick] for seconds, pick in zip(self._seconds, picks, strict=True)))
+
     def _plain(self, placed: Placed) -> Placed:
         """A layout that is the same under every choice, as a scalar's is, ties no variables together."""
         return self._only(placed.options.layouts[0]) if len(placed.options.distinct) == 1 else placed

@@ -14,11 +14,14 @@ from shardwise.planner.costs import Costs
 from shardwise.planner.cuts import Cuts
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.pricing import Pricer, Prices, Timing
-from shardwise.planner.solver import solve
+from shardwise.planner.problem import Problem
+from shardwise.planner.solver import Solution, solve
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
 
 _SIMPLER_MESH_MARGIN = 0.99  # A later mesh, which has more axes, must win by more than the cost model's noise.
+_HIDDEN_PRICE = 0.2  # The part of its time that a transfer is charged if compute hides it.
+_HIDING_SHARE = 0.8  # The part of a step's compute that can hide transfers.
 
 
 class Found(NamedTuple):
@@ -34,7 +37,7 @@ class Search:
     def __init__(
         self, task: Task, meshes: list[Mesh], hardware: Hardware, factors_of: Callable[[Node], Factors], seconds: float
     ) -> None:
-        self._seconds = seconds
+        self._seconds, self._overlaps = seconds, hardware.overlaps
         self._pricers, refusals = [], []
         timing = Timing(task, factors_of)
         cuts_from = cache(partial(Cuts, task.graph, factors_of))
@@ -46,15 +49,37 @@ class Search:
         if not self._pricers:
             raise refusals[0]
 
-    def cheapest(self, prices: Prices) -> Found:
-        cost, bound, timed_out = math.inf, math.inf, False
+    def cheapest(self, byte_price: float) -> Found:
+        """`byte_price` is in seconds for each byte that is held at the step's peak."""
+        cost, self._gap, self._timed_out = math.inf, 0.0, False
         for pricer in self._pricers:
-            problem, ceiling = pricer.problem(prices), cost * _SIMPLER_MESH_MARGIN
-            began = time.monotonic()
-            solution = solve(problem, self._seconds / 2, ceiling)
-            self._seconds -= time.monotonic() - began
-            if solution.cost < ceiling:
-                best, cost = (pricer.choices, solution.choices), solution.cost
-            bound = min(bound, solution.bound / (1 if cost == solution.cost else _SIMPLER_MESH_MARGIN))
-            timed_out |= solution.timed_out
-        return Found(best[0].sharding(best[1]), float(cost), float(max(1 - bound / cost, 0)) if cost else 0, timed_out)
+            ceiling = cost * _SIMPLER_MESH_MARGIN
+            on_mesh, picks = self._cheapest_on(pricer, byte_price, ceiling)
+            if on_mesh < ceiling:
+                cost, best = on_mesh, (pricer.choices, picks)
+        return Found(best[0].sharding(best[1]), float(cost), float(self._gap), self._timed_out)
+
+    def _cheapest_on(self, pricer: Pricer, byte_price: float, ceiling: float) -> tuple[float, list[int]]:
+        """The solver adds costs up, but compute hides only so much. So it tries transfers both cheap and dear."""
+        cheap = pricer.problem(Prices(byte_price, _HIDDEN_PRICE if self._overlaps else 1))
+        first = self._solve(cheap, ceiling)
+        if not self._overlaps or first.cost >= ceiling:
+            return first.cost, first.choices
+        dear = pricer.problem(Prices(byte_price, 1))
+
+        def with_what_shows(picks: list[int]) -> tuple[float, list[int]]:
+            low, hides = cheap.cost(picks), _HIDING_SHARE * pricer.compute_seconds(picks)
+            return max(low, dear.cost(picks) - (1 - _HIDDEN_PRICE) * hides), picks
+
+        found = with_what_shows(first.choices)
+        if found[0] * _SIMPLER_MESH_MARGIN <= first.cost:
+            return found
+        return min(found, with_what_shows(self._solve(dear, math.inf).choices))
+
+    def _solve(self, problem: Problem, ceiling: float) -> Solution:
+        began = time.monotonic()
+        solution = solve(problem, self._seconds / 2, ceiling)
+        self._seconds -= time.monotonic() - began
+        self._gap = max(self._gap, 1 - solution.bound / min(solution.cost, ceiling) if solution.cost else 0)
+        self._timed_out |= solution.timed_out
+        return solution

@@ -19,7 +19,6 @@ from shardwise.planner.costs import Costs
 from shardwise.planner.explain import explain_misfit
 from shardwise.planner.hardware import Hardware, parse_bytes
 from shardwise.planner.plan import Plan, sharding_from_json, sharding_to_json
-from shardwise.planner.pricing import Prices
 from shardwise.planner.search import Search
 from shardwise.planner.task import Sharding, Task
 from shardwise.planner.verify import verify_sharding
@@ -28,10 +27,9 @@ from shardwise.runtime.options import Options
 from shardwise.runtime.report import Report
 from shardwise.state.shards import Placement
 
-# What the unbounded plan's peak is made to cost, in multiples of its time. Each is tried until one is enough.
-_MEMORY_PRICES = (0, 1 / 4, 1, 4, 32, 2**10, 2**25)
-_HIDDEN_PRICE = 0.2
-_LITTLE_WAITING = 0.1
+# What the unbounded plan's peak is made to cost, in multiples of its time. The higher ones are tried only to fit.
+_MEMORY_PRICES = (1 / 2, 2, 8, 64, 2**10, 2**25)
+_HIGHEST_PRICE_FOR_SPEED = 2
 
 
 class Decision(NamedTuple):
@@ -49,11 +47,7 @@ class Planned(NamedTuple):
     program: Program
     sharding: Sharding
     placements: list[Placement | None]  # Of each input as it is passed.
-
-    @property
-    def is_squeezed(self) -> bool:
-        """Whether speed was given up for memory."""
-        return self.program.reach < math.inf
+    unbounded_bytes: int = 0  # What the peak would be with no budget.
 
     @property
     def fits(self) -> bool:
@@ -107,7 +101,7 @@ class Planner:
             known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
             plan = self._report.plan(sharding, fitted, work, **known)
         placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
-        return Planned(plan, fitted.program, sharding, placements)
+        return Planned(plan, fitted.program, sharding, placements, fitted.unbounded_bytes)
 
     def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
         if plan.fingerprint != self._task.graph.fingerprint:
@@ -124,28 +118,18 @@ class Planner:
         return decision
 
     def _search(self, search: Search, memory: int | None, fuses: bool) -> tuple[Decision, Planned]:
-        """The search adds costs up, and knows nothing of overlap or of the peak. Prices stand in for both."""
-        best: tuple[Decision, Planned] | None = None
-        tried: list[Decision] = []
-        unit = 0.0
+        """The search knows nothing of the peak, so memory is given a rising price until paying more gains nothing."""
+        found = search.cheapest(0)
+        tried = [Decision(found.sharding, memory, fuses, found.gap, found.timed_out)]
+        best = tried[0], self.lowered(*tried[0])
+        unit = found.cost / max(best[1].unbounded_bytes, 1)
         for multiple in _MEMORY_PRICES:
-            before, count = best, len(tried)
-            for hidden in (_HIDDEN_PRICE, 1) if self._hardware.overlaps else (1,):
-                found = search.cheapest(Prices(multiple * unit, hidden))
-                if any(found.sharding == earlier.sharding for earlier in tried):
-                    continue
-                tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
-                planned = self.lowered(*tried[-1])
-                if not unit and (planned.is_squeezed or not planned.fits):
-                    unit = found.cost / self.lowered(*tried[-1]._replace(memory=None)).plan.peak_bytes
-                if best is None or _merit(planned) < _merit(best[1]):
-                    best = tried[-1], planned
-                if planned.fits and planned.plan.waiting_seconds < _LITTLE_WAITING * planned.plan.seconds:
-                    break
-            assert best is not None
-            if best[1].fits and (not best[1].is_squeezed or (best is before and len(tried) > count)):
+            if best[1].fits and (best[1].program.reach == math.inf or multiple > _HIGHEST_PRICE_FOR_SPEED):
                 break
-        assert best is not None
+            found = search.cheapest(multiple * unit)
+            if all(found.sharding != earlier.sharding for earlier in tried):
+                tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
+                best = min(best, (tried[-1], self.lowered(*tried[-1])), key=lambda entry: _merit(entry[1]))
         if memory and not best[1].fits:
             smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
             raise PlanError(explain_misfit(smallest.plan, memory, "no plan fits"))

@@ -35,7 +35,7 @@ class Report:
 
     def plan(self, sharding: Sharding, fitted: Fitted, work: Work, **known: Any) -> Plan:
         """`known` holds the fields that only the search knows."""
-        (program, figures), graph = fitted, self._task.graph
+        (program, figures, _), graph = fitted, self._task.graph
         timeline, collectives = figures.timeline, []
         for node in program.graph.nodes:
             if (transfer := program.transfers.get(node)) is not None:
@@ -108,7 +108,7 @@ class Report:
         return f"{what}, {value.type}, is {state}, and {who} as {then}.{again}"
 
     def _peak_parts(self, fitted: Fitted) -> dict[str, int]:
-        (program, figures), task = fitted, self._task
+        (program, figures, _), task = fitted, self._task
         parts: Counter[str] = Counter()
         for input, value in zip(task.inputs, program.graph.inputs, strict=False):
             companion = "gradients" if input.name.endswith(".grad") else "optimizer state"
