@@ -43,6 +43,11 @@ def test_a_number_is_added_to_a_sum_once():
     assert run(lambda x: x.sum() + 10, torch.arange(10), x="S0") == 55
 
 
+@pytest.mark.parametrize("make", [torch.empty_like, lambda x: torch.empty_permuted(x.shape, (1, 0))])
+def test_uninitialised_memory_is_the_same_on_every_rank(make):
+    assert run(lambda x: x * 0 + make(x), batch(0), x="S0").eq(0).all()
+
+
 def test_flattening_padded_rows_keeps_their_order():
     x = torch.arange(1536.0).reshape(6, 256)
     assert torch.equal(run(lambda x: (x + 0).flatten(), x, mesh=4, x="S0"), x.flatten())

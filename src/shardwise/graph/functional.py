@@ -38,7 +38,9 @@ def named_overloads(names: str) -> set[OpOverload]:
     return {op for name in names.split() if hasattr(aten, name) for op in overloads_of(getattr(aten, name))}
 
 
-_ZEROS = named_overloads("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided")
+_ZEROS = named_overloads(
+    "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided empty_permuted"
+)
 _ONES = named_overloads("ones ones_like new_ones")
 _FILLS = named_overloads("full full_like new_full scalar_tensor") | {aten.fill.Scalar}
 
