@@ -70,7 +70,7 @@ def test_a_shard_is_never_taken_for_the_whole(ranks, tmp_path):
         optimizer = adam(model)
         eager_ranks(regression_step, pins=PINS)(model, optimizer, batch(0))
         weight = model[0].weight
-        uses = [lambda: model(batch(0)), weight.sum, weight.tolist, lambda: weight[0], weight.detach().numpy]
+        uses = [lambda: model(batch(0)), lambda: weight.sum(0), weight.tolist, lambda: weight[0], weight.detach().numpy]
         uses += [lambda: torch.save(model.state_dict(), io.BytesIO()), lambda: torch.zeros(10, 6).copy_(weight)]
         uses += [weight.data_ptr, weight.untyped_storage, lambda: torch.from_dlpack(weight.detach()), weight.t]
         uses += [lambda: pickle.dumps(model), lambda: np.asarray(weight.detach()), lambda: weight[:1].zero_()]
