@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from plans import FREE_LINKS
 from torch import nn
 from toys import batch, mlp, regression_step, simulated
 
@@ -88,7 +89,7 @@ def test_overlapping_arguments_are_refused_only_if_one_is_written():
 
 
 def test_backward_into_a_result_is_an_error_and_not_a_missing_gradient():
-    output = simulated(mlp())(batch(0))
+    output = simulated(lambda model, x: model(x))(mlp(), batch(0))
     with pytest.raises(sw.Error, match=r"loss\.backward\(\) inside"):
         (output.sum() + torch.ones((), requires_grad=True)).backward()
 
@@ -101,10 +102,11 @@ def test_tensors_with_no_dense_shape_are_refused(argument, message):
         simulated(lambda x: None)(argument)
 
 
-def test_a_meta_model_can_be_planned_but_not_run():
-    model = mlp().to("meta")
-    with pytest.raises(sw.CaptureError, match="meta device"), torch.no_grad():
-        sw.compile(model, backend="eager")(batch(0))
+def test_meta_data_can_be_planned_but_not_run():
+    step, x = sw.compile(lambda x: x * 2, backend="eager", hardware=FREE_LINKS), batch(0).to("meta")
+    assert step.plan(x).layouts == {"x": "R"}
+    with pytest.raises(sw.CaptureError, match="meta device"):
+        step(x)
 
 
 def test_a_mesh_larger_than_the_job_is_explained():
