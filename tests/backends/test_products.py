@@ -1,0 +1,43 @@
+import itertools
+
+import pytest
+import torch
+from plans import FREE_LINKS
+
+import shardwise as sw
+from shardwise._torch import onednn
+from shardwise.backends import inductor, products
+
+FORMS = [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)[:, ::2], lambda x: x[:1].expand_as(x)]
+
+
+def whole_numbers(*shape):
+    """Their products are exact in any order."""
+    return torch.randint(-8, 8, shape).float()
+
+
+@pytest.mark.skipif(not onednn.is_available(), reason="this torch has no oneDNN")
+def test_onednn_reads_any_strides():
+    for left, right in itertools.product(FORMS, repeat=2):
+        a, b = left(whole_numbers(33, 70)), right(whole_numbers(70, 19))
+        result = onednn.product(a, b)
+        assert result.is_contiguous() and torch.equal(result, a @ b)
+
+
+def test_each_kernel_gives_the_product():
+    def function(x, w):
+        hidden = x @ w.t()
+        return hidden.t() @ x, x[:1] @ w.t(), x[:2, :2] @ w[:2, :2]
+
+    x, w = whole_numbers(128, 160) // 4, whole_numbers(144, 160) // 4
+    graph = sw.compile(function, 1, hardware=FREE_LINKS)._planned_here((x, w), {})[1].program.graph
+    source = inductor.generated_code(graph, False, use_onednn=True).source
+    assert (source.count("= torch.ops.shardwise.product.default("), source.count("extern_kernels.mm(")) == (2, 1)
+    results = inductor.compiler(graph, False, use_onednn=True)([x, w, torch.tensor(0)])
+    torch.testing.assert_close(tuple(results), function(x, w), rtol=0, atol=0)
+
+
+def test_the_choice_of_kernel_is_measured_once(monkeypatch):
+    first = products.onednn_is_faster()
+    monkeypatch.setattr(products.timeit, "timeit", None)
+    assert products.onednn_is_faster() == first
