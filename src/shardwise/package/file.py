@@ -79,7 +79,7 @@ class PackageFile:
 
     def verify(self, name: str, tensor: Tensor, expected: int | None = None) -> Tensor:
         """`expected` is the checksum of a part of the entry, if `tensor` is only that."""
-        if checksum(tensor) != (self._checksums[name] if expected is None else expected):
+        if checksum(tensor) != (self._checksums.get(name) if expected is None else expected):
             raise FormatError(f"{self.name} is damaged: {name} does not match its checksum. {_AGAIN}")
         return tensor
 
