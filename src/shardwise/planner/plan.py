@@ -62,7 +62,7 @@ class Plan:
     """Operators that run whole on every rank, for lack of a rule."""
     hardware: Hardware = field(compare=False)
     gap: float
-    """How much cheaper the best plan may be, as a share of this one's cost. Near 0 unless `timed_out`."""
+    """How much cheaper the best plan may be, as a share of this one's cost."""
     timed_out: bool
     fingerprint: str
     """Of the graph that the plan is for."""

@@ -25,6 +25,8 @@ COLUMN_BUDGET = 15_000  # A larger problem is folded, so that repeated layers sh
 _FOLDS = ((3, 2), (3, 1), (2, 1))
 _FIRST_PAIRS_PER_READER, _GROWTH = 4, 3
 _RELATIVE_GAP = 1e-3
+# Branching is slow, so it is not used to chase gains that are far below the cost model's error.
+_BRANCHING_GAPS, _BRANCHING_SECONDS = 20, 4.0
 _COST_SCALE = 1e5  # What the best plan so far costs in the solver's units, far above its tolerances.
 
 
@@ -103,9 +105,10 @@ class _Program:
         """The best choices found, and a bound on these columns. Nothing that costs `goal` or more is looked for."""
         best, bound, scale = self._known, 0.0, _COST_SCALE / goal
         highs = self._highs(scale)
-        highs.setOptionValue("mip_rel_gap", relative_gap)
+        highs.setOptionValue("mip_rel_gap", relative_gap * _BRANCHING_GAPS)
         for whole_numbers in (False, True):
             if whole_numbers:
+                deadline = min(deadline, time.monotonic() + _BRANCHING_SECONDS)
                 count = self.starts[-1]
                 highs.changeColsIntegrality(count, np.arange(count, dtype=np.int32), np.ones(count, dtype=np.uint8))
             highs.setOptionValue("time_limit", max(deadline - time.monotonic(), 0.01))
@@ -116,7 +119,7 @@ class _Program:
                 bound = max(bound, highs.getInfo().mip_dual_bound / scale)
             elif highs.getModelStatus() == highspy.HighsModelStatus.kOptimal:
                 bound = highs.getInfo().objective_function_value / scale
-            if bound >= min(self._problem.cost(best), goal) * (1 - relative_gap - 1e-9):
+            if bound >= min(self._problem.cost(best), goal) * (1 - relative_gap * _BRANCHING_GAPS - 1e-9):
                 break
         return best, bound
 
