@@ -9,7 +9,7 @@ from toys import TINY, Decoder, Workload, batch, tokens_for, train_both, train_s
 import shardwise as sw
 from shardwise._torch import inductor as torch_inductor
 from shardwise.backends import inductor
-from shardwise.lowering.schedule import START, WAIT
+from shardwise.lowering.program import START, WAIT
 
 pytestmark = pytest.mark.timeout(900)
 

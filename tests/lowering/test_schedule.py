@@ -7,7 +7,8 @@ from torch import nn
 from toys import TINY, WORKLOADS, Decoder, simulated, tokens_for, train_both, train_step
 
 import shardwise as sw
-from shardwise.lowering.schedule import START, WAIT
+from shardwise.lowering.arrival import arrive
+from shardwise.lowering.program import START, WAIT
 
 LINK = sw.Hardware(85e9, 16e9, 120e6, 300e-6)
 FAST_LINK = sw.Hardware(85e9, 16e9, 2e9, 20e-6)
@@ -92,3 +93,12 @@ def test_updates_read_the_old_values():
     torch.testing.assert_close(step(model), (torch.tensor(4.0), a))
     torch.testing.assert_close(list(model), [b.t(), a * 3, torch.tensor(4.0)])
     assert is_split(step.plan(model))
+
+
+@pytest.mark.parametrize("pins", [{}, {"late": "S0"}], ids=["whole", "cut"])
+def test_an_argument_in_flight_is_waited_for_after_the_work_that_does_not_need_it(pins):
+    early, late, w = torch.ones(3, 64, 64)
+    arguments = early, sw.comm.adopt(late), w
+    program = program_of(lambda early, late, w: (early @ w).relu() @ w + late @ w, *arguments, hardware=LINK, pins=pins)
+    order = [node.op for node in program.graph.nodes if node.op in (arrive, torch.ops.aten.mm.default)]
+    assert order.index(arrive) == 2

@@ -16,7 +16,7 @@ from shardwise.comm import ops
 from shardwise.graph.execute import kernel
 from shardwise.graph.ir import Graph, Value
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.schedule import START, WAIT
+from shardwise.lowering.program import START, WAIT
 
 aten = torch.ops.aten
 

@@ -12,8 +12,7 @@ from shardwise.backends.executable import Executable
 from shardwise.graph.execute import last_uses, run_node, store_results
 from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.mesh import rank_groups
-from shardwise.lowering.program import Program, Transfer
-from shardwise.lowering.schedule import START, WAIT
+from shardwise.lowering.program import START, WAIT, Program, Transfer
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

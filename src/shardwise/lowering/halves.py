@@ -36,14 +36,12 @@ class Halves:
         named = zip(task.inputs, graph.inputs, strict=False)
         self._brought = {input.gradient_of: value for input, value in named if input.gradient_of is not None}
         self._ranks = graph.inputs[len(task.inputs) :]
-        later = {*self._gradients, joint.backward_verdict and joint.backward_verdict.output}
+        later = [*self._gradients, *([joint.backward_verdict.output] if joint.backward_verdict else [])]
         places = [place for place in range(len(graph.outputs)) if place not in later]
         outputs = [graph.outputs[place] for place in places]
         arrived = [node.values[0] for node in graph.nodes if node.op is arrive]
         early = set(replace(graph, outputs=outputs + arrived).pruned().nodes)
-        self._later_nodes, self._saved = self._cut(
-            early, [graph.outputs[place] for place in later if place is not None]
-        )
+        self._later_nodes, self._saved = self._cut(early, [graph.outputs[place] for place in later])
 
         # Backward needs what an input held before the forward wrote to it, so that is copied.
         written = {graph.inputs[place] for place in joint.written_inputs()}

@@ -15,10 +15,9 @@ from shardwise.layout.mesh import ranks_along, wide_axes
 from shardwise.layout.route import Move, route
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import Cause, Program, Transfer, Verdict
+from shardwise.lowering.program import TICKET, Cause, Program, Transfer, Verdict
 from shardwise.lowering.updates import split_off_updates
 from shardwise.lowering.verdict import SAME_LOSS, ballot, checksum
-from shardwise.lowering.work import TICKET
 from shardwise.planner.choices import through_permute
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors

@@ -7,7 +7,7 @@ import torch
 
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph.ir import Graph, Node, Value
-from shardwise.lowering.work import START, WAIT
+from shardwise.lowering.program import START, WAIT
 
 aten = torch.ops.aten
 

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.graph.ir import Graph, Node, Value
+import shardwise.comm.ops  # noqa: F401  Defines the two operators.
+from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
+
+START, WAIT = torch.ops.shardwise.start.default, torch.ops.shardwise.wait.default
+TICKET = TensorType((1,), torch.float32, torch.device("cpu"))
 
 
 class Cause(NamedTuple):

@@ -13,11 +13,9 @@ from shardwise.graph.ir import Node, Value
 from shardwise.layout.mesh import rank_groups
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.copying import Copier
-from shardwise.lowering.program import Program, Transfer
+from shardwise.lowering.program import START, TICKET, WAIT, Program, Transfer
 from shardwise.lowering.timeline import Timeline
-from shardwise.lowering.work import START, TICKET, WAIT, Work
-
-__all__ = ["START", "TICKET", "WAIT", "compacted", "scheduled"]
+from shardwise.lowering.work import Work
 
 # How many heavy operators a node may be moved past to hide a wait. Moving further holds memory for longer.
 _REACH = 8
@@ -77,9 +75,10 @@ def _sink_after_transfers(nodes: list[Node], work: Work) -> list[Node]:
     received: set[Value] = set()
     sinks = set()
     for node in nodes:
+        tensors = [value for value in node.operands if value in received or value.numel() > 1]  # Not the rank.
         if isinstance(node.op, Transfer):
             received.update(node.values)
-        elif node.op is arrive or (node.operands and received.issuperset(node.operands) and not work.flops(node)):
+        elif node.op is arrive or (tensors and received.issuperset(tensors) and not work.flops(node)):
             received.update(node.values)
             sinks.add(node)
     before: dict[Node, int] = {}

@@ -4,8 +4,8 @@ import math
 
 from shardwise.graph.ir import Node
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import Transfer
-from shardwise.lowering.work import START, WAIT, Work
+from shardwise.lowering.program import START, WAIT, Transfer
+from shardwise.lowering.work import Work
 
 
 class Timeline:

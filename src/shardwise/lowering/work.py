@@ -2,18 +2,12 @@
 
 from typing import Any
 
-import torch
-
-import shardwise.comm.ops  # noqa: F401  Defines the two operators.
 from shardwise._torch.tracing import OpOverload, schema_of
-from shardwise.graph.ir import Node, TensorType
+from shardwise.graph.ir import Node
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import Transfer
+from shardwise.lowering.program import START, WAIT, Transfer
 from shardwise.planner.costs import Costs
 from shardwise.rules.factors import call_key, rule_of
-
-START, WAIT = torch.ops.shardwise.start.default, torch.ops.shardwise.wait.default
-TICKET = TensorType((1,), torch.float32, torch.device("cpu"))
 
 
 class Work:

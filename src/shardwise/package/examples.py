@@ -12,7 +12,7 @@ from shardwise.errors import CaptureError
 from shardwise.package.arguments import STATE_OBJECTS, Parameters, describe, is_tensor
 from shardwise.package.values import attributes_of
 from shardwise.runtime.parts import Part
-from shardwise.runtime.traces import _signatures
+from shardwise.runtime.traces import signatures_of
 
 _STATE_DEPTH = 3  # How far into an argument a module or optimizer is looked for.
 
@@ -82,7 +82,7 @@ class Example:
 
 def _signature(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> inspect.Signature:
     """The one by which a trace names these arguments."""
-    (inner, _), (outer, _) = _signatures(function.forward if isinstance(function, torch.nn.Module) else function)
+    (inner, _), (outer, _) = signatures_of(function.forward if isinstance(function, torch.nn.Module) else function)
     try:
         inner.bind(*args, **kwargs)
     except TypeError:

@@ -16,7 +16,7 @@ from shardwise.comm import ops
 from shardwise.errors import Error, FormatError
 from shardwise.graph.ir import Graph
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.schedule import START, WAIT
+from shardwise.lowering.program import START, WAIT
 
 # What the processor offers, but compilers do not use unless the source asks for it.
 _UNUSED_FEATURES = (

@@ -16,8 +16,8 @@ from shardwise.layout.layout import REPLICATED, Layout
 from shardwise.layout.mesh import ranks_along
 from shardwise.layout.text import format_layout
 from shardwise.lowering.fit import Fitted
-from shardwise.lowering.program import Transfer
-from shardwise.lowering.work import WAIT, Work
+from shardwise.lowering.program import WAIT, Transfer
+from shardwise.lowering.work import Work
 from shardwise.planner.pins import pinned_layouts
 from shardwise.planner.plan import Collective, Plan
 from shardwise.planner.task import Sharding, Task
@@ -25,6 +25,7 @@ from shardwise.rules.factors import Factors
 
 _CURVE_POINTS = 400
 _NAMED_LINES = 3
+_GRADIENT = "The gradient of "
 _NAMED = (Role.PARAMETER, Role.BUFFER, Role.DATA)
 
 
@@ -133,9 +134,6 @@ class Report:
         parts.update({f"activations from {line}": size for line, size in named})
         parts["other activations" if named else "activations"] = figures.peak_bytes - parts.total()
         return {name: size for name, size in parts.most_common() if size > 0}
-
-
-_GRADIENT = "The gradient of "
 
 
 def _names(task: Task) -> dict[Value, str]:

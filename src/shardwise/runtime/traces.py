@@ -61,7 +61,7 @@ def _traceable(device: torch.device) -> torch.device:
     return device if accelerator is not None and accelerator.type == device.type else torch.device("cpu")
 
 
-def _signatures(function: Callable[..., Any]) -> Iterator[tuple[inspect.Signature, str | None]]:
+def signatures_of(function: Callable[..., Any]) -> Iterator[tuple[inspect.Signature, str | None]]:
     """With the name of `**kwargs`: what decorators wrap, which names the arguments best, and then the outermost."""
     for follow_wrapped in (True, False):
         try:
@@ -85,7 +85,7 @@ class Traces:
         self.name = type(function).__name__ if is_module else getattr(function, "__name__", type(function).__name__)
         code = getattr(body, "__code__", None)
         self._definition = f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
-        self._signatures = list(_signatures(function.forward if is_module else function))  # type: ignore[attr-defined]
+        self._signatures = list(signatures_of(function.forward if is_module else function))  # type: ignore[attr-defined]
         self._surveyor = Surveyor(function, "" if is_module else "self")
         self._by_signature: dict[Any, list[Trace]] = {}
         self._count = 0
