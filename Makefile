@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/shardwise/comm/core/*)
 
+# Without cached bytecode, every rank that starts would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmark
 
 demo: $(VENV)/installed

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from plans import FREE_LINKS, is_split, random_plans
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler
 from toys import TINY, Decoder, Workload, batch, eager_ranks, mlp, simulated, tokens_for
 
 import shardwise as sw
@@ -272,3 +273,31 @@ def test_a_transformer_trains_in_a_loop_under_inductor(ranks):
         assert_sharded(model)
 
     ranks(2, run, timeout=280)
+
+
+@pytest.mark.parametrize("loss_inside", [True, False])
+def test_a_language_model_reads_a_distributed_sampler_and_never_gathers_its_logits(ranks, loss_inside):
+    def loss_of(module, tokens, mark):
+        if loss_inside:
+            return module(**mark({"input_ids": tokens, "labels": tokens})).loss
+        logits = module(mark(tokens)).logits
+        return nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), tokens[:, 1:], reduction="sum") / 20
+
+    def run():
+        import transformers
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **sizes))
+        plain, data = copy.deepcopy(model), torch.randint(101, (7, 40))
+        module = sw.compile(model, backend="eager", outputs="local", hardware=sw.Hardware(1e9, 1e9, 1e8, 0))
+        sampler = list(DistributedSampler(data, shuffle=False))[: 4 - dist.get_rank()]  # Without the repeated sample.
+        for own, whole in zip(DataLoader(data, 2, sampler=sampler), data.split(4), strict=True):
+            loss_of(module, own, sw.from_local).backward()
+            loss_of(plain, whole, lambda tokens: tokens).backward()
+        assert_close(gradients(model), gradients(plain))
+        assert module.config is model.config
+        return module.plan(sw.from_local(data[:2]))
+
+    plan = ranks(2, run)[0]
+    assert is_split(plan) and max(collective.bytes for collective in plan.collectives) < 4 * 40 * 101 * 4 / 2
