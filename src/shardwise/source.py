@@ -16,13 +16,14 @@ def _package_folder(name: str) -> str:
 
 
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), "<frozen ")
+_COMMANDS_STEP = os.path.join(os.path.dirname(__file__), "cli", "language_model.py")  # Stands for the user's.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 @cache
 def is_user_file(filename: str) -> bool:
     """Whether a file is outside torch, shardwise and Python's own library."""
-    if filename.startswith(_LIBRARIES):
+    if filename.startswith(_LIBRARIES) and filename != _COMMANDS_STEP:
         return False
     return not filename.startswith(_STANDARD_LIBRARY) or "-packages" in filename
 

@@ -182,7 +182,7 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
             bucket = filling[key] = _Bucket(needed=len(nodes), closes=len(nodes))
             buckets.append(bucket)
         bucket.members.append(node)
-        bucket.nbytes += node.operands[0].nbytes
+        bucket.nbytes += max(node.operands[0].nbytes, node.values[0].nbytes)
         bucket.is_full = bucket.nbytes >= costs.bucket_bytes(node.op.axes)
         bucket.start, bucket.needed = index, min(bucket.needed, first_use.get(node.values[0], len(nodes)))
         if bucket.nbytes > _SMALL_BYTES:  # A later member must leave it some compute to hide behind.

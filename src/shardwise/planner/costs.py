@@ -13,7 +13,7 @@ from shardwise.planner.hardware import Hardware
 _FUSED_SHARE = 0.3
 # A bucket is full once its latency is this small a part of its time.
 _BUCKET_LATENCY_SHARE = 1 / 8
-_BUCKET_LIMITS = (2**18, 2**25)
+_BUCKET_LIMITS = (2**18, 2**28)
 
 
 class Costs:
@@ -40,7 +40,8 @@ class Costs:
         """Seconds for a collective to which each rank gives `nbytes`. One in a bucket pays its share of the latency."""
         bandwidth, latency = self._link(axes, kind == "all_to_all")
         ranks = ranks_along(self.mesh, axes)
-        share = min(1.0, 0.02 + nbytes / self.bucket_bytes(axes)) if bucketed else 1.0
+        size = nbytes * ranks if kind == "all_gather" else nbytes
+        share = min(1.0, 0.02 + size / self.bucket_bytes(axes)) if bucketed else 1.0
         return share * latency * math.log2(ranks) + traffic(kind, nbytes, ranks) / bandwidth
 
     def _spans_nodes(self, axes: Axes) -> bool:
@@ -48,7 +49,7 @@ class Costs:
 
     def bucket_bytes(self, axes: Axes) -> float:
         bandwidth, latency = self._link(axes, False)
-        ideal = latency * bandwidth / _BUCKET_LATENCY_SHARE if latency else 0
+        ideal = latency * math.log2(ranks_along(self.mesh, axes)) * bandwidth / _BUCKET_LATENCY_SHARE if latency else 0
         return min(max(ideal, _BUCKET_LIMITS[0]), _BUCKET_LIMITS[1])
 
     def reshard(self, source: Layout, target: Layout, shape: Shape, itemsize: int, bucketed: bool) -> float:

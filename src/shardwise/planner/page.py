@@ -107,7 +107,7 @@ def _timeline(plan: "Plan") -> _Markup:
 
 
 def _memory_chart(plan: "Plan") -> _Markup:
-    budget = plan.memory if plan.memory and plan.memory < 4 * plan.peak_bytes else 0
+    budget = plan.memory if plan.memory and plan.memory < 2 * plan.peak_bytes else 0
     top = 1.1 * max(plan.peak_bytes, budget, 1)
 
     def y(size: float) -> float:

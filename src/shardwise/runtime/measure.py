@@ -21,7 +21,7 @@ from shardwise.layout.route import traffic
 from shardwise.planner.hardware import Hardware
 from shardwise.runtime.progress import stage
 
-_METHOD = 4  # Changes when the measurements do, to retire cached ones.
+_METHOD = 5  # Changes when the measurements do, to retire cached ones.
 _STREAMED_BYTES = 2**27
 _LARGE_MESSAGE_BYTES = 2**20
 _EVICTING_BYTES = 2**23
@@ -117,7 +117,7 @@ def _measure_compute(device: torch.device) -> tuple[float, float, float]:
         return statistics.median(_times(action, device, repeats, stream[: _EVICTING_BYTES // 4].sum))
 
     flops = 2 * side**3 / seconds(lambda: multiply(matrix, matrix), 60)
-    return flops, stream.nbytes / seconds(stream.sum, 15), seconds(lambda: multiply(tiny, tiny), 30)
+    return flops, stream.nbytes / seconds(stream.sum, 15), seconds(lambda: tiny @ tiny, 30)
 
 
 def _measure_link(job: Job, groups: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[float, float]:
