@@ -25,6 +25,7 @@ class Prices(NamedTuple):
 
     byte: float = 0  # Seconds for each byte that is held at the step's peak.
     hidden: float = 1  # The part of its time that a transfer pays if compute can hide it.
+    hides_inputs: bool = True  # Whether that goes for gathering weights too, which only forward can hide.
 
 
 class Timing:
@@ -109,9 +110,11 @@ class Pricer:
             own[variable] += _PASSING_SHARE * prices.byte * sizes
 
         @cache
-        def priced(made: Options, needed: tuple[Options, ...], type: TensorType, urgent: bool, twice: bool) -> tuple:
+        def priced(
+            made: Options, needed: tuple[Options, ...], type: TensorType, urgent: bool, shows: bool, twice: bool
+        ) -> tuple:
             seconds, extra_bytes, states = self._reshards(made, needed, type, not urgent)
-            if not urgent:  # Starting a transfer is never hidden.
+            if not urgent and not shows:  # Starting a transfer is never hidden.
                 seconds = np.maximum(prices.hidden * seconds, np.minimum(seconds, self._costs.hardware.link_latency))
             held = prices.byte * extra_bytes
             # A copy that forward and backward both read is either kept or made again.
@@ -121,7 +124,8 @@ class Pricer:
         for value, made, readers in self._ends:
             wanted = tuple([placed.options for placed in readers])
             twice = value in timing.read_twice
-            matrix, states = priced(made.options, wanted, value.type, value in timing.urgent, twice)
+            shows = value.node is None and not prices.hides_inputs
+            matrix, states = priced(made.options, wanted, value.type, value in timing.urgent, shows, twice)
             ends = [Reader(placed.variable, state) for placed, state in zip(readers, states, strict=True)]
             links.append(Link(Reader(made.variable, made.options.states), tuple(ends), matrix))
         return Problem(own, links)

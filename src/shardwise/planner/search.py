@@ -49,23 +49,23 @@ class Search:
         if not self._pricers:
             raise refusals[0]
 
-    def cheapest(self, byte_price: float) -> Found:
-        """`byte_price` is in seconds for each byte that is held at the step's peak."""
+    def cheapest(self, prices: Prices) -> Found:
+        """The price of hidden transfers is set here."""
         cost, self._gap, self._timed_out = math.inf, 0.0, False
         for pricer in self._pricers:
             ceiling = cost * _SIMPLER_MESH_MARGIN
-            on_mesh, picks = self._cheapest_on(pricer, byte_price, ceiling)
+            on_mesh, picks = self._cheapest_on(pricer, prices, ceiling)
             if on_mesh < ceiling:
                 cost, best = on_mesh, (pricer.choices, picks)
         return Found(best[0].sharding(best[1]), float(cost), float(self._gap), self._timed_out)
 
-    def _cheapest_on(self, pricer: Pricer, byte_price: float, ceiling: float) -> tuple[float, list[int]]:
+    def _cheapest_on(self, pricer: Pricer, prices: Prices, ceiling: float) -> tuple[float, list[int]]:
         """The solver adds costs up, but compute hides only so much. So it tries transfers both cheap and dear."""
-        cheap = pricer.problem(Prices(byte_price, _HIDDEN_PRICE if self._overlaps else 1))
+        cheap = pricer.problem(prices._replace(hidden=_HIDDEN_PRICE if self._overlaps else 1))
         first = self._solve(cheap, ceiling)
         if not self._overlaps or first.cost >= ceiling:
             return first.cost, first.choices
-        dear = pricer.problem(Prices(byte_price, 1))
+        dear = pricer.problem(prices._replace(hidden=1))
 
         def with_what_shows(picks: list[int]) -> tuple[float, list[int]]:
             low, hides = cheap.cost(picks), _HIDING_SHARE * pricer.compute_seconds(picks)

@@ -19,6 +19,7 @@ from shardwise.planner.costs import Costs
 from shardwise.planner.explain import explain_misfit
 from shardwise.planner.hardware import Hardware, parse_bytes
 from shardwise.planner.plan import Plan, sharding_from_json, sharding_to_json
+from shardwise.planner.pricing import Prices
 from shardwise.planner.search import Search
 from shardwise.planner.task import Sharding, Task
 from shardwise.planner.verify import verify_sharding
@@ -30,6 +31,7 @@ from shardwise.state.shards import Placement
 # What the unbounded plan's peak is made to cost, in multiples of its time. The higher ones are tried only to fit.
 _MEMORY_PRICES = (1 / 2, 2, 8, 64, 2**10, 2**25)
 _HIGHEST_PRICE_FOR_SPEED = 2
+_MUCH_WAITING = 0.1  # Of a step. Then a plan that gathers no weights may be faster than the search thinks.
 
 
 class Decision(NamedTuple):
@@ -52,6 +54,11 @@ class Planned(NamedTuple):
     @property
     def fits(self) -> bool:
         return self.plan.peak_bytes <= (self.plan.memory or math.inf)
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether it fits with no speed given up."""
+        return self.fits and self.program.reach == math.inf
 
 
 class Planner:
@@ -119,17 +126,25 @@ class Planner:
 
     def _search(self, search: Search, memory: int | None, fuses: bool) -> tuple[Decision, Planned]:
         """The search knows nothing of the peak, so memory is given a rising price until paying more gains nothing."""
-        found = search.cheapest(0)
+        found = search.cheapest(Prices())
         tried = [Decision(found.sharding, memory, fuses, found.gap, found.timed_out)]
         best = tried[0], self.lowered(*tried[0])
         unit = found.cost / max(best[1].unbounded_bytes, 1)
+
+        def best_after(prices: Prices) -> tuple[Decision, Planned]:
+            found = search.cheapest(prices)
+            if any(found.sharding == earlier.sharding for earlier in tried):
+                return best
+            tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
+            return min(best, (tried[-1], self.lowered(*tried[-1])), key=lambda entry: _merit(entry[1]))
+
+        plan = best[1].plan
+        if self._hardware.overlaps and best[1].is_roomy and plan.waiting_seconds > _MUCH_WAITING * plan.seconds:
+            best = best_after(Prices(hides_inputs=False))
         for multiple in _MEMORY_PRICES:
-            if best[1].fits and (best[1].program.reach == math.inf or multiple > _HIGHEST_PRICE_FOR_SPEED):
+            if best[1].is_roomy or (best[1].fits and multiple > _HIGHEST_PRICE_FOR_SPEED):
                 break
-            found = search.cheapest(multiple * unit)
-            if all(found.sharding != earlier.sharding for earlier in tried):
-                tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
-                best = min(best, (tried[-1], self.lowered(*tried[-1])), key=lambda entry: _merit(entry[1]))
+            best = best_after(Prices(multiple * unit))
         if memory and not best[1].fits:
             smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
             raise PlanError(explain_misfit(smallest.plan, memory, "no plan fits"))
