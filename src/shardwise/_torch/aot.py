@@ -91,7 +91,7 @@ def _twin(op: Any, kernel: Callable[..., Any], empty: frozenset[str]) -> str:
     places = [place for place, argument in enumerate(op._schema.arguments) if argument.name in empty]
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        given = [[] if place in places else value for place, value in enumerate(args)]
+        given: list[Any] = [[] if place in places else value for place, value in enumerate(args)]
         try:
             return kernel(*given, **(kwargs and kwargs | dict.fromkeys(empty & kwargs.keys(), ())))
         except BaseException as error:
