@@ -200,9 +200,10 @@ def test_a_thousand_dropped_collectives_leave_memory_flat(ranks, transport):
         def resident_after(count):
             for step in range(count):
                 comm.all_gather(torch.ones(65536, requires_grad=step % 2 == 0))
+                # A rank that runs ahead has to keep what its peer has yet to take. `dist.barrier` will not do: each
+                # call keeps a little memory, which fragments the heap.
                 if step % 10 == 9:
-                    dist.barrier()  # A rank that runs ahead has to keep what its peer has yet to take.
-            comm.all_reduce(torch.ones(1)).wait()
+                    comm.all_reduce(torch.ones(1)).wait()
             return psutil.Process().memory_info().rss
 
         gc.disable()
@@ -212,7 +213,7 @@ def test_a_thousand_dropped_collectives_leave_memory_flat(ranks, transport):
         finally:
             gc.enable()
 
-    assert max(ranks(2, run)) < 100 * 2**20  # Keeping them would take 750 MiB.
+    assert max(ranks(2, run)) < 50 * 2**20  # Keeping them would take 750 MiB.
 
 
 @pytest.mark.parametrize(
