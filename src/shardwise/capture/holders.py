@@ -38,11 +38,10 @@ class Items(Holder):
         return self._items
 
 
-class Entries(Holder):
-    """Some entries of a dict, such as the globals that one function uses."""
+class _PartOfMapping(Holder):
+    """Those of `_entries` that a subclass iterates over."""
 
-    def __init__(self, entries: Any, names: Iterable[str]) -> None:
-        self._entries, self._names = entries, tuple(names)
+    _entries: Any
 
     def __getitem__(self, name: str) -> Any:
         return self._entries[name]
@@ -53,11 +52,18 @@ class Entries(Holder):
     def __delitem__(self, name: str) -> None:
         del self._entries[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return (name for name in self._names if name in self._entries)
-
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+class Entries(_PartOfMapping):
+    """Some entries of a dict, such as the globals that one function uses."""
+
+    def __init__(self, entries: Any, names: Iterable[str]) -> None:
+        self._entries, self._names = entries, tuple(names)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if name in self._entries)
 
     def values(self) -> Any:
         return [self._entries[name] for name in self._names if name in self._entries]
@@ -91,7 +97,7 @@ class _AttributeAccess:
         return True
 
 
-class TensorAttributes(Holder):
+class TensorAttributes(_PartOfMapping):
     """What users have set on a tensor, such as `weight.lr_scale`. While it is lent, those of its substitute."""
 
     def __init__(self, tensor: Any) -> None:
@@ -108,20 +114,8 @@ class TensorAttributes(Holder):
         finally:
             self._entries, self._hidden = real
 
-    def __getitem__(self, name: str) -> Any:
-        return self._entries[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._entries[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._entries[name]
-
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._entries if name not in self._hidden)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
     def values(self) -> Any:
         return [value for name, value in self._entries.items() if name not in self._hidden] if self._entries else ()
