@@ -1,11 +1,13 @@
 """A program bound to one rank and one back end."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from shardwise.backends.eager import Runner, placed_constants
 from shardwise.graph.ir import Graph
+from shardwise.lowering.pause import Paused
 from shardwise.lowering.program import Program
 from shardwise.lowering.verdict import enforce
 
@@ -22,6 +24,7 @@ class Executable:
         kernels = {update.kernel.fingerprint: update.kernel for update in program.updates}
         runners = {fingerprint: compiler(kernel, True) for fingerprint, kernel in kernels.items()}
         self._updates = [(runners[update.kernel.fingerprint], update.operands) for update in program.updates]
+        self._updated = {place for update in program.updates for place in update.operands}
 
     def run(self, inputs: list[torch.Tensor], call_site: Callable[[], str]) -> Sequence[torch.Tensor]:
         """`inputs` are this rank's contiguous shards. Autograd and autocast must be off."""
@@ -30,10 +33,11 @@ class Executable:
         return outputs
 
     def consume(self, inputs: list[torch.Tensor], call_site: Callable[[], str]) -> Sequence[torch.Tensor]:
-        """`run`, for a program with no updates. It may empty `inputs`, and free each tensor after its last use."""
+        """`run`, but it may empty `inputs`, and free each tensor after its last use."""
+        kept: list[Any] = [tensor if place in self._updated else None for place, tensor in enumerate(inputs)]
         inputs += self.fixed_inputs
         outputs = self._main(inputs)
-        self.commit([], outputs, call_site)
+        self.commit(kept, outputs, call_site)
         return outputs
 
     def commit(self, inputs: list[torch.Tensor], outputs: Sequence[torch.Tensor], call_site: Callable[[], str]) -> None:
@@ -44,3 +48,28 @@ class Executable:
             border = [*inputs, *self.fixed_inputs[: len(program.devices)], *outputs]
             for run, operands in self._updates:
                 run([border[place].view(-1) if border[place].ndim else border[place] for place in operands])
+
+
+class Pausing:
+    """A program in two parts, between which the caller starts transfers of its own."""
+
+    def __init__(self, program: Program, parts: Paused, build: Callable[[Program], Executable]) -> None:
+        self.program, self._takes, self._gives = program, parts.takes, parts.gives
+        self._first, self._rest = build(parts.first), build(parts.rest)
+
+    def begin(
+        self, inputs: list[torch.Tensor], call_site: Callable[[], str]
+    ) -> tuple[dict[int, torch.Tensor], Callable[[], list[torch.Tensor]]]:
+        """The outputs that are ready, by place, and what runs the rest and gives them all. It may empty `inputs`."""
+        count = len(inputs)
+        kept = {place: inputs[place] for place in self._takes if place < count}
+        made = self._first.consume(inputs, call_site)
+        taken = [kept[place] if place < count else made[place - count] for place in self._takes]
+        ready = {output: made[place] for output, place in enumerate(self._gives) if place < len(made)}
+        passed = len(made)
+
+        def resume() -> list[torch.Tensor]:
+            rest = self._rest.consume(taken, call_site)
+            return [ready[i] if i in ready else rest[place - passed] for i, place in enumerate(self._gives)]
+
+        return ready, resume

@@ -18,7 +18,7 @@ from shardwise.lowering.timeline import Timeline
 from shardwise.lowering.work import Work
 
 # How many heavy operators a node may be moved past to hide a wait. Moving further holds memory for longer.
-_REACH = 8
+REACH = 8
 # A large transfer is given this many times its predicted time, and at least this many heavy operators, to hide behind.
 _SLACK, _LEAST_REACH = 3, 2
 _SMALL_BYTES = 2**16  # Not worth holding back or waiting for early.
@@ -31,9 +31,9 @@ def scheduled(program: Program, work: Work, reach: float) -> Program:
         copier.copy(node)
     graph = copier.graph_like(program.graph)
     nodes = _hoist_transfers(_sink_after_transfers(graph.nodes, work), graph.outputs, work, reach)
-    nodes = _sink_side_work(nodes, work, min(reach, _REACH))
+    nodes = _sink_side_work(nodes, work, min(reach, REACH))
     nodes, transfers = _bucket(nodes, work, reach)
-    graph = replace(graph, nodes=_fill_waits(nodes, transfers, work, min(reach, _REACH)))
+    graph = replace(graph, nodes=_fill_waits(nodes, transfers, work, min(reach, REACH)))
     graph.verify()
     return program.with_graph(graph, copier.copied_from, transfers=transfers, unscheduled=program.graph, reach=reach)
 

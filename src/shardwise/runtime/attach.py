@@ -1,6 +1,6 @@
 """Joining the outputs of a module's forward program to the caller's autograd graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from shardwise.capture.results import Rebuilder
 from shardwise.capture.survey import Survey
 from shardwise.errors import Error
 from shardwise.graph.execute import plain_operators
+from shardwise.runtime.later import Gradients, Later
 
 # From the saved tensors and the gradients of some outputs, to the gradient of each source, or None.
-RunBackward = Callable[[list[Tensor], dict[int, Tensor]], Sequence[Tensor | None]]
+RunBackward = Callable[[list[Tensor], dict[int, Tensor]], Gradients]
 
 
 @dataclass
@@ -27,22 +28,25 @@ class Forward:
     saved: list[Tensor]
     unchanging: dict[str, Tensor]  # The caller's tensors that backward reads, by name.
     backward: RunBackward
+    later: Later | None = None  # Has further sources, whose gradients `backward` puts off.
 
 
 def attached(forward: Forward) -> list[Tensor]:
     outputs = forward.outputs
-    for index, output in zip(forward.differentiable, _Module.apply(forward, *forward.sources), strict=True):
+    token = forward.later.token if forward.later else None
+    for index, output in zip(forward.differentiable, _Module.apply(forward, token, *forward.sources), strict=True):
         outputs[index] = output
     return outputs
 
 
 class _Module(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Forward, *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: Forward, token: Tensor | None, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*run.saved)
         ctx.indices, ctx.run_backward = run.differentiable, run.backward
         ctx.stamps = [(name, tensor, stamp_of(tensor)) for name, tensor in run.unchanging.items()]
+        sources += tuple(run.later.sources if run.later else ())
         ctx.identities = [(source, stamp_of(source)[0]) for source in sources if source.is_leaf]
         return tuple(run.outputs[index].detach() for index in run.differentiable)
 
@@ -62,7 +66,7 @@ class _Module(torch.autograd.Function):
             )
         given = {index: grad for index, grad in zip(ctx.indices, grads, strict=True) if grad is not None}
         with plain_operators():
-            return None, *ctx.run_backward(take_saved_tensors(ctx), given)
+            return None, None, *ctx.run_backward(take_saved_tensors(ctx), given)
 
 
 def backward_from(returned: Any, survey: Survey) -> None:

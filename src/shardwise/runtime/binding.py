@@ -1,13 +1,13 @@
 """A built program tied to one trace and one set of live state: the path that every repeated call takes."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.subclass import local_part
-from shardwise.backends.executable import Executable
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import Job
 from shardwise.errors import CaptureError
@@ -17,8 +17,9 @@ from shardwise.layout.mesh import Mesh
 from shardwise.lowering.arrival import ticket_for
 from shardwise.runtime import parts
 from shardwise.runtime.border import Border, Rows, form_of, input_tensors
-from shardwise.runtime.effects import finish_call, made_input, refuse_shared_memory
+from shardwise.runtime.effects import continue_backward, finish_call, into_history, made_input, refuse_shared_memory
 from shardwise.runtime.in_flight import came_from_collective, waited
+from shardwise.runtime.later import Later
 from shardwise.runtime.options import Options
 from shardwise.runtime.planning import Planned
 from shardwise.runtime.traces import Call
@@ -32,13 +33,21 @@ from shardwise.state.shards import Placement, take_shard
 _ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
 
 
+class Given(NamedTuple):
+    """For each input of a run: the caller's tensor, this rank's shard of it, and that as the program can read it."""
+
+    tensors: list[Any]
+    shards: list[Tensor]
+    dense: list[Tensor]
+
+
 class Binding:
     def __init__(
-        self, call: Call, border: Border, planned: Planned, executable: Executable, options: Options, token: bytes
+        self, call: Call, border: Border, planned: Planned, executable: Any, options: Options, token: bytes
     ) -> None:
         self.standing, self.token = call.survey.standing, token
         self._border, self._planned, self._executable, self._options = border, planned, executable, options
-        task = border.task
+        task, self._device, self._leaving = border.task, border.device, border.leaving
         if any(output.owner for output in task.outputs):  # Gradients leave, so an eager optimizer may follow.
             eager_ops.serve_optimizers()
         self._tensors = input_tensors(call)
@@ -48,7 +57,7 @@ class Binding:
         first_gradient = call.trace.captured.first_gradient
         self._given_at_once = range(len(task.outputs) if first_gradient is None else first_gradient)
         self._indices = {name: index for index, name in enumerate(self._names)}
-        self._dense = Tensor.contiguous if border.device.type == "cpu" else _aligned
+        self._dense = Tensor.contiguous if self._device.type == "cpu" else _aligned
         self._made = [index for index, tensor in enumerate(self._tensors) if tensor is None]
         self._varying = [index for index, name in enumerate(self._names) if name in call.survey.call.tensors]
         for index in self._varying:
@@ -62,6 +71,12 @@ class Binding:
         ]
 
     def run(self, call: Call, job: Job) -> Any:
+        given = self._given(call, job)
+        with plain_operators():
+            outputs = self._outputs(given, self._executable.run(given.dense, user_line), job)
+        return finish_call(call, outputs, self._new_state(call, given, job), partial(history, job))
+
+    def _given(self, call: Call, job: Job) -> Given:
         eager_ops.write_back()
         tensors, shards = self._tensors.copy(), self._shards.copy()
         for index in self._varying:
@@ -74,27 +89,25 @@ class Binding:
             for index in self._made:
                 shape = self._executable.program.graph.inputs[index].shape
                 shards[index] = made_input(call, index, shape, job.rank)
-            dense = list(map(self._dense, shards))
-            results = self._executable.run(dense, user_line)
-            for index in self._written:
-                if dense[index] is not shards[index]:
-                    shards[index].copy_(dense[index])
-            if self._written:  # So that autograd notices, in a graph that saved one of them.
-                torch.autograd.graph.increment_version([t for i in self._written if (t := tensors[i]) is not None])
-            outputs = [self._output(index, results[index], tensors, job) for index in self._given_at_once]
-        outputs = self._with_history(outputs, tensors, dense, results, job)
+            return Given(tensors, shards, list(map(self._dense, shards)))
+
+    def _outputs(self, given: Given, results: Sequence[Tensor], job: Job) -> list[Tensor]:
+        """After the program has run. What it wrote to copies is written to the caller's tensors."""
+        tensors, shards, dense = given
+        for index in self._written:
+            if dense[index] is not shards[index]:
+                shards[index].copy_(dense[index])
+        if self._written:  # So that autograd notices, in a graph that saved one of them.
+            torch.autograd.graph.increment_version([t for i in self._written if (t := tensors[i]) is not None])
+        return [self._output(index, results[index], tensors, job) for index in self._given_at_once]
+
+    def _new_state(self, call: Call, given: Given, job: Job) -> dict[str, Tensor]:
         values, placements = self._border.task.graph.inputs, self._planned.placements
-        made = {
-            self._names[index]: _as_state(shards[index], values[index].shape, placements[index], job)
+        return {
+            self._names[index]: _as_state(given.shards[index], values[index].shape, placements[index], job)
             for index in self._made
             if self._names[index] in call.trace.captured.fills
         }
-        return finish_call(call, outputs, made, lambda argument, grad: history(argument, grad, job))
-
-    def _with_history(
-        self, outputs: list[Tensor], tensors: list[Any], inputs: list[Tensor], results: Sequence[Tensor], job: Job
-    ) -> list[Tensor]:
-        return outputs
 
     def _shard_of(self, index: int, tensor: Any, job: Job) -> Tensor:
         if index in self._border.in_flight:
@@ -143,6 +156,28 @@ class Binding:
         return _as_state(shard, shape, Placement.of(sharding.mesh, layout), job)
 
 
+class PausingBinding(Binding):
+    """For a step whose backward reaches an argument in flight. Its gradient travels while the rest of the step runs."""
+
+    def run(self, call: Call, job: Job) -> Any:
+        later, has_grad, returned = Later([], self._device), torch.is_grad_enabled(), []
+        given = self._given(call, job)
+        with plain_operators():
+            ready, resume = self._executable.begin(given.dense.copy(), user_line)
+            gradients = {i: self._output(i, ready[i], given.tensors, job) for i in self._leaving}
+
+        def finish() -> tuple[()]:
+            with plain_operators():
+                outputs = self._outputs(given, resume(), job)
+            with torch.set_grad_enabled(has_grad):
+                returned.append(finish_call(call, outputs, self._new_state(call, given, job), None))
+            return ()
+
+        later.put_off.append(finish)
+        continue_backward([*into_history(call, gradients, partial(history, job)), (later.token, later.token.detach())])
+        return returned.pop()
+
+
 def row_counts(rows: Rows, shape: tuple[int, ...], tensors: list[Any], job: Job) -> tuple[list[int], list[int]]:
     """How much of a local output each rank's caller has, and how much each rank's program has."""
     dim, unit, part = rows
@@ -158,7 +193,7 @@ def _as_state(shard: Tensor, shape: tuple[int, ...], placement: Placement | None
     return shard
 
 
-def history(argument: Any, grad: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+def history(job: Job, argument: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     tensor, sharers = gradient_target(argument, job)
     return tensor, grad / sharers if sharers > 1 else grad
 

@@ -73,6 +73,13 @@ class Border(NamedTuple):
         values = [*self.task.graph.inputs, *(value for node in self.task.graph.nodes for value in node.values)]
         return next((value.device for value in values if value.device.type != "cpu"), torch.device("cpu"))
 
+    @property
+    def leaving(self) -> list[int]:
+        """If an argument in flight gets a gradient, the outputs that are arguments' gradients: wanted early."""
+        data = {input.name: index for index, input in enumerate(self.task.inputs) if input.role is Role.DATA}
+        owners = {place: data[out.owner] for place, out in enumerate(self.task.outputs) if out.owner in data}
+        return [] if self.in_flight.isdisjoint(owners.values()) else list(owners)
+
 
 def border_of(call: Call, options: Options, job_size: int) -> Border:
     trace = call.trace

@@ -1,36 +1,44 @@
 """A module in the user's own loop: its forward runs now, and its backward when autograd gets there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from shardwise.backends.executable import Executable
+from shardwise.backends.executable import Executable, Pausing
 from shardwise.capture.walk import STATE
 from shardwise.comm.job import Job, token_of
+from shardwise.graph.execute import plain_operators
 from shardwise.lowering.halves import Halves
 from shardwise.lowering.program import Program
 from shardwise.runtime import parts
 from shardwise.runtime.attach import Forward, attached
-from shardwise.runtime.binding import Binding, gradient_target, row_counts
+from shardwise.runtime.binding import Binding, gradient_target, history, row_counts
 from shardwise.runtime.border import keep_layout
+from shardwise.runtime.effects import finish_call
+from shardwise.runtime.later import Gradients, Later
 from shardwise.runtime.progress import stage
+from shardwise.runtime.traces import Call
 from shardwise.source import user_line
 
 
 class Backwards:
     """Which outputs get a gradient is known only in backward, so each combination is compiled when it first occurs."""
 
-    def __init__(self, halves: Halves, name: str, build: Callable[[Program], Executable]) -> None:
-        self.halves, self.name, self._build = halves, name, build
-        self._built: dict[tuple[int, ...], tuple[Executable, list[int]]] = {}
+    def __init__(
+        self, halves: Halves, name: str, leaving: list[int], build: Callable[[Program, list[int]], Executable | Pausing]
+    ) -> None:
+        self.halves, self.name, self._leaving, self._build = halves, name, leaving, build
+        self._built: dict[tuple[int, ...], tuple[Executable | Pausing, list[int]]] = {}
 
-    def from_outputs(self, outputs: tuple[int, ...], job: Job) -> tuple[Executable, list[int]]:
+    def from_outputs(self, outputs: tuple[int, ...], job: Job) -> tuple[Executable | Pausing, list[int]]:
         if outputs not in self._built:
             with stage(f"compiling the backward of {self.name}"):
                 with job.busy():
                     program, gives = self.halves.backward(outputs)
-                self._built[outputs] = self._build(program), gives
+                urgent = [place for place, output in enumerate(gives) if output in self._leaving]
+                self._built[outputs] = self._build(program, urgent), gives
         return self._built[outputs]
 
 
@@ -49,32 +57,52 @@ class ModuleBinding(Binding):
             if task.inputs[index].role in STATE and self._tensors[index] is not None:
                 keep_layout(self._tensors[index])
 
-    def _with_history(
-        self, outputs: list[Tensor], tensors: list[Any], inputs: list[Tensor], results: Sequence[Tensor], job: Job
-    ) -> list[Tensor]:
-        targets = [gradient_target(tensors[index], job) for index in self._gradients.values()]
+    def run(self, call: Call, job: Job) -> Any:
+        given, later = self._given(call, job), None
+        tensors = given.tensors
+        first = self._leaving or list(self._gradients)
+        last = [output for output in self._gradients if output not in first]
+        if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
+            later = Later([tensors[self._gradients[output]] for output in last], self._device)
+        put_off = later.put_off if later else None
+        with plain_operators():
+            results = self._executable.run(given.dense, user_line)
+            outputs = self._outputs(given, results, job)
+        targets = [gradient_target(tensors[self._gradients[output]], job) for output in first]
         shares = [share for _, share in targets]
 
-        def backward(saved: list[Tensor], grads: dict[int, Tensor]) -> list[Tensor | None]:
-            found = self._backward(saved, grads, tensors, job)
-            ordered = zip(map(found.get, self._gradients), shares, strict=True)
+        def gradients(outputs: list[int], shards: dict[int, Tensor]) -> list[Tensor | None]:
+            return [self._output(i, shards[i], tensors, job) if i in shards else None for i in outputs]
+
+        def backward(saved: list[Tensor], grads: dict[int, Tensor]) -> Gradients:
+            ready, resume = self._backward(saved, grads, tensors, job)
+            if put_off is not None:
+                put_off[:] = [plain_operators()(lambda: gradients(last, resume()))]
+            ordered = zip(gradients(first, ready), shares, strict=True)
             return [grad if grad is None or share == 1 else grad / share for grad, share in ordered]
 
-        border = [*inputs, *self._executable.program.devices, *results]
+        border = [*given.dense, *self._executable.program.devices, *results]
         saved: Any = [border[place] for place in self._backwards.halves.saved_places]
         unchanging = {self._names[index]: tensors[index] for index in self._read if isinstance(tensors[index], Tensor)}
-        return attached(Forward(outputs, list(self._brought), [t for t, _ in targets], saved, unchanging, backward))
+        sources = [target for target, _ in targets]
+        outputs = attached(Forward(outputs, list(self._brought), sources, saved, unchanging, backward, later))
+        return finish_call(call, outputs, self._new_state(call, given, job), partial(history, job))
 
     def _backward(
         self, saved: list[Tensor], grads: dict[int, Tensor], tensors: list[Any], job: Job
-    ) -> dict[int, Tensor]:
+    ) -> tuple[dict[int, Tensor], Callable[[], dict[int, Tensor]]]:
+        """The shards of the gradients that are ready, by output, and what gives them all."""
         outputs, program = tuple(grads), self.token.hex()
         description = {"the outputs that have a gradient": str(list(outputs)), "the program": program}
         job.agree(token_of(program, outputs), lambda: description, f"the backward of {self._backwards.name}")
         executable, gives = self._backwards.from_outputs(outputs, job)
         saved += [self._dense(self._gradient_shard(output, grad, tensors, job)) for output, grad in grads.items()]
-        results = executable.consume(saved, user_line)
-        return {index: self._output(index, shard, tensors, job) for index, shard in zip(gives, results, strict=False)}
+        if isinstance(executable, Executable):
+            shards = dict(zip(gives, executable.consume(saved, user_line), strict=False))
+            return shards, lambda: shards
+        ready, resume = executable.begin(saved, user_line)
+        shards = {output: ready[place] for place, output in enumerate(gives) if place in ready}
+        return shards, lambda: dict(zip(gives, resume(), strict=False))
 
     def _gradient_shard(self, output: int, grad: Tensor, tensors: list[Any], job: Job) -> Tensor:
         rows = self._border.local_outputs.get(output)

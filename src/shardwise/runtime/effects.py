@@ -30,8 +30,11 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     return torch.full(shape, value, dtype=dtype, device=device)
 
 
-def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], history: History) -> Any:
-    """Make the step's assignments, and give what it returns. `made` is the new optimizer state, by name."""
+def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], history: History | None) -> Any:
+    """Make the step's assignments, and give what it returns. `made` is the new optimizer state, by name.
+
+    With `history`, backward then continues into the arguments.
+    """
     captured, survey, numbers = call.trace.captured, call.survey, call.numbers
     for index in captured.differentiable:
         outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
@@ -39,22 +42,33 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], hist
     for name, register in captured.counters.items():
         survey.standing.counters[name].fill_(numbers[register])
     holders = survey.holders if captured.effects else []
-    continued = []
     for target, place, key, build in captured.effects:
         value = build(tensors, numbers) if build else None
         if target is Target.GRAD:
             survey.tensor(place).grad = value
-        elif target is Target.HISTORY:
-            continued.append(history(survey.tensor(place), value))  # type: ignore[arg-type]
-        else:
+        elif target is not Target.HISTORY:
             holder = holders[place][1] if target is Target.HOLDER else _state_of(call, *place)
             if build:
                 holder[key] = value
             else:
                 del holder[key]
-    if continued:
-        torch.autograd.backward([tensor for tensor, _ in continued], [grad for _, grad in continued])
+    if history is not None:
+        continue_backward(into_history(call, outputs, history))
     return captured.result(tensors, numbers)
+
+
+def into_history(call: Call, outputs: Any, history: History) -> list[tuple[Tensor, Tensor]]:
+    """Where backward continues, and with which gradients. Of `outputs`, only the arguments' gradients are read."""
+    return [
+        history(call.survey.tensor(place), build(outputs, call.numbers))
+        for target, place, _, build in call.trace.captured.effects
+        if target is Target.HISTORY and build
+    ]
+
+
+def continue_backward(roots: list[tuple[Tensor, Tensor]]) -> None:
+    if roots:
+        torch.autograd.backward([tensor for tensor, _ in roots], [grad for _, grad in roots])
 
 
 def _state_of(call: Call, optimizer: str, parameter: str) -> Any:

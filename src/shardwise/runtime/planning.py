@@ -11,7 +11,6 @@ from shardwise import cache
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.lowering.fit import fit
-from shardwise.lowering.halves import Halves
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
 from shardwise.lowering.work import Work
@@ -50,6 +49,10 @@ class Planned(NamedTuple):
     sharding: Sharding
     placements: list[Placement | None]  # Of each input as it is passed.
     unbounded_bytes: int = 0  # What the peak would be with no budget.
+
+    @property
+    def work(self) -> Work:
+        return Work(Costs(self.plan.hardware, self.plan.mesh))
 
     @property
     def fits(self) -> bool:
@@ -149,10 +152,6 @@ class Planner:
             smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
             raise PlanError(explain_misfit(smallest.plan, memory, "no plan fits"))
         return best
-
-
-def halves_of(planned: Planned, task: Task, first_gradient: int) -> Halves:
-    return Halves(planned.program, task, first_gradient, Work(Costs(planned.plan.hardware, planned.plan.mesh)))
 
 
 def _merit(planned: Planned) -> tuple[bool, float]:

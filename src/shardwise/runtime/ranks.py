@@ -10,23 +10,25 @@ import torch
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise.backends import eager, inductor
 from shardwise.backends.allocator import keep_freed_memory
-from shardwise.backends.executable import Compiler, Executable
+from shardwise.backends.executable import Compiler, Executable, Pausing
 from shardwise.backends.products import onednn_is_faster
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import Job, current_job, token_of
 from shardwise.errors import CaptureError, PlanError
 from shardwise.layout.layout import REPLICATED
 from shardwise.layout.mesh import rank_groups
+from shardwise.lowering.halves import Halves
+from shardwise.lowering.pause import paused
 from shardwise.lowering.program import Program
 from shardwise.planner.pins import pinned_layouts
-from shardwise.runtime.binding import Binding
+from shardwise.runtime.binding import Binding, PausingBinding
 from shardwise.runtime.border import Border, border_of, form_of, input_tensors
 from shardwise.runtime.differentiable import Backwards, ModuleBinding
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.measure import job_hardware
 from shardwise.runtime.options import Options
 from shardwise.runtime.parts import exchange_counts
-from shardwise.runtime.planning import Planned, Planner, halves_of
+from shardwise.runtime.planning import Planned, Planner
 from shardwise.runtime.progress import stage
 from shardwise.runtime.traces import MOST_TRACES, Call, Traces
 from shardwise.state.place import is_agreed, place
@@ -38,7 +40,7 @@ from shardwise.state.shards import Placement
 class Built:
     border: Border
     planned: Planned
-    executable: Executable
+    executable: Executable | Pausing
     backwards: Backwards | None = None  # If so, the executable is only a module's forward.
 
     def serves(self, border: Border) -> bool:
@@ -122,7 +124,9 @@ class RankRunner:
         if moves:
             place([(tensors[index], built.planned.placements[index]) for index in state], job)
             border = border_of(call, self._options, job.size)
-        kind: Any = Binding if built.backwards is None else partial(ModuleBinding, built.backwards)
+        kind: Any = PausingBinding if isinstance(built.executable, Pausing) else Binding
+        if built.backwards is not None:
+            kind = partial(ModuleBinding, built.backwards)
         binding: Binding = kind(
             call, border, built.planned, built.executable, self._options, self._steady_token(border)
         )
@@ -149,12 +153,22 @@ class RankRunner:
             job.prepare(rank_groups(planned.plan.mesh, axes))
         if border.device.type == "cpu":
             keep_freed_memory(planned.plan.peak_bytes)
-        build, backwards = partial(_executable, job, _compiler(options.backend, border.device, job)), None
+        whole = partial(_executable, job, _compiler(options.backend, border.device, job))
+
+        def build(program: Program, urgent: list[int]) -> Executable | Pausing:
+            if not urgent:
+                return whole(program)
+            with job.busy():
+                parts = paused(program, urgent, planned.work)
+            return Pausing(program, parts, whole)
+
         with stage(f"compiling {name}"):
-            if first_gradient is not None:
+            if first_gradient is None:
+                built = Built(border, planned, build(planned.program, border.leaving))
+            else:
                 with job.busy():
-                    backwards = Backwards(halves_of(planned, border.task, first_gradient), name, build)
-            built = Built(border, planned, build(backwards.halves.forward if backwards else planned.program), backwards)
+                    halves = Halves(planned.program, border.task, first_gradient, planned.work)
+                built = Built(border, planned, whole(halves.forward), Backwards(halves, name, border.leaving, build))
         self._built = [built, *self._built[: MOST_TRACES - 1]]
         return built
 

@@ -18,7 +18,7 @@ from shardwise.runtime.attach import Forward, attached
 from shardwise.runtime.border import input_tensors
 from shardwise.runtime.effects import finish_call, made_input, refuse_shared_memory
 from shardwise.runtime.parts import Part
-from shardwise.runtime.planning import Planned, halves_of
+from shardwise.runtime.planning import Planned
 from shardwise.runtime.traces import Call
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement, assemble, take_shard
@@ -59,7 +59,7 @@ def run_call(call: Call, planned: Planned, task: Task) -> Any:
     if first_gradient is None:
         outputs, written = run_simulated(call, planned, wholes)
     else:
-        ranks, halves = _Ranks(call, planned), halves_of(planned, task, first_gradient)
+        ranks, halves = _Ranks(call, planned), Halves(planned.program, task, first_gradient, planned.work)
         outputs, written = ranks.run(halves.forward, wholes, first_gradient)
     with torch.no_grad():
         for index, value in written.items():

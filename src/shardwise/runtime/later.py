@@ -1,0 +1,35 @@
+"""Having autograd run our work between the start of a reverse transfer and its wait."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Gradients = Sequence[Tensor | None]
+
+
+class Later:
+    """Autograd runs the newest ready node first. So make this after a `Pending` has started, and before its wait.
+
+    Backward from `token` then does the work that was last put off, which gives the gradients of `sources`.
+    """
+
+    def __init__(self, sources: list[Tensor], device: torch.device) -> None:
+        self.sources = sources
+        self.put_off: list[Callable[[], Gradients]] = []
+        # On the gradients' device, since each device has a queue of its own.
+        anchor = torch.empty(0, device=device, requires_grad=True)
+        with torch.enable_grad():
+            self.token: Tensor = _Later.apply(self.put_off, anchor, *sources)
+
+
+class _Later(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, put_off: list[Callable[[], Gradients]], anchor: Tensor, *sources: Tensor) -> Tensor:
+        ctx.put_off = put_off
+        return anchor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.put_off.pop()()
