@@ -25,11 +25,11 @@ def launch(x: Tensor, spec: str = "", splits: Sequence[int] = (), reverses: Tens
     if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES:
         ticket: Tensor = torch.ops.shardwise.launch(x, spec, list(splits), reverses)
         return ticket
-    return _ticket_for(_begin(x.detach(), spec, splits, reverses), x)
+    return launch_transfer(_begin(x.detach(), spec, splits, reverses), x)
 
 
 def launch_adopted(x: Tensor, work: Any) -> Tensor:
-    return _ticket_for(Adopted(x, work), x)
+    return launch_transfer(Adopted(x, work), x)
 
 
 def arrive(ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -43,7 +43,8 @@ def arrive(ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return result
 
 
-def _ticket_for(transfer: Transfer, x: Tensor) -> Tensor:
+def launch_transfer(transfer: Transfer, x: Tensor) -> Tensor:
+    """The ticket for a transfer that has begun. What its reverse finishes with is the gradient of `x`."""
     if x.requires_grad and torch.is_grad_enabled():
         ticket: Tensor = _Launch.apply(x, transfer)
         return ticket
