@@ -13,6 +13,7 @@ from shardwise.comm.job import Job
 from shardwise.errors import Error, FormatError
 from shardwise.state.boxes import is_whole
 from shardwise.state.provisional import blank, default_device, provisional_placement
+from shardwise.state.regions import Outline, region_of
 from shardwise.state.sharded import ShardedTensor, placement_of
 from shardwise.state.stored import StoredTensor
 
@@ -83,6 +84,11 @@ class Matcher:
 
     def _new_state(self, stored: StoredTensor, parameter: Tensor | None) -> Tensor:
         """What has a parameter's shape is split, so that no rank holds all of an optimizer's state."""
+        region = region_of(parameter)
+        if parameter is not None and region is not None and stored.shape:
+            part = region.leading(len(stored.shape))
+            if part.shape == stored.shape:
+                return Outline(parameter.new_empty(part.size, dtype=stored.dtype), part)
         if parameter is None or tuple(parameter.shape) != stored.shape:
             return torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         if not is_whole(parameter) and not isinstance(parameter, ShardedTensor):

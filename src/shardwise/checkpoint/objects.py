@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from shardwise.checkpoint.trees import map_tree
+from shardwise.state.regions import Outline, held_part, mark_state, outlined, region_of
+
 PLAIN = "plain value"
 OF_TORCH_OPTIM = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
@@ -20,6 +23,21 @@ def has_state(thing: Any) -> bool:
 
 
 def state_of(thing: Any) -> Any:
+    """With whole shapes, also where a rank holds only a box of an embedding table."""
+    for optimizer in optimizers_of(thing).values():
+        mark_state(optimizer)
+    # A table's momentum is sparse. SGD goes on from a dense one, except by Nesterov's rule.
+    may_densify = isinstance(thing, torch.optim.SGD) and not any(group["nesterov"] for group in thing.param_groups)
+
+    def savable(_: Any, leaf: Any) -> Any:
+        if may_densify and isinstance(leaf, torch.Tensor) and leaf.is_sparse:
+            return leaf.to_dense() if (region := region_of(leaf)) is None else Outline(leaf.to_dense(), region)
+        return outlined(leaf)
+
+    return map_tree(_own_state(thing), (), savable)
+
+
+def _own_state(thing: Any) -> Any:
     if isinstance(thing, torch.nn.Module):
         return thing.state_dict(keep_vars=True)  # The tensors themselves, so that ties show.
     if isinstance(thing, torch.Generator):
@@ -28,6 +46,7 @@ def state_of(thing: Any) -> Any:
 
 
 def set_state(thing: Any, state: Any) -> None:
+    state = map_tree(state, (), lambda _, leaf: held_part(leaf))
     if isinstance(thing, torch.Generator):
         thing.set_state(state["state"])
     elif has_state(thing):
@@ -55,7 +74,7 @@ def optimizers_of(thing: Any) -> dict[tuple[str, ...], torch.optim.Optimizer]:
 
 
 def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
-    return [[list(parameter.shape) for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[list(outlined(parameter).shape) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
 def device_of(leaves: Iterable[Any]) -> torch.device:

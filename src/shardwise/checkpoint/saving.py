@@ -29,6 +29,7 @@ from shardwise.state import random_state
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import boxes_of, is_whole
 from shardwise.state.place import is_agreed
+from shardwise.state.regions import held_part
 
 BoxName = tuple[str, Shape, Shape]  # A tensor's first key, and the box's offset and size.
 
@@ -108,7 +109,7 @@ class _State:
     def _add_tensor(self, key: str, tensor: Tensor, job: Job) -> None:
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise Error(f"{key} holds no values yet. Call the model, sw.materialize or sw.load before saving it.")
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        if held_part(tensor).layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise TypeError(f"{key} is a sparse, nested or quantized tensor. Save a dense one.")
         self.tensors[key] = tensor
         self.facts[key] = f"{tensor.dtype}{list(tensor.shape)}"

@@ -22,6 +22,7 @@ from shardwise.layout.mesh import rank_groups
 from shardwise.source import user_line
 from shardwise.state.gather import whole
 from shardwise.state.place import follow_parameters
+from shardwise.state.regions import mark_state
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import take_shard
 
@@ -88,9 +89,11 @@ def serve_optimizers() -> None:
     def enter(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             follow_parameters(optimizer)
+            mark_state(optimizer)
 
-    def leave(*_: Any) -> None:
+    def leave(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
+            mark_state(optimizer)
             write_back()
             _viewed.clear()
 

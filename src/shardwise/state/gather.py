@@ -1,11 +1,13 @@
 """Whole tensors from sharded ones."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise.comm import ops
@@ -15,6 +17,7 @@ from shardwise.layout.layout import Split
 from shardwise.layout.mesh import wide_axes
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
+from shardwise.state.regions import Outline, mark_state, outlined
 from shardwise.state.sharded import ShardedTensor, replace_contents
 from shardwise.state.shards import assemble, take_shard
 
@@ -59,9 +62,14 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
     if isinstance(x, torch.nn.Module):
         return _gathered(x.state_dict(keep_vars=True), done)
+    if isinstance(x, torch.optim.Optimizer):
+        mark_state(x)
     if isinstance(x, Tensor):
         if id(x) not in done:  # Tied weights stay one tensor.
-            done[id(x)] = x, whole(x) if is_split(x) else x.detach().clone()
+            if isinstance(outline := outlined(x), Outline):
+                done[id(x)] = x, _joined_sparse(outline) if outline.local.is_sparse else _joined(outline)
+            else:
+                done[id(x)] = x, whole(x) if is_split(x) else x.detach().clone()
         return done[id(x)][1]
     if isinstance(x, dict):
         result = copy.copy(x)
@@ -90,3 +98,27 @@ def whole(tensor: Any) -> Tensor:
     if layout.splits == (Split(0, 1, len(tensor) // job.size, wide_axes(mesh)),) and len(tensor) % job.size == 0:
         return shards.view(tensor.shape).detach()  # Already in order, so a second whole copy is not needed.
     return assemble(shards, tuple(tensor.shape), tensor.placement)
+
+
+def _joined(outline: Outline) -> Tensor:
+    """One box at a time, so that a rank needs room for only one beside the whole."""
+    job, local = current_job(), outline.local.detach()
+    regions = job.collect(lambda: outline.region)
+    if sum(math.prod(region.size) for region in set(regions)) < outline.numel():
+        raise Error(f"{outline!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")
+    result = local.new_empty(outline.shape)
+    for region, holder in {region: rank for rank, region in enumerate(regions) if all(region.size)}.items():
+        spec = ops.transfer_spec("broadcast", (job.everyone,), src=holder, source=user_line(), name="sw.gather")
+        box = region.cut(result)
+        box.copy_(ops.finish(ops.begin([local if holder == job.rank else box], spec))[0])
+    return result
+
+
+def _joined_sparse(outline: Outline) -> Tensor:
+    """Of a tensor that is sparse in its rows, as a table's gradient is."""
+    local = outline.local.detach().coalesce().cpu()
+    parts = current_job().collect(lambda: (outline.region.offset, local.indices(), local.values()))
+    indices = torch.cat([rows + offset[0] for offset, rows, _ in parts], 1)
+    width = outline.shape[1]
+    values = torch.cat([F.pad(part, (offset[1], width - offset[1] - part.shape[1])) for offset, _, part in parts])
+    return torch.sparse_coo_tensor(indices, values, outline.shape, check_invariants=False).coalesce().to(outline.device)

@@ -8,9 +8,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm import ops
 from shardwise.comm.job import Job, current_job
+from shardwise.errors import CaptureError
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
 from shardwise.state.gather import is_split, whole
+from shardwise.state.regions import region_of
 from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
 from shardwise.state.shards import Placement, take_shard
 
@@ -30,6 +32,11 @@ def is_agreed(tensor: Tensor) -> bool:
 
 def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
     """Change each tensor in place. Every rank passes the same list."""
+    if any(region_of(tensor) for tensor, _ in wanted):
+        raise CaptureError(
+            "a compiled function uses the weight of a sharded embedding table, of which each rank has another part. "
+            "Look ids up and step the tables' optimizer outside it, and pass the Pending in with sw.from_local."
+        )
     with torch.inference_mode(False), torch.no_grad():
         for batch in _batches(wanted):
             unagreed = [tensor for tensor, _ in batch if not is_agreed(tensor) and not is_split(tensor)]
