@@ -18,7 +18,7 @@ from shardwise.state.gather import gather, gathered
 from shardwise.state.materialize import materialize
 
 if TYPE_CHECKING:
-    from shardwise import testing
+    from shardwise import embedding, testing
     from shardwise.checkpoint import load, save
     from shardwise.package import load_program, read_weights
 
@@ -38,6 +38,7 @@ __all__ = [
     "build_sharded",
     "comm",
     "compile",
+    "embedding",
     "from_local",
     "gather",
     "gathered",
@@ -56,8 +57,8 @@ _LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package",
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("shardwise.testing")
+    if name in ("embedding", "testing"):
+        return importlib.import_module(f"shardwise.{name}")
     if name not in _LATER:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
     return getattr(importlib.import_module(f"shardwise.{_LATER[name]}"), name)

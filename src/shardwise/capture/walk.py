@@ -59,6 +59,12 @@ class TensorLike(abc.ABC):  # noqa: B024
     """Base of the objects that stand for a tensor among a step's arguments."""
 
 
+class EagerOnly:
+    """Base of the modules that no trace may reach. `refusal` follows the module's name."""
+
+    refusal: str
+
+
 @dataclass
 class Walk:
     """What was found so far. `facts` pairs a name with what a trace may assume about it."""
@@ -169,6 +175,8 @@ class Walk:
                 self.visit(name, value.__wrapped__, role)
 
     def _visit_module(self, name: str, module: torch.nn.Module) -> None:
+        if isinstance(module, EagerOnly):
+            raise CaptureError(f"{name or 'the module'} {module.refusal}")
         attributes = vars(module)
         if "__wrapped__" in attributes:  # A compiled module stands for the original.
             self.visit(name, attributes["__wrapped__"])

@@ -1,0 +1,58 @@
+"""One feature of a batch: a bag of ids for each sample."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Jagged:
+    """Sample i has the next `lengths[i]` of `ids`. `weights`, one for each id, scale their vectors.
+
+    The values are checked when they are looked up, where every rank learns of a fault.
+    """
+
+    def __init__(self, ids: Any, lengths: Any, weights: Any = None) -> None:
+        self.ids, self.lengths = _integers(ids), _integers(lengths)
+        self.weights: Tensor | None = None if weights is None else torch.as_tensor(weights)
+
+    @staticmethod
+    def from_offsets(ids: Any, offsets: Any, weights: Any = None, *, include_last_offset: bool = False) -> "Jagged":
+        """From where each bag starts, as `nn.EmbeddingBag` takes it. With `include_last_offset`, the end follows."""
+        ids, offsets = _integers(ids), _integers(offsets)
+        end = None if include_last_offset else offsets.new_full((1,), ids.numel())
+        return Jagged(ids, offsets.diff(append=end), weights)
+
+    @staticmethod
+    def from_keyed(keys: Sequence[str], values: Any, lengths: Any, weights: Any = None) -> "dict[str, Jagged]":
+        """A batch from the parts of a TorchRec `KeyedJaggedTensor`: all samples of the first key, then of the next."""
+        keys, whole = list(keys), Jagged(values, lengths, weights)
+        if not keys or len(set(keys)) < len(keys) or whole.lengths.numel() % len(keys):
+            raise ValueError(
+                f"from_keyed needs different keys with as many lengths each, but got {whole.lengths.numel()} lengths "
+                f"for {keys}"
+            )
+        by_key = whole.lengths.reshape(len(keys), whole.lengths.numel() // len(keys))
+        # The last key takes the rest, so that lengths which do not add up are found by the lookup.
+        cuts = by_key.sum(1).cumsum(0)[:-1].tolist()
+        weights = [None] * len(keys) if whole.weights is None else whole.weights.tensor_split(cuts)
+        return dict(zip(keys, map(Jagged, whole.ids.tensor_split(cuts), by_key, weights), strict=True))
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Jagged":
+        return Jagged(*(part.to(device, non_blocking=non_blocking) for part in self._parts()))
+
+    def pin_memory(self) -> "Jagged":
+        """A DataLoader with `pin_memory=True` calls this."""
+        return Jagged(*(part.pin_memory() for part in self._parts()))
+
+    def _parts(self) -> list[Tensor]:
+        return [part for part in (self.ids, self.lengths, self.weights) if part is not None]
+
+    def __repr__(self) -> str:
+        return f"Jagged({', '.join(map(repr, self._parts()))})"
+
+
+def _integers(values: Any) -> Tensor:
+    tensor = torch.as_tensor(values)
+    return tensor if tensor.numel() else tensor.long()  # Torch takes an empty list for floats.

@@ -1,0 +1,122 @@
+"""Row-wise Adagrad, and updating a table as soon as its gradient has arrived."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.comm.job import current_job
+from shardwise.embedding import kernels
+from shardwise.embedding.exchange import send_pieces
+from shardwise.state.regions import region_of
+
+
+class RowwiseAdagrad(torch.optim.Optimizer):
+    """Adagrad with one number of state for each row: the running sum of the mean of its squared gradient.
+
+    It takes matrices with sparse or dense gradients. Every rank must step, since a table that is split by columns
+    has each row's gradient on several.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+    ) -> None:
+        settings = {"lr": lr, "lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
+        for name, value in settings.items():
+            if not value >= 0:
+                raise ValueError(f"{name} must be zero or more, not {value!r}")
+        super().__init__(params, settings)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if others := [list(weight.shape) for weight in self.param_groups[-1]["params"] if weight.dim() != 2]:
+            self.param_groups.pop()
+            raise ValueError(f"RowwiseAdagrad updates tables, not shape {others[0]}. Give that to another optimizer.")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Torch would round the sums to a half-precision table's dtype."""
+        super().load_state_dict(state_dict)
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            for index, weight in zip(saved["params"], group["params"], strict=True):
+                if index in state_dict["state"]:
+                    self.state[weight]["sum"] = state_dict["state"][index]["sum"].to(weight.device, _wide(weight))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        due = [(weight, group) for group in self.param_groups for weight in group["params"] if weight.grad is not None]
+        grads = [weight.grad.to_sparse(1).coalesce() for weight, _ in due]
+        own = [
+            torch.linalg.vector_norm(grad.values(), dim=1, dtype=_wide(weight)).square_()
+            for (weight, _), grad in zip(due, grads, strict=True)
+        ]
+        squares = _over_all_columns([weight for weight, _ in due], own)
+        for (weight, group), grad, square in zip(due, grads, squares, strict=True):
+            state, rows, region = self.state[weight], grad.indices()[0], region_of(weight)
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+                state["sum"] = square.new_full(weight.shape[:1], group["initial_accumulator_value"])
+            rate = group["lr"] / (1 + state["step"].item() * group["lr_decay"])
+            state["step"] += 1
+            sums = state["sum"].index_select(0, rows).add_(square / (weight if region is None else region).shape[1])
+            state["sum"].index_copy_(0, rows, sums)
+            scales = -rate / sums.sqrt_().add_(group["eps"])
+            kernels.add_to_rows(weight, rows, (grad.values() * scales[:, None]).to(weight.dtype))
+        return loss
+
+
+def _wide(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def _over_all_columns(weights: list[Tensor], sums: list[Tensor]) -> list[Tensor]:
+    """The holders of a table's columns touch the same rows, so they add up their sums: one exchange for all tables."""
+    regions = enumerate(map(region_of, weights))
+    split = {index: region.row_holders for index, region in regions if region is not None and region.row_holders}
+    if not split:
+        return sums
+    job = current_job()
+    shared = [[index for index, ranks in split.items() if rank in ranks and job.rank in ranks] for rank in job.everyone]
+    sizes = [[len(sums[index]) for index in indices] for indices in shared]
+    pieces = [[sums[index] for index in indices] for indices in shared]
+    like = max((sums[index] for index in split), key=Tensor.element_size)
+    arrived = send_pieces(pieces, list(map(sum, sizes)), like, "the step of RowwiseAdagrad")()
+    totals = [torch.zeros_like(each) if index in split else each for index, each in enumerate(sums)]
+    for flat, indices, size in zip(arrived, shared, sizes, strict=True):
+        for index, part in zip(indices, flat.split(size), strict=True):
+            totals[index] += part
+    return totals
+
+
+class FusedUpdate:
+    """Steps an optimizer on one table at a time, so that only one table's gradient ever exists."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def group_of(self, weight: Tensor) -> dict[str, Any] | None:
+        return next((group for group in self._optimizer.param_groups if id(weight) in map(id, group["params"])), None)
+
+    def __call__(self, weight: Tensor, bags: kernels.Bags, grad: Tensor) -> Tensor | None:
+        """Returns the gradient only of a table that the optimizer does not have."""
+        optimizer, group = self._optimizer, self.group_of(weight)
+        if group is None:
+            return kernels.sparse_gradient(weight, bags, grad)
+        if type(optimizer) is torch.optim.SGD and not (group["momentum"] or group["weight_decay"] or group["maximize"]):
+            kernels.add_to_rows(weight, *kernels.row_gradients(bags, grad.mul_(-group["lr"])))
+            return None
+        groups, earlier = optimizer.param_groups, weight.grad
+        try:
+            optimizer.param_groups = [{**group, "params": [weight]}]
+            weight.grad = kernels.sparse_gradient(weight, bags, grad)
+            optimizer.step()
+        finally:
+            optimizer.param_groups, weight.grad = groups, earlier
+        return None

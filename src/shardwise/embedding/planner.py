@@ -1,0 +1,180 @@
+"""Placing tables: the largest first, each where the slowest rank's step is likely to end soonest."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise.embedding.plan import TablePlacement, TablePlan, format_seconds, shards_of
+from shardwise.embedding.table import SHARDINGS, Table, checked_tables
+from shardwise.errors import PlanError
+from shardwise.planner.hardware import Hardware, format_bytes, parse_bytes
+from shardwise.runtime.measure import local_hardware
+
+DEFAULT_BATCH = 1024
+_ID_BYTES = 4
+_ROW_PASSES = 3  # A step reads a row, and then reads and writes it.
+_MISS_BYTES = 256  # Reaching a row at random takes as long as streaming this much.
+_KERNELS = 8  # For each feature and shard.
+_SPLITTING_BYTES = 512  # Sorting an id out to its shard takes as long as streaming this much.
+_SHARES_OF_MEMORY = (4, 2, 1)  # With no budget, leave room for optimizer state and the dense model if possible.
+
+
+def plan_tables(
+    tables: Mapping[str, Table],
+    ranks: int,
+    *,
+    batch: int = DEFAULT_BATCH,
+    memory: int | str | None = None,
+    hardware: Hardware | str | None = None,
+    dtype: torch.dtype = torch.float32,
+    pooled: bool = True,
+) -> TablePlan:
+    """The plan that `EmbeddingBags` would make on that many ranks. It needs no job, and builds no table.
+
+    Args:
+        batch: The samples that each rank has in a step.
+        memory: The bytes of weights that a rank may hold. By default a quarter of the hardware's, or more if need be.
+        hardware: A `sw.Hardware` or a preset's name. By default, this machine's.
+        pooled: False plans for `EmbeddingSequences`.
+    """
+    tables = checked_tables(tables)
+    for name, number in (("ranks", ranks), ("batch", batch)):
+        if not isinstance(number, int) or number < 1:
+            raise ValueError(f"{name} must be a whole number above zero, not {number!r}")
+    for name, table in tables.items():
+        if table.ranks and max(table.ranks) >= ranks:
+            raise PlanError(f"table {name!r} asks for rank {max(table.ranks)}, but there are only {ranks} ranks")
+    hardware = Hardware.preset(hardware) if isinstance(hardware, str) else hardware
+    if not (hardware is None or isinstance(hardware, Hardware)):
+        raise TypeError(f"hardware must be a sw.Hardware or a preset's name, not {hardware!r}")
+    costs = _Costs(hardware or local_hardware(torch.device("cpu")), ranks, batch, dtype.itemsize, pooled)
+    budgets = [parse_bytes(memory)]
+    if memory is None and (held := parse_bytes(costs.hardware.memory)):
+        budgets = [held // share for share in _SHARES_OF_MEMORY]
+    for budget in budgets:
+        for leaves_room in (False, True):
+            if isinstance(outcome := _place(tables, costs, budget, leaves_room), TablePlan):
+                return outcome
+    total = sum(costs.bytes_of(table) for table in tables.values())
+    raise PlanError(
+        f"the tables do not fit in {format_bytes(budget or 0)} on each of {ranks} ranks: there is no room for "
+        f"{outcome!r}. They hold {format_bytes(total)} in all. Use more ranks, more memory= or a shorter dtype, or "
+        "leave sharding=None on large tables."
+    )
+
+
+@dataclass(frozen=True)
+class _Costs:
+    hardware: Hardware
+    ranks: int
+    batch: int
+    itemsize: int
+    pooled: bool
+
+    def bytes_of(self, table: Table) -> int:
+        return table.rows * table.dim * self.itemsize
+
+    def seconds(self, table: Table, sharding: str, holders: int) -> tuple[float, float]:
+        """Of a step's work and sending: what falls on each holder, and what on every rank."""
+        hardware, ranks, features = self.hardware, self.ranks, len(table.features or "1")
+        spans_machines = hardware.ranks_per_node is not None and ranks > hardware.ranks_per_node
+        link = (spans_machines and hardware.network_bandwidth) or hardware.link_bandwidth
+        per_byte, per_sent_byte = 1 / hardware.memory_bandwidth, (ranks - 1) / ranks / link
+        row = table.dim * self.itemsize / (holders if sharding == "column" else 1)
+        per_id = _ROW_PASSES * (row + _MISS_BYTES) * per_byte
+        launches = _KERNELS * hardware.launch_latency
+
+        # What one rank asks of one holder, for one feature.
+        ids = self.batch * table.ids_per_bag / (holders if sharding == "row" else 1)
+        vectors = self.batch if self.pooled else ids
+        if sharding == "replicate":
+            touched = table.rows * -math.expm1(-ids / table.rows)
+            exchange = ranks * touched * (per_id + (row + _ID_BYTES) * per_sent_byte)
+            return features * (ids * per_id + exchange + 2 * launches), 0.0
+        splitting = 0.0
+        if sharding == "row":
+            splitting = ids * _SPLITTING_BYTES * per_byte
+            vectors = min(ids, vectors * (1 - (1 - 1 / holders) ** table.ids_per_bag))  # Empty bags stay at home.
+        moving = vectors * row * (per_sent_byte + 2 * per_byte)
+        answering = ranks * (ids * per_id + moving) + launches
+        asking = holders * (ids * _ID_BYTES * per_sent_byte + splitting + moving + launches)
+        return features * answering, features * asking
+
+
+class _Choice(NamedTuple):
+    finish: float  # No plan with this choice ends sooner.
+    work: float  # Summed over ranks.
+    placed: TablePlacement
+    seconds: np.ndarray  # Each rank's, with this choice.
+    held: np.ndarray
+
+
+def _ways(table: Table, ranks: int) -> Iterator[tuple[str, int]]:
+    """Each sharding that the table may have, with a number of holders."""
+    for sharding in [table.sharding] if table.sharding else SHARDINGS if ranks > 1 else ["table"]:
+        most = min(len(table.ranks or range(ranks)), table.rows if sharding == "row" else table.dim)
+        if sharding in ("table", "replicate"):
+            yield sharding, 1 if sharding == "table" else ranks
+        elif table.sharding:
+            yield sharding, most
+        else:
+            yield from ((sharding, count) for count in range(2, most + 1) if count == most or count.bit_count() == 1)
+
+
+def _place(tables: dict[str, Table], costs: _Costs, budget: int | None, leaves_room: bool) -> TablePlan | str:
+    """The plan, or the name of a table that does not fit. `leaves_room` keeps an equal space free for later tables."""
+    ranks, room = costs.ranks, budget or math.inf
+    times = {name: {way: costs.seconds(t, *way) for way in _ways(t, ranks)} for name, t in tables.items()}
+    least_work = {
+        name: min(holders * own + ranks * shared for (_, holders), (own, shared) in ways.items())
+        for name, ways in times.items()
+    }
+    work_left, bytes_left = sum(least_work.values()), sum(map(costs.bytes_of, tables.values()))
+    seconds, held = np.zeros(ranks), np.zeros(ranks, dtype=np.int64)
+
+    def choice(table: Table, sharding: str, holders: int, own: float, shared: float) -> _Choice | None:
+        need = costs.bytes_of(table) / (holders if sharding in ("row", "column") else 1)
+        free = room - bytes_left / ranks * leaves_room
+        by_preference = sorted(table.ranks or range(ranks), key=lambda r: (held[r] + need > free, seconds[r], held[r]))
+        shards = shards_of(table, sharding, tuple(sorted(by_preference[:holders])))
+        new_seconds, new_held = seconds + shared, held.copy()
+        for rank, rows, columns in shards:
+            new_seconds[rank] += own
+            new_held[rank] += len(rows) * len(columns) * costs.itemsize
+        if new_held.max() > free:
+            return None
+        finish = max(new_seconds.max(), (new_seconds.sum() + work_left) / ranks)
+        placed = TablePlacement(sharding, shards, "")
+        return _Choice(finish, holders * own + ranks * shared, placed, new_seconds, new_held)
+
+    def urgency(name: str) -> tuple[bool, bool, float]:
+        share_of_room = costs.bytes_of(tables[name]) / room / ranks
+        return not tables[name].ranks, not tables[name].sharding, -max(share_of_room, least_work[name] / work_left)
+
+    placements = {}
+    for name in sorted(tables, key=urgency):
+        table = tables[name]
+        work_left, bytes_left = work_left - least_work[name], bytes_left - costs.bytes_of(table)
+        choices = [choice(table, *way, *time) for way, time in times[name].items()]
+        if not (fitting := sorted(filter(None, choices), key=lambda each: (each.finish, each.work))):
+            return name
+        reason = "as asked" if table.sharding else "there is one rank" if ranks == 1 else _reason(fitting, times[name])
+        placements[name] = replace(fitting[0].placed, reason=reason)
+        seconds, held = fitting[0].seconds, fitting[0].held
+    return TablePlan({name: placements[name] for name in tables}, tuple(held.tolist()), tuple(seconds.tolist()), budget)
+
+
+def _reason(fitting: list[_Choice], ways: Mapping[tuple[str, int], object]) -> str:
+    best = fitting[0]
+    works = {each.placed.sharding: each.work for each in reversed(fitting)}
+    others = [
+        f"{sharding} {format_seconds(works[sharding])}" if sharding in works else f"{sharding} does not fit"
+        for sharding in dict.fromkeys(sharding for sharding, _ in ways)
+        if sharding != best.placed.sharding
+    ]
+    why = "least work" if best.work <= min(each.work for each in fitting) else "evens out the ranks"
+    return f"{why}: {format_seconds(best.work)}; {', '.join(others)}"

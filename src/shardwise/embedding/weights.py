@@ -1,0 +1,92 @@
+"""This rank's box of one table: its parameter, its first values, and its entry in a `state_dict`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm.transports.shm import prefer_huge_pages
+from shardwise.embedding.plan import TablePlacement
+from shardwise.embedding.table import Table
+from shardwise.state.regions import Region, held_part, mark_region, outlined, region_of
+
+_BLOCK = 2**18  # The elements that are drawn from one seed.
+_HUGE_PAGE_BYTES = 2**22
+
+
+class TableWeight(nn.Module):
+    weight: nn.Parameter
+
+    def __init__(self, placed: TablePlacement, rank: int, ranks: int, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        nothing = rank, range(0), range(placed.shape[1])
+        _, rows, columns = next((shard for shard in placed.shards if shard.rank == rank), nothing)
+        row_holders = placed.ranks if placed.sharding == "column" and len(placed.ranks) > 1 else ()
+        self._region = Region(placed.shape, (rows.start, columns.start), (len(rows), len(columns)), row_holders)
+        self._is_whole = ranks == 1 or placed.sharding == "replicate"
+        self._summary = f"{placed.shape[0]}, {placed.shape[1]}, sharding={placed.sharding!r}, held={self._region.size}"
+        values = torch.empty(self._region.size, device=device, dtype=dtype)
+        if values.is_cpu and values.nbytes >= _HUGE_PAGE_BYTES:  # Rows are read at random, so pages miss the TLB.
+            prefer_huge_pages(values)
+        # Not registered in the usual way, which sw.build_sharded takes for a parameter that all ranks have alike.
+        self._parameters["weight"] = nn.Parameter(values)
+        self._mark()
+
+    def fill(self, table: Table, seed: int) -> int:
+        """Each block of rows has a seed of its own, so values do not depend on the placement. Returns the next seed."""
+        (first_row, first_column), (rows, columns) = self._region.offset, self._region.size
+        block_rows = max(_BLOCK // table.dim, 1)
+        wide = torch.promote_types(self.weight.dtype, torch.float32)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for start in range(first_row - first_row % block_rows, first_row + rows, block_rows):
+                torch.default_generator.manual_seed(seed + start // block_rows)
+                block = torch.zeros(min(block_rows, table.rows - start), table.dim, dtype=wide, device="cpu")
+                (table.init or nn.init.normal_)(block)
+                own = block[max(first_row - start, 0) : first_row + rows - start, first_column : first_column + columns]
+                self.weight.narrow(0, max(start - first_row, 0), len(own)).copy_(own)
+        return seed + -(-table.rows // block_rows)
+
+    def _mark(self) -> None:
+        """After anything that may have replaced the parameter."""
+        if not self._is_whole:
+            mark_region(self.weight, self._region)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableWeight":
+        super()._apply(fn, recurse)
+        self._mark()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and (shape := getattr(value, "shape", None)) != self._region.size:
+            raise ValueError(
+                f"this rank holds {list(self._region.size)} of the table, not {shape}. To set a table's values, "
+                "pass whole tensors to load_state_dict."
+            )
+        super().__setattr__(name, value)
+        if name == "weight":
+            self._mark()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self.weight if keep_vars and self._is_whole else outlined(self.weight).detach()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *reports: Any) -> None:
+        """Takes a whole table, or what `state_dict` gave on this rank."""
+        key, errors = prefix + "weight", reports[-1]
+        if isinstance(value := held_part(state.get(key)), Tensor):
+            if (region := region_of(value)) is not None and region != self._region:
+                return errors.append(f"{key} is a part from another placement. Use sw.gather, or sw.save and sw.load.")
+            if region is None and value.shape != self._region.shape:
+                return errors.append(f"{key} has shape {list(value.shape)}, but the table {list(self._region.shape)}.")
+            if region is None and not self._is_whole:
+                value = self._region.cut(value.detach())
+                value = value.clone() if metadata.get("assign_to_params_buffers") else value
+            state = {**state, key: value}
+        super()._load_from_state_dict(state, prefix, metadata, *reports)
+
+    def extra_repr(self) -> str:
+        return self._summary
