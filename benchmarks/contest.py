@@ -141,6 +141,21 @@ def print_table(title, headings, rows):
     print("\n".join(f"| {' | '.join(row)} |" for row in rows), flush=True)
 
 
+def print_times(name, contenders):
+    peers = [each for each in contenders if each.system.is_peer]
+    best = min(peers or contenders, key=lambda each: each.seconds)
+    rows = []
+    for each in contenders:
+        low, middle, high = (f"{1e3 * seconds:.1f}" for seconds in statistics.quantiles(each.times))
+        speed, peak = f"{best.seconds / each.seconds:.2f}x", f"{each.peak / 2**20:.0f}"
+        rows.append([each.system.name, middle, f"{low} to {high}", speed, peak, f"{each.first_seconds:.1f}"])
+    print_table(
+        f"{name}: speed is against the fastest peer, {best.system.name}. All results agree within {TOLERANCE}.",
+        ["System", "Median ms", "Middle half, ms", "Speed", "Peak tensors a rank, MiB", "First step, s"],
+        rows,
+    )
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     serve(*pickle.loads(Path(sys.argv[1]).read_bytes()))

@@ -2,9 +2,8 @@
 
 import argparse
 import re
-import statistics
 
-from contest import TOLERANCE, contest, print_table
+from contest import contest, print_times
 from systems import SYSTEMS
 from workloads import WORKLOADS
 
@@ -16,18 +15,7 @@ def measure(name, options):
             if re.search(options.systems, system.name) and (workload.train or not system.only_trains):
                 turns.enter(system)
         turns.run(options.rounds)
-    peers = [each for each in turns.contenders if each.system.is_peer]
-    best = min(peers or turns.contenders, key=lambda each: each.seconds)
-    rows = []
-    for each in turns.contenders:
-        low, middle, high = (f"{1e3 * seconds:.1f}" for seconds in statistics.quantiles(each.times))
-        speed, peak = f"{best.seconds / each.seconds:.2f}x", f"{each.peak / 2**20:.0f}"
-        rows.append([each.system.name, middle, f"{low} to {high}", speed, peak, f"{each.first_seconds:.1f}"])
-    print_table(
-        f"{name}: speed is against the fastest peer, {best.system.name}. All results agree within {TOLERANCE}.",
-        ["System", "Median ms", "Middle half, ms", "Speed", "Peak tensors a rank, MiB", "First step, s"],
-        rows,
-    )
+    print_times(name, turns.contenders)
 
 
 if __name__ == "__main__":
