@@ -8,7 +8,8 @@ PACKAGE = Path(shardwise.__file__).parent
 # Each imports only from those before it.
 ORDER = [
     *("errors", "source", "cache", "layout", "_torch", "comm", "graph", "capture", "rules", "planner", "lowering"),
-    *("backends", "state", "checkpoint", "runtime", "package", "embedding", "testing", "cli", "__main__", "__init__"),
+    *("backends", "state", "checkpoint", "runtime", "package", "embedding", "remote", "testing"),
+    *("cli", "__main__", "__init__"),
 ]
 
 

@@ -18,7 +18,7 @@ from shardwise.state.gather import gather, gathered
 from shardwise.state.materialize import materialize
 
 if TYPE_CHECKING:
-    from shardwise import embedding, testing
+    from shardwise import embedding, remote, testing
     from shardwise.checkpoint import load, save
     from shardwise.package import load_program, read_weights
 
@@ -46,6 +46,7 @@ __all__ = [
     "load_program",
     "materialize",
     "read_weights",
+    "remote",
     "rule",
     "save",
     "spawn",
@@ -57,7 +58,7 @@ _LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package",
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("embedding", "testing"):
+    if name in ("embedding", "remote", "testing"):
         return importlib.import_module(f"shardwise.{name}")
     if name not in _LATER:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")

@@ -34,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="shardwise", description="Plan a sharded training step, or read a saved one.")
+    text = "Plan a sharded training step, read a saved one, or be a cluster's worker."
+    parser = argparse.ArgumentParser(prog="shardwise", description=text)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     text = "predict the best sharding of a language model's AdamW step, without weights or devices"
@@ -59,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("file", metavar="FILE")
     for command in (plan, explain):
         command.add_argument("--html", type=_read(_output(".html", ".htm")), metavar="FILE", help="write a page")
+
+    text = "serve a driver that connects with sw.remote.Cluster.connect; torchrun starts one for each rank"
+    secret = "The workers and the driver need the same secret, in SHARDWISE_SECRET or in a file."
+    worker = commands.add_parser("worker", help=text, description=text, epilog=secret)
+    worker.set_defaults(run=_worker)
+    worker.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines (default: loopback)")
+    worker.add_argument("--port", type=_read(_port), help="the first worker's; 0 picks a free one (default: 29600)")
+    worker.add_argument("--secret-file", type=Path, metavar="FILE")
     return parser
 
 
@@ -87,6 +96,18 @@ def _explain(options: argparse.Namespace) -> None:
         raise Error(f"{options.file} is a package, and --html takes a saved plan. Save one with .plan(...).save(...).")
     else:
         _print(package.explain_package(options.file))
+
+
+def _worker(options: argparse.Namespace) -> None:
+    from shardwise.remote import keys, serving, wire  # Only this command needs ZeroMQ.
+
+    try:
+        known = keys.Keys(options.secret_file and options.secret_file.expanduser().read_bytes())
+    except ValueError as error:
+        raise Error(str(error)) from None
+    os.environ.pop(keys.SECRET_VARIABLE, None)  # Calls and their subprocesses have no use for it.
+    port = wire.DEFAULT_PORT if options.port is None else options.port
+    serving.serve_at(known, options.host, port, lambda at: print(f"Waiting for a driver at {at}", flush=True))
 
 
 def _show(plan: Plan, *paths: Path | None) -> None:
@@ -118,6 +139,12 @@ def _read(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 def _positive(text: str) -> int:
     if not re.fullmatch(r"\d{1,9}", text) or int(text) < 1:
         raise ValueError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch(r"\d{1,5}", text) or int(text) >= 2**16:
+        raise ValueError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
 
 

@@ -47,8 +47,9 @@ TOKEN_BYTES = 16
 class Job:
     """This rank's view of the job. Every rank must make the same exchanges, in the same order."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    def __init__(self, alone: bool = False) -> None:
+        is_joint = dist.is_initialized() and not alone
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joint else (0, 1)
         self.machine_ranks: tuple[int, ...] = (0,)
         self.calls: dict[Any, tuple[Call, Transport]] = {}  # What `start` has worked out before.
         self.everyone = tuple(range(self.size))
@@ -246,10 +247,19 @@ def _no_group() -> None:
 
 _job: Job | None = None
 _group_of_job: Callable[[], object] = _no_group
+_stand_in: Job | None = None
+
+
+def stand_in(job: Job | None) -> None:
+    """Make `job` the current one, until this is called with None. For work that a rank does by itself."""
+    global _stand_in
+    _stand_in = job
 
 
 def current_job() -> Job:
     """The job of the default process group, made from torchrun's environment if need be; else a job of one rank."""
+    if _stand_in is not None:
+        return _stand_in
     group = dist.group.WORLD
     if _job is not None and group is _group_of_job() and (group is not None or _group_of_job is _no_group):
         return _job
@@ -257,11 +267,13 @@ def current_job() -> Job:
 
 
 def joined_job() -> Job | None:
-    return _job
+    return _stand_in or _job
 
 
 def job_size() -> int:
     """The number of ranks, without joining or communicating."""
+    if _stand_in is not None:
+        return _stand_in.size
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if _launched() else 1

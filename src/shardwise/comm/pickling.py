@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which errors and tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
@@ -27,7 +27,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def dumps(value: Any) -> bytes:
     with io.BytesIO() as file:
-        _Pickler(file).dump(value)
+        Pickler(file).dump(value)
         return file.getvalue()
 
 
@@ -36,7 +36,7 @@ def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     names = {getattr(value, "__module__", None) for value in (fn, getattr(fn, "func", None), *args)}
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [sys.modules[name] for name in names if name in sys.modules and name not in registered]
-    hidden = [module for module in modules if not _is_importable(module)]
+    hidden = [module for module in modules if not is_importable(module)]
     for module in hidden:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -51,7 +51,7 @@ def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _is_importable(module: ModuleType) -> bool:
+def is_importable(module: ModuleType) -> bool:
     """False for a module that was loaded from a path, as pytest's importlib mode loads tests."""
     file = getattr(module, "__file__", None)
     if file is None or module.__name__ == "__main__" or module.__name__.partition(".")[0] == "shardwise":

@@ -77,17 +77,39 @@ class LocalRanks:
 
     def run(self, task: bytes, *, last: bool = False, timeout: float = float("inf")) -> list[Any]:
         """Each rank's result of a task from `pickle_task`. After the `last`, or an error, only `close` is left."""
-        for pipe in self._pipes:
-            with suppress(OSError):  # A dead rank is reported below.
-                pipe.send((task, last))
+        self.start(task, last=last)
         results, failures = self._outcomes(timeout)
         if failures:
             raise _root_cause(failures)
         if last:
-            for process in self._processes:  # Let them flush their files and run their exit handlers.
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_EXIT_SECONDS)
+            self.wait_for_exit(_EXIT_SECONDS)
         return [pickle.loads(results[rank]) for rank in range(len(self._pipes))]
+
+    def start(self, task: bytes, *, last: bool) -> None:
+        for pipe in self._pipes:
+            with suppress(OSError):  # A dead rank is reported with the outcomes.
+                pipe.send((task, last))
+
+    def raise_failure(self) -> None:
+        """Raise as `run` does, if a task from `start` has failed by now."""
+        if any(pipe.poll() for pipe in self._pipes):
+            raise _root_cause(self._outcomes(_GRACE_SECONDS)[1])
+
+    def wait_for_exit(self, seconds: float) -> None:
+        """Let the ranks flush their files and run their exit handlers."""
+        deadline = time.monotonic() + seconds
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.0, deadline - time.monotonic()))
+
+    def end(self, rank: int) -> str | None:
+        """Kill one rank. If it was dead already, returns what became of it."""
+        process = self._processes[rank]
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5 * _TICK_SECONDS)  # A dying process closes its connections first.
+            return _fate(process)
+        process.kill()
+        return None
 
     def close(self) -> None:
         if self._sentinel.returncode is None:

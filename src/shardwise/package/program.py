@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise._torch import aot
 from shardwise.backends.allocator import keep_freed_memory
+from shardwise.capture.promised import with_promised_values
 from shardwise.capture.survey import Survey
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import TOKEN_BYTES, Job, current_job, job_size
@@ -88,7 +89,7 @@ class LoadedProgram:
         return self._variants[0].plan
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = self._selector.leaves(args, kwargs)
+        leaves = self._selector.leaves(*with_promised_values(args, kwargs))
         with self._lock:
             survey = self._state.survey()
             fitting = self._selector.fitting(leaves, survey, self._state.phase)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import MODULE_CONTENTS
+from shardwise.capture.promised import with_promised_values
 from shardwise.comm.job import job_size
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
@@ -82,8 +83,9 @@ class _Exports:
         self._export(path, map(_as_arguments, calls))
 
     def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+        calls = [with_promised_values(*call) for call in calls]
         # Packages are built on the runtime, so they are found by name, when first needed.
-        importlib.import_module("shardwise.package.export").export(path, *self._exported(), list(calls))
+        importlib.import_module("shardwise.package.export").export(path, *self._exported(), calls)
 
     def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
         """The plain function, its options, and the arguments that come before the caller's."""
@@ -117,7 +119,7 @@ class Compiled(_Exports):
             return simulated.run_call(*self._planned_here(args, kwargs, fills_meta=True))
         if self._rules != rules_version():
             self._start_afresh()
-        return self._runner(args, kwargs)
+        return self._runner(*with_promised_values(args, kwargs))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
@@ -149,7 +151,7 @@ class Compiled(_Exports):
             for part in parts:
                 part.counts = [part.tensor.shape[part.dim]] * ranks
 
-        call = self._traces.find(args, kwargs, count_as_equal, nullcontext, fills_meta)
+        call = self._traces.find(*with_promised_values(args, kwargs), count_as_equal, nullcontext, fills_meta)
         border = border_of(call, options, job_size())
         task = border.task
         key = repr((task.graph.fingerprint, task.inputs, task.outputs, task.given, task.wanted, border.meshes))

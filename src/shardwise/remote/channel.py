@@ -1,0 +1,144 @@
+"""The driver's sockets, and the threads that use them. The user's threads touch none, so Ctrl-C cuts no message."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+import zmq
+
+from shardwise.errors import Error, RankError
+from shardwise.remote import wire
+from shardwise.remote.futures import completing
+from shardwise.remote.keys import Keys
+from shardwise.remote.wire import Address, Message
+
+_TICK_SECONDS = 0.02
+_BEATS_PER_TIMEOUT = 10
+
+
+class Channel:
+    def __init__(self, keys: Keys, heartbeat_timeout: float) -> None:
+        self._keys = keys
+        self._context = wire.open_context()
+        self._sockets = ExitStack()
+        self._outlet = self._sockets.enter_context(wire.open_outlet(self._context))
+        self._inlet = self._sockets.enter_context(wire.open_outlet(self._context))
+        # Heartbeats have a connection of their own, or they would wait behind large tensors on a slow link.
+        self._pulse = self._sockets.enter_context(wire.open_socket(self._context, zmq.SUB))
+        self._pulse.heartbeat_timeout = min(int(heartbeat_timeout * 1000), 2**31 - 1)
+        self._pulse.heartbeat_ivl = max(1, self._pulse.heartbeat_timeout // _BEATS_PER_TIMEOUT)
+        self._pulse.subscribe(b"")
+        self._monitors = [wire.Monitor(socket) for socket in (self._outlet, self._inlet, self._pulse)]
+        for monitor in self._monitors:
+            self._sockets.enter_context(monitor.socket)
+        self._ranks: dict[str, int] = {}
+        self._threads: list[threading.Thread] = []
+        self._outbox: queue.SimpleQueue[Sequence[tuple[int, Message]] | None] = queue.SimpleQueue()
+        self.send_all = self._outbox.put  # Atomic, and safe in `__del__`.
+
+    def send(self, rank: int, message: Message) -> None:
+        self.send_all([(rank, message)])
+
+    def ask_for_addresses(self, endpoint: str, deadline: float, check: Callable[[], None]) -> list[Address]:
+        """From the first worker, which may not be listening yet. `check` raises if it never will."""
+        while time.monotonic() < deadline:
+            with wire.open_outlet(self._context) as door, (monitor := wire.Monitor(door)).socket:
+                wire.connect(door, self._keys, 0, endpoint)
+                wire.send(door, wire.name_of(0), [("hello",)])
+                events: set[int] = set()
+                while time.monotonic() < deadline and wire.UNREACHABLE not in events:
+                    if door.poll(int(_TICK_SECONDS * 1000)):
+                        return self._answer(door, endpoint)
+                    check()
+                    events.update(event for _, event in monitor.events())
+                    if wire.DISCONNECTED in events:
+                        raise RankError(f"{endpoint} hung up. Is it a shardwise worker, and is the secret the same?")
+        raise RankError(f"no worker answered at {endpoint}. Start `shardwise worker` there, or raise the timeout.")
+
+    def attach(self, endpoints: list[tuple[str, str]], deadline: float) -> None:
+        """Connect to each worker's inbox and pulse, and become its driver."""
+        for rank, (inbox, pulse) in enumerate(endpoints):
+            self._ranks |= {inbox: rank, pulse: rank}
+            self._keys.connect(self._pulse, pulse)
+            for socket in (self._outlet, self._inlet):
+                wire.connect(socket, self._keys, rank, inbox)
+        missing = [[inbox for inbox, _ in endpoints] for _ in range(2)] + [[pulse for _, pulse in endpoints]]
+        for monitor, absent in zip(self._monitors, missing, strict=True):
+            while absent:
+                for endpoint, event in monitor.events(_TICK_SECONDS):
+                    if event != wire.CONNECTED:
+                        raise self._unreachable(endpoint)
+                    absent.remove(endpoint)
+                if absent and time.monotonic() > deadline:
+                    raise self._unreachable(absent[0])
+        for rank, (inbox, _) in enumerate(endpoints):
+            wire.send(self._inlet, wire.name_of(rank), [("attach",)])
+            if not self._inlet.poll(int(min(max(deadline - time.monotonic(), 1), 1e6) * 1000)):
+                raise self._unreachable(inbox)
+            self._answer(self._inlet, inbox)
+
+    def start(self, handlers: dict[str, Callable[..., None]], on_broken: Callable[[int], None]) -> None:
+        def receive() -> None:
+            for kind, *body in wire.receive(self._inlet)[1]:
+                handlers[kind](*body)
+
+        poller = zmq.Poller()
+        for monitor in self._monitors:
+            poller.register(monitor.socket, zmq.POLLIN)
+
+        def watch() -> None:
+            poller.poll()
+            for monitor in self._monitors:
+                for endpoint, _ in monitor.events():
+                    on_broken(self._ranks[endpoint])
+
+        self._sockets.pop_all()  # Each thread closes its own.
+        watched = [self._pulse, *(monitor.socket for monitor in self._monitors)]
+        for step, sockets in ((self._send_some, [self._outlet]), (receive, [self._inlet]), (watch, watched)):
+            thread = threading.Thread(target=_repeat, args=(step, sockets), name="shardwise-driver", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def close(self, seconds: float) -> None:
+        """Hang up, which ends the workers. A callback that is stuck in one of the threads is left behind."""
+        self._sockets.close()
+        self.send_all(None)
+        closing = threading.Thread(target=self._context.term, daemon=True)
+        with suppress(RuntimeError):  # Python is exiting, which hangs up too.
+            closing.start()
+            closing.join(0 if threading.current_thread() in self._threads else seconds)
+
+    def _send_some(self) -> None:
+        """All that has gathered goes in one batch for each worker."""
+        gathered = [self._outbox.get()]
+        gathered += [self._outbox.get() for _ in range(self._outbox.qsize())]
+        for rank, batch in wire.batches(pair for pairs in gathered for pair in pairs or ()).items():
+            wire.send(self._outlet, wire.name_of(rank), batch)
+        if None in gathered:
+            raise zmq.ContextTerminated
+
+    def _answer(self, socket: zmq.Socket, endpoint: str) -> list[Address]:
+        _, ((kind, *body),) = wire.receive(socket)
+        if kind == "taken":
+            raise Error(f"the workers at {endpoint} already have a driver. They serve one, and end with it.")
+        addresses: list[Address] = body[0]
+        return addresses
+
+    def _unreachable(self, endpoint: str) -> RankError:
+        return RankError(
+            f"cannot connect to worker {self._ranks[endpoint]} at {endpoint}. The driver must be able to reach every "
+            "worker, at ports that they choose."
+        )
+
+
+def _repeat(step: Callable[[], None], sockets: list[zmq.Socket]) -> None:
+    completing.here = True
+    try:
+        with suppress(zmq.ContextTerminated):
+            while True:
+                step()
+    finally:
+        for socket in sockets:
+            socket.close()

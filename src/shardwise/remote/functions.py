@@ -1,0 +1,55 @@
+"""Sending code that the other side cannot import, and not pickling a function anew for each call."""
+
+import sys
+from functools import cache
+from importlib.machinery import PathFinder
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from shardwise.capture.bytecode import globals_in
+from shardwise.comm.pickling import is_importable
+
+CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_DEEPEST = 4
+_LONGEST_TEXT = 1000
+
+
+@cache
+def is_hidden(module: Any) -> bool:
+    """Whether the module of this name was loaded in a way that a new process would not repeat."""
+    if module not in sys.modules or is_importable(sys.modules[module]):
+        return False
+    finders = [finder for finder in sys.meta_path if finder is not PathFinder]  # Editable installs have their own.
+    return not any(finder.find_spec(module.partition(".")[0], None) for finder in finders)
+
+
+def goes_by_name(value: Any) -> bool:
+    """Whether the other side gets this function or class by importing it."""
+    module = value.__module__
+    found: Any = sys.modules.get(module)
+    for name in (value.__name__ if type(value) is BuiltinFunctionType else value.__qualname__).split("."):
+        found = getattr(found, name, None)
+    return found is value and module != "__main__" and not is_hidden(module)
+
+
+def fingerprint(value: Any, depth: int = 0) -> Any:
+    """Equal for functions that pickle alike. None for one that refers to anything that can change in place."""
+    kind: type = type(value)
+    if kind in CONSTANTS:
+        return None if kind in (str, bytes) and len(value) > _LONGEST_TEXT else repr(value)
+    if kind is ModuleType:
+        return value if not is_hidden(value.__name__) and sys.modules.get(value.__name__) is value else None
+    if kind in (FunctionType, BuiltinFunctionType, type) and goes_by_name(value):
+        return value
+    if kind is not FunctionType or depth > _DEEPEST or value.__dict__ or value.__kwdefaults__:
+        return None
+    code, scope = value.__code__, value.__globals__
+    names = [name for name in globals_in(code) if name in scope]
+    try:
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:  # A variable that has no value yet.
+        return None
+    parts = [fingerprint(part, depth + 1) for part in (*map(scope.get, names), *cells, *(value.__defaults__ or ()))]
+    return None if None in parts else (code, code.co_filename, value.__qualname__, *names, *parts)

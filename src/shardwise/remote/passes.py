@@ -1,0 +1,122 @@
+"""A backward pass, as each worker and the driver take part in it."""
+
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.comm.remote_error import RemoteError
+from shardwise.remote.failures import Inherited, recorded
+from shardwise.remote.links import Keys, Links, owner_of
+from shardwise.remote.payload import Payload, unpack
+from shardwise.remote.post import Post
+from shardwise.remote.together import Together
+from shardwise.remote.wire import DRIVER
+
+
+class Pass:
+    """What one process has heard of a pass so far."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self.planners: set[int] = set()  # The owners of losses that have named the gates behind them.
+        self.keys: set[int] = set()
+        self.members: set[int] = set()
+        self.gates: dict[int, Tensor] = {}  # Held here, since a copy may be released as soon as it has its gradient.
+        self.gradients: dict[int, Payload] = {}
+        self.error: RemoteError | None = None
+
+    def on_plan(self, rank: int, keys: Keys) -> None:
+        self.planners.add(rank)
+        self.keys.update(keys)
+        self.members.update([rank], map(owner_of, keys))
+        for key in keys:
+            self._hold(key)
+
+    def on_gradient(self, key: int, gradient: Payload) -> None:
+        self.gradients[key] = gradient
+        self._hold(key)
+
+    def on_abort(self, error: RemoteError) -> None:
+        self.error = self.error or error
+
+    def own_keys(self) -> list[int]:
+        return sorted(key for key in self.keys if owner_of(key) == self._links.process)
+
+    def _hold(self, key: int) -> None:
+        if (gate := self._links.gates.get(key)) is not None:
+            self.gates[key] = gate[1]
+
+
+class Passes:
+    """A worker's side. A pass has its place in the order of every worker that it might reach."""
+
+    def __init__(self, post: Post, links: Links, together: Together, value_of: Callable[[int], Any]) -> None:
+        self._post, self._links, self._together, self._value_of = post, links, together, value_of
+        self._heard: dict[int, Pass] = {}
+        self._last = -1
+        for kind, handler in {"plan": Pass.on_plan, "gradient": Pass.on_gradient, "abort": Pass.on_abort}.items():
+            post.handlers[kind] = self._handler_for(handler)
+
+    def run(
+        self, number: int, roots: dict[int, int], reach: list[int], given: Payload, retain_graph: bool, joint: bool
+    ) -> None:
+        """`roots` names the loss on each worker that has one, and `reach` every worker that might take part."""
+        post = self._post
+        with post.lock:
+            state = self._heard.setdefault(number, Pass(self._links))
+        try:
+            if joint:
+                self._together.meet(number, None)
+            starts = [self._plan(number, roots[post.rank], given, reach)] if post.rank in roots else []
+            self._until(state, lambda: len(state.planners) == len(roots), roots)
+            if post.rank in state.members:
+                # A gate is missing only if the pass has failed, which this worker is about to hear.
+                own = state.own_keys()
+                self._until(state, lambda: all(key in state.gates for key in own), state.members)
+                starts += [(state.gates[key], None) for key in own]
+                with self._together.as_job() if joint else nullcontext():
+                    self._links.run(number, state.keys, starts, lambda key: self._gradient(state, key), retain_graph)
+                post.send(DRIVER, ("done", number, post.rank))
+        except BaseException as error:
+            record = recorded(error, post.rank)
+            for process in (DRIVER, *reach):
+                post.send(process, ("abort", number, record))
+        finally:
+            with post.lock:
+                self._last = number
+                del self._heard[number]
+
+    def _plan(self, number: int, root: int, given: Payload, reach: list[int]) -> tuple[Tensor, Tensor | None]:
+        loss, gradient = self._value_of(root), unpack(given)[0]
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"backward() needs a Ref to a tensor, but this one holds a {type(loss).__name__}")
+        if not loss.requires_grad:
+            raise RuntimeError(
+                "backward() needs a tensor that requires grad, and this one does not. Was it, or an input of it, "
+                "submitted under torch.no_grad()?"
+            )
+        keys = self._links.upstream(loss)
+        for process in (DRIVER, *reach):
+            self._post.send(process, ("plan", number, self._post.rank, keys))
+        self._post.flush()
+        return loss, None if gradient is None else gradient.to(loss.device)
+
+    def _gradient(self, state: Pass, key: int) -> Payload:
+        self._until(state, lambda: key in state.gradients, state.members)
+        return state.gradients.pop(key)
+
+    def _until(self, state: Pass, condition: Callable[[], bool], needed: Collection[int]) -> None:
+        self._post.until(lambda: state.error is not None or condition(), needed)
+        if state.error is not None:
+            raise Inherited(state.error)
+
+    def _handler_for(self, handler: Any) -> Callable[..., None]:
+        def handle(number: int, *body: Any) -> None:
+            if number > self._last:
+                if number not in self._heard:
+                    self._heard[number] = Pass(self._links)
+                handler(self._heard[number], *body)
+
+        return handle

@@ -1,0 +1,153 @@
+"""A snapshot of any value, as a pickle with its tensors beside it and a slot for each Ref in it."""
+
+import io
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from shardwise.comm.pickling import Pickler
+from shardwise.remote.functions import CONSTANTS, fingerprint, goes_by_name, is_hidden
+from shardwise.remote.tensors import LARGE_BYTES, is_dense, restore, snapshot
+
+Payload = tuple[Any, Sequence[tuple[Any, ...]]]  # A pickle, and its tensors' snapshots.
+
+_MOST_FUNCTIONS = 1024
+_function_pickles: dict[Any, bytes] = {}
+# A class that went out by value comes home by number, or unpickling would replace its methods with copies.
+_sent_classes: dict[int, type] = {}
+_class_numbers: "WeakKeyDictionary[type, int]" = WeakKeyDictionary()
+_registering = threading.RLock()
+_loading = threading.local()
+
+
+class Slot:
+    """Base of what stands for a value that the receiver supplies."""
+
+    __slots__ = ()
+
+
+class Packed:
+    """`payload` is the snapshot, `slots` are the Refs in it, and `differentiable` its tensors that require grad."""
+
+    __slots__ = ("differentiable", "nbytes", "payload", "slots")
+
+    def __init__(self, value: Any, *, from_driver: bool = False, to_driver: bool = False) -> None:
+        self.slots: Sequence[Any] = ()
+        self.differentiable: Sequence[Tensor] = ()
+        self.nbytes = 0
+        snapshots: Sequence[tuple[Any, ...]] = ()
+        if type(value) in CONSTANTS:
+            data = pickle.dumps((value, (), ()), 5)
+        else:
+            file = io.BytesIO()
+            packer = _Packer(file, from_driver, to_driver)
+            packer.dump((value, packer.differentiable, packer.classes))  # The lists fill while the value is pickled.
+            data, snapshots, self.nbytes = file.getvalue(), packer.snapshots, packer.nbytes
+            self.slots, self.differentiable = packer.slots, packer.differentiable
+        self.nbytes += len(data)
+        self.payload: Payload = data if len(data) < LARGE_BYTES else pickle.PickleBuffer(data), snapshots
+
+
+def unpack(payload: Payload, slots: Sequence[Any] = ()) -> tuple[Any, Sequence[Tensor]]:
+    """The value, and the copies of `Packed.differentiable`. Those of leaves require grad, and the others do not."""
+    data, snapshots = payload
+    outer = getattr(_loading, "parts", None)
+    _loading.parts = slots, snapshots
+    try:
+        value, differentiable, classes = pickle.loads(data)
+    finally:
+        _loading.parts = outer
+    for kind, number in classes:
+        _class_numbers[kind] = number
+    return value, differentiable
+
+
+def pickled_once(function: Callable[..., Any]) -> Payload | None:
+    """The payload of a function that depends on nothing that can change in place."""
+    if (key := fingerprint(function)) is None:
+        return None
+    if (data := _function_pickles.get(key)) is None:
+        if len(_function_pickles) >= _MOST_FUNCTIONS:
+            _function_pickles.clear()
+        data = _function_pickles[key] = bytes(Packed(function, from_driver=True).payload[0])
+    return data, ()
+
+
+class _Packer(Pickler):
+    def __init__(self, file: io.BytesIO, from_driver: bool, to_driver: bool) -> None:
+        super().__init__(file, 5)
+        self._from_driver, self._to_driver = from_driver, to_driver
+        self.slots: list[Slot] = []
+        self.snapshots: list[tuple[Any, ...]] = []
+        self.differentiable: list[Tensor] = []
+        self.classes: list[tuple[type, int]] = []
+        self.nbytes = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType and value.__module__ == __name__:
+            return NotImplemented
+        if issubclass(kind, Tensor):
+            return self._reduce_tensor(value)
+        if issubclass(kind, Slot):
+            self.slots.append(value)
+            return _slot, (len(self.slots) - 1,)
+        if issubclass(kind, type):
+            if self._from_driver and not goes_by_name(value):
+                _sent_classes[id(value)] = value
+                self.classes.append((value, id(value)))
+            elif (number := _class_numbers.get(value)) is not None:
+                if self._to_driver:
+                    return _sent_class, (number,)
+                self.classes.append((value, number))
+        elif kind not in (FunctionType, ModuleType):
+            return super().reducer_override(value)
+        module = value.__name__ if kind is ModuleType else value.__module__
+        return self._reduce_by_value(value, module) if is_hidden(module) else super().reducer_override(value)
+
+    def _reduce_by_value(self, value: Any, name: str) -> Any:
+        with _registering:
+            if name in cloudpickle.list_registry_pickle_by_value():
+                return super().reducer_override(value)
+            module = ModuleType(name)  # The registry holds only names.
+            cloudpickle.register_pickle_by_value(module)
+            try:
+                return super().reducer_override(value)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor):
+            self.differentiable.append(tensor)
+        if not is_dense(tensor):  # torch's own pickle, in which dense parts come back here.
+            return (tensor.detach() if tensor.grad_fn else tensor).__reduce_ex__(5)
+        self.snapshots.append(snapshot(tensor))
+        self.nbytes += tensor.nbytes
+        form = len(self.snapshots) - 1, type(tensor) is not Tensor, tensor.requires_grad and tensor.is_leaf
+        return _tensor, form, vars(tensor) or None, None, None, _set_attributes
+
+
+def _slot(index: int) -> Any:
+    return _loading.parts[0][index]
+
+
+def _tensor(index: int, is_parameter: bool, requires_grad: bool) -> Tensor:
+    tensor = restore(*_loading.parts[1][index])
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _sent_class(number: int) -> type:
+    return _sent_classes[number]
