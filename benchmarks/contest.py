@@ -39,11 +39,8 @@ def serve(address, system, workload, cap):
         if cap:
             resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         step = system.build(workload)
-        began = time.perf_counter()
-        results = [step().detach().flatten()[:64].tolist()]
-        first_seconds = time.perf_counter() - began
-        results += [step().detach().flatten()[:64].tolist() for _ in range(CHECKED_STEPS - 1)]
-        driver.send((results, first_seconds, step.plan() if hasattr(step, "plan") else None))
+        results = [step().detach().flatten()[:64].tolist() for _ in range(CHECKED_STEPS)]
+        driver.send((results, step.plan() if hasattr(step, "plan") else None))
         held, peak = (ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in ("tensor_bytes", "peak_tensor_bytes"))
         while count := driver.recv():
             dist.barrier()
@@ -62,8 +59,8 @@ class Contender:
         self._job = stack.enter_context(ThreadPoolExecutor(1)).submit(launch)
         self._ranks = [stack.enter_context(listener.accept()) for _ in range(system.ranks)]
         stack.callback(self._stop)
-        results, seconds, plans = zip(*self._replies(), strict=True)
-        self.results, self.first_seconds, self.plan = torch.tensor(results).mean(0), max(seconds), plans[0]
+        results, plans = zip(*self._replies(), strict=True)
+        self.results, self.plan = torch.tensor(results).mean(0), plans[0]
 
     def run(self, count):
         for rank in self._ranks:
@@ -141,17 +138,20 @@ def print_table(title, headings, rows):
     print("\n".join(f"| {' | '.join(row)} |" for row in rows), flush=True)
 
 
-def print_times(name, contenders):
+def print_times(name, contenders, limit=None):
+    """`limit` is the least time that the machine allows."""
     peers = [each for each in contenders if each.system.is_peer]
     best = min(peers or contenders, key=lambda each: each.seconds)
     rows = []
     for each in contenders:
         low, middle, high = (f"{1e3 * seconds:.1f}" for seconds in statistics.quantiles(each.times))
         speed, peak = f"{best.seconds / each.seconds:.2f}x", f"{each.peak / 2**20:.0f}"
-        rows.append([each.system.name, middle, f"{low} to {high}", speed, peak, f"{each.first_seconds:.1f}"])
+        rows.append([each.system.name, middle, f"{low} to {high}", speed, peak])
+        rows[-1] += [f"{limit / each.seconds:.0%}"] if limit else []
     print_table(
         f"{name}: speed is against the fastest peer, {best.system.name}. All results agree within {TOLERANCE}.",
-        ["System", "Median ms", "Middle half, ms", "Speed", "Peak tensors a rank, MiB", "First step, s"],
+        ["System", "Median ms", "Middle half, ms", "Speed", "Peak tensors a rank, MiB"]
+        + (["Of the limit"] if limit else []),
         rows,
     )
 

@@ -11,7 +11,7 @@ from workloads import WORKLOADS, Decoder
 
 def alternatives(workload):
     with torch.device("meta"):
-        names = [name for name, _ in Decoder(workload).named_parameters("model" if workload.train else "")]
+        names = [name for name, _ in Decoder(workload).named_parameters("model")]
     pins = {"tensor parallel": pins_for([*names, "tokens"], None, tensor_parallel=True)}
     pins["fully sharded"] = pins_for([*names, "tokens"], "S0")
     pins["replicated weights"] = pins_for([*names, "tokens"], "R")

@@ -4,18 +4,25 @@ import argparse
 import re
 
 from contest import contest, print_times
+from library_models import LIBRARY_WORKLOADS
+from limit import least_seconds, machine_speeds
 from systems import SYSTEMS
-from workloads import WORKLOADS
+from workloads import WORKLOADS as DECODERS
+
+WORKLOADS = DECODERS | LIBRARY_WORKLOADS
 
 
 def measure(name, options):
     workload = WORKLOADS[name]
     with contest(workload, options.link) as turns:
         for system in SYSTEMS:
-            if re.search(options.systems, system.name) and (workload.train or not system.only_trains):
+            if re.search(options.systems, system.name) and system.takes(workload):
                 turns.enter(system)
         turns.run(options.rounds)
-    print_times(name, turns.contenders)
+    flops, bandwidth = machine_speeds()
+    limit = least_seconds(workload, flops, bandwidth)
+    print_times(name, turns.contenders, limit)
+    print(f"\nThe limit is {1e3 * limit:.1f} ms, at {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s in all.")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
-from workloads import Decoder, tokens_for, train_step
+from workloads import Workload
 
 import shardwise as sw
 
@@ -19,7 +19,7 @@ class System:
     build: Callable
     ranks: int = 2
     is_peer: bool = True
-    only_trains: bool = False
+    takes: Callable = bool  # Whether it can run a workload.
     environment: dict = field(default_factory=dict)
 
 
@@ -28,28 +28,27 @@ class WithLoss(nn.Module):
 
     def __init__(self, model, workload):
         super().__init__()
-        self.model, self.trains = model, workload.train
+        self.model, self.workload = model, workload
 
-    def forward(self, tokens):
-        logits = self.model(tokens[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()) if self.trains else logits
+    def forward(self, **batch):
+        return self.workload.result(self.model, **batch)
 
 
 def new_model(workload):
     torch.manual_seed(0)
-    return Decoder(workload)
+    return workload.new_model()
 
 
-def by_hand(module, workload, tokens):
+def by_hand(module, workload, batch):
     if not workload.train:
-        return torch.no_grad()(lambda: module(tokens))
+        return torch.no_grad()(lambda: module(**batch))
     # The fused kernel cannot mix DTensors with plain tensors in one group.
     kinds = dict.fromkeys(map(type, module.parameters()))
     groups = [{"params": [p for p in module.parameters() if type(p) is kind]} for kind in kinds]
     optimizer = torch.optim.AdamW(groups, fused=True)
 
     def step():
-        loss = module(tokens)
+        loss = module(**batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -59,7 +58,7 @@ def by_hand(module, workload, tokens):
 
 
 def own_rows(workload):
-    return tokens_for(workload).chunk(dist.get_world_size())[dist.get_rank()]
+    return {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in workload.new_batch().items()}
 
 
 def device_mesh():
@@ -68,7 +67,7 @@ def device_mesh():
 
 def one_rank(workload, compiled):
     module = WithLoss(new_model(workload), workload)
-    return by_hand(torch.compile(module) if compiled else module, workload, tokens_for(workload))
+    return by_hand(torch.compile(module) if compiled else module, workload, workload.new_batch())
 
 
 def ddp(workload, compiled):
@@ -82,7 +81,7 @@ def fsdp2(workload, compiled, gathers_again=False):
 
     module = WithLoss(new_model(workload), workload)
     shard = partial(fully_shard, mesh=device_mesh(), reshard_after_forward=gathers_again)
-    for block in module.model.blocks:
+    for block in workload.blocks(module.model):
         if compiled:
             block.compile()
         shard(block)
@@ -93,32 +92,38 @@ def tensor_parallel(workload, compiled):
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    model = new_model(workload)
-    styles = {f"blocks.*.{name}": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-    styles |= {f"blocks.*.{name}": RowwiseParallel() for name in ("o", "down")}
-    styles["head"] = ColwiseParallel(output_layouts=Replicate())
-    if workload.train:  # This halves the optimizer's work on the table; for inference it only adds a transfer.
-        styles["embed"] = ColwiseParallel(output_layouts=Replicate())
-    module = WithLoss(parallelize_module(model, device_mesh(), styles), workload)
-    return by_hand(torch.compile(module) if compiled else module, workload, tokens_for(workload))
+    kinds = ColwiseParallel, RowwiseParallel, partial(ColwiseParallel, output_layouts=Replicate())
+    styles = {name: kind() for kind, names in zip(kinds, workload.parallel_layers(), strict=True) for name in names}
+    module = WithLoss(parallelize_module(new_model(workload), device_mesh(), styles), workload)
+    return by_hand(torch.compile(module) if compiled else module, workload, workload.new_batch())
 
 
 def shardwise(workload, onednn=True, **options):
-    model, tokens = new_model(workload), tokens_for(workload)
+    def train_step(model, optimizer, **batch):
+        loss = workload.result(model, **batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    model, batch = new_model(workload), workload.new_batch()
     torch.backends.mkldnn.enabled = onednn
     torch.set_grad_enabled(workload.train)
-    if workload.train:
-        compiled = sw.compile(train_step, **options)
-        arguments = model, torch.optim.AdamW(model.parameters(), fused=True), tokens
-    else:
-        compiled, arguments = sw.compile(model, **options), (tokens[:, :-1],)
-    step = partial(compiled, *arguments)
-    step.plan = partial(compiled.plan, *arguments)
+    compiled = sw.compile(train_step if workload.train else workload.result, **options)
+    state = (model, torch.optim.AdamW(model.parameters(), fused=True)) if workload.train else (model,)
+    step = partial(compiled, *state, **batch)
+    step.plan = partial(compiled.plan, *state, **batch)
     return step
 
 
+def jax(workload, split):
+    from jax_decoder import jax_step
+
+    return jax_step(new_model(workload), workload, split)
+
+
 def own_loop(workload):
-    return by_hand(sw.compile(WithLoss(new_model(workload), workload)), workload, tokens_for(workload))
+    return by_hand(sw.compile(WithLoss(new_model(workload), workload)), workload, workload.new_batch())
 
 
 def ours(name, **options):
@@ -130,13 +135,36 @@ def _both(name, build, **options):
     return [System(f"{name}, {mode}", partial(build, compiled=on), **options) for mode, on in modes.items()]
 
 
+def trains(workload):
+    return workload.train
+
+
+def splits_layers(workload):
+    return workload.parallel_layers is not None
+
+
+def is_decoder(workload):
+    return isinstance(workload, Workload)
+
+
+def trains_decoder(workload):
+    return is_decoder(workload) and workload.train
+
+
+def _jax(name, split, takes):
+    two_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    return System(f"JAX, {name}", partial(jax, split=split), 1, is_peer=False, takes=takes, environment=two_devices)
+
+
+JAX_SYSTEMS = [_jax("data parallel", "batch", trains_decoder), _jax("tensor parallel", "weights", is_decoder)]
 SYSTEMS = [
     *_both("One rank", one_rank, ranks=1),
-    *_both("DDP", ddp, only_trains=True),
-    *_both("FSDP2", fsdp2, only_trains=True),
-    *_both("DTensor tensor parallel", tensor_parallel),
-    System("shardwise over gloo", shardwise, is_peer=False, environment={"SHARDWISE_TRANSPORT": "c10d"}),
-    replace(ours("shardwise without oneDNN", onednn=False), only_trains=True),
-    System("shardwise, own loop", own_loop, is_peer=False, only_trains=True),
+    *_both("DDP", ddp, takes=trains),
+    *_both("FSDP2", fsdp2, takes=trains),
+    *_both("DTensor tensor parallel", tensor_parallel, takes=splits_layers),
+    *(JAX_SYSTEMS if find_spec("jax") else []),
+    replace(ours("shardwise over gloo"), takes=is_decoder, environment={"SHARDWISE_TRANSPORT": "c10d"}),
+    replace(ours("shardwise without oneDNN", onednn=False), takes=trains),
+    System("shardwise, own loop", own_loop, is_peer=False, takes=trains_decoder),
     ours("shardwise"),
 ]

@@ -64,7 +64,7 @@ for _items, _names in _ITEM_DIMENSIONS.items():
     _register(_items, _names)
 
 
-@rewrite(aten.cholesky.default)
+@rewrite("aten.cholesky.default")  # By name, since newer releases lack it.
 def _cholesky(matrices: Tensor, upper: bool = False) -> Tensor:
     """The old form raises inside its kernel, where padding would upset it."""
     return torch.linalg.cholesky(matrices, upper=upper)

@@ -1,0 +1,55 @@
+"""Seconds from the end of `import torch` to the end of the first step, in new processes under torchrun.
+
+That covers importing the rest, joining the job, and building the model. Cold runs begin with empty caches.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch  # noqa: F401
+
+IMPORTED = time.perf_counter()
+NAMES = ["DDP, eager", "DDP, compiled", "shardwise"]
+
+
+def first_step(name, workload):
+    import torch.distributed as dist
+    from steps import WORKLOADS
+    from systems import SYSTEMS
+
+    dist.init_process_group("gloo")
+    next(system for system in SYSTEMS if system.name == name).build(WORKLOADS[workload])()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        print(time.perf_counter() - IMPORTED, flush=True)
+    dist.destroy_process_group()
+
+
+def cold_and_warm(name, workload):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with tempfile.TemporaryDirectory() as folder:
+        # Inductor keeps precompiled headers in the temporary folder, whatever its cache's.
+        caches = dict.fromkeys(("SHARDWISE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), folder)
+        environment = os.environ | caches | {"OMP_NUM_THREADS": "1"}
+        command = [*launch, __file__, workload, "--as-rank-of", name]
+        return [float(subprocess.check_output(command, env=environment).split()[-1]) for _ in range(2)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["wide"])
+    parser.add_argument("--systems", nargs="+", default=NAMES)
+    parser.add_argument("--as-rank-of", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.as_rank_of:
+        first_step(options.as_rank_of, options.workloads[0])
+    else:
+        from contest import print_table
+
+        for each in options.workloads:
+            rows = [[name, *(f"{seconds:.1f}" for seconds in cold_and_warm(name, each))] for name in options.systems]
+            print_table(each, ["System", "Cold, s", "Warm, s"], rows)
