@@ -4,9 +4,13 @@ import hashlib
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 _SEAL_BYTES = 16
 
@@ -40,6 +44,19 @@ def write(path: Path, content: bytes) -> None:
         )
 
 
+def made_once(path: Path, make: Callable[[], bytes], patience: float) -> bytes:
+    """An entry's content. Of the processes that miss it, one makes it, and the others wait up to `patience` seconds."""
+    if (content := read(path)) is not None:
+        return content
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # A folder that is read-only or has no locks, or a timeout.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock"), timeout=patience))
+        if (content := read(path)) is None:
+            write(path, content := make())
+    return content
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file so that no reader sees part of it, and a failure leaves the old one."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".shardwise-") as folder:
@@ -51,7 +68,7 @@ def replace_file(path: Path, content: bytes) -> None:
 def code_version() -> str:
     """Changes with any change to shardwise itself, so that no entry outlives the code that made it."""
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in sorted(path for pattern in ("*.py", "*.h") for path in Path(__file__).parent.rglob(pattern)):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

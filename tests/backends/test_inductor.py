@@ -53,9 +53,9 @@ def test_one_rank_compiles_and_the_cache_serves_the_next_run(ranks):
         finally:
             torch_inductor.generate = generate
 
-    assert ranks(2, run, 2, timeout=300) == [(42, 1), (42, 0)]
+    assert sorted(ranks(2, run, 2, timeout=300)) == [(42, 0), (42, 1)]
     assert ranks(2, run, 2, timeout=300) == [(42, 0), (42, 0)]
-    assert ranks(2, run, 3, timeout=300) == [(63, 1), (63, 0)]
+    assert sorted(ranks(2, run, 3, timeout=300)) == [(63, 0), (63, 1)]
 
 
 def test_inductor_draws_the_same_random_numbers_and_checks_indices(ranks):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._torch import kernels
+
 _SETTINGS: dict[str, Any] = {
     # These move starts later or waits earlier, which undoes the schedule.
     "reorder_for_locality": False,
@@ -19,6 +21,9 @@ _SETTINGS: dict[str, Any] = {
     # The source is what is kept, and it must be made afresh to be seen.
     "fx_graph_cache": False,
     "cpp_wrapper": False,
+    "benchmark_harness": False,
+    # Otherwise a probe is compiled for each instruction set that the processor has.
+    "cpp.vec_isa_ok": True,
     "triton.cudagraphs": False,
 }
 _TYPICAL_LENGTH = 1 << 20
@@ -27,6 +32,7 @@ _TYPICAL_LENGTH = 1 << 20
 class Generated(NamedTuple):
     source: str
     constants: dict[str, torch.Tensor]
+    libraries: list[bytes]  # Of the C++ kernels that the source calls.
 
 
 @contextmanager
@@ -63,10 +69,16 @@ def compiling(types: list[Any], borders: Collection[Any], any_length: bool) -> I
 
 
 def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection[Any], any_length: bool) -> Generated:
-    """The arguments after `module` are those of `compiling`."""
+    """The arguments after `module` are those of `compiling`. With `any_length`, the code takes that length last."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.virtualized import V
 
     compiled: list[Any] = []
+
+    def put_off_kernels(nodes: list[Any]) -> list[Any]:
+        V.graph.wrapper_code.header.writeline(kernels.BUILD_NOTHING)
+        return nodes
 
     def compile_inner(inner: Any, inner_inputs: Any, **options: Any) -> Any:
         # The source is run without AOTAutograd's wrappers, which is right only if they have nothing to do.
@@ -75,19 +87,28 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
         compiled.append(compile_fx_inner(inner, inner_inputs, **options))
         return compiled[-1]
 
-    with compiling(types, borders, any_length) as inputs:
+    with compiling(types, borders, any_length) as inputs, config.patch(_post_fusion_custom_pass=put_off_kernels):
+        if any_length:  # Newer releases do not read sizes off the inputs.
+            with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+                module.graph.placeholder("length")
+            module.recompile()
+            inputs.append(next((x.shape[0] for x in inputs if x.ndim), 0))  # type: ignore[arg-type]
         compile_fx(module, inputs, inner_compile=compile_inner)
-    return Generated(compiled[0].source_code, dict(compiled[0].constants or {}))
+        source, code = kernels.extract(compiled[0].source_code)
+        return Generated(source, dict(compiled[0].constants or {}), kernels.build(code))
 
 
-def load(generated: Generated, python_kernels: dict[Any, Any]) -> Callable[[list[torch.Tensor]], Any]:
-    """The callable empties the list that it is given. Kernels come from Inductor's own cache, or are built.
+def load(generated: Generated, python_kernels: dict[Any, Any]) -> Callable[[list[Any]], Any]:
+    """The callable empties the list that it is given. GPU kernels come from Inductor's own cache, or are built.
 
     Operators in `python_kernels` are called without the dispatcher, which would cost more than a small transfer.
     """
     from torch._inductor.codecache import PyCodeCache
 
+    names: dict[str, Any]
     source, names = generated.source, dict(generated.constants)
+    for library in generated.libraries:
+        names |= kernels.load(library)
     for op, function in python_kernels.items():
         name = str(op).replace(".", "_")
         source, names[name] = source.replace(f"= torch.ops.{op}(", f"= {name}("), function

@@ -20,10 +20,13 @@ class Executable:
         self.program = program
         ranks = [torch.tensor(rank, device=device) for device in program.devices]
         self.fixed_inputs = ranks + placed_constants(program.graph)
-        self._main = compiler(program.graph, False)
+        main = program.graph
         kernels = {update.kernel.fingerprint: update.kernel for update in program.updates}
-        runners = {fingerprint: compiler(kernel, True) for fingerprint, kernel in kernels.items()}
-        self._updates = [(runners[update.kernel.fingerprint], update.operands) for update in program.updates]
+        # Ranks that share a cache compile each graph once between them, so they start at different ends.
+        graphs = [main, *kernels.values()][:: -1 if rank % 2 else 1]
+        runners = {graph: compiler(graph, graph is not main) for graph in graphs}
+        self._main = runners[main]
+        self._updates = [(runners[kernels[update.kernel.fingerprint]], update.operands) for update in program.updates]
         self._updated = {place for update in program.updates for place in update.operands}
 
     def run(self, inputs: list[torch.Tensor], call_site: Callable[[], str]) -> Sequence[torch.Tensor]:
@@ -46,8 +49,10 @@ class Executable:
             enforce(program.verdict, outputs[program.verdict.output], call_site)
         if self._updates:
             border = [*inputs, *self.fixed_inputs[: len(program.devices)], *outputs]
-            for run, operands in self._updates:
-                run([border[place].view(-1) if border[place].ndim else border[place] for place in operands])
+            # All at once, since each kernel pushes the interpreter out of the caches.
+            flat = {place: border[place].view(-1) if border[place].ndim else border[place] for place in self._updated}
+            for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
+                run(operands)
 
 
 class Pausing:

@@ -1,8 +1,9 @@
 """Compiling graphs with Inductor, and keeping the generated code on disk."""
 
-import io
 import operator
+import pickle
 import platform
+import sysconfig
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from shardwise._torch.tracing import schema_of
 from shardwise.backends import products
 from shardwise.backends.eager import Runner, needs_copy
 from shardwise.comm import ops
+from shardwise.comm.settings import stall_seconds
 from shardwise.graph.execute import kernel
 from shardwise.graph.ir import Graph, Value
 from shardwise.lowering.arrival import arrive
@@ -25,27 +27,32 @@ _PYTHON_KERNELS = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
 
 
 def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner:
-    return inductor.load(generated_code(graph, any_length, use_onednn), _PYTHON_KERNELS)
+    run = inductor.load(generated_code(graph, any_length, use_onednn), _PYTHON_KERNELS)
+    if not any_length:
+        return run
+    vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
+    return lambda inputs: run([*inputs, inputs[vector].numel()])
 
 
 def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> inductor.Generated:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
     path = cache.entry("kernels", graph.fingerprint, any_length, use_onednn, _target({device for *_, device in types}))
-    if (saved := cache.read(path)) is not None:
-        return inductor.Generated(*torch.load(io.BytesIO(saved), weights_only=True))
-    generated = inductor.generate(to_fx(graph, use_onednn), types, (START, WAIT, arrive), any_length)
-    buffer = io.BytesIO()
-    torch.save(tuple(generated), buffer)
-    cache.write(path, buffer.getvalue())
+
+    def generate() -> bytes:
+        return pickle.dumps(inductor.generate(to_fx(graph, use_onednn), types, (START, WAIT, arrive), any_length))
+
+    generated: inductor.Generated = pickle.loads(cache.made_once(path, generate, stall_seconds()))
     return generated
 
 
 def _target(devices: set[torch.device]) -> list[Any]:
     """Everything besides the graph that generated code depends on."""
     cards = sorted((str(d), torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
-    processor = platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    features = sorted(torch.cpu.get_capabilities().items())  # Kernels are built for this very processor.
+    processor = features, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    system = sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
-    return [cache.code_version(), torch.__version__, processor, cards, modes]
+    return [cache.code_version(), torch.__version__, processor, system, cards, modes]
 
 
 def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:

@@ -1,5 +1,6 @@
 """Choosing the kernel for a matrix product on the CPU, where ATen's is not always the fastest."""
 
+import math
 import platform
 import socket
 import timeit
@@ -16,6 +17,7 @@ from shardwise.graph.ir import Node
 aten = torch.ops.aten
 
 _SMALLEST_SIDE, _FEWEST_FLOPS = 8, 2**22  # Below these, oneDNN's set-up costs more than it saves.
+_STREAMS, _FEWEST_STREAMED = 4, 2**16  # Smaller weights are too short for the processor to read ahead in.
 _MARGIN = 1.2  # oneDNN must win clearly, since it needs some operands transposed.
 
 
@@ -58,8 +60,12 @@ def product_kernel(node: Node, use_onednn: bool) -> Callable[[Tensor, Tensor], T
 
 
 def _row_by_rows(a: Tensor, b: Tensor) -> Tensor:
-    """One row is bound by reading the weight, which a plain loop does faster than BLAS."""
-    return (b.t() * a).sum(1)[None]
+    """One row is bound by reading the weight, which a plain loop does faster than BLAS.
+
+    A core reads several distant runs of memory faster than one, and Inductor fuses equal parts into one loop.
+    """
+    streams = math.gcd(b.shape[1], _STREAMS) if b.numel() >= _FEWEST_STREAMED else 1
+    return torch.cat([(part * a).sum(1) for part in b.t().chunk(streams)])[None]
 
 
 def _through_onednn(a: Tensor, b: Tensor) -> Tensor:

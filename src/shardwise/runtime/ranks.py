@@ -174,11 +174,9 @@ class RankRunner:
 
 
 def _executable(job: Job, compiler: Compiler, program: Program) -> Executable:
-    """The first rank of each machine compiles, and the others then find its work in the cache."""
+    """If compiling fails on one rank, it fails on all."""
     made: list[Executable] = []
-    is_first = job.rank == job.machine_ranks[0]
-    for has_turn in (is_first, not is_first):
-        job.collect(lambda: made.append(Executable(program, job.rank, compiler)) if has_turn else None)  # noqa: B023
+    job.collect(lambda: made.append(Executable(program, job.rank, compiler)))
     return made[0]
 
 

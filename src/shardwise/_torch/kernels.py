@@ -1,0 +1,65 @@
+"""Inductor's C++ kernels, built together. Inductor builds each alone, and then most of the time goes to its headers."""
+
+import ctypes
+import re
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# A line for generated source, with which loading it builds no C++.
+BUILD_NOTHING = "async_compile.cpp_pybinding = lambda *arguments: None"
+
+_DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(\[.*?\], r?\'\'\'(.*?)\'\'\'\)$", re.M | re.S)
+_INCLUDE = re.compile(r"^#include .*$", re.M)
+_LEAST_SHARE = 40_000  # Characters of kernels that take about as long to compile as the headers do.
+_BINDINGS = Path(__file__).with_suffix(".h")
+
+
+def extract(source: str) -> tuple[str, dict[str, str]]:
+    """Generated Python source without its C++ kernels, and their code by name."""
+    return _DEFINITION.sub("", source).replace(BUILD_NOTHING, ""), dict(_DEFINITION.findall(source))
+
+
+def build(kernels: dict[str, str]) -> list[bytes]:
+    """Shared libraries that hold the kernels between them, as many as are worth compiling at once."""
+    from torch._inductor.async_compile import get_compile_threads
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    count = min(get_compile_threads(), len(kernels), 1 + sum(map(len, kernels.values())) // _LEAST_SHARE)
+    shares: list[dict[str, str]] = [{} for _ in range(count)]
+    for name in sorted(kernels, key=lambda name: -len(kernels[name])):
+        min(shares, key=lambda share: sum(map(len, share.values())))[name] = kernels[name]
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+        builders = []
+        for index, share in enumerate(shares):
+            (path := Path(folder, f"kernels{index}.cpp")).write_text(_translation_unit(share))
+            options = CppTorchDeviceOptions(pick_vec_isa(), include_pytorch=False, device_type="cpu", shared=True)
+            builders.append(CppBuilder(path.stem, str(path), options, folder))
+        with ThreadPoolExecutor(max(count, 1)) as pool:
+            list(pool.map(CppBuilder.build, builders))
+        return [Path(builder.get_target_file_path()).read_bytes() for builder in builders]
+
+
+def load(library: bytes) -> dict[str, Callable[..., None]]:
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+        (path := Path(folder, "kernels.so")).write_bytes(library)
+        entry = ctypes.PyDLL(str(path)).shardwise_kernels
+    entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.py_object
+    guards: Any = torch._C._dynamo.guards
+    kernels: dict[str, Callable[..., None]] = entry(guards._torchinductor_pyobject_tensor_data_ptr)
+    return kernels
+
+
+def _translation_unit(kernels: dict[str, str]) -> str:
+    includes = dict.fromkeys(line for code in kernels.values() for line in _INCLUDE.findall(code))
+    parts = [*includes, _BINDINGS.read_text()]
+    for name, code in kernels.items():
+        body = _INCLUDE.sub("", code).replace('extern "C"', "static")
+        parts.append(f"namespace {name} {{{body}}}")
+    methods = "".join(f'method<{name}::kernel>("{name}"),\n' for name in kernels)
+    return "\n".join([*parts, f"PyMethodDef shardwise::methods[] = {{\n{methods}{{}}}};"])
