@@ -26,7 +26,7 @@ def test_the_schedule_survives_inductor():
     scheduled = [names[node.op] for node in program.graph.nodes if node.op in names]
     call = inductor.generated_code(program.graph, False).source.split("def call(")[1]
     code = "\n".join(line for line in call.splitlines() if not line.strip().startswith("#"))
-    assert re.findall(r"(?:shardwise|extern_kernels)\.(start|wait|mm)\b", code) == scheduled
+    assert re.findall(r"(?:shardwise|torch)\.(start|wait|mm)\b", code) == scheduled
     assert "start mm wait" in " ".join(scheduled).replace("start start", "start")
 
 
@@ -84,3 +84,14 @@ def test_without_a_compiler_steps_run_eagerly_and_say_so(monkeypatch):
             return sw.compile(lambda x: x.sum(), hardware=FREE_LINKS)(torch.ones(3)).item()
 
     assert sw.spawn(run, 1) == [3]
+
+
+def test_cpu_code_loads_without_inductor_and_other_code_keeps_it():
+    graph = (
+        sw.compile(lambda x: (x @ x).sin(), 1, hardware=FREE_LINKS)._planned_here((torch.eye(3),), {})[1].program.graph
+    )
+    generated = inductor.generated_code(graph, False)
+    assert "_inductor" not in generated.source and len(generated.libraries) == 1
+    set_up = "from torch._inductor.async_compile import AsyncCompile\nasync_compile = AsyncCompile()\n"
+    for line in ("kernel = async_compile.triton('')", "    buffer = torch.ops.prims.fma.default(a, b, c)"):
+        assert torch_inductor._without_inductor(set_up + line) == set_up + line

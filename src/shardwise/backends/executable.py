@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.profiler import named
 from shardwise.backends.eager import Runner, placed_constants
 from shardwise.graph.ir import Graph
 from shardwise.lowering.pause import Paused
@@ -51,8 +52,9 @@ class Executable:
             border = [*inputs, *self.fixed_inputs[: len(program.devices)], *outputs]
             # All at once, since each kernel pushes the interpreter out of the caches.
             flat = {place: border[place].view(-1) if border[place].ndim else border[place] for place in self._updated}
-            for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
-                run(operands)
+            with named("update the state"):
+                for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
+                    run(operands)
 
 
 class Pausing:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.profiler import named
 from shardwise.comm.call import Call
 from shardwise.comm.job import Job, current_job
 from shardwise.comm.spec import parse_spec, transfer_spec
@@ -66,12 +67,14 @@ def begin(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> In
         results.append(allocate(*sizes, dtype=dtype, device=call.device))
     for index in call.large_results:
         prefer_huge_pages(results[index])
-    return call, transport, transport.start(call, buffers + results), results
+    with named("start", call.text):
+        return call, transport, transport.start(call, buffers + results), results
 
 
 def finish(in_flight: InFlight) -> list[Tensor]:
     call, transport, transfer, results = in_flight
-    transport.wait(call, transfer)
+    with named("wait for", call.text):
+        transport.wait(call, transfer)
     if call.converts:
         return [result.to(dtype) for result, dtype in zip(results, call.dtypes, strict=True)]
     return results

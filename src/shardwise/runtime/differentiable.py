@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from shardwise._torch.profiler import named
 from shardwise.backends.executable import Executable, Pausing
 from shardwise.capture.walk import STATE
 from shardwise.comm.job import Job, token_of
@@ -75,7 +76,8 @@ class ModuleBinding(Binding):
             return [self._output(i, shards[i], tensors, job) if i in shards else None for i in outputs]
 
         def backward(saved: list[Tensor], grads: dict[int, Tensor]) -> Gradients:
-            ready, resume = self._backward(saved, grads, tensors, job)
+            with named("run the backward of", self._backwards.name):
+                ready, resume = self._backward(saved, grads, tensors, job)
             if put_off is not None:
                 put_off[:] = [plain_operators()(lambda: gradients(last, resume()))]
             ordered = zip(gradients(first, ready), shares, strict=True)

@@ -1,10 +1,7 @@
 """From a task to a scheduled program and its Plan: searched, read from the cache, or given by the user."""
 
-import gc
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from shardwise import cache
@@ -86,8 +83,7 @@ class Planner:
             return Decision(sharding_from_json(data), *rest)
 
         def search(task: Task) -> tuple[Decision, Planned]:
-            with _fewer_collections():
-                return self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
+            return self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
 
         try:
             self._best = search(task)
@@ -103,13 +99,12 @@ class Planner:
         """Takes the fields of a Decision. With a budget of 0 it gives the smallest program."""
         if self._best is not None and self._best[0] == (sharding, memory, fuses, gap, timed_out):
             return self._best[1]
-        with _fewer_collections():
-            work = Work(Costs(self._hardware, sharding.mesh))
-            lowered = lower(self._task, sharding, self._factors_of, self._in_flight)
-            fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
-            again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
-            known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
-            plan = self._report.plan(sharding, fitted, work, **known)
+        work = Work(Costs(self._hardware, sharding.mesh))
+        lowered = lower(self._task, sharding, self._factors_of, self._in_flight)
+        fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
+        again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
+        known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
+        plan = self._report.plan(sharding, fitted, work, **known)
         placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
         return Planned(plan, fitted.program, sharding, placements, fitted.unbounded_bytes)
 
@@ -157,14 +152,3 @@ class Planner:
 def _merit(planned: Planned) -> tuple[bool, float]:
     """Lower is better: the fastest that fits, or else the smallest."""
     return (False, planned.plan.seconds) if planned.fits else (True, planned.plan.peak_bytes)
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Graphs are many small objects that stay alive, and the collector would double the time spent on them."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), 2, 4)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

@@ -1,5 +1,6 @@
-"""Telling the user, on rank 0, what a long first call is doing."""
+"""The stages of a long first call: telling the user of them, on rank 0."""
 
+import gc
 import os
 import sys
 import threading
@@ -9,12 +10,32 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
+from shardwise._torch.profiler import named
+
 QUIET_SECONDS = 2.0
 _REMINDER_SECONDS = 30.0
 
 
 @contextmanager
 def stage(activity: str) -> Iterator[None]:
+    """A part of a first call."""
+    with named(activity), _fewer_collections(), _announced(activity):
+        yield
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Graphs are many small objects that stay alive, and the collector would double the time spent on them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), 2, 4)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def _announced(activity: str) -> Iterator[None]:
     """Says nothing unless the stage turns out to be long."""
     if os.environ.get("SHARDWISE_QUIET", "") not in ("", "0") or (dist.is_initialized() and dist.get_rank()):
         yield

@@ -1,13 +1,14 @@
 """Running a call on the ranks of a job: agreeing on it, and building its program the first time."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 from shardwise._torch.inductor import has_cpp_compiler
+from shardwise._torch.profiler import named
 from shardwise.backends import eager, inductor
 from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.executable import Compiler, Executable, Pausing
@@ -77,13 +78,15 @@ class RankRunner:
         job = current_job()
         if job is not self._job:
             self._join(job)
-        call = self._traces.find(args, kwargs, lambda parts: exchange_counts(parts, job), job.busy, fills_meta=True)
-        binding = self._bindings.get(_binding_key(call))
-        if binding is None or binding.standing is not call.survey.standing:
-            binding = self._bind(call, job)
-        elif job.size > 1:
-            self._agree(call, binding.token, job)
-        return binding.run(call, job)
+        with named("check the call of", self._traces.name):
+            call = self._traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, fills_meta=True)
+            binding = self._bindings.get(_binding_key(call))
+            if binding is None or binding.standing is not call.survey.standing:
+                binding = self._bind(call, job)
+            elif job.size > 1:
+                self._agree(call, binding.token, job)
+        with named("run", self._traces.name):
+            return binding.run(call, job)
 
     def _join(self, job: Job) -> None:
         wanted = self._options.ranks(job.size)
@@ -143,6 +146,8 @@ class RankRunner:
 
     def _build(self, border: Border, first_gradient: int | None, job: Job) -> Built:
         options, name = self._options, self._traces.name
+        if options.backend == "inductor" and border.device.type == "cpu" and not all(job.collect(_can_compile)):
+            options = replace(options, backend="eager")
         hardware = options.hardware or (options.plan.hardware if options.plan else job_hardware(job, border.device))
         planner = Planner(border.task, hardware, border.in_flight)
         with stage(f"planning {name} for {job.size} ranks"):
@@ -181,14 +186,11 @@ def _executable(job: Job, compiler: Compiler, program: Program) -> Executable:
 
 
 def _compiler(backend: str, device: torch.device, job: Job) -> Compiler:
-    if backend == "inductor" and device.type != "cpu":
-        return inductor.compiler
-    if backend == "inductor":
-        # One rank chooses the kernels, since replicas must round alike.
-        use_onednn = job.share(onednn_is_faster) and bool(torch.backends.mkldnn.enabled)
-        if _can_compile():
-            return partial(inductor.compiler, use_onednn=use_onednn)
-    return lambda graph, any_length: eager.interpreter(graph)
+    if backend != "inductor":
+        return lambda graph, any_length: eager.interpreter(graph)
+    # One rank chooses the kernels, since replicas must round alike.
+    use_onednn = device.type == "cpu" and job.share(onednn_is_faster) and bool(torch.backends.mkldnn.enabled)
+    return partial(inductor.compiler, use_onednn=use_onednn)
 
 
 @cache
@@ -196,7 +198,7 @@ def _can_compile() -> bool:
     if not (found := has_cpp_compiler()):
         warnings.warn(
             "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ or "
-            'clang++, or pass backend="eager" to silence this.',
+            """clang++, and Python's headers, or pass backend="eager" to silence this.""",
             stacklevel=1,
         )
     return found
