@@ -14,8 +14,10 @@ from toys import assert_same_state, batch, eager_ranks
 
 import shardwise as sw
 from shardwise.comm.transfers import Collective
+from shardwise.lowering.arrival import ticket_for
 
 EVENTS = []
+SLOW_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e3, link_latency=0)
 
 
 @torch.library.custom_op("tests::noted_product", mutates_args=())
@@ -120,3 +122,21 @@ def test_a_failed_check_sends_no_gradient(ranks):
         assert_close(own.grad, torch.eye(6)[5].expand(8, 6))
 
     ranks(2, run)
+
+
+def test_a_pending_that_only_products_read_is_not_copied_and_keeps_its_values(ranks):
+    def function(w, x, y):
+        """The gradient of x, and every result here, would fit the memory of x."""
+        ((x @ w).relu() @ w).sum().backward()
+        return y.index_put((torch.tensor([0]),), w[0]) @ w
+
+    def run():
+        w, own = torch.eye(6) - 3, batch(0).requires_grad_()
+        x, y = sw.comm.reduce_scatter(own), sw.comm.reduce_scatter(batch(1))
+        step = sw.compile(function, pins={"w": "R"}, hardware=SLOW_LINKS)
+        with mock.patch("shardwise.runtime.binding.ticket_for", wraps=ticket_for) as tickets:
+            step(w, sw.from_local(x), sw.from_local(y))
+        assert_close((x.wait(), y.wait()), [2 * batch(seed).chunk(2)[dist.get_rank()] for seed in range(2)])
+        return [call.args[1] for call in tickets.call_args_list]
+
+    assert ranks(2, run) == [[True, False]] * 2

@@ -156,6 +156,14 @@ def _symbolic_length(shape_env: Any) -> Any:
     return shape_env.create_symintnode(symbol, hint=_TYPICAL_LENGTH, source=source)
 
 
+def _is_lent(operation: Any) -> bool:
+    """Whether it gives an input that was in flight, whose memory may still be the caller's."""
+    from torch._inductor.ir import MultiOutput
+
+    kernel = operation.inputs[0] if isinstance(operation, MultiOutput) else operation
+    return getattr(kernel, "op_overload", None) is torch.ops.shardwise.await_input.default
+
+
 def _border_guards(borders: Collection[Any]) -> tuple[Callable[[list[Any]], list[Any]], Any]:
     """A pass to run before fusion, and the fusion policy that uses what it finds."""
     from torch._inductor.choices import InductorChoices
@@ -170,6 +178,8 @@ def _border_guards(borders: Collection[Any]) -> tuple[Callable[[list[Any]], list
                 count += 1
                 # Inductor may give a start a copy of its own, which the wait's arguments would not protect.
                 V.graph.never_reuse_buffers.update(read.name for read in node.read_writes.reads)
+            if _is_lent(node.node):
+                V.graph.never_reuse_buffers.update(node.get_buffer_names())
             regions.update({part.get_name(): count for part in node.get_nodes()})
         return nodes
 

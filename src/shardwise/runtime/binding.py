@@ -14,7 +14,7 @@ from shardwise.errors import CaptureError
 from shardwise.graph.execute import plain_operators
 from shardwise.layout.layout import REPLICATED
 from shardwise.layout.mesh import Mesh
-from shardwise.lowering.arrival import ticket_for
+from shardwise.lowering.arrival import only_read, ticket_for
 from shardwise.runtime import parts
 from shardwise.runtime.border import Border, Rows, form_of, input_tensors
 from shardwise.runtime.effects import continue_backward, finish_call, into_history, made_input, refuse_shared_memory
@@ -56,6 +56,8 @@ class Binding:
         self._writes_data = any(task.inputs[index].role is Role.DATA for index in self._written)
         first_gradient = call.trace.captured.first_gradient
         self._given_at_once = range(len(task.outputs) if first_gradient is None else first_gradient)
+        # A module's backward comes later, when the caller may have changed the tensor.
+        self._only_read = only_read(planned.program.graph) if first_gradient is None else set()
         self._indices = {name: index for index, name in enumerate(self._names)}
         self._dense = Tensor.contiguous if self._device.type == "cpu" else _aligned
         self._made = [index for index, tensor in enumerate(self._tensors) if tensor is None]
@@ -111,7 +113,7 @@ class Binding:
 
     def _shard_of(self, index: int, tensor: Any, job: Job) -> Tensor:
         if index in self._border.in_flight:
-            return ticket_for(lambda: self._arrived_shard(index, tensor, job))
+            return ticket_for(lambda: self._arrived_shard(index, tensor, job), index in self._only_read)
         if type(tensor) is Tensor and self._planned.placements[index] is None:
             return tensor
         return self._arrived_shard(index, tensor, job)
