@@ -258,3 +258,14 @@ def test_ranks_that_build_different_tables_are_told_so(ranks):
             bags_of({"t": Table(10 + current_job().rank, 2)})
 
     ranks(2, run)
+
+
+@pytest.mark.parametrize("rows", [20, 100_000], ids=["repeated ids", "rare ids"])
+def test_fused_sgd_on_more_ids_than_it_takes_at_a_time(rows):
+    tables = {"t": Table(rows, 64, "mean")}
+    bags = bags_of(tables)
+    plain = OneDevice(tables, bags)
+    bags.update_in_backward(torch.optim.SGD(bags.parameters(), 1e-4))
+    backward_both(bags, plain, random_batches(tables, [3000], 0))
+    torch.optim.SGD(plain.parameters(), 1e-4).step()
+    assert_close(bags.t.weight, plain.t.weight)

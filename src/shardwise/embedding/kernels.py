@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_CACHED_BYTES = 2**19
+_SAMPLED_IDS = 1024
+
 
 class Bags(NamedTuple):
     """Sums of rows of one shard. The ids count from its first row."""
@@ -69,9 +72,23 @@ def id_weight_gradients(weight: Tensor, bags: Bags, grad: Tensor) -> Tensor:
     return torch.linalg.vecdot(weight.index_select(0, bags.ids), grad.index_select(0, bags.bag_of_each_id()))
 
 
-def add_to_rows(weight: Tensor, rows: Tensor, values: Tensor) -> None:
-    """`rows` are all different."""
-    weight.index_add_(0, rows, values)
+def add_to_rows(weight: Tensor, bags: Bags, values: Tensor) -> None:
+    """Add each bag's `values` to its rows, in a fixed order."""
+    if not weight.is_cpu or weight.dtype.itemsize < 4 or bags.weights is not None or _repeat_often(bags.ids):
+        weight.index_add_(0, *row_gradients(bags, values))
+        return
+    # The CPU's index_add_ stalls on each row, but its embedding_bag prefetches. So that brings a run of rows into the
+    # cache first, and its sum is thrown away.
+    run, one_bag = max(_CACHED_BYTES // (weight.shape[1] * weight.element_size()), 1), bags.ids.new_zeros(1).long()
+    for ids, bag_of_id in zip(bags.ids.long().split(run), bags.bag_of_each_id().split(run), strict=True):
+        F.embedding_bag(ids, weight, one_bag, mode="sum")
+        weight.index_add_(0, ids, values.index_select(0, bag_of_id))
+
+
+def _repeat_often(ids: Tensor) -> bool:
+    """Then it pays to sum each row's gradients first. So too if there are no ids."""
+    sample = ids[:_SAMPLED_IDS].numpy()
+    return len(np.unique(sample)) <= 0.75 * len(sample)
 
 
 def stable_sort(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,5 +96,5 @@ def stable_sort(keys: Tensor) -> tuple[Tensor, Tensor]:
     if not keys.is_cpu or keys.dtype != torch.int32:
         return keys.sort(stable=True)
     packed = keys.long().bitwise_left_shift_(32).add_(torch.arange(keys.shape[0], device="cpu"))
-    np.ndarray.sort(packed.numpy())
+    packed.numpy().sort()
     return packed >> 32, packed.bitwise_and_(0xFFFFFFFF)

@@ -68,7 +68,7 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             sums = state["sum"].index_select(0, rows).add_(square / (weight if region is None else region).shape[1])
             state["sum"].index_copy_(0, rows, sums)
             scales = -rate / sums.sqrt_().add_(group["eps"])
-            kernels.add_to_rows(weight, rows, (grad.values() * scales[:, None]).to(weight.dtype))
+            weight.index_add_(0, rows, (grad.values() * scales[:, None]).to(weight.dtype))
         return loss
 
 
@@ -110,7 +110,7 @@ class FusedUpdate:
         if group is None:
             return kernels.sparse_gradient(weight, bags, grad)
         if type(optimizer) is torch.optim.SGD and not (group["momentum"] or group["weight_decay"] or group["maximize"]):
-            kernels.add_to_rows(weight, *kernels.row_gradients(bags, grad.mul_(-group["lr"])))
+            kernels.add_to_rows(weight.detach(), bags, grad.mul_(-group["lr"]))
             return None
         groups, earlier = optimizer.param_groups, weight.grad
         try:
