@@ -9,6 +9,7 @@ from toys import TINY, Decoder, Workload, batch, tokens_for, train_both, train_s
 import shardwise as sw
 from shardwise._torch import inductor as torch_inductor
 from shardwise.backends import inductor
+from shardwise.backends.allocator import empty_huge
 from shardwise.lowering.program import START, WAIT
 
 pytestmark = pytest.mark.timeout(900)
@@ -86,12 +87,25 @@ def test_without_a_compiler_steps_run_eagerly_and_say_so(monkeypatch):
     assert sw.spawn(run, 1) == [3]
 
 
+def sum_of_square(x):
+    return (x @ x).sum(0)
+
+
+def graph_of(function, *args):
+    return sw.compile(function, 1, hardware=FREE_LINKS)._planned_here(args, {})[1].program.graph
+
+
 def test_cpu_code_loads_without_inductor_and_other_code_keeps_it():
-    graph = (
-        sw.compile(lambda x: (x @ x).sin(), 1, hardware=FREE_LINKS)._planned_here((torch.eye(3),), {})[1].program.graph
-    )
-    generated = inductor.generated_code(graph, False)
+    generated = inductor.generated_code(graph_of(sum_of_square, torch.eye(3)), False)
     assert "_inductor" not in generated.source and len(generated.libraries) == 1
     set_up = "from torch._inductor.async_compile import AsyncCompile\nasync_compile = AsyncCompile()\n"
     for line in ("kernel = async_compile.triton('')", "    buffer = torch.ops.prims.fma.default(a, b, c)"):
         assert torch_inductor._without_inductor(set_up + line) == set_up + line
+
+
+def test_only_large_buffers_come_from_the_large_allocator():
+    x, sizes = torch.eye(3), []
+    generated = inductor.generated_code(graph_of(sum_of_square, x), False)
+    allocate = lambda *arguments: sizes.append(arguments[0]) or empty_huge(*arguments)  # noqa: E731
+    run = torch_inductor.load(torch_inductor.with_large_allocator(generated, 36, allocate), {})
+    assert run([x, torch.tensor(0)])[0].tolist() == [1, 1, 1] and sizes == [(3, 3)]

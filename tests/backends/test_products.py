@@ -27,7 +27,7 @@ def test_onednn_reads_any_strides():
 def test_each_kernel_gives_the_product():
     def function(x, w):
         hidden = x @ w.t()
-        return hidden.t() @ x, x[:1] @ w.t(), x[:2, :2] @ w[:2, :2]
+        return hidden.t() @ x, x[:1] @ w.repeat(3, 1).t(), x[:1] @ w[:7].t(), x[:2, :2] @ w[:2, :2]
 
     x, w = whole_numbers(128, 160) // 4, whole_numbers(144, 160) // 4
     graph = sw.compile(function, 1, hardware=FREE_LINKS)._planned_here((x, w), {})[1].program.graph

@@ -29,6 +29,9 @@ def test_overloads_and_decompositions_are_found():
 
 
 def test_fake_tensors_raise_where_they_would_need_data():
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("cpu_only(Tensor x) -> Tensor")
+    library.impl("cpu_only", torch.clone, "CPU")
     with tracing.new_fake_mode():
         x = torch.empty(3, 3)
         assert isinstance(x, tracing.FakeTensor)
@@ -37,7 +40,7 @@ def test_fake_tensors_raise_where_they_would_need_data():
         with pytest.raises(tracing.DynamicOutputShapeException):
             x.nonzero()
         with pytest.raises(tracing.UnsupportedOperatorException):
-            torch.histogram(x, 2)
+            torch.ops.tests.cpu_only(x)
 
 
 def test_a_small_constant_is_followed_until_it_is_forgotten():

@@ -60,7 +60,8 @@ def test_small_transfers_share_buckets():
 
     program = training_program("wide", FAST_LINK, clipped_step)
     scalars = [sum(value.ndim == 0 for value in start.operands) for start in program.transfers]
-    assert sum(scalars) >= 28 and sum(map(bool, scalars)) <= 2
+    small = [start for start in program.transfers if all(v.ndim < 2 for v in start.operands)]
+    assert sum(scalars) >= 28 and len(small) <= 2
 
 
 def test_one_kernel_updates_every_parameter():

@@ -167,3 +167,25 @@ def test_an_index_is_an_error_exactly_when_it_is_one_in_eager(name):
         else:
             assert_close(step(model, ids), expected)
     assert failures >= 2
+
+
+@pytest.mark.parametrize(("mesh", "batch_dims"), [(2, ()), (3, (2,))])
+def test_a_product_over_an_odd_dimension_masks_only_its_end(mesh, batch_dims):
+    a, b = torch.randn(*batch_dims, 5, 101), torch.randn(*batch_dims, 101, 7)
+    step = simulated(lambda a, b: a @ b, mesh, pins={"a": f"S{a.ndim - 1}", "b": f"S{b.ndim - 2}"})
+    graph = step._planned_here((a, b), {})[1].program.graph
+    masked = [node.values[0].numel() for node in graph.nodes if node.op is torch.ops.aten.where.self]
+    assert len(masked) == 2 and max(masked) <= 14
+    assert_close(step(a, b), a @ b)  # The simulator's padding is NaN.
+
+
+@pytest.mark.parametrize("layout", ["S0", "S1"])
+def test_a_tied_embeddings_gradient_is_added_without_a_table_of_zeros(layout):
+    def function(table, ids):
+        return torch.autograd.grad((table(ids) @ table.weight.t()).sin().sum(), table.weight)
+
+    args = nn.Embedding(11, 8, padding_idx=3), torch.tensor([[0, 3, 10], [10, 5, 10]])
+    step = simulated(function, pins={"table.weight": layout})
+    operators = {node.op for node in step._planned_here(args, {})[1].program.graph.nodes}
+    assert torch.ops.aten.embedding_dense_backward.default not in operators and is_split(step.plan(*args))
+    assert_close(step(*args), function(*args))

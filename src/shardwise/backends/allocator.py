@@ -4,8 +4,12 @@ import ctypes
 import os
 import platform
 
+import torch
+
+from shardwise.comm.transports.shm import prefer_huge_pages
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for `mallopt`.
-_LARGEST_KEPT_BLOCK = 2**25  # glibc's own limit. Larger blocks go back to the system when they are freed.
+LARGEST_KEPT_BLOCK = 2**25  # glibc's own limit. Larger blocks go back to the system when they are freed.
 _LEAST_KEPT, _MOST_KEPT = 2**26, 2**31 - 1
 
 _kept = 0
@@ -18,5 +22,12 @@ def keep_freed_memory(nbytes: int) -> None:
     if nbytes > _kept and not is_tuned and platform.libc_ver()[0] == "glibc":
         _kept = min(max(nbytes, _LEAST_KEPT), _MOST_KEPT)
         libc = ctypes.CDLL(None)
-        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
+        libc.mallopt(_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)
         libc.mallopt(_TRIM_THRESHOLD, _kept)
+
+
+def empty_huge(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """For a block that is too large to be kept, and so is faulted in afresh at every step."""
+    tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    prefer_huge_pages(tensor)
+    return tensor

@@ -12,6 +12,7 @@ from shardwise import cache
 from shardwise._torch import inductor
 from shardwise._torch.tracing import schema_of
 from shardwise.backends import products
+from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
 from shardwise.backends.eager import Runner, needs_copy
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
@@ -27,7 +28,8 @@ _PYTHON_KERNELS = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
 
 
 def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner:
-    run = inductor.load(generated_code(graph, any_length, use_onednn), _PYTHON_KERNELS)
+    generated = generated_code(graph, any_length, use_onednn)
+    run = inductor.load(inductor.with_large_allocator(generated, LARGEST_KEPT_BLOCK, empty_huge), _PYTHON_KERNELS)
     if not any_length:
         return run
     vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)

@@ -16,6 +16,7 @@ from shardwise.layout.route import Move, route
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import TICKET, Cause, Program, Transfer, Verdict
+from shardwise.lowering.scatter_sums import scatter_into_sums
 from shardwise.lowering.updates import split_off_updates
 from shardwise.lowering.verdict import SAME_LOSS, ballot, checksum
 from shardwise.planner.choices import through_permute
@@ -33,7 +34,7 @@ def lower(
 ) -> Program:
     """The program is yet to be scheduled: each transfer is one node."""
     lowering = _Lowering(task, sharding, factors_of, in_flight)
-    graph, updates = split_off_updates(lowering.builder.graph.pruned())
+    graph, updates = split_off_updates(scatter_into_sums(lowering.builder.graph))
     devices, origins = list(lowering.ranks), lowering.origins
     return Program(
         sharding.mesh, graph, devices, updates, lowering.verdict, {}, in_flight, origins, lowering.backward_verdict

@@ -6,10 +6,13 @@ import torch
 
 from shardwise.graph.ir import map_leaves
 from shardwise.layout.layout import Layout, Shape, Split
-from shardwise.layout.mesh import Mesh, position
+from shardwise.layout.mesh import Mesh, position, ranks_along
 
 if TYPE_CHECKING:
     from shardwise.rules.factors import Factors
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+_NEARLY_ALL = 0.9
 
 
 class Shard:
@@ -98,6 +101,9 @@ def run_local(
 ) -> Any:
     rule = factors.rule
     filled = padding_to_fill(factors, strategy, mesh)
+    shard = Shard(factors, strategy, mesh, rank)
+    if op in _PRODUCTS and filled and (depth := _depth_without_padding(factors, strategy, mesh)):
+        return _product_with_masked_end(op, *args, shard.is_real("k")[depth:])
     operands = iter(zip(factors.operands, factors.operand_shapes, strict=True))
 
     def prepare(tensor: torch.Tensor) -> torch.Tensor:
@@ -108,7 +114,22 @@ def run_local(
         return fill_padding(tensor, factors.layout_of(term, strategy), shape, mesh, rank, fill)
 
     args, kwargs = map_leaves((args, kwargs), torch.Tensor, prepare)
-    return rule.local(Shard(factors, strategy, mesh, rank), *args, **kwargs) if rule.local else op(*args, **kwargs)
+    return rule.local(shard, *args, **kwargs) if rule.local else op(*args, **kwargs)
+
+
+def _depth_without_padding(factors: "Factors", strategy: Layout, mesh: Mesh) -> int:
+    """How much of a product's summed dimension is real on every rank, if that is nearly all of it; otherwise 0."""
+    split, *nested = (split for split in strategy.splits if split.dim == factors.letters["k"])
+    depth = split.period(factors.sizes) - (ranks_along(mesh, split.axes) - 1) * split.inner
+    return depth if split.outer == 1 and not nested and depth >= _NEARLY_ALL * split.inner else 0
+
+
+def _product_with_masked_end(op: Any, a: torch.Tensor, b: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
+    """Masking all of both would copy them: for an odd vocabulary, the logits and the whole output layer."""
+    depth = a.shape[-1] - len(is_real)
+    ends = torch.where(is_real, a[..., depth:], 0), torch.where(is_real[:, None], b[..., depth:, :], 0)
+    product: torch.Tensor = op(a[..., :depth], b[..., :depth, :]) + op(*ends)
+    return product
 
 
 def _extreme(dtype: torch.dtype, lowest: bool) -> Any:
