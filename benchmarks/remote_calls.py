@@ -130,13 +130,13 @@ def workloads(system):
 
     found = {
         "Round trip of a small tensor, µs": (lambda: system.start(echo, SMALL)(), 200, 1e6),
-        "The same, 1,000 in flight, µs a call": (pipelined, 1, 1e6 / PIPELINED_CALLS),
-        "64 MiB to a worker, ms": (lambda: system.start(size, large)(), 3, 1e3),
-        "64 MiB there and back, ms": (lambda: system.start(echo, large)()[-1].item(), 2, 1e3),
+        "The same, 1,000 in flight, µs a call": (pipelined, 2, 1e6 / PIPELINED_CALLS),
+        "64 MiB to a worker, ms": (lambda: system.start(size, large)(), 5, 1e3),
+        "64 MiB there and back, ms": (lambda: system.start(echo, large)()[-1].item(), 3, 1e3),
     }
     for name, (width, rows) in MODELS.items():
         step, batch = system.trainer(width), [torch.randn(rows, width) for _ in range(MICRO_BATCHES)]
-        found[f"Two-stage training step, {name}, ms"] = (lambda step=step, batch=batch: step(batch), 5, 1e3)
+        found[f"Two-stage training step, {name}, ms"] = (lambda step=step, batch=batch: step(batch), 4, 1e3)
     return found
 
 

@@ -17,8 +17,8 @@ def leaf(worker, *values):
     return worker.put(torch.tensor(values, requires_grad=True))
 
 
-def grad(cluster, ref):
-    gradient = cluster[ref.owner].submit(lambda t: t.grad, ref).get()
+def grad(ref):
+    gradient = ref.get(60).grad
     return None if gradient is None else gradient.tolist()
 
 
@@ -48,16 +48,16 @@ def test_in_a_diamond_each_hook_runs_once_on_the_whole_gradient(cluster):
     hidden = cluster[0].submit(hooked, x)
     left, right = (cluster[rank].submit(lambda h: h * 2, hidden) for rank in (1, 2))
     cluster[0].submit(lambda *parts: sum(parts).sum(), left, right, hidden).backward()
-    assert grad(cluster, x) == [4]
+    assert grad(x) == [4]
 
 
 def test_unused_and_whole_number_parts_of_a_container_get_no_gradient(cluster):
     a, b = leaf(cluster[0], 1.0), leaf(cluster[0], 1.0)
     parts = cluster[0].submit(lambda a, b: {"a": [a * 3], "b": b.exp(), "n": a.long()}, a, b)
     cluster[1].submit(lambda p: (p["a"][0].mul_(2) * p["n"]).sum(), parts).backward().result(60)
-    assert (grad(cluster, a), grad(cluster, b)) == ([6], None)
+    assert (grad(a), grad(b)) == ([6], None)
     cluster[2].submit(lambda p: p["b"].log().sum(), parts).backward().result(60)
-    assert grad(cluster, b) == [1]
+    assert grad(b) == [1]
 
 
 def test_a_copy_keeps_the_history_that_it_had_when_it_left(cluster):
@@ -66,7 +66,7 @@ def test_a_copy_keeps_the_history_that_it_had_when_it_left(cluster):
     early = cluster[1].submit(lambda h: h.relu_().sum(), hidden)
     hidden.call("mul_", 5)
     cluster[2].submit(lambda early, h: early + h.sum(), early, hidden).backward()
-    assert set(grad(cluster, x)) == {12}
+    assert set(grad(x)) == {12}
 
 
 def test_a_graph_is_used_once_unless_it_is_retained(cluster):
@@ -76,7 +76,7 @@ def test_a_graph_is_used_once_unless_it_is_retained(cluster):
     assert futures[0].result(60) is futures[1].result(60) is None
     with pytest.raises(RuntimeError, match="backward through the graph a second time"):
         futures[2].result(60)
-    assert grad(cluster, x) == [12]
+    assert grad(x) == [12]
 
 
 def test_gradients_reach_a_module_that_was_copied_and_the_history_of_the_drivers_tensors(cluster):
@@ -91,7 +91,7 @@ def test_gradients_reach_a_module_that_was_copied_and_the_history_of_the_drivers
     cluster[1].submit(loss_of, front, remote, front(x)).backward().result(60)
     loss_of(plain_front, plain_middle, plain_front(x)).backward()
     assert_close(front.weight.grad, plain_front.weight.grad)
-    assert_close(cluster[0].submit(lambda m: m.weight.grad, remote).get(), plain_middle.weight.grad)
+    assert_close(remote.get().weight.grad, plain_middle.weight.grad)
     assert middle.weight.grad is None
 
 
@@ -99,7 +99,7 @@ def test_a_module_that_a_call_keeps_is_the_workers_own_and_a_bare_tensor_stays_l
     layer, x = torch.nn.Linear(1, 1, bias=False), torch.ones(1, requires_grad=True)
     kept, bare = cluster[0].submit(lambda m: m, layer), cluster[0].submit(lambda t: t, x)
     kept(bare).backward().result(60)
-    assert layer.weight.grad is None and x.grad.tolist() == grad(cluster, bare) == [layer.weight.item()]
+    assert layer.weight.grad is None and x.grad.tolist() == grad(bare) == [layer.weight.item()]
     assert cluster[0].submit(lambda m: m.weight.grad.item(), kept).get() == 1
 
 
@@ -108,7 +108,7 @@ def test_history_that_an_object_holds_between_calls_is_followed(cluster):
     for _ in range(3):
         memory.call("append", cluster[0].submit(torch.square, x))
     cluster[1].submit(lambda items: sum(items).sum(), memory).backward()
-    assert grad(cluster, x) == [12]
+    assert grad(x) == [12]
 
 
 def test_no_grad_mode_records_nothing(cluster):
@@ -132,13 +132,13 @@ def test_an_error_in_backward_reaches_the_future_and_frees_the_other_workers(clu
     hidden = cluster[1].submit(faulty, cluster[0].submit(torch.exp, x))
     with pytest.raises(KeyError, match="in a hook") as caught:
         cluster[2].submit(torch.sum, hidden).backward().result(60)
-    assert "on rank 1" in str(caught.value.__cause__) and grad(cluster, x) is None
+    assert "on rank 1" in str(caught.value.__cause__) and grad(x) is None
     with pytest.raises(RuntimeError, match="only for scalar outputs"):
         cluster[2].submit(torch.exp, x).backward().result(60)
     with pytest.raises(sw.Error, match="on its Ref, or detach"):
         cluster[2].submit(lambda h: h.sum().backward(), hidden).get()
     cluster[2].submit(torch.sum, x).backward()
-    assert grad(cluster, x) == [1, 1]
+    assert grad(x) == [1, 1]
 
 
 def test_checkpointing_works_or_is_refused(cluster):
@@ -245,5 +245,5 @@ def test_random_call_graphs_give_the_gradients_of_one_process(cluster, seed):
             del plain[dropped], remote[dropped]
     assert_close([ref.get(60) for ref in remote[1:]], plain[1:])
     assert [future.result(60) for future in futures] == [None] * len(futures)
-    got = [leaves[0][1].grad, *(cluster[ref.owner].submit(lambda t: t.grad, ref).get() for _, ref in leaves[1:])]
+    got = [leaves[0][1].grad, *(ref.get().grad for _, ref in leaves[1:])]
     assert_close(got, [x.grad for x, _ in leaves])

@@ -136,6 +136,24 @@ def test_a_function_sees_the_present_values_of_what_it_refers_to(cluster, monkey
     assert results == ["1", "True", "1.0", "-0.0", "0.0", 3, 2, 4, 3]
 
 
+def test_a_function_that_assigns_to_a_global_starts_afresh_in_each_call(cluster):
+    def bump():
+        global SCALE
+        SCALE += 1
+        return SCALE
+
+    assert [cluster[0].submit(bump).get() for _ in range(2)] == [3, 3]
+
+
+def test_a_slow_call_does_not_hold_back_the_answers_of_quick_ones(cluster, latch):
+    def work(path):
+        while path and not os.path.exists(path):
+            time.sleep(0.005)
+
+    futures = [cluster[0].submit(work, path).fetch() for path in ["", "", "", str(latch.path)]]
+    assert [future.result(60) for future in futures[:3]] == [None] * 3 and not futures[3].done()
+
+
 def tensors():
     large = torch.randn(600, 600)
     yield from (torch.arange(6).to(dtype) for dtype in (torch.bfloat16, torch.bool, torch.int16, torch.float8_e4m3fn))
@@ -151,11 +169,12 @@ def tensors():
 
 def test_tensors_of_every_kind_survive_the_trip(cluster):
     originals = list(tensors())
-    for sent, got in zip(originals, cluster[1].submit(lambda x: x, cluster[0].put(originals)).get(), strict=True):
+    together = cluster[1].put(cluster[0].put(originals)).get()
+    for sent, got in zip(originals * 2, together + [cluster[0].put(each).get() for each in originals], strict=True):
         assert (type(got), got.dtype, got.shape, got.layout) == (type(sent), sent.dtype, sent.shape, sent.layout)
         assert got.device.type == sent.device.type and got.requires_grad == sent.requires_grad
         if not sent.is_meta:
-            assert got.to_dense().tolist() == sent.to_dense().tolist()
+            assert torch.equal(got.to_dense().to(torch.complex128), sent.to_dense().to(torch.complex128))
         if sent.layout == torch.strided:
             assert got.stride() == torch.empty_like(sent).stride() and got.data_ptr() % 16 == 0
 
@@ -164,6 +183,8 @@ def test_a_tensor_keeps_its_attributes_and_a_lazy_module_works(cluster):
     parameter = torch.nn.Parameter(torch.ones(1))
     parameter.note = "kept"
     assert cluster[0].put(parameter).get().note == "kept"
+    assert cluster[0].submit(lambda x, y: x is y, *[torch.ones(1)] * 2).get()
+    assert cluster[0].put(text := "\0é" * 2**20).get() == text
     assert cluster[0].submit(lambda m: m(torch.ones(3)).shape, torch.nn.LazyLinear(2)).get() == (2,)
 
 

@@ -42,7 +42,7 @@ def test_only_a_peer_with_the_secret_gets_a_message_through(transport, tmp_path_
                     peer.send(pickle.dumps([connect == keys.connect]), zmq.DONTWAIT)
                 assert (next(monitor.events(30))[1] == wire.CONNECTED) == (connect == keys.connect)
                 if connect == keys.connect:
-                    assert wire.receive(inbox)[1] == [True]
+                    assert wire.Receiver(inbox).receive()[1] == [True]
         assert not inbox.poll(0)
     context.term()
 

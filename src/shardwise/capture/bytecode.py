@@ -26,6 +26,14 @@ def globals_in(code: CodeType) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
+def assigns_outside(code: CodeType) -> bool:
+    """Whether code may assign to a global, or to a variable of the function around it."""
+    instructions = (op for each in _with_nested(code) for op in dis.get_instructions(each))
+    writes = (op for op in instructions if op.opname.startswith(("STORE_", "DELETE_")))
+    return any(op.opname.endswith("_GLOBAL") or op.argval in code.co_freevars for op in writes)
+
+
+@lru_cache(maxsize=4096)
 def attributes_read(code: CodeType, variable: str, kind: type) -> tuple[str, ...] | None:
     """All attributes that code uses of the `kind` object in `variable`, also through the object's methods.
 

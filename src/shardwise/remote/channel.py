@@ -14,6 +14,8 @@ from shardwise.remote.futures import completing
 from shardwise.remote.keys import Keys
 from shardwise.remote.wire import Address, Message
 
+Fault = Callable[[BaseException], None]
+
 _TICK_SECONDS = 0.02
 _BEATS_PER_TIMEOUT = 10
 
@@ -79,9 +81,13 @@ class Channel:
                 raise self._unreachable(inbox)
             self._answer(self._inlet, inbox)
 
-    def start(self, handlers: dict[str, Callable[..., None]], on_broken: Callable[[int], None]) -> None:
+    def start(
+        self, handlers: dict[str, Callable[..., None]], on_broken: Callable[[int], None], on_fault: Fault
+    ) -> None:
+        receiver = wire.Receiver(self._inlet)
+
         def receive() -> None:
-            for kind, *body in wire.receive(self._inlet)[1]:
+            for kind, *body in receiver.receive()[1]:
                 handlers[kind](*body)
 
         poller = zmq.Poller()
@@ -97,7 +103,7 @@ class Channel:
         self._sockets.pop_all()  # Each thread closes its own.
         watched = [self._pulse, *(monitor.socket for monitor in self._monitors)]
         for step, sockets in ((self._send_some, [self._outlet]), (receive, [self._inlet]), (watch, watched)):
-            thread = threading.Thread(target=_repeat, args=(step, sockets), name="shardwise-driver", daemon=True)
+            thread = threading.Thread(target=_repeat, args=(step, sockets, on_fault), name="shardwise", daemon=True)
             self._threads.append(thread)
             thread.start()
 
@@ -120,7 +126,7 @@ class Channel:
             raise zmq.ContextTerminated
 
     def _answer(self, socket: zmq.Socket, endpoint: str) -> list[Address]:
-        _, ((kind, *body),) = wire.receive(socket)
+        _, ((kind, *body),) = wire.Receiver(socket).receive()
         if kind == "taken":
             raise Error(f"the workers at {endpoint} already have a driver. They serve one, and end with it.")
         addresses: list[Address] = body[0]
@@ -133,12 +139,15 @@ class Channel:
         )
 
 
-def _repeat(step: Callable[[], None], sockets: list[zmq.Socket]) -> None:
+def _repeat(step: Callable[[], None], sockets: list[zmq.Socket], on_fault: Fault) -> None:
     completing.here = True
     try:
-        with suppress(zmq.ContextTerminated):
-            while True:
-                step()
+        while True:
+            step()
+    except zmq.ContextTerminated:
+        pass
+    except BaseException as error:  # Such as a lack of memory. A message is gone, so someone might wait for ever.
+        on_fault(error)
     finally:
         for socket in sockets:
             socket.close()

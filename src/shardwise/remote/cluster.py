@@ -117,11 +117,11 @@ class Cluster(_Submits):
                 return f"is lost: it died, was cut off, or {silence}"
             return local.end(rank) or f"was frozen: it {silence}, and has been killed"
 
-        self._driver, self._local, self._process = Driver(channel, len(addresses), explain_loss), local, os.getpid()
+        self._driver, self._local = Driver(channel, len(addresses), explain_loss), local
         super().__init__(Session(self._driver), range(len(addresses)), joint=True)
         self._workers = [Worker(self._session, rank) for rank in self._ranks]
         self._driver.start()
-        atexit.register(self.close)
+        _open.add(self)
 
     def live_refs(self, timeout: float | None = None) -> int:
         """How many values the workers hold, once they have run the calls submitted so far. Lost workers hold none."""
@@ -133,9 +133,9 @@ class Cluster(_Submits):
 
     def close(self, timeout: float | None = _CLOSE_SECONDS) -> None:
         """End the workers. Calls that are still queued get `timeout` seconds, and then their futures fail."""
-        if self._driver.is_closed or os.getpid() != self._process:
+        if self._driver.is_closed:
             return
-        atexit.unregister(self.close)
+        _open.discard(self)
         try:
             self._driver.close(timeout)
             if self._local is not None and timeout != 0:
@@ -163,6 +163,24 @@ class Cluster(_Submits):
 
     def __repr__(self) -> str:
         return f"Cluster({len(self)} workers{', closed' * self._driver.is_closed})"
+
+
+_open: set[Cluster] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    for cluster in list(_open):
+        cluster.close()
+
+
+def _disown_all() -> None:
+    """A forked child has none of the driver's threads, and the workers are its parent's."""
+    while _open:
+        _open.pop()._driver.is_closed = True
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _itself(value: Any) -> Any:

@@ -10,7 +10,7 @@ from shardwise.errors import Error, RankError
 from shardwise.remote.channel import Channel
 from shardwise.remote.futures import Future, completing, report_unseen
 from shardwise.remote.links import Links
-from shardwise.remote.payload import unpack
+from shardwise.remote.payload import unpack_one
 from shardwise.remote.wire import DRIVER, MOST_WAITING_BYTES
 
 CLOSED = "the cluster is closed, and its values are gone"
@@ -43,7 +43,7 @@ class Driver:
         self._stopped: set[int] = set()
 
     def start(self) -> None:
-        self._channel.start(self.handlers, self._on_broken)
+        self._channel.start(self.handlers, self._on_broken, self._on_fault)
 
     def wait_for_room(self, ranks: Iterable[int]) -> None:
         """With the lock held. A callback goes on at once, since its thread is the one that hears of room."""
@@ -80,7 +80,7 @@ class Driver:
         try:
             with self.lock:
                 self.send_all([(rank, ("stop",)) for rank in range(self.size)])
-                if not hasattr(completing, "here"):
+                if not completing.here:
                     self._changed.wait_for(lambda: len(self._stopped | set(self.lost)) == self.size, timeout)
         finally:
             self.is_closed = True
@@ -90,16 +90,18 @@ class Driver:
         return self._stopped
 
     def _is_beyond_waiting(self, rank: int) -> bool:
-        return self.is_closed or rank in self.lost or hasattr(completing, "here")
+        return self.is_closed or rank in self.lost or completing.here
 
     def _on_copy(self, number: int, rank: int, copy: Any) -> None:
+        if not isinstance(copy, RemoteError) and copy[2]:
+            self.send(rank, ("taken", number, DRIVER))
         if (awaited := self._awaited.pop(number, None)) is None:
             return
         if isinstance(copy, RemoteError):
             awaited[1].fail(copy.rebuild())
             return
         try:
-            value = unpack(copy[0])[0]
+            value = unpack_one(copy[0])
         except Exception as error:
             awaited[1].fail(error)
         else:
@@ -118,6 +120,10 @@ class Driver:
     def _on_broken(self, rank: int) -> None:
         if rank not in self.lost and not self.is_closed:
             self._lose(rank, f"worker {rank} {self._explain_loss(rank)}")
+
+    def _on_fault(self, error: BaseException) -> None:
+        for rank in range(self.size):
+            self._lose(rank, f"worker {rank} is out of reach, since the driver's messaging failed with {error!r}")
 
     def _on_cut(self, witness: int, rank: int) -> None:
         """Usually `rank` has died, which the driver is about to see for itself."""

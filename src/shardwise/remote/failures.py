@@ -19,7 +19,10 @@ def recorded(error: BaseException, rank: int) -> RemoteError:
     if not isinstance(error, Exception):  # Raised as it is, SystemExit would silently end the driver.
         cause, error = error, RankError(f"the call on worker {rank} ended with {error!r}")
         error.__cause__ = cause
-    return RemoteError(error, rank)
+    try:
+        return RemoteError(error, rank)
+    except Exception:
+        return RemoteError(RuntimeError(f"a {type(error).__name__} was raised whose own __str__ fails"), rank)
 
 
 def root_cause(errors: Iterable[RemoteError]) -> RemoteError:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise.capture.bytecode import globals_in
+from shardwise.capture.bytecode import assigns_outside, globals_in
 from shardwise.comm.pickling import is_importable
 
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -27,15 +27,16 @@ def is_hidden(module: Any) -> bool:
 
 def goes_by_name(value: Any) -> bool:
     """Whether the other side gets this function or class by importing it."""
-    module = value.__module__
+    if (module := value.__module__) == "__main__":
+        return False
     found: Any = sys.modules.get(module)
     for name in (value.__name__ if type(value) is BuiltinFunctionType else value.__qualname__).split("."):
         found = getattr(found, name, None)
-    return found is value and module != "__main__" and not is_hidden(module)
+    return found is value and not is_hidden(module)
 
 
 def fingerprint(value: Any, depth: int = 0) -> Any:
-    """Equal for functions that pickle alike. None for one that refers to anything that can change in place."""
+    """Equal for functions that pickle alike. None for one that has, or refers to, anything that can change."""
     kind: type = type(value)
     if kind in CONSTANTS:
         return None if kind in (str, bytes) and len(value) > _LONGEST_TEXT else repr(value)
@@ -46,6 +47,10 @@ def fingerprint(value: Any, depth: int = 0) -> Any:
     if kind is not FunctionType or depth > _DEEPEST or value.__dict__ or value.__kwdefaults__:
         return None
     code, scope = value.__code__, value.__globals__
+    if assigns_outside(code):
+        return None
+    if not (globals_in(code) or value.__closure__ or value.__defaults__):
+        return code, code.co_filename, value.__qualname__
     names = [name for name in globals_in(code) if name in scope]
     try:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]

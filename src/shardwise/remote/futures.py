@@ -12,49 +12,74 @@ from typing import Any
 from shardwise.errors import Error, RankError
 
 log = logging.getLogger("shardwise.remote")
-completing = threading.local()  # `here` is set in the threads that complete futures, and so run their callbacks.
+
+
+class _Completing(threading.local):
+    here = False  # Whether this thread completes futures, and so runs their callbacks.
+
+
+completing = _Completing()
 
 
 class Future(concurrent.futures.Future[Any]):
     """Can be awaited, and cannot be cancelled. If `must_be_seen`, an error that nobody asked for is logged."""
 
+    _alarm: "_Alarm | None" = None
+
     def __init__(self, what: str, must_be_seen: bool = False) -> None:
         super().__init__()
         self._what, self._must_be_seen = what, must_be_seen
-        self.set_running_or_notify_cancel()
+
+    def cancel(self) -> bool:
+        return False
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            self.exception(timeout)
+            if timeout is not None or completing.here:
+                self.exception(timeout)
             return super().result()
         finally:
+            if self._alarm:
+                self._alarm.is_armed = False
             del self  # The error's traceback would hold this frame, and so keep the caller's Refs alive in a cycle.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if timeout != 0 and hasattr(completing, "here") and not self.done():
+        if timeout != 0 and completing.here and not self.done():
             raise Error(f"a future's callback cannot wait for {self._what}. Add another callback to that future.")
         try:
             error = super().exception(timeout)
         except concurrent.futures.TimeoutError:
             raise concurrent.futures.TimeoutError(f"{self._what} is not ready after {timeout:g} s") from None
-        self._must_be_seen = False
+        if self._alarm:
+            self._alarm.is_armed = False
         return error
 
     def fail(self, error: BaseException) -> None:
         """The first outcome stands."""
+        if self._must_be_seen and not self.done():
+            self._alarm = _Alarm(self._what, error)
         with suppress(concurrent.futures.InvalidStateError):
             self.set_exception(error)
 
     def succeed(self, value: Any) -> None:
-        with suppress(concurrent.futures.InvalidStateError):
+        try:  # noqa: SIM105 (`suppress` would slow every answer)
             self.set_result(value)
+        except concurrent.futures.InvalidStateError:
+            pass
 
     def __await__(self) -> Generator[Any, None, Any]:
         return asyncio.wrap_future(self).__await__()
 
+
+class _Alarm:
+    """Goes off when its future goes, unless that has shown its error."""
+
+    def __init__(self, what: str, error: BaseException) -> None:
+        self.what, self.error, self.is_armed = what, error, True
+
     def __del__(self) -> None:
-        if self._must_be_seen and self.done() and (error := self.exception(0)) is not None:
-            report_unseen(self._what, error)
+        if self.is_armed:
+            report_unseen(self.what, self.error)
 
 
 def report_unseen(what: str, error: BaseException) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import Error
-from shardwise.remote.payload import Packed, Payload, unpack
+from shardwise.remote.payload import Packed, Payload, unpack_one
 from shardwise.remote.wire import Message
 
 Keys = Collection[int]
@@ -37,8 +37,8 @@ def owner_of(key: int) -> int:
 class Links:
     """One process's gates, and its links to other processes' gates."""
 
-    def __init__(self, process: int, post: Post) -> None:
-        self.process, self.post = process, post
+    def __init__(self, process: int, post: Post, flush: Callable[[], None] = lambda: None) -> None:
+        self.process, self.post, self._flush = process, post, flush
         self.gates: dict[int, tuple[int, Tensor]] = {}  # Each with the process that has the copy.
         self._links: WeakSet[Link] = WeakSet()
         self._numbers = count()
@@ -97,7 +97,7 @@ class Links:
 
     def gradient_at(self, key: int) -> Tensor | None:
         assert self._running is not None
-        gradient: Tensor | None = unpack(self._running[2](key))[0]
+        gradient: Tensor | None = unpack_one(self._running[2](key))
         return gradient
 
     def pass_back(self, key: int, gradient: Tensor | None) -> bool:
@@ -108,7 +108,8 @@ class Links:
         if key not in unsent:
             raise Error(_REENTRANT)
         unsent.remove(key)
-        self.post(owner_of(key), ("gradient", number, key, Packed(gradient).payload))
+        self.post(owner_of(key), ("gradient", number, key, Packed((gradient,)).payload))
+        self._flush()
         return True
 
 

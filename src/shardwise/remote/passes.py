@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.comm.remote_error import RemoteError
 from shardwise.remote.failures import Inherited, recorded
 from shardwise.remote.links import Keys, Links, owner_of
-from shardwise.remote.payload import Payload, unpack
+from shardwise.remote.payload import Payload, unpack_one
 from shardwise.remote.post import Post
 from shardwise.remote.together import Together
 from shardwise.remote.wire import DRIVER
@@ -89,7 +89,7 @@ class Passes:
                 del self._heard[number]
 
     def _plan(self, number: int, root: int, given: Payload, reach: list[int]) -> tuple[Tensor, Tensor | None]:
-        loss, gradient = self._value_of(root), unpack(given)[0]
+        loss, gradient = self._value_of(root), unpack_one(given)
         if not isinstance(loss, Tensor):
             raise TypeError(f"backward() needs a Ref to a tensor, but this one holds a {type(loss).__name__}")
         if not loss.requires_grad:

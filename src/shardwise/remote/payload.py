@@ -4,6 +4,7 @@ import io
 import pickle
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.pickling import Pickler
-from shardwise.remote.functions import CONSTANTS, fingerprint, goes_by_name, is_hidden
+from shardwise.remote.functions import fingerprint, goes_by_name, is_hidden
 from shardwise.remote.tensors import LARGE_BYTES, is_dense, restore, snapshot
 
-Payload = tuple[Any, Sequence[tuple[Any, ...]]]  # A pickle, and its tensors' snapshots.
+Payload = tuple[Any, Sequence[Any]]  # A pickle and its tensors' snapshots; or None and a part for each simple value.
 
+_NUMBERS = frozenset({type(None), bool, int, float})
+_FEW = 256
 _MOST_FUNCTIONS = 1024
 _function_pickles: dict[Any, bytes] = {}
 # A class that went out by value comes home by number, or unpickling would replace its methods with copies.
@@ -34,50 +37,82 @@ class Slot:
 
 
 class Packed:
-    """`payload` is the snapshot, `slots` are the Refs in it, and `differentiable` its tensors that require grad."""
+    """A tuple of values, packed. `slots` are the Refs in them, and `differentiable` the tensors that require grad."""
 
     __slots__ = ("differentiable", "nbytes", "payload", "slots")
 
-    def __init__(self, value: Any, *, from_driver: bool = False, to_driver: bool = False) -> None:
-        self.slots: Sequence[Any] = ()
-        self.differentiable: Sequence[Tensor] = ()
+    def __init__(self, values: tuple[Any, ...], *, from_driver: bool = False, to_driver: bool = False) -> None:
+        self.slots: list[Any] = []
+        self.differentiable: list[Tensor] = []
         self.nbytes = 0
-        snapshots: Sequence[tuple[Any, ...]] = ()
-        if type(value) in CONSTANTS:
-            data = pickle.dumps((value, (), ()), 5)
-        else:
-            file = io.BytesIO()
-            packer = _Packer(file, from_driver, to_driver)
-            packer.dump((value, packer.differentiable, packer.classes))  # The lists fill while the value is pickled.
-            data, snapshots, self.nbytes = file.getvalue(), packer.snapshots, packer.nbytes
-            self.slots, self.differentiable = packer.slots, packer.differentiable
-        self.nbytes += len(data)
-        self.payload: Payload = data if len(data) < LARGE_BYTES else pickle.PickleBuffer(data), snapshots
+        if _are_simple(values):
+            self.payload: Payload = None, [self._part(value) for value in values]
+            return
+        file = io.BytesIO()
+        packer = _Packer(file, from_driver, to_driver)
+        packer.dump((values, packer.differentiable, packer.classes))  # The lists fill while the values are pickled.
+        data = file.getvalue()
+        self.slots, self.differentiable, self.nbytes = packer.slots, packer.differentiable, packer.nbytes + len(data)
+        self.payload = data if len(data) < LARGE_BYTES else pickle.PickleBuffer(data), packer.snapshots
+
+    def _part(self, value: Any) -> Any:
+        if type(value) is Tensor:
+            self.nbytes += value.nbytes
+            return snapshot(value)
+        if isinstance(value, Slot):
+            self.slots.append(value)
+            return [len(self.slots) - 1]
+        return value
 
 
-def unpack(payload: Payload, slots: Sequence[Any] = ()) -> tuple[Any, Sequence[Tensor]]:
-    """The value, and the copies of `Packed.differentiable`. Those of leaves require grad, and the others do not."""
-    data, snapshots = payload
+def _are_simple(values: tuple[Any, ...]) -> bool:
+    """Most calls and results hold only a few numbers, Refs and plain tensors, which need no pickler of their own."""
+    tensors = set()
+    for value in values:
+        kind = type(value)
+        if kind is Tensor:
+            if value.requires_grad or value.__dict__ or id(value) in tensors or not is_dense(value):
+                return False
+            tensors.add(id(value))
+        elif not (kind in _NUMBERS or (kind is str and len(value) < _FEW) or issubclass(kind, Slot)):
+            return False
+    return len(values) < _FEW
+
+
+def unpack(payload: Payload, slots: Sequence[Any] = ()) -> tuple[Sequence[Any], Sequence[Tensor]]:
+    """The values, and the copies of `Packed.differentiable`. Those of leaves require grad, and the others do not."""
+    data, parts = payload
+    if data is None:
+        return [restore(*x) if type(x) is tuple else slots[x[0]] if type(x) is list else x for x in parts], ()
     outer = getattr(_loading, "parts", None)
-    _loading.parts = slots, snapshots
+    _loading.parts = slots, parts
     try:
-        value, differentiable, classes = pickle.loads(data)
+        values, differentiable, classes = pickle.loads(data)
     finally:
         _loading.parts = outer
     for kind, number in classes:
         _class_numbers[kind] = number
-    return value, differentiable
+    return values, differentiable
 
 
-def pickled_once(function: Callable[..., Any]) -> Payload | None:
-    """The payload of a function that depends on nothing that can change in place."""
+def unpack_one(payload: Payload) -> Any:
+    return unpack(payload)[0][0]
+
+
+def pickled_once(function: Callable[..., Any]) -> bytes | None:
+    """For `unpickled_once`, if the function depends on nothing that can change."""
     if (key := fingerprint(function)) is None:
         return None
     if (data := _function_pickles.get(key)) is None:
         if len(_function_pickles) >= _MOST_FUNCTIONS:
             _function_pickles.clear()
-        data = _function_pickles[key] = bytes(Packed(function, from_driver=True).payload[0])
-    return data, ()
+        data = _function_pickles[key] = bytes(Packed((function,), from_driver=True).payload[0])
+    return data
+
+
+@lru_cache(maxsize=_MOST_FUNCTIONS)
+def unpickled_once(data: bytes) -> Any:
+    return unpack_one((data, ()))
 
 
 class _Packer(Pickler):
@@ -130,8 +165,10 @@ class _Packer(Pickler):
             return (tensor.detach() if tensor.grad_fn else tensor).__reduce_ex__(5)
         self.snapshots.append(snapshot(tensor))
         self.nbytes += tensor.nbytes
-        form = len(self.snapshots) - 1, type(tensor) is not Tensor, tensor.requires_grad and tensor.is_leaf
-        return _tensor, form, vars(tensor) or None, None, None, _set_attributes
+        is_trained = tensor.requires_grad and tensor.is_leaf
+        attributes = vars(tensor) | ({"grad": tensor.grad} if is_trained and self._to_driver else {})
+        form = len(self.snapshots) - 1, type(tensor) is not Tensor, is_trained
+        return _tensor, form, attributes or None, None, None, _set_attributes
 
 
 def _slot(index: int) -> Any:
@@ -146,6 +183,7 @@ def _tensor(index: int, is_parameter: bool, requires_grad: bool) -> Tensor:
 
 
 def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    tensor.grad = attributes.pop("grad", None)
     vars(tensor).update(attributes)
 
 

@@ -1,6 +1,8 @@
 """A worker's mail: whichever thread has nothing else to do reads it, and hands each message to its handler."""
 
+import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +14,7 @@ from shardwise.remote import wire
 from shardwise.remote.wire import DRIVER, Address, Message
 
 _TICK_SECONDS = 0.02
+_AWAKE_SECONDS = 4e-4  # The next message often comes this soon, and a core that sleeps is slow to wake.
 _IDLE_MILLISECONDS = 200
 
 
@@ -24,20 +27,26 @@ class Post:
         self.handlers: dict[str, Callable[..., None]] = {}
         self.lost: dict[int, str] = {}  # What became of each worker that the driver has given up.
         self._addresses, self._inbox, self._outlet = addresses, inbox, outlet
+        self._receiver = wire.Receiver(inbox)
         self._driver: bytes | None = None
         self._outbox: deque[tuple[int, Message]] = deque()
+        self._has_mail_for_workers = False
         inbox.rcvtimeo = _IDLE_MILLISECONDS
 
     def send(self, process: int, message: Message) -> None:
         """Goes with the next `flush`. Safe in any thread, and in `__del__`."""
         self._outbox.append((process, message))
+        if process != DRIVER:
+            self._has_mail_for_workers = True
 
-    def flush(self) -> None:
-        if not self._outbox:
+    def flush(self, answers_to_keep: int = 0) -> None:
+        """That many messages may stay a little longer, if all are for the driver."""
+        if len(self._outbox) <= answers_to_keep and not self._has_mail_for_workers:
             return
         with self.lock:
+            self._has_mail_for_workers = False
             while outbox := self._outbox:
-                for process, batch in wire.batches(outbox.popleft() for _ in range(len(outbox))).items():
+                for process, batch in wire.batches([outbox.popleft() for _ in range(len(outbox))]).items():
                     if process == self.rank:
                         self._handle(b"", batch)
                     elif process != DRIVER:
@@ -55,8 +64,11 @@ class Post:
                 for rank in needed if self.lost else ():
                     if rank in self.lost:
                         raise RankError(self.lost[rank])
+                awake_until = time.perf_counter() + _AWAKE_SECONDS
+                while not self._receiver.has_mail() and time.perf_counter() < awake_until:
+                    os.sched_yield()
                 try:
-                    self._handle(*wire.receive(self._inbox))
+                    self._handle(*self._receiver.receive())
                 except zmq.Again:
                     continue
 
@@ -65,16 +77,16 @@ class Post:
             chore()
             if self.lock.acquire(blocking=False):
                 try:
-                    while self._inbox.poll(0):
-                        self._handle(*wire.receive(self._inbox))
+                    while self._receiver.has_mail():
+                        self._handle(*self._receiver.receive())
                     self.flush()
                 finally:
                     self.lock.release()
 
     def _handle(self, sender: bytes, batch: list[Message]) -> None:
-        for kind, *body in batch:
-            if (handler := self.handlers.get(kind)) is not None:
-                handler(*body)
+        for message in batch:
+            if (handler := self.handlers.get(kind := message[0])) is not None:
+                handler(*message[1:])
             elif self._driver is not None:
                 wire.send(self._inbox, sender, [("taken",)])
             else:  # A driver first asks one worker for all addresses, and then attaches to each.

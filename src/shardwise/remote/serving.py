@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import zmq
 
 from shardwise._torch.distributed import default_store
+from shardwise.backends.allocator import keep_freed_memory
 from shardwise.comm.job import current_job
 from shardwise.comm.rendezvous import Rendezvous, machine_identity, reachable_address
 from shardwise.errors import Error, RankError
@@ -24,6 +26,7 @@ from shardwise.remote.tasks import Tasks
 from shardwise.remote.wire import DRIVER, Address
 
 _CONNECT_SECONDS = 60
+_KEPT_BYTES = 2**26
 _LONGEST_FOLDER = 60  # The path of a socket file may have about 100 bytes.
 
 
@@ -119,6 +122,7 @@ class _Listener:
         rendezvous.close()
 
     def serve(self) -> None:
+        keep_freed_memory(_KEPT_BYTES)
         post = Post(self.rank, self._addresses, self._inbox, self._outlet)
         tasks, finished, dismissed = Tasks(post), threading.Event(), threading.Event()
 
@@ -130,25 +134,38 @@ class _Listener:
             while self._pulse.recv() != b"\0":
                 pass
             if not finished.is_set():  # A call may be running, and nothing can interrupt that.
-                for stream in (sys.stdout, sys.stderr):
-                    with suppress(Exception):
-                        stream.flush()
-                os._exit(0)
+                _exit(0)
             dismissed.set()
 
-        threads = [
-            threading.Thread(target=end_with_driver, name="shardwise-pulse", daemon=True),
-            threading.Thread(target=post.help, args=(dismissed, report_cuts), name="shardwise-post", daemon=True),
-        ]
-        for thread in threads:
-            thread.start()
-        try:
+        def lead() -> None:
             tasks.run()
             finished.set()
             post.flush()
             for thread in threads:
                 thread.join()
-        except BaseException as error:  # Those threads still use the sockets, so closing them is not safe.
-            if not isinstance(error, KeyboardInterrupt):
-                sys.excepthook(type(error), error, error.__traceback__)
-            os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+        threads = [
+            threading.Thread(target=_or_exit, args=[work], name="shardwise", daemon=True)
+            for work in (end_with_driver, lambda: post.help(dismissed, report_cuts))
+        ]
+        for thread in threads:
+            thread.start()
+        _or_exit(lead)
+
+
+def _or_exit(work: Callable[[], None]) -> None:
+    """A worker with a broken thread would leave others waiting. Its death is something that they can see."""
+    try:
+        work()
+    except KeyboardInterrupt:
+        _exit(130)
+    except BaseException:
+        traceback.print_exc()
+        _exit(1)
+
+
+def _exit(code: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(code)

@@ -3,6 +3,9 @@
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,14 +21,12 @@ from shardwise.remote.wire import CALL_BYTES, DRIVER, Message
 class Claim:
     """Keeps a value alive on its owner."""
 
-    __slots__ = ("name", "owner", "session")
+    __slots__ = ("_free", "name", "owner", "session")
+    __del__ = property(attrgetter("_free"))  # It runs no Python code, in which a Ctrl-C would be swallowed.
 
     def __init__(self, session: "Session", owner: int, name: int) -> None:
         self.session, self.owner, self.name = session, owner, name
-
-    def __del__(self) -> None:
-        if not self.session.driver.is_closed:
-            self.session.driver.send(self.owner, ("free", self.name))
+        self._free = partial(session.driver.send_all, [(owner, ("free", name))])
 
     def fetch(self) -> Future:
         what = f"the value on worker {self.owner}"
@@ -43,14 +44,15 @@ class Session:
             raise TypeError(f"submit(fn, *args) needs a function first, not {fn!r}. To place a value, use put.")
         try:
             function = pickled_once(fn)
-            packed = Packed((None if function else fn, args, kwargs), from_driver=True)
+            packed = Packed((None if function else fn, kwargs or None, *args), from_driver=True)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"the function and its arguments must be picklable to reach a worker: {error}. "
                 "Create that object on the worker, with another submit."
             ) from error
-        if any(ref._claims[0].session is not self for ref in packed.slots):
-            raise ValueError("a Ref of another cluster cannot be passed to this one. Pass its get() instead.")
+        for ref in packed.slots:
+            if ref._claims[0].session is not self:
+                raise ValueError("a Ref of another cluster cannot be passed to this one. Pass its get() instead.")
         driver, grad, weight = self.driver, torch.is_grad_enabled(), CALL_BYTES + packed.nbytes
         messages: list[tuple[int, Message]] = []
         with driver.lock:
@@ -58,14 +60,15 @@ class Session:
             number = next(driver.numbers)
             calls: list[tuple[int, Message]] = []
             for rank in ranks:
+                if rank in driver.lost:
+                    continue
                 slots, names = _places(packed.slots, rank if joint else None)
                 own = names.pop(rank, ())
                 if names:
                     messages += [(owner, ("send", number, rank, held, grad)) for owner, held in names.items()]
                     self._suppliers[rank].update(names if grad else ())
-                is_linked = grad and packed.differentiable and rank not in driver.lost
-                exported = driver.links.export(packed.differentiable, rank) if is_linked else ()
-                call = number, function, packed.payload, slots, tuple(names), grad, joint, weight
+                exported = driver.links.export(packed.differentiable, rank) if grad and packed.differentiable else ()
+                call = number, function, packed.payload, slots, names, grad, joint, weight
                 calls.append((rank, ("call", exported, own, *call)))
             claims = [Claim(self, rank, number) for rank in ranks]
             driver.send_all(messages + calls)  # An owner sends its copies before it waits for the others' in a job.
@@ -76,7 +79,7 @@ class Session:
     def backward(self, claims: Sequence[Claim], joint: bool, gradient: Any, retain_graph: bool) -> Future:
         if gradient is not None and not isinstance(gradient, torch.Tensor):
             raise TypeError(f"the gradient must be a tensor or None, not {type(gradient).__name__}")
-        driver, given = self.driver, Packed(None if gradient is None else gradient.detach())
+        driver, given = self.driver, Packed((None if gradient is None else gradient.detach(),))
         roots, weight = {claim.owner: claim.name for claim in claims}, CALL_BYTES + given.nbytes
         with driver.lock:
             driver.wait_for_room(self._reach(roots))
@@ -148,7 +151,8 @@ class _Passes:
         if error is not None:
             state.future.fail(error.rebuild() if isinstance(error, RemoteError) else error)
         elif DRIVER in state.members:
-            self._thread.submit(self._finish, number, state)
+            with suppress(RuntimeError):  # Python is exiting.
+                self._thread.submit(self._finish, number, state)
         else:
             state.future.succeed(None)
 
@@ -156,7 +160,7 @@ class _Passes:
         try:
             starts = [(state.gates.pop(key), None) for key in state.own_keys()]
             self._driver.links.run(number, (), starts, state.gradients.pop, state.retain_graph)
-        except Exception as error:
+        except BaseException as error:
             state.future.fail(error)
         else:
             state.future.succeed(None)

@@ -1,5 +1,6 @@
 """A worker's main loop: the driver's tasks, one at a time and in order."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +11,21 @@ from shardwise.comm.remote_error import RemoteError
 from shardwise.remote.failures import Inherited, recorded, root_cause
 from shardwise.remote.links import Keys, Link, Links, held_leaves
 from shardwise.remote.passes import Passes
-from shardwise.remote.payload import Packed, Payload, unpack
+from shardwise.remote.payload import Packed, Payload, unpack, unpickled_once
 from shardwise.remote.post import Post
 from shardwise.remote.together import Together
 from shardwise.remote.values import Order, Values
 from shardwise.remote.wire import DRIVER, MOST_WAITING_BYTES
 
 Copy = tuple[Payload, list[Link], bool]  # The last is whether its sender wants to hear that it was taken.
+Linked = list[tuple[torch.Tensor, Any]]
 
+_QUICK_SECONDS, _GATHERED_ANSWERS = 1e-4, 32
 _REPORTED_BYTES = MOST_WAITING_BYTES // 16
 
 
 class Call:
-    """For each Ref in the arguments, `slots` has an owner and a name, or a list of those. `owners` send copies."""
+    """`slots` has an owner and a name, or a list of those, for each Ref. `owners` has the names that each sends."""
 
     __slots__ = ("arguments", "function", "grad", "joint", "links", "number", "owners", "slots", "weight")
 
@@ -34,19 +37,21 @@ class Call:
 class Tasks:
     def __init__(self, post: Post) -> None:
         self._post, self._rank = post, post.rank
-        self._links = Links(post.rank, post.send)
+        self._links = Links(post.rank, post.send, post.flush)
         self._values = Values(post, self._links)
         self._together = Together(post)
         self._passes = Passes(post, self._links, self._together, self._values.__getitem__)
         self._line: deque[tuple[Callable[..., None], Sequence[Any]]] = deque()
         self._copies: dict[int, dict[int, Copy | RemoteError]] = {}  # By call, then by owner.
+        self._newest: tuple[int] | None = None  # The last task in line, if that is a call.
+        self._quick: Any = None  # The last call's function, if that was quick.
         self._unreported = 0
         self._is_open = True
         post.handlers |= {
             "call": self._on_call,
             "send": self._on_send,
             "free": self._in_line(self._values.free),
-            "backward": self._in_line(self._backward),
+            "backward": self._on_backward,
             "count": self._in_line(self._count),
             "stop": self._in_line(self._stop),
             "copy": self._on_copy,
@@ -73,12 +78,18 @@ class Tasks:
         for name in own:
             self._values.lend(name, call.number)
         self._line.append((self._call, (call,)))
+        self._newest = (call.number,)
 
     def _on_send(self, *body: Any) -> None:
         order = Order(*body)
-        self._values.expect(order)
+        if order.names != self._newest or not self._line:  # Else it is right behind the call that makes its value.
+            self._values.expect(order)
         if not order.is_filled:
             self._line.append((self._values.fill, (order,)))
+
+    def _on_backward(self, *body: Any) -> None:
+        self._line.append((self._backward, body))
+        self._newest = None
 
     def _on_copy(self, number: int, owner: int, copy: Any) -> None:
         if owner not in self._post.lost:
@@ -100,15 +111,18 @@ class Tasks:
         self._report(call.weight)
 
     def _result(self, call: Call) -> tuple[Any, list[Any]]:
-        linked: list[tuple[torch.Tensor, Any]] = []
+        linked: Linked = []
         try:
             function, args, kwargs = self._inputs(call, linked)
         except BaseException as error:
             if call.joint:
                 self._together.meet(call.number, recorded(error, self._rank))
             raise
-        self._post.flush()
-        torch.set_grad_enabled(call.grad)
+        # Answers may gather during a run of quick calls. If this one is slow after all, the post's helper sends them.
+        self._post.flush(_GATHERED_ANSWERS if function is self._quick else 0)
+        if call.grad != torch.is_grad_enabled():
+            torch.set_grad_enabled(call.grad)
+        began = time.perf_counter()
         try:
             if call.joint:
                 self._together.meet(call.number, None)
@@ -117,27 +131,24 @@ class Tasks:
             else:
                 value = function(*args, **kwargs)
         finally:
-            torch.set_grad_enabled(True)
+            self._quick = function if call.function and time.perf_counter() - began < _QUICK_SECONDS else None
+            if not torch.is_grad_enabled():
+                torch.set_grad_enabled(True)
         return value, held_leaves(value, linked) if linked else []
 
-    def _inputs(self, call: Call, linked: list[tuple[torch.Tensor, Any]]) -> tuple[Any, Any, Any]:
+    def _inputs(self, call: Call, linked: Linked) -> tuple[Any, Any, Any]:
         """Adds to `linked` each copy of a tensor that sends its gradient back, with its node."""
-
-        def arrived(payload: Payload, links: list[Link], slots: Sequence[Any] = ()) -> Any:
-            value, copies = unpack(payload, slots)
-            if links:
-                linked.extend((copy, link.attach(copy)) for link, copy in zip(links, copies, strict=True))
-            return value
-
-        values: dict[int, Any] = {self._rank: self._values}
-        if call.owners:
-            values.update({owner: arrived(*copy[:2]) for owner, copy in self._take_copies(call).items()})
-        slots = [
-            [values[owner][name] for owner, name in slot] if type(slot) is list else values[slot[0]][slot[1]]
-            for slot in call.slots
-        ]
-        function, args, kwargs = arrived(call.arguments, call.links, slots)
-        return function if call.function is None else unpack(call.function)[0], args, kwargs
+        slots: Sequence[Any] = ()
+        if call.slots:
+            values: dict[int, Any] = {self._rank: self._values}
+            for owner, (payload, links, _) in self._take_copies(call).items() if call.owners else ():
+                values[owner] = dict(zip(call.owners[owner], _arrived(payload, links, linked), strict=True))
+            slots = [
+                [values[owner][name] for owner, name in slot] if type(slot) is list else values[slot[0]][slot[1]]
+                for slot in call.slots
+            ]
+        function, kwargs, *args = _arrived(call.arguments, call.links, linked, slots)
+        return unpickled_once(call.function) if call.function else function, args, kwargs or {}
 
     def _take_copies(self, call: Call) -> dict[int, Any]:
         post, number = self._post, call.number
@@ -159,7 +170,7 @@ class Tasks:
         self._report(weight)
 
     def _count(self, number: int) -> None:
-        self._post.send(DRIVER, ("copy", number, self._rank, (Packed(len(self._values)).payload,)))
+        self._post.send(DRIVER, ("copy", number, self._rank, (Packed((len(self._values),)).payload, (), False)))
 
     def _stop(self) -> None:
         self._values.free_errors()
@@ -172,3 +183,10 @@ class Tasks:
         if self._unreported >= _REPORTED_BYTES:
             self._post.send(DRIVER, ("room", self._rank, self._unreported))
             self._unreported = 0
+
+
+def _arrived(payload: Payload, links: list[Link], linked: Linked, slots: Sequence[Any] = ()) -> Sequence[Any]:
+    values, copies = unpack(payload, slots)
+    if links:
+        linked.extend((copy, link.attach(copy)) for link, copy in zip(links, copies, strict=True))
+    return values

@@ -25,7 +25,7 @@ class Order:
     __slots__ = ("is_filled", "linked", "names", "number", "receiver")
 
     def __init__(self, number: int, receiver: int, names: Sequence[int], linked: bool) -> None:
-        self.number, self.receiver, self.names, self.linked = number, receiver, names, linked
+        self.number, self.receiver, self.names, self.linked = number, receiver, tuple(names), linked
         self.is_filled = False
 
 
@@ -45,8 +45,8 @@ class Values:
         self._lent: dict[int, int] = {}  # For each value, the last call so far that takes it.
         self._finished = -1
         self._early: dict[int, list[Order]] = {}  # Orders to look at again after this call.
-        self._for_main_thread: list[Order] = []
-        self._untaken: dict[int, dict[int, int]] = {}  # For each worker, the bytes of large copies that wait there.
+        self._for_main_thread: dict[Order, None] = {}
+        self._untaken: dict[int, dict[int, int]] = {}  # For each process, the bytes of large copies that wait there.
         post.handlers["taken"] = self._on_taken
 
     def __len__(self) -> int:
@@ -82,19 +82,19 @@ class Values:
         self._lent[name] = call
 
     def expect(self, order: Order) -> None:
-        """On its arrival."""
-        last_use = max(self._lent.get(name, name) for name in order.names)
+        """On its arrival, if other tasks come before it."""
+        last_use = max(map(self._lent.get, order.names, order.names))
         if last_use > self._finished:
             self._early.setdefault(last_use, []).append(order)
         elif order.linked and threading.current_thread() is not threading.main_thread():
-            self._for_main_thread.append(order)  # Autograd orders nodes by a count that each thread keeps.
+            self._for_main_thread[order] = None  # Autograd orders nodes by a count that each thread keeps.
         else:
             self._fill_early(order)
 
     def finish(self, call: int) -> None:
         with self._post.lock:
             self._finished = call
-            orders, self._for_main_thread = self._for_main_thread, []
+            orders, self._for_main_thread = self._for_main_thread, {}
             for order in (*orders, *self._early.pop(call, ())):
                 self._fill_early(order)
 
@@ -102,29 +102,31 @@ class Values:
         """At its place in line."""
         with self._post.lock:
             if not order.is_filled:
-                self._post.until(lambda: self._has_room(order))
+                if not self._has_room(order):
+                    self._post.until(lambda: self._has_room(order))
                 self._fill(order)
 
     def _fill_early(self, order: Order) -> None:
         if order.is_filled or not self._has_room(order):
             return
-        if all(name in self._errors or _cannot_change(self._values, name) for name in order.names):
-            self._fill(order)
+        for name in order.names:
+            if name not in self._errors and not _cannot_change(self._values, name):
+                return
+        self._fill(order)
 
     def _fill(self, order: Order) -> None:
         order.is_filled, receiver, rank = True, order.receiver, self._post.rank
+        self._for_main_thread.pop(order, None)
         if receiver in self._post.lost:
             return
         try:
-            if receiver == DRIVER:
-                packed = Packed(self[order.names[0]], to_driver=True)
-            else:
-                packed = Packed({name: self[name] for name in order.names})  # Together, so what they share stays so.
+            # Together, so that what they share stays shared.
+            packed = Packed(tuple(map(self.__getitem__, order.names)), to_driver=receiver == DRIVER)
             exported = self._links.export(packed.differentiable, receiver) if order.linked else ()
         except BaseException as error:
             self._post.send(receiver, ("copy", order.number, rank, recorded(error, rank)))
             return
-        is_counted = receiver != DRIVER and packed.nbytes > CALL_BYTES
+        is_counted = packed.nbytes > CALL_BYTES
         if is_counted:
             self._untaken.setdefault(receiver, {})[order.number] = packed.nbytes
         self._post.send(receiver, ("copy", order.number, rank, (packed.payload, exported, is_counted)))
@@ -147,7 +149,8 @@ def _cannot_change(holder: Any, key: Any, is_holder_private: bool = True, depth:
     is_private = is_holder_private and sys.getrefcount(holder[key]) == 2  # The holder's, and the argument's.
     value = holder[key]
     if kind is Tensor:
-        return is_private and not vars(value) and owns_its_memory(value)
+        may_have_grad = value.requires_grad and value.is_leaf
+        return is_private and not may_have_grad and not vars(value) and owns_its_memory(value)
     if not (kind is tuple or (kind in (list, dict) and is_private)) or len(value) > _MOST_PARTS or depth > _DEEPEST:
         return False
     keys = value if kind is dict else range(len(value))

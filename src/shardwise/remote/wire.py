@@ -1,10 +1,12 @@
 """Messages over ZeroMQ. A message is a tuple that starts with its kind; those for one process travel in batches."""
 
 import pickle
+import struct
 from collections.abc import Iterable, Iterator
 from socket import AF_INET, getaddrinfo
 from typing import Any, NamedTuple
 
+import numpy as np
 import zmq
 from zmq.backend import Socket
 from zmq.utils.monitor import recv_monitor_message
@@ -21,7 +23,9 @@ MOST_WAITING_BYTES = 2**28
 CALL_BYTES = MOST_WAITING_BYTES // 4096
 # For a machine that vanishes without closing its connections. Its kernel answers even for a stopped process.
 _CUT_OFF_SECONDS = 30
-_MORE = int(zmq.SNDMORE)
+_PIECE_BYTES = 2**20
+_PIECE = struct.Struct("!BQQ")  # A zero, which starts no pickle; where the piece starts; the size of its buffer.
+_MORE, _READABLE = int(zmq.SNDMORE), int(zmq.POLLIN)
 CONNECTED, UNREACHABLE, DISCONNECTED = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_CLOSED, zmq.EVENT_DISCONNECTED
 
 
@@ -85,24 +89,42 @@ def connect(outlet: zmq.Socket, keys: Keys, rank: int, endpoint: str) -> None:
 
 
 def send(socket: zmq.Socket, name: bytes, batch: list[Message]) -> None:
-    """Large buffers go as frames of their own, and are not copied."""
+    """Large buffers go first, uncopied, in pieces. Whole, each would cost the receiver a page fault for every 4 KiB."""
     buffers: list[pickle.PickleBuffer] = []
     data = pickle.dumps(batch, 5, buffer_callback=buffers.append)
+    for buffer in map(pickle.PickleBuffer.raw, buffers):
+        for start in range(0, len(buffer), _PIECE_BYTES):
+            Socket.send(socket, name, _MORE)
+            Socket.send(socket, _PIECE.pack(0, start, len(buffer)), _MORE)
+            Socket.send(socket, buffer[start : start + _PIECE_BYTES], 0, False)
     Socket.send(socket, name, _MORE)
-    Socket.send(socket, data, _MORE if buffers else 0)
-    for count, buffer in enumerate(buffers, 1):
-        Socket.send(socket, buffer, _MORE if count < len(buffers) else 0, False)
+    Socket.send(socket, data)
 
 
-def receive(socket: zmq.Socket) -> tuple[bytes, list[Message]]:
-    """The sender's name, and its batch."""
-    name: Any = Socket.recv(socket)
-    first = frame = Socket.recv(socket, 0, False)
-    buffers = []
-    while frame.more:
-        frame = Socket.recv(socket, 0, False)
-        buffers.append(frame.buffer)
-    return name, pickle.loads(first.buffer, buffers=buffers)
+class Receiver:
+    def __init__(self, socket: zmq.Socket) -> None:
+        self.socket = socket
+        self._buffers: dict[bytes, list[memoryview]] = {}  # For each sender's next batch.
+
+    def has_mail(self) -> bool:
+        events: Any = Socket.get(self.socket, zmq.EVENTS)
+        return bool(events & _READABLE)
+
+    def receive(self) -> tuple[bytes, list[Message]]:
+        """A sender's name, and its batch. That is empty if only a piece of a buffer came."""
+        name: Any = Socket.recv(self.socket)
+        data: Any = Socket.recv(self.socket)
+        if data[0]:
+            return name, pickle.loads(data, buffers=self._buffers.pop(name, ()))
+        _, start, size = _PIECE.unpack(data)
+        if start == 0:
+            self._buffers.setdefault(name, []).append(new_buffer(size))
+        Socket.recv_into(self.socket, self._buffers[name][-1][start:])
+        return name, []
+
+
+def new_buffer(nbytes: int) -> memoryview:
+    return np.empty(nbytes, np.uint8).data  # NumPy asks for huge pages, which fill several times faster.
 
 
 def batches(addressed: Iterable[tuple[int, Message]]) -> dict[int, list[Message]]:
