@@ -116,7 +116,7 @@ def test_random_cases_with_no_job(sequences):
 
 def test_the_mean_over_a_split_bag_and_over_an_empty_one(ranks):
     def run():
-        bags = bags_of({"t": Table(8, 4, "mean", "row", init=lambda block: block.fill_(2))})
+        bags = bags_of({"t": Table(8, 4, "mean", "row", init=lambda block: torch.full_like(block, 2))})
         assert bags.t.weight.shape == (4, 4)
         return bags({"t": Jagged([0, 7], [2, 0])}).wait().tolist()
 

@@ -66,7 +66,7 @@ def test_optimizers_do_what_they_do_on_one_device(ranks, optimizer, fused):
 
 def test_rowwise_adagrad_follows_its_formula():
     weight = nn.Parameter(torch.zeros(3, 2))
-    optimizer = RowwiseAdagrad([weight], lr=2.0, eps=0.0)
+    optimizer = RowwiseAdagrad([weight], lr=2.0)
     for grad in (torch.tensor([[0, 0], [1, 7.0], [0, 0]]).to_sparse(1), torch.tensor([[0, 0], [12, 12.0], [0, 0]])):
         weight.grad = grad
         optimizer.step()
@@ -229,6 +229,8 @@ def test_the_tables_inside_a_model_are_converted_copied_and_loaded_with_it(ranks
         assert [len(weight) for weight in model.bags.parameters()] == [4000 * (rank() == 0), 2000, 4000, 4000]
         assert_close(sw.gather(copy.deepcopy(model)), expected)
         assert_close(sw.gather(dict(model.named_parameters())), dict(expected))
+        with pytest.raises(sw.Error, match="tables stay split"), sw.gathered(model):
+            pass
         sw.save(tmp_path / "model", model=model)
 
         with sw.build_sharded():

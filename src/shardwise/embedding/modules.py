@@ -27,12 +27,17 @@ from shardwise.state.provisional import default_device
 
 Batch = Mapping[str, Jagged]
 
+# Good enough to deal tables out to ranks, so that nothing is measured when no sharding has to be chosen.
+_ANY_HARDWARE = Hardware(flops=1e11, memory_bandwidth=2e10, link_bandwidth=5e9, link_latency=2e-5)
+_REFUSAL = (
+    "holds sharded embedding tables, whose transfers depend on the ids. Compile only the dense part, call the "
+    "tables outside it, and pass in the Pending that they return: as sw.from_local(pending) for sw.compile."
+)
+_stays_eager = torch.compiler.disable(reason=f"the module {_REFUSAL}")
+
 
 class _ShardedTables(nn.Module, EagerOnly):
-    refusal = (
-        "holds sharded embedding tables, whose transfers depend on the ids. Compile only the dense part, call the "
-        "tables outside it, and pass in the Pending that they return: as sw.from_local(pending) for sw.compile."
-    )
+    refusal = _REFUSAL
 
     def __init__(
         self,
@@ -55,7 +60,9 @@ class _ShardedTables(nn.Module, EagerOnly):
             f"table {index}": f"{name!r}: {replace(t, init=None)}" for index, (name, t) in enumerate(tables.items())
         }
         agree_on(facts | {"the dtype": str(dtype), "the length": str(length)}, "the embedding tables", job)
-        planning["hardware"] = planning["hardware"] or job_hardware(job, device)
+        if planning["hardware"] is None:
+            has_choices = job.size > 1 and any(table.sharding is None for table in tables.values())
+            planning["hardware"] = job_hardware(job, device) if has_choices else _ANY_HARDWARE
         self.plan = job.share(lambda: plan_tables(tables, job.size, dtype=dtype, pooled=pooled, **planning))
         self._wiring = Wiring(tables, self.plan, job.rank, pooled, length)
         self._update: FusedUpdate | None = None
@@ -81,21 +88,17 @@ class _ShardedTables(nn.Module, EagerOnly):
         """The module whose `weight` is this rank's part of a table. It may be empty."""
         return self._modules[table]  # type: ignore[return-value]
 
+    @_stays_eager
     def prefetch(self, batch: Batch) -> Prefetched:
         """Start sending a batch's ids, and return at once. Later, pass the result in place of the batch.
 
         Every rank must call it. A fault in any rank's batch is raised by that later call.
         """
-        if torch.compiler.is_dynamo_compiling():
-            ahead: Prefetched = torch.compiler.disable(self.prefetch, reason=f"it {self.refusal}")(batch)
-            return ahead
         return Prefetched(Sent(batch, self._wiring, self._weights()[0]))
 
+    @_stays_eager
     def forward(self, batch: Batch | Prefetched) -> Pending:
         """Look up this rank's samples. Every rank must call it, even with none."""
-        if torch.compiler.is_dynamo_compiling():
-            pending: Pending = torch.compiler.disable(self.forward, reason=f"it {self.refusal}")(batch)
-            return pending
         weights = self._weights()
         sent = batch._sent if isinstance(batch, Prefetched) else Sent(batch, self._wiring, weights[0])
         if sent.wiring is not self._wiring:

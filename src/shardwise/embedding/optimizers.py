@@ -52,14 +52,11 @@ class RowwiseAdagrad(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         due = [(weight, group) for group in self.param_groups for weight in group["params"] if weight.grad is not None]
-        grads = [weight.grad.to_sparse(1).coalesce() for weight, _ in due]
-        own = [
-            torch.linalg.vector_norm(grad.values(), dim=1, dtype=_wide(weight)).square_()
-            for (weight, _), grad in zip(due, grads, strict=True)
-        ]
+        grads = [_by_row(weight.grad) for weight, _ in due]
+        own = [torch.linalg.vector_norm(values, dim=1, dtype=_wide(values)).square_() for _, values in grads]
         squares = _over_all_columns([weight for weight, _ in due], own)
-        for (weight, group), grad, square in zip(due, grads, squares, strict=True):
-            state, rows, region = self.state[weight], grad.indices()[0], region_of(weight)
+        for (weight, group), (rows, values), square in zip(due, grads, squares, strict=True):
+            state, region = self.state[weight], region_of(weight)
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
                 state["sum"] = square.new_full(weight.shape[:1], group["initial_accumulator_value"])
@@ -68,8 +65,16 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             sums = state["sum"].index_select(0, rows).add_(square / (weight if region is None else region).shape[1])
             state["sum"].index_copy_(0, rows, sums)
             scales = -rate / sums.sqrt_().add_(group["eps"])
-            weight.index_add_(0, rows, (grad.values() * scales[:, None]).to(weight.dtype))
+            weight.index_add_(0, rows, (values * scales[:, None]).to(weight.dtype))
         return loss
+
+
+def _by_row(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows, ascending, and their gradients. Rows of zeros stay, since they may not be zeros in other ranks' columns."""
+    if grad.is_sparse and grad.sparse_dim() == 1:
+        grad = grad.coalesce()
+        return grad.indices()[0], grad.values()
+    return torch.arange(len(grad), device=grad.device), grad.to_dense()
 
 
 def _wide(weight: Tensor) -> torch.dtype:

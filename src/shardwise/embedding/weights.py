@@ -42,7 +42,8 @@ class TableWeight(nn.Module):
             for start in range(first_row - first_row % block_rows, first_row + rows, block_rows):
                 torch.default_generator.manual_seed(seed + start // block_rows)
                 block = torch.zeros(min(block_rows, table.rows - start), table.dim, dtype=wide, device="cpu")
-                (table.init or nn.init.normal_)(block)
+                if isinstance(returned := (table.init or nn.init.normal_)(block), Tensor):
+                    block.copy_(returned)  # Nothing, unless it made a new tensor.
                 own = block[max(first_row - start, 0) : first_row + rows - start, first_column : first_column + columns]
                 self.weight.narrow(0, max(start - first_row, 0), len(own)).copy_(own)
         return seed + -(-table.rows // block_rows)

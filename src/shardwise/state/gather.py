@@ -17,7 +17,7 @@ from shardwise.layout.layout import Split
 from shardwise.layout.mesh import wide_axes
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
-from shardwise.state.regions import Outline, mark_state, outlined
+from shardwise.state.regions import Outline, mark_state, outlined, region_of
 from shardwise.state.sharded import ShardedTensor, replace_contents
 from shardwise.state.shards import assemble, take_shard
 
@@ -39,6 +39,8 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"gathered takes a module, not {type(model).__name__}. sw.gather takes other things.")
+    if any(map(region_of, model.parameters())):
+        raise Error("sharded embedding tables stay split. Pass gathered the dense part, or copy them with sw.gather.")
     attributes = [value for module in model.modules() for value in vars(module).values()]
     grads = [parameter.grad for parameter in model.parameters()]
     tensors = [*model.parameters(), *grads, *model.buffers(), *attributes]
