@@ -1,19 +1,23 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
-VENV ?= .venv
+# Another release of torch gets an environment of its own: make test TORCH=2.16.0
+VENV ?= .venv$(if $(filter-out 2.13.0,$(TORCH)),-$(TORCH))
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/shardwise/comm/core/*)
 
 # Without cached bytecode, every rank that starts would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-installs lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile
+
+test-installs:
+	$(PYTHON) tests/installs.py $(TORCH)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -21,7 +25,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 
 benchmark: $(VENV)/installed
-	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/steps.py wide long token
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
