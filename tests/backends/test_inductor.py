@@ -109,3 +109,12 @@ def test_only_large_buffers_come_from_the_large_allocator():
     allocate = lambda *arguments: sizes.append(arguments[0]) or empty_huge(*arguments)  # noqa: E731
     run = torch_inductor.load(torch_inductor.with_large_allocator(generated, 36, allocate), {})
     assert run([x, torch.tensor(0)])[0].tolist() == [1, 1, 1] and sizes == [(3, 3)]
+
+
+def test_constants_that_inductor_makes_reach_its_code():
+    values = [float(i * i) for i in range(20)]
+    graph = torch.fx.Graph()
+    graph.output((graph.call_function(lambda x: x + torch.tensor(values), (graph.placeholder("x"),)),))
+    types = [((20,), torch.float32, torch.device("cpu"))]
+    generated = torch_inductor.generate(torch.fx.GraphModule(nn.Module(), graph), types, (), False)
+    assert generated.constants and torch_inductor.load(generated, {})([torch.zeros(20)])[0].tolist() == values

@@ -61,7 +61,7 @@ def noting(name, method):
     return mock.patch.object(Collective, method.__name__, noted)
 
 
-def train_beside_one_device(compiles, backend):
+def train_beside_one_device(compiles, backend, looks_early=False):
     """Gives the events of the last step."""
     models = TwoTowers(), TwoTowers()
     ours, theirs = ((model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)) for model in models)
@@ -71,6 +71,8 @@ def train_beside_one_device(compiles, backend):
         expected = train(*theirs, dense, whole)
         own = (whole.detach() / 2).requires_grad_()
         arguments = sw.from_local(dense.chunk(2)[dist.get_rank()]), sw.from_local(sw.comm.reduce_scatter(own))
+        if looks_early and dist.get_rank() == 0:
+            arguments[1].tensor.wait()
         EVENTS.clear()
         with noting("start", Collective.__init__), noting("wait", Collective.finish):
             loss = compiled(*ours, *arguments) if compiles == "step" else train(compiled, ours[1], *arguments)
@@ -93,6 +95,12 @@ def test_any_plan_can_be_paused(ranks, compiles):
                 assert train_beside_one_device(compiles, "eager")[1]
 
     ranks(2, run)
+
+
+@pytest.mark.parametrize("compiles", ["step", "module"])
+def test_one_rank_may_wait_before_the_call(ranks, compiles):
+    for events, _ in ranks(2, train_beside_one_device, compiles, "eager", True):
+        assert events.index("start") < events.index("bottom backward")
 
 
 def test_other_uses_of_the_pending_add_up_and_the_graph_can_be_retained(ranks):

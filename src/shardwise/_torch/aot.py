@@ -57,7 +57,7 @@ def load(library: Library, device: torch.device, python_kernels: Mapping[Any, An
             op = find_operator(call["target"])
             call["target"] = _twin(op, python_kernels.get(op, op), empty)
     runner_class = getattr(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+    with tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True) as folder:
         binary = Path(folder, "model.so")
         binary.write_bytes(library.binary)
         binary.with_suffix(".json").write_text(json.dumps(calls))

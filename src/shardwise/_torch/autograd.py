@@ -15,3 +15,8 @@ def take_saved_tensors(ctx: Any) -> list[torch.Tensor]:
     saved = list(ctx.saved_tensors)
     ctx.maybe_clear_saved_tensors()
     return saved
+
+
+def run_after(node: Any, other: Any) -> None:
+    """When both are ready, autograd runs `other` first."""
+    node._set_sequence_nr(max(min(node._sequence_nr(), other._sequence_nr() - 1), 0))

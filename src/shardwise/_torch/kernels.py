@@ -1,6 +1,7 @@
 """Inductor's C++ kernels, built together. Inductor builds each alone, and then most of the time goes to its headers."""
 
 import ctypes
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -46,7 +47,9 @@ def build(kernels: dict[str, str]) -> list[bytes]:
 
 
 def load(library: bytes) -> dict[str, Callable[..., None]]:
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+    parent = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Where users point Inductor if /tmp forbids execution.
+    parent = parent if parent and os.access(parent, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="shardwise-", dir=parent, ignore_cleanup_errors=True) as folder:
         (path := Path(folder, "kernels.so")).write_bytes(library)
         entry = ctypes.PyDLL(str(path)).shardwise_kernels
     entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.py_object

@@ -13,6 +13,7 @@ from shardwise._torch import inductor
 from shardwise._torch.tracing import schema_of
 from shardwise.backends import products
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
+from shardwise.backends.attention import attention_kernel
 from shardwise.backends.eager import Runner, needs_copy
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
@@ -23,8 +24,8 @@ from shardwise.lowering.program import START, WAIT
 
 aten = torch.ops.aten
 
-
-_PYTHON_KERNELS = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
+# Generated code only passes a ticket on, so the transfer itself can stand for it.
+_PYTHON_KERNELS = {START: ops.begin, WAIT: lambda in_flight, *_: ops.finish(in_flight), **products.PYTHON_KERNELS}
 
 
 def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner:
@@ -61,7 +62,7 @@ def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
     fx = torch.fx.Graph()
     nodes: dict[Value, Any] = {v: fx.placeholder(f"input_{i}") for i, v in enumerate([*graph.inputs, *graph.constants])}
     for node in graph.nodes:
-        function = products.product_kernel(node, use_onednn) or kernel(node.op)
+        function = products.product_kernel(node, use_onednn) or attention_kernel(node) or kernel(node.op)
         call = fx.call_function(function, *node.arguments(nodes.__getitem__))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
         for index, value in enumerate(node.results):

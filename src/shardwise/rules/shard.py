@@ -102,8 +102,8 @@ def run_local(
     rule = factors.rule
     filled = padding_to_fill(factors, strategy, mesh)
     shard = Shard(factors, strategy, mesh, rank)
-    if op in _PRODUCTS and filled and (depth := _depth_without_padding(factors, strategy, mesh)):
-        return _product_with_masked_end(op, *args, shard.is_real("k")[depth:])
+    if op in _PRODUCTS and filled and not rule.local and (depth := _depth_without_padding(factors, strategy, mesh)):
+        return _product_with_masked_end(op, args[0], args[1], shard.is_real("k")[depth:])
     operands = iter(zip(factors.operands, factors.operand_shapes, strict=True))
 
     def prepare(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,6 +119,8 @@ def run_local(
 
 def _depth_without_padding(factors: "Factors", strategy: Layout, mesh: Mesh) -> int:
     """How much of a product's summed dimension is real on every rank, if that is nearly all of it; otherwise 0."""
+    if list(factors.operands[0][-1]) != [factors.letters.get("k")]:  # A user's own rule.
+        return 0
     split, *nested = (split for split in strategy.splits if split.dim == factors.letters["k"])
     depth = split.period(factors.sizes) - (ranks_along(mesh, split.axes) - 1) * split.inner
     return depth if split.outer == 1 and not nested and depth >= _NEARLY_ALL * split.inner else 0

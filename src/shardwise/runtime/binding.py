@@ -18,7 +18,7 @@ from shardwise.lowering.arrival import only_read, ticket_for
 from shardwise.runtime import parts
 from shardwise.runtime.border import Border, Rows, form_of, input_tensors
 from shardwise.runtime.effects import continue_backward, finish_call, into_history, made_input, refuse_shared_memory
-from shardwise.runtime.in_flight import came_from_collective, waited
+from shardwise.runtime.in_flight import collective_behind, earlier_waits, waited
 from shardwise.runtime.later import Later
 from shardwise.runtime.options import Options
 from shardwise.runtime.planning import Planned
@@ -111,6 +111,11 @@ class Binding:
             if self._names[index] in call.trace.captured.fills
         }
 
+    def _later(self, sources: list[Tensor], given: Given) -> Later:
+        """Before the program runs. It goes behind the waits even on a rank that has looked at an argument early."""
+        arguments = (given.tensors[index] for index in self._border.in_flight)
+        return Later(sources, self._device, earlier_waits(x.tensor if type(x) is parts.Part else x for x in arguments))
+
     def _shard_of(self, index: int, tensor: Any, job: Job) -> Tensor:
         if index in self._border.in_flight:
             return ticket_for(lambda: self._arrived_shard(index, tensor, job), index in self._only_read)
@@ -162,8 +167,8 @@ class PausingBinding(Binding):
     """For a step whose backward reaches an argument in flight. Its gradient travels while the rest of the step runs."""
 
     def run(self, call: Call, job: Job) -> Any:
-        later, has_grad, returned = Later([], self._device), torch.is_grad_enabled(), []
         given = self._given(call, job)
+        later, has_grad, returned = self._later([], given), torch.is_grad_enabled(), []
         with plain_operators():
             ready, resume = self._executable.begin(given.dense.copy(), user_line)
             gradients = {i: self._output(i, ready[i], given.tensors, job) for i in self._leaving}
@@ -208,7 +213,7 @@ def gradient_target(argument: Any, job: Job) -> tuple[Tensor, int]:
         return argument, 1
     # A collective's backward adds up the ranks' gradients, and here they are all the same one.
     tensor = waited(argument)
-    return tensor, job.size if came_from_collective(tensor) else 1
+    return tensor, 1 if collective_behind(tensor) is None else job.size
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from shardwise.runtime.attach import Forward, attached
 from shardwise.runtime.binding import Binding, gradient_target, history, row_counts
 from shardwise.runtime.border import keep_layout
 from shardwise.runtime.effects import finish_call
-from shardwise.runtime.later import Gradients, Later
+from shardwise.runtime.later import Gradients
 from shardwise.runtime.progress import stage
 from shardwise.runtime.traces import Call
 from shardwise.source import user_line
@@ -64,7 +64,7 @@ class ModuleBinding(Binding):
         first = self._leaving or list(self._gradients)
         last = [output for output in self._gradients if output not in first]
         if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
-            later = Later([tensors[self._gradients[output]] for output in last], self._device)
+            later = self._later([tensors[self._gradients[output]] for output in last], given)
         put_off = later.put_off if later else None
         with plain_operators():
             results = self._executable.run(given.dense, user_line)

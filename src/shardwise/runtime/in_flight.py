@@ -1,9 +1,11 @@
 """Arguments whose collective has not been waited for yet."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from shardwise._torch.distributed import is_async_tensor
 from shardwise._torch.subclass import local_part
@@ -27,17 +29,23 @@ def waited(tensor: Any) -> Tensor:
     return tensor.wait() if isinstance(tensor, Pending) else tensor
 
 
-def came_from_collective(tensor: Tensor) -> bool:
-    """Whether the tensor's eager history passes through `sw.comm` or one of torch's differentiable collectives."""
+def earlier_waits(arguments: Iterable[Any]) -> list[Node]:
+    """The autograd nodes of the waits that this rank has made already for arguments that are a `Pending`."""
+    done = (argument.wait() for argument in arguments if isinstance(argument, Pending) and argument._waited)
+    return [node for tensor in done if (node := collective_behind(tensor)) is not None]
+
+
+def collective_behind(tensor: Tensor) -> Node | None:
+    """Where the tensor's eager history passes through `sw.comm` or one of torch's differentiable collectives."""
     waiting, seen = [tensor.grad_fn], set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             if any(mark in node.name() for mark in _COLLECTIVE_NODES):
-                return True
+                return node
             waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+    return None
 
 
 _COLLECTIVE_NODES = ("_Arrive", "shardwise_arrive", "c10d_functional")

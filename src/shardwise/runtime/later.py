@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
+
+from shardwise._torch.autograd import run_after
 
 Gradients = Sequence[Tensor | None]
 
@@ -12,16 +15,19 @@ Gradients = Sequence[Tensor | None]
 class Later:
     """Autograd runs the newest ready node first. So make this after a `Pending` has started, and before its wait.
 
-    Backward from `token` then does the work that was last put off, which gives the gradients of `sources`.
+    Backward from `token` then does the work that was last put off, which gives the gradients of `sources`. `waits`
+    are those that have been made already.
     """
 
-    def __init__(self, sources: list[Tensor], device: torch.device) -> None:
+    def __init__(self, sources: list[Tensor], device: torch.device, waits: list[Node]) -> None:
         self.sources = sources
         self.put_off: list[Callable[[], Gradients]] = []
         # On the gradients' device, since each device has a queue of its own.
         anchor = torch.empty(0, device=device, requires_grad=True)
         with torch.enable_grad():
             self.token: Tensor = _Later.apply(self.put_off, anchor, *sources)
+        for wait in waits:
+            run_after(self.token.grad_fn, wait)
 
 
 class _Later(torch.autograd.Function):

@@ -197,8 +197,8 @@ def _compiler(backend: str, device: torch.device, job: Job) -> Compiler:
 def _can_compile() -> bool:
     if not (found := has_cpp_compiler()):
         warnings.warn(
-            "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ or "
-            """clang++, and Python's headers, or pass backend="eager" to silence this.""",
+            "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ (or name "
+            'another in CXX) and the headers of Python, or pass backend="eager" to silence this.',
             stacklevel=1,
         )
     return found
