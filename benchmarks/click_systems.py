@@ -1,7 +1,7 @@
 """The click model of clicks.py, under shardwise and under TorchRec."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -56,9 +56,8 @@ def dense_step(top, optimizer, pooled, labels):
     return loss
 
 
-def shardwise(workload, fused=True, onednn=True, spread=1):
+def shardwise(workload, fused=True, spread=1):
     """With `spread`, the tables have that many times the rows, and the same ids lie that much further apart."""
-    torch.backends.mkldnn.enabled = onednn
     table = sw.embedding.Table(ROWS * spread, DIM, ids_per_bag=LONGEST / 2, init=nn.init.zeros_)
     bags, top = sw.embedding.EmbeddingBags(dict.fromkeys(NAMES, table), batch=BATCH // 2), Top()
     for name in NAMES:
@@ -137,20 +136,23 @@ def torchrec(workload, sharding="table", pipelined=False, compiled=False):
     return step
 
 
-# glibc keeps freed blocks, as sw.compile makes it do. That spares the peer its page faults too.
-KEEPS_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-TUNED = KEEPS_MEMORY | {"THP_MEM_ALLOC_ENABLE": "1"}
+# The peer too keeps freed memory, as sw.compile makes glibc do, and has its tables in huge pages.
+TUNED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30), "THP_MEM_ALLOC_ENABLE": "1"}
 PEERS = [
-    System("TorchRec, by table, untuned", torchrec),
-    System("TorchRec, by table", torchrec, environment=TUNED),
-    System("TorchRec, by table, pipelined", partial(torchrec, pipelined=True), environment=TUNED),
-    System("TorchRec, by table, compiled MLP", partial(torchrec, compiled=True), environment=TUNED),
-    System("TorchRec, by column", partial(torchrec, sharding="column"), environment=TUNED),
-    System("TorchRec, by row", partial(torchrec, sharding="row"), environment=TUNED),
+    System(f"TorchRec, {name}", partial(torchrec, **options), environment=TUNED)
+    for name, options in {
+        "by table": {},
+        "by table, pipelined": {"pipelined": True},
+        "by table, compiled MLP": {"compiled": True},
+        "by column": {"sharding": "column"},
+        "by row": {"sharding": "row"},
+    }.items()
 ]
 OURS = [
-    System("shardwise", shardwise, is_peer=False),
+    System("shardwise, update in backward", shardwise, is_peer=False),
     System("shardwise, optimizer.step()", partial(shardwise, fused=False), is_peer=False),
-    System("shardwise, PyTorch's matrix kernel", partial(shardwise, onednn=False), is_peer=False),
-    System("shardwise, ten times the rows", partial(shardwise, spread=10), is_peer=False),
 ]
+
+
+def tenfold(system):
+    return replace(system, name=f"{system.name}, ten times the rows", build=partial(system.build, spread=10))

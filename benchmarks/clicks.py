@@ -12,7 +12,7 @@ import argparse
 import importlib.util
 import re
 
-from click_systems import OURS, PEERS, Clicks
+from click_systems import OURS, PEERS, Clicks, tenfold
 from contest import contest, print_times
 
 
@@ -30,10 +30,12 @@ if __name__ == "__main__":
     parser.add_argument("--systems", default="", help="a regular expression on their names")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--link", help="put the ranks across a link of this rate, such as 1gbit; needs root")
+    parser.add_argument("--tenfold", action="store_true", help="instead, time shardwise at ten times the rows (8 GB)")
     arguments = parser.parse_args()
     has_peer = importlib.util.find_spec("torchrec") is not None
-    if not has_peer:
+    if not (has_peer or arguments.tenfold):
         print("TorchRec is not installed, so only shardwise runs. --help says how to install it.")
-    chosen = [system for system in PEERS * has_peer + OURS if re.search(arguments.systems, system.name)]
+    peers, ours = ([each for each in side if re.search(arguments.systems, each.name)] for side in (PEERS, OURS))
     for kind in arguments.ids:
-        measure(kind, chosen, arguments)
+        for entered in [[each, tenfold(each)] for each in ours] if arguments.tenfold else [peers * has_peer + ours]:
+            measure(kind, entered, arguments)
