@@ -249,10 +249,10 @@ def parse_options(arguments=None):
 
 if __name__ == "__main__":
     given = parse_options()
-    try:
-        if "WORLD_SIZE" in os.environ or given.ranks == 1:
-            train(given)
-        else:
+    if "WORLD_SIZE" in os.environ:
+        train(given)  # The other ranks are told of an error that is left uncaught.
+    else:
+        try:
             sw.spawn(train, given.ranks, given)
-    except (BadFile, sw.PlanError) as problem:
-        sys.exit(str(problem))
+        except (BadFile, sw.PlanError) as problem:
+            sys.exit(str(problem))
