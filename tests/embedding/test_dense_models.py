@@ -1,7 +1,9 @@
 """Tables beside a compiled dense model: the right answer, and both transfers hidden behind its work."""
 
 import copy
+import re
 from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from toys import eager_ranks, trace_count
 import shardwise as sw
 from shardwise.embedding import EmbeddingSequences, lookup
 from tests.runtime.test_gradients_in_flight import EVENTS, noted_product
+from tests.runtime.test_gradients_in_flight import train as train_step
 
 OVERLAPPED = ["vectors leave", "bottom", "vectors arrive", "gradients leave", "bottom backward", "gradients arrive"]
 
@@ -28,14 +31,6 @@ class Dense(nn.Module):
         hidden = noted_product(counts, self.bottom, "bottom").tanh()
         pooled = pooled.wait() if isinstance(pooled, sw.comm.Pending) else pooled
         return self.top(torch.cat([hidden, pooled], 1)).square().sum()
-
-
-def train_step(dense, optimizer, counts, pooled):
-    loss = dense(counts, pooled)
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss
 
 
 def noting_transfers():
@@ -142,6 +137,22 @@ def test_a_model_that_holds_the_tables_beside_its_dense_part(ranks):
         assert_close(total, sw.comm.all_reduce(expected).wait())
         model.dense = Dense()
         assert_close(sw.gather(model.bags), before, rtol=0, atol=0)
+        with pytest.raises(Exception, match="Compile only the dense part"):
+            torch.compile(model, backend="eager", fullgraph=True)(counts, batch)
         assert_close(torch.compile(model, backend="eager")(counts, batch), expected)
 
     ranks(2, run)
+
+
+def test_the_manuals_example_runs(ranks):
+    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / "embeddings.md").read_text(), re.S)[
+        1
+    ]
+
+    def run():
+        names = {}
+        exec(code.replace("sw.compile(train_step)", "sw.compile(train_step, backend='eager')"), names)
+        return names["loss"].item(), names["bags"].plan["item"].sharding
+
+    first, second = ranks(2, run)
+    assert first == second and first[0] < 0.3 and first[1] == "row"

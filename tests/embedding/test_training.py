@@ -37,10 +37,10 @@ OPTIMIZERS = {
 }
 
 
-def new_states(optimizer, shardings=SHARDINGS, seed=0):
+def new_states(optimizer, shardings=SHARDINGS, seed=0, rows=11):
     """Sharded tables with their optimizer, and the same on one device. Some ranks hold nothing of the last table."""
     torch.manual_seed(seed)
-    tables = one_of_each(shardings=shardings) | {"tiny": Table(2, 2, "mean", shardings[2], features=["a", "b"])}
+    tables = one_of_each(rows, shardings=shardings) | {"tiny": Table(2, 2, "mean", shardings[2], features=["a", "b"])}
     bags = bags_of(tables, dtype=torch.float64)
     return [(module, OPTIMIZERS[optimizer](module.parameters())) for module in (bags, OneDevice(tables, bags))]
 
@@ -271,3 +271,19 @@ def test_fused_sgd_on_more_ids_than_it_takes_at_a_time(rows):
     backward_both(bags, plain, random_batches(tables, [3000], 0))
     torch.optim.SGD(plain.parameters(), 1e-4).step()
     assert_close(bags.t.weight, plain.t.weight)
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "sparse_adam", "rowwise"])
+def test_large_replicas_resume_under_the_fused_update(ranks, optimizer, tmp_path):
+    """A load splits new optimizer state of this size, until a step lays it out like its parameter."""
+
+    def run():
+        ours, theirs = new_states(optimizer, rows=4000)
+        train_both(ours, theirs, [0])
+        sw.save(tmp_path, model=ours[0], optimizer=ours[1])
+        other, _ = new_states(optimizer, SHARDINGS[::-1], seed=1, rows=4000)
+        other[0].update_in_backward(other[1])
+        sw.load(tmp_path, model=other[0], optimizer=other[1])
+        train_both(other, theirs, [1, 2])
+
+    ranks(2, run)
