@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import random
 import types
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -95,6 +96,22 @@ def test_closures_and_globals_are_followed(monkeypatch):
         assert_close(step(X), function(X))
     table[0] = 7
     assert_close(step(X), function(X))
+
+
+def test_a_key_that_is_renamed_is_followed():
+    mode = {"add": True}
+    step = split(lambda x: x + 1 if "add" in mode else x - 1)
+    assert_close(step(X), X + 1)
+    mode["subtract"] = mode.pop("add")
+    assert_close(step(X), X - 1)
+
+
+def test_attributes_that_the_collector_does_not_list_are_followed(monkeypatch):
+    model, listed = nn.LeakyReLU(0.1), gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda *held: listed(*(each for each in held if each is not vars(model))))
+    step = split(lambda x: model(x))
+    for model.negative_slope in (0.1, 0.5):
+        assert_close(step(X), model(X))
 
 
 def test_a_model_and_optimizer_in_a_closure_are_state():
@@ -223,6 +240,68 @@ def test_inputs_change_in_place():
     ours, theirs = ([batch(0), batch(1).t().contiguous().t()] for _ in range(2))
     assert_close(split(function)(*ours), function(*theirs))
     assert_close(ours, theirs)
+
+
+def swapped(a, b):
+    a.data, b.data = b.data, a.data
+
+
+def lent_and_restored(a, b):
+    own, a.data = a.data, b.data
+    doubled, a.data = a * 2, own
+    return doubled
+
+
+def moved_by(a, b):
+    before, a.data = a.data, a.data - b
+    a.mul_(2)
+    return a - before
+
+
+def rebound_view(a, b):
+    row = a[0]
+    row.data = b[1]
+    return row.add_(1) * 2
+
+
+@pytest.mark.parametrize("function", [swapped, lent_and_restored, moved_by, rebound_view])
+def test_assigning_data_leaves_the_old_memory_alone(function):
+    ours, theirs = ([batch(0), batch(1)] for _ in range(2))
+    step = simulated(function, pins={"a": "S0"})
+    assert step.plan(*ours).layouts["a"] == "S0"
+    for _ in range(2):
+        assert_close((step(*ours), ours), (function(*theirs), theirs))
+
+
+@pytest.mark.parametrize("make", [list, dict, set, OrderedDict, lambda: defaultdict(list)])
+def test_an_empty_container_is_made_at_every_call(make):
+    step = split(lambda x: (x + 1, make()))
+    first, second = step(X)[1], step(X)[1]
+    assert first == second == make() and first is not second
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda y: {"y": y}.values(),
+        lambda y: (y + offset for offset in range(2)),
+        lambda y: zip([y], "a", strict=True),
+        lambda y: deque([y]),
+        lambda y: types.MappingProxyType({"y": y}),
+        lambda y: functools.partial(torch.add, y),
+        lambda y: y.sum,
+        lambda y: lambda: y,
+        lambda y: (lambda held: lambda: held)([y]),
+    ],
+)
+def test_a_result_that_cannot_be_rebuilt_is_refused(hide):
+    with pytest.raises(sw.CaptureError, match="holds a traced tensor"):
+        simulated(lambda x: hide(x + 1))(X)
+
+
+def test_a_method_of_the_model_can_be_a_result():
+    model = mlp()
+    assert split(lambda x: (x + 1, model.forward))(X)[1] == model.forward
 
 
 def test_nested_results_are_rebuilt_at_every_call():

@@ -40,16 +40,21 @@ READS_A_VALUE = (
 
 
 class CallRewriter(TorchFunctionMode):
-    """`scalar` gives a live number as a 0-d graph input; `adopt` gives a real tensor's stand-in."""
+    """`scalar` gives a live number as a 0-d graph input, and `adopt` a real tensor's stand-in.
+
+    `redirect` makes one traced tensor share another's memory.
+    """
 
     def __init__(
         self,
         scalar: Callable[[Live, torch.dtype, torch.device], torch.Tensor],
         adopt: Callable[[torch.Tensor], torch.Tensor],
+        redirect: Callable[[torch.Tensor, torch.Tensor], None],
     ) -> None:
         super().__init__()
         self._scalar = scalar
         self._adopt = adopt
+        self._redirect = redirect
         self.ran_backward = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +110,7 @@ class CallRewriter(TorchFunctionMode):
     def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
             raise Untraceable("it changes a tensor's shape, dtype or device through .data. Do that before the call.")
-        tensor.data.copy_(data.detach())
+        self._redirect(tensor, data)  # Not a copy: what was taken from `tensor.data` earlier keeps the old values.
 
     def _for_each(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
         function = torch.linalg.vector_norm if name == "norm" else getattr(torch.Tensor, name)

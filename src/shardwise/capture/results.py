@@ -1,18 +1,26 @@
 """Rebuilding, at every call, the nested objects that a traced function returned or stored."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container, Sequence
-from types import FunctionType, ModuleType
+import gc
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Iterator, MappingView, Sequence
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
+from shardwise._torch.tracing import is_traced
 from shardwise.capture.live import LIVE
 from shardwise.graph.recorder import Untraceable
 
 # Makes an object from a run's tensors and its live numbers. The tensors are the graph's outputs, followed by the
 # optimizer state made for this run, last first.
 Build = Callable[[Sequence[Any], Sequence[Any]], Any]
+
+_MUTABLE = (list, dict, set, OrderedDict, defaultdict)  # Made afresh even with no tensor: the caller may change them.
+# What these hold is not in their attributes, so they cannot be rebuilt around other tensors.
+_OPAQUE = (FunctionType, MethodType, BuiltinMethodType, partial, MappingView, MappingProxyType, deque)
+_SEARCH_DEPTH = 4
 
 
 class Rebuilder:
@@ -38,7 +46,7 @@ class Rebuilder:
             before = self._traced_leaves
             build = self._build_container(value)
             self._open.remove(id(value))
-            if build is not None and (self._traced_leaves > before or type(value) in (list, dict)):
+            if build is not None and (self._traced_leaves > before or type(value) in _MUTABLE):
                 return build
         return lambda outputs, numbers: value
 
@@ -48,9 +56,12 @@ class Rebuilder:
             items = [self.build_for(item) for item in value]
             make = getattr(kind, "_make", kind)
             return lambda *results: make([item(*results) for item in items])
-        if isinstance(value, FunctionType):
-            if any(isinstance(cell.cell_contents, torch.Tensor) for cell in value.__closure__ or ()):
-                raise Untraceable("it returns a function that holds a traced tensor. Return the tensor itself.")
+        if isinstance(value, _OPAQUE) or (isinstance(value, Iterator) and not hasattr(value, "__dict__")):
+            if self._holds_traced_tensor(value, _SEARCH_DEPTH):
+                raise Untraceable(
+                    f"it returns or stores a {kind.__name__} that holds a traced tensor. Return the tensor itself, or "
+                    "a list, tuple or dict."
+                )
             return None
         if isinstance(value, (type, ModuleType)):
             return None
@@ -73,3 +84,12 @@ class Rebuilder:
             return made
 
         return build
+
+    def _holds_traced_tensor(self, value: Any, depth: int) -> bool:
+        if isinstance(value, torch.Tensor):
+            return is_traced(value)
+        if not depth or isinstance(value, (type, ModuleType)):
+            return False
+        held = (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
+        others = (item for item in held if id(item) not in self._lasting and id(item) not in self._open)
+        return any(self._holds_traced_tensor(item, depth - 1) for item in others)

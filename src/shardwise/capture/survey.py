@@ -48,8 +48,9 @@ class Standing:
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
         holders = [*(holder for _, holder in walk.holders), *self._watched]
         dicts = [holder for holder in holders if isinstance(holder, dict)]
-        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d]
-        self._readers = [holder.values for holder in holders if not isinstance(holder, dict)]
+        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d and _is_collected(d)]
+        self._readers: list[Any] = [holder.values for holder in holders if not _is_collected(holder)]
+        self._readers += [entries.keys for entries in walk.dicts if entries]
         self._contents = self._read_contents()
         self._metadata = self._read_metadata()
 
@@ -96,6 +97,11 @@ class Standing:
                     else:
                         self.owners[entry] = owner
                         walk.visit(entry, value, Role.COMPANION)
+
+
+def _is_collected(holder: Holder) -> bool:
+    """Whether the collector lists all its values. Python 3.13.5 lists none for an object's own attributes."""
+    return isinstance(holder, dict) and len(gc.get_referents(holder)) >= len(holder)
 
 
 def state_name(optimizer: str, parameter: str, key: Any) -> str:

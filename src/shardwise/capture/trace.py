@@ -46,7 +46,7 @@ def _capture(call: Callable[[], Any], survey: Survey, meta_device: torch.device,
     """None if backward was asked for, but the call runs its own."""
     stand_ins = StandIns(survey, meta_device, runs_hooks=not with_backward)  # Or else the caller's backward does.
     recorder = stand_ins.recorder
-    rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt)
+    rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt, recorder.redirect)
     stand_ins.arithmetic.torch_call = rewriter.call
     optimizers = [LentOptimizer(*named, stand_ins) for named in survey.standing.walk.optimizers.items()]
     grads = {name: fake.grad for name, fake in stand_ins.fakes.items()}

@@ -75,6 +75,7 @@ class Walk:
     aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
     numbers: dict[str, float] = field(default_factory=dict)
     holders: list[tuple[str, Holder]] = field(default_factory=list)
+    dicts: list[dict[Any, Any]] = field(default_factory=list)  # The holders whose keys are data, not variables.
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
@@ -155,6 +156,7 @@ class Walk:
             self.facts.append((name, self.volatile[-1][1]))
         elif isinstance(value, (list, dict)):
             self.add_holder(name, Items(value) if isinstance(value, list) else value, role)
+            self.dicts += [value] if isinstance(value, dict) else []
             if getattr(value, "__dict__", None):
                 self.add_holder(name, vars(value), role)
         elif isinstance(value, types.FunctionType):
