@@ -128,6 +128,15 @@ def _own_fields(kind: type) -> frozenset[str]:
     return frozenset([*declared, "local", "placement", "rank", PARAMETER_MARK])
 
 
+def slots_of(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
 def restore(holder: Holder, contents: dict[Any, Any]) -> None:
     for key in [key for key in holder if key not in contents][::-1]:
         del holder[key]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import is_traced
+from shardwise.capture.holders import attributes_of
 from shardwise.capture.live import LIVE
 from shardwise.graph.recorder import Untraceable
 
@@ -66,9 +67,7 @@ class Rebuilder:
         if isinstance(value, (type, ModuleType)):
             return None
         entries = [(key, self.build_for(item)) for key, item in value.items()] if isinstance(value, dict) else []
-        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
-        names = [*getattr(value, "__dict__", ()), *(name for name in slots if hasattr(value, name))]
-        attributes = [(name, self.build_for(object.__getattribute__(value, name))) for name in names]
+        attributes = [(name, self.build_for(object.__getattribute__(value, name))) for name in attributes_of(value)]
         # Subclasses such as ModelOutput override __init__ and __setitem__, so the parts are put in place directly.
         set_item: Any = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
         factory = value.default_factory if isinstance(value, defaultdict) else None

@@ -16,7 +16,7 @@ import torch
 
 from shardwise._torch import tracing
 from shardwise.capture.bytecode import attributes_read, globals_in
-from shardwise.capture.holders import Attributes, Entries, Holder, Items, TensorAttributes, is_own_file
+from shardwise.capture.holders import Attributes, Entries, Holder, Items, TensorAttributes, is_own_file, slots_of
 from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
@@ -198,7 +198,7 @@ class Walk:
     def _visit_attributes(self, name: str, value: Any, role: Role) -> None:
         # Numbers inside objects are settings, not live values; tensors inside them are still the caller's.
         numbers = len(self.numbers)
-        slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ()) if "__" not in slot]
+        slots = slots_of(type(value))
         if hasattr(value, "__dict__"):
             self.add_holder(name, vars(value), role)
         elif not slots:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.capture.holders import Attributes, Holder, Items
+from shardwise.capture.holders import Attributes, Holder, Items, attributes_of
 from shardwise.capture.walk import MAX_ITEMS, TensorLike, digest, join
-from shardwise.package.values import attributes_of, simplified
+from shardwise.package.values import simplified
 from shardwise.runtime.parts import Part
 
 FLOAT = "a float"

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from shardwise.capture.holders import attributes_of
 from shardwise.comm import adopt
 from shardwise.errors import CaptureError
 from shardwise.package.arguments import STATE_OBJECTS, Parameters, describe, is_tensor
-from shardwise.package.values import attributes_of
 from shardwise.runtime.parts import Part
 from shardwise.runtime.traces import signatures_of
 

@@ -1,6 +1,5 @@
 """`sw.load_program`, and the object that it returns."""
 
-import hashlib
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from shardwise.backends.allocator import keep_freed_memory
 from shardwise.capture.promised import with_promised_values
 from shardwise.capture.survey import Survey
 from shardwise.capture.walk import STATE, Role
-from shardwise.comm.job import TOKEN_BYTES, Job, current_job, job_size
+from shardwise.comm.job import Job, current_job, job_size, token_of
 from shardwise.errors import Error, PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.package import native
@@ -193,7 +192,7 @@ class LoadedProgram:
                 )
             wanted += [(tensor, placement)] if input.role in STATE else []
         moves = [i for i, (t, placement) in enumerate(wanted) if placement_of(t) != placement or not is_agreed(t)]
-        token = _token(self._identity, variant.index)
+        token = token_of(self._identity, variant.index)
         self._agree(variant, call, leaves, job, token, moves)
         place([wanted[index] for index in moves], job)
         # Bindings hold shards, so those of outdated state must go.
@@ -214,12 +213,8 @@ class LoadedProgram:
             )
 
         job.agree(
-            _token(token, numbers, moves) if numbers or moves else token, description, f"the call of {self._name}"
+            token_of(token, numbers, moves) if numbers or moves else token, description, f"the call of {self._name}"
         )
-
-
-def _token(*parts: Any) -> bytes:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=TOKEN_BYTES).digest()
 
 
 def _no_source() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwise.capture.holders import attributes_of
 from shardwise.capture.results import Build
 from shardwise.errors import CaptureError
 
@@ -41,11 +42,6 @@ def simplified(value: Any) -> Any:
     if isinstance(value, (type, FunctionType, BuiltinFunctionType, MethodType)):
         return f"{value.__module__}.{value.__qualname__}"
     return value
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
-    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
 
 
 def encode(value: Any, references: Mapping[int, int | str], what: str, within: tuple[int, ...] = ()) -> Any:

@@ -76,7 +76,7 @@ class _Dual:
                     slot_count += count
             cell_count += link.matrix.size
         cost, edge, cell, maker, reader_slot = map(np.concatenate, columns.values())
-        self._never = never = 4 * ceiling or 1.0  # As good as infinite, and safe in arithmetic.
+        never = 4 * ceiling or 1.0  # As good as infinite, and safe in arithmetic.
         self._edges = _Groups(edge, len(columns["edge"]), never)
         self._ends = _Groups(maker, slot_count, never), _Groups(reader_slot, slot_count, never)
         self._slots = _Groups(np.concatenate(slots), slot_count, 0.0)
