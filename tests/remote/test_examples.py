@@ -35,6 +35,12 @@ def test_two_stages(run):
     assert_follows_one_process(run(ROOT / "examples" / "two_stages.py", "--steps", "8"), 8)
 
 
+def test_the_manuals_first_example(run, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "remote.md").read_text(), re.S)[1]
+    (tmp_path / "first.py").write_text(code)
+    assert run(tmp_path / "first.py").endswith("torch.Size([4, 8])\n")
+
+
 def test_drive_a_mesh(run):
     output = run(ROOT / "examples" / "drive_a_mesh.py", "--steps", "4", "--backend", "eager")
     assert_follows_one_process(output, 4)

@@ -13,6 +13,7 @@ import shardwise as sw
 
 
 def test_a_killed_and_a_frozen_worker_fail_only_what_needs_them_and_closing_returns(cluster, latch):
+    other_latch = type(latch)(latch.path.with_name("other"))
     with sw.remote.Cluster(3, heartbeat_timeout=1) as own:
         processes = [psutil.Process(pid) for pid in own.submit(os.getpid).get()]
         with pytest.raises(ValueError, match="another cluster"):
@@ -23,8 +24,13 @@ def test_a_killed_and_a_frozen_worker_fail_only_what_needs_them_and_closing_retu
         loss = own[0].submit(torch.sum, own[2].submit(torch.exp, x))
         loss.get()
         slow = own[2].submit(latch.wait)
-        waiting = [slow.fetch(), own[0].submit(print, slow).fetch(), loss.backward(), own.submit(print).fetch()]
+        late = own[1].submit(lambda: other_latch.wait(torch.ones(2**20)))
+        needs_both = own[0].submit(print, late, slow).fetch()
+        waiting = [slow.fetch(), loss.backward(), own.submit(print).fetch()]
         processes[2].kill()
+        assert "worker 2 was killed" in str(needs_both.exception(30))
+        other_latch.open()
+        del late
         for future in [*waiting, own[2].put(1).fetch(), own[1].submit(print, slow).fetch(), loss.backward()]:
             with pytest.raises(sw.RankError, match="worker 2 was killed by SIGKILL"):
                 future.result(30)

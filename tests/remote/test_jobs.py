@@ -44,6 +44,24 @@ def test_a_compiled_step_trains_state_that_stays_sharded_on_the_workers(cluster)
     assert_close(cluster.submit(sw.gather, model).on(0).get(), plain.state_dict())
     with pytest.raises(sw.Error, match=r"sw\.gather"):
         model.get()
+    with pytest.raises(sw.Error, match="needs all of its ranks"):
+        cluster[0].submit(lambda m: m[0].weight.norm(), model.on(0)).get()
+
+
+@pytest.mark.parametrize("source", ["driver", "leaf", "history"])
+def test_backward_through_a_sharded_module_counts_its_loss_once(cluster, source):
+    plain, x = torch.nn.Linear(6, 6), torch.randn(6, 6, requires_grad=True)
+    options = {"backend": "eager", "pins": {"weight": "S0"}, "hardware": sw.Hardware(1e9, 1e9, 1e9, 1e-6)}
+    layer = cluster.submit(sw.compile, cluster.put(plain), **options)
+    mine = x.detach().requires_grad_()
+    given = mine if source == "driver" else cluster[1].submit(torch.clone if source == "history" else lambda t: t, mine)
+    loss = layer(given).call("sum")
+    with pytest.raises(sw.RankError, match="needs all workers"):
+        loss.on(0).backward(retain_graph=True).result(60)
+    loss.backward().result(60)
+    plain(x).sum().backward()
+    assert_close(mine.grad, x.grad)
+    assert_close(cluster.submit(lambda m: sw.gather(m.weight.grad), layer).get(), [plain.weight.grad] * 3)
 
 
 def test_backward_from_a_jobs_result_adds_up_over_workers(cluster):

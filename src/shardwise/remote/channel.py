@@ -14,7 +14,7 @@ from shardwise.remote.futures import completing
 from shardwise.remote.keys import Keys
 from shardwise.remote.wire import Address, Message
 
-Fault = Callable[[BaseException], None]
+Handler = Callable[..., None]
 
 _TICK_SECONDS = 0.02
 _BEATS_PER_TIMEOUT = 10
@@ -81,9 +81,7 @@ class Channel:
                 raise self._unreachable(inbox)
             self._answer(self._inlet, inbox)
 
-    def start(
-        self, handlers: dict[str, Callable[..., None]], on_broken: Callable[[int], None], on_fault: Fault
-    ) -> None:
+    def start(self, handlers: dict[str, Handler], on_broken: Handler, on_fault: Handler) -> None:
         receiver = wire.Receiver(self._inlet)
 
         def receive() -> None:
@@ -139,7 +137,7 @@ class Channel:
         )
 
 
-def _repeat(step: Callable[[], None], sockets: list[zmq.Socket], on_fault: Fault) -> None:
+def _repeat(step: Callable[[], None], sockets: list[zmq.Socket], on_fault: Handler) -> None:
     completing.here = True
     try:
         while True:

@@ -13,7 +13,7 @@ from shardwise.remote.links import Links
 from shardwise.remote.payload import unpack_one
 from shardwise.remote.wire import DRIVER, MOST_WAITING_BYTES
 
-CLOSED = "the cluster is closed, and its values are gone"
+_CLOSED = "the cluster is closed, and its values are gone"
 _HANG_UP_SECONDS = 2
 
 
@@ -51,7 +51,7 @@ class Driver:
             while self._waiting_bytes[rank] >= MOST_WAITING_BYTES and not self._is_beyond_waiting(rank):
                 self._changed.wait()
         if self.is_closed:
-            raise Error(CLOSED)
+            raise Error(_CLOSED)
 
     def charge(self, rank: int, weight: int) -> None:
         self._waiting_bytes[rank] += weight
@@ -73,10 +73,9 @@ class Driver:
         for rank in ranks if self.lost else ():
             if rank in self.lost:
                 return RankError(self.lost[rank])
-        return Error(CLOSED) if self.is_closed else None
+        return Error(_CLOSED) if self.is_closed else None
 
-    def close(self, timeout: float | None) -> set[int]:
-        """Returns the workers that finished their tasks in time."""
+    def close(self, timeout: float | None) -> None:
         try:
             with self.lock:
                 self.send_all([(rank, ("stop",)) for rank in range(self.size)])
@@ -87,7 +86,6 @@ class Driver:
             self._channel.close(_HANG_UP_SECONDS)
             self._fail_waiters()
             self.links.gates.clear()
-        return self._stopped
 
     def _is_beyond_waiting(self, rank: int) -> bool:
         return self.is_closed or rank in self.lost or completing.here

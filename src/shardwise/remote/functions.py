@@ -21,8 +21,11 @@ def is_hidden(module: Any) -> bool:
     """Whether the module of this name was loaded in a way that a new process would not repeat."""
     if module not in sys.modules or is_importable(sys.modules[module]):
         return False
+    package, file = module.partition(".")[0], sys.modules[module].__file__ or ""
+    if package in sys.stdlib_module_names or "-packages" in file:
+        return False
     finders = [finder for finder in sys.meta_path if finder is not PathFinder]  # Editable installs have their own.
-    return not any(finder.find_spec(module.partition(".")[0], None) for finder in finders)
+    return not any(finder.find_spec(package, None) for finder in finders)
 
 
 def goes_by_name(value: Any) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor
 from shardwise.errors import Error
 from shardwise.remote.payload import Packed, Payload, unpack_one
 from shardwise.remote.wire import Message
+from shardwise.runtime.in_flight import COPIED, summing_copies
 
 Keys = Collection[int]
 Post = Callable[[int, Message], None]
@@ -45,13 +46,15 @@ class Links:
         # While `run` runs: the pass's number, the keys that await a gradient from here, and the source of ours.
         self._running: tuple[int, set[int], Callable[[int], Payload]] | None = None
 
-    def export(self, tensors: Sequence[Tensor], receiver: int) -> list[Keys]:
+    def export(self, tensors: Sequence[Tensor], receiver: int, to_job: bool = False) -> list[Keys]:
         """For each tensor, its new gate's key and then the keys upstream."""
         exported: list[Keys] = []
         for tensor in tensors:
             key = (next(self._numbers) << _PROCESS_BITS) + self.process + 1
-            exported.append(array("q", [key, *self.upstream(tensor)]))
+            exported.append(array("q", [key]) + self.upstream(tensor))
             self.gates[key] = receiver, _gate(tensor, self, key)
+            if to_job:
+                _node_of(tensor).metadata[COPIED] = True
         return exported
 
     def accept(self, exported: Sequence[Keys]) -> list["Link"]:
@@ -68,16 +71,15 @@ class Links:
             if receiver == process:
                 self.release(key)
 
-    def upstream(self, tensor: Tensor) -> Keys:
+    def upstream(self, tensor: Tensor) -> "array[int]":
         """The keys of all gates, in any process, that a backward from this tensor reaches."""
         if not self._links:
-            return ()
+            return array("q")
         first = _node_of(tensor)
-        keys: set[int] = set()
-        for node in _nodes_behind([first]):
-            keys.update(node.metadata.get(_UPSTREAM, ()))
-        found = first.metadata[_UPSTREAM] = array("q", keys)  # Later walks stop here.
-        return found
+        found = [known for node in _nodes_behind([first]) if (known := node.metadata.get(_UPSTREAM))]
+        keys: array[int] = found[0] if len(found) == 1 else array("q", set().union(*found))
+        first.metadata[_UPSTREAM] = keys  # Later walks stop here.
+        return keys
 
     def run(
         self,
@@ -89,10 +91,12 @@ class Links:
     ) -> None:
         """This process's part of a backward pass, from gates and losses, each with its gradient."""
         self._running = number, set(keys), gradient_of
+        summing = summing_copies.set(True)
         try:
             with torch.autograd.set_multithreading_enabled(False):  # One thread keeps one order, on any devices.
                 torch.autograd.backward([start for start, _ in starts], [given for _, given in starts], retain_graph)
         finally:
+            summing_copies.reset(summing)
             self._running = None
 
     def gradient_at(self, key: int) -> Tensor | None:

@@ -60,14 +60,20 @@ class Passes:
             post.handlers[kind] = self._handler_for(handler)
 
     def run(
-        self, number: int, roots: dict[int, int], reach: list[int], given: Payload, retain_graph: bool, joint: bool
+        self,
+        number: int,
+        roots: dict[int, int],
+        reach: list[int],
+        given: Payload,
+        retain_graph: bool,
+        follows_job: bool,
     ) -> None:
         """`roots` names the loss on each worker that has one, and `reach` every worker that might take part."""
         post = self._post
         with post.lock:
             state = self._heard.setdefault(number, Pass(self._links))
         try:
-            if joint:
+            if len(roots) > 1:
                 self._together.meet(number, None)
             starts = [self._plan(number, roots[post.rank], given, reach)] if post.rank in roots else []
             self._until(state, lambda: len(state.planners) == len(roots), roots)
@@ -76,7 +82,8 @@ class Passes:
                 own = state.own_keys()
                 self._until(state, lambda: all(key in state.gates for key in own), state.members)
                 starts += [(state.gates[key], None) for key in own]
-                with self._together.as_job() if joint else nullcontext():
+                is_joint = follows_job and state.members.issuperset(range(post.size))
+                with self._together.as_job() if is_joint else nullcontext():
                     self._links.run(number, state.keys, starts, lambda key: self._gradient(state, key), retain_graph)
                 post.send(DRIVER, ("done", number, post.rank))
         except BaseException as error:

@@ -57,12 +57,14 @@ class Ref(Slot, Promised):
 
         Later calls on the workers see them. Leaves on the driver have theirs once the future is done.
         """
-        return self._claims[0].session.backward(self._claims, self._joint, gradient, retain_graph)
+        return self._claims[0].session.backward(self._claims, gradient, retain_graph)
 
     def on(self, rank: int) -> "Ref":
         """One worker's part of the result of `cluster.submit`."""
         if not self._joint:
             raise TypeError(f"on(rank) is for results of cluster.submit, and this one is only on worker {self.owner}")
+        if not isinstance(rank, int) or not -len(self._claims) <= rank < len(self._claims):
+            raise IndexError(f"there is no worker {rank!r}: this cluster has workers 0 to {len(self._claims) - 1}")
         return Ref([self._claims[rank]], False)
 
     def _submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> "Ref":

@@ -21,16 +21,17 @@ from shardwise.remote.wire import CALL_BYTES, DRIVER, Message
 class Claim:
     """Keeps a value alive on its owner."""
 
-    __slots__ = ("_free", "name", "owner", "session")
+    __slots__ = ("_free", "follows_job", "name", "owner", "session")
     __del__ = property(attrgetter("_free"))  # It runs no Python code, in which a Ctrl-C would be swallowed.
 
-    def __init__(self, session: "Session", owner: int, name: int) -> None:
+    def __init__(self, session: "Session", owner: int, name: int, follows_job: bool) -> None:
         self.session, self.owner, self.name = session, owner, name
+        self.follows_job = follows_job  # Whether its history may hold a job's collectives.
         self._free = partial(session.driver.send_all, [(owner, ("free", name))])
 
     def fetch(self) -> Future:
         what = f"the value on worker {self.owner}"
-        return self.session.driver.ask(self.owner, what, "send", DRIVER, (self.name,), False)
+        return self.session.driver.ask(self.owner, what, "send", DRIVER, (self.name,), False, False)
 
 
 class Session:
@@ -50,7 +51,9 @@ class Session:
                 f"the function and its arguments must be picklable to reach a worker: {error}. "
                 "Create that object on the worker, with another submit."
             ) from error
+        follows_job = joint
         for ref in packed.slots:
+            follows_job = follows_job or ref._claims[0].follows_job
             if ref._claims[0].session is not self:
                 raise ValueError("a Ref of another cluster cannot be passed to this one. Pass its get() instead.")
         driver, grad, weight = self.driver, torch.is_grad_enabled(), CALL_BYTES + packed.nbytes
@@ -65,18 +68,18 @@ class Session:
                 slots, names = _places(packed.slots, rank if joint else None)
                 own = names.pop(rank, ())
                 if names:
-                    messages += [(owner, ("send", number, rank, held, grad)) for owner, held in names.items()]
+                    messages += [(owner, ("send", number, rank, held, grad, joint)) for owner, held in names.items()]
                     self._suppliers[rank].update(names if grad else ())
                 exported = driver.links.export(packed.differentiable, rank) if grad and packed.differentiable else ()
                 call = number, function, packed.payload, slots, names, grad, joint, weight
                 calls.append((rank, ("call", exported, own, *call)))
-            claims = [Claim(self, rank, number) for rank in ranks]
+            claims = [Claim(self, rank, number, follows_job) for rank in ranks]
             driver.send_all(messages + calls)  # An owner sends its copies before it waits for the others' in a job.
             for rank in ranks:
                 driver.charge(rank, weight)
         return claims
 
-    def backward(self, claims: Sequence[Claim], joint: bool, gradient: Any, retain_graph: bool) -> Future:
+    def backward(self, claims: Sequence[Claim], gradient: Any, retain_graph: bool) -> Future:
         if gradient is not None and not isinstance(gradient, torch.Tensor):
             raise TypeError(f"the gradient must be a tensor or None, not {type(gradient).__name__}")
         driver, given = self.driver, Packed((None if gradient is None else gradient.detach(),))
@@ -85,7 +88,7 @@ class Session:
             driver.wait_for_room(self._reach(roots))
             reach, number = self._reach(roots), next(driver.numbers)
             future = self._passes.begin(number, set(roots), retain_graph)
-            message = "backward", weight, number, roots, reach, given.payload, bool(retain_graph), joint
+            message = "backward", weight, number, roots, reach, given.payload, bool(retain_graph), claims[0].follows_job
             driver.send_all([(rank, message) for rank in reach])
             for rank in reach:
                 driver.charge(rank, weight)

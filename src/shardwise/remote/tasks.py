@@ -16,6 +16,7 @@ from shardwise.remote.post import Post
 from shardwise.remote.together import Together
 from shardwise.remote.values import Order, Values
 from shardwise.remote.wire import DRIVER, MOST_WAITING_BYTES
+from shardwise.runtime.in_flight import COPIED
 
 Copy = tuple[Payload, list[Link], bool]  # The last is whether its sender wants to hear that it was taken.
 Linked = list[tuple[torch.Tensor, Any]]
@@ -43,6 +44,7 @@ class Tasks:
         self._passes = Passes(post, self._links, self._together, self._values.__getitem__)
         self._line: deque[tuple[Callable[..., None], Sequence[Any]]] = deque()
         self._copies: dict[int, dict[int, Copy | RemoteError]] = {}  # By call, then by owner.
+        self._last_taken = -1
         self._newest: tuple[int] | None = None  # The last task in line, if that is a call.
         self._quick: Any = None  # The last call's function, if that was quick.
         self._unreported = 0
@@ -92,10 +94,16 @@ class Tasks:
         self._newest = None
 
     def _on_copy(self, number: int, owner: int, copy: Any) -> None:
-        if owner not in self._post.lost:
-            if not isinstance(copy, RemoteError):
-                copy = copy[0], self._links.accept(copy[1]), copy[2]
-            self._copies.setdefault(number, {})[owner] = copy
+        if not isinstance(copy, RemoteError):
+            copy = copy[0], self._links.accept(copy[1]), copy[2]
+        self._copies.setdefault(number, {})[owner] = copy
+        if number <= self._last_taken:  # Its call has failed for lack of another.
+            self._acknowledge(number)
+
+    def _acknowledge(self, number: int) -> None:
+        for owner, copy in self._copies.pop(number).items():
+            if not isinstance(copy, RemoteError) and copy[2]:
+                self._post.send(owner, ("taken", number, self._rank))
 
     def _on_lost(self, rank: int, reason: str) -> None:
         self._post.lost[rank] = reason
@@ -125,6 +133,8 @@ class Tasks:
         began = time.perf_counter()
         try:
             if call.joint:
+                for _, node in linked:
+                    node.metadata[COPIED] = True
                 self._together.meet(call.number, None)
                 with self._together.as_job():
                     value = function(*args, **kwargs)
@@ -154,12 +164,11 @@ class Tasks:
         post, number = self._post, call.number
         with post.lock:
             copies = self._copies.setdefault(number, {})
-            post.until(lambda: all(owner in copies or owner in post.lost for owner in call.owners))
-            del self._copies[number]
-        for owner, copy in copies.items():
-            if not isinstance(copy, RemoteError) and copy[2]:
-                post.send(owner, ("taken", number, self._rank))
-        post.until(lambda: len(copies) == len(call.owners), [owner for owner in call.owners if owner not in copies])
+            try:
+                post.until(lambda: len(copies) == len(call.owners), call.owners)
+            finally:
+                self._last_taken = number
+                self._acknowledge(number)
         if errors := [copy for _, copy in sorted(copies.items()) if isinstance(copy, RemoteError)]:
             raise Inherited(root_cause(errors))
         return copies

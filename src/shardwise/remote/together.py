@@ -9,6 +9,8 @@ from shardwise.errors import RankError
 from shardwise.remote.failures import Inherited, root_cause
 from shardwise.remote.post import Post
 
+_NOT_TOGETHER = "this needs all workers. Use cluster.submit, or call backward() on the whole of its result."
+
 
 class Together:
     def __init__(self, post: Post) -> None:
@@ -17,13 +19,14 @@ class Together:
         self._ready: dict[int, dict[int, tuple[bool, RemoteError | None]]] = {}
         self._last = -1
         post.handlers["ready"] = self._on_ready
-        stand_in(self._alone)
+        self._is_sound = True  # Whether the job's calls can still be paired.
+        self._step_aside()
 
     def meet(self, number: int, error: RemoteError | None) -> None:
         """Wait for all workers to reach this task, so that a busy one is no stall. Raises if any lacks its inputs."""
         post = self._post
         for rank in range(post.size):
-            post.send(rank, ("ready", number, post.rank, self._job.watchdog.failure is None, error))
+            post.send(rank, ("ready", number, post.rank, self._is_sound, error))
         try:
             post.until(lambda: len(self._ready.get(number, ())) == post.size, range(post.size))
         finally:
@@ -40,13 +43,21 @@ class Together:
     @contextmanager
     def as_job(self) -> Iterator[None]:
         stand_in(None)
+        if self._is_sound:
+            self._job.watchdog.failure = None
         try:
             yield
         except BaseException as error:
             leave_job(error)  # Others may be waiting for this worker in a collective.
             raise
         finally:
-            stand_in(self._alone)
+            self._step_aside()
+
+    def _step_aside(self) -> None:
+        """Whatever still holds the job, as a compiled module's backward does, must not wait for the others now."""
+        watchdog = self._job.watchdog
+        self._is_sound, watchdog.failure = watchdog.failure is None, watchdog.failure or _NOT_TOGETHER
+        stand_in(self._alone)
 
     def lose(self, rank: int) -> None:
         """The job's own watchdog would take minutes to give up on a frozen rank."""

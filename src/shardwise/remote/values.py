@@ -22,11 +22,11 @@ _MOST_PARTS, _DEEPEST = 64, 2
 class Order:
     """An order to copy some values to a process, for its call or fetch of this number."""
 
-    __slots__ = ("is_filled", "linked", "names", "number", "receiver")
+    __slots__ = ("is_filled", "joint", "linked", "names", "number", "receiver")
 
-    def __init__(self, number: int, receiver: int, names: Sequence[int], linked: bool) -> None:
+    def __init__(self, number: int, receiver: int, names: Sequence[int], linked: bool, joint: bool) -> None:
         self.number, self.receiver, self.names, self.linked = number, receiver, tuple(names), linked
-        self.is_filled = False
+        self.joint, self.is_filled = joint, False
 
 
 class Values:
@@ -122,7 +122,7 @@ class Values:
         try:
             # Together, so that what they share stays shared.
             packed = Packed(tuple(map(self.__getitem__, order.names)), to_driver=receiver == DRIVER)
-            exported = self._links.export(packed.differentiable, receiver) if order.linked else ()
+            exported = self._links.export(packed.differentiable, receiver, order.joint) if order.linked else ()
         except BaseException as error:
             self._post.send(receiver, ("copy", order.number, rank, recorded(error, rank)))
             return

@@ -18,6 +18,7 @@ from shardwise.runtime.attach import Forward, attached
 from shardwise.runtime.binding import Binding, gradient_target, history, row_counts
 from shardwise.runtime.border import keep_layout
 from shardwise.runtime.effects import finish_call
+from shardwise.runtime.in_flight import summing_copies
 from shardwise.runtime.later import Gradients
 from shardwise.runtime.progress import stage
 from shardwise.runtime.traces import Call
@@ -69,7 +70,11 @@ class ModuleBinding(Binding):
         with plain_operators():
             results = self._executable.run(given.dense, user_line)
             outputs = self._outputs(given, results, job)
-        targets = [gradient_target(tensors[self._gradients[output]], job) for output in first]
+
+        def find_targets() -> list[tuple[Tensor, int]]:
+            return [gradient_target(tensors[self._gradients[output]], job) for output in first]
+
+        targets = find_targets()
         shares = [share for _, share in targets]
 
         def gradients(outputs: list[int], shards: dict[int, Tensor]) -> list[Tensor | None]:
@@ -80,7 +85,8 @@ class ModuleBinding(Binding):
                 ready, resume = self._backward(saved, grads, tensors, job)
             if put_off is not None:
                 put_off[:] = [plain_operators()(lambda: gradients(last, resume()))]
-            ordered = zip(gradients(first, ready), shares, strict=True)
+            divisors = [share for _, share in find_targets()] if summing_copies.get() else shares
+            ordered = zip(gradients(first, ready), divisors, strict=True)
             return [grad if grad is None or share == 1 else grad / share for grad, share in ordered]
 
         border = [*given.dense, *self._executable.program.devices, *results]

@@ -1,11 +1,12 @@
 """Arguments whose collective has not been waited for yet."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
 
 from shardwise._torch.distributed import is_async_tensor
 from shardwise._torch.subclass import local_part
@@ -14,6 +15,11 @@ from shardwise.comm import Pending, adopt
 from shardwise.state.dtensors import is_dtensor
 
 TensorLike.register(Pending)
+
+# Marks the node of a tensor that all ranks got from one source. While their gradients for it are being summed, as in a
+# remote backward pass, it is as if a collective had brought it.
+COPIED = "shardwise.copied"
+summing_copies = ContextVar("summing_copies", default=False)
 
 
 def is_in_flight(tensor: Any) -> bool:
@@ -37,12 +43,14 @@ def earlier_waits(arguments: Iterable[Any]) -> list[Node]:
 
 def collective_behind(tensor: Tensor) -> Node | None:
     """Where the tensor's eager history passes through `sw.comm` or one of torch's differentiable collectives."""
-    waiting, seen = [tensor.grad_fn], set()
+    sums = summing_copies.get() and tensor.requires_grad and type(tensor) in (Tensor, torch.nn.Parameter)
+    waiting: list[Any] = [get_gradient_edge(tensor).node if sums else tensor.grad_fn]
+    seen = set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if any(mark in node.name() for mark in _COLLECTIVE_NODES):
+            if any(mark in node.name() for mark in _COLLECTIVE_NODES) or (sums and COPIED in node.metadata):
                 return node
             waiting += [earlier for earlier, _ in node.next_functions]
     return None

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise._torch.tracing import schema_of
 from shardwise.comm import ops
 from shardwise.comm.job import current_job
+from shardwise.errors import Error
 from shardwise.graph.functional import named_overloads
 from shardwise.graph.ir import leaves, map_leaves
 from shardwise.layout.mesh import rank_groups
@@ -178,9 +179,13 @@ def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = No
             return joined(torch.stack([torch.linalg.vector_norm(part, ord, dtype=wide) for part in parts]))
         return torch.full((), torch.inf if ord < 0 else 0, dtype=wide.to_real(), device=tensor.device)
 
+    job = current_job()
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor) and tensor.placement.mesh.size != job.size:
+            raise Error(f"the norm of {tensor!r} needs all of its ranks, but this job has {job.size}")
     own = [own_norm(tensor) for tensor in tensors if isinstance(tensor, ShardedTensor)]
     name = "the norm of a sharded tensor, which every rank must take (or else use sw.gather)"
-    spec = ops.transfer_spec("all_gather", (current_job().everyone,), source=user_line(), name=name)
+    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=name)
     everyones = iter(ops.finish(ops.begin(own, spec)))
     return [
         joined(next(everyones)).to((dtype or tensor.dtype).to_real())
