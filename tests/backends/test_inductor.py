@@ -118,3 +118,13 @@ def test_constants_that_inductor_makes_reach_its_code():
     types = [((20,), torch.float32, torch.device("cpu"))]
     generated = torch_inductor.generate(torch.fx.GraphModule(nn.Module(), graph), types, (), False)
     assert generated.constants and torch_inductor.load(generated, {})([torch.zeros(20)])[0].tolist() == values
+
+
+def test_a_step_that_only_updates_has_no_main_graph_to_compile():
+    def shrink(model):
+        model.weight.data.mul_(0.5)
+
+    model = nn.Linear(3, 3)
+    expected = model.weight.detach() / 2
+    sw.compile(shrink, hardware=FREE_LINKS)(model)
+    assert torch.equal(model.weight, expected)

@@ -14,7 +14,7 @@ from shardwise._torch.tracing import schema_of
 from shardwise.backends import products
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
 from shardwise.backends.attention import attention_kernel
-from shardwise.backends.eager import Runner, needs_copy
+from shardwise.backends.eager import Runner, interpreter, needs_copy
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
 from shardwise.graph.execute import kernel
@@ -29,6 +29,8 @@ _PYTHON_KERNELS = {START: ops.begin, WAIT: lambda in_flight, *_: ops.finish(in_f
 
 
 def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner:
+    if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
+        return interpreter(graph)
     generated = generated_code(graph, any_length, use_onednn)
     run = inductor.load(inductor.with_large_allocator(generated, LARGEST_KEPT_BLOCK, empty_huge), _PYTHON_KERNELS)
     if not any_length:
