@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 
 import zmq
 
@@ -17,6 +18,7 @@ from shardwise.remote.wire import Address, Message
 Handler = Callable[..., None]
 
 _TICK_SECONDS = 0.02
+_MOST_GATHERED = 4096
 _BEATS_PER_TIMEOUT = 10
 
 
@@ -85,8 +87,8 @@ class Channel:
         receiver = wire.Receiver(self._inlet)
 
         def receive() -> None:
-            for kind, *body in receiver.receive()[1]:
-                handlers[kind](*body)
+            for message in receiver.receive()[1]:
+                handlers[message[0]](*message[1:])
 
         poller = zmq.Poller()
         for monitor in self._monitors:
@@ -117,8 +119,9 @@ class Channel:
     def _send_some(self) -> None:
         """All that has gathered goes in one batch for each worker."""
         gathered = [self._outbox.get()]
-        gathered += [self._outbox.get() for _ in range(self._outbox.qsize())]
-        for rank, batch in wire.batches(pair for pairs in gathered for pair in pairs or ()).items():
+        while not self._outbox.empty() and len(gathered) < _MOST_GATHERED:
+            gathered.append(self._outbox.get())
+        for rank, batch in wire.batches(chain.from_iterable(filter(None, gathered))).items():
             wire.send(self._outlet, wire.name_of(rank), batch)
         if None in gathered:
             raise zmq.ContextTerminated

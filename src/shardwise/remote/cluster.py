@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -157,9 +157,10 @@ class Cluster(_Submits):
         return iter(self._workers)
 
     def __getitem__(self, rank: int) -> Worker:
-        with suppress(IndexError):
+        try:
             return self._workers[rank]
-        raise IndexError(f"there is no worker {rank}: this cluster has workers 0 to {len(self) - 1}")
+        except IndexError:
+            raise IndexError(f"there is no worker {rank}: this cluster has workers 0 to {len(self) - 1}") from None
 
     def __repr__(self) -> str:
         return f"Cluster({len(self)} workers{', closed' * self._driver.is_closed})"

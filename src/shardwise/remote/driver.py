@@ -63,7 +63,7 @@ class Driver:
             if (error := self.failure_of([rank])) is None:
                 number = next(self.numbers)
                 self._awaited[number] = rank, future
-                self.send(rank, (kind, number, *body))
+                self.send_all([(rank, (kind, number, *body))])
                 return future
         future.fail(error)
         return future

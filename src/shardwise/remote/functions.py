@@ -12,6 +12,7 @@ from shardwise.capture.bytecode import assigns_outside, globals_in
 from shardwise.comm.pickling import is_importable
 
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_NAMED_KINDS = (FunctionType, BuiltinFunctionType, type)
 _DEEPEST = 4
 _LONGEST_TEXT = 1000
 
@@ -45,15 +46,15 @@ def fingerprint(value: Any, depth: int = 0) -> Any:
         return None if kind in (str, bytes) and len(value) > _LONGEST_TEXT else repr(value)
     if kind is ModuleType:
         return value if not is_hidden(value.__name__) and sys.modules.get(value.__name__) is value else None
-    if kind in (FunctionType, BuiltinFunctionType, type) and goes_by_name(value):
+    if kind in _NAMED_KINDS and goes_by_name(value):
         return value
     if kind is not FunctionType or depth > _DEEPEST or value.__dict__ or value.__kwdefaults__:
         return None
     code, scope = value.__code__, value.__globals__
-    if assigns_outside(code):
-        return None
     if not (globals_in(code) or value.__closure__ or value.__defaults__):
         return code, code.co_filename, value.__qualname__
+    if assigns_outside(code):
+        return None
     names = [name for name in globals_in(code) if name in scope]
     try:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]

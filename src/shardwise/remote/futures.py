@@ -25,6 +25,7 @@ class Future(concurrent.futures.Future[Any]):
     """Can be awaited, and cannot be cancelled. If `must_be_seen`, an error that nobody asked for is logged."""
 
     _alarm: "_Alarm | None" = None
+    _value: tuple[Any, ...] = ()  # Once there is one. Reading it takes no lock.
 
     def __init__(self, what: str, must_be_seen: bool = False) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class Future(concurrent.futures.Future[Any]):
         try:
             if timeout is not None or completing.here:
                 self.exception(timeout)
-            return super().result()
+            return self._value[0] if self._value else super().result()
         finally:
             if self._alarm:
                 self._alarm.is_armed = False
@@ -62,8 +63,9 @@ class Future(concurrent.futures.Future[Any]):
             self.set_exception(error)
 
     def succeed(self, value: Any) -> None:
-        try:  # noqa: SIM105 (`suppress` would slow every answer)
+        try:
             self.set_result(value)
+            self._value = (value,)
         except concurrent.futures.InvalidStateError:
             pass
 

@@ -128,8 +128,8 @@ class Tasks:
             raise
         # Answers may gather during a run of quick calls. If this one is slow after all, the post's helper sends them.
         self._post.flush(_GATHERED_ANSWERS if function is self._quick else 0)
-        if call.grad != torch.is_grad_enabled():
-            torch.set_grad_enabled(call.grad)
+        if not call.grad:
+            torch.set_grad_enabled(False)
         began = time.perf_counter()
         try:
             if call.joint:

@@ -94,6 +94,8 @@ class Values:
     def finish(self, call: int) -> None:
         with self._post.lock:
             self._finished = call
+            if not (self._for_main_thread or self._early):
+                return
             orders, self._for_main_thread = self._for_main_thread, {}
             for order in (*orders, *self._early.pop(call, ())):
                 self._fill_early(order)
