@@ -8,6 +8,7 @@ from toys import TINY, Decoder, Workload, batch, tokens_for, train_both, train_s
 
 import shardwise as sw
 from shardwise._torch import inductor as torch_inductor
+from shardwise._torch import wrapper
 from shardwise.backends import inductor
 from shardwise.backends.allocator import empty_huge
 from shardwise.lowering.program import START, WAIT
@@ -100,15 +101,26 @@ def test_cpu_code_loads_without_inductor_and_other_code_keeps_it():
     assert "_inductor" not in generated.source and len(generated.libraries) == 1
     set_up = "from torch._inductor.async_compile import AsyncCompile\nasync_compile = AsyncCompile()\n"
     for line in ("kernel = async_compile.triton('')", "    buffer = torch.ops.prims.fma.default(a, b, c)"):
-        assert torch_inductor._without_inductor(set_up + line) == set_up + line
+        assert wrapper.without_inductor(set_up + line) == set_up + line
 
 
-def test_only_large_buffers_come_from_the_large_allocator():
+def test_only_large_buffers_come_from_the_large_allocator(monkeypatch):
     x, sizes = torch.eye(3), []
-    generated = inductor.generated_code(graph_of(sum_of_square, x), False)
-    allocate = lambda *arguments: sizes.append(arguments[0]) or empty_huge(*arguments)  # noqa: E731
-    run = torch_inductor.load(torch_inductor.with_large_allocator(generated, 36, allocate), {})
+    monkeypatch.setattr(inductor, "LARGEST_KEPT_BLOCK", 36)
+    monkeypatch.setattr(inductor, "empty_huge", lambda *arguments: sizes.append(arguments[0]) or empty_huge(*arguments))
+    run = inductor.compiler(graph_of(sum_of_square, x), False)
     assert run([x, torch.tensor(0)])[0].tolist() == [1, 1, 1] and sizes == [(3, 3)]
+
+
+def test_scratch_is_made_once_and_results_afresh():
+    def function(x, w):
+        return (x @ w.t()).tanh() @ w.t()
+
+    w, rows = torch.randn(256, 256) / 16, torch.randn(2, 1, 256)
+    graph = graph_of(function, rows[0], w)
+    assert re.search(r"^buf\d+ = empty_strided_cpu", inductor.generated_code(graph, False).source, re.M)
+    run = inductor.compiler(graph, False)
+    torch.testing.assert_close([run([x, w, torch.tensor(0)])[0] for x in rows], [function(x, w) for x in rows])
 
 
 def test_constants_that_inductor_makes_reach_its_code():

@@ -1,7 +1,5 @@
 """Inductor as a function from an FX graph to Python source, and from that source to a callable."""
 
-import math
-import re
 import shutil
 import sysconfig
 from collections.abc import Callable, Collection, Iterator
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._torch import kernels
+from shardwise._torch import kernels, wrapper
 
 _SETTINGS: dict[str, Any] = {
     # These move starts later or waits earlier, which undoes the schedule.
@@ -32,11 +30,6 @@ _SETTINGS: dict[str, Any] = {
     "triton.cudagraphs": False,
 }
 _TYPICAL_LENGTH = 1 << 20
-_EXTERN_KERNEL = re.compile(r"\bextern_kernels\.(mm|bmm|addmm|convolution)\(")
-_ALLOCATION = re.compile(r"= empty_strided_cpu(\((\([\d, ]*\)), \([\d, ]*\), torch\.(\w+)\))")
-_SET_UP = re.compile(
-    r"^(?:from torch\._inductor\S* import [\w ]+|(?:del )?async_compile\b.*|\w+ = torch\.ops\.inductor\b.*)$", re.M
-)
 
 
 class Generated(NamedTuple):
@@ -105,7 +98,8 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
             inputs.append(next((x.shape[0] for x in inputs if x.ndim), 0))  # type: ignore[arg-type]
         compile_fx(module, inputs, inner_compile=compile_inner)
         source, code = kernels.extract(compiled[0].source_code)
-        return Generated(_without_inductor(source), dict(compiled[0].constants or {}), kernels.build(code))
+        source = wrapper.without_inductor(wrapper.with_lasting_scratch(source))
+        return Generated(source, dict(compiled[0].constants or {}), kernels.build(code))
 
 
 def load(generated: Generated, python_kernels: dict[Any, Any]) -> Callable[[list[Any]], Any]:
@@ -127,17 +121,6 @@ def load(generated: Generated, python_kernels: dict[Any, Any]) -> Callable[[list
     return call
 
 
-def with_large_allocator(generated: Generated, least_bytes: int, allocate: Callable[..., torch.Tensor]) -> Generated:
-    """Code in which `allocate(sizes, strides, dtype)` makes the CPU buffers of that size or more."""
-
-    def choose(call: re.Match[str]) -> str:
-        nbytes = math.prod(map(int, re.findall(r"\d+", call[2]))) * getattr(torch, call[3]).itemsize
-        return f"= allocate_large{call[1]}" if nbytes >= least_bytes else call[0]
-
-    source = _ALLOCATION.sub(choose, generated.source)
-    return generated._replace(source=source, constants=generated.constants | {"allocate_large": allocate})
-
-
 def has_cpp_compiler() -> bool:
     """Whether the one that Inductor would use is there, with Python's headers. Inductor itself is slow to ask."""
     from torch._inductor import config
@@ -146,16 +129,6 @@ def has_cpp_compiler() -> bool:
     folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")
     has_headers = any(Path(folder, "Python.h").exists() for folder in folders if folder)
     return has_headers and any(shutil.which(name) for name in names if name)
-
-
-def _without_inductor(source: str) -> str:
-    """The same code with no import of Inductor, which takes over a second, unless it needs more than its set-up."""
-    plain = _EXTERN_KERNEL.sub(r"torch.\1(", source)
-    imported = [line.split()[-1] for line in _SET_UP.findall(plain) if line.startswith("from ")]
-    plain = _SET_UP.sub("", plain)
-    names = "|".join(["async_compile", "inductor_ops", "alloc_from_pool", *imported])
-    needed = re.search(rf"\b({names})\b|ops\.(prims|inductor)", plain)
-    return source if needed else plain
 
 
 def _output_count(module: Any) -> int:

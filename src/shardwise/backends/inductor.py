@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardwise import cache
-from shardwise._torch import inductor
+from shardwise._torch import inductor, wrapper
 from shardwise._torch.tracing import schema_of
 from shardwise.backends import products
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
@@ -32,7 +32,9 @@ def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner
     if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
         return interpreter(graph)
     generated = generated_code(graph, any_length, use_onednn)
-    run = inductor.load(inductor.with_large_allocator(generated, LARGEST_KEPT_BLOCK, empty_huge), _PYTHON_KERNELS)
+    source = wrapper.with_large_allocator(generated.source, LARGEST_KEPT_BLOCK, "empty_huge")
+    constants = generated.constants | {"empty_huge": empty_huge}
+    run = inductor.load(generated._replace(source=source, constants=constants), _PYTHON_KERNELS)
     if not any_length:
         return run
     vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
