@@ -11,6 +11,7 @@ from torch import nn
 from workloads import Workload
 
 import shardwise as sw
+from shardwise.backends.products import onednn_is_faster
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,10 @@ def trains(workload):
     return workload.train
 
 
+def gains_from_onednn(workload):
+    return workload.train and onednn_is_faster()
+
+
 def splits_layers(workload):
     return workload.parallel_layers is not None
 
@@ -164,7 +169,7 @@ SYSTEMS = [
     *_both("DTensor tensor parallel", tensor_parallel, takes=splits_layers),
     *(JAX_SYSTEMS if find_spec("jax") else []),
     replace(ours("shardwise over gloo"), takes=is_decoder, environment={"SHARDWISE_TRANSPORT": "c10d"}),
-    replace(ours("shardwise without oneDNN", onednn=False), takes=trains),
+    replace(ours("shardwise without oneDNN", onednn=False), takes=gains_from_onednn),
     System("shardwise, own loop", own_loop, is_peer=False, takes=trains_decoder),
     ours("shardwise"),
 ]

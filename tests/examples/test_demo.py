@@ -23,9 +23,7 @@ def test_the_demo_prints_a_plan_and_a_falling_loss_that_follows_one_rank():
 
 def test_the_readmes_example_runs(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    (tmp_path / "train.py").write_text(
-        code.replace("sw.compile(train_step)", "sw.compile(train_step, backend='eager')")
-    )
+    (tmp_path / "train.py").write_text(code.replace("@sw.compile\n", "@sw.compile(backend='eager')\n"))
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     losses = sorted(map(float, re.findall(r"\d+\.\d{4}", output_of(*torchrun, tmp_path / "train.py"))))
     assert len(losses) == 20 and losses[::2] == losses[1::2] and losses[0] < losses[-1] / 2
