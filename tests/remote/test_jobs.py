@@ -94,3 +94,10 @@ def test_a_ref_feeds_a_compiled_or_loaded_program_on_one_worker_or_on_the_driver
     stage, x = cluster[1].submit(sw.compile, copy.deepcopy(layer), **options), x.requires_grad_()
     cluster[2].submit(torch.sum, stage(x)).backward().result(60)
     assert_close(x.grad, layer.weight.sum(0).expand(4, 3))
+
+
+def test_a_jobs_step_may_also_run_on_one_worker(cluster):
+    step = cluster.submit(sw.compile, lambda x: x.sum(), backend="eager", hardware=sw.Hardware(1e9, 1e9, 1e9, 1e-6))
+    x = torch.arange(6.0)
+    for _ in range(2):
+        assert step(x).get() == [15] * 3 and step.on(0)(x).get() == 15

@@ -67,6 +67,8 @@ class RankRunner:
         self._built: list[Built] = []
         self._bindings: dict[Any, Binding] = {}
         self._job: Job | None = None
+        # A remote worker goes back and forth between its cluster's job and one of its own, and must not forget alone.
+        self._left: tuple[Job | None, list[Built]] = None, []
 
     def built_for(self, border: Border) -> Built | None:
         """A saved plan decides all layouts, whatever they are now."""
@@ -95,7 +97,8 @@ class RankRunner:
                 f"the mesh has {wanted} ranks, but this job has {job.size}. Start {wanted} with torchrun or sw.spawn, "
                 'or leave mesh out. With no job, .plan(...), .check(...) and backend="simulator" take any mesh.'
             )
-        self._job, self._built, self._bindings = job, [], {}
+        (left, built), self._left = self._left, (self._job, self._built)
+        self._job, self._built, self._bindings = job, built if left is job else [], {}
 
     def _agree(self, call: Call, token: bytes, job: Job, moves: Any = ()) -> None:
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
