@@ -263,3 +263,22 @@ def test_gradient_hooks_run():
     step(model, optimizer, BATCHES[0])
     assert torch.equal(model[0].weight, before["0.weight"])
     assert not torch.equal(model[2].weight, before["2.weight"])
+
+
+def test_no_tensor_is_mistaken_for_a_freed_stand_in():
+    """Stand-ins are known by their ids, which Python hands out again."""
+
+    class Remembering(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter]["zeros"] = torch.zeros_like(parameter)
+                for key in range(8):
+                    self.state[parameter][key] = parameter + key
+
+    model = torch.nn.ParameterList(torch.randn(20, 2).unbind())
+    optimizer = Remembering(model.parameters(), {})
+    simulated(lambda model, optimizer: optimizer.step(), 1)(model, optimizer)
+    for parameter in model:
+        expected = {"zeros": torch.zeros(2)} | {key: parameter + key for key in range(8)}
+        torch.testing.assert_close(optimizer.state[parameter], expected)

@@ -73,6 +73,7 @@ def freeze_one():
     sw.comm.all_reduce(torch.ones(1)).wait()
 
 print(cluster.submit(freeze_one).on(0).fetch().exception(30), flush=True)
+print(cluster[0].submit(lambda: "released").get(30), flush=True)
 cluster[0].submit(time.sleep, 100).get()
 """
 
@@ -87,7 +88,9 @@ def test_workers_outlast_ctrl_c_leave_a_frozen_ranks_collective_and_end_with_the
             assert driver.stdout.readline() == "waiting\n"
             os.killpg(driver.pid, signal.SIGINT)
             assert driver.stdout.readline() == "['alive', 'alive']\n"
-            assert driver.stdout.readline().startswith("rank 1 ")
+            # Worker 0 and the driver both notice, and either may be first.
+            assert driver.stdout.readline().startswith(("rank 1 ", "worker 1 was frozen"))
+            assert driver.stdout.readline() == "released\n"
         finally:
             driver.kill()
     deadline = time.monotonic() + 30

@@ -32,6 +32,7 @@ class StandIns:
         self._meta_device, self._runs_hooks = meta_device, runs_hooks
         self._inputs: dict[Value, Input] = {}
         self._names: dict[int, str] = {}  # By the id of a real tensor or of its stand-in.
+        self._named: list[torch.Tensor] = []  # Kept alive, so that no other tensor gets one of those ids.
         self._scalars: dict[Any, torch.Tensor] = {}
         self._output_indices: dict[Any, int] = {}
 
@@ -96,8 +97,7 @@ class StandIns:
         shares_layout = made.shape == self.fakes[owner].shape
         fake = self._new_input(Input(name, Role.COMPANION, owner if shares_layout else None), TensorType.of(made))
         self.recorder.redirect(made, fake)
-        self._names[id(made)] = name
-        self.fakes[name] = made
+        self._name(made, name)
         return made
 
     def gradient_for(self, output: int) -> torch.Tensor:
@@ -156,8 +156,12 @@ class StandIns:
     def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
         fake = self.recorder.new_input(type, strides)
         self._inputs[self.recorder.graph.inputs[-1]] = input
-        self.fakes[input.name], self._names[id(fake)] = fake, input.name
+        self._name(fake, input.name)
         return fake
+
+    def _name(self, fake: torch.Tensor, name: str) -> None:
+        self.fakes[name], self._names[id(fake)] = fake, name
+        self._named.append(fake)
 
 
 def next_draw() -> int:
