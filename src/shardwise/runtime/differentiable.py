@@ -54,6 +54,8 @@ class ModuleBinding(Binding):
             for index, output in enumerate(task.outputs)
             if output.owner and index not in self._given_at_once
         }
+        self._first = self._leaving or list(self._gradients)
+        self._last = sorted(self._gradients.keys() - self._first)
         self._read = [at for at in backwards.halves.saved_places if at < len(task.inputs)]
         for index in self._gradients.values():
             if task.inputs[index].role in STATE and self._tensors[index] is not None:
@@ -62,8 +64,7 @@ class ModuleBinding(Binding):
     def run(self, call: Call, job: Job) -> Any:
         given, later = self._given(call, job), None
         tensors = given.tensors
-        first = self._leaving or list(self._gradients)
-        last = [output for output in self._gradients if output not in first]
+        first, last = self._first, self._last
         if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
             later = self._later([tensors[self._gradients[output]] for output in last], given)
         put_off = later.put_off if later else None
