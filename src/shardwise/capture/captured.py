@@ -55,3 +55,4 @@ class Captured:
     adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # Tensors that the survey did not find.
     differentiable: list[int] = field(default_factory=list)  # Outputs that the caller might call backward on.
     first_gradient: int | None = None  # If backward was traced too, the outputs from here on are inputs' gradients.
+    orders: dict[int, list[int]] = field(default_factory=dict)  # For an output that eager lays out in another order.

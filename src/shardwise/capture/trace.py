@@ -21,6 +21,7 @@ from shardwise.capture.swap import Contents
 from shardwise.capture.walk import digest
 from shardwise.errors import CaptureError
 from shardwise.graph.recorder import Untraceable
+from shardwise.graph.views import memory_order
 from shardwise.source import is_user_file, refusal
 
 TRACE_SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same numbers on every rank.
@@ -89,6 +90,11 @@ def _capture(call: Callable[[], Any], survey: Survey, meta_device: torch.device,
         stand_ins.adopted,
         [] if rewriter.ran_backward else differentiable,
         first_gradient,
+        {
+            index: order
+            for index, fake in enumerate(stand_ins.output_fakes)
+            if not fake.is_contiguous() and (order := memory_order(fake.shape, fake.stride()))
+        },
     )
 
 

@@ -90,19 +90,19 @@ def inverse_order(order: list[int]) -> list[int]:
 
 def strided_views(owner: TensorType, strides: tuple[int, ...], result: torch.Tensor) -> list[View] | None:
     """The views that lead from a tensor to the `result` of `as_strided` on its memory, unless that has gaps."""
-    order = _memory_order(owner.shape, strides)
+    order = memory_order(owner.shape, strides)
     if order is None:
         return None
     flat, wanted = owner.reshaped([math.prod(owner.shape)]), TensorType.of(result)
     views = [_permuted(owner, order), reshape_view(flat)]
-    order = _memory_order(wanted.shape, result.stride())
+    order = memory_order(wanted.shape, result.stride())
     if order is None or result.numel() != flat.shape[0] or result.storage_offset():
         return [*views, View(ops.strided, (list(wanted.shape), list(result.stride()), result.storage_offset()), wanted)]
     stored = _permuted(wanted, order).type  # All the memory in another shape, as channels-last pooling makes.
     return [*views, reshape_view(stored), _permuted(stored, inverse_order(order))]
 
 
-def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """The dimensions from the outermost in, if the elements fill their memory exactly."""
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
     sizes = [shape[dim] for dim in order]
