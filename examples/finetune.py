@@ -10,9 +10,9 @@ With --plain it runs in ordinary PyTorch on one device. With --no-dropout as wel
 """
 
 import argparse
-import codecs
 import functools
 import hashlib
+import json
 import math
 import os
 import sys
@@ -55,19 +55,16 @@ def read_text(path, encoding=None):
         sys.exit(f"cannot read {path}: {error.strerror}")
     if len(data) > MAX_TEXT_BYTES:
         sys.exit(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, the most that this example reads. Pass a part of it.")
-    marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-    marks |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-    encoding = encoding or next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8")
     remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        sys.exit(f"{path}, line {line}, is not {encoding} text. {remedy}")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        sys.exit(f"{path}, line {line}, is not {error.encoding} text. {remedy}")
     except LookupError:
         sys.exit(f"there is no encoding called {encoding!r}. {remedy}")
     if "\0" in text:
-        sys.exit(f"{path} holds zero bytes, so it is not {encoding} text. {remedy}")
+        sys.exit(f"{path} holds zero bytes, so it is not plain text. {remedy}")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
