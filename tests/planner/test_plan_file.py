@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import os
+import pickle
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +12,8 @@ from toys import batch, mlp, regression_step, simulated, train_both
 
 import shardwise as sw
 from shardwise.runtime import planning
+
+VERSION_1 = Path(__file__).with_name("plan_version_1.json")
 
 
 def adam(model):
@@ -73,8 +77,60 @@ def test_a_plan_with_impossible_layouts_is_refused_before_it_runs(saved):
         sw.compile(regression_step, backend="simulator", plan=saved)(model, adam(model), batch(0))
 
 
-def test_format_version_1_opens():
-    plan = sw.Plan.load(Path(__file__).with_name("plan_version_1.json"))
+EDITS = {
+    "layouts": lambda data: data["layouts"].update(x="S1,S1"),
+    "mesh": lambda data: data["sharding"].update(mesh=[2, 4]),
+    "hardware": lambda data: data["hardware"].update(flops=7e9),
+    "collectives": lambda data: data["collectives"].pop(),
+    "peak_bytes": lambda data: data.update(peak_bytes=1),
+    "pins": lambda data: data.update(pins={"x": "R,R"}),
+}
+
+
+@pytest.mark.parametrize("field", EDITS)
+def test_an_edit_that_a_run_would_not_follow_is_refused(saved, field):
+    data = json.loads(saved.read_text())
+    EDITS[field](data)
+    saved.write_text(json.dumps(data))
+    with pytest.raises(sw.FormatError, match=f"edited or damaged in '{field}'.*pins="):
+        sw.Plan.load(saved)
+
+
+def test_an_edited_budget_is_obeyed_and_respelled_numbers_are_no_edit(saved):
+    data = json.loads(saved.read_text(), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
+    model = mlp()
+    saved.write_text(json.dumps(data | {"memory": "1MiB"}, sort_keys=True))
+    step = sw.compile(regression_step, backend="simulator", plan=saved)
+    assert step.plan(model, adam(model), batch(0)).memory == 2**20
+    saved.write_text(json.dumps(data | {"memory": 10}))
+    with pytest.raises(sw.PlanError, match="the saved plan does not fit"):
+        sw.compile(regression_step, backend="simulator", plan=saved)(model, adam(model), batch(0))
+
+
+@pytest.mark.parametrize("way", ["a file without checksums", "in place", "replace", "an early pickle"])
+def test_a_layout_edited_in_another_way_is_refused_and_runs_as_a_pin(tmp_path, way):
+    plan = sw.Plan.load(VERSION_1)
+    if way == "a file without checksums":
+        (tmp_path / "plan.json").write_text(VERSION_1.read_text().replace('"w": "S0"', '"w": "S1"'))
+        plan = sw.Plan.load(tmp_path / "plan.json")
+    elif way == "replace":
+        with pytest.raises(sw.PlanError, match=r"cannot run on Mesh\(4\)"):
+            dataclasses.replace(plan, mesh=sw.Mesh(4))
+        plan = dataclasses.replace(plan, layouts=plan.layouts | {"w": "S1"})
+    else:
+        plan = plan if way == "in place" else pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())
+        assert plan == sw.Plan.load(VERSION_1)
+        plan.layouts["w"] = "S1"
+    x, w = torch.randn(4, 6), torch.randn(6, 2)
+    with pytest.raises(sw.PlanError, match="shows w as S1, but its operators are planned for"):
+        sw.compile(lambda x, w: x @ w, backend="simulator", plan=plan)(x, w)
+    assert simulated(lambda x, w: x @ w, plan.mesh, pins=plan.layouts).plan(x, w).layouts["w"] == "S1"
+
+
+@pytest.mark.parametrize("suffix", [".json", ".pickle"])
+def test_format_version_1_opens(suffix):
+    """The first release wrote both files. Never write them anew."""
+    plan = sw.Plan.load(VERSION_1) if suffix == ".json" else pickle.loads(VERSION_1.with_suffix(suffix).read_bytes())
     assert (plan.mesh, plan.layouts) == (sw.Mesh(2), {"x": "S1", "w": "S0"})
     x, w = torch.randn(4, 6), torch.randn(6, 2)
     torch.testing.assert_close(sw.compile(lambda x, w: x @ w, backend="simulator", plan=plan)(x, w), x @ w)

@@ -1,5 +1,6 @@
 """The Plan: a sharding, what it is predicted to cost, and its file."""
 
+import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -7,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.cache import replace_file
-from shardwise.errors import FormatError
+from shardwise.errors import FormatError, PlanError
 from shardwise.layout.layout import Layout, Split
 from shardwise.layout.mesh import Axes, Mesh
 from shardwise.planner.explain import explain
 from shardwise.planner.hardware import Hardware, parse_bytes
 from shardwise.planner.page import page
 from shardwise.planner.task import Sharding
+from shardwise.planner.verify import EDIT_REMEDY
 
 FORMAT = "shardwise plan"
 FORMAT_VERSION = 1
@@ -76,6 +78,15 @@ class Plan:
     _types: dict[str, str]  # Of the tensors in `layouts`.
     _sharding: Sharding
 
+    def __post_init__(self) -> None:
+        if self.mesh.shape != self._sharding.mesh.shape:
+            raise PlanError(f"a plan for {self._sharding.mesh} cannot run on {self.mesh}. {EDIT_REMEDY}")
+        object.__setattr__(self, "_sharding", self._sharding._replace(shown=self.layouts))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     def __str__(self) -> str:
         return explain(self)
 
@@ -87,7 +98,7 @@ class Plan:
         suffix = Path(path).suffix.lower()
         if suffix not in (".json", ".html", ".htm"):
             raise ValueError(f"a plan is saved as JSON or as a page, so {os.fspath(path)!r} must end in .json or .html")
-        text = json.dumps(plan_to_json(self)) if suffix == ".json" else page(self)
+        text = json.dumps(_with_checksums(plan_to_json(self))) if suffix == ".json" else page(self)
         replace_file(Path(path), text.encode(errors="backslashreplace") + b"\n")
 
     @staticmethod
@@ -105,18 +116,45 @@ class Plan:
                     f"{name} has format version {data['version']}, and this shardwise reads up to {FORMAT_VERSION}. "
                     "Upgrade shardwise."
                 )
-            return plan_from_json(data)
+            plan = plan_from_json(data)
+            if edited := _edited_fields(data, plan):
+                raise FormatError(
+                    f"{name} was edited or damaged in {', '.join(map(repr, edited))}, which a run would not follow. "
+                    f"{EDIT_REMEDY}"
+                )
+            return plan
         except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
             raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
 
 
 _FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap", "recomputed_flops")
+_LAYOUT_LISTS = ("arriving", "held", "strategies", "outputs")
+
+
+def _with_checksums(data: dict[str, Any]) -> dict[str, Any]:
+    """One for each field that only describes the plan. A run obeys the budget, and verifies the sharding itself."""
+    text = json.dumps(data | {"mesh": data["sharding"]["mesh"], "sharding": None})
+    checksums = {
+        name: hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=4).hexdigest()
+        for name, value in json.loads(text, parse_int=float).items()  # Tools that rewrite JSON turn 1.0 into 1.
+        if name not in ("format", "version", "memory", "sharding")
+    }
+    return data | {"checksums": checksums}
+
+
+def _edited_fields(data: dict[str, Any], plan: Plan) -> list[str]:
+    """The earliest files have no checksums."""
+    saved, found = dict(data.get("checksums", {})), _with_checksums(data)["checksums"]
+    edited = {name for name in saved if found.get(name) != saved[name]}
+    if plan.layouts.keys() != plan._types.keys():
+        edited.add("layouts")
+    return sorted(edited | (data.keys() - {*plan_to_json(plan), "checksums"}))
 
 
 def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
-    mesh, *lists = sharding
+    mesh, lists = sharding.mesh, [getattr(sharding, name) for name in _LAYOUT_LISTS]
     table = {layout: index for index, layout in enumerate(dict.fromkeys(x for layouts in lists for x in layouts))}
-    indices = {name: [table[x] for x in layouts] for name, layouts in zip(Sharding._fields[1:], lists, strict=True)}
+    indices = {name: [table[x] for x in layouts] for name, layouts in zip(_LAYOUT_LISTS, lists, strict=True)}
     return {"mesh": mesh.shape, "axis_names": mesh.names, "table": list(table), **indices}
 
 
@@ -127,7 +165,8 @@ def sharding_from_json(data: dict[str, Any]) -> Sharding:
         Layout.of([Split(*map(int, numbers), tuple(map(int, axes))) for *numbers, axes in splits], map(int, pending))  # type: ignore[call-arg, arg-type]
         for splits, pending in data["table"]
     ]
-    return Sharding(mesh, *([table[index] for index in data[name]] for name in Sharding._fields[1:]))
+    arriving, held, strategies, outputs = ([table[index] for index in data[name]] for name in _LAYOUT_LISTS)
+    return Sharding(mesh, arriving, held, strategies, outputs)
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:

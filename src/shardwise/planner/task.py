@@ -52,3 +52,4 @@ class Sharding(NamedTuple):
     held: list[Layout]  # How the graph first holds each input. Data may arrive whole and be cut at once.
     strategies: list[Layout]  # For each node, a layout of its rule's factors.
     outputs: list[Layout]
+    shown: dict[str, str] | None = None  # The `layouts` of the Plan that holds it, which people may have edited.

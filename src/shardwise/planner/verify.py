@@ -9,15 +9,19 @@ from shardwise.errors import PlanError
 from shardwise.graph.ir import Node, Value
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh, ranks_along, wide_axes
+from shardwise.layout.text import format_layout
 from shardwise.planner.choices import through_permute
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
+
+EDIT_REMEDY = "To change a plan, pass mesh=, pins= or hardware= to sw.compile in place of plan=, and save the new one."
 
 
 def verify_sharding(task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors]) -> None:
     graph, mesh = task.graph, sharding.mesh
     sizes = [len(graph.inputs), len(graph.inputs), len(graph.nodes), len(graph.outputs)]
-    _require(sizes == [len(layouts) for layouts in sharding[1:]], "its number of layouts")
+    lists = sharding.arriving, sharding.held, sharding.strategies, sharding.outputs
+    _require(sizes == list(map(len, lists)), "its number of layouts")
     made: dict[Value, Layout] = {}
     for input, value, arriving, held in zip(task.inputs, graph.inputs, sharding.arriving, sharding.held, strict=True):
         pending = wide_axes(mesh) if input.role is Role.RANDOM_KEY else ()
@@ -43,6 +47,28 @@ def verify_sharding(task: Task, sharding: Sharding, factors_of: Callable[[Node],
             _require(sharding.arriving[index] == sharding.outputs[input.gradient_of], input.name)
         elif input.role is Role.DATA and given.get(index, Layout()) != sharding.arriving[index]:
             raise PlanError(f"the saved plan takes {input.name} split in another way. Pass it as then, or plan again.")
+    if sharding.shown is not None:
+        _verify_shown(task, sharding, sharding.shown, factors_of)
+
+
+def _verify_shown(task: Task, sharding: Sharding, shown: dict[str, str], factors_of: Callable[[Node], Factors]) -> None:
+    """Data that arrives whole may be shown as an operator cuts it."""
+    inputs = list(zip(task.inputs, task.graph.inputs, sharding.held, strict=True))
+    layouts = {value: [held] for _, value, held in inputs}
+    whole_data = {value for input, value, held in inputs if input.role is Role.DATA and not held.splits}
+    for node, strategy in zip(task.graph.nodes, sharding.strategies, strict=True):
+        if node.op is not torch.ops.aten.permute.default and not whole_data.isdisjoint(node.operands):
+            for operand, layout in zip(node.operands, factors_of(node).operand_layouts(strategy), strict=True):
+                if operand in whole_data:
+                    layouts[operand].append(layout)
+    for input, value, _ in inputs:
+        texts = [format_layout(layout, value.shape, sharding.mesh) for layout in layouts[value]]
+        for name in (input.name, *input.aliases) if input.gradient_of is None else ():
+            if name in shown and shown[name] not in texts:
+                raise PlanError(
+                    f"the saved plan was edited: it shows {name} as {shown[name]}, but its operators are planned for "
+                    f"{texts[0]}. To run what it shows, pass mesh=plan.mesh, pins=plan.layouts in place of plan=."
+                )
 
 
 def _fits(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
