@@ -5,7 +5,7 @@ import json
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch.inductor import compiling
+from shardwise._torch.tracing import OpOverload
 
 _SETTINGS: dict[str, Any] = {
     "cpp.dynamic_threads": True,  # The ranks will not have the exporting process's number of threads.
@@ -44,10 +45,12 @@ def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection
         return Library(binary.read_bytes(), calls[0] if calls else b'{"nodes": []}')
 
 
-def load(library: Library, device: torch.device, python_kernels: Mapping[Any, Any]) -> Callable[[Tensors], Tensors]:
+def load(
+    library: Library, device: torch.device, kernel_of: Callable[[OpOverload], Callable[..., Any]]
+) -> Callable[[Tensors], Tensors]:
     """The callable checks nothing, and holds the GIL except while an operator of ours waits.
 
-    Operators in `python_kernels` skip a second pass through the dispatcher. torch's own `aoti_load_package`
+    `kernel_of` gives what to call for an operator that is not ATen's. torch's own `aoti_load_package`
     will not do, since it imports Inductor and runs the compiler to learn about the processor.
     """
     calls = json.loads(library.calls)
@@ -55,7 +58,7 @@ def load(library: Library, device: torch.device, python_kernels: Mapping[Any, An
         empty = frozenset(given["name"] for given in call["inputs"] if [] in given["arg"].values())
         if empty or not call["target"].startswith("aten::"):
             op = find_operator(call["target"])
-            call["target"] = _twin(op, python_kernels.get(op, op), empty)
+            call["target"] = _twin(op, kernel_of(op), empty)
     runner_class = getattr(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
     with tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True) as folder:
         binary = Path(folder, "model.so")

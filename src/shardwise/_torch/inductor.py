@@ -64,7 +64,7 @@ def compiling(types: list[Any], borders: Collection[Any], any_length: bool) -> I
     with (
         torch.no_grad(),
         tracing(TracingContext(fake_mode)),
-        config.patch(settings | {"_pre_fusion_custom_pass": mark_borders}),
+        config.patch(settings | {"_pre_fusion_custom_pass": mark_borders, "post_grad_custom_post_pass": _read_first}),
         autograd_config.patch(enable_autograd_cache=False),
         V.set_choices_handler(fusion_policy),
     ):
@@ -142,6 +142,20 @@ def _symbolic_length(shape_env: Any) -> Any:
     source = ConstantSource("length")
     symbol = shape_env.create_symbol(_TYPICAL_LENGTH, source, dynamic_dim=DimDynamic.DYNAMIC)
     return shape_env.create_symintnode(symbol, hint=_TYPICAL_LENGTH, source=source)
+
+
+def _read_first(graph: torch.fx.Graph) -> None:
+    """Copy all that is to be written before the first write. The copies fuse away, unless a write would spoil them.
+
+    Earlier passes drop what looks like a no-op, so that a swap of two inputs would read one after overwriting it.
+    """
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    for write in writes:
+        graph.output_node().prepend(copy := graph.call_function(torch.ops.aten.clone.default, write.args[1:2]))
+        copy.meta["val"] = write.all_input_nodes[-1].meta["val"].clone()
+        write.update_arg(1, copy)
+    for write in writes:
+        graph.output_node().prepend(write)
 
 
 def _is_lent(operation: Any) -> bool:

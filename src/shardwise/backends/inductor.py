@@ -11,13 +11,13 @@ import torch
 from shardwise import cache
 from shardwise._torch import inductor, wrapper
 from shardwise._torch.tracing import schema_of
-from shardwise.backends import products
+from shardwise.backends import aliasing, products
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
 from shardwise.backends.attention import attention_kernel
-from shardwise.backends.eager import Runner, interpreter, needs_copy
+from shardwise.backends.eager import Runner, interpreter
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
-from shardwise.graph.execute import kernel
+from shardwise.graph.execute import kernel, memory_owner
 from shardwise.graph.ir import Graph, Value
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import START, WAIT
@@ -34,9 +34,10 @@ def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner
     generated = generated_code(graph, any_length, use_onednn)
     source = wrapper.with_large_allocator(generated.source, LARGEST_KEPT_BLOCK, "empty_huge")
     constants = generated.constants | {"empty_huge": empty_huge}
-    run = inductor.load(generated._replace(source=source, constants=constants), _PYTHON_KERNELS)
+    custom = {node.op: aliasing.with_own_results(node.op) for node in graph.nodes if aliasing.is_custom(node.op)}
+    run = inductor.load(generated._replace(source=source, constants=constants), _PYTHON_KERNELS | custom)
     if not any_length:
-        return run
+        return aliasing.separating(run, generated.constants.values())
     vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
     return lambda inputs: run([*inputs, inputs[vector].numel()])
 
@@ -75,9 +76,16 @@ def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
     values = [*graph.outputs, *graph.writes.values()]
     results = [
         fx.call_method("clone" if copy else "contiguous", (nodes[value],), {"memory_format": torch.contiguous_format})
-        for value, copy in zip(values, needs_copy(values), strict=True)
+        for value, copy in zip(values, _needs_copy(values), strict=True)
     ]
     for target, result in zip(graph.writes, results[len(graph.outputs) :], strict=True):
         fx.call_function(aten.copy_.default, (nodes[target], result))
     fx.output(tuple(results[: len(graph.outputs)]))
     return torch.fx.GraphModule(torch.nn.Module(), fx)
+
+
+def _needs_copy(values: list[Value]) -> list[bool]:
+    """The results that plainly share memory. Inductor fuses these copies, and AOTAutograd then has no views to redo."""
+    owners = [memory_owner(value) for value in values]
+    first = {owner: index for index, owner in reversed(list(enumerate(owners)))}
+    return [owner.node is None or first[owner] != index for index, owner in enumerate(owners)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.backends.eager import bound_inputs, finish, interpreter, needs_copy
+from shardwise.backends.eager import bound_inputs, finish, interpreter
 from shardwise.backends.executable import Executable
 from shardwise.graph.execute import last_uses, run_node, store_results
 from shardwise.graph.ir import Node, TensorType, Value
@@ -46,8 +46,7 @@ def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | N
         for own in tensors:
             for value in dying[node]:
                 del own[value]
-    copies = needs_copy(graph.outputs)
-    outputs: list[Sequence[Tensor]] = [finish(graph, own, copies) for own in tensors]
+    outputs: list[Sequence[Tensor]] = [finish(graph, own) for own in tensors]
     for rank, own_inputs, own_outputs in zip(ranks, inputs, outputs, strict=True):
         rank.commit(own_inputs, own_outputs, lambda: "the simulated step")
     return outputs

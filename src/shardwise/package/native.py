@@ -1,15 +1,17 @@
 """A graph as native code: compiling it, telling whether it can run here, and running it."""
 
+import functools
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from shardwise import cache
 from shardwise._torch import aot
-from shardwise.backends import products
+from shardwise._torch.tracing import OpOverload
+from shardwise.backends import aliasing, products
 from shardwise.backends.eager import Runner
 from shardwise.backends.inductor import to_fx
 from shardwise.comm import ops
@@ -18,6 +20,7 @@ from shardwise.graph.ir import Graph
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import START, WAIT
 
+_PYTHON_KERNELS: dict[OpOverload, Callable[..., Any]] = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
 # What the processor offers, but compilers do not use unless the source asks for it.
 _UNUSED_FEATURES = (
     "aes",
@@ -58,7 +61,13 @@ def device_of(graph: Graph) -> torch.device:
 
 def runner(library: aot.Library, device: str) -> Runner:
     """Our waits are Python, and let go of the GIL. torch's own collectives do not, and deadlock with gloo."""
-    return aot.load(library, torch.device(device), {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS})
+    return aliasing.separating(aot.load(library, torch.device(device), _kernel_of))
+
+
+@functools.cache
+def _kernel_of(op: OpOverload) -> Callable[..., Any]:
+    """Ours skip a second pass through the dispatcher."""
+    return aliasing.with_own_results(op) if aliasing.is_custom(op) else _PYTHON_KERNELS.get(op, op)
 
 
 def target(devices: Iterable[torch.device]) -> dict[str, Any]:
@@ -100,8 +109,7 @@ def refuse_other_target(name: str, built: dict[str, Any], operators: list[str]) 
 
 
 def custom_operators(graph: Graph) -> set[str]:
-    names = {node.op.name() for node in graph.nodes}
-    return {name for name in names if name.split("::")[0] not in ("aten", "prims", "shardwise")}
+    return {node.op.name() for node in graph.nodes if aliasing.is_custom(node.op)}
 
 
 def _is_registered(name: str) -> bool:

@@ -1,0 +1,78 @@
+"""Keeping results apart. Callers and updates write to them in place, so each must have memory of its own.
+
+A graph does not show where that fails: Inductor folds `x * 1` to `x` and merges equal results, and some operators
+return an operand although their schema says not. So we look at the tensors themselves.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardwise._torch.tracing import OpOverload
+from shardwise.graph.ir import leaves, map_leaves
+
+Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def shared_places(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[int]:
+    """Which results to copy, so that none overlaps itself, an earlier one, or memory that others hold."""
+    taken, places = {storage.data_ptr() for storage in held}, []
+    for place, result in enumerate(results):
+        storage = result.untyped_storage()
+        # A storage that cannot be resized is borrowed, as the constants inside a package's library are.
+        if result.numel() and (storage.data_ptr() in taken or not storage.resizable() or not result.is_contiguous()):
+            places.append(place)
+        taken.add(storage.data_ptr())
+    return places
+
+
+def separated(results: Sequence[Tensor], held: Iterable[Tensor]) -> list[Tensor]:
+    return _copied(results, shared_places(results, map(Tensor.untyped_storage, held)))
+
+
+def separating(run: Runner, constants: Collection[Tensor] = ()) -> Runner:
+    """For compiled code, which shares the same results at every call: the first call finds out which."""
+    places: list[int] | None = None
+
+    def run_apart(inputs: list[Tensor]) -> Sequence[Tensor]:
+        nonlocal places
+        if places is not None:
+            return _copied(run(inputs), places) if places else run(inputs)
+        held = [weakref.ref(tensor.untyped_storage()) for tensor in [*inputs, *constants]]  # `run` may free inputs.
+        results = run(inputs)
+        places = shared_places(results, (storage for ref in held if (storage := ref()) is not None))
+        return _copied(results, places)
+
+    return run_apart
+
+
+def is_custom(op: OpOverload) -> bool:
+    return op.namespace not in ("aten", "prims", "shardwise")
+
+
+def with_own_results(op: OpOverload) -> Callable[..., Any]:
+    """A custom operator for compiled code to call, which trusts the schema and reuses the memory on both sides."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        taken = {x.untyped_storage().data_ptr() for x in leaves((args, kwargs)) if isinstance(x, Tensor)}
+
+        def own(result: Tensor) -> Tensor:
+            address = result.untyped_storage().data_ptr()
+            if address in taken:
+                return result.clone()
+            taken.add(address)
+            return result
+
+        return map_leaves(op(*args, **kwargs), Tensor, own)
+
+    return run
+
+
+def _copied(results: Sequence[Tensor], places: list[int]) -> list[Tensor]:
+    copies = list(results)
+    for place in places:
+        copies[place] = copies[place].clone(memory_format=torch.contiguous_format)
+    return copies
