@@ -1,16 +1,50 @@
 """Tensors that have a shape but no memory, and changing what a live tensor object is."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._mode_utils import no_dispatch
 
 T = TypeVar("T", bound=torch.Tensor)
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
+_library = torch.library.Library("aten", "IMPL")
 
-def new_wrapper(kind: type[T], shape: tuple[int, ...], like: torch.Tensor) -> T:
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+def new_wrapper(kind: type[T], shape: Sequence[int], like: torch.Tensor, strides: Sequence[int] | None = None) -> T:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)
+
+
+def new_view_wrapper(kind: type[T], meta: torch.Tensor, of: torch.Tensor) -> T:
+    """With the sizes, strides and dtype of `meta`. Autograd gives it the version counter of `of`, if that has one."""
+    with torch.inference_mode(of.is_inference()):
+        return torch.Tensor._make_wrapper_subclass(
+            kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=of.device
+        )
+
+
+def reshape_wrapper(op: Any, wrapper: torch.Tensor, *args: Any) -> None:
+    """Let an operator such as `t_` change a wrapper's own sizes and strides."""
+    with no_dispatch():
+        op(wrapper, *args)
+
+
+def lend_memory(memory_for: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> None:
+    """Have `a.data = b` point `a` at `memory_for(a, b)`, a plain tensor with the strides of the wrapper `b`.
+
+    The assignment never reaches the subclass, and would take its null pointer. It does ask one operator first.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, source: torch.Tensor) -> Any:
+        if (memory := memory_for(tensor, source)) is not None:
+            with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+                torch.ops.aten.set_.source_Tensor(source, memory)
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, source)
+
+    _library.impl(op, kernel, "PythonTLSSnapshot")  # A key that only subclasses and modes have.
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -21,6 +55,8 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     is_parameter, grad = isinstance(tensor, torch.nn.Parameter), tensor.grad
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     other.requires_grad_(tensor.requires_grad)
+    if tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
     kind = torch.nn.Parameter if is_parameter and type(other) is torch.Tensor else type(other)
     tensor.__class__, other.__class__ = kind, tensor.__class__
     vars(tensor).update(vars(other))
@@ -28,7 +64,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     if is_parameter and kind is not torch.nn.Parameter:
         tensor._is_param = True
     torch._C._swap_tensor_impl(tensor, other)
-    tensor.grad = grad
+    tensor.grad = grad if grad is None or grad.shape == tensor.shape else None
     if before is not None:
         tensor._backward_hooks = before
     if after is not None:

@@ -22,7 +22,7 @@ from shardwise.errors import CaptureError, Error
 from shardwise.planner.hardware import Hardware
 from shardwise.runtime.measure import job_hardware
 from shardwise.state.agreement import agree_on
-from shardwise.state.eager_ops import serve_optimizers
+from shardwise.state.optimizers import serve_optimizers
 from shardwise.state.provisional import default_device
 
 Batch = Mapping[str, Jagged]

@@ -24,8 +24,9 @@ from shardwise.runtime.options import Options
 from shardwise.runtime.planning import Planned
 from shardwise.runtime.traces import Call
 from shardwise.source import user_line
-from shardwise.state import dtensors, eager_ops
-from shardwise.state.gather import whole
+from shardwise.state import dtensors
+from shardwise.state.gather import is_split, whole
+from shardwise.state.optimizers import serve_optimizers
 from shardwise.state.place import mark_agreed
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement, take_shard
@@ -49,7 +50,7 @@ class Binding:
         self._border, self._planned, self._executable, self._options = border, planned, executable, options
         task, self._device, self._leaving = border.task, border.device, border.leaving
         if any(output.owner for output in task.outputs):  # Gradients leave, so an eager optimizer may follow.
-            eager_ops.serve_optimizers()
+            serve_optimizers()
         self._tensors = input_tensors(call)
         self._names = [input.name for input in task.inputs]
         self._written = [index for index, value in enumerate(task.graph.inputs) if value in task.graph.writes]
@@ -79,7 +80,6 @@ class Binding:
         return finish_call(call, outputs, self._new_state(call, given, job), partial(history, job))
 
     def _given(self, call: Call, job: Job) -> Given:
-        eager_ops.write_back()
         tensors, shards = self._tensors.copy(), self._shards.copy()
         for index in self._varying:
             tensors[index] = call.survey.call.tensors[self._names[index]]
@@ -132,9 +132,8 @@ class Binding:
             given = tensor.local if type(tensor) is ShardedTensor else waited(local_part(tensor))
             shard = dtensors.padded(given, placement.layout.local_shape(tuple(tensor.shape)))
         else:
-            is_split = type(tensor) is ShardedTensor or dtensors.is_dtensor(tensor)
-            given = tensor if is_split else waited(tensor)
-            shard = waited(whole(tensor)) if is_split else given
+            given = tensor if is_split(tensor) else waited(tensor)
+            shard = waited(whole(tensor)) if is_split(tensor) else given
             shard = shard if placement is None else take_shard(shard, placement, job.rank)
         if index in self._written and (shard is not given or index in self._border.in_flight):
             raise CaptureError(

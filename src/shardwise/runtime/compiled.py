@@ -183,6 +183,29 @@ class _BoundCompiled(_Exports):
         return MethodType(attribute, self._instance) if name in ("plan", "check") else attribute
 
 
+_SHARED = {*MODULE_CONTENTS, *(name for name in vars(torch.nn.Module()) if "state_dict" in name)}
+# The methods of every module that the original may have its own version of.
+_DELEGATED = (
+    *("state_dict", "load_state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state", "extra_repr"),
+    *("train", "eval", "to", "_apply", "apply", "zero_grad", "requires_grad_", "__getitem__", "__delattr__"),
+    *("parameters", "named_parameters", "buffers", "named_buffers"),
+)
+
+
+class _WithOriginalSignature:
+    """A method that looks like the original's, since trainers choose a data set's columns by its parameters."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self._function
+        method: Any = functools.partial(self._function, module)
+        method.__wrapped__, method.__self__, method.__name__ = module.__wrapped__.forward, module, "forward"
+        return method
+
+
 class CompiledModule(torch.nn.Module, _Exports):
     """A module that runs sharded, and whose outputs are differentiable.
 
@@ -193,10 +216,11 @@ class CompiledModule(torch.nn.Module, _Exports):
 
     def __init__(self, module: torch.nn.Module, options: Options) -> None:
         super().__init__()
-        shared = {name: vars(module)[name] for name in MODULE_CONTENTS}
+        shared = {name: value for name, value in vars(module).items() if name in _SHARED}
         vars(self).update(shared, __wrapped__=module, _compiled=Compiled(module, options))
         del vars(self)["training"]
 
+    @_WithOriginalSignature
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
 
@@ -211,10 +235,6 @@ class CompiledModule(torch.nn.Module, _Exports):
     def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
         return self._compiled._exported()
 
-    def train(self, mode: bool = True) -> "CompiledModule":
-        self.__wrapped__.train(mode)
-        return self
-
     def __getattr__(self, name: str) -> Any:
         if "__wrapped__" not in vars(self):  # While it is being copied.
             raise AttributeError(name)
@@ -222,3 +242,16 @@ class CompiledModule(torch.nn.Module, _Exports):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(vars(self)["__wrapped__"], name, value)
+
+
+def _delegate(name: str) -> None:
+    def method(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.__wrapped__, name)(*args, **kwargs)
+        return self if result is self.__wrapped__ else result
+
+    method.__name__ = name
+    setattr(CompiledModule, name, method)
+
+
+for _name in _DELEGATED:
+    _delegate(_name)

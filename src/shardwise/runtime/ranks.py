@@ -32,7 +32,7 @@ from shardwise.runtime.parts import exchange_counts
 from shardwise.runtime.planning import Planned, Planner
 from shardwise.runtime.progress import stage
 from shardwise.runtime.traces import MOST_TRACES, Call, Traces
-from shardwise.state.place import is_agreed, place
+from shardwise.state.place import is_agreed, is_placed, place
 from shardwise.state.sharded import ShardedTensor, placement_of
 from shardwise.state.shards import Placement
 
@@ -121,7 +121,7 @@ class RankRunner:
         state = [i for i, input in enumerate(task.inputs) if input.role in STATE and tensors[i] is not None]
         unagreed = [names[index] for index in state if not is_agreed(tensors[index])]
         built = self.built_for(border)
-        misplaced = built is None or any(placement_of(tensors[i]) != built.planned.placements[i] for i in state)
+        misplaced = built is None or not all(is_placed(tensors[i], built.planned.placements[i]) for i in state)
         # Ranks that have nothing to build or move send what a rank with a cached binding sends.
         moves = [built is None, misplaced, unagreed] if misplaced or unagreed else []
         self._agree(call, self._steady_token(border), job, moves)

@@ -1,1 +1,3 @@
 """Live modules and optimizers whose tensors are sharded."""
+
+import shardwise.state.eager_ops  # noqa: F401  Gives sharded tensors their operators.

@@ -7,11 +7,11 @@ from torch import Tensor
 from shardwise.errors import Error
 from shardwise.layout.layout import Shape
 from shardwise.state.dtensors import is_dtensor
-from shardwise.state.sharded import ShardedTensor
+from shardwise.state.hollow import Hollow
 
 
 def is_whole(tensor: Tensor) -> bool:
-    return not isinstance(tensor, ShardedTensor) and not hasattr(tensor, "__create_chunk_list__")
+    return not hasattr(tensor, "__create_chunk_list__")
 
 
 def boxes_of(tensor: Any) -> list[tuple[Shape, Tensor]]:
@@ -19,10 +19,8 @@ def boxes_of(tensor: Any) -> list[tuple[Shape, Tensor]]:
 
     Other kinds of split tensor take part through the two methods that torch.distributed.checkpoint asks them for.
     """
-    if isinstance(tensor, ShardedTensor):
-        mesh, layout = tensor.placement
-        held = layout.boxes(tuple(tensor.shape), mesh, tensor.rank)
-        boxes = [(box.offset, tensor.local[box.in_shard]) for box in held]
+    if isinstance(tensor, Hollow):
+        boxes = tensor.boxes()
     elif hasattr(tensor, "__create_chunk_list__"):
         from torch.distributed.checkpoint.metadata import MetadataIndex
 

@@ -1,134 +1,96 @@
-"""Operators on sharded tensors in eager code, as the user's own optimizer and gradient clipping run them.
+"""Operators on sharded tensors in eager code: the ways that need no whole tensor. All others go to `fallback`.
 
-Element-wise ones run on the shards. Reductions to one number are collectives. Inside an optimizer's step, any other
-operator runs on gathered copies. Everything else is refused, since one rank alone may have called it.
+Element-wise operators run on the shards, reductions to one number exchange a number, and views are only noted.
 """
 
-import traceback
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise._torch.autograd import backward_pass
+from shardwise._torch.subclass import reshape_wrapper
 from shardwise._torch.tracing import schema_of
-from shardwise.comm import ops
-from shardwise.comm.job import current_job
-from shardwise.errors import Error
 from shardwise.graph.functional import named_overloads
 from shardwise.graph.ir import leaves, map_leaves
-from shardwise.layout.mesh import rank_groups
-from shardwise.source import user_line
-from shardwise.state.gather import whole
-from shardwise.state.place import follow_parameters
-from shardwise.state.regions import mark_state
-from shardwise.state.sharded import ShardedTensor
+from shardwise.state import gradients, reductions
+from shardwise.state.fallback import run_gathered, written_by
+from shardwise.state.optimizers import serve_optimizers  # noqa: F401
+from shardwise.state.sharded import Sharded, ShardedTensor, ShardedView, forget_shard
 from shardwise.state.shards import take_shard
 
 aten = torch.ops.aten
 
-_ELEMENT_WISE = named_overloads("clone _to_copy copy_ zero_ fill_ zeros_like ones_like full_like empty_like")
+_FILLED_ALIKE = named_overloads("zeros_like ones_like full_like empty_like")
+_COPIES = named_overloads("clone _to_copy copy_ zero_ fill_")
 _ALIASES = named_overloads("detach alias")
-_REDUCTIONS = {
-    "sum",
-    "mean",
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "any",
-    "all",
-    "norm",
-    "linalg_vector_norm",
-    "linalg__powsum",
-}
-_LIST_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_amp_foreach_non_finite_check_and_unscale_"}
+_EMPTY = named_overloads("new_empty new_empty_strided")
+_READ_NO_VALUES = _EMPTY | _FILLED_ALIKE | named_overloads("new_zeros new_ones new_full")
+_LIST_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
-
-# By shard: the gathered copy that views were taken of in this step, which may be written through, and its place.
-_viewed = WeakIdKeyDictionary()
 
 
 def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = schema_of(op).name
-    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    first = next(tensor for tensor in tensors if isinstance(tensor, ShardedTensor))
-    if op in _ALIASES:
-        return first._with_local(first.local)
-    if not (_viewed and any(isinstance(x, ShardedTensor) and x.local in _viewed for x in tensors)):
-        if (torch.Tag.pointwise in op.tags or op in _ELEMENT_WISE) and _lines_up(
-            first, tensors, _targets(op, args, kwargs)
-        ):
-            local_args, local_kwargs = map_leaves((args, kwargs), Tensor, lambda x: _matching_part(first, x))
-            result = op(*local_args, **local_kwargs)
-            return (
-                kwargs.get("out", args[0])
-                if schema_of(op).is_mutating
-                else map_leaves(result, Tensor, first._with_local)
-            )
-        if op is aten.linalg_vector_norm.default and len(args) < 3 and kwargs.keys() <= {"dtype"}:
-            return _norms([first], *args[1:], **kwargs)[0]
-        if op is aten._foreach_norm.Scalar:
-            return _norms(*args, **kwargs)
-        is_over_lists = name.startswith(("_foreach_", *_FUSED_OPTIMIZERS)) and name not in _LIST_REDUCTIONS
-        if is_over_lists and (leaders := _list_leaders(op, args, kwargs)):
-            return _run_over_lists(op, args, kwargs, leaders)
-    is_whole_reduction = (
-        name in _REDUCTIONS and len(tensors) == 1 and not any(type(arg) is list and arg for arg in args)
-    )
-    if is_whole_reduction or name in _LIST_REDUCTIONS or _inside_optimizer_step():
-        return _run_gathered(op, args, kwargs)
-    raise first._refusal(f"{op} needs")
-
-
-@cache
-def serve_optimizers() -> None:
-    """From now on, every optimizer's eager `step` gets its state laid out, and its writes through views kept."""
-
-    def enter(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            follow_parameters(optimizer)
-            mark_state(optimizer)
-
-    def leave(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            mark_state(optimizer)
-            write_back()
-            _viewed.clear()
-
-    register_optimizer_step_pre_hook(enter)
-    register_optimizer_step_post_hook(leave)
-
-
-def write_back() -> None:
-    """Bring shards up to date with what may have been written through views."""
-    for local, (copy, placement, rank) in _viewed.items() if _viewed else ():
-        local.copy_(take_shard(copy, placement, rank))
-
-
-def _inside_optimizer_step() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "step")
-    return any(isinstance(frame.f_locals.get("self"), torch.optim.Optimizer) for frame in frames)
-
-
-def _targets(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that the operator writes to."""
+    if op in _ALIASES and type(args[0]) is ShardedTensor:
+        return args[0].alias()
+    # In inference mode, operators such as `reshape` and `linear` arrive here unbroken.
+    if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     schema = schema_of(op)
-    if not schema.is_mutating:
-        return []
-    given = dict(zip((parameter.name for parameter in schema.parameters), args, strict=False)) | kwargs
-    return [given[parameter.name] for parameter in schema.parameters if parameter.is_written]
+    tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    first = next(tensor for tensor in tensors if isinstance(tensor, Sharded))
+    for tensor in tensors if torch.is_grad_enabled() else ():
+        if type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf:
+            gradients.watch(tensor)
+    is_element_wise = torch.Tag.pointwise in op.tags or op in _COPIES or (op in _FILLED_ALIKE and not _terms_differ())
+    if is_element_wise and type(first) is ShardedTensor and _lines_up(first, tensors, written_by(op, args, kwargs)):
+        return _run_on_shards(op, args, kwargs, first)
+    if schema.name.startswith(("_foreach_", *_FUSED_OPTIMIZERS)) and schema.name not in _LIST_REDUCTIONS:
+        return _run_over_lists(op, args, kwargs)
+    if op is aten.is_pinned.default:
+        return first.root.local.is_pinned()
+    if "c10d" in schema.namespace:
+        raise first.refusal(f"The collective {op}")
+    if torch.Tag.inplace_view in op.tags and type(args[0]) in (ShardedTensor, ShardedView):
+        return _reshape_in_place(op, *args)
+    if schema.is_view:
+        return _views(op, args, kwargs)
+    if op in _READ_NO_VALUES:
+        return _made_like(op, args, kwargs)
+    result = reductions.reduced(op, args, kwargs)
+    return run_gathered(op, args, kwargs) if result is NotImplemented else result
 
 
-def _lines_up(leader: ShardedTensor, tensors: list[Tensor], targets: list[Tensor]) -> bool:
-    return all(isinstance(target, ShardedTensor) for target in targets) and all(
-        (tensor.shape, tensor.placement) == (leader.shape, leader.placement)
-        if isinstance(tensor, ShardedTensor)
-        else not tensor.ndim or torch.broadcast_shapes(tensor.shape, leader.shape) == leader.shape
-        for tensor in tensors
-    )
+Sharded.run_operator = run
+
+
+def _terms_differ() -> bool:
+    """Whether plain tensors may be this rank's terms of a gradient."""
+    return gradients.has_local_losses() and backward_pass() is not None
+
+
+def _lines_up(leader: ShardedTensor, tensors: list[Tensor], written: list[Tensor]) -> bool:
+    """Whether an element-wise operator may run on the shards."""
+    for tensor in tensors:
+        if type(tensor) is ShardedTensor:
+            fits = tensor.shape == leader.shape and tensor.placement == leader.placement
+        elif isinstance(tensor, Sharded) or tensor.layout != torch.strided:
+            fits = False
+        else:
+            fits = not tensor.ndim or torch.broadcast_shapes(tensor.shape, leader.shape) == leader.shape
+            fits = fits and (bool(written) or _is_alike_on_all_ranks(tensor))
+        if not fits:
+            return False
+    return all(type(target) is ShardedTensor for target in written)
+
+
+def _is_alike_on_all_ranks(plain: Tensor) -> bool:
+    """A split result takes a part from each rank, so it must not depend on a rank's own data."""
+    if backward_pass() is not None:
+        return not gradients.has_local_losses()
+    return not plain.ndim and not plain.requires_grad
 
 
 def _matching_part(leader: ShardedTensor | None, tensor: Tensor) -> Tensor:
@@ -139,77 +101,83 @@ def _matching_part(leader: ShardedTensor | None, tensor: Tensor) -> Tensor:
     return take_shard(tensor.expand(leader.shape), leader.placement, leader.rank, 1)
 
 
+def _run_on_shards(op: Any, args: Any, kwargs: dict[str, Any], leader: ShardedTensor) -> Any:
+    local_args, local_kwargs = map_leaves((args, kwargs), Tensor, partial(_matching_part, leader))
+    memory_format = local_kwargs.pop("memory_format", None)  # It is the whole's. A shard is always contiguous.
+    result = op(*local_args, **local_kwargs)
+    if schema_of(op).is_mutating:
+        written = written_by(op, args, kwargs)
+        return tuple(written) if len(written) > 1 else written[0]
+    strides = memory_format and torch.empty_like(leader.meta(), memory_format=memory_format).stride()
+    return map_leaves(result, Tensor, lambda local: leader.with_local(local, strides))
+
+
 def _is_tensor_list(argument: Any) -> bool:
     return isinstance(argument, (list, tuple)) and bool(argument) and isinstance(argument[0], Tensor)
 
 
-def _list_leaders(op: Any, args: Any, kwargs: dict[str, Any]) -> list[ShardedTensor | None] | None:
-    """For each place in the lists, a sharded tensor there, if any. None unless all there line up with it."""
-    rows = list(zip(*filter(_is_tensor_list, [*args, *kwargs.values()]), strict=True))
-    written = [target for target in _targets(op, args, kwargs) if _is_tensor_list(target)]
-    leaders = [next((tensor for tensor in row if isinstance(tensor, ShardedTensor)), None) for row in rows]
-    for place, (leader, row) in enumerate(zip(leaders, rows, strict=True)):
-        if leader is not None and not _lines_up(leader, list(row), [target[place] for target in written]):
-            return None
-    return leaders
+def _run_over_lists(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    given = [*args, *kwargs.values()]
+    rows = list(zip(*filter(_is_tensor_list, given), strict=True))
+    written = set(map(id, written_by(op, args, kwargs)))
+    leaders: list[Any] = [next((x for x in row if isinstance(x, Sharded)), None) for row in rows]
+    lines_up = not any(isinstance(argument, Sharded) for argument in given) and all(
+        type(leader) is ShardedTensor and _lines_up(leader, list(row), [x for x in row if id(x) in written])
+        for leader, row in zip(leaders, rows, strict=True)
+        if leader is not None
+    )
+
+    def call(change: Callable[[Any], Any]) -> Any:
+        return op(*map(change, args), **{name: change(argument) for name, argument in kwargs.items()})
+
+    if lines_up:
+        results = call(lambda x: list(map(_matching_part, leaders, x)) if _is_tensor_list(x) else x)
+        return results and [x if y is None else y.with_local(x) for y, x in zip(leaders, results, strict=True)]
+    if len(rows) == 1 or any(isinstance(argument, Tensor) and argument.ndim for argument in given):
+        return run_gathered(op, args, kwargs)
+    # A row at a time, so that a whole model is never gathered at once.
+    results = [call(partial(_row_of, index)) for index in range(len(rows))]
+    return results[0] and [result for (result,) in results]
 
 
-def _run_over_lists(op: Any, args: Any, kwargs: dict[str, Any], leaders: list[ShardedTensor | None]) -> Any:
-    def local(argument: Any) -> Any:
-        return list(map(_matching_part, leaders, argument)) if _is_tensor_list(argument) else argument
-
-    results = op(*map(local, args), **{name: local(argument) for name, argument in kwargs.items()})
-    if results is None:
-        return None
-    return [x if leader is None else leader._with_local(x) for leader, x in zip(leaders, results, strict=True)]
+def _row_of(index: int, argument: Any) -> Any:
+    return argument[index : index + 1] if isinstance(argument, (list, tuple)) else argument
 
 
-def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
-    """Each rank gives the norm of its part, in one transfer for all the tensors."""
+def _views(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    parent, *rest = args
 
-    def joined(norms: Tensor) -> Tensor:
-        return norms.sum() if ord == 0 else torch.linalg.vector_norm(norms, ord)
+    def step(tensor: Tensor, index: int | None = None) -> Any:
+        result = op(tensor, *rest, **kwargs)
+        return result if index is None else result[index]
 
-    def own_norm(tensor: ShardedTensor) -> Tensor:
-        mesh, layout = tensor.placement
-        parts = [tensor.local[box.in_shard] for box in layout.boxes(tuple(tensor.shape), mesh, tensor.rank)]
-        is_first_copy = tensor.rank in rank_groups(mesh, layout.used_axes)[0]
-        wide = torch.promote_types(dtype or tensor.dtype, torch.float32)
-        if parts and is_first_copy:
-            return joined(torch.stack([torch.linalg.vector_norm(part, ord, dtype=wide) for part in parts]))
-        return torch.full((), torch.inf if ord < 0 else 0, dtype=wide.to_real(), device=tensor.device)
-
-    job = current_job()
-    for tensor in tensors:
-        if isinstance(tensor, ShardedTensor) and tensor.placement.mesh.size != job.size:
-            raise Error(f"the norm of {tensor!r} needs all of its ranks, but this job has {job.size}")
-    own = [own_norm(tensor) for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    name = "the norm of a sharded tensor, which every rank must take (or else use sw.gather)"
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=name)
-    everyones = iter(ops.finish(ops.begin(own, spec)))
-    return [
-        joined(next(everyones)).to((dtype or tensor.dtype).to_real())
-        if isinstance(tensor, ShardedTensor)
-        else torch.linalg.vector_norm(tensor, ord, dtype=dtype)
-        for tensor in tensors
-    ]
+    found = step(parent.meta())
+    if isinstance(found, Tensor):
+        return ShardedView(parent, step, found)
+    return [ShardedView(parent, partial(step, index=index), meta) for index, meta in enumerate(found)]
 
 
-def _run_gathered(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    copies: dict[int, Tensor] = {}
+def _reshape_in_place(op: Any, tensor: Any, *args: Any) -> Tensor:
+    """After `t_` or the like, the tensor is a view of what it was."""
+    if schema_of(op).name.startswith(("resize", "set")):
+        raise tensor.refusal(str(op))
 
-    def gathered(tensor: ShardedTensor) -> Tensor:
-        if id(tensor.local) not in copies:
-            copies[id(tensor.local)] = _viewed[tensor.local][0] if tensor.local in _viewed else whole(tensor)
-        return copies[id(tensor.local)]
+    def step(whole: Tensor) -> Any:
+        return op(whole.detach(), *args)
 
-    whole_args, whole_kwargs = map_leaves((args, kwargs), ShardedTensor, gathered)
-    result = op(*whole_args, **whole_kwargs)
-    if schema_of(op).is_view:
-        serve_optimizers()
-        _viewed[args[0].local] = whole_args[0], args[0].placement, args[0].rank
-    targets = _targets(op, args, kwargs)
-    for target in leaves(targets):
-        if isinstance(target, ShardedTensor):
-            target.local.copy_(take_shard(gathered(target), target.placement, target.rank))
-    return targets[0] if targets and isinstance(result, Tensor) else result
+    view = ShardedView(tensor, step, step(tensor.meta()))
+    reshape_wrapper(op, tensor, *args)
+    forget_shard(tensor)
+    tensor.__class__ = ShardedView
+    vars(tensor).update(vars(view))
+    return tensor
+
+
+def _made_like(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    like, *rest = args
+    options = kwargs | {"device": kwargs.get("device") or like.device}
+    if op in _EMPTY and type(like) is ShardedTensor and like.shape == tuple(rest[0]) and not _terms_differ():
+        strides = op(like.meta(), *rest).stride()
+        return like.with_local(like.local.new_empty(like.local.shape, **options), strides)
+    made: Tensor = op(like.meta(), *rest, **options)
+    return made

@@ -13,13 +13,10 @@ from torch import Tensor
 from shardwise.comm import ops
 from shardwise.comm.job import current_job
 from shardwise.errors import Error
-from shardwise.layout.layout import Split
-from shardwise.layout.mesh import wide_axes
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
 from shardwise.state.regions import Outline, mark_state, outlined, region_of
-from shardwise.state.sharded import ShardedTensor, replace_contents
-from shardwise.state.shards import assemble, take_shard
+from shardwise.state.sharded import Sharded, ShardedTensor, replace_contents
 
 
 def gather(x: Any) -> Any:
@@ -33,7 +30,7 @@ def gather(x: Any) -> Any:
 
 @contextmanager
 def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """In this block `model` is whole on every rank, so that `generate`, `save_pretrained` or any eager code runs.
+    """In this block `model` is whole on every rank, so that eager code is fast and `save_pretrained` runs.
 
     Every rank must enter it. Afterwards the model is sharded as before, with any changes that the block made.
     """
@@ -44,21 +41,23 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     attributes = [value for module in model.modules() for value in vars(module).values()]
     grads = [parameter.grad for parameter in model.parameters()]
     tensors = [*model.parameters(), *grads, *model.buffers(), *attributes]
-    opened = []
+    opened: list[tuple[Tensor, ShardedTensor]] = []
     try:
         with torch.inference_mode(False), torch.no_grad():
             for tensor in tensors:
                 if isinstance(tensor, ShardedTensor):
-                    opened.append((tensor, tensor.placement, tensor.rank, tensor.is_provisional))
+                    opened.append((tensor, tensor.alias()))
                     replace_contents(tensor, whole(tensor))
         yield model
     finally:
         with torch.inference_mode(False), torch.no_grad():
-            for tensor, placement, rank, is_provisional in opened:
-                if not isinstance(tensor, ShardedTensor):  # Else a compiled call has sharded it already.
-                    shard = ShardedTensor(take_shard(tensor, placement, rank), tuple(tensor.shape), placement, rank)
-                    shard.is_provisional = is_provisional
-                    replace_contents(tensor, shard)
+            for tensor, before in opened:
+                if is_split(tensor) or tensor.shape != before.shape:  # Else the next compiled call decides.
+                    continue
+                contents = before.cut(tensor)
+                if (tensor.dtype, tensor.device) == (before.dtype, before.device):  # Aliases from before stay so.
+                    contents.local = before.local.copy_(contents.local)
+                replace_contents(tensor, contents)
 
 
 def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
@@ -84,22 +83,13 @@ def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
 
 
 def is_split(tensor: Any) -> bool:
-    return isinstance(tensor, ShardedTensor) or is_dtensor(tensor)
+    return isinstance(tensor, Sharded) or is_dtensor(tensor)
 
 
 def whole(tensor: Any) -> Tensor:
     """A sharded tensor or DTensor, gathered."""
-    if is_dtensor(tensor):
-        return tensor.detach().full_tensor()
-    job = current_job()
-    if job.size != tensor.placement.mesh.size:
-        raise Error(f"{tensor!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="sw.gather")
-    (shards,) = ops.finish(ops.begin([tensor.local], spec))
-    mesh, layout = tensor.placement
-    if layout.splits == (Split(0, 1, len(tensor) // job.size, wide_axes(mesh)),) and len(tensor) % job.size == 0:
-        return shards.view(tensor.shape).detach()  # Already in order, so a second whole copy is not needed.
-    return assemble(shards, tuple(tensor.shape), tensor.placement)
+    result: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.whole("sw.gather")
+    return result
 
 
 def _joined(outline: Outline) -> Tensor:

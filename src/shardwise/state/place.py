@@ -7,14 +7,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm import ops
-from shardwise.comm.job import Job, current_job
+from shardwise.comm.job import Job
 from shardwise.errors import CaptureError
 from shardwise.source import user_line
-from shardwise.state.dtensors import is_dtensor
 from shardwise.state.gather import is_split, whole
 from shardwise.state.regions import region_of
 from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
-from shardwise.state.shards import Placement, take_shard
+from shardwise.state.shards import Placement, dense_strides, take_shard
 
 _BROADCAST_BYTES = 2**25  # Bounds the extra memory while a model is being sharded.
 
@@ -28,6 +27,10 @@ def mark_agreed(tensor: Tensor) -> None:
 def is_agreed(tensor: Tensor) -> bool:
     """Whether `place` has nothing to settle about a tensor that is in the right layout."""
     return not tensor.is_provisional if isinstance(tensor, ShardedTensor) else tensor in _agreed
+
+
+def is_placed(tensor: Tensor, placement: Placement | None) -> bool:
+    return not is_split(tensor) if placement is None else placement == placement_of(tensor)
 
 
 def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
@@ -46,29 +49,15 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
                     if job.rank and not torch.equal(tensor, first):
                         _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
             for tensor, placement in batch:
-                if placement != placement_of(tensor) or is_dtensor(tensor):
+                if not is_placed(tensor, placement):
                     contents = whole(tensor) if is_split(tensor) else tensor
                     if placement is not None:
                         shard = take_shard(contents, placement, job.rank)
-                        contents = ShardedTensor(shard, tuple(tensor.shape), placement, job.rank)
+                        contents = ShardedTensor(shard, tuple(tensor.shape), placement, job.rank, dense_strides(tensor))
                     replace_contents(tensor, contents)
                 elif isinstance(tensor, ShardedTensor):
                     tensor.is_provisional = False
                 mark_agreed(tensor)
-
-
-def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """Lay an optimizer's state out like its parameters, as an eager step needs."""
-    wanted = [
-        (value, placement_of(parameter))
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        for value in optimizer.state.get(parameter, {}).values()
-        if placement_of(value) != placement_of(parameter)
-        if isinstance(value, Tensor) and value.shape == parameter.shape
-    ]
-    if wanted:
-        place(wanted, current_job())
 
 
 def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._torch.subclass import new_wrapper, no_torch_function
+from shardwise._torch.subclass import new_wrapper
 from shardwise.errors import Error
 from shardwise.layout.layout import Shape
+from shardwise.state.hollow import Hollow
 
 aten = torch.ops.aten
 
@@ -66,7 +67,7 @@ def mark_state(optimizer: torch.optim.Optimizer) -> None:
                         state[key] = mark_region(part.cut(value).clone(), part)
 
 
-class Outline(Tensor):
+class Outline(Hollow):
     """Has the whole tensor's shape, and holds one rank's box of it in `local`. It is only for saving and gathering."""
 
     local: Tensor
@@ -78,13 +79,21 @@ class Outline(Tensor):
         tensor.local, tensor.region = local, region
         return tensor
 
-    __torch_function__ = no_torch_function
-
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op not in (aten.detach.default, aten.clone.default, aten._to_copy.default):
-            _refuse()
+            raise cls.refusal("this")
         return Outline(op(args[0].local.detach(), *args[1:], **kwargs or {}), args[0].region)
+
+    @staticmethod
+    def refusal(what: str) -> Error:
+        return Error(
+            f"{what} needs the whole of an embedding table that is split over ranks. On every rank, call sw.gather for "
+            "whole tensors, or sw.save for a checkpoint."
+        )
+
+    def boxes(self) -> list[tuple[Shape, Tensor]]:
+        return [(self.region.offset, self.local.detach())] if self.local.numel() else []
 
     def __repr__(self) -> str:  # type: ignore[override]
         shape, offset, size, _ = map(list, self.region)
@@ -92,41 +101,6 @@ class Outline(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
-
-    def _needs_the_whole(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse()
-
-    __reduce_ex__ = tolist = numpy = untyped_storage = storage = data_ptr = __dlpack__ = _needs_the_whole
-
-    # What torch.distributed.checkpoint asks of a split tensor.
-
-    def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-        return [ChunkStorageMetadata(torch.Size(self.region.offset), self.local.shape)] if self.local.numel() else []
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return self.local.detach()
-
-    def __create_write_items__(self, key: str, _: Any) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
-        return [
-            WriteItem(
-                MetadataIndex(key, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
-
-
-def _refuse() -> None:
-    raise Error(
-        "this needs the whole of an embedding table that is split over ranks. On every rank, call sw.gather for whole "
-        "tensors, or sw.save for a checkpoint."
-    )
 
 
 def outlined(value: Any) -> Any:

@@ -1,54 +1,65 @@
-"""The tensor that a parameter, gradient or piece of optimizer state becomes when it is split."""
+"""The tensor that a parameter, gradient or piece of optimizer state becomes when it is split, and views of one."""
 
-from typing import Any
+import copy
+import inspect
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from shardwise._torch.subclass import become, new_wrapper, no_torch_function
-from shardwise._torch.tracing import mark_like
+from shardwise._torch.subclass import become, new_view_wrapper, new_wrapper
+from shardwise.comm import ops
+from shardwise.comm.job import Job, current_job
 from shardwise.errors import Error
-from shardwise.layout.layout import Shape
+from shardwise.layout.layout import Shape, Split
+from shardwise.layout.mesh import wide_axes
 from shardwise.layout.text import format_layout
-from shardwise.state.shards import Placement
+from shardwise.source import user_line
+from shardwise.state.hollow import Hollow
+from shardwise.state.shards import Placement, assemble, dense_strides, take_shard
 
 
-class ShardedTensor(Tensor):
-    """Has the whole tensor's shape, and holds one rank's part of it in `local`.
+class Sharded(Hollow):
+    """In eager code it behaves as the whole tensor does. `eager_ops` says how."""
 
-    What works on it in eager code is in `eager_ops`. All else raises.
-    """
-
-    local: Tensor
-    placement: Placement
-    rank: int
-    is_provisional: bool = False  # Split only to save memory until a plan says how. It does not bind the planner.
-    changes = 0  # How often any live tensor's memory was replaced. Whoever caches `local` watches this.
-
-    @staticmethod
-    def __new__(cls: Any, local: Tensor, shape: Shape, placement: Placement, rank: int) -> "ShardedTensor":
-        tensor: ShardedTensor = new_wrapper(cls, shape, local)
-        tensor.local, tensor.placement, tensor.rank = local, placement, rank
-        return tensor
-
-    __torch_function__ = no_torch_function
+    run_operator: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from shardwise.state.eager_ops import run  # It gathers, and so imports this module.
+        return Sharded.run_operator(op, args, kwargs or {})
 
-        return run(op, args, kwargs or {})
+    @property
+    def root(self) -> "ShardedTensor":
+        """The tensor that holds the shard."""
+        raise NotImplementedError
 
-    def _with_local(self, local: Tensor) -> "ShardedTensor":
-        result = ShardedTensor(local, tuple(self.shape), self.placement, self.rank)
-        result.is_provisional = self.is_provisional
-        return result
+    def seen_in(self, whole_root: Tensor) -> Tensor:
+        """What this tensor is to its root, of a plain tensor with the root's shape and strides."""
+        return whole_root
 
-    def _refusal(self, what: str) -> Error:
+    def whole(self, purpose: str) -> Tensor:
+        """A plain copy. Every rank must ask for it, for the same purpose."""
+        raise NotImplementedError
+
+    def meta(self) -> Tensor:
+        root = self.root
+        return self.seen_in(torch.empty_strided(root.shape, root.stride(), dtype=root.dtype, device="meta"))
+
+    def refusal(self, what: str) -> Error:
         return Error(
-            f"{what} the whole of a tensor that is split over ranks: {self!r}. Do this inside a function that "
-            "sw.compile has compiled, or, on every rank, call sw.gather for whole tensors or enter "
-            "`with sw.gathered(model):`."
+            f"{what} needs the whole of a tensor that is split over ranks: {self!r}. On every rank, call sw.gather for "
+            "whole tensors, or enter `with sw.gathered(model):`."
         )
+
+    def memory(self) -> Tensor:
+        plain = self.seen_in(self.root.whole("an assignment"))
+        return super().memory() if plain.is_conj() or plain.is_neg() else plain
+
+    def _make_plain(self) -> None:
+        with torch.no_grad():
+            replace_contents(self, self.whole("the replacing of a tensor's memory"))
 
     @property
     def data(self) -> Tensor:
@@ -56,7 +67,85 @@ class ShardedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        replace_contents(self, value.detach())
+        if value is not self:  # `module.to` assigns even if it has nothing to change.
+            replace_contents(self, value.whole("an assignment") if isinstance(value, ShardedView) else value.detach())
+
+    def resize_(self, *args: Any, **kwargs: Any) -> Any:
+        self._make_plain()
+        return self.resize_(*args, **kwargs)
+
+    def resize_as_(self, other: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self.resize_(other.shape, **kwargs)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        self._make_plain()
+        return self.set_(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self.whole("tolist()").tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self) if self.ndim else self.item(), spec)
+
+
+class ShardedTensor(Sharded):
+    """Has the whole tensor's shape and strides, and holds one rank's part of it, contiguously, in `local`."""
+
+    local: Tensor
+    placement: Placement
+    rank: int
+    is_provisional: bool = False  # Split only to save memory until a plan says how. It does not bind the planner.
+    serial: int | None = None  # Of the parameter that it is, or was made from. Ranks compare it when they gather.
+    changes = 0  # How often any live tensor's memory was replaced. Whoever caches `local` watches this.
+
+    @staticmethod
+    def __new__(
+        cls: Any, local: Tensor, shape: Shape, placement: Placement, rank: int, strides: Shape | None = None
+    ) -> "ShardedTensor":
+        tensor: ShardedTensor = new_wrapper(cls, shape, local, strides)
+        tensor.local, tensor.placement, tensor.rank = local, placement, rank
+        return tensor
+
+    @property
+    def root(self) -> "ShardedTensor":
+        return self
+
+    def with_local(self, local: Tensor, strides: Shape | None = None) -> "ShardedTensor":
+        result = ShardedTensor(local, self.shape, self.placement, self.rank, strides or self.stride())
+        result.is_provisional, result.serial = self.is_provisional, self.serial
+        return result
+
+    def alias(self) -> "ShardedTensor":
+        with torch.inference_mode(self.is_inference()):
+            return self.with_local(self.local)
+
+    def cut(self, whole: Tensor) -> "ShardedTensor":
+        """A plain tensor of this shape, split likewise."""
+        return self.with_local(take_shard(whole, self.placement, self.rank), dense_strides(whole))
+
+    def job(self) -> Job:
+        """The current job, which must have all of the tensor's ranks."""
+        job = current_job()
+        if job.size != self.placement.mesh.size:
+            raise Error(f"{self!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")
+        return job
+
+    def transfer(self, kind: str, tensor: Tensor, purpose: str) -> Tensor:
+        """A collective among all of the tensor's ranks."""
+        name = purpose if self.serial is None else f"{purpose} (for parameter {self.serial})"
+        spec = ops.transfer_spec(kind, (self.job().everyone,), source=user_line(), name=name)
+        return ops.finish(ops.begin([tensor], spec))[0]
+
+    def whole(self, purpose: str) -> Tensor:
+        shards, (mesh, layout) = self.transfer("all_gather", self.local, purpose), self.placement
+        rows, rest = divmod(len(self), mesh.size)
+        if layout.splits == (Split(0, 1, rows, wide_axes(mesh)),) and not rest and self.is_contiguous():
+            return shards.as_strided(self.shape, self.stride()).detach()  # In order already, so no second copy.
+        return assemble(shards, tuple(self.shape), self.placement, self.stride())
+
+    def boxes(self) -> list[tuple[Shape, Tensor]]:
+        mesh, layout = self.placement
+        return [(box.offset, self.local[box.in_shard]) for box in layout.boxes(tuple(self.shape), mesh, self.rank)]
 
     def __repr__(self) -> str:  # type: ignore[override]
         mesh, layout = self.placement
@@ -64,27 +153,46 @@ class ShardedTensor(Tensor):
         return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, layout={text!r}, mesh={mesh})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        copy = self._with_local(self.local.clone())
-        copy.requires_grad_(self.requires_grad)
-        mark_like(copy, self)
-        return copy
+        result = memo[id(self)] = self.with_local(copy.deepcopy(self.local, memo))
+        result.requires_grad_(self.requires_grad)
+        vars(result).update({name: copy.deepcopy(x, memo) for name, x in vars(self).items() if name not in _FIELDS})
+        result.serial = None
+        return result
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise self._refusal("Saving or pickling needs")
 
-    def tolist(self) -> Any:
-        raise self._refusal("tolist() needs")
+class ShardedView(Sharded):
+    """Takes no transfer to make. Each use gathers the root afresh, so writes to either show in the other."""
 
-    def numpy(self, *, force: bool = False) -> Any:
-        raise self._refusal("numpy() needs")
+    viewed: ShardedTensor
+    steps: tuple[Callable[[Tensor], Tensor], ...]
 
-    def untyped_storage(self) -> Any:
-        raise self._refusal("Code that reads memory directly, as safetensors and save_pretrained do, needs")
+    @staticmethod
+    def __new__(cls: Any, parent: Sharded, step: Callable[[Tensor], Tensor], meta: Tensor) -> "ShardedView":
+        view: ShardedView = new_view_wrapper(cls, meta, parent)
+        view.viewed, view.steps = parent.root.alias(), (*getattr(parent, "steps", ()), step)
+        return view
 
-    storage = data_ptr = untyped_storage
+    @property
+    def root(self) -> ShardedTensor:
+        return self.viewed
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        raise self._refusal("DLPack needs")
+    def seen_in(self, whole_root: Tensor) -> Tensor:
+        return reduce(lambda tensor, step: step(tensor), self.steps, whole_root)
+
+    def whole(self, purpose: str) -> Tensor:
+        return self.seen_in(self.viewed.whole(purpose)).clone()
+
+    def boxes(self) -> list[tuple[Shape, Tensor]]:
+        raise self.refusal("Saving or loading a view")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedView(shape={list(self.shape)}, dtype={self.dtype}, of {self.viewed!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.whole("a copy").requires_grad_(self.requires_grad)
+
+
+_FIELDS = (*inspect.get_annotations(ShardedTensor), *inspect.get_annotations(ShardedView))
 
 
 def placement_of(tensor: Any) -> Placement | None:
@@ -96,11 +204,18 @@ def planned_placement(tensor: Any) -> Placement | None:
     return tensor.placement if type(tensor) is ShardedTensor and not tensor.is_provisional else None
 
 
+def forget_shard(tensor: Tensor) -> None:
+    """Before a live tensor becomes something else."""
+    for name in _FIELDS if isinstance(tensor, Sharded) else ():
+        vars(tensor).pop(name, None)
+    ShardedTensor.changes += 1
+
+
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:
     """Make a live tensor hold `contents`, sharded or plain, so that modules and optimizers that refer to it see it."""
-    for name in ("local", "placement", "rank", "is_provisional") if isinstance(tensor, ShardedTensor) else ():
-        vars(tensor).pop(name, None)
-    if tensor.grad is not None and (tensor.grad.dtype, tensor.grad.device) != (contents.dtype, contents.device):
-        tensor.grad.data = tensor.grad.to(contents.device, contents.dtype)
+    if (grad := tensor.grad) is not None:
+        dtype = contents.dtype if grad.dtype == tensor.dtype else grad.dtype
+        if (grad.dtype, grad.device) != (dtype, contents.device):
+            grad.data = grad.to(contents.device, dtype)
+    forget_shard(tensor)
     become(tensor, contents)
-    ShardedTensor.changes += 1

@@ -29,10 +29,19 @@ def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0)
     return shard
 
 
-def assemble(shards: Sequence[Tensor] | Tensor, shape: Shape, placement: Placement) -> Tensor:
+def assemble(
+    shards: Sequence[Tensor] | Tensor, shape: Shape, placement: Placement, strides: Shape | None = None
+) -> Tensor:
     """The whole tensor, from every rank's shard."""
-    whole = shards[0].new_empty(shape)
+    whole = shards[0].new_empty(shape) if strides is None else shards[0].new_empty_strided(shape, strides)
     for rank in reversed(range(placement.mesh.size)):
         for box in placement.layout.boxes(shape, placement.mesh, rank):
             whole[box.in_whole] = shards[rank][box.in_shard]
     return whole
+
+
+def dense_strides(tensor: Tensor) -> Shape:
+    """The tensor's strides, or those of its clone if its elements overlap or have gaps."""
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()

@@ -1,0 +1,83 @@
+"""Any operator on sharded tensors: gather its operands, run it, and cut what it wrote or made alike back to shards."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.tracing import schema_of
+from shardwise.graph.ir import leaves, map_leaves
+from shardwise.source import user_line
+from shardwise.state.sharded import Sharded, ShardedTensor
+
+COSTLY_BYTES, COSTLY_COUNT = 2**26, 1000
+
+_STATISTICS = ("running_mean", "running_var")  # Batch norm writes to these, though its schema does not say so.
+
+
+class Cost:
+    """What this process has gathered for eager operators."""
+
+    bytes = count = 0
+    has_warned = False
+
+    @classmethod
+    def add(cls, tensor: Tensor) -> None:
+        cls.bytes, cls.count = cls.bytes + tensor.nbytes, cls.count + 1
+        if not cls.has_warned and (cls.bytes >= COSTLY_BYTES or cls.count >= COSTLY_COUNT):
+            cls.has_warned = True
+            filename, _, line = (place := user_line() or "?:0").rpartition(":")
+            message = (
+                f"eager code has gathered sharded tensors {cls.count:,} times, {cls.bytes / 2**20:,.0f} MiB in all, "
+                f"most recently at {place}. That is right but slow. Move it into a function that sw.compile has "
+                "compiled, or gather once, with `with sw.gathered(model):`."
+            )
+            warnings.warn_explicit(message, UserWarning, filename, int(line))
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = schema_of(op)
+    if not schema.is_mutating and not schema.name.endswith("batch_norm"):
+        return []
+    given = dict(zip((parameter.name for parameter in schema.parameters), args, strict=False)) | kwargs
+    names = [p.name for p in schema.parameters if p.is_written or (p.name in _STATISTICS and given.get("training"))]
+    return [leaf for leaf in leaves([given.get(name) for name in names]) if leaf is not None]
+
+
+def run_gathered(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Every rank must make the call. Where ranks could write or draw different values, rank 0's count."""
+    purpose = f"the gathering for eager {op}, which every rank must run"
+    roots: dict[int, tuple[ShardedTensor, Tensor]] = {}  # By shard, so that aliases stay aliases.
+    originals: dict[int, Tensor] = {}
+
+    def gathered(tensor: Sharded) -> Tensor:
+        root = tensor.root
+        if id(root.local) not in roots:
+            Cost.add(root)
+            roots[id(root.local)] = root, root.whole(purpose)
+        copy = tensor.seen_in(roots[id(root.local)][1].detach())
+        originals[id(copy)] = tensor
+        return copy
+
+    whole_args, whole_kwargs = map_leaves((args, kwargs), Sharded, gathered)
+    result = op(*whole_args, **whole_kwargs)
+    has_plain = any(isinstance(x, Tensor) and not isinstance(x, Sharded) for x in leaves((args, kwargs)))
+    may_differ = has_plain or torch.Tag.nondeterministic_seeded in op.tags
+
+    def cut(root: ShardedTensor, whole: Tensor) -> ShardedTensor:
+        if may_differ:
+            whole.copy_(root.transfer("broadcast", whole, purpose))
+        return root.cut(whole)
+
+    for key in dict.fromkeys(id(x.root.local) for x in written_by(op, args, kwargs) if isinstance(x, Sharded)):
+        root, whole = roots[key]
+        root.local.copy_(cut(root, whole).local)
+
+    def returned(tensor: Tensor) -> Tensor:
+        if id(tensor) in originals or has_plain or tensor.layout != torch.strided or tensor.is_quantized:
+            return originals.get(id(tensor), tensor)
+        like = next((x for x in originals.values() if type(x) is ShardedTensor and x.shape == tensor.shape), None)
+        return tensor if like is None else cut(like, tensor)
+
+    return map_leaves(result, Tensor, returned)

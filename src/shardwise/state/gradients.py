@@ -1,0 +1,116 @@
+"""The gradients that eager code gives a parameter: summed over the ranks if the loss is local, and cut to its shard.
+
+A compiled backward gives the whole job's gradient, and an eager use in a local loss only this rank's term. Autograd
+would add the two up. So the first is set aside until the parameter's hook has summed the second.
+"""
+
+import weakref
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from shardwise._torch import autograd
+from shardwise._torch.tracing import is_traced
+from shardwise.comm import ops
+from shardwise.comm.job import current_job
+from shardwise.errors import RankError
+from shardwise.source import user_line
+from shardwise.state.sharded import Sharded, ShardedTensor
+
+_ROUNDING = 1e-3  # Of a gradient's norm. Kernels that are not deterministic differ by far less.
+
+
+class _Pass:
+    """One backward pass."""
+
+    running: ClassVar["weakref.WeakValueDictionary[int | None, _Pass]"] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.is_local = False
+        self.set_aside: dict[_Hook, Tensor] = {}
+
+    @classmethod
+    def current(cls) -> "_Pass":
+        if (found := cls.running.get(number := autograd.backward_pass())) is None:
+            found = cls.running[number] = _Pass()
+            autograd.after_backward_pass(lambda: found.set_aside.clear())  # This keeps it alive for just that long.
+        return found
+
+
+class _Hook:
+    any_is_local = False
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = weakref.ref(parameter)
+        self.is_local = False  # Whether its module has local outputs.
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None or is_traced(grad) or torch.is_grad_enabled():
+            return None
+        summed = _Pass.current().set_aside.pop(self, None) if self.is_local else None
+        if autograd.is_no_gradient(grad):
+            return summed
+        if self.is_local or not isinstance(grad, Sharded):
+            grad = self._of_all_ranks(grad.whole("a gradient") if isinstance(grad, Sharded) else grad)
+        parameter = self._parameter()
+        if type(parameter) is ShardedTensor and type(grad) is not ShardedTensor and not grad.is_sparse:
+            grad = parameter.with_local(parameter.cut(grad).local)
+        return grad if summed is None else summed + grad
+
+    def _of_all_ranks(self, grad: Tensor) -> Tensor:
+        """A loss is local if backward has passed through local outputs, or else if the ranks' gradients show it."""
+        if current_job().size == 1 or (not (self.is_local and _Pass.current().is_local) and _is_alike(grad)):
+            return grad
+        if not self.is_local:
+            raise RankError(
+                f"the ranks' gradients of {self._parameter()!r} differ, in the backward at {user_line()}. Every rank "
+                'must compute the same loss. If each computes that of its own rows, compile with outputs="local".'
+            )
+        return _transfer("all_reduce", grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))).to(
+            grad.dtype
+        )
+
+
+def _is_alike(grad: Tensor) -> bool:
+    flat = grad.to_dense().flatten()
+    flat = (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).float()
+    # Unequal weights, so that gradients which differ only in their order are told apart.
+    weights = (torch.arange(len(flat), device=flat.device) * 0x9E3779B1 >> 15) % 255 / 127 - 1
+    sketches = _transfer("all_gather", torch.stack([flat.norm(), flat @ weights]))
+    return not ((sketches - sketches[0]).abs() > _ROUNDING * sketches[0, 0]).any()
+
+
+def _transfer(kind: str, tensor: Tensor) -> Tensor:
+    name = "the gradient from an eager use of a parameter"
+    spec = ops.transfer_spec(kind, (current_job().everyone,), source=user_line(), name=name)
+    return ops.finish(ops.begin([tensor], spec))[0]
+
+
+def watch(parameter: Tensor, is_local: bool = False) -> None:
+    if (hook := autograd.own_hook(parameter)) is None:
+        autograd.set_own_hook(parameter, hook := _Hook(parameter))
+    if is_local:
+        hook.is_local = _Hook.any_is_local = True
+
+
+def has_local_losses() -> bool:
+    return _Hook.any_is_local
+
+
+def note_local_loss() -> None:
+    _Pass.current().is_local = True
+
+
+def past_the_sum(source: Any, grad: Tensor | None) -> Tensor | None:
+    """What a compiled backward hands to autograd, for a gradient that is the whole job's already."""
+    if (
+        grad is None
+        or not isinstance(source, Tensor)
+        or (hook := autograd.own_hook(source)) is None
+        or not hook.is_local
+    ):
+        return grad
+    waiting = _Pass.current().set_aside
+    waiting[hook] = waiting[hook] + grad if hook in waiting else grad
+    return autograd.no_gradient_yet(grad)

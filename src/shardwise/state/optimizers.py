@@ -1,0 +1,43 @@
+"""What an optimizer that runs in eager code needs of sharded state."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise.comm.job import current_job
+from shardwise.state.place import place
+from shardwise.state.regions import mark_state
+from shardwise.state.sharded import placement_of
+
+
+@cache
+def serve_optimizers() -> None:
+    """From now on, every optimizer's eager `step` gets its state laid out."""
+
+    def enter(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            _follow_parameters(optimizer)
+            mark_state(optimizer)
+
+    def leave(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            mark_state(optimizer)
+
+    register_optimizer_step_pre_hook(enter)
+    register_optimizer_step_post_hook(leave)
+
+
+def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    wanted = [
+        (value, placement_of(parameter))
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        for value in optimizer.state.get(parameter, {}).values()
+        if placement_of(value) != placement_of(parameter)
+        if isinstance(value, Tensor) and value.shape == parameter.shape
+    ]
+    if wanted:
+        place(wanted, current_job())
