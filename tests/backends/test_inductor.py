@@ -8,12 +8,13 @@ from toys import TINY, Decoder, Workload, batch, tokens_for, train_both, train_s
 
 import shardwise as sw
 from shardwise._torch import inductor as torch_inductor
-from shardwise._torch import wrapper
 from shardwise.backends import inductor
 from shardwise.backends.allocator import empty_huge
 from shardwise.lowering.program import START, WAIT
 
 pytestmark = pytest.mark.timeout(900)
+
+CPU = torch.device("cpu")
 
 
 def test_the_schedule_survives_inductor():
@@ -28,7 +29,7 @@ def test_the_schedule_survives_inductor():
     scheduled = [names[node.op] for node in program.graph.nodes if node.op in names]
     call = inductor.generated_code(program.graph, False).source.split("def call(")[1]
     code = "\n".join(line for line in call.splitlines() if not line.strip().startswith("#"))
-    assert re.findall(r"(?:shardwise|torch)\.(start|wait|mm)\b", code) == scheduled
+    assert re.findall(r"(?:shardwise_|torch\.)(start|wait|mm)(?:_default)?\(", code) == scheduled
     assert "start mm wait" in " ".join(scheduled).replace("start start", "start")
 
 
@@ -45,19 +46,24 @@ def test_a_transformer_trains_in_a_long_loop(ranks):
     assert first == second and first[-1] < first[0] / 4
 
 
-def test_one_rank_compiles_and_the_cache_serves_the_next_run(ranks):
-    def run(scale):
+def test_one_rank_compiles_and_the_cache_serves_the_next_run_wherever_its_lines_are(ranks):
+    def run(scale, file, blank_lines):
         calls, generate = [], torch_inductor.generate
         torch_inductor.generate = lambda *args: calls.append(1) or generate(*args)
         try:
-            step = sw.compile(lambda x: (x * scale).sum(), pins={"x": "S0"}, hardware=FREE_LINKS)
-            return step(torch.arange(7.0)).item(), len(calls)
+            function = eval(compile("\n" * blank_lines + f"lambda x: (x * {scale}).sum()", file, "eval"))
+            step = sw.compile(function, pins={"x": "S0"}, hardware=FREE_LINKS)
+            with torch.profiler.profile() as profile:
+                total = step(torch.arange(7.0)).item()
         finally:
             torch_inductor.generate = generate
+        waits = [event.name for event in profile.events() if "wait for all_reduce" in event.name]
+        assert len(waits) == 1 and waits[0].endswith(f" at {file}:{blank_lines + 1}")
+        return total, len(calls)
 
-    assert sorted(ranks(2, run, 2, timeout=300)) == [(42, 0), (42, 1)]
-    assert ranks(2, run, 2, timeout=300) == [(42, 0), (42, 0)]
-    assert sorted(ranks(2, run, 3, timeout=300)) == [(63, 0), (63, 1)]
+    assert sorted(ranks(2, run, 2, "/model.py", 0, timeout=300)) == [(42, 0), (42, 1)]
+    assert ranks(2, run, 2, "/moved/model.py", 5, timeout=300) == [(42, 0), (42, 0)]
+    assert sorted(ranks(2, run, 3, "/model.py", 0, timeout=300)) == [(63, 0), (63, 1)]
 
 
 def test_inductor_draws_the_same_random_numbers_and_checks_indices(ranks):
@@ -83,9 +89,10 @@ def test_without_a_compiler_steps_run_eagerly_and_say_so(monkeypatch):
 
     def run():
         with pytest.warns(UserWarning, match=r"no C\+\+ compiler"):
-            return sw.compile(lambda x: x.sum(), hardware=FREE_LINKS)(torch.ones(3)).item()
+            report = sw.compile(lambda x: x.sum(), 2, hardware=FREE_LINKS).check(torch.ones(3))
+            return sw.compile(lambda x: x.sum(), hardware=FREE_LINKS)(torch.ones(3)).item(), report.errors
 
-    assert sw.spawn(run, 1) == [3]
+    assert sw.spawn(run, 1) == [(3, {"x": 0, "the result": 0})]
 
 
 def sum_of_square(x):
@@ -99,9 +106,14 @@ def graph_of(function, *args):
 def test_cpu_code_loads_without_inductor_and_other_code_keeps_it():
     generated = inductor.generated_code(graph_of(sum_of_square, torch.eye(3)), False)
     assert "_inductor" not in generated.source and len(generated.libraries) == 1
-    set_up = "from torch._inductor.async_compile import AsyncCompile\nasync_compile = AsyncCompile()\n"
-    for line in ("kernel = async_compile.triton('')", "    buffer = torch.ops.prims.fma.default(a, b, c)"):
-        assert wrapper.without_inductor(set_up + line) == set_up + line
+    graph = torch.fx.Graph()  # Inductor itself defines some of the operators in `prims`.
+    graph.output(
+        (graph.call_function(lambda x: torch.ops.prims.svd(x, full_matrices=False)[1], (graph.placeholder("x"),)),)
+    )
+    generated = torch_inductor.generate(
+        torch.fx.GraphModule(nn.Module(), graph), [((3, 3), torch.float32, CPU)], (), False
+    )
+    assert "from torch._inductor" in generated.source
 
 
 def test_only_large_buffers_come_from_the_large_allocator(monkeypatch):
@@ -127,7 +139,7 @@ def test_constants_that_inductor_makes_reach_its_code():
     values = [float(i * i) for i in range(20)]
     graph = torch.fx.Graph()
     graph.output((graph.call_function(lambda x: x + torch.tensor(values), (graph.placeholder("x"),)),))
-    types = [((20,), torch.float32, torch.device("cpu"))]
+    types = [((20,), torch.float32, CPU)]
     generated = torch_inductor.generate(torch.fx.GraphModule(nn.Module(), graph), types, (), False)
     assert generated.constants and torch_inductor.load(generated, {})([torch.zeros(20)])[0].tolist() == values
 

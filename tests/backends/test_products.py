@@ -32,7 +32,7 @@ def test_each_kernel_gives_the_product():
     x, w = whole_numbers(128, 160) // 4, whole_numbers(144, 160) // 4
     graph = sw.compile(function, 1, hardware=FREE_LINKS)._planned_here((x, w), {})[1].program.graph
     source = inductor.generated_code(graph, False, use_onednn=True).source
-    assert (source.count("= torch.ops.shardwise.product.default("), source.count("torch.mm(")) == (2, 1)
+    assert (source.count("= shardwise_product_default("), source.count("torch.mm(")) == (2, 1)
     results = inductor.compiler(graph, False, use_onednn=True)([x, w, torch.tensor(0)])
     torch.testing.assert_close(tuple(results), function(x, w), rtol=0, atol=0)
 

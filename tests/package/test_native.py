@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+import types
 from unittest import mock
 
 import psutil
@@ -20,8 +21,10 @@ from torch.distributed._functional_collectives import all_reduce as functional_a
 from toys import batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
+from shardwise._torch import aot
 from shardwise.comm.spec import parse_spec
 from shardwise.package import native
+from shardwise.package.file import open_package
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -60,7 +63,7 @@ def assert_tangles(program, given, seed):
 
 @pytest.fixture(scope="module")
 def tangled(tmp_path_factory):
-    """A package with every kind of collective, the order of its waits and products, and its generated code."""
+    """A package with every kind of collective, the order of its waits and products, its code, and its plan's seed."""
     from torch._inductor.codecache import AotCodeCompiler
 
     def export(path, seed):
@@ -80,7 +83,7 @@ def tangled(tmp_path_factory):
     path = tmp_path_factory.mktemp("packages") / "tangle.swpkg"
     with mock.patch.object(AotCodeCompiler, "compile", wraps=AotCodeCompiler.compile) as built:
         assert export(path, seed) == (kinds, order)
-    return path, order, built.call_args_list[0].args[1:4]
+    return path, order, built.call_args_list[0].args[1:4], seed
 
 
 def dropping_model():
@@ -123,6 +126,18 @@ def grown_bytes(call, count):
     return psutil.Process().memory_info().rss - before
 
 
+def test_a_library_outlives_a_move_of_its_source_and_names_the_new_lines(tangled, tmp_path):
+    code = tangle.__code__.replace(co_filename="/moved/model.py", co_firstlineno=1000)
+    with random_plans(tangled[3]), mock.patch.object(aot, "generate", side_effect=AssertionError("compiled again")):
+        step = sw.compile(types.FunctionType(code, globals()), 2, hardware=HARDWARE)
+        step.export(tmp_path / "moved.swpkg", *tangle_inputs(0))
+    with open_package(tmp_path / "moved.swpkg") as package:
+        calls = json.loads(package.content(f"{package.manifest()['variants'][0]['code']}.json"))
+    given = [given for call in calls["nodes"] for given in call["node"]["inputs"] if given["name"] == "spec"]
+    lines = {parse_spec(spec["arg"]["as_string"]).source for spec in given} - {""}
+    assert len(lines) > 1 and lines <= {f"/moved/model.py:{line}" for line in range(1002, 1016)}
+
+
 def test_2000_calls_with_every_kind_of_collective(ranks, transport, tangled):
     def run():
         program = sw.load_program(tangled[0])
@@ -140,7 +155,7 @@ def test_2000_calls_with_every_kind_of_collective(ranks, transport, tangled):
 
 
 def test_starts_and_waits_keep_their_places_among_the_products(tangled):
-    _, order, (source, _, calls) = tangled
+    _, order, (source, _, calls), _ = tangled
     called = [entry["node"]["target"].removeprefix("shardwise::") for entry in json.loads(calls)["nodes"]]
     found = re.findall(r"call_function\(proxy_executor, (\d+)|aoti_torch_cpu_mm_out\(", source)
     assert " ".join(called[int(index)] if index else "mm" for index in found).replace(" strided", "") == order

@@ -2,18 +2,17 @@
 
 import itertools
 import json
-import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._torch.inductor import compiling
+from shardwise._torch.inductor import Types, compiling
 from shardwise._torch.tracing import OpOverload
+from shardwise.cache import explaining_folders, temporary_folder
 
 _SETTINGS: dict[str, Any] = {
     "cpp.dynamic_threads": True,  # The ranks will not have the exporting process's number of threads.
@@ -32,17 +31,28 @@ class Library(NamedTuple):
     calls: bytes  # JSON that describes the operators which the binary calls through the dispatcher.
 
 
-def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection[Any], any_length: bool) -> Library:
-    """Takes what `inductor.generate` takes."""
+@explaining_folders()
+def generate(module: torch.fx.GraphModule, types: Types, borders: Collection[OpOverload], any_length: bool) -> Library:
+    """Takes the arguments of `compiling`."""
     from torch._inductor.compile_fx import compile_fx_aot
 
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder, warnings.catch_warnings():
+    with temporary_folder() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its deprecated class.
-        binary = Path(folder, "model.so")
+        binary = folder / "model.so"
         with compiling(types, borders, any_length) as inputs:
             compile_fx_aot(module, [*inputs], config_patches=_SETTINGS | {"aot_inductor.output_path": str(binary)})
-        calls = [path.read_bytes() for path in Path(folder).glob("*.wrapper.json")]
+        calls = [path.read_bytes() for path in folder.glob("*.wrapper.json")]
         return Library(binary.read_bytes(), calls[0] if calls else b'{"nodes": []}')
+
+
+def with_specs(library: Library, specs: Mapping[str, str]) -> Library:
+    """With other specs for its starts and waits. Strings are not compiled in, but kept in `calls`."""
+    calls = json.loads(library.calls)
+    for call in (entry["node"] for entry in calls["nodes"]):
+        if call["target"].partition(".")[0] in ("shardwise::start", "shardwise::wait"):
+            (spec,) = (given["arg"] for given in call["inputs"] if given["name"] == "spec")
+            spec["as_string"] = specs[spec["as_string"]]
+    return library._replace(calls=json.dumps(calls).encode())
 
 
 def load(
@@ -60,8 +70,8 @@ def load(
             op = find_operator(call["target"])
             call["target"] = _twin(op, kernel_of(op), empty)
     runner_class = getattr(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
-    with tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True) as folder:
-        binary = Path(folder, "model.so")
+    with temporary_folder() as folder:
+        binary = folder / "model.so"
         binary.write_bytes(library.binary)
         binary.with_suffix(".json").write_text(json.dumps(calls))
         runner = runner_class(str(binary), 1, *([] if device.type == "cpu" else [str(device)]))
@@ -78,7 +88,7 @@ def load(
     return run
 
 
-def find_operator(name: str) -> Any:
+def find_operator(name: str) -> OpOverload:
     """The overload of a name such as `aten::sort.stable`. Raises AttributeError if it is not registered."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
@@ -86,7 +96,7 @@ def find_operator(name: str) -> Any:
 
 
 @cache
-def _twin(op: Any, kernel: Callable[..., Any], empty: frozenset[str]) -> str:
+def _twin(op: OpOverload, kernel: Callable[..., Any], empty: frozenset[str]) -> str:
     """The name of a Python operator that does what `op` does, and mends two faults of the native runner.
 
     That runner turns any exception into a RuntimeError, and passes None for the arguments that are `empty` lists.

@@ -1,15 +1,18 @@
 """Inductor as a function from an FX graph to Python source, and from that source to a callable."""
 
+import math
 import shutil
 import sysconfig
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._torch import kernels, wrapper
+from shardwise._torch import kernels
+from shardwise._torch.tracing import OpOverload
+from shardwise.cache import explaining_folders
 
 _SETTINGS: dict[str, Any] = {
     # These move starts later or waits earlier, which undoes the schedule.
@@ -25,21 +28,27 @@ _SETTINGS: dict[str, Any] = {
     "fx_graph_cache": False,
     "cpp_wrapper": False,
     "benchmark_harness": False,
+    "cpu_backend": "cpp",
+    "memory_planning": False,  # With one pool for all buffers, any result would keep them all alive.
     # Otherwise a probe is compiled for each instruction set that the processor has.
     "cpp.vec_isa_ok": True,
     "triton.cudagraphs": False,
 }
 _TYPICAL_LENGTH = 1 << 20
+_LARGE_ALLOCATOR = "empty_large"
+
+Types = Sequence[tuple[tuple[int, ...], torch.dtype, torch.device]]
+PythonKernels = dict[OpOverload, Callable[..., Any]]
 
 
 class Generated(NamedTuple):
     source: str
-    constants: dict[str, Any]
+    constants: dict[str, torch.Tensor]
     libraries: list[bytes]  # Of the C++ kernels that the source calls.
 
 
 @contextmanager
-def compiling(types: list[Any], borders: Collection[Any], any_length: bool) -> Iterator[list[torch.Tensor]]:
+def compiling(types: Types, borders: Collection[OpOverload], any_length: bool) -> Iterator[list[torch.Tensor]]:
     """Our settings, and fake contiguous inputs of these (shape, dtype, device); with `any_length`, of any one length.
 
     Operators on different sides of one of `borders` are never fused, so the borders stay where the graph has them.
@@ -71,56 +80,70 @@ def compiling(types: list[Any], borders: Collection[Any], any_length: bool) -> I
         yield inputs
 
 
-def generate(module: torch.fx.GraphModule, types: list[Any], borders: Collection[Any], any_length: bool) -> Generated:
-    """The arguments after `module` are those of `compiling`. With `any_length`, the code takes that length last."""
+@explaining_folders()
+def generate(
+    module: torch.fx.GraphModule,
+    types: Types,
+    borders: Collection[OpOverload],
+    any_length: bool,
+    direct: Collection[OpOverload] = (),
+    large_bytes: float = math.inf,
+) -> Generated:
+    """Takes the arguments of `compiling`. With `any_length`, the code takes that length last.
+
+    `load` supplies the `direct` operators, since the dispatcher costs more than a small transfer, and the allocator
+    for CPU buffers of `large_bytes` or more.
+    """
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.virtualized import V
 
-    compiled: list[Any] = []
+    from shardwise._torch.wrapper import Wrapper
 
-    def put_off_kernels(nodes: list[Any]) -> list[Any]:
-        V.graph.wrapper_code.header.writeline(kernels.BUILD_NOTHING)
+    compiled: list[Any] = []
+    wrappers: list[Wrapper] = []
+
+    def use_our_wrapper(nodes: list[Any]) -> list[Any]:
+        """For this graph only. Registering it for the device would change the user's own `torch.compile` too."""
+        wrappers.append(Wrapper({op: _name_of(op) for op in direct}, _LARGE_ALLOCATOR, large_bytes))
+        V.graph.wrapper_code = wrappers[-1]
         return nodes
 
-    def compile_inner(inner: Any, inner_inputs: Any, **options: Any) -> Any:
+    def compile_inner(inner: torch.fx.GraphModule, inner_inputs: list[torch.Tensor], **options: Any) -> Any:
         # The source is run without AOTAutograd's wrappers, which is right only if they have nothing to do.
         assert len(inner_inputs) == len(inputs), "AOTAutograd changed the inputs"
         assert _output_count(inner) == _output_count(module), "AOTAutograd changed the outputs"
         compiled.append(compile_fx_inner(inner, inner_inputs, **options))
         return compiled[-1]
 
-    with compiling(types, borders, any_length) as inputs, config.patch(_post_fusion_custom_pass=put_off_kernels):
+    with compiling(types, borders, any_length) as inputs, config.patch(_post_fusion_custom_pass=use_our_wrapper):
         if any_length:  # Newer releases do not read sizes off the inputs.
             with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
                 module.graph.placeholder("length")
             module.recompile()
             inputs.append(next((x.shape[0] for x in inputs if x.ndim), 0))  # type: ignore[arg-type]
         compile_fx(module, inputs, inner_compile=compile_inner)
-        source, code = kernels.extract(compiled[0].source_code)
-        source = wrapper.without_inductor(wrapper.with_lasting_scratch(source))
-        return Generated(source, dict(compiled[0].constants or {}), kernels.build(code))
+        (wrapper,), (code,) = wrappers, compiled
+        return Generated(
+            wrapper.completed(code.source_code), dict(code.constants or {}), kernels.build(wrapper.cpp_kernels)
+        )
 
 
-def load(generated: Generated, python_kernels: dict[Any, Any]) -> Callable[[list[Any]], Any]:
-    """The callable empties the list that it is given. GPU kernels come from Inductor's own cache, or are built.
-
-    Operators in `python_kernels` are called without the dispatcher, which would cost more than a small transfer.
-    """
-    names: dict[str, Any]
-    source, names = generated.source, dict(generated.constants)
+def load(
+    generated: Generated, direct: PythonKernels, empty_large: Callable[..., torch.Tensor] | None = None
+) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
+    """The callable empties the list that it is given. GPU kernels come from Inductor's own cache, or are built."""
+    scope: dict[str, Any] = {_name_of(op): function for op, function in direct.items()}
+    scope |= {**generated.constants, _LARGE_ALLOCATOR: empty_large}
     for library in generated.libraries:
-        names |= kernels.load(library)
-    for op, function in python_kernels.items():
-        name = str(op).replace(".", "_")
-        source, names[name] = source.replace(f"= torch.ops.{op}(", f"= {name}("), function
-    scope: dict[str, Any] = {}
-    exec(compile(source, "<generated by Inductor>", "exec"), scope)
-    scope.update(names)  # Afterwards, since the source sets its constants to None.
-    call: Callable[[list[Any]], Any] = scope["call"]
+        scope |= kernels.load(library)
+    with explaining_folders():
+        exec(compile(generated.source, "<generated by Inductor>", "exec"), scope)
+    call: Callable[[list[Any]], Sequence[torch.Tensor]] = scope["call"]
     return call
 
 
+@explaining_folders()
 def has_cpp_compiler() -> bool:
     """Whether the one that Inductor would use is there, with Python's headers. Inductor itself is slow to ask."""
     from torch._inductor import config
@@ -131,8 +154,12 @@ def has_cpp_compiler() -> bool:
     return has_headers and any(shutil.which(name) for name in names if name)
 
 
-def _output_count(module: Any) -> int:
-    return len(module.graph.output_node().args[0])
+def _name_of(op: OpOverload) -> str:
+    return str(op).replace(".", "_")
+
+
+def _output_count(module: torch.fx.GraphModule) -> int:
+    return len(module.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def _symbolic_length(shape_env: Any) -> Any:
@@ -167,7 +194,7 @@ def _is_lent(operation: Any) -> bool:
     return getattr(kernel, "op_overload", None) in (ours.start.default, ours.await_input.default)
 
 
-def _border_guards(borders: Collection[Any]) -> tuple[Callable[[list[Any]], list[Any]], Any]:
+def _border_guards(borders: Collection[OpOverload]) -> tuple[Callable[[list[Any]], list[Any]], Any]:
     """A pass to run before fusion, and the fusion policy that uses what it finds."""
     from torch._inductor.choices import InductorChoices
     from torch._inductor.virtualized import V

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-import tempfile
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,18 +11,13 @@ from typing import Any
 
 import torch
 
-# A line for generated source, with which loading it builds no C++.
-BUILD_NOTHING = "async_compile.cpp_pybinding = lambda *arguments: None"
+from shardwise.cache import temporary_folder
 
-_DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(\[.*?\], r?\'\'\'(.*?)\'\'\'\)$", re.M | re.S)
 _INCLUDE = re.compile(r"^#include .*$", re.M)
 _LEAST_SHARE = 40_000  # Characters of kernels that take about as long to compile as the headers do.
+# Kernels call Sleef. conda-forge's torch has it in a library of its own, which they reach only through torch's.
+_LINK_FLAGS = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
 _BINDINGS = Path(__file__).with_suffix(".h")
-
-
-def extract(source: str) -> tuple[str, dict[str, str]]:
-    """Generated Python source without its C++ kernels, and their code by name."""
-    return _DEFINITION.sub("", source).replace(BUILD_NOTHING, ""), dict(_DEFINITION.findall(source))
 
 
 def build(kernels: dict[str, str]) -> list[bytes]:
@@ -35,12 +30,14 @@ def build(kernels: dict[str, str]) -> list[bytes]:
     shares: list[dict[str, str]] = [{} for _ in range(count)]
     for name in sorted(kernels, key=lambda name: -len(kernels[name])):
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = kernels[name]
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+    with temporary_folder() as folder:
         builders = []
         for index, share in enumerate(shares):
             (path := Path(folder, f"kernels{index}.cpp")).write_text(_translation_unit(share))
-            options = CppTorchDeviceOptions(pick_vec_isa(), include_pytorch=False, device_type="cpu", shared=True)
-            builders.append(CppBuilder(path.stem, str(path), options, folder))
+            options = CppTorchDeviceOptions(
+                pick_vec_isa(), include_pytorch=False, device_type="cpu", shared=True, extra_flags=_LINK_FLAGS
+            )
+            builders.append(CppBuilder(path.stem, str(path), options, str(folder)))
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(CppBuilder.build, builders))
         return [Path(builder.get_target_file_path()).read_bytes() for builder in builders]
@@ -49,7 +46,7 @@ def build(kernels: dict[str, str]) -> list[bytes]:
 def load(library: bytes) -> dict[str, Callable[..., None]]:
     parent = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Where users point Inductor if /tmp forbids execution.
     parent = parent if parent and os.access(parent, os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix="shardwise-", dir=parent, ignore_cleanup_errors=True) as folder:
+    with temporary_folder(parent) as folder:
         (path := Path(folder, "kernels.so")).write_bytes(library)
         entry = ctypes.PyDLL(str(path)).shardwise_kernels
     entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.py_object
@@ -59,6 +56,7 @@ def load(library: bytes) -> dict[str, Callable[..., None]]:
 
 
 def _translation_unit(kernels: dict[str, str]) -> str:
+    """Each kernel's code defines `extern "C" kernel`. If it ever does otherwise, this does not compile."""
     includes = dict.fromkeys(line for code in kernels.values() for line in _INCLUDE.findall(code))
     parts = [*includes, _BINDINGS.read_text()]
     for name, code in kernels.items():

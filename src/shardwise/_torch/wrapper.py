@@ -1,66 +1,157 @@
-"""Rewriting the Python that Inductor generates around its kernels. What a pattern does not match stays as it is."""
+"""Our variant of the class that writes Inductor's Python around its kernels. Importing this file imports Inductor."""
 
+import ast
 import math
-import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, SimpleNamespace
+from typing import Any
 
 import torch
+from torch._inductor import ir
+from torch._inductor.codegen import wrapper as lines
+from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.virtualized import V
 
-_EXTERN_KERNEL = re.compile(r"\bextern_kernels\.(mm|bmm|addmm|convolution)\(")
-_ALLOCATION = re.compile(r"= empty_strided_cpu(\((\([\d, ]*\)), \([\d, ]*\), torch\.(\w+)\))")
-_SET_UP = re.compile(
-    r"^(?:from torch\._inductor\S* import [\w ]+|(?:del )?async_compile\b.*|\w+ = torch\.ops\.inductor\b.*)$", re.M
-)
-_BUFFER = re.compile(r"\bbuf\d+\b")
-_ALIAS = re.compile(r" +(buf\d+) = reinterpret_tensor\((buf\d+), [\d, ()]*\) +# alias")
+from shardwise._torch.tracing import OpOverload
+
 _MOST_SCRATCH_BYTES = 2**14
+_REGISTERED_BY_INDUCTOR = ("prims", "inductor")
 
 
-def without_inductor(source: str) -> str:
-    """The same code with no import of Inductor, which takes over a second, unless it needs more than its set-up."""
-    plain = _EXTERN_KERNEL.sub(r"torch.\1(", source)
-    imported = [line.split()[-1] for line in _SET_UP.findall(plain) if line.startswith("from ")]
-    plain = _SET_UP.sub("", plain)
-    names = "|".join(["async_compile", "inductor_ops", "alloc_from_pool", *imported])
-    needed = re.search(rf"\b({names})\b|ops\.(prims|inductor)", plain)
-    return source if needed else plain
+def _override(method: Callable[..., Any]) -> Any:
+    """Inductor would silently stop calling a method that it had renamed."""
+    if not hasattr(lines.PythonWrapperCodegen, method.__name__):
+        raise ImportError(
+            f"shardwise cannot compile with torch {torch.__version__}, whose Inductor has no {method.__name__}. "
+            'Install another release of either, or pass backend="eager".'
+        )
+    return method
 
 
-def with_large_allocator(source: str, least_bytes: int, name: str) -> str:
-    """Code in which `name(sizes, strides, dtype)` makes the CPU buffers of that size or more."""
-    return _ALLOCATION.sub(lambda call: f"= {name}{call[1]}" if _nbytes(call) >= least_bytes else call[0], source)
+class Wrapper(lines.PythonWrapperCodegen):
+    """It keeps C++ kernels and CPU set-up out of the source, so that Inductor builds nothing when it loads that.
+
+    The code calls each operator in `names` by that name, and `allocator` for CPU buffers of `large_bytes` or more.
+    """
+
+    def __init__(self, names: Mapping[OpOverload, str], allocator: str, large_bytes: float) -> None:
+        self.cpp_kernels: dict[str, str] = {}
+        self._allocator, self._large_bytes = allocator, large_bytes
+        self._header, self._scratch = "", list[str]()
+        self._externals = [op for op in V.graph.operations if isinstance(op, ir.ExternKernel)]
+        for op in self._externals:
+            op.python_kernel_name = names.get(op.op_overload) or _name_in_torch(op.python_kernel_name)  # type: ignore[arg-type]
+        self._needs_inductor = any(
+            getattr(op.op_overload, "namespace", None) in _REGISTERED_BY_INDUCTOR for op in self._externals
+        )
+        super().__init__()
+
+    def completed(self, source: str) -> str:
+        """With as much of the set-up as it uses. That seldom imports Inductor, which takes over a second."""
+        source = "\n".join([source, *self._scratch])
+        used, kept = set(_names_in(compile(source, "", "exec"))), list[str]()
+        for statement in reversed(ast.parse(self._header).body):
+            code = compile(text := ast.unparse(statement), "", "exec")
+            if self._needs_inductor or not used.isdisjoint(_bound_names(statement) or used):
+                kept.insert(0, text)
+                used.update(code.co_names)
+        return "\n".join([*kept, source])
+
+    @_override
+    def write_header(self) -> None:
+        super().write_header()
+        if V.graph.device_type == "cpu":
+            self._header = self.imports.getvalue() + self.header.getvalue()
+            self.imports.clear()
+            self.header.clear()
+
+    @_override
+    def write_async_compile_wait(self) -> None:
+        if V.graph.device_type != "cpu":
+            super().write_async_compile_wait()
+
+    @_override
+    def write_constant(self, name: str, hashed: str) -> None:
+        """Constants come from the scope."""
+
+    @_override
+    def define_kernel(self, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("gpu", True):
+            super().define_kernel(kernel_name, kernel_body, *args, **kwargs)
+        else:  # The body is the call that would build the kernel.
+            collector = SimpleNamespace(cpp_pybinding=lambda types, code: code)
+            self.cpp_kernels[kernel_name] = eval(kernel_body, {"async_compile": collector})
+
+    @_override
+    def make_buffer_allocation(self, buffer: Any) -> str:
+        if (nbytes := _plain_cpu_bytes(buffer)) is None or nbytes < self._large_bytes:
+            return super().make_buffer_allocation(buffer)
+        sizes, strides = map(self.codegen_python_shape_tuple, (buffer.get_size(), buffer.get_stride()))
+        return f"{buffer.get_name()} = {self._allocator}({sizes}, {strides}, {buffer.get_dtype()})"
+
+    @_override
+    def run_wrapper_ir_passes(self, is_inference: bool) -> None:
+        """Small buffers that live within one C++ kernel are made once. It holds the GIL, so threads can share them."""
+        super().run_wrapper_ir_passes(is_inference)
+        owners: dict[str, str] = {}  # Of small buffers, and of the parts of them that a concatenation writes.
+        callers: dict[str, set[int]] = defaultdict(set)
+        escaping = {*V.graph.get_output_names(), *(name for op in self._externals for name in _buffers_of(op))}
+        for index, line in enumerate(self.lines):
+            if isinstance(line, lines.AllocateLine):
+                if (nbytes := _plain_cpu_bytes(line.node)) is not None and nbytes <= _MOST_SCRATCH_BYTES:
+                    owners[line.node.get_name()] = line.node.get_name()
+            elif isinstance(line, lines.ReinterpretLine) and line.node.get_name() in owners:
+                owners[line.reused_as.get_name()] = owners[line.node.get_name()]
+            elif isinstance(line, lines.ReuseLine):
+                escaping.add(line.node.get_name())
+            elif isinstance(line, lines.KernelCallLine):
+                for name in owners.keys() & map(str, line.call_args):
+                    callers[owners[name]].add(index)
+                    escaping.update([] if line.kernel_name in self.cpp_kernels else [name])
+        lasting = {owner for owner, calls in callers.items() if len(calls) == 1} - set(map(owners.get, escaping))
+        kept = []
+        for line in self.lines:
+            if not isinstance(line, _MEMORY_LINES) or owners.get(line.node.get_name()) not in lasting:
+                kept.append(line)
+            elif isinstance(line, lines.AllocateLine):
+                self._scratch.append(self.make_buffer_allocation(line.node))
+            elif isinstance(line, lines.ReinterpretLine) and line.reused_as.get_name() not in V.graph.removed_buffers:
+                self._scratch.append(f"{line.reused_as.get_name()} = {line.layout.view.codegen_reference()}")  # type: ignore[attr-defined]
+        self.lines = kept
 
 
-def with_lasting_scratch(source: str) -> str:
-    """Small buffers that live within one C++ kernel are made once. It holds the GIL, so threads can share them."""
-    start, found, body = source.partition("def call(")
-    lines = body.split("\n")
-    owners: dict[str, str] = {}
-    own_lines: dict[str, list[int]] = defaultdict(list)  # Those that make or delete a buffer or an alias of it.
-    users: dict[str, set[int]] = defaultdict(set)
-    for index, line in enumerate(lines):
-        names = _BUFFER.findall(line.partition("# Top")[0])
-        if (call := _ALLOCATION.search(line)) and names and names[0] not in users:
-            if _nbytes(call) <= _MOST_SCRATCH_BYTES:
-                owners[names[0]] = names[0]
-        elif (alias := _ALIAS.fullmatch(line)) and alias[2] in owners:
-            owners[alias[1]] = owners[alias[2]]
-        elif not (len(names) == 1 and line.split() == ["del", names[0]]):
-            for name in names:
-                users[owners.get(name, name)].add(index)
-            continue
-        if names[0] in owners:
-            own_lines[owners[names[0]]].append(index)
-    lasting = {
-        index
-        for owner, indices in own_lines.items()
-        if [lines[user].lstrip()[:4] for user in users[owner]] == ["cpp_"]
-        for index in indices
-    }
-    made = [lines[index].strip() for index in sorted(lasting) if "=" in lines[index]]
-    return start + found + "\n".join([*(line for index, line in enumerate(lines) if index not in lasting), *made, ""])
+_MEMORY_LINES = lines.AllocateLine, lines.ReinterpretLine, lines.FreeIfNotReusedLine
 
 
-def _nbytes(allocation: re.Match[str]) -> int:
-    nbytes: int = math.prod(map(int, re.findall(r"\d+", allocation[2]))) * getattr(torch, allocation[3]).itemsize
-    return nbytes
+def _name_in_torch(name: str | None) -> str | None:
+    """`torch.mm` for `extern_kernels.mm`, if they are one function."""
+    holder, _, short = (name or "").partition(".")
+    is_same = holder == "extern_kernels" and getattr(extern_kernels, short) is getattr(torch, short, None)
+    return f"torch.{short}" if is_same else name
+
+
+def _buffers_of(op: ir.ExternKernel) -> list[str]:
+    """All that the line which calls it may name."""
+    return [op.get_name(), *(read.name for read in op.get_read_writes().reads), *op.get_mutation_names()]
+
+
+def _plain_cpu_bytes(buffer: Any) -> int | None:
+    sizes = list(buffer.get_size())
+    is_plain = buffer.get_device().type == "cpu" and not buffer.get_is_pinned()
+    if not is_plain or sizes != list(V.graph.get_allocation_size(buffer)) or buffer.get_layout().get_free_symbol_uses():
+        return None
+    return int(math.prod(sizes) * buffer.get_dtype().itemsize)
+
+
+def _bound_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, (ast.Import, ast.ImportFrom)):
+        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+    return list(map(ast.unparse, statement.targets)) if isinstance(statement, ast.Assign) else []
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

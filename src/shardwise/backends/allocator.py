@@ -27,7 +27,10 @@ def keep_freed_memory(nbytes: int) -> None:
 
 
 def empty_huge(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """For a block that is too large to be kept, and so is faulted in afresh at every step."""
+    """For a block that is too large to be kept, and so is faulted in afresh at every step.
+
+    Huge pages for the rest of the heap gain nothing that can be measured.
+    """
     tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
     prefer_huge_pages(tensor)
     return tensor

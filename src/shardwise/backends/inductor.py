@@ -1,41 +1,55 @@
 """Compiling graphs with Inductor, and keeping the generated code on disk."""
 
-import operator
+import functools
 import pickle
 import platform
 import sysconfig
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise import cache
-from shardwise._torch import inductor, wrapper
-from shardwise._torch.tracing import schema_of
+from shardwise._torch import inductor
 from shardwise.backends import aliasing, products
+from shardwise.backends.aliasing import Runner
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
-from shardwise.backends.attention import attention_kernel
-from shardwise.backends.eager import Runner, interpreter
+from shardwise.backends.eager import interpreter
+from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
-from shardwise.graph.execute import kernel, memory_owner
-from shardwise.graph.ir import Graph, Value
-from shardwise.lowering.arrival import arrive
+from shardwise.graph.ir import Graph
 from shardwise.lowering.program import START, WAIT
 
-aten = torch.ops.aten
 
-# Generated code only passes a ticket on, so the transfer itself can stand for it.
-_PYTHON_KERNELS = {START: ops.begin, WAIT: lambda in_flight, *_: ops.finish(in_flight), **products.PYTHON_KERNELS}
+@functools.cache
+def can_compile() -> bool:
+    """For the CPU. If not, it warns once."""
+    if not (found := inductor.has_cpp_compiler()):
+        warnings.warn(
+            "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ (or name "
+            'another in CXX) and the headers of Python, or pass backend="eager" to silence this.',
+            stacklevel=1,
+        )
+    return found
 
 
-def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner:
+def compiler(
+    graph: Graph,
+    any_length: bool,
+    use_onednn: bool = False,
+    begin: Callable[[list[Tensor], str], object] = ops.begin,
+    finish: Callable[[Any], list[Tensor]] = ops.finish,
+) -> Runner:
+    """Generated code only passes a ticket on, so whatever `begin` gives can stand for it."""
     if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
         return interpreter(graph)
+    graph, specs = without_lines(graph)
     generated = generated_code(graph, any_length, use_onednn)
-    source = wrapper.with_large_allocator(generated.source, LARGEST_KEPT_BLOCK, "empty_huge")
-    constants = generated.constants | {"empty_huge": empty_huge}
-    custom = {node.op: aliasing.with_own_results(node.op) for node in graph.nodes if aliasing.is_custom(node.op)}
-    run = inductor.load(generated._replace(source=source, constants=constants), _PYTHON_KERNELS | custom)
+    transfers = {START: lambda inputs, spec, *_: begin(inputs, specs[spec]), WAIT: lambda ticket, *_: finish(ticket)}
+    run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
     if not any_length:
         return aliasing.separating(run, generated.constants.values())
     vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
@@ -44,16 +58,23 @@ def compiler(graph: Graph, any_length: bool, use_onednn: bool = False) -> Runner
 
 def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> inductor.Generated:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    path = cache.entry("kernels", graph.fingerprint, any_length, use_onednn, _target({device for *_, device in types}))
+    target = _target({device for *_, device in types})
+    path = cache.entry("kernels", graph.fingerprint, any_length, use_onednn, LARGEST_KEPT_BLOCK, target)
 
     def generate() -> bytes:
-        return pickle.dumps(inductor.generate(to_fx(graph, use_onednn), types, (START, WAIT, arrive), any_length))
+        module, direct = to_fx(graph, use_onednn), [START, WAIT, *_python_kernels(graph)]
+        return pickle.dumps(inductor.generate(module, types, BORDERS, any_length, direct, LARGEST_KEPT_BLOCK))
 
     generated: inductor.Generated = pickle.loads(cache.made_once(path, generate, stall_seconds()))
     return generated
 
 
-def _target(devices: set[torch.device]) -> list[Any]:
+def _python_kernels(graph: Graph) -> inductor.PythonKernels:
+    custom = {node.op for node in graph.nodes if aliasing.is_custom(node.op)}
+    return products.PYTHON_KERNELS | {op: aliasing.with_own_results(op) for op in custom}
+
+
+def _target(devices: set[torch.device]) -> list[object]:
     """Everything besides the graph that generated code depends on."""
     cards = sorted((str(d), torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
     features = sorted(torch.cpu.get_capabilities().items())  # Kernels are built for this very processor.
@@ -61,31 +82,3 @@ def _target(devices: set[torch.device]) -> list[Any]:
     system = sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
     return [cache.code_version(), torch.__version__, processor, system, cards, modes]
-
-
-def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
-    fx = torch.fx.Graph()
-    nodes: dict[Value, Any] = {v: fx.placeholder(f"input_{i}") for i, v in enumerate([*graph.inputs, *graph.constants])}
-    for node in graph.nodes:
-        function = products.product_kernel(node, use_onednn) or attention_kernel(node) or kernel(node.op)
-        call = fx.call_function(function, *node.arguments(nodes.__getitem__))
-        gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
-        for index, value in enumerate(node.results):
-            if value is not None:
-                nodes[value] = fx.call_function(operator.getitem, (call, index)) if gives_several else call
-    values = [*graph.outputs, *graph.writes.values()]
-    results = [
-        fx.call_method("clone" if copy else "contiguous", (nodes[value],), {"memory_format": torch.contiguous_format})
-        for value, copy in zip(values, _needs_copy(values), strict=True)
-    ]
-    for target, result in zip(graph.writes, results[len(graph.outputs) :], strict=True):
-        fx.call_function(aten.copy_.default, (nodes[target], result))
-    fx.output(tuple(results[: len(graph.outputs)]))
-    return torch.fx.GraphModule(torch.nn.Module(), fx)
-
-
-def _needs_copy(values: list[Value]) -> list[bool]:
-    """The results that plainly share memory. Inductor fuses these copies, and AOTAutograd then has no views to redo."""
-    owners = [memory_owner(value) for value in values]
-    first = {owner: index for index, owner in reversed(list(enumerate(owners)))}
-    return [owner.node is None or first[owner] != index for index, owner in enumerate(owners)]

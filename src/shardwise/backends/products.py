@@ -1,4 +1,7 @@
-"""Choosing the kernel for a matrix product on the CPU, where ATen's is not always the fastest."""
+"""Choosing the kernel for a matrix product on the CPU, where ATen's is not always the fastest.
+
+OpenBLAS and a kernel of our own measured no faster than MKL, and one product for q, k and v no faster than three.
+"""
 
 import math
 import platform
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from shardwise import cache
 from shardwise._torch import onednn
+from shardwise._torch.inductor import PythonKernels
 from shardwise.graph.ir import Node
 
 aten = torch.ops.aten
@@ -30,7 +34,11 @@ _library.define("product(Tensor a, Tensor b) -> Tensor", tags=(torch.Tag.needs_e
 _library.impl("product", _onednn_product, "CompositeExplicitAutograd")
 torch.library.register_fake("shardwise::product", lambda a, b: a.new_empty(len(a), b.shape[1]), lib=_library)
 
-PYTHON_KERNELS = {torch.ops.shardwise.product.default: _onednn_product}
+PYTHON_KERNELS: PythonKernels = {torch.ops.shardwise.product.default: _onednn_product}
+
+
+def prefers_onednn() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and onednn_is_faster()
 
 
 def onednn_is_faster() -> bool:
@@ -63,6 +71,7 @@ def _row_by_rows(a: Tensor, b: Tensor) -> Tensor:
     """One row is bound by reading the weight, which a plain loop does faster than BLAS.
 
     A core reads several distant runs of memory faster than one, and Inductor fuses equal parts into one loop.
+    Software prefetch adds nothing to that.
     """
     streams = math.gcd(b.shape[1], _STREAMS) if b.numel() >= _FEWEST_STREAMED else 1
     return torch.cat([(part * a).sum(1) for part in b.t().chunk(streams)])[None]

@@ -1,6 +1,7 @@
 """A graph as native code: compiling it, telling whether it can run here, and running it."""
 
 import functools
+import pickle
 import platform
 import sys
 from collections.abc import Callable, Iterable
@@ -10,47 +11,39 @@ import torch
 
 from shardwise import cache
 from shardwise._torch import aot
+from shardwise._torch.inductor import PythonKernels
 from shardwise._torch.tracing import OpOverload
 from shardwise.backends import aliasing, products
-from shardwise.backends.eager import Runner
-from shardwise.backends.inductor import to_fx
+from shardwise.backends.aliasing import Runner
+from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
+from shardwise.comm.settings import stall_seconds
 from shardwise.errors import Error, FormatError
 from shardwise.graph.ir import Graph
-from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import START, WAIT
 
-_PYTHON_KERNELS: dict[OpOverload, Callable[..., Any]] = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
+_PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
 # What the processor offers, but compilers do not use unless the source asks for it.
 _UNUSED_FEATURES = (
-    "aes",
-    "sha",
-    "sha1",
-    "sha2",
-    "pmull",
-    "crc32",
-    "clflush",
-    "clflushopt",
-    "clwb",
-    "avx512_vp2intersect",
+    *("aes", "sha", "sha1", "sha2", "pmull", "crc32"),
+    *("clflush", "clflushopt", "clwb", "avx512_vp2intersect"),
 )
 
 
 def compiled(graph: Graph, any_length: bool) -> aot.Library:
     """`any_length` says that the graph is an update kernel."""
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    use_onednn = not any_length and bool(torch.backends.mkldnn.enabled) and products.onednn_is_faster()
+    use_onednn = not any_length and products.prefers_onednn()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), use_onednn
+    graph, specs = without_lines(graph)
     path = cache.entry(
         "libraries", cache.code_version(), graph.fingerprint, any_length, modes, target([device_of(graph)])
     )
-    calls_path = path.with_suffix(".json")
-    if (binary := cache.read(path)) is not None and (calls := cache.read(calls_path)) is not None:
-        return aot.Library(binary, calls)
-    library = aot.generate(to_fx(graph, use_onednn), types, (START, WAIT, arrive), any_length)
-    cache.write(calls_path, library.calls)
-    cache.write(path, library.binary)
-    return library
+
+    def generate() -> bytes:
+        return pickle.dumps(aot.generate(to_fx(graph, use_onednn), types, BORDERS, any_length))
+
+    return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
 
 
 def device_of(graph: Graph) -> torch.device:

@@ -1,0 +1,62 @@
+"""A graph as Inductor takes it, just in time or ahead of time."""
+
+import copy
+import operator
+from dataclasses import replace
+
+import torch
+
+from shardwise._torch.tracing import schema_of
+from shardwise.backends.attention import attention_kernel
+from shardwise.backends.products import product_kernel
+from shardwise.comm.spec import parse_spec
+from shardwise.graph.execute import kernel, memory_owner
+from shardwise.graph.ir import Graph, Value
+from shardwise.lowering.arrival import arrive
+from shardwise.lowering.program import START, WAIT
+
+aten = torch.ops.aten
+
+BORDERS = START, WAIT, arrive  # Nothing is fused across these.
+
+
+def without_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
+    """With numbers for source lines in its specs, so that code outlives edits; and the true spec for each new one."""
+    nodes, specs, by_ticket = list(graph.nodes), dict[str, str](), dict[Value, str]()
+    for index, node in enumerate(nodes):
+        if node.op is START:
+            numbered = by_ticket[node.values[0]] = replace(parse_spec(node.args[1]), source=f"#{len(specs)}").text()
+            specs[numbered] = node.args[1]
+        if node.op in (START, WAIT):
+            nodes[index] = copy.copy(node)
+            ticket = node.values[0] if node.op is START else node.operands[0]
+            nodes[index].args = tuple(by_ticket[ticket] if isinstance(given, str) else given for given in node.args)
+    return replace(graph, nodes=nodes) if specs else graph, specs
+
+
+def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
+    fx = torch.fx.Graph()
+    nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate([*graph.inputs, *graph.constants])}
+    for node in graph.nodes:
+        function = product_kernel(node, use_onednn) or attention_kernel(node) or kernel(node.op)
+        call = fx.call_function(function, *node.arguments(nodes.__getitem__))
+        gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
+        for index, value in enumerate(node.results):
+            if value is not None:
+                nodes[value] = fx.call_function(operator.getitem, (call, index)) if gives_several else call
+    values = [*graph.outputs, *graph.writes.values()]
+    results = [
+        fx.call_method("clone" if copy else "contiguous", (nodes[value],), {"memory_format": torch.contiguous_format})
+        for value, copy in zip(values, _needs_copy(values), strict=True)
+    ]
+    for target, result in zip(graph.writes, results[len(graph.outputs) :], strict=True):
+        fx.call_function(aten.copy_.default, (nodes[target], result))
+    fx.output(tuple(results[: len(graph.outputs)]))
+    return torch.fx.GraphModule(torch.nn.Module(), fx)
+
+
+def _needs_copy(values: list[Value]) -> list[bool]:
+    """The results that plainly share memory. Inductor fuses these copies, and AOTAutograd then has no views to redo."""
+    owners = [memory_owner(value) for value in values]
+    first = {owner: index for index, owner in reversed(list(enumerate(owners)))}
+    return [owner.node is None or first[owner] != index for index, owner in enumerate(owners)]
