@@ -1,10 +1,11 @@
 import pytest
 import torch
-from plans import is_split
+from plans import FREE_LINKS, is_split
 from torch import nn
 from toys import TINY, Decoder, batch, mlp, regression_step, simulated, tokens_for, train_step
 
 import shardwise as sw
+from shardwise.backends import aliasing, inductor
 
 
 @torch.library.custom_op("tests::running_total", mutates_args=())
@@ -63,3 +64,29 @@ def test_eagers_own_error_in_a_long_norm_is_no_mismatch():
 
     torch.manual_seed(0)
     assert is_split(simulated(clip, pins={"model.0": "S0"}).check(nn.ParameterList([torch.randn(3_000_000)])).plan)
+
+
+def test_inductors_code_is_checked_too(monkeypatch):
+    def function(model, x):
+        loss = ((model["a"] + model["b"] * torch.ones_like(x)) * x).square().sum()
+        loss.backward()  # Inductor makes the two gradients one tensor.
+        return loss, x.t() @ x
+
+    model, x = nn.ParameterDict({"a": torch.ones(5, 2), "b": torch.ones(5, 2)}), torch.arange(10.0).view(5, 2)
+    step = sw.compile(function, 3, pins={"*": "S0"}, hardware=FREE_LINKS)
+    seed = torch.get_rng_state()
+    report = step.check(model, x)
+    assert is_split(report.plan) and report.plan.collectives and "model.b.grad" in report.errors
+    assert model["a"].grad is None and torch.equal(torch.get_rng_state(), seed)
+
+    with monkeypatch.context() as patch, pytest.raises(sw.MismatchError, match=r"shares memory.*Inductor's code"):
+        patch.setattr(aliasing, "separating", lambda run, constants: run)
+        step.check(model, x)
+
+    def miscompiled(*args, real=inductor.compiler, **kwargs):
+        run = real(*args, **kwargs)
+        return lambda inputs: [result * 1.001 for result in run(inputs)]
+
+    monkeypatch.setattr(inductor, "compiler", miscompiled)
+    with pytest.raises(sw.MismatchError, match=r"differs from eager.*Inductor's code"):
+        step.check(model, x)

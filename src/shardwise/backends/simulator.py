@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from shardwise.lowering.program import START, WAIT, Program, Transfer
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
-Observer = Callable[[Node, list[dict[Value, Any]]], None]
+Observer = Callable[[Node, list[dict[Value, Tensor]]], None]
 
 
 def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | None = None) -> list[Sequence[Tensor]]:
@@ -52,16 +51,16 @@ def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | N
     return outputs
 
 
-def _deliver(program: Program, transfer: Transfer, wait: Node, tensors: list[dict[Value, Any]]) -> None:
+def _deliver(program: Program, transfer: Transfer, wait: Node, tensors: list[dict[Value, Tensor]]) -> None:
     for group in rank_groups(program.mesh, transfer.axes):
         given = [[tensors[rank][value] for rank in group] for value in wait.args[1]]
         for place, rank in enumerate(group):
-            store_results(wait, [_received(transfer, parts, place) for parts in given], tensors[rank])
+            store_results(wait, [received(transfer.kind, transfer.op, parts, place) for parts in given], tensors[rank])
 
 
-def _received(transfer: Transfer, parts: list[Tensor], place: int) -> Tensor:
-    if transfer.kind in ("reduce_scatter", "all_to_all"):
+def received(kind: str, op: str, parts: Sequence[Tensor], place: int) -> Tensor:
+    """What the member at `place` gets from a collective to which the members gave `parts`."""
+    if kind in ("reduce_scatter", "all_to_all"):
         parts = [part[place] for part in parts]
-    if transfer.kind in ("all_gather", "all_to_all"):
-        return torch.stack(parts)
-    return reduce(_REDUCTIONS[transfer.op], parts).contiguous()
+    result = torch.stack(list(parts)) if kind in ("all_gather", "all_to_all") else reduce(_REDUCTIONS[op], parts)
+    return result.clone(memory_format=torch.contiguous_format)

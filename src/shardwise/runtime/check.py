@@ -5,15 +5,19 @@ into a full-sized step. So the tolerance is measured, by running the graph again
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial, reduce
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.tracing import schema_of
 from shardwise.backends.eager import bound_inputs, placed_constants
+from shardwise.backends.inductor import can_compile
+from shardwise.backends.simulator import simulate
+from shardwise.backends.threaded import run_compiled
 from shardwise.capture.captured import Target
 from shardwise.capture.survey import state_name
 from shardwise.capture.walk import Role, join
@@ -25,7 +29,7 @@ from shardwise.planner.plan import Plan
 from shardwise.rules.factors import rule_of
 from shardwise.runtime.planning import Planned
 from shardwise.runtime.reference import Outcome, eager_outcome, named_tensors
-from shardwise.runtime.simulated import run_simulated, whole_inputs
+from shardwise.runtime.simulated import Play, run_simulated, whole_inputs
 from shardwise.runtime.traces import Call
 from shardwise.source import quoted_line
 from shardwise.state.shards import Placement, assemble
@@ -33,6 +37,10 @@ from shardwise.state.shards import Placement, assemble
 _NOISY_RUNS = 2
 _SHORT_SUM = 1024
 _SPREAD_FACTOR = 8  # A difference may be this many times the largest that the noise made.
+_INDUCTORS_FAULT = (
+    "The plan is right when it runs operator by operator, so the fault is in Inductor's code. Pass "
+    'backend="eager" to avoid it, and check the fake kernels of any custom operators.'
+)
 
 
 @dataclass(frozen=True)
@@ -50,31 +58,38 @@ class CheckReport:
         return f"{text}. The plan has {len(self.plan.collectives)} collectives."
 
 
-def check(call: Call, planned: Planned) -> CheckReport:
+def check(call: Call, planned: Planned, backend: str) -> CheckReport:
+    """First operator by operator, which can tell where a plan goes wrong; then with the code that a call would run."""
     with torch.random.fork_rng(devices=[]):
         wholes = whole_inputs(call)
         expected = eager_outcome(call, wholes)
-    try:
-        found = _outcome(call, wholes, *run_simulated(call, planned, wholes))
-    except MismatchError as error:
-        raise MismatchError(f"{error}. {_first_difference(call, planned, wholes)}") from None
-    runs: list[Outcome] = []
     before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
-    errors = {}
-    for name in expected | found:
-        if name not in expected or name not in found:
-            raise MismatchError(f"{name} exists only {'in eager' if name in expected else 'when compiled'}")
-        errors[name] = _difference(found[name], expected[name])
-        # State that is overwritten by a far smaller value still carries the rounding of what it held.
-        allowed = max(_rounding_of(expected[name]), _rounding_of(before.get(name)))
-        if errors[name] > allowed:
-            runs = runs or [_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS)]
-            allowed += _spread(*(run[name] for run in runs))
-        if errors[name] > allowed:
-            raise MismatchError(
-                f"{name} differs from eager by {errors[name]:.3g} on {planned.plan.mesh}, where rounding explains "
-                f"{allowed:.3g}. {_first_difference(call, planned, wholes)}"
-            )
+    noisy_runs = cache(lambda: [_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS)])
+    errors: dict[str, float] = {}
+
+    def compare(play: Play, diagnosis: Callable[[], str]) -> None:
+        try:
+            found = _outcome(call, wholes, *run_simulated(call, planned, wholes, play))
+        except MismatchError as error:
+            raise MismatchError(f"{error}. {diagnosis()}") from None
+        for name in expected | found:
+            if name not in expected or name not in found:
+                raise MismatchError(f"{name} exists only {'in eager' if name in expected else 'when compiled'}")
+            difference = _difference(found[name], expected[name])
+            # State that is overwritten by a far smaller value still carries the rounding of what it held.
+            allowed = max(_rounding_of(expected[name]), _rounding_of(before.get(name)))
+            if difference > allowed:
+                allowed += _spread(*(run[name] for run in noisy_runs()))
+            if difference > allowed:
+                raise MismatchError(
+                    f"{name} differs from eager by {difference:.3g} on {planned.plan.mesh}, where rounding explains "
+                    f"{allowed:.3g}. {diagnosis()}"
+                )
+            errors[name] = max(difference, errors.get(name, 0.0))
+
+    compare(simulate, lambda: _first_difference(call, planned, wholes))
+    if backend == "inductor" and (any(device.type != "cpu" for device in planned.program.devices) or can_compile()):
+        compare(run_compiled, lambda: _INDUCTORS_FAULT)
     return CheckReport(planned.plan, errors)
 
 
@@ -175,18 +190,18 @@ def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str
     plain, *noisy = (_run_whole(graph, wholes, seed, {}) for seed in range(1 + _NOISY_RUNS))
     wrong: set[Value] = set()
 
-    def compare(node: Node, tensors: list[dict[Value, Any]]) -> None:
+    def compare(node: Node, tensors: list[dict[Value, Tensor]]) -> None:
         for local in node.values:
             for value, layout in planned.program.origins.get(local, ()):
-                shards = {r: sum(tensors[o][local] for o in g) for g in rank_groups(mesh, layout.pending) for r in g}
-                ordered: list[Any] = [shards[rank] for rank in range(mesh.size)]
+                groups = {rank: group for group in rank_groups(mesh, layout.pending) for rank in group}
+                ordered = [reduce(torch.add, (tensors[o][local] for o in groups[rank])) for rank in range(mesh.size)]
                 allowed = _rounding_of(plain[value]) + _spread(plain[value], *(run[value] for run in noisy))
                 whole = assemble(ordered, value.shape, Placement(mesh, layout)).to(value.dtype)
                 if _difference(whole, plain[value]) > allowed:
                     wrong.add(value)
 
     with suppress(MismatchError):
-        run_simulated(call, planned, wholes, compare)
+        run_simulated(call, planned, wholes, partial(simulate, observe=compare))
     for node in graph.nodes:
         if not wrong.isdisjoint(node.values):
             return (

@@ -131,7 +131,7 @@ class Compiled(_Exports):
         if call.trace.captured.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
             options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
             return Compiled(self.__wrapped__, options, backward_from).check(*args, **kwargs)
-        return check(call, planned)
+        return check(call, planned, self._options.backend)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundCompiled(self, instance)

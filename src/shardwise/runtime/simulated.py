@@ -1,12 +1,12 @@
 """Running a call on simulated ranks. The caller's tensors stay whole: they are cut up for each run and joined after."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.backends.simulator import Observer, simulate
+from shardwise.backends.simulator import simulate
 from shardwise.errors import Error, MismatchError
 from shardwise.graph.execute import plain_operators
 from shardwise.layout.layout import Layout, Shape
@@ -24,6 +24,8 @@ from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement, assemble, take_shard
 
 _POISON = 77  # In integer padding. Float padding is NaN, so that any leak shows.
+
+Play = Callable[[Program, list[list[Tensor]]], list[Sequence[Tensor]]]  # Each rank's outputs, from its inputs.
 
 
 def whole_inputs(call: Call) -> list[Tensor]:
@@ -44,10 +46,10 @@ def whole_inputs(call: Call) -> list[Tensor]:
 
 
 def run_simulated(
-    call: Call, planned: Planned, wholes: list[Tensor], observe: Observer | None = None
+    call: Call, planned: Planned, wholes: list[Tensor], play: Play = simulate
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
     """The whole outputs, and the new value of each input that is written. `wholes` are left as they are."""
-    return _Ranks(call, planned).run(planned.program, wholes, len(call.trace.graph.outputs), observe)
+    return _Ranks(call, planned).run(planned.program, wholes, len(call.trace.graph.outputs), play)
 
 
 def run_call(call: Call, planned: Planned, task: Task) -> Any:
@@ -76,7 +78,7 @@ class _Ranks:
         self._borders: list[list[Any]] = []  # Each rank's inputs, then its outputs.
 
     def run(
-        self, program: Program, wholes: list[Tensor], count: int, observe: Observer | None = None
+        self, program: Program, wholes: list[Tensor], count: int, play: Play = simulate
     ) -> tuple[list[Tensor], dict[int, Tensor]]:
         graph, mesh, arriving = self._trace.graph, self._mesh, self._sharding.arriving
         with plain_operators():
@@ -84,7 +86,7 @@ class _Ranks:
                 [_shard(whole, mesh, layout, rank) for whole, layout in zip(wholes, arriving, strict=True)]
                 for rank in range(mesh.size)
             ]
-            results = simulate(program, inputs, observe)
+            results = play(program, inputs)
             self._borders = [[*own, *program.devices, *made] for own, made in zip(inputs, results, strict=True)]
             written = {
                 index: joined([own[index] for own in inputs], value.shape, mesh, arriving[index])

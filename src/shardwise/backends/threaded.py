@@ -1,0 +1,76 @@
+"""Running Inductor's code for every rank of a program in one process, with a thread for each."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from shardwise.backends import inductor
+from shardwise.backends.aliasing import shared_places
+from shardwise.backends.executable import Executable
+from shardwise.backends.products import prefers_onednn
+from shardwise.backends.simulator import received
+from shardwise.comm.spec import parse_spec
+from shardwise.errors import MismatchError
+from shardwise.lowering.program import Program
+
+_Ticket = tuple[list[Tensor], str]
+
+
+def run_compiled(program: Program, inputs: list[list[Tensor]]) -> list[Sequence[Tensor]]:
+    """As `simulate`. Results that share memory are a `MismatchError`, since their values would not show it."""
+    links, is_inference = _Links(program.mesh.size), torch.is_inference_mode_enabled()
+    use_onednn = all(device.type == "cpu" for device in program.devices) and prefers_onednn()
+    compiler = functools.partial(inductor.compiler, use_onednn=use_onednn, begin=links.begin, finish=links.finish)
+    once = functools.cache(compiler)
+    ranks = [Executable(program, rank, once) for rank in range(len(inputs))]
+
+    def run(rank: int) -> Sequence[Tensor]:
+        links.own.rank = rank
+        try:
+            with torch.inference_mode(is_inference), torch.no_grad():
+                return ranks[rank].run(inputs[rank], lambda: "the simulated step")
+        except BaseException:
+            links.meeting.abort()
+            raise
+
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        try:
+            runs = [pool.submit(run, rank) for rank in range(len(ranks))]
+            # The cause comes before the failures of the ranks that waited for it.
+            causes = sorted(runs, key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError))
+        finally:
+            links.meeting.abort()
+    for ended in causes:
+        ended.result()
+    outputs = [ended.result() for ended in runs]
+    held = [x.untyped_storage() for own, rank in zip(inputs, ranks, strict=True) for x in own + rank.fixed_inputs]
+    for place in shared_places([output for own in outputs for output in own], held):
+        value = program.graph.outputs[place % len(program.graph.outputs)]
+        line = f" from {value.node.source}" if value.node and value.node.source else ""
+        raise MismatchError(f"the result {value}{line} shares memory with an input, a constant or another result")
+    return outputs
+
+
+class _Links:
+    """All ranks run the same code, so they meet at each wait. As in the simulator, inputs are read only then."""
+
+    def __init__(self, size: int) -> None:
+        self.own, self.meeting = threading.local(), threading.Barrier(size)
+        self._given: list[list[Tensor]] = [[]] * size
+
+    def begin(self, inputs: list[Tensor], spec: str) -> _Ticket:
+        return inputs, spec
+
+    def finish(self, ticket: _Ticket) -> list[Tensor]:
+        rank, spec = self.own.rank, parse_spec(ticket[1])
+        (group,) = (group for group in spec.groups if rank in group)
+        self._given[rank] = ticket[0]
+        self.meeting.wait()
+        given = zip(*(self._given[member] for member in group), strict=True)
+        results = [received(spec.kind, spec.op, parts, group.index(rank)) for parts in given]
+        self.meeting.wait()
+        return results
