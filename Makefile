@@ -16,8 +16,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile
 
+# One kind only: make test-installs INSTALLERS=conda
 test-installs:
-	$(PYTHON) tests/installs.py $(TORCH)
+	$(PYTHON) tests/installs.py $(TORCH) $(INSTALLERS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

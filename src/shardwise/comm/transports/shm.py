@@ -1,5 +1,6 @@
 """CPU tensors between the ranks of one machine, through shared memory. The C core moves and reduces the bytes."""
 
+import ctypes
 import importlib
 import mmap
 import os
@@ -24,7 +25,8 @@ except ImportError:
 
 _SEGMENT_BYTES = 32 * 2**20
 _RING_BYTES = (16 * 2**10, 2**20)
-_SPIN_SECONDS = 1e-3
+_SPIN_SECONDS = 1e-3  # Ranks are not pinned to cores as well: that gains nothing that can be measured.
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 # In the order of the enums in core/reduce.h.
 _OPS = (None, "sum", "max", "min")
@@ -93,7 +95,7 @@ def open_shared_memory(
         size = _core.segment_bytes(len(ranks), _ring_bytes(len(ranks)))
         if rendezvous.rank == ranks[0]:
             name = f"shardwise-{secrets.token_hex(8)}"
-            descriptor = os.memfd_create(name)
+            descriptor = _nameless_file(name)
             os.posix_fallocate(descriptor, 0, size)  # Too little memory is an error here, not SIGBUS later.
             offer = [f"/proc/{os.getpid()}/fd/{descriptor}", name]
     except OSError as error:
@@ -123,6 +125,16 @@ def prefer_huge_pages(result: Tensor) -> None:
     """Large results come fresh from the kernel, and faulting in small pages costs more than the transfer."""
     if _core is not None:
         _core.prefer_huge_pages(result.data_ptr(), result.nbytes)
+
+
+def _nameless_file(name: str) -> int:
+    """`os.memfd_create`, which a Python that was built for an old C library lacks, as conda-forge's is."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError("its C library has no memfd_create; that needs glibc 2.27")
+    if (descriptor := int(create(name.encode(), _CLOSE_ON_EXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(size: int, path: str, name: str) -> mmap.mmap:
