@@ -3,13 +3,17 @@
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch._guards import TracingContext
 from torch._library.effects import EffectType
+from torch._ops import OpOverload
 
 from shardwise.source import is_user_file
+
+if TYPE_CHECKING:
+    from torch._inductor.pattern_matcher import Match
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +23,7 @@ def keep_in_order(library: torch.library.Library, name: str) -> None:
     library._register_effectful_op(name, EffectType.ORDERED)
 
 
-def keep_in_place(start: Any, wait: Any) -> None:
+def keep_in_place(start: OpOverload, wait: OpOverload) -> None:
     """Stop Inductor from running an ordered `wait` before work that precedes it, and from recomputing either operator.
 
     Call this from their fake kernels, which run before Inductor's passes: importing Inductor up front takes seconds.
@@ -29,16 +33,16 @@ def keep_in_place(start: Any, wait: Any) -> None:
 
 
 @cache
-def _register_with_inductor(start: Any, wait: Any) -> None:
+def _register_with_inductor(start: OpOverload, wait: OpOverload) -> None:
     from torch._inductor import lowering, pattern_matcher
     from torch._inductor.fx_passes import joint_graph, post_grad
     from torch._inductor.virtualized import V
 
-    def save_result(match: Any, *args: Any, **kwargs: Any) -> None:
+    def save_result(match: "Match", *args: object, **kwargs: object) -> None:
         """Activation checkpointing marks all its nodes for recomputation, which ordered ones do not survive."""
         match.output_node().meta.pop("recompute", None)
 
-    def begin_region(match: Any, *args: Any, **kwargs: Any) -> None:
+    def begin_region(match: "Match", *args: object, **kwargs: object) -> None:
         """`reorder_for_locality`, and fusions such as addmm, sink work to its use: but not into another region."""
         node = match.output_node()
         while node.op != "root":
@@ -67,7 +71,7 @@ def _register_with_inductor(start: Any, wait: Any) -> None:
     lowering.register_lowering(wait, type_promotion_kind=None)(lower)
 
 
-def _calls_one_of(operators: tuple[Any, ...], match: Any) -> bool:
+def _calls_one_of(operators: tuple[OpOverload, ...], match: "Match") -> bool:
     return match.output_node().args[1] in operators
 
 

@@ -1,7 +1,6 @@
 """Attention of one query to a few keys on the CPU, as plain loops. Calling ATen's kernel costs more than its work."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ aten = torch.ops.aten
 _MOST_KEYS = 128
 
 
-def attention_kernel(node: Node) -> Callable[..., Any] | None:
+def attention_kernel(node: Node) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """What to give Inductor in place of the node's operator, if anything."""
     if node.op is not aten._scaled_dot_product_flash_attention_for_cpu.default:
         return None

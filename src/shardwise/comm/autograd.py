@@ -28,7 +28,7 @@ def launch(x: Tensor, spec: str = "", splits: Sequence[int] = (), reverses: Tens
     return launch_transfer(_begin(x.detach(), spec, splits, reverses), x)
 
 
-def launch_adopted(x: Tensor, work: Any) -> Tensor:
+def launch_adopted(x: Tensor, work: "torch.distributed.Work | None") -> Tensor:
     return launch_transfer(Adopted(x, work), x)
 
 

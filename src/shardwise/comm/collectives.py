@@ -6,7 +6,7 @@ members call. Ranks are always named by their number in the job. `x` must not ch
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy
 import torch
@@ -21,11 +21,15 @@ from shardwise.comm.pending import Pending, adopt
 from shardwise.comm.spec import transfer_spec
 from shardwise.source import user_line
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 _OPS = ("sum", "mean", "avg", "max", "min", "prod")
 Counts = Sequence[int] | Tensor
+Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | Sequence[int] | None"
 
 
-def all_reduce(x: Tensor | Pending, op: str = "sum", *, group: Any = None) -> Pending:
+def all_reduce(x: Tensor | Pending, op: str = "sum", *, group: Group = None) -> Pending:
     """The elementwise "sum", "mean", "max", "min" or "prod" of every rank's `x`; the same bits on every rank."""
     x = _tensor(x)
     name = "all_reduce" if op == "sum" else f"all_reduce(op={op!r})"
@@ -35,7 +39,7 @@ def all_reduce(x: Tensor | Pending, op: str = "sum", *, group: Any = None) -> Pe
     return _reduction("all_reduce", name, x, x.shape, op, group)
 
 
-def all_gather(x: Tensor | Pending, dim: int = 0, *, group: Any = None) -> Pending:
+def all_gather(x: Tensor | Pending, dim: int = 0, *, group: Group = None) -> Pending:
     """Every rank's `x`, all of one shape, joined along `dim` in rank order. Scalars give a vector."""
     x = _tensor(x)
     dim = _dimension(dim, max(x.dim(), 1))
@@ -43,7 +47,7 @@ def all_gather(x: Tensor | Pending, dim: int = 0, *, group: Any = None) -> Pendi
     return Pending(launch(x, spec), (n, *x.shape), x.dtype, "concatenate" if x.dim() else "", dim)
 
 
-def reduce_scatter(x: Tensor | Pending, dim: int = 0, op: str = "sum", *, group: Any = None) -> Pending:
+def reduce_scatter(x: Tensor | Pending, dim: int = 0, op: str = "sum", *, group: Group = None) -> Pending:
     """This rank's equal part, along `dim`, of the sum of every rank's `x`. `op` is as for `all_reduce`."""
     x = _tensor(x)
     dim = _dimension(dim, x.dim())
@@ -56,7 +60,7 @@ def reduce_scatter(x: Tensor | Pending, dim: int = 0, op: str = "sum", *, group:
 
 
 def all_to_all(
-    x: Tensor | Pending, send: Counts | None = None, recv: Counts | None = None, *, group: Any = None
+    x: Tensor | Pending, send: Counts | None = None, recv: Counts | None = None, *, group: Group = None
 ) -> Pending:
     """Send the next `send[i]` rows of `x` to the group's i-th rank, and join what arrives in rank order.
 
@@ -77,21 +81,21 @@ def all_to_all(
     return Pending(launch(x, spec, sent + received), (sum(received), *x.shape[1:]), x.dtype)
 
 
-def broadcast(x: Tensor | Pending, src: int, *, group: Any = None) -> Pending:
+def broadcast(x: Tensor | Pending, src: int, *, group: Group = None) -> Pending:
     """Rank `src`'s `x`. The other ranks pass a tensor of the same shape and dtype, whose values are ignored."""
     x = _tensor(x)
     spec, _ = _spec("broadcast", f"broadcast(src={int(src)})", group, src=int(src))
     return Pending(launch(x, spec), x.shape, x.dtype)
 
 
-def permute(x: Tensor | Pending, pairs: Sequence[tuple[int, int]], *, group: Any = None) -> Pending:
+def permute(x: Tensor | Pending, pairs: Sequence[tuple[int, int]], *, group: Group = None) -> Pending:
     """For each (from, to) in `pairs`, rank `to` gets rank `from`'s `x`. A rank that is sent nothing gets zeros."""
     x = _tensor(x)
     spec, _ = _spec("permute", "permute", group, pairs=tuple((int(sender), int(to)) for sender, to in pairs))
     return Pending(launch(x, spec), x.shape, x.dtype)
 
 
-def _reduction(kind: str, name: str, x: Tensor, shape: Sequence[int], op: str, group: Any) -> Pending:
+def _reduction(kind: str, name: str, x: Tensor, shape: Sequence[int], op: str, group: Group) -> Pending:
     averages = op in ("mean", "avg")
     if averages and not (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"op={op!r} needs a floating-point tensor, not {x.dtype}; convert it, or use op='sum'")
@@ -147,7 +151,7 @@ def _number(count: Any) -> Any:
 
 @constant_when_compiled
 def _spec(
-    kind: str, name: str, group: Any, op: str = "sum", src: int | None = None, pairs: tuple[tuple[int, int], ...] = ()
+    kind: str, name: str, group: Group, op: str = "sum", src: int | None = None, pairs: tuple[tuple[int, int], ...] = ()
 ) -> tuple[str, int]:
     """The spec of a call from the user's current line, and the size of its group."""
     job = current_job()
@@ -176,7 +180,7 @@ def _spec_among(
     )
 
 
-def _members(group: Any) -> tuple[int, ...]:
+def _members(group: object) -> tuple[int, ...]:
     if isinstance(group, list | tuple | range):
         return tuple(group)
     if hasattr(group, "get_group"):

@@ -51,7 +51,7 @@ def wait(ticket: Tensor, inputs: Sequence[Tensor], spec: str, splits: Sequence[i
 def begin(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> InFlight:
     """`start`, for callers that need no tensor to stand for the transfer."""
     job = current_job()
-    key: list[Any] = [spec, *splits]
+    key: list[object] = [spec, *splits]
     buffers = []
     for x in inputs:
         key += x.shape, x.dtype, x.is_cpu or x.device
@@ -85,7 +85,7 @@ def _plain_copy(x: Tensor) -> Tensor:
 
 
 def _new_call(
-    job: Job, key: tuple[Any, ...], inputs: Sequence[Tensor], spec: str, splits: Sequence[int]
+    job: Job, key: tuple[object, ...], inputs: Sequence[Tensor], spec: str, splits: Sequence[int]
 ) -> tuple[Call, Transport]:
     devices = {x.device for x in inputs} or {torch.device("cpu")}
     if len(devices) > 1:

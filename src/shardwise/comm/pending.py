@@ -1,7 +1,7 @@
 """A tensor that is still on its way."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -68,7 +68,7 @@ class Pending:
         raise TypeError("a Pending cannot be copied or pickled; use the tensor from its .wait()")
 
 
-_OVER_RANKS: dict[str, Any] = {"max": torch.amax, "min": torch.amin, "prod": torch.prod}
+_OVER_RANKS: dict[str, Callable[[Tensor, int], Tensor]] = {"max": torch.amax, "min": torch.amin, "prod": torch.prod}
 
 
 def adopt(tensor: Tensor, work: "dist.Work | None" = None) -> Pending:

@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import wait_for_async_tensor
@@ -45,7 +46,7 @@ class Adopted:
 
     fresh = False
 
-    def __init__(self, tensor: Tensor, work: Any = None) -> None:
+    def __init__(self, tensor: Tensor, work: "dist.Work | None" = None) -> None:
         self._tensor, self._work = tensor, work
 
     def finish(self) -> Tensor:
@@ -62,7 +63,7 @@ class Adopted:
         return Adopted
 
 
-def _event_of(work: Any) -> threading.Event | None:
+def _event_of(work: "dist.Work") -> threading.Event | None:
     """An event that is set when the work ends. Unlike the work, it can be waited for a little at a time."""
     try:
         future = work.get_future()

@@ -1,7 +1,6 @@
 """Replacing each node by its local operator and the collectives that it needs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -136,8 +135,8 @@ class _Lowering:
         self.builder.source = value.node.source if value.node else ""
         return self._fetch(value, layout)
 
-    def _move(self, move: Move, value: Value, shard: Value) -> Any:
-        def local(function: Callable[..., Any], *tensors: Value) -> Any:
+    def _move(self, move: Move, value: Value, shard: Value) -> Value:
+        def local(function: Callable[..., torch.Tensor], *tensors: Value) -> Value:
             return self.builder.inline(function, move, value.shape, self.mesh, *tensors)
 
         if move.kind == "slice":

@@ -1,7 +1,8 @@
 """Taking the writes to state out of a graph, with the element-wise work that leads only to them.
 
 An optimizer does the same to every parameter, so one kernel serves them all, whatever their shapes. And since
-updates run last, a step that fails in a check or a transfer has changed nothing.
+updates run last, a step that fails in a check or a transfer has changed nothing. Updating each weight straight
+after its gradient would give that up for a few milliseconds of a step.
 """
 
 import torch

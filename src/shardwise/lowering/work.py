@@ -1,6 +1,6 @@
 """The arithmetic and time of a local graph's nodes."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph.ir import Node
@@ -14,7 +14,7 @@ class Work:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
         self._by_node: dict[Node, tuple[float, float]] = {}
-        self._by_call: dict[Any, tuple[float, float]] = {}
+        self._by_call: dict[Hashable, tuple[float, float]] = {}
 
     def flops(self, node: Node) -> float:
         """Zero for a light operator."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardwise._torch.tracing import TorchDispatchMode, schema_of
+from shardwise._torch.tracing import OpOverload, TorchDispatchMode, schema_of
 from shardwise.capture.captured import Target
 from shardwise.capture.results import Rebuilder
 from shardwise.capture.stand_ins import next_draw
@@ -70,7 +70,7 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
     return outcome
 
 
-def named_tensors(name: str, value: Any, call: Call) -> Outcome:
+def named_tensors(name: str, value: object, call: Call) -> Outcome:
     """The tensors in a nested object."""
     found: list[Tensor] = []
 
@@ -102,7 +102,7 @@ def _copied_state(optimizer: torch.optim.Optimizer, swap: Swap) -> dict[str, Any
 class _AccurateNorms(TorchDispatchMode):
     """Eager's CPU kernel adds a norm's terms one by one, and is 0.3% off for 38 million of them."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         returned = op(*args, **(kwargs or {}))
         if op in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
             for norm, tensor in zip(leaves(returned), leaves(args[0]), strict=True):
@@ -116,7 +116,7 @@ class _OurRandomNumbers(TorchDispatchMode):
         super().__init__()
         self._key = key
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         in_place = torch.Tag.nondeterministic_seeded in op.tags and schema_of(op).is_mutating
         rewrite = RANDOM_REWRITES.get(str(pure_form(op) if in_place else op))

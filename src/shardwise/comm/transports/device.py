@@ -21,9 +21,11 @@ from shardwise.source import user_line
 
 _NATIVE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+_Launched = tuple[dist.Work, Callable[[], None]]  # And what puts its results in place.
+
 
 class _Transfer(NamedTuple):
-    work: Any
+    work: dist.Work
     finish: Callable[[], None]
     check: Any
 
@@ -37,7 +39,7 @@ class DeviceTransport:
     def __init__(self, watchdog: Watchdog, host_transport: Callable[[tuple[int, ...]], Transport]) -> None:
         self._watchdog = watchdog
         self._host_transport = host_transport
-        self.groups: dict[tuple[int, ...], Any] = {tuple(range(dist.get_world_size())): None}
+        self.groups: dict[tuple[int, ...], dist.ProcessGroup | None] = {tuple(range(dist.get_world_size())): None}
 
     def prepare(self, groups: Sequence[tuple[int, ...]]) -> None:
         for members in groups:
@@ -101,7 +103,7 @@ def _is_native(call: Call, buffers: list[Tensor]) -> bool:
     )
 
 
-def _launch_native(call: Call, flat: list[Tensor], group: Any) -> tuple[Any, Callable[[], None]]:
+def _launch_native(call: Call, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
     kind, n, count = call.spec.kind, len(call.members), len(call.shapes)
     rows_in, rows_out = n if kind == "reduce_scatter" else 1, n if kind == "all_gather" else 1
     inputs = [part.view(rows_in, len(part) // rows_in) for part in flat[:count]]
@@ -122,7 +124,7 @@ def _launch_native(call: Call, flat: list[Tensor], group: Any) -> tuple[Any, Cal
     return work, finish
 
 
-def _launch_all_to_all(call: Call, flat: list[Tensor], group: Any) -> tuple[Any, Callable[[], None]]:
+def _launch_all_to_all(call: Call, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
     step, own = call.direct_round, call.own
     outgoing = [pieces(flat, spans) if member != own else [] for member, spans in enumerate(step.sends)]
     incoming = [pieces(flat, spans) if member != own else [] for member, spans in enumerate(step.receives)]
