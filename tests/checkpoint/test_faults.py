@@ -134,9 +134,9 @@ def test_untied_weights_do_not_load_into_tied_ones_nor_floats_into_integers(tmp_
 
 
 def test_a_later_format_is_refused(tmp_path):
-    with mock.patch.object(saving, "FORMAT_VERSION", 2):
+    with mock.patch.object(saving, "FORMAT_VERSION", 3):
         sw.save(tmp_path, **trained(0))
-    assert_refused(tmp_path, trained(1), "format version 2.*Upgrade")
+    assert_refused(tmp_path, trained(1), "format version 3.*Upgrade")
 
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(folder):

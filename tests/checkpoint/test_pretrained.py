@@ -174,12 +174,12 @@ def test_from_a_folder_through_training_to_generate_and_save_pretrained(ranks, t
         assert model.lm_head.weight is model.model.embed_tokens.weight and len(model.lm_head.weight.local) == 258
         optimizer, step = torch.optim.SGD(model.parameters(), 0.5), eager_ranks(lm_step, pins={"*_tokens.weight": "S1"})
         step(model, optimizer, IDS)
-        for use in (lambda: model.generate(IDS, max_new_tokens=2), lambda: model.save_pretrained(tmp_path / "no")):
-            if dist.get_rank() == 0:
-                with pytest.raises(Exception, match=r"sw\.gather"):
-                    use()
+        if dist.get_rank() == 0:
+            with pytest.raises(Exception, match=r"sw\.gather"):
+                model.save_pretrained(tmp_path / "no")
+        tokens = model.generate(IDS, max_new_tokens=2)
         with sw.gathered(model):
-            model.generate(IDS, max_new_tokens=2)
+            assert torch.equal(model.generate(IDS, max_new_tokens=2), tokens)
         assert model.lm_head.weight.local.shape == (515, 16)
         step(model, optimizer, IDS)
         with sw.gathered(model):

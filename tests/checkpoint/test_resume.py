@@ -1,6 +1,7 @@
 """A run that is saved and loaded goes on as if it had never stopped."""
 
 import collections
+import copy
 import os
 import subprocess
 import sys
@@ -21,7 +22,6 @@ import shardwise as sw
 from shardwise.state.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
-FIXTURE = Path(__file__).with_name("version_1")
 
 
 class Net(nn.Module):
@@ -206,11 +206,11 @@ def test_fsdp2_and_shardwise_read_each_others_checkpoints(ranks, tmp_path):
     ranks(2, run)
 
 
-def test_unsharded_state_is_rank_0s_and_each_rank_gets_its_random_state_back(ranks, tmp_path):
+def test_an_unsharded_model_is_rank_0s_and_each_rank_gets_its_own_values_back(ranks, tmp_path):
     def run():
         sw.save(tmp_path, model=mlp(seed=dist.get_rank()), rank=dist.get_rank())
         expected, model = torch.rand(3), mlp(9)
-        assert sw.load(tmp_path, model=model) == {"rank": 0}
+        assert sw.load(tmp_path, model=model) == {"rank": dist.get_rank()}
         assert torch.equal(torch.rand(3), expected)
         assert_close(model.state_dict(), mlp(0).state_dict(), **EXACT)
 
@@ -270,6 +270,20 @@ def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
     assert_close(twin.state_dict(), model.double().state_dict(), **EXACT)
 
 
+def test_an_optimizer_that_keeps_lists_of_tensors_resumes(tmp_path):
+    def stepped(model, optimizer):
+        optimizer.step(lambda: (optimizer.zero_grad(), loss := model(batch(0)).square().mean(), loss.backward())[1])
+        return model.state_dict()
+
+    ours, theirs = ((model, torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)) for model in (mlp(1), mlp()))
+    stepped(*theirs)
+    sw.save(tmp_path, model=theirs[0], optimizer=theirs[1])
+    for _ in range(2):  # With no state, and then over longer lists.
+        sw.load(tmp_path, model=ours[0], optimizer=ours[1])
+        resumed = copy.deepcopy(stepped(*ours))
+    assert_close(resumed, stepped(*theirs), **EXACT)
+
+
 @pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Adagrad, torch.optim.NAdam, torch.optim.SGD])
 def test_other_optimizers_resume_from_the_meta_device(kind, tmp_path):
     model = mlp()
@@ -290,11 +304,12 @@ def fixture_state():
     return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)}
 
 
-def test_a_checkpoint_of_format_version_1_still_opens():
-    """Two ranks wrote it, after one step with gradients of 1 from weights of 0 to 8. Never write it anew."""
-    state = fixture_state()
-    assert sorted(os.listdir(FIXTURE))[0] == ".metadata"
-    assert sw.load(FIXTURE, **state) == {"step": 1}
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_version_still_opens(version):
+    """Two ranks wrote each, after one step with gradients of 1 from weights of 0 to 8. Never write them anew."""
+    state, folder = fixture_state(), Path(__file__).with_name(f"version_{version}")
+    assert sorted(os.listdir(folder))[0] == ".metadata"
+    assert sw.load(folder, **state) == {"step": 1}
     assert torch.equal(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(1)))
     assert torch.equal(state["model"].weight, torch.arange(9.0).view(3, 3) - 0.5)
     assert torch.equal(state["optimizer"].state[state["model"].weight]["momentum_buffer"], torch.ones(3, 3))

@@ -1,5 +1,6 @@
 """Models that no rank ever holds whole: built on the meta device, or under `sw.build_sharded`."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -132,6 +133,46 @@ def test_a_tensor_that_nothing_sets_wholly_is_an_error(ranks, dtype):
         assert all(tensor.is_meta for tensor in [*model.state_dict().values(), model[0].scale])
 
     ranks(2, run)
+
+
+class LowRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Linear(4, 2), nn.Linear(2, 4)
+        nn.init.zeros_(self.up.weight)
+
+
+def test_a_child_that_its_parents_constructor_initialises_never_gets_default_values():
+    model = on_meta(LowRank)
+    with pytest.raises(sw.CaptureError, match=r"up\.weight was written to on the meta device.*build_sharded"):
+        sw.materialize(model)
+    assert model.down.weight.is_meta
+    sw.materialize(model, lambda module: module is model and model.up.weight.zero_())
+    assert model.up.weight.eq(0).all()
+
+
+def test_initialisers_that_write_less_than_the_constructor_did_bring_a_warning():
+    class Repeated(LowRank):
+        def __init__(self, scale):
+            super().__init__()
+            if scale:
+                self.up.weight.detach().mul_(scale)
+
+        def reset_parameters(self):
+            nn.init.zeros_(self.up.weight)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert sw.materialize(on_meta(lambda: Repeated(None))).up.weight.eq(0).all()
+    with pytest.warns(UserWarning, match=r"up\.weight was written to .* may not be the intended ones"):
+        sw.materialize(on_meta(lambda: Repeated(2)))
+
+
+def test_initialisers_see_a_tensors_attributes():
+    model = on_meta(lambda: nn.Linear(2, 2))
+    model.bias.start = 3
+    sw.materialize(model, lambda module: module.bias.fill_(module.bias.start))
+    assert model.bias.tolist() == [3, 3] and model.bias.start == 3
 
 
 def test_ranks_that_build_different_models_are_told(ranks):

@@ -5,7 +5,6 @@ keys begin with `shardwise.`; a folder that torch wrote has none of them.
 """
 
 import io
-import math
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
@@ -15,19 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
+from shardwise.checkpoint.metadata import make_up, parse_metadata, require_no_gaps
 from shardwise.checkpoint.objects import PLAIN
-from shardwise.checkpoint.trees import KeyPath, key_of, map_tree
+from shardwise.checkpoint.trees import KeyPath, fill_tree, key_of
 from shardwise.errors import FormatError
 from shardwise.state.random_state import RandomState
 from shardwise.state.stored import Checksum, Extent, Piece, StoredTensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = ".metadata"
 OWN = "shardwise"
 VERSION_KEY, CONTENTS_KEY, RANDOM_KEY = f"{OWN}.version", f"{OWN}.contents", f"{OWN}.random_state"
+RANKS_KEY = f"{OWN}.ranks"
+BY_RANK = (OWN, "by_rank")  # Then a rank's number, and a key whose value it has otherwise than rank 0.
 
 _DIRECTORY_BYTES = 2048  # More than the directory that ends a tensor's record.
 _ZIP_ENTRY = struct.Struct("<16xIII14xI")  # The CRC, both sizes, and the offset of the header.
@@ -39,36 +40,53 @@ class Folder:
         self.path, self._metadata = path, path / METADATA
         self._finders: dict[tuple[str, int], Callable[[], Extent]] = {}
         with _reading(self._metadata, "the list of contents"):
-            metadata = FileSystemReader(path).read_metadata()
+            metadata, self._has_checksum = parse_metadata(self._metadata.read_bytes())
             self._entries, self._records = dict(metadata.state_dict_metadata), dict(metadata.storage_data)
-            self.save_id = str(getattr(metadata.storage_meta, "save_id", None))
+            self.save_id = str(getattr(getattr(metadata, "storage_meta", None), "save_id", None))
             self._ends: dict[str, int] = {}
             for record in self._records.values():
                 end = max(self._ends.get(record.relative_path, 0), record.offset + record.length)
                 self._ends[record.relative_path] = end
-        self._paths = metadata.planner_data or {key: tuple(key.split(".", 1)) for key in self._entries}
+            self._paths = metadata.planner_data or {key: tuple(key.split(".", 1)) for key in self._entries}
+        self._own_prefix = ""
+        self.rank_count: int | None = None  # Of the job that saved, if the folder says.
+        self.differing: dict[str, list[str]] = {}  # By keyword, the keys that were not the same on all of its ranks.
 
     @property
     def files(self) -> set[str]:
         return set(self._ends)
 
     def check_files(self) -> None:
+        sizes = {}
         for name, end in self._ends.items():
-            with _reading(self.path / name, "its size"):
-                size = (self.path / name).stat().st_size
+            with _reading(self._metadata, "a file's name"):
+                file = self.path / name
+            with _reading(file, "its size"):
+                sizes[name] = size = file.stat().st_size
             if size < end:
-                raise FormatError(f"{self.path / name} is cut short: it has {size} of {end} bytes. Copy it again.")
+                raise FormatError(f"{file} is cut short: it has {size} of {end} bytes. Copy it again.")
+        if VERSION_KEY in self._entries and not self._has_checksum:
+            with _reading(self._metadata, "the list of contents"):
+                require_no_gaps(self._records.values(), sizes)
 
-    def contents(self) -> dict[str, dict[str, Any]]:
-        """By keyword: the `tree` of its state, with None for each leaf; and if we wrote it, its `kind`."""
+    def open_for(self, rank: int, ranks: int) -> dict[str, dict[str, Any]]:
+        """By keyword: the `tree` of its state, with None for each leaf; and if we wrote it, its `kind`.
+
+        From now on the values are this rank's own, if as many ranks saved, and otherwise rank 0's.
+        """
         if VERSION_KEY not in self._entries:
-            return {name: {"tree": tree} for name, tree in _nested(list(self._paths.values())).items()}
-        if (version := self._value(VERSION_KEY)) != FORMAT_VERSION:
+            with _reading(self._metadata, "the list of contents"):
+                return {name: {"tree": tree} for name, tree in _nested(list(self._paths.values())).items()}
+        if (version := self._value(VERSION_KEY)) not in range(1, FORMAT_VERSION + 1):
             raise FormatError(
-                f"{self.path} has format version {version}, but this release reads version {FORMAT_VERSION}. "
+                f"{self.path} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
                 "Upgrade shardwise."
             )
-        return self._value(CONTENTS_KEY)
+        if version > 1:
+            saved = self._value(RANKS_KEY)
+            self.rank_count, self.differing = saved["count"], saved["differing"]
+            self._own_prefix = key_of((*BY_RANK, rank, "")) if ranks == self.rank_count else ""
+        return self._value(self._own(CONTENTS_KEY))
 
     def random_states(self) -> list[RandomState]:
         """One for each rank that saved, or just one if they were all alike."""
@@ -76,22 +94,28 @@ class Folder:
 
     def state(self, name: str, tree: Any) -> Any:
         """Plain values are read. Tensors are only found."""
-        return map_tree(tree, (name,), lambda path, _: self._leaf(key_of(path)))
+        return fill_tree(tree, (name,), lambda path: self._leaf(key_of(path)))
 
-    def is_plain(self, name: str, content: dict[str, Any]) -> bool:
-        own = (entry for key, entry in self._entries.items() if self._paths[key][0] == name)
-        return content.get("kind") == PLAIN and not any(isinstance(entry, TensorStorageMetadata) for entry in own)
+    def plain_keywords(self, contents: dict[str, dict[str, Any]]) -> list[str]:
+        """Those of plain values that hold no tensor on any rank."""
+        paths = (self._paths[key] for key, entry in self._entries.items() if isinstance(entry, TensorStorageMetadata))
+        with_tensors = {path[len(BY_RANK) + 1] if path[: len(BY_RANK)] == BY_RANK else path[0] for path in paths}
+        return [name for name, content in contents.items() if content.get("kind") == PLAIN and name not in with_tensors]
 
-    def _leaf(self, key: str) -> Any:
+    def _own(self, key: str) -> str:
+        return self._own_prefix + key if self._own_prefix + key in self._entries else key
+
+    def _leaf(self, name: str) -> Any:
+        key = self._own(name)
         with _reading(self._metadata, key):
             entry = self._entries[key]
             if not isinstance(entry, TensorStorageMetadata):
                 return self._value(key)
             chunks = [chunk for chunk in entry.chunks if chunk.sizes.numel()]
-            if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(entry.size):
+            if entry.size.numel() and not make_up(chunks, entry.size):
                 raise ValueError("its chunks do not cover it")
             pieces = [self._piece(key, chunk, entry.properties.dtype) for chunk in chunks]
-            return StoredTensor(key, tuple(entry.size), entry.properties.dtype, pieces)
+            return StoredTensor(name, tuple(entry.size), entry.properties.dtype, pieces)
 
     def _value(self, key: str) -> Any:
         with self._record(MetadataIndex(key)) as record:

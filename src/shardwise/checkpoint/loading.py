@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 
 from shardwise.checkpoint import pretrained
 from shardwise.checkpoint.folder import METADATA, Folder
-from shardwise.checkpoint.matching import Fill, Matcher
+from shardwise.checkpoint.matching import Fill, Matcher, listed
 from shardwise.checkpoint.objects import device_of, has_state, set_state, state_of, unwrapped
-from shardwise.checkpoint.trees import map_tree
+from shardwise.checkpoint.trees import map_tree, tensors_of
 from shardwise.comm.job import Job, current_job
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.errors import Error, FormatError
@@ -20,7 +21,8 @@ from shardwise.state import random_state
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import boxes_of, is_whole
 from shardwise.state.eager_ops import serve_optimizers
-from shardwise.state.materialize import fill_modules
+from shardwise.state.materialize import fill_by, fill_modules
+from shardwise.state.on_demand import Workbench
 from shardwise.state.place import mark_agreed
 from shardwise.state.provisional import default_device
 from shardwise.state.sharded import replace_contents
@@ -31,7 +33,8 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
     """Fill objects in place from what `sw.save` wrote, on any number of ranks. Every rank calls it.
 
     The objects may be sharded, plain or on the meta device, and may be fewer than were saved. Torch's random state
-    is restored too. `path` may also be a Hugging Face folder or a safetensors file, which fills one module.
+    is restored too. What differed by rank goes back to each rank; if their number has changed, all get rank 0's, with
+    a warning. `path` may also be a Hugging Face folder or a safetensors file, which fills one module.
 
     Returns:
         The saved plain values by keyword, as in `sw.load("ckpt", model=model)["step"]`.
@@ -45,11 +48,15 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
     with torch.inference_mode(False), torch.no_grad():
         job.collect(loading.check)
         agree_on(loading.facts, "what to load", job)
+        if loading.warning:
+            warnings.warn(loading.warning, stacklevel=2)
         with loading.undo:
             job.collect(loading.rehearse)
             loading.undo.pop_all()
         job.collect(loading.fill)
-        loading.finish()
+        loading.initialise_the_rest()
+        job.collect(loading.hand_over)
+        loading.restore_random_state()
     return {name: state for name, state in loading.states.items() if not has_state(objects.get(name))}
 
 
@@ -72,6 +79,9 @@ class _Load:
         self._matcher = Matcher(str(location), job)
         self._randoms: list[random_state.RandomState] = []
         self._is_pretrained = not os.path.exists(location / METADATA)
+        self._from_meta: set[str] = set()  # Keywords of objects, other than modules, that have meta tensors.
+        self._differing: set[str] = set()  # Keys.
+        self.warning = ""
         self.undo = ExitStack()
         self.states: dict[str, Any] = {}
         self.facts = {"the keywords": ", ".join(sorted(objects))}
@@ -93,14 +103,20 @@ class _Load:
         folder = Folder(self._location)
         folder.check_files()
         self.facts["the checkpoint"] = f"the save with id {folder.save_id}"
-        contents = folder.contents()
+        contents = folder.open_for(self._job.rank, self._job.size)
         if absent := [name for name in self._objects if name not in contents]:
             raise FormatError(f"{folder.path} has nothing under the keyword {absent[0]!r}, only {', '.join(contents)}.")
-        plain = [name for name, content in contents.items() if folder.is_plain(name, content)]
-        for name in dict.fromkeys([*self._objects, *plain]):
-            saved = folder.state(name, contents[name]["tree"])
-            self.states[name] = self._matcher.match(name, self._objects.get(name), saved, contents[name])
+        for name in dict.fromkeys([*self._objects, *folder.plain_keywords(contents)]):
+            saved, thing = folder.state(name, contents[name]["tree"]), self._objects.get(name)
+            self.states[name] = self._matcher.match(name, thing, saved, contents[name], name in folder.differing)
         self._randoms = folder.random_states()
+        self._differing = {key for name in self.states for key in folder.differing.get(name, ())}
+        if self._differing and folder.rank_count != self._job.size:
+            self.warning = (
+                f"{listed(sorted(self._differing))} differed between the {folder.rank_count} ranks that saved "
+                f"{folder.path}, but this job has {self._job.size}. So every rank gets rank 0's. If they say where a "
+                f"rank is in its data, set them anew, or resume on {folder.rank_count} ranks."
+            )
 
     def _match_pretrained(self) -> None:
         stored = pretrained.open_weights(self._location)
@@ -117,6 +133,8 @@ class _Load:
                 before = map_tree(
                     state_of(thing), (), lambda _, leaf: leaf if torch.is_tensor(leaf) else copy.copy(leaf)
                 )
+                if any(tensor.is_meta for tensor in tensors_of(before, name).values()):
+                    self._from_meta.add(name)
                 self.undo.callback(set_state, thing, before)
                 try:
                     set_state(thing, map_tree(self.states[name], (), lambda _, leaf: leaf))
@@ -132,21 +150,44 @@ class _Load:
                     sources[0].read_into(target)
                 if meta is not None:
                     replace_contents(meta, target)
-                if is_whole(tensor := target if meta is None else meta):
+                if is_whole(tensor := target if meta is None else meta) and sources[0].name not in self._differing:
                     mark_agreed(tensor)
         except FormatError as error:
             raise Error(
                 f"{self._location} changed or failed while it was being read, so the objects are partly loaded. Load "
                 f"again. The cause: {error}"
             ) from error
+
+    def initialise_the_rest(self) -> None:
+        """Set what no file holds, such as rotary frequencies, as a constructor would have before the load."""
+        fill_modules(self._modules, default_device(), must_fill_all=False)
+
+    def hand_over(self) -> None:
         for name, thing in self._objects.items():
-            set_state(thing, self.states[name])
+            try:
+                self._give(name, thing, self.states[name])
+            except Error:
+                raise
+            except Exception as error:
+                raise Error(f"{name} refused its state ({error!r}), so the objects are partly loaded.") from error
             if isinstance(thing, torch.optim.Optimizer) and self._job.size > 1:
                 serve_optimizers()  # The state may never be passed to a compiled function, which would lay it out.
+            if name in self._from_meta and any(t.is_meta for t in tensors_of(state_of(thing), name).values()):
+                raise Error(
+                    f"{name} is still on the meta device, since its load_state_dict copies into its tensors. Save its "
+                    "modules under keywords of their own, or call sw.materialize on them before the load."
+                )
 
-    def finish(self) -> None:
-        """Set what no file holds, such as rotary frequencies, and then the random state."""
-        fill_modules(self._modules, default_device(), must_fill_all=False)
+    def _give(self, name: str, thing: Any, state: Any) -> None:
+        if name not in self._modules:
+            return set_state(thing, state)
+        may_split = not any(key.startswith(f"{name}.") for key in self._differing)
+        bench = Workbench(self._job, default_device(), may_split)
+        fill_by(
+            lambda stand_ins: set_state(thing, map_tree(state, (), lambda _, x: stand_ins.get(id(x), x))), thing, bench
+        )
+
+    def restore_random_state(self) -> None:
         own = self._randoms * self._job.size if len(self._randoms) == 1 else self._randoms
         if self._job.rank < len(own):
             device = device_of(tensor for module in self._modules.values() for tensor in module.parameters())

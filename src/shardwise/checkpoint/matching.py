@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.objects import OF_TORCH_OPTIM, kind_of, optimizers_of, parameter_shapes, state_of
+from shardwise.checkpoint.objects import (
+    OBJECT,
+    OF_TORCH_OPTIM,
+    common_tensors,
+    kind_of,
+    optimizers_of,
+    parameter_shapes,
+    state_of,
+)
+from shardwise.checkpoint.traits import tensor_for
 from shardwise.checkpoint.trees import KeyPath, key_of, map_tree, tensors_of
 from shardwise.comm.job import Job
 from shardwise.errors import Error, FormatError
@@ -31,11 +40,15 @@ class Fill(NamedTuple):
 class Matcher:
     def __init__(self, where: str, job: Job) -> None:
         self._where, self._job = where, job
+        self._of_modules: set[int] = set()  # The ids of the matched modules' parameters and buffers.
         self.fills: dict[int, Fill] = {}  # By the id of the tensor that the object will hold.
 
-    def match(self, name: str, thing: Any, saved: Any, content: dict[str, Any]) -> Any:
-        """The state to give to `thing` once the fills are done. Modules must come before their optimizers."""
-        live = state_of(thing)
+    def match(self, name: str, thing: Any, saved: Any, content: dict[str, Any], differs_by_rank: bool = False) -> Any:
+        """The state to give to `thing` once the fills are done. Modules must come before their optimizers.
+
+        Where `saved` has a tensor in place of a stored one, that tensor stays as it is.
+        """
+        live, is_module = state_of(thing), isinstance(thing, torch.nn.Module)
         if content.get("kind", kind_of(thing)) != kind_of(thing) and isinstance(thing, OF_TORCH_OPTIM):
             raise self._mismatch(f"{name} was saved from {content['kind']}, but this is {kind_of(thing)}")
         if isinstance(live, (dict, list)) and not isinstance(saved, dict if isinstance(live, dict) else list):
@@ -50,52 +63,65 @@ class Matcher:
             for entry, tensor in tensors_of(optimizer.state_dict(), key).items():
                 if entry not in made_like or tensor.is_meta:
                     tensors.pop(entry, None)
-        if isinstance(thing, torch.nn.Module):
+        if is_module:
             self._require_keys([f"{name}.{key}" for key in live], [f"{name}.{key}" for key in saved])
             saved = OrderedDict((str(key), value) for key, value in saved.items())
             vars(saved).update(getattr(live, "__dict__", {}))  # The modules' versions.
+            self._of_modules.update(map(id, common_tensors(thing)))
         stored = tensors_of(saved, name)
+        # The state of a data loader, say, changes its form as it goes. Only its owner can say what suits it.
+        if (kind_of(thing) == OBJECT and not optimizers_of(thing)) or (differs_by_rank and not torch.is_tensor(thing)):
+            tensors = {key: t for key, t in tensors.items() if self._is_fixed(t) or _suits(stored.get(key), t)}
         self._require_keys(tensors, tensors.keys() & stored)
 
         def paired(path: KeyPath, leaf: Any) -> Any:
+            if not isinstance(leaf, StoredTensor):
+                return leaf
             if (key := key_of(path)) in tensors:
-                return self._fill(tensors[key], leaf, is_live=not tensors[key].is_meta)
-            return self._fill(self._new_state(leaf, made_like.get(key)), leaf, is_live=False) if key in stored else leaf
+                is_computed = is_module and id(tensors[key]) not in self._of_modules
+                return self._fill(tensors[key], leaf, is_live=not tensors[key].is_meta, is_computed=is_computed)
+            new = self._new_state(leaf, made_like.get(key))
+            return self._fill(tensor_for(leaf, content.get("traits", {}).get(key, {})) if new is None else new, leaf)
 
         return map_tree(saved, (name,), paired)
 
-    def _fill(self, tensor: Tensor, stored: StoredTensor, is_live: bool) -> Tensor:
+    def _is_fixed(self, tensor: Tensor) -> bool:
+        return not is_whole(tensor) or isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._of_modules
+
+    def _fill(self, tensor: Tensor, stored: StoredTensor, is_live: bool = False, is_computed: bool = False) -> Tensor:
+        """A module's `state_dict` may compute a tensor. Then only its `load_state_dict` knows where the values go."""
         if torch.nn.parameter.is_lazy(tensor):
             raise Error(f"{stored.name} belongs to a lazy module and has no shape yet. Call the model once first.")
-        shape, dtypes = tuple(tensor.shape), {tensor.dtype, stored.dtype}
-        if shape != stored.shape:
+        if (shape := tuple(tensor.shape)) != stored.shape:
             raise self._mismatch(f"{stored.name} was saved with shape {list(stored.shape)}, but has {list(shape)} here")
-        if not (len(dtypes) == 1 or dtypes <= _FLOATS or dtypes <= _INTEGERS):
+        if not _suits(stored, tensor):
             raise self._mismatch(f"{stored.name} was saved as {stored.dtype}, but is {tensor.dtype} here")
+        if tensor.is_meta and not is_whole(tensor):
+            raise Error(f"{stored.name} is split, but on the meta device. Call to_empty on its module first.")
         if id(tensor) not in self.fills:
-            target, job = tensor, self._job
+            target = tensor
             if tensor.is_meta:
-                if not is_whole(tensor):
-                    raise Error(f"{stored.name} is split, but on the meta device. Call to_empty on its module first.")
-                target = blank(shape, tensor.dtype, default_device(), provisional_placement(shape, job.size), job)
+                placement = provisional_placement(shape, self._job.size)
+                target = blank(tensor, tensor.dtype, default_device(), placement, self._job)
+            tensor = target if is_computed else tensor
             self.fills[id(tensor)] = Fill(target, [], is_live, tensor if tensor.is_meta else None)
         self.fills[id(tensor)].sources.append(stored)
         return tensor
 
-    def _new_state(self, stored: StoredTensor, parameter: Tensor | None) -> Tensor:
+    def _new_state(self, stored: StoredTensor, parameter: Tensor | None) -> Tensor | None:
         """What has a parameter's shape is split, so that no rank holds all of an optimizer's state."""
         region = region_of(parameter)
         if parameter is not None and region is not None and stored.shape:
             part = region.leading(len(stored.shape))
             if part.shape == stored.shape:
                 return Outline(parameter.new_empty(part.size, dtype=stored.dtype), part)
-        if parameter is None or tuple(parameter.shape) != stored.shape:
-            return torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        if parameter is None or tuple(parameter.shape) != stored.shape or not stored.shape:  # It may be a step count.
+            return None
         if not is_whole(parameter) and not isinstance(parameter, ShardedTensor):
             return torch.empty_like(parameter, dtype=stored.dtype)
         placement = placement_of(parameter) or provisional_placement(stored.shape, self._job.size)
-        device = parameter.device if stored.shape else torch.device("cpu")  # A scalar's state may be its step count.
-        return blank(stored.shape, stored.dtype, device, placement, self._job)
+        device = default_device() if parameter.is_meta else parameter.device
+        return blank(parameter, stored.dtype, device, placement, self._job)
 
     def _parameters_of_state(self, name: str, optimizer: Any, saved: Any, saved_shapes: Any) -> dict[str, Tensor]:
         """For each saved tensor of an optimizer's state, its parameter as it will be after the load."""
@@ -114,7 +140,7 @@ class Matcher:
             for index, parameter in zip(saved_group["params"], group["params"], strict=True):
                 filled = self.fills[id(parameter)].target if id(parameter) in self.fills else parameter
                 keys = tensors_of(saved.get("state", {}).get(index), f"{name}.state.{index}")
-                if keys and filled.is_meta:
+                if keys and filled.is_meta and id(parameter) not in self._of_modules:
                     raise Error(f"{name}'s parameters are on the meta device. Load the model with it, or before it.")
                 found |= dict.fromkeys(keys, filled)
         return found
@@ -129,6 +155,13 @@ class Matcher:
 
     def _mismatch(self, cause: str) -> FormatError:
         return FormatError(f"{self._where} does not fit: {cause}. Build the objects as they were when it was saved.")
+
+
+def _suits(stored: StoredTensor | None, tensor: Tensor) -> bool:
+    if stored is None or stored.shape != tuple(tensor.shape):
+        return False
+    dtypes = {tensor.dtype, stored.dtype}
+    return len(dtypes) == 1 or dtypes <= _FLOATS or dtypes <= _INTEGERS
 
 
 def listed(keys: list[str]) -> str:

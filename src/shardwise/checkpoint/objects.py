@@ -1,14 +1,19 @@
 """The things that can be saved: how to get their state, and how to give it back."""
 
+import inspect
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from shardwise.checkpoint.trees import map_tree
+from shardwise.comm.job import current_job
+from shardwise.state.provisional import share_of
 from shardwise.state.regions import Outline, held_part, mark_state, outlined, region_of
+from shardwise.state.sharded import ShardedView
 
-PLAIN = "plain value"
+PLAIN, OBJECT = "plain value", "object"
 OF_TORCH_OPTIM = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
 
@@ -32,6 +37,8 @@ def state_of(thing: Any) -> Any:
     def savable(_: Any, leaf: Any) -> Any:
         if may_densify and isinstance(leaf, torch.Tensor) and leaf.is_sparse:
             return leaf.to_dense() if (region := region_of(leaf)) is None else Outline(leaf.to_dense(), region)
+        if isinstance(leaf, ShardedView) and has_state(thing):  # It has no boxes of its own, but a copy has.
+            return share_of(leaf.whole("a checkpoint"), current_job())
         return outlined(leaf)
 
     return map_tree(_own_state(thing), (), savable)
@@ -39,10 +46,28 @@ def state_of(thing: Any) -> Any:
 
 def _own_state(thing: Any) -> Any:
     if isinstance(thing, torch.nn.Module):
-        return thing.state_dict(keep_vars=True)  # The tensors themselves, so that ties show.
+        return module_state(thing)
     if isinstance(thing, torch.Generator):
         return {"state": thing.get_state()}
     return thing.state_dict() if has_state(thing) else thing
+
+
+def module_state(module: torch.nn.Module) -> dict[str, Any]:
+    """With the tensors themselves, so that ties show, unless its own `state_dict` has no such option."""
+    options = {}
+    with suppress(TypeError):
+        inspect.signature(module.state_dict).bind(keep_vars=True)
+        options["keep_vars"] = True
+    return module.state_dict(**options)  # type: ignore[call-overload]
+
+
+def common_tensors(thing: Any) -> list[torch.Tensor]:
+    """Those that a compiled call would make the same on all ranks."""
+    found = [*thing.parameters(), *thing.buffers()] if isinstance(thing, torch.nn.Module) else []
+    for optimizer in optimizers_of(thing).values():
+        for state in optimizer.state.values():
+            map_tree(state, (), lambda _, leaf: found.append(leaf) if isinstance(leaf, torch.Tensor) else None)
+    return found
 
 
 def set_state(thing: Any, state: Any) -> None:
@@ -62,7 +87,7 @@ def kind_of(thing: Any) -> str:
     if isinstance(thing, OF_TORCH_OPTIM):
         own = (kind for kind in type(thing).__mro__ if kind.__module__.startswith("torch.optim"))
         return next((kind for kind in own if kind not in OF_TORCH_OPTIM), type(thing)).__name__
-    return "module" if isinstance(thing, torch.nn.Module) else "object" if has_state(thing) else PLAIN
+    return "module" if isinstance(thing, torch.nn.Module) else OBJECT if has_state(thing) else PLAIN
 
 
 def optimizers_of(thing: Any) -> dict[tuple[str, ...], torch.optim.Optimizer]:

@@ -3,19 +3,23 @@
 import json
 import re
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardwise.checkpoint.matching import listed
+from shardwise.checkpoint.objects import module_state
 from shardwise.errors import FormatError
+from shardwise.state.adapters import Adapter, adapters_of
 from shardwise.state.safetensors import MAX_HEADER_BYTES, open_safetensors
 from shardwise.state.stored import StoredTensor
 
 Weights = dict[str, StoredTensor]
 
 _INDEX = ".safetensors.index.json"
+_PEFT_WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module)\.")
 _STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")  # Older releases saved them.
 
 
@@ -56,13 +60,38 @@ def _main_file(folder: Path) -> Path:
 
 
 def state_for(module: torch.nn.Module, stored: Weights, location: Path) -> dict[str, Any]:
-    """The module's state, with a stored tensor for each of its own."""
-    live = module.state_dict(keep_vars=True)
+    """The module's state, with a stored tensor for each of its own. PEFT's adapters stay, if the files have none."""
+    state, adapters = module_state(module), list(adapters_of(module))
+    added = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
+    if not adapters or any(key in stored for key, value in state.items() if id(value) in added):
+        return _with_stored(module, state, stored, location)
+    if any(adapter.initialise is None or _is_stale_after_a_load(adapter) for adapter in adapters):
+        raise FormatError(
+            f"{location} holds only the base model's weights, and the first values of this kind of adapter depend on "
+            "them, or can only be made by PEFT. Load the base model with sw.load first, and then call get_peft_model."
+        )
+    base: Any = module.get_base_model() if hasattr(type(module), "get_base_model") else module  # type: ignore[operator]
+    own = {key: value for key, value in module_state(base).items() if id(value) not in added}
+    live = {_PEFT_WRAPPER.sub("", key): value for key, value in own.items()}
+    # A module that is trained whole may be a new head.
+    optional = {_PEFT_WRAPPER.sub("", key) for key in own if ".original_module." in f".{key}"}
+    found = _with_stored(base, live, stored, location, optional)
+    by_id = {id(live[key]): value for key, value in found.items() if isinstance(value, StoredTensor)}
+    return {key: by_id.get(id(value), value) for key, value in state.items()}
+
+
+def _is_stale_after_a_load(adapter: Adapter) -> bool:
+    return adapter.reads_base and not all(tensor.is_meta for tensor in adapter.tensors)
+
+
+def _with_stored(
+    module: torch.nn.Module, live: dict[str, Any], stored: Weights, location: Path, optional: Container[str] = ()
+) -> dict[str, Any]:
     named = _renamed(module, live, stored, location)
     tied = {id(tensor): named[key] for key, tensor in live.items() if key in named}
     state = {key: named.get(key) or tied.get(id(value), value) for key, value in live.items()}
     prefix = getattr(module, "base_model_prefix", "")
-    if lacking := [key for key, value in state.items() if isinstance(value, torch.Tensor)]:
+    if lacking := [key for key, value in state.items() if isinstance(value, torch.Tensor) and key not in optional]:
         is_head = prefix in dict(module.named_children()) and not any(key.startswith(f"{prefix}.") for key in lacking)
         remedy = f"To train a new head, load into model.{prefix}." if is_head else "Check the model's config."
         raise FormatError(f"{location} does not fit: it lacks {listed(lacking)}. {remedy}")

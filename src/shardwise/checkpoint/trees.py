@@ -18,14 +18,23 @@ def key_of(path: KeyPath) -> str:
 
 def map_tree(tree: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
     """A copy with each leaf changed. A list or tuple that holds no tensor and no dict is one leaf."""
-    if not _is_branch(tree):
+    return _map(tree, path, change, _is_branch)
+
+
+def fill_tree(outline: Any, path: KeyPath, leaf_at: Callable[[KeyPath], Any]) -> Any:
+    """The reverse of a `map_tree` that left None for each leaf. So here every list is a branch."""
+    return _map(outline, path, lambda path, _: leaf_at(path), lambda value: value is not None)
+
+
+def _map(tree: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any], is_branch: Callable[[Any], bool]) -> Any:
+    if not is_branch(tree):
         return change(path, tree)
     if isinstance(tree, dict):
         result = copy.copy(tree)
         for key, value in tree.items():
-            result[key] = map_tree(value, (*path, str(key)), change)
+            result[key] = _map(value, (*path, str(key)), change, is_branch)
         return result
-    items = [map_tree(value, (*path, index), change) for index, value in enumerate(tree)]
+    items = [_map(value, (*path, index), change, is_branch) for index, value in enumerate(tree)]
     return getattr(type(tree), "_make", type(tree))(items)
 
 

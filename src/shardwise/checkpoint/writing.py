@@ -5,7 +5,6 @@ only after that are the old files removed. So at every moment the folder holds o
 """
 
 import os
-import pickle
 import re
 import time
 import uuid
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from shardwise._torch.checkpoint import storage_info
 from shardwise.checkpoint.folder import METADATA, Folder
+from shardwise.checkpoint.metadata import metadata_bytes
 from shardwise.comm.job import Job
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.errors import Error, FormatError
@@ -55,7 +55,7 @@ class Version:
     def publish(self, metadata: Any) -> None:
         with _writing(self.folder):
             with _durable(self.draft) as file:
-                pickle.dump(metadata, file, protocol=4)
+                file.write(metadata_bytes(metadata))
             _sync_names(self.folder)
             self.draft.replace(self.folder / METADATA)
         _sync_names(self.folder)

@@ -1,19 +1,24 @@
 """Giving values to a model that was built on the meta device, by running its own initialisers."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.autograd import stamp_of
 from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS
 from shardwise.comm.job import current_job
 from shardwise.errors import CaptureError
+from shardwise.state.adapters import Adapter, adapters_of
 from shardwise.state.agreement import agree_on
 from shardwise.state.on_demand import Draft, OnDemand, Workbench, rank_0s_random_numbers, stand_in
-from shardwise.state.provisional import default_device
+from shardwise.state.provisional import default_device, in_format_of
 from shardwise.state.sharded import replace_contents
 
 Initializer = Callable[[nn.Module], Any]
@@ -30,8 +35,12 @@ def materialize(
     Args:
         model: Its modules' `reset_parameters()` run, children first, then `_init_weights(module)` of the nearest
             module around them, as Hugging Face models have, or their `init_weights()`. Tensors with values keep them.
+            PEFT's adapters get the values that PEFT gives them.
         init: Called last on every module, as by `model.apply`.
         device: Where the tensors go. By default, torch's default device.
+
+    Raises:
+        CaptureError: A tensor would stay unset, or get default values though the constructor wrote others to it.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"materialize takes a module, not {type(model).__name__}")
@@ -68,53 +77,131 @@ def fill_modules(
     job = current_job()
     facts = {slot.name: f"{slot.tensor.dtype}{list(slot.tensor.shape)} on the meta device" for slot in wanted}
     agree_on(facts, "what to initialise", job)
+    adapters = [each for root in roots.values() for each in adapters_of(root) if any(t.is_meta for t in each.tensors)]
+    added = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
     with torch.inference_mode(False), torch.no_grad():
+        replay = _Replay(slots, Workbench(job, device), init)
         with job.busy(), rank_0s_random_numbers(job, device):
-            shares = _run_initializers(roots, slots, Workbench(job, device), init)
-        filled: dict[int, tuple[Tensor, Tensor]] = {}
-        for slot, share in zip(wanted, shares, strict=True):
-            if share is not None:  # Of the modules that share a tensor, the first decides.
-                filled.setdefault(id(slot.tensor), (slot.tensor, share))
-        if must_fill_all and (unset := [slot for slot in wanted if id(slot.tensor) not in filled]):
-            raise CaptureError(_unset_message(unset))
-        for tensor, contents in filled.values():
-            replace_contents(tensor, contents)
+            replay.run_modules(roots.values(), [slot for slot in wanted if id(slot.tensor) not in added])
+            if adapters:  # They may read the values of the layers that they adapt.
+                replay.run_adapters(adapters, [slot for slot in wanted if id(slot.tensor) in added])
+        doubtful = [slot for slot in wanted if init is None and replay.missed_a_write(slot.tensor, added)]
+        if must_fill_all:
+            if unset := [slot for slot in wanted if id(slot.tensor) not in replay.shares]:
+                raise CaptureError(_unset_message(unset, added))
+            if wrong := [slot for slot in doubtful if id(slot.tensor) in added or replay.has_defaults(slot.tensor)]:
+                raise CaptureError(_forgotten_message(wrong, "so it would get default values instead"))
+            if doubtful:
+                warnings.warn(_forgotten_message(doubtful, "so its values may not be the intended ones"), stacklevel=3)
+        left = set() if must_fill_all else {id(slot.tensor) for slot in doubtful}
+        for key, tensor in {id(slot.tensor): slot.tensor for slot in wanted}.items():
+            if key in replay.shares and key not in left:
+                replace_contents(tensor, replay.shares[key])
 
 
-def _run_initializers(
-    roots: dict[str, nn.Module], slots: list[_Slot], bench: Workbench, init: Initializer | None
-) -> list[Tensor | None]:
-    """The share of each slot on meta. The modules hold stand-ins meanwhile, and their own tensors afterwards."""
-    drafts = [Draft(slot.tensor, bench, None if slot.tensor.is_meta else slot.tensor) for slot in slots]
-    unfilled = {id(slot.module) for slot in slots if slot.tensor.is_meta}
-    seen: dict[int, bool] = {}
+def fill_by(write: Callable[[Mapping[int, Tensor]], Any], module: nn.Module, bench: Workbench) -> None:
+    """Call `write`, and let it copy into the module's meta tensors too. Those that it sets wholly leave that device.
 
-    def visit(module: nn.Module, from_outside: list[Initializer]) -> bool:
-        if id(module) not in seen:
-            inherited = _methods(module, ["_init_weights"], module) or from_outside
-            seen[id(module)] = any([id(module) in unfilled, *(visit(child, inherited) for child in module.children())])
-            if seen[id(module)]:
-                for method in _methods(module, ["reset_parameters", "_reset_parameters"]):
-                    method()
-                for function in inherited:
-                    function(module)
-                # In Hugging Face models it only repeats the above, and ties weights anew.
-                for method in () if hasattr(module, "base_model_prefix") else _methods(module, ["init_weights"]):
-                    method()
-                if init is not None:
-                    init(module)
-        return seen[id(module)]
-
+    Meanwhile the module holds stand-ins for them, which `write` is given by the ids of the originals.
+    """
+    slots = [slot for slot in _slots({"": module}) if slot.tensor.is_meta]
+    stand_ins = {id(slot.tensor): stand_in(slot.tensor, Draft(slot.tensor, bench)) for slot in slots}
     try:
-        for slot, draft in zip(slots, drafts, strict=True):
-            slot.holder[slot.key] = stand_in(slot.tensor, draft)
-        with bench.device:
-            for root in roots.values():
-                visit(root, [])
-        return [_share_in(slot, bench) for slot in slots if slot.tensor.is_meta]
+        for slot in slots:
+            slot.holder[slot.key] = stand_ins[id(slot.tensor)]
+        write(stand_ins)
+        for slot in slots:
+            is_kept = isinstance(slot.holder.get(slot.key), OnDemand)  # Else another tensor was assigned.
+            if is_kept and slot.tensor.is_meta and (share := _share_in(slot, bench)) is not None:
+                replace_contents(slot.tensor, share)
     finally:
         for slot in slots:
-            slot.holder[slot.key] = slot.tensor
+            if isinstance(slot.holder.get(slot.key), OnDemand):
+                slot.holder[slot.key] = slot.tensor
+
+
+class _Replay:
+    """Runs initialisers on stand-ins. The meta device counts the writes that it forgets, which shows any we miss."""
+
+    def __init__(self, slots: list[_Slot], bench: Workbench, init: Initializer | None) -> None:
+        self._slots, self._bench, self._init = slots, bench, init
+        # All by the id of a meta tensor.
+        self.shares: dict[int, Tensor] = {}
+        self._writes: Counter[int] = Counter()
+        self._default_writes: Counter[int] = Counter()  # By torch's own layers, to their own tensors.
+
+    def missed_a_write(self, tensor: Tensor, added: set[int]) -> bool:
+        """PEFT may write to an adapter, and then move it to the meta device, which starts a new count."""
+        before, now = _writes_to(tensor), self._writes[id(tensor)]
+        return before not in (0, now) if id(tensor) in added else before > now
+
+    def has_defaults(self, tensor: Tensor) -> bool:
+        return self._writes[id(tensor)] == self._default_writes[id(tensor)]
+
+    def run_modules(self, roots: Iterable[nn.Module], wanted: list[_Slot]) -> None:
+        unfilled: dict[int, list[_Slot]] = {}
+        for slot in wanted:
+            unfilled.setdefault(id(slot.module), []).append(slot)
+        seen: dict[int, bool] = {}
+
+        def visit(module: nn.Module, from_outside: list[Initializer]) -> bool:
+            if id(module) not in seen:
+                inherited = _methods(module, ["_init_weights"], module) or from_outside
+                seen[id(module)] = any(
+                    [id(module) in unfilled, *(visit(each, inherited) for each in module.children())]
+                )
+                if seen[id(module)]:
+                    self._initialise(module, inherited, unfilled.get(id(module), []))
+            return seen[id(module)]
+
+        with self._standing_in(wanted):
+            for root in roots:
+                visit(root, [])
+
+    def run_adapters(self, adapters: list[Adapter], wanted: list[_Slot]) -> None:
+        with self._standing_in(wanted):
+            for adapter in adapters:
+                if adapter.initialise is not None:
+                    adapter.initialise()
+                for module in adapter.modules:
+                    if self._init is not None:
+                        self._init(module)
+
+    def _initialise(self, module: nn.Module, inherited: list[Initializer], own: list[_Slot]) -> None:
+        for method in _methods(module, ["reset_parameters", "_reset_parameters"]):
+            method()
+            for slot in own if str(getattr(method, "__module__", "")).startswith("torch.nn.") else ():
+                self._default_writes[id(slot.tensor)] += _writes_to(slot.holder[slot.key])
+        for function in inherited:
+            function(module)
+        # In Hugging Face models it only repeats the above, and ties weights anew.
+        for method in () if hasattr(module, "base_model_prefix") else _methods(module, ["init_weights"]):
+            method()
+        if self._init is not None:
+            self._init(module)
+
+    @contextmanager
+    def _standing_in(self, wanted: list[_Slot]) -> Iterator[None]:
+        """What the block writes to `wanted` is kept. Afterwards the modules hold their own tensors again."""
+        try:
+            for slot in self._slots:
+                values = self.shares.get(id(slot.tensor)) if slot.tensor.is_meta else slot.tensor
+                slot.holder[slot.key] = stand_in(slot.tensor, Draft(slot.tensor, self._bench, values))
+            stand_ins = [slot.holder[slot.key] for slot in wanted]
+            with self._bench.device:
+                yield
+            for slot, own in zip(wanted, stand_ins, strict=True):
+                is_assigned = slot.holder.get(slot.key) is not own  # Then no earlier write matters.
+                self._writes[id(slot.tensor)] += _writes_to(slot.tensor if is_assigned else own)
+                if (share := _share_in(slot, self._bench)) is not None:
+                    self.shares.setdefault(id(slot.tensor), share)  # Of the modules that share it, the first decides.
+        finally:
+            for slot in self._slots:
+                slot.holder[slot.key] = slot.tensor
+
+
+def _writes_to(tensor: Tensor) -> int:
+    return stamp_of(tensor)[1]
 
 
 def _share_in(slot: _Slot, bench: Workbench) -> Tensor | None:
@@ -132,7 +219,9 @@ def _share_in(slot: _Slot, bench: Workbench) -> Tensor | None:
     if not held.numel():
         draft.opened([])
     share = draft.put_away()
-    return share.detach().to(slot.tensor.dtype) if share is not None and draft.is_set else None
+    if share is None or not draft.is_set:
+        return None
+    return in_format_of(share.detach().to(slot.tensor.dtype), slot.tensor)
 
 
 def _methods(module: nn.Module, names: list[str], *args: Any) -> list[Any]:
@@ -166,8 +255,23 @@ def _slots(roots: dict[str, nn.Module]) -> Iterator[_Slot]:
                             yield _Slot(f"{path}.{key}" if path else key, module, holder, key, value)
 
 
-def _unset_message(unset: list[_Slot]) -> str:
+def _forgotten_message(slots: list[_Slot], outcome: str) -> str:
+    others = f", as were {len(slots) - 1} more" if len(slots) > 1 else ""
+    return (
+        f"{slots[0].name} was written to on the meta device, which keeps no values{others}. No initialiser repeats "
+        f"that, {outcome}. Move such code from __init__ into reset_parameters(), or into sw.materialize(model, "
+        "init=...); or build the model under sw.build_sharded(), which runs its constructor for real. Load saved "
+        "values with sw.load, or after the model has left the meta device."
+    )
+
+
+def _unset_message(unset: list[_Slot], added: set[int]) -> str:
     first, others = unset[0], f", nor {len(unset) - 1} more" if len(unset) > 1 else ""
+    if id(first.tensor) in added:
+        return (
+            f"{first.name} is on the meta device, and only PEFT can initialise this kind of adapter. Fill the base "
+            "model first, with sw.load or sw.materialize, and then call get_peft_model without low_cpu_mem_usage."
+        )
     return (
         f"{first.name} is on the meta device, and no initialiser sets all of it{others}. Set it in "
         f"{type(first.module).__name__}.reset_parameters(), or with sw.materialize(model, init=...); fill it with "

@@ -19,6 +19,7 @@ from shardwise.state import random_state
 from shardwise.state.gather import is_split, whole
 from shardwise.state.provisional import SMALL, share_of
 from shardwise.state.sharded import replace_contents
+from shardwise.state.shards import dense_strides
 
 _UNSET_BYTE = 0xA5  # In every byte of an integer that nothing has written. Floats are NaN.
 
@@ -26,8 +27,8 @@ _UNSET_BYTE = 0xA5  # In every byte of an integer that nothing has written. Floa
 class Workbench:
     """The tensors that are whole at the moment."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device = job, device
+    def __init__(self, job: Job, device: torch.device, may_split: bool = True) -> None:
+        self.job, self.device, self.may_split = job, device, may_split
         self._open: list[Draft] = []
 
     def add(self, draft: "Draft", needed: list["Draft"]) -> None:
@@ -43,6 +44,7 @@ class Draft:
 
     def __init__(self, like: Tensor, bench: Workbench, original: Tensor | None = None) -> None:
         self.shape, self.dtype, self.bench = like.shape, like.dtype, bench
+        self.strides = None if original is None else dense_strides(original)  # Constructors fill contiguous tensors.
         self.device = bench.device if like.is_meta else like.device
         self.whole: Tensor | None = None
         self.is_set = False  # Whether every element had been written when it was last put away.
@@ -62,6 +64,7 @@ class Draft:
 
     def assign(self, values: Tensor) -> None:
         self.shape, self.dtype, self.device = values.shape, values.dtype, values.device
+        self.strides = values.stride()
         if self.whole is None:
             self.bench.add(self, [])
         self.whole = values
@@ -70,7 +73,7 @@ class Draft:
         """This rank's share, or None if nothing has touched the tensor."""
         if self.whole is not None and not self._is_scratch:
             self.is_set = _is_set(self.whole)
-            self._share = share_of(self.whole, self.bench.job)
+            self._share = share_of(self.whole, self.bench.job) if self.bench.may_split else self.whole
         self.whole = None
         return self._share
 
@@ -83,7 +86,7 @@ class OnDemand(Tensor):
     @staticmethod
     def __new__(cls: Any, draft: Draft) -> "OnDemand":
         like = torch.empty(0, dtype=draft.dtype, device=draft.device)
-        tensor: OnDemand = new_wrapper(cls, tuple(draft.shape), like)
+        tensor: OnDemand = new_wrapper(cls, tuple(draft.shape), like, draft.strides)
         tensor.draft = draft
         return tensor
 
@@ -116,6 +119,8 @@ def stand_in(like: Tensor, draft: Draft) -> OnDemand:
     tensor = OnDemand(draft)
     tensor.requires_grad_(like.requires_grad)
     mark_like(tensor, like)
+    if like.is_meta:  # Initialisers read marks such as `_no_reinit`. But no meta tensor is initialised already.
+        vars(tensor).update({key: x for key, x in vars(like).items() if key not in ("draft", "_is_hf_initialized")})
     return tensor
 
 

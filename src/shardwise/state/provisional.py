@@ -9,7 +9,7 @@ from shardwise.comm.job import Job
 from shardwise.layout.layout import Layout, Shape, even_split
 from shardwise.layout.mesh import Mesh
 from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import Placement, take_shard
+from shardwise.state.shards import Placement, dense_strides, take_shard
 
 SMALL = 2**14  # Tensors with fewer elements, such as biases and norms, stay whole.
 
@@ -23,21 +23,32 @@ def provisional_placement(shape: Shape, ranks: int) -> Placement | None:
     return Placement(mesh, Layout((even_split(dim, shape[dim], (0,), mesh),)))
 
 
-def blank(shape: Shape, dtype: torch.dtype, device: torch.device, placement: Placement | None, job: Job) -> Tensor:
-    """A tensor to be filled."""
+def blank(like: Tensor, dtype: torch.dtype, device: torch.device, placement: Placement | None, job: Job) -> Tensor:
+    """A tensor to be filled, with the shape and memory format of `like`."""
+    shape = tuple(like.shape)
     if placement is None:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty_strided(shape, dense_strides(like), dtype=dtype, device=device)
     local_shape = placement.layout.local_shape(shape)
     is_padded = any(split.is_padded(shape, placement.mesh) for split in placement.layout.splits)
     local = (torch.zeros if is_padded else torch.empty)(local_shape, dtype=dtype, device=device)
-    return _provisional(local, shape, placement, job)
+    return _provisional(local, like, placement, job.rank)
 
 
 def share_of(whole: Tensor, job: Job) -> Tensor:
     """What this rank keeps of a tensor that is the same on every rank."""
-    shape = tuple(whole.shape)
-    placement = provisional_placement(shape, job.size)
-    return whole if placement is None else _provisional(take_shard(whole, placement, job.rank), shape, placement, job)
+    placement = provisional_placement(tuple(whole.shape), job.size)
+    if placement is None:
+        return whole
+    return _provisional(take_shard(whole, placement, job.rank), whole, placement, job.rank)
+
+
+def in_format_of(share: Tensor, like: Tensor) -> Tensor:
+    """A share with the memory format of `like`."""
+    if share.stride() == like.stride():
+        return share
+    if isinstance(share, ShardedTensor):
+        return _provisional(share.local, like, share.placement, share.rank)
+    return share.new_empty_strided(share.shape, dense_strides(like)).copy_(share)
 
 
 def default_device() -> torch.device:
@@ -46,7 +57,7 @@ def default_device() -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def _provisional(local: Tensor, shape: Shape, placement: Placement, job: Job) -> ShardedTensor:
-    tensor = ShardedTensor(local, shape, placement, job.rank)
+def _provisional(local: Tensor, like: Tensor, placement: Placement, rank: int) -> ShardedTensor:
+    tensor = ShardedTensor(local, tuple(like.shape), placement, rank, dense_strides(like))
     tensor.is_provisional = True
     return tensor

@@ -103,10 +103,10 @@ def _read(file: BinaryIO, start: int, strides: Shape, dtype: torch.dtype, out: T
     span = 1 + sum((out.shape[dim] - 1) * strides[dim] for dim in long_dims)
     is_as_stored = out.dtype == dtype and all(out.stride(dim) == strides[dim] for dim in long_dims)
     if is_as_stored and out.is_cpu and span == out.numel() and not (out.is_conj() or out.is_neg()):
-        _read_exactly(file, start, _memory_of(out))
+        _read_exactly(file, start, memory_of(out))
     elif span * dtype.itemsize <= _BLOCK_BYTES:
         block = torch.empty(span, dtype=dtype, device="cpu")
-        _read_exactly(file, start, _memory_of(block))
+        _read_exactly(file, start, memory_of(block))
         out.copy_(block.as_strided(out.shape, strides))
     else:
         dim = max(long_dims, key=lambda dim: strides[dim])
@@ -115,7 +115,7 @@ def _read(file: BinaryIO, start: int, strides: Shape, dtype: torch.dtype, out: T
         _read(file, start + first.shape[dim] * strides[dim] * dtype.itemsize, strides, dtype, second)
 
 
-def _memory_of(dense: Tensor) -> memoryview:
+def memory_of(dense: Tensor) -> memoryview:
     """`numpy()` lacks some dtypes, and would forbid resizing the storage from then on."""
     return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
 

@@ -1,0 +1,40 @@
+"""What a tensor has beside its values, for those that a load makes anew. A tensor that is filled keeps its own."""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.state.shards import dense_strides
+from shardwise.state.stored import StoredTensor
+
+
+def traits_of(tensor: Tensor) -> dict[str, Any]:
+    """Only what differs from a new tensor's."""
+    traits: dict[str, Any] = {}
+    if not tensor.is_contiguous():
+        traits["strides"] = dense_strides(tensor)
+    if isinstance(tensor, nn.Parameter):
+        traits["is_parameter"] = True
+    attributes: dict[str, Any] = {"requires_grad": True} if tensor.requires_grad else {}
+    if tensor.is_leaf and (grad_dtype := getattr(tensor, "grad_dtype", tensor.dtype)) != tensor.dtype:
+        attributes["grad_dtype"] = grad_dtype
+    for name, value in vars(tensor).items() if type(tensor) in (Tensor, nn.Parameter) else ():
+        with suppress(Exception):  # Libraries hang functions and handles on tensors, which must not stop a save.
+            pickle.dumps(value)
+            attributes[name] = value
+    return traits | ({"attributes": attributes} if attributes else {})
+
+
+def tensor_for(stored: StoredTensor, traits: dict[str, Any]) -> Tensor:
+    """To be filled."""
+    tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    if "strides" in traits:
+        tensor = tensor.as_strided(stored.shape, traits["strides"]).detach()
+    if traits.get("is_parameter"):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    for name, value in traits.get("attributes", {}).items():
+        setattr(tensor, name, value)
+    return tensor
