@@ -3,21 +3,50 @@ import sys
 from pathlib import Path
 
 import pytest
-from rank_pool import RankPools
+from forked_ranks import Templates
+from quick_imports import lasting_imports
 
 # Lets ranks import test modules under the names that pytest gives them.
 sys.path.append(str(Path(__file__).parent.parent))
+# Idle threads would spin on the core that another worker needs. Torch reads this as it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["SHARDWISE_CACHE"] = str(tmp_path_factory.mktemp("shardwise-cache"))
+    """Workers share it, so that each graph is compiled once in a run."""
+    run = tmp_path_factory.getbasetemp()
+    os.environ["SHARDWISE_CACHE"] = str(
+        (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "shardwise-cache"
+    )
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def _templates(_private_cache):
+    templates = Templates()
+    yield templates
+    templates.close()
+
+
+@pytest.fixture
+def forked(_templates):
+    """`sw.spawn` and clusters start at once in this test, with torch imported already."""
+    with _templates.forking():
+        yield
+
+
+@pytest.fixture(scope="session")
+def ranks(_templates):
     """`ranks(n, fn, *args)` runs `fn(*args)` on n reused ranks and returns their results."""
-    pools = RankPools()
+    from rank_pool import RankPools
+
+    pools = RankPools(_templates)
     yield pools
     pools.close()
 

@@ -13,7 +13,8 @@ TIMEOUT_SECONDS = 240
 class RankPools:
     """`pools(n, fn, *args)` is like `sw.spawn(fn, n, *args)`. Ranks see the caller's current SHARDWISE_* variables."""
 
-    def __init__(self):
+    def __init__(self, templates):
+        self._templates = templates
         self._pools = {}
         self._usable_transport = {}
 
@@ -22,7 +23,8 @@ class RankPools:
         transport = settings.get("SHARDWISE_TRANSPORT", "auto")
         task = pickle_task(fn, args)
         if n not in self._pools:
-            self._pools[n], self._usable_transport[n] = LocalRanks(n), transport
+            with self._templates.forking():
+                self._pools[n], self._usable_transport[n] = LocalRanks(n), transport
         rejoin = self._usable_transport[n] != transport
         try:
             outcomes = self._pools[n].run(pickle_task(_run, (task, settings, rejoin)), timeout=timeout)

@@ -176,7 +176,7 @@ def test_a_save_that_stops_at_any_point_leaves_one_whole_checkpoint(folder, tmp_
     assert len(os.listdir(copies[5])) == len(os.listdir(folder)) == 3 and (folder / "notes.txt").exists()
 
 
-def test_a_rank_is_killed_in_the_middle_of_a_save(folder):
+def test_a_rank_is_killed_in_the_middle_of_a_save(forked, folder):
     def run():
         state = trained(1)
         if dist.get_rank() == 1:

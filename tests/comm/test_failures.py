@@ -128,7 +128,7 @@ def test_a_rank_that_raises_is_named_to_its_peer_and_its_error_reaches_the_calle
     assert "rank 1 raised KeyError: 'labels'" in (tmp_path / "seen").read_text()
 
 
-def test_a_killed_rank_is_noticed_even_though_its_forked_child_lives_on(transport):
+def test_a_killed_rank_is_noticed_even_though_its_forked_child_lives_on(forked, transport):
     def run():
         if current_job().rank == 1:
             if os.fork() == 0:
@@ -140,7 +140,7 @@ def test_a_killed_rank_is_noticed_even_though_its_forked_child_lives_on(transpor
         spawn(run, 2)
 
 
-def test_a_stopped_rank_is_a_stall_even_while_it_is_marked_busy(transport):
+def test_a_stopped_rank_is_a_stall_even_while_it_is_marked_busy(forked, transport):
     def run():
         os.environ["SHARDWISE_TIMEOUT"] = "1"
         current_job().share(lambda: os.kill(os.getpid(), signal.SIGSTOP), src=1)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from shardwise import comm
 from shardwise.comm.job import current_job, job_size, leave_job
-from shardwise.comm.settings import allowed_cores
+from shardwise.comm.settings import allowed_cores, within_quota
 from shardwise.comm.spawn import spawn
 from shardwise.errors import RankError
 
@@ -83,7 +83,7 @@ def test_a_busy_rank_is_no_stall_and_those_waiting_for_it_sleep(ranks, transport
 
 def test_ranks_spin_only_with_a_core_each(ranks):
     spins = ranks(4, lambda: current_job().shared_memory.spins)
-    assert spins == [False] * 4 or len(allowed_cores()) >= 4
+    assert spins == [within_quota(len(allowed_cores())) >= 4] * 4
 
 
 def test_without_the_c_core_one_rank_says_so_and_all_use_gloo(ranks):
@@ -128,7 +128,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_the_job_follows_the_users_process_group_through_destroy_and_init(tmp_path):
+def test_the_job_follows_the_users_process_group_through_destroy_and_init(forked, tmp_path):
     def run():
         rank, totals = dist.get_rank(), []
         for attempt, choice in enumerate(["c10d", "auto", "c10d"]):

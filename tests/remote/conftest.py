@@ -6,8 +6,10 @@ import shardwise as sw
 
 
 @pytest.fixture(scope="session")
-def _cluster(_private_cache):
-    with sw.remote.Cluster(3) as cluster:
+def _cluster(_templates):
+    with _templates.forking():
+        cluster = sw.remote.Cluster(3)
+    with cluster:
         yield cluster
 
 

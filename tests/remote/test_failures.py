@@ -12,7 +12,7 @@ import torch
 import shardwise as sw
 
 
-def test_a_killed_and_a_frozen_worker_fail_only_what_needs_them_and_closing_returns(cluster, latch):
+def test_a_killed_and_a_frozen_worker_fail_only_what_needs_them_and_closing_returns(cluster, forked, latch):
     other_latch = type(latch)(latch.path.with_name("other"))
     with sw.remote.Cluster(3, heartbeat_timeout=1) as own:
         processes = [psutil.Process(pid) for pid in own.submit(os.getpid).get()]
