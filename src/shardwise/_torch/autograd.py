@@ -1,5 +1,6 @@
 """Private names of the autograd engine."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 from torch.autograd import forward_ad
 
 OWN_HOOK: Any = "shardwise"  # Its key among a tensor's hooks.
+
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -54,6 +58,10 @@ def is_no_gradient(tensor: torch.Tensor) -> bool:
 
 def own_hook(tensor: torch.Tensor) -> Any:
     return (tensor._backward_hooks or {}).get(OWN_HOOK)
+
+
+def has_users_hooks(tensor: torch.Tensor) -> bool:
+    return bool((tensor._backward_hooks or {}).keys() - {OWN_HOOK} or tensor._post_accumulate_grad_hooks)
 
 
 def set_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:

@@ -2,12 +2,14 @@
 
 import atexit
 import hashlib
+import itertools
 import os
 import pickle
 import socket
+import struct
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,8 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import default_store, outside_tracing
+from shardwise.comm import interrupts
 from shardwise.comm.call import Call
 from shardwise.comm.pickling import dumps
+from shardwise.comm.progress import Progress
 from shardwise.comm.remote_error import RemoteError
 from shardwise.comm.rendezvous import (
     LOOPBACK_INTERFACE,
@@ -42,6 +46,7 @@ from shardwise.source import user_line
 
 T = TypeVar("T")
 TOKEN_BYTES = 16
+_ENTRY = struct.Struct(f"{TOKEN_BYTES}sq")  # What each rank gives in an agreement.
 
 
 class Job:
@@ -53,6 +58,7 @@ class Job:
         self.machine_ranks: tuple[int, ...] = (0,)
         self.calls: dict[Any, tuple[Call, Transport]] = {}  # What `start` has worked out before.
         self.everyone = tuple(range(self.size))
+        self.progress, self.serials = Progress(), itertools.count()
         self._agreements: dict[tuple[str, str], tuple[Call, Transport, list[Tensor], memoryview, memoryview]] = {}
         self.shared_memory: SharedMemoryTransport | None = None
         self._gloo: GlooTransport | None = None
@@ -120,29 +126,44 @@ class Job:
         """Marks this rank as working, so that ranks that wait for it do not count a stall."""
         return self.watchdog.busy()
 
-    def agree(self, token: bytes, describe: Callable[[], dict[str, str]], what: str) -> None:
-        """Raise `RankError` on every rank, with the entries of `describe()` that differ, unless all tokens match."""
+    def agree(
+        self, token: bytes, describe: Callable[[], dict[str, str]], what: str, number: int = 0, *, saves: bool = False
+    ) -> list[int]:
+        """Every rank's `number`. Unless all tokens match, `RankError`, with the entries of `describe()` that differ.
+
+        Ctrl-C reaches one rank before a step and another just inside it. So a rank that `saves` waits for the others to
+        be interrupted too.
+        """
         if len(token) != TOKEN_BYTES:
             raise ValueError(f"a token has {TOKEN_BYTES} bytes, not {len(token)}")
-        if self.size == 1:
-            return
+        while self.size > 1:
+            tokens, numbers = zip(*self._exchange(_ENTRY.pack(token, number), what), strict=True)
+            if tokens.count(token) == self.size:
+                return list(numbers)
+            savers, descriptions = zip(*self.collect(lambda: (saves, describe())), strict=True)
+            if len(set(savers)) == 1 or not all(self.collect(lambda: saves or interrupts.arrives())):
+                raise RankError(_differences(what, descriptions))
+            if not saves:
+                interrupts.deliver()
+        return [number]
+
+    def _exchange(self, entry: bytes, what: str) -> Iterator[tuple[bytes, int]]:
         key = what, user_line()
         call, transport, buffers, own, everyone = self._agreements.get(key) or self._new_agreement(*key)
         if self.watchdog.failure is not None:
             self.watchdog.refuse(call.text)
-        own[:] = token
+        own[:] = entry
         try:
             transport.wait(call, transport.start(call, buffers))
         except BaseException:
             del self._agreements[key]  # The unfinished transfer still owns these buffers.
             raise
-        if everyone.tobytes() != token * self.size:
-            raise RankError(_differences(what, self.collect(describe)))
+        return _ENTRY.iter_unpack(everyone)
 
     def _new_agreement(self, what: str, line: str) -> tuple[Call, Transport, list[Tensor], memoryview, memoryview]:
-        call = self._own_call("all_gather", "the check before a compiled step", (TOKEN_BYTES,))
+        call = self._own_call("all_gather", "the check before a compiled step", (_ENTRY.size,))
         call.text = f"the check of {what} at {line}"
-        own, everyone = bytearray(TOKEN_BYTES), bytearray(TOKEN_BYTES * self.size)
+        own, everyone = bytearray(_ENTRY.size), bytearray(_ENTRY.size * self.size)
         buffers = [torch.frombuffer(own, dtype=torch.uint8), torch.frombuffer(everyone, dtype=torch.uint8)]
         entry = call, self.transport_for(call), buffers, memoryview(own), memoryview(everyone)
         self._agreements[what, line] = entry
@@ -228,7 +249,7 @@ def _key_of(value: object) -> str:
     return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
-def _differences(what: str, descriptions: list[dict[str, str]]) -> str:
+def _differences(what: str, descriptions: Sequence[dict[str, str]]) -> str:
     lines = []
     for name in dict.fromkeys(name for description in descriptions for name in description):
         ranks_by_value: dict[str, list[int]] = {}

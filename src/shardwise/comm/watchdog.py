@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, NoReturn
 
+from shardwise.comm import interrupts
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.comm.settings import stall_seconds
 from shardwise.errors import RankError
@@ -68,6 +69,7 @@ class Watchdog:
             for peer in awaited:
                 if peer in gone:
                     self.fail(f"rank {peer} {gone[peer]}, while rank {self.rank} waits for it in {_located(call)}")
+            interrupts.deliver_if_overdue(began)
             if time.monotonic() - max(began, self._last_busy) > stall_seconds():
                 self._fail_stalled(call, awaited)
 

@@ -11,7 +11,7 @@ from shardwise.lowering.program import Verdict
 
 SAME_LOSS = (
     "Every rank must compute the same loss from whole outputs. If each computes that of its own rows, compile with "
-    'outputs="local", and the losses add up.'
+    'outputs="local", and the losses add up; such a loss takes a parameter from the module, not from a whole output.'
 )
 
 _LOW_BITS = 0xFFFF_FFFF

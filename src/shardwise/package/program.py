@@ -1,6 +1,5 @@
 """`sw.load_program`, and the object that it returns."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from shardwise.backends.allocator import keep_freed_memory
 from shardwise.capture.promised import with_promised_values
 from shardwise.capture.survey import Survey
 from shardwise.capture.walk import STATE, Role
+from shardwise.comm import interrupts
 from shardwise.comm.job import Job, current_job, job_size, token_of
 from shardwise.errors import Error, PlanError
 from shardwise.layout.mesh import Mesh
@@ -25,6 +25,7 @@ from shardwise.planner.plan import Plan
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.border import form_of, input_tensors
 from shardwise.runtime.in_flight import is_in_flight, waited
+from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.options import checked_options
 from shardwise.runtime.parts import exchange_counts
 from shardwise.runtime.traces import Call
@@ -76,7 +77,6 @@ class LoadedProgram:
         self._selector = Selector(self._name, self._parameters, self._variants, manifest["follows_gradients"])
         self._options = checked_options(self.mesh, "inductor", None, None, manifest["outputs"], None, None)
         self._bindings: dict[Variant, tuple[Any, Binding]] = {}
-        self._lock = threading.Lock()  # A second thread would wait inside the native runner, holding the GIL.
 
     @property
     def mesh(self) -> Mesh:
@@ -89,7 +89,7 @@ class LoadedProgram:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves = self._selector.leaves(*with_promised_values(args, kwargs))
-        with self._lock:
+        with one_at_a_time, interrupts.held():
             survey = self._state.survey()
             fitting = self._selector.fitting(leaves, survey, self._state.phase)
             job = self._current_job()

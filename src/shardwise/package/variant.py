@@ -20,8 +20,9 @@ from shardwise.lowering.program import Program, Update, Verdict
 from shardwise.package.values import builder
 from shardwise.planner.plan import plan_from_json, plan_to_json
 from shardwise.planner.task import Task
-from shardwise.runtime.border import Border, Rows
+from shardwise.runtime.border import Border
 from shardwise.runtime.planning import Planned
+from shardwise.runtime.rows import Rows
 from shardwise.runtime.traces import Trace
 from shardwise.state.shards import Placement
 

@@ -1,7 +1,7 @@
 """Joining the outputs of a module's forward program to the caller's autograd graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from shardwise.capture.results import Rebuilder
 from shardwise.capture.survey import Survey
 from shardwise.errors import Error
 from shardwise.graph.execute import plain_operators
+from shardwise.runtime.incomplete import Fed, known_part
 from shardwise.runtime.later import Gradients, Later
 
 # From the saved tensors and the gradients of some outputs, to the gradient of each source, or None.
@@ -29,6 +30,7 @@ class Forward:
     unchanging: dict[str, Tensor]  # The caller's tensors that backward reads, by name.
     backward: RunBackward
     later: Later | None = None  # Has further sources, whose gradients `backward` puts off.
+    feeding: dict[int, list[int]] = field(default_factory=dict)  # As `feeding_outputs` gives it.
 
 
 def attached(forward: Forward) -> list[Tensor]:
@@ -36,6 +38,8 @@ def attached(forward: Forward) -> list[Tensor]:
     token = forward.later.token if forward.later else None
     for index, output in zip(forward.differentiable, _Module.apply(forward, token, *forward.sources), strict=True):
         outputs[index] = output
+    for index, feeding in forward.feeding.items():
+        outputs[index] = Fed.apply(outputs[index], *(outputs[other] for other in feeding))
     return outputs
 
 
@@ -64,7 +68,9 @@ class _Module(torch.autograd.Function):
                 "anew, since the compiled module's forward. Run backward before the optimizer's step, sw.load or "
                 "sw.gathered, or else run forward again."
             )
-        given = {index: grad for index, grad in zip(ctx.indices, grads, strict=True) if grad is not None}
+        given = {
+            index: grad for index, grad in zip(ctx.indices, map(known_part, grads), strict=True) if grad is not None
+        }
         with plain_operators():
             return None, None, *ctx.run_backward(take_saved_tensors(ctx), given)
 

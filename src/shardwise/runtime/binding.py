@@ -12,24 +12,34 @@ from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import Job
 from shardwise.errors import CaptureError
 from shardwise.graph.execute import plain_operators
-from shardwise.layout.layout import REPLICATED
+from shardwise.graph.views import memory_order
+from shardwise.layout.layout import REPLICATED, Shape
 from shardwise.layout.mesh import Mesh
 from shardwise.lowering.arrival import only_read, ticket_for
 from shardwise.runtime import parts
-from shardwise.runtime.border import Border, Rows, form_of, input_tensors
-from shardwise.runtime.effects import continue_backward, finish_call, into_history, made_input, refuse_shared_memory
+from shardwise.runtime.border import Border, form_of, input_tensors
+from shardwise.runtime.effects import (
+    History,
+    continue_backward,
+    finish_call,
+    into_history,
+    made_input,
+    refuse_shared_memory,
+)
 from shardwise.runtime.in_flight import collective_behind, earlier_waits, waited
 from shardwise.runtime.later import Later
 from shardwise.runtime.options import Options
 from shardwise.runtime.planning import Planned
+from shardwise.runtime.rows import Rows
 from shardwise.runtime.traces import Call
 from shardwise.source import user_line
 from shardwise.state import dtensors
 from shardwise.state.gather import is_split, whole
 from shardwise.state.optimizers import serve_optimizers
 from shardwise.state.place import mark_agreed
+from shardwise.state.replicas import Replicas
 from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import Placement, take_shard
+from shardwise.state.shards import Placement, dense_strides, strides_in_order, take_shard, with_strides
 
 _ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
 
@@ -63,6 +73,19 @@ class Binding:
         self._dense = Tensor.contiguous if self._device.type == "cpu" else _aligned
         self._made = [index for index, tensor in enumerate(self._tensors) if tensor is None]
         self._varying = [index for index, name in enumerate(self._names) if name in call.survey.call.tensors]
+        self.replicas = Replicas(
+            {
+                input.name: tensor
+                for input, tensor in zip(task.inputs, self._tensors, strict=True)
+                if input.role in (Role.PARAMETER, Role.BUFFER) and isinstance(tensor, Tensor)
+            },
+            {self._names[index] for index in self._written},
+        )
+        self._updates = any(task.inputs[index].role in STATE for index in self._written)
+        self._strides = {
+            index: strides_in_order(task.graph.outputs[index].shape, order)
+            for index, order in call.trace.captured.orders.items()
+        }
         for index in self._varying:
             self._tensors[index] = None
         self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self._tensors]
@@ -77,7 +100,13 @@ class Binding:
         given = self._given(call, job)
         with plain_operators():
             outputs = self._outputs(given, self._executable.run(given.dense, user_line), job)
-        return finish_call(call, outputs, self._new_state(call, given, job), partial(history, job))
+        return self._finish(call, given, outputs, job, partial(history, job))
+
+    def _finish(self, call: Call, given: Given, outputs: list[Tensor], job: Job, history: History | None) -> Any:
+        returned = finish_call(call, outputs, self._new_state(call, given, job), history)
+        if self._updates:
+            job.progress.end_update()
+        return returned
 
     def _given(self, call: Call, job: Job) -> Given:
         tensors, shards = self._tensors.copy(), self._shards.copy()
@@ -96,20 +125,25 @@ class Binding:
     def _outputs(self, given: Given, results: Sequence[Tensor], job: Job) -> list[Tensor]:
         """After the program has run. What it wrote to copies is written to the caller's tensors."""
         tensors, shards, dense = given
+        if self._updates:
+            job.progress.begin_update()
         for index in self._written:
             if dense[index] is not shards[index]:
                 shards[index].copy_(dense[index])
         if self._written:  # So that autograd notices, in a graph that saved one of them.
             torch.autograd.graph.increment_version([t for i in self._written if (t := tensors[i]) is not None])
+            self.replicas.accept_writes()
         return [self._output(index, results[index], tensors, job) for index in self._given_at_once]
 
     def _new_state(self, call: Call, given: Given, job: Job) -> dict[str, Tensor]:
-        values, placements = self._border.task.graph.inputs, self._planned.placements
-        return {
-            self._names[index]: _as_state(given.shards[index], values[index].shape, placements[index], job)
-            for index in self._made
-            if self._names[index] in call.trace.captured.fills
-        }
+        task, made = self._border.task, {}
+        for index in self._made:
+            name, _, owner, *_ = task.inputs[index]
+            if name in call.trace.captured.fills:
+                strides = dense_strides(given.tensors[self._indices[owner]]) if owner else None
+                shape, placement = task.graph.inputs[index].shape, self._planned.placements[index]
+                made[name] = _as_state(given.shards[index], shape, strides, placement, job)
+        return made
 
     def _later(self, sources: list[Tensor], given: Given) -> Later:
         """Before the program runs. It goes behind the waits even on a rank that has looked at an argument early."""
@@ -145,21 +179,22 @@ class Binding:
     def _output(self, index: int, shard: Tensor, tensors: list[Any], job: Job) -> Tensor:
         task, sharding = self._border.task, self._planned.sharding
         (owner, is_returned), layout = task.outputs[index], sharding.outputs[index]
-        shape = task.graph.outputs[index].shape
+        shape, strides = task.graph.outputs[index].shape, self._strides.get(index)
         if is_returned and self._options.outputs == "dtensor" and torch.distributed.is_initialized():
             return dtensors.to_dtensor(shard, shape, sharding.mesh, layout, job.rank, self._options.device_mesh)
         if is_returned and layout == REPLICATED:
-            return shard
+            return with_strides(shard, strides)
         owner_index = None if owner is None else self._indices[owner]
         holder = None if owner_index is None else tensors[owner_index]
         if is_returned or type(holder) is parts.Part:
             rows = self._border.local_outputs[index] if is_returned else Rows(holder.dim, 1, owner_index)  # type: ignore[union-attr]
-            return parts.from_shard(shard, rows.dim, *row_counts(rows, shape, tensors, job), job)
+            own = parts.from_shard(shard, rows.dim, *row_counts(rows, shape, tensors, job), job, rows.outer)
+            return with_strides(own, strides and strides_in_order(own.shape, memory_order(shape, strides) or ()))
         if dtensors.is_dtensor(holder):
             own_mesh = holder.device_mesh  # type: ignore[union-attr]
             mesh = sharding.mesh if layout.splits else Mesh(*own_mesh.shape)
             return dtensors.to_dtensor(shard, shape, mesh, layout, job.rank, own_mesh)
-        return _as_state(shard, shape, Placement.of(sharding.mesh, layout), job)
+        return _as_state(shard, shape, strides, Placement.of(sharding.mesh, layout), job)
 
 
 class PausingBinding(Binding):
@@ -176,7 +211,7 @@ class PausingBinding(Binding):
             with plain_operators():
                 outputs = self._outputs(given, resume(), job)
             with torch.set_grad_enabled(has_grad):
-                returned.append(finish_call(call, outputs, self._new_state(call, given, job), None))
+                returned.append(self._finish(call, given, outputs, job, None))
             return ()
 
         later.put_off.append(finish)
@@ -186,15 +221,16 @@ class PausingBinding(Binding):
 
 def row_counts(rows: Rows, shape: tuple[int, ...], tensors: list[Any], job: Job) -> tuple[list[int], list[int]]:
     """How much of a local output each rank's caller has, and how much each rank's program has."""
-    dim, unit, part = rows
+    dim, unit, part, _ = rows
     counts = [shape[dim], *[0] * (job.size - 1)] if part is None else tensors[part].counts
     held = [unit * count for count in parts.even_counts(counts)]
     return held if part is None else [unit * count for count in counts], held
 
 
-def _as_state(shard: Tensor, shape: tuple[int, ...], placement: Placement | None, job: Job) -> Tensor:
+def _as_state(shard: Tensor, shape: Shape, strides: Shape | None, placement: Placement | None, job: Job) -> Tensor:
     if placement is not None:
-        return ShardedTensor(shard, shape, placement, job.rank)
+        return ShardedTensor(shard, shape, placement, job.rank, strides)
+    shard = with_strides(shard, strides)
     mark_agreed(shard)
     return shard
 

@@ -11,9 +11,14 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.autograd import is_transformed
 from shardwise._torch.tracing import MODULE_CONTENTS
 from shardwise.capture.promised import with_promised_values
+from shardwise.capture.walk import TensorLike
+from shardwise.comm import interrupts
 from shardwise.comm.job import job_size
+from shardwise.errors import Error
+from shardwise.graph.ir import leaves
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
@@ -23,6 +28,8 @@ from shardwise.runtime import simulated
 from shardwise.runtime.attach import backward_from
 from shardwise.runtime.border import border_of
 from shardwise.runtime.check import CheckReport, check
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.lookalikes import note_compiled
 from shardwise.runtime.measure import local_hardware
 from shardwise.runtime.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.runtime.parts import Part
@@ -85,7 +92,8 @@ class _Exports:
     def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Any, dict[str, Any]]]) -> None:
         calls = [with_promised_values(*call) for call in calls]
         # Packages are built on the runtime, so they are found by name, when first needed.
-        importlib.import_module("shardwise.package.export").export(path, *self._exported(), calls)
+        with one_at_a_time:
+            importlib.import_module("shardwise.package.export").export(path, *self._exported(), calls)
 
     def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
         """The plain function, its options, and the arguments that come before the caller's."""
@@ -104,29 +112,49 @@ class Compiled(_Exports):
     def __init__(self, function: Callable[..., Any], options: Options, then: Any = None) -> None:
         self.__wrapped__, self._options, self._then = function, options, then
         self._start_afresh()
+        if isinstance(function, torch.nn.Module):
+            note_compiled(function)
 
     def _start_afresh(self) -> None:
         options, self._rules = self._options, rules_version()
         function, device = self.__wrapped__, options.hardware.device if options.hardware else "cpu"
         self._traces = Traces(function, device, isinstance(function, torch.nn.Module) and not self._then, self._then)
-        self._runner = RankRunner(self._traces, options)
+        self._runner = RankRunner(self._traces, options, function if isinstance(function, torch.nn.Module) else None)
         self._simulated: dict[Any, Planned] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if runs_plainly():
             return self.__wrapped__(*args, **kwargs)
-        if self._options.backend == "simulator":
-            return simulated.run_call(*self._planned_here(args, kwargs, fills_meta=True))
-        if self._rules != rules_version():
-            self._start_afresh()
-        return self._runner(*with_promised_values(args, kwargs))
+        args, kwargs = with_promised_values(args, kwargs)
+        if is_transformed():
+            return self._run_transformed(args, kwargs)
+        with one_at_a_time, interrupts.held():
+            if self._options.backend == "simulator":
+                return simulated.run_call(*self._planned_here(args, kwargs, fills_meta=True))
+            if self._rules != rules_version():
+                self._start_afresh()
+            return self._runner(args, kwargs)
+
+    def _run_transformed(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A program would drop tangents and batch dimensions. Eager code on the sharded state keeps them."""
+        if self._options.outputs != "whole" or any(isinstance(x, TensorLike) for x in leaves((args, kwargs))):
+            raise Error(
+                "under forward-mode differentiation or a transform of torch.func, a compiled function runs eagerly, so "
+                "its arguments and outputs must be whole. Or compile a function that has the transform inside it."
+            )
+        return self.__wrapped__(*args, **kwargs)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
-        return self._planned_here(args, kwargs)[1].plan
+        with one_at_a_time:
+            return self._planned_here(args, kwargs)[1].plan
 
     def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
+        with one_at_a_time:
+            return self._check(args, kwargs)
+
+    def _check(self, args: Any, kwargs: dict[str, Any]) -> CheckReport:
         call, planned, _ = self._planned_here(args, kwargs)
         if call.trace.captured.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
             options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.capture.walk import TensorLike
 from shardwise.comm import ops
-from shardwise.comm.job import Job
+from shardwise.comm.job import Job, token_of
 from shardwise.source import user_line
 from shardwise.state.dtensors import padded
 
@@ -53,9 +53,14 @@ def _if_tensor(item: Any, dim: int) -> Any:
 
 
 def exchange_counts(parts: list[Part], job: Job) -> None:
-    own = [torch.tensor([part.tensor.shape[part.dim] for part in parts], device="cpu")]
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="the sizes of from_local parts")
-    for part, counts in zip(parts, ops.finish(ops.begin(own, spec))[0].t().tolist(), strict=True):
+    own, what = [part.tensor.shape[part.dim] for part in parts], "the sizes of from_local parts"
+    description = {"the number of from_local parts": str(len(parts))}
+    shared = job.agree(token_of(description), lambda: description, what, own[0] if len(set(own)) == 1 else -1)
+    by_part = [shared] * len(parts)
+    if min(shared) < 0:
+        spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=what)
+        by_part = ops.finish(ops.begin([torch.tensor(own, device="cpu")], spec))[0].t().tolist()
+    for part, counts in zip(parts, by_part, strict=True):
         part.counts = counts
 
 
@@ -66,14 +71,19 @@ def even_counts(counts: Sequence[int]) -> list[int]:
     return [min(max(total - rank * most, 0), most) for rank in range(len(counts))]
 
 
-def to_shard(rows: Tensor, dim: int, counts: list[int], held: list[int], job: Job) -> Tensor:
+def to_shard(rows: Tensor, dim: int, counts: list[int], held: list[int], job: Job, outer: int = 1) -> Tensor:
     """The reverse of `from_shard`."""
+    if outer > 1:
+        blocks = rows.unflatten(dim, (outer, counts[job.rank]))
+        return to_shard(blocks, dim + 1, counts, held, job).flatten(dim, dim + 1)
     rows = _moved(rows, dim, counts, held, job)
     return padded(rows, (*rows.shape[:dim], held[0], *rows.shape[dim + 1 :]))
 
 
-def from_shard(shard: Tensor, dim: int, counts: list[int], held: list[int], job: Job) -> Tensor:
-    """This rank's `counts` rows, from a padded shard in which the ranks have `held`."""
+def from_shard(shard: Tensor, dim: int, counts: list[int], held: list[int], job: Job, outer: int = 1) -> Tensor:
+    """This rank's `counts` rows of each of `outer` blocks, from a padded shard in which the ranks have `held`."""
+    if outer > 1:
+        return from_shard(shard.unflatten(dim, (outer, -1)), dim + 1, counts, held, job).flatten(dim, dim + 1)
     return _moved(shard.narrow(dim, 0, held[job.rank]), dim, held, counts, job)
 
 

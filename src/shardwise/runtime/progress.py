@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from shardwise._torch.profiler import named
+from shardwise.comm import interrupts
 
 QUIET_SECONDS = 2.0
 _REMINDER_SECONDS = 30.0
@@ -19,7 +20,7 @@ _REMINDER_SECONDS = 30.0
 @contextmanager
 def stage(activity: str) -> Iterator[None]:
     """A part of a first call."""
-    with named(activity), _fewer_collections(), _announced(activity):
+    with interrupts.allowed(), named(activity), _fewer_collections(), _announced(activity):
         yield
 
 

@@ -14,6 +14,7 @@ from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.executable import Compiler, Executable, Pausing
 from shardwise.backends.products import onednn_is_faster
 from shardwise.capture.walk import STATE, Role
+from shardwise.comm import interrupts
 from shardwise.comm.job import Job, current_job, token_of
 from shardwise.errors import CaptureError, PlanError
 from shardwise.layout.layout import REPLICATED
@@ -26,12 +27,14 @@ from shardwise.runtime.binding import Binding, PausingBinding
 from shardwise.runtime.border import Border, border_of, form_of, input_tensors
 from shardwise.runtime.differentiable import Backwards, ModuleBinding
 from shardwise.runtime.effects import refuse_shared_memory
+from shardwise.runtime.lookalikes import refuse_other_lookalike
 from shardwise.runtime.measure import job_hardware
 from shardwise.runtime.options import Options
 from shardwise.runtime.parts import exchange_counts
 from shardwise.runtime.planning import Planned, Planner
 from shardwise.runtime.progress import stage
 from shardwise.runtime.traces import MOST_TRACES, Call, Traces
+from shardwise.state import gradients, replicas
 from shardwise.state.place import is_agreed, is_placed, place
 from shardwise.state.sharded import ShardedTensor, placement_of
 from shardwise.state.shards import Placement
@@ -62,10 +65,10 @@ class Built:
 
 
 class RankRunner:
-    def __init__(self, traces: Traces, options: Options) -> None:
-        self._traces, self._options = traces, options
+    def __init__(self, traces: Traces, options: Options, module: torch.nn.Module | None) -> None:
+        self._traces, self._options, self._module = traces, options, module
         self._built: list[Built] = []
-        self._bindings: dict[Any, Binding] = {}
+        self._bindings: dict[Any, tuple[Binding, Built]] = {}
         self._job: Job | None = None
         # A remote worker goes back and forth between its cluster's job and one of its own, and must not forget alone.
         self._left: tuple[Job | None, list[Built]] = None, []
@@ -82,13 +85,24 @@ class RankRunner:
             self._join(job)
         with named("check the call of", self._traces.name):
             call = self._traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, fills_meta=True)
-            binding = self._bindings.get(_binding_key(call))
-            if binding is None or binding.standing is not call.survey.standing:
-                binding = self._bind(call, job)
-            elif job.size > 1:
-                self._agree(call, binding.token, job)
+            binding, built = self._bindings.pop(_binding_key(call), (None, None))
+            if binding is None or built is None or binding.standing is not call.survey.standing:
+                binding, built = self._bind(call, job)
+            self._remember(call, binding, built)
+            if job.size > 1:
+                self._agree(call, binding.token, job, touched := binding.replicas.touched())
+                if touched:
+                    binding.replicas.settle(touched, job)
         with named("run", self._traces.name):
             return binding.run(call, job)
+
+    def _remember(self, call: Call, binding: Binding, built: Built) -> None:
+        """Those that were used longest ago go first."""
+        self._bindings[_binding_key(call)] = binding, built
+        if len(self._bindings) > MOST_TRACES:
+            del self._bindings[next(iter(self._bindings))]
+        if not self._built or self._built[0] is not built:
+            self._built = [built, *(other for other in self._built if other is not built)][:MOST_TRACES]
 
     def _join(self, job: Job) -> None:
         wanted = self._options.ranks(job.size)
@@ -100,13 +114,14 @@ class RankRunner:
         (left, built), self._left = self._left, (self._job, self._built)
         self._job, self._built, self._bindings = job, built if left is job else [], {}
 
-    def _agree(self, call: Call, token: bytes, job: Job, moves: Any = ()) -> None:
+    def _agree(self, call: Call, token: bytes, job: Job, touched: Any = (), moves: Any = ()) -> None:
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
-        if numbers or moves:
-            token = token_of(token, numbers, moves)
-        job.agree(token, lambda: _description(call, self._options, moves), f"the call of {self._traces.name}")
+        if numbers or touched or moves:
+            token = token_of(token, numbers, touched, moves)
+        describe = partial(_description, call, self._options, touched, moves)
+        job.agree(token, describe, f"the call of {self._traces.name}")
 
-    def _bind(self, call: Call, job: Job) -> Binding:
+    def _bind(self, call: Call, job: Job) -> tuple[Binding, Built]:
         border = border_of(call, self._options, job.size)
         task, tensors = border.task, input_tensors(call)
         names = [input.name for input in task.inputs]
@@ -122,29 +137,32 @@ class RankRunner:
         unagreed = [names[index] for index in state if not is_agreed(tensors[index])]
         built = self.built_for(border)
         misplaced = built is None or not all(is_placed(tensors[i], built.planned.placements[i]) for i in state)
-        # Ranks that have nothing to build or move send what a rank with a cached binding sends.
-        moves = [built is None, misplaced, unagreed] if misplaced or unagreed else []
-        self._agree(call, self._steady_token(border), job, moves)
-
-        built = built or self._build(border, call.trace.captured.first_gradient, job)
-        if moves:
+        parameters = _parameters(call).values()
+        is_new = job.size > 1 and None in map(replicas.serial_of, parameters)
+        if built is None or misplaced or unagreed or is_new:
+            self._agree(call, self._steady_token(call, border), job, (), [built is None, misplaced, unagreed])
+            if is_new and self._module is not None:
+                refuse_other_lookalike(self._module, job)
+            with interrupts.allowed():
+                built = built or self._build(border, call.trace.captured.first_gradient, job)
             place([(tensors[index], built.planned.placements[index]) for index in state], job)
+            replicas.number([*parameters] if is_new else [], job)
             border = border_of(call, self._options, job.size)
+        if self._module is not None and border.local_outputs and job.size > 1 and torch.is_grad_enabled():
+            for parameter in parameters:
+                gradients.watch(parameter, is_local=True)
         kind: Any = PausingBinding if isinstance(built.executable, Pausing) else Binding
         if built.backwards is not None:
             kind = partial(ModuleBinding, built.backwards)
-        binding: Binding = kind(
-            call, border, built.planned, built.executable, self._options, self._steady_token(border)
-        )
+        token = self._steady_token(call, border)
         # Bindings hold shards, so those of outdated state must go.
-        current = {key: old for key, old in self._bindings.items() if key[0] == ShardedTensor.changes}
-        self._bindings = dict([*current.items(), (_binding_key(call), binding)][-MOST_TRACES:])
-        return binding
+        self._bindings = {key: old for key, old in self._bindings.items() if key[0] == ShardedTensor.changes}
+        return kind(call, border, built.planned, built.executable, self._options, token), built
 
-    def _steady_token(self, border: Border) -> bytes:
-        task = border.task
+    def _steady_token(self, call: Call, border: Border) -> bytes:
+        task, serials = border.task, list(map(replicas.serial_of, _parameters(call).values()))
         return token_of(
-            task.graph.fingerprint, task.given, task.wanted, sorted(border.in_flight), _settings(self._options)
+            task.graph.fingerprint, task.given, task.wanted, sorted(border.in_flight), _settings(self._options), serials
         )
 
     def _build(self, border: Border, first_gradient: int | None, job: Job) -> Built:
@@ -177,7 +195,6 @@ class RankRunner:
                 with job.busy():
                     halves = Halves(planned.program, border.task, first_gradient, planned.work)
                 built = Built(border, planned, whole(halves.forward), Backwards(halves, name, border.leaving, build))
-        self._built = [built, *self._built[: MOST_TRACES - 1]]
         return built
 
 
@@ -211,6 +228,11 @@ def _binding_key(call: Call) -> tuple[Any, ...]:
     return ShardedTensor.changes, call.trace, *map(form_of, call.survey.call.tensors.values())
 
 
+def _parameters(call: Call) -> dict[str, torch.Tensor]:
+    named = zip(call.trace.inputs, input_tensors(call), strict=True)
+    return {input.name: tensor for input, tensor in named if input.role is Role.PARAMETER}
+
+
 def _settings(options: Options) -> dict[str, str]:
     settings = {
         name: repr(getattr(options, name)) for name in ("mesh", "pins", "outputs", "memory", "hardware", "plan")
@@ -218,7 +240,7 @@ def _settings(options: Options) -> dict[str, str]:
     return {f"sw.compile's {name}": text for name, text in settings.items()}
 
 
-def _description(call: Call, options: Options, moves: Any) -> dict[str, str]:
+def _description(call: Call, options: Options, touched: Any, moves: Any) -> dict[str, str]:
     """What to show when ranks disagree. The graph's fingerprint goes last, as the cause of last resort."""
     tensors = {
         input.name: f"{value.type} {_form_text(tensor)}".strip()
@@ -229,11 +251,16 @@ def _description(call: Call, options: Options, moves: Any) -> dict[str, str]:
         name: repr(fact[1]) for name, fact in call.survey.facts if type(fact) is tuple and fact[:1] in _PLAIN_FACTS
     }
     numbers = {name: repr(value) for name, value in call.survey.call.numbers.items()}
+    serials = {name: replicas.serial_of(tensor) for name, tensor in _parameters(call).items()}
+    which = {f"which tensor {name} is": "a new one" if n is None else f"parameter {n}" for name, n in serials.items()}
+    changed = dict.fromkeys((f"eager code's change to {name}" for name in touched), "a write")
     progress = "a first call, or one with new state" if moves else "a repeated call"
     return (
         tensors
         | plain
         | numbers
+        | changed
+        | which
         | _settings(options)
         | {"the program": call.trace.graph.fingerprint, "this is": progress}
     )

@@ -17,11 +17,12 @@ from shardwise.planner.task import Task
 from shardwise.runtime.attach import Forward, attached
 from shardwise.runtime.border import input_tensors
 from shardwise.runtime.effects import finish_call, made_input, refuse_shared_memory
+from shardwise.runtime.incomplete import feeding_outputs
 from shardwise.runtime.parts import Part
 from shardwise.runtime.planning import Planned
 from shardwise.runtime.traces import Call
 from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import Placement, assemble, take_shard
+from shardwise.state.shards import Placement, assemble, dense_strides, strides_in_order, take_shard, with_strides
 
 _POISON = 77  # In integer padding. Float padding is NaN, so that any leak shows.
 
@@ -66,6 +67,12 @@ def run_call(call: Call, planned: Planned, task: Task) -> Any:
     with torch.no_grad():
         for index, value in written.items():
             wholes[index].copy_(value)
+    for index, order in call.trace.captured.orders.items():
+        if index < len(outputs):
+            outputs[index] = with_strides(outputs[index], strides_in_order(graph.outputs[index].shape, order))
+    for name, _, owner, *_ in inputs:
+        if owner and name in call.trace.captured.fills:
+            named[name] = with_strides(named[name], dense_strides(named[owner]))
     if first_gradient is not None:
         outputs = ranks.attached(halves, outputs, named)
     whole_of = dict(zip(map(id, input_tensors(call)), wholes, strict=True))
@@ -113,8 +120,9 @@ class _Ranks:
         differentiable = [input.gradient_of for input in inputs if input.gradient_of is not None]
         saved, self._borders = [border[place] for border in self._borders for place in places], []
         unchanging = {inputs[place].name: named[inputs[place].name] for place in places if place < len(inputs)}
+        feeding = feeding_outputs(self._trace.captured.graph, differentiable)
         sources = [named[owner] for owner in owners.values()]
-        return attached(Forward(outputs, differentiable, sources, saved, unchanging, backward))
+        return attached(Forward(outputs, differentiable, sources, saved, unchanging, backward, None, feeding))
 
     def _joined_outputs(self, results: list[Sequence[Tensor]], indices: Sequence[int]) -> list[Tensor]:
         values, layouts = self._trace.graph.outputs, self._sharding.outputs

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from shardwise.comm.job import current_job
+from shardwise.comm.job import current_job, joined_job
+from shardwise.state import replicas
 from shardwise.state.place import place
 from shardwise.state.regions import mark_state
 from shardwise.state.sharded import placement_of
@@ -15,26 +16,33 @@ from shardwise.state.sharded import placement_of
 
 @cache
 def serve_optimizers() -> None:
-    """From now on, every optimizer's eager `step` gets its state laid out."""
+    """From now on, every optimizer's eager `step` gets its state laid out, and counts as an update."""
 
     def enter(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             _follow_parameters(optimizer)
             mark_state(optimizer)
+            if (job := joined_job()) and any(map(replicas.is_known, _parameters(optimizer))):
+                job.progress.begin_update()
 
     def leave(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             mark_state(optimizer)
+            if replicas.accept(_parameters(optimizer)) and (job := joined_job()):
+                job.progress.end_update()
 
     register_optimizer_step_pre_hook(enter)
     register_optimizer_step_post_hook(leave)
 
 
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     wanted = [
         (value, placement_of(parameter))
-        for group in optimizer.param_groups
-        for parameter in group["params"]
+        for parameter in _parameters(optimizer)
         for value in optimizer.state.get(parameter, {}).values()
         if placement_of(value) != placement_of(parameter)
         if isinstance(value, Tensor) and value.shape == parameter.shape

@@ -17,16 +17,16 @@ from shardwise.state.shards import Placement, dense_strides, take_shard
 
 _BROADCAST_BYTES = 2**25  # Bounds the extra memory while a model is being sharded.
 
-_agreed = WeakIdKeyDictionary()  # Plain tensors that are known to be the same on every rank.
+_agreed = WeakIdKeyDictionary()  # Plain tensors that are known to be the same on every rank, until they are resized.
 
 
 def mark_agreed(tensor: Tensor) -> None:
-    _agreed[tensor] = True
+    _agreed[tensor] = None if is_split(tensor) else tensor.shape
 
 
 def is_agreed(tensor: Tensor) -> bool:
     """Whether `place` has nothing to settle about a tensor that is in the right layout."""
-    return not tensor.is_provisional if isinstance(tensor, ShardedTensor) else tensor in _agreed
+    return not tensor.is_provisional if isinstance(tensor, ShardedTensor) else _agreed.get(tensor) == tensor.shape
 
 
 def is_placed(tensor: Tensor, placement: Placement | None) -> bool:
@@ -41,14 +41,9 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
             "Look ids up and step the tables' optimizer outside it, and pass the Pending in with sw.from_local."
         )
     with torch.inference_mode(False), torch.no_grad():
-        for batch in _batches(wanted):
-            unagreed = [tensor for tensor, _ in batch if not is_agreed(tensor) and not is_split(tensor)]
-            if unagreed and job.size > 1:
-                spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
-                for tensor, first in zip(unagreed, ops.finish(ops.begin(unagreed, spec)), strict=True):
-                    if job.rank and not torch.equal(tensor, first):
-                        _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
-            for tensor, placement in batch:
+        for batch in _batches([tensor for tensor, _ in wanted]):
+            copy_rank_0s([x for x, _ in wanted[batch] if not is_agreed(x) and not is_split(x)], job)
+            for tensor, placement in wanted[batch]:
                 if not is_placed(tensor, placement):
                     contents = whole(tensor) if is_split(tensor) else tensor
                     if placement is not None:
@@ -60,18 +55,25 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
                 mark_agreed(tensor)
 
 
+def copy_rank_0s(tensors: list[Tensor], job: Job) -> None:
+    for batch in _batches(tensors) if job.size > 1 else ():
+        spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
+        for tensor, first in zip(tensors[batch], ops.finish(ops.begin(tensors[batch], spec)), strict=True):
+            if job.rank and not torch.equal(tensor, first):
+                _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
+
+
 def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     """An expanded buffer cannot be written to, but its one copy of the data can."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in (tensor if like is None else like).stride())]
 
 
-def _batches(wanted: list[tuple[Tensor, Placement | None]]) -> Iterator[list[tuple[Tensor, Placement | None]]]:
-    batch: list[tuple[Tensor, Placement | None]] = []
-    size = 0
-    for entry in wanted:
-        if batch and (size > _BROADCAST_BYTES or batch[0][0].device != entry[0].device):
-            yield batch
-            batch, size = [], 0
-        batch.append(entry)
-        size += entry[0].numel() * entry[0].element_size()
-    yield batch
+def _batches(tensors: list[Tensor]) -> Iterator[slice]:
+    start, size = 0, 0
+    for index, tensor in enumerate(tensors):
+        if size > _BROADCAST_BYTES or tensors[start].device != tensor.device:
+            yield slice(start, index)
+            start, size = index, 0
+        size += tensor.numel() * tensor.element_size()
+    if tensors:
+        yield slice(start, None)

@@ -45,3 +45,15 @@ def dense_strides(tensor: Tensor) -> Shape:
     if tensor.is_contiguous():
         return tensor.stride()
     return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
+
+
+def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
+    """`order` has the dimensions from the outermost in."""
+    return torch.empty_permuted(shape, list(order), device="meta").stride()
+
+
+def with_strides(tensor: Tensor, strides: Shape | None) -> Tensor:
+    """The tensor, or a copy."""
+    if strides is None or strides == tensor.stride():
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
