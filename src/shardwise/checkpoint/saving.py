@@ -13,7 +13,7 @@ from shardwise.checkpoint.inventory import BoxName, Entry, Inventory, Offer
 from shardwise.checkpoint.trees import key_of
 from shardwise.comm.job import current_job
 from shardwise.errors import Error
-from shardwise.state.agreement import agree_on
+from shardwise.state.agreement import agree_on, agree_on_the_step
 
 
 def save(path: str | os.PathLike[str], **objects: Any) -> None:
@@ -25,6 +25,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     that is at `path` stays whole until the new one is.
     """
     job, folder = current_job(), Path(path).expanduser()
+    agree_on_the_step(job)
     own = Inventory(job)
     offers = job.collect(lambda: own.take(objects))
     agree_on(own.facts, "what to save", job)
