@@ -35,6 +35,13 @@ def simulated(fn, mesh=2, **options):
     return sw.compile(fn, mesh, backend="simulator", hardware=FREE_LINKS, **options)
 
 
+def split_rows(fn, *args):
+    """On simulated ranks, with the argument `x` split by rows. `args` are a call on which to assert that."""
+    step = simulated(fn, pins={"x": "S0"})
+    assert is_split(step.plan(*args))
+    return step
+
+
 def eager_ranks(fn, mesh=None, **options):
     return sw.compile(fn, mesh, backend="eager", hardware=FREE_LINKS, **options)
 

@@ -15,18 +15,12 @@ import torch
 from plans import FREE_LINKS, is_split
 from torch import nn
 from torch.testing import assert_close
-from toys import batch, mlp, regression_step, simulated, trace_count, train_both
+from toys import batch, mlp, regression_step, simulated, split_rows, trace_count, train_both
 
 import shardwise as sw
 
 X = batch(0)
 SCALE = 2
-
-
-def split(function):
-    step = simulated(function, pins={"x": "S0"})
-    assert is_split(step.plan(X)) if function.__code__.co_argcount == 1 else True
-    return step
 
 
 @pytest.mark.parametrize(
@@ -39,7 +33,7 @@ def split(function):
     ],
 )
 def test_a_float_argument_stays_live(function):
-    step = split(function)
+    step = split_rows(function, X, 1.0)
     for value in (1.0, 2.0, 3.0):
         assert_close(step(X, value), function(X, value))
     assert trace_count(step) == 1
@@ -55,7 +49,7 @@ def test_a_float_argument_stays_live(function):
     ],
 )
 def test_a_float_that_python_reads_is_guarded(function):
-    step = split(function)
+    step = split_rows(function, X, 1.0)
     for value in (1.0, 2.0, 3.0, 1.0):
         assert_close(step(X, value), function(X, value))
 
@@ -64,7 +58,7 @@ def test_other_arguments_and_shapes_are_guarded():
     def function(x, how):
         return (x.int() * how[0]).sum(how[1]["dim"])
 
-    step = split(function)
+    step = split_rows(function, X, [1, {"dim": 0}])
     for x, how in [(X, [1, {"dim": 0}]), (X, [1, {"dim": 1}]), (X[:5], [True, {"dim": 1}]), (X.t(), [1.0, {"dim": 1}])]:
         assert_close(step(x, how), function(x, how))
 
@@ -84,7 +78,7 @@ def test_closures_and_globals_are_followed(monkeypatch):
     def function(x):
         return helper(x + offset) ** settings.power * torch.from_numpy(table)
 
-    step = split(function)
+    step = split_rows(function, X)
     assert_close(step(X), function(X))
     offset.add_(1)
     assert_close(step(X), function(X))
@@ -100,7 +94,7 @@ def test_closures_and_globals_are_followed(monkeypatch):
 
 def test_a_key_that_is_renamed_is_followed():
     mode = {"add": True}
-    step = split(lambda x: x + 1 if "add" in mode else x - 1)
+    step = split_rows(lambda x: x + 1 if "add" in mode else x - 1, X)
     assert_close(step(X), X + 1)
     mode["subtract"] = mode.pop("add")
     assert_close(step(X), X - 1)
@@ -109,7 +103,7 @@ def test_a_key_that_is_renamed_is_followed():
 def test_attributes_that_the_collector_does_not_list_are_followed(monkeypatch):
     model, listed = nn.LeakyReLU(0.1), gc.get_referents
     monkeypatch.setattr(gc, "get_referents", lambda *held: listed(*(each for each in held if each is not vars(model))))
-    step = split(lambda x: model(x))
+    step = split_rows(lambda x: model(x), X)
     for model.negative_slope in (0.1, 0.5):
         assert_close(step(X), model(X))
 
@@ -121,6 +115,7 @@ def test_a_model_and_optimizer_in_a_closure_are_state():
     for _ in range(3):
         assert_close(step(X), regression_step(plain, plain_optimizer, X))
     assert_close(model.state_dict(), plain.state_dict())
+    assert is_split(step.plan(X))
 
 
 @pytest.mark.parametrize("decorated", [False, True])
@@ -135,10 +130,11 @@ def test_a_trainer_is_followed_only_in_what_the_step_reads(decorated):
         def evaluate(self, x):
             return self.scaled(self.model(x))
 
-        compiled = split(evaluate)
+        compiled = simulated(evaluate, pins={"x": "S0"})
 
     trainer = Trainer()
     step = trainer.compiled if decorated else simulated(trainer.evaluate, pins={"x": "S0"})
+    assert is_split(step.plan(X))
     for index in range(4):
         trainer.steps_done, trainer.scale = index, 1 + index // 2
         assert_close(step(X), trainer.evaluate(X))
@@ -155,6 +151,7 @@ def test_an_object_that_is_passed_on_is_followed_whole():
             return given.x**given.power
 
     step = simulated(lambda model, given: model(given), pins={"given.x": "S0"})
+    assert is_split(step.plan(Model(), Batch(X, 2)))
     for given in (Batch(X, 2), Batch(X + 1, 2), Batch(X, 3)):
         assert_close(step(Model(), given), given.x**given.power)
     assert trace_count(step) == 2
@@ -181,7 +178,7 @@ def test_changes_to_a_module_are_followed():
             x = X.to(model[0].weight.dtype)
             assert_close(compiled(x), model(x))
     assert list(compiled.state_dict()) == list(model.state_dict())
-    assert not compiled.training and compiled.plan(x).layouts["0.weight"]
+    assert not compiled.training and compiled.plan(x).layouts["input"] == "S0"
 
 
 def test_evaluation_between_training_steps():
@@ -193,7 +190,8 @@ def test_evaluation_between_training_steps():
         return output
 
     model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout())
-    train, test, optimizer = split(regression_step), split(evaluate), torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train, test = split_rows(regression_step, model, optimizer, X), split_rows(evaluate, model, X)
     for count in (1, 2):
         assert is_split(train.check(model, optimizer, X).plan)
         train(model, optimizer, X)
@@ -208,6 +206,7 @@ def test_autocast_and_grad_mode_around_the_call_are_followed():
         assert compiled(X).dtype == torch.bfloat16
     with torch.inference_mode():
         assert_close(compiled(X), model(X))
+        assert is_split(compiled.plan(X))
 
 
 def test_assignments_in_the_step_happen_at_every_call():
@@ -228,6 +227,7 @@ def test_assignments_in_the_step_happen_at_every_call():
         compiled(X * count, extras := {"weight": 1 / count})
         assert_close((tracker.total, tracker.last), (X.sum(0) * count, X.mean() * count))
         assert extras == {} and not tracker.training
+    assert is_split(compiled.plan(X, {"weight": 1.0}))
 
 
 def test_inputs_change_in_place():
@@ -238,7 +238,7 @@ def test_inputs_change_in_place():
         return before
 
     ours, theirs = ([batch(0), batch(1).t().contiguous().t()] for _ in range(2))
-    assert_close(split(function)(*ours), function(*theirs))
+    assert_close(split_rows(function, *ours)(*ours), function(*theirs))
     assert_close(ours, theirs)
 
 
@@ -275,7 +275,7 @@ def test_assigning_data_leaves_the_old_memory_alone(function):
 
 @pytest.mark.parametrize("make", [list, dict, set, OrderedDict, lambda: defaultdict(list)])
 def test_an_empty_container_is_made_at_every_call(make):
-    step = split(lambda x: (x + 1, make()))
+    step = split_rows(lambda x: (x + 1, make()), X)
     first, second = step(X)[1], step(X)[1]
     assert first == second == make() and first is not second
 
@@ -301,7 +301,7 @@ def test_a_result_that_cannot_be_rebuilt_is_refused(hide):
 
 def test_a_method_of_the_model_can_be_a_result():
     model = mlp()
-    assert split(lambda x: (x + 1, model.forward))(X)[1] == model.forward
+    assert split_rows(lambda x: (x + 1, model.forward), X)(X)[1] == model.forward
 
 
 def test_nested_results_are_rebuilt_at_every_call():
@@ -315,7 +315,7 @@ def test_nested_results_are_rebuilt_at_every_call():
     def function(x):
         return Result([OrderedDict(a=x + 1), pair(x.max(0), None)], "done")
 
-    step = split(function)
+    step = split_rows(function, X)
     results = [step(x) for x in (X, X * 2)]
     for result, x in zip(results, (X, X * 2), strict=True):
         assert_close(result.parts, function(x).parts)
@@ -327,7 +327,10 @@ def test_backward_continues_into_an_arguments_history():
         (x @ w).square().sum().backward()
 
     grads = []
-    for run in (function, split(function)):
+    for run in (
+        function,
+        split_rows(function, X * torch.ones(6, requires_grad=True), torch.ones(6, 2, requires_grad=True)),
+    ):
         leaf, w = X.clone().requires_grad_(), torch.ones(6, 2, requires_grad=True)
         run(leaf.tanh(), w)
         run(leaf * 2, w)
@@ -337,11 +340,11 @@ def test_backward_continues_into_an_arguments_history():
 
 def test_a_compiled_function_inside_another_is_part_of_it():
     inner = simulated(mlp())
-    assert_close(split(lambda x: inner(x).detach() * 2)(X), mlp()(X).detach() * 2)
+    assert_close(split_rows(lambda x: inner(x).detach() * 2, X)(X), mlp()(X).detach() * 2)
 
 
 def test_repeated_tracing_warns_once_with_the_cause():
-    step = split(lambda x, count: x * count)
+    step = split_rows(lambda x, count: x * count, X, 0)
     with pytest.warns(UserWarning, match="8 times.*change in count.*tensor argument") as caught:
         for count in range(12):
             step(X, count)
@@ -353,7 +356,8 @@ def test_attributes_of_a_parameter_are_followed():
         for parameter in model.parameters():
             parameter.last = x.sum() * getattr(parameter, "scale", 1)
 
-    model, step = nn.Linear(6, 4), split(function)
+    model = nn.Linear(6, 4)
+    step = split_rows(function, model, X)
     for count, scale in enumerate([1, 2, 3], start=1):
         if scale > 1:
             model.weight.scale = scale
@@ -370,7 +374,7 @@ def test_parameters_can_be_keys_and_members():
             if parameter not in skipped:
                 averages[parameter].add_(parameter.detach() * x.sum())
 
-    step = split(function)
+    step = split_rows(function, model, X)
     step(model, X)
     skipped.clear()
     step(model, X)
@@ -393,7 +397,7 @@ def test_parameters_can_be_keys_and_members():
 def test_what_would_advance_only_once_is_refused(source, draw):
     with pytest.raises(sw.CaptureError, match="would happen only once"):
         simulated(lambda x: x * draw(source))(X)
-    assert_close(split(lambda x: x * (source is not None))(X), X)
+    assert_close(split_rows(lambda x: x * (source is not None), X)(X), X)
 
 
 def test_a_cached_function_is_left_with_real_tensors():
@@ -401,7 +405,7 @@ def test_a_cached_function_is_left_with_real_tensors():
     def ramp(size):
         return torch.arange(size) * 2
 
-    step = split(lambda x: x * ramp(6))
+    step = split_rows(lambda x: x * ramp(6), X)
     assert_close(step(X), X * ramp(6))
     ramp(6).add_(1)
     assert_close(step(X), X * (torch.arange(6) * 2 + 1))
@@ -415,6 +419,7 @@ def test_a_hook_on_all_modules_is_followed():
     with nn.modules.module.register_module_forward_hook(lambda module, _, y: y + 1 if module is model else y):
         assert_close(compiled.forward(X), before + 1)
     assert_close(compiled(X), before)
+    assert is_split(compiled.plan(X))
 
 
 def test_a_rule_that_is_corrected_takes_effect():
@@ -423,7 +428,7 @@ def test_a_rule_that_is_corrected_takes_effect():
         return x.sum(0).square()
 
     total.register_fake(lambda x: x.new_empty(x.shape[1:]))
-    step = split(lambda x: total(x * 2))
+    step = split_rows(lambda x: total(x * 2), X)
     sw.rule(total)(lambda x: sw.Rule("a_->_"))
     with pytest.raises(sw.MismatchError):
         step.check(X)

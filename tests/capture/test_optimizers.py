@@ -263,6 +263,7 @@ def test_gradient_hooks_run():
     step(model, optimizer, BATCHES[0])
     assert torch.equal(model[0].weight, before["0.weight"])
     assert not torch.equal(model[2].weight, before["2.weight"])
+    assert is_split(step.plan(model, optimizer, BATCHES[0]))
 
 
 def test_no_tensor_is_mistaken_for_a_freed_stand_in():

@@ -1,3 +1,4 @@
+import copy
 import inspect
 import random
 
@@ -20,6 +21,7 @@ LOSSES = []
         (lambda loss, _: loss.detach().numpy(), "Return the tensor"),
         (lambda loss, _: loss.reshape(1).tolist(), "Return the tensor"),
         (lambda loss, _: loss.reshape(1).nonzero(), "depends on the data"),
+        (lambda loss, _: copy.deepcopy(loss.detach()), "Use clone"),
         (lambda loss, _: loss.reshape(2), "raised RuntimeError"),
         (lambda loss, _: torch.rand(1, generator=torch.Generator()), "generator="),
         (lambda loss, _: sw.comm.all_reduce(loss).wait(), "written for one device"),

@@ -69,6 +69,7 @@ LABEL_LISTS = torch.tensor(
 )
 FEATURES = {
     "custom function": lambda model, x: _Rounded.apply(model(x)),
+    "new parameter": lambda model, x: model(x) * nn.Parameter(model.bias),
     "second derivative": _penalty,
     "vmap": lambda model, x: torch.vmap(lambda row: model(row) @ row)(x),
     "func.grad": lambda model, x: torch.func.grad(lambda x: model(x).tanh().sum())(x),

@@ -1,5 +1,7 @@
 """What _torch/tracing.py relies on. If a new torch breaks one of these, that file is the place to mend."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -79,9 +81,28 @@ def test_the_python_dispatcher_shows_that_batch_norm_writes():
 
 
 def test_libraries_are_told_that_a_trace_is_running():
-    with tracing.compiling():
-        assert torch.compiler.is_compiling()
-    assert not torch.compiler.is_compiling()
+    with tracing.compiling(), ThreadPoolExecutor(1) as pool:
+        assert torch.compiler.is_compiling() and (False | torch.compiler.is_compiling()) is True
+        assert not pool.submit(lambda: bool(torch.compiler.is_compiling())).result()
+    assert torch.compiler.is_compiling() is False
+
+
+def test_a_stand_in_is_the_real_tensor_to_other_threads():
+    with tracing.new_fake_mode():
+        fake = torch.empty(2)
+    tracing.share_with_threads(fake, lambda: torch.ones(2))
+    assert tracing.is_traced(fake * 2) and tracing.attributes_set_on(fake) == tracing.attributes_set_on(fake * 2) == {}
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: torch.cat([fake, fake * 2]).tolist()).result() == [1, 1, 2, 2]
+
+
+def test_shared_hooks_run_until_their_handle_removes_them():
+    original, substitute = (torch.ones((), requires_grad=True) for _ in range(2))
+    with original.register_hook(torch.neg), original.register_post_accumulate_grad_hook(lambda t: t.grad.mul_(3).grad):
+        tracing.share_hooks(original, substitute)
+        substitute.clone().backward()
+    substitute.clone().backward()
+    assert substitute.grad == -2
 
 
 def test_backward_leaves_a_function_mode_on():

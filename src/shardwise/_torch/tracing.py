@@ -1,6 +1,8 @@
 """Fake tensors, dispatch modes and operator schemas."""
 
+import inspect
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +21,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "DataDependentOutputException",
@@ -124,20 +127,101 @@ def outside_tracing() -> Iterator[None]:
         yield
 
 
+class _InThisThread:
+    """True in the thread that made it, until it is switched off. Torch has one flag for all threads."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self.thread
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == other
+
+    def __hash__(self) -> int:
+        return hash(bool(self))
+
+    def __index__(self) -> int:
+        return int(bool(self))
+
+    def __or__(self, other: bool) -> bool:
+        return bool(self) | other
+
+    def __and__(self, other: bool) -> bool:
+        return bool(self) & other
+
+    __ror__, __rand__ = __or__, __and__
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true, so that libraries take their traceable paths."""
-    session = getattr(torch.compiler, "_compile_session_context", None)
-    if session is not None:
-        with session():
+    """Make `torch.compiler.is_compiling()` true in this thread, so that libraries take their traceable paths."""
+    settings, flag = vars(torch.compiler), _InThisThread()
+    if not isinstance(before := settings.get("_is_compiling_flag"), (bool, _InThisThread)):
+        with settings["_compile_session_context"]():
             yield
         return
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
+    settings["_is_compiling_flag"] = flag
     try:
         yield
     finally:
-        torch.compiler._is_compiling_flag = before
+        flag.thread = None
+        if settings["_is_compiling_flag"] is flag:
+            settings["_is_compiling_flag"] = before
+
+
+class _SharedStandIn(FakeTensor):
+    """Sits where other threads can see it. To them it is the real tensor."""
+
+    _tracing_thread: int
+    _real: Callable[[], torch.Tensor]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = args[:1] if args and type(args[0]) is cls else tree_leaves((args, kwargs))
+        first = next((leaf for leaf in given if type(leaf) is cls), None)
+        if first is not None and first._tracing_thread != threading.get_ident():
+            args, kwargs = tree_map_only(cls, lambda stand_in: stand_in._real(), (args, kwargs))
+            return function(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            returned = function(*args, **kwargs)
+        if function is torch.Tensor.detach and first is not None:  # nn.Parameter wants it to keep its class.
+            share_with_threads(returned, lambda: first._real().detach())
+        return returned
+
+
+def share_with_threads(fake: torch.Tensor, real: Callable[[], torch.Tensor]) -> None:
+    """In any other thread than this, `fake` gives way to what `real` returns."""
+    vars(fake).update(_tracing_thread=threading.get_ident(), _real=real)
+    fake.__class__ = _SharedStandIn
+
+
+def attributes_set_on(fake: torch.Tensor) -> dict[str, Any]:
+    """Those that are not a fake tensor's own."""
+    return {key: value for key, value in vars(fake).items() if key[0] != "_" and key not in _FAKE_FIELDS}
+
+
+_FAKE_FIELDS = {*inspect.get_annotations(FakeTensor), *vars(FakeTensor)}
+
+_SWITCHES = (
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_math_sdp_allow_fp16_bf16_reduction,
+    torch._C._get_cudnn_enabled,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_deterministic_algorithms,
+    torch.backends.mha.get_fastpath_enabled,
+)
+
+
+def global_switches() -> list[object]:
+    """Those of torch's settings by which it picks operators, and its default device."""
+    device = torch.get_default_device() if torch._C._len_torch_function_stack() else None
+    return [device, *[read() for read in _SWITCHES]]
 
 
 def run_backward(roots: tuple[Any, ...], seeds: tuple[Any, ...], retain: bool, create: bool, inputs: Any) -> None:
@@ -149,7 +233,17 @@ def run_backward(roots: tuple[Any, ...], seeds: tuple[Any, ...], retain: bool, c
 
 
 # The hooks from `register_hook` and from `register_post_accumulate_grad_hook`: each a dict, or None.
-tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+tensor_hooks = operator.attrgetter(*_HOOKS)
+autograd_settings = operator.attrgetter(*_HOOKS, *["grad_dtype"] * hasattr(torch.Tensor, "grad_dtype"))  # Of a leaf.
+
+
+def share_hooks(original: torch.Tensor, substitute: torch.Tensor) -> None:
+    """With the very dicts, so that a handle removes its hook from both."""
+    for name in _HOOKS:
+        if (hooks := getattr(original, name)) is not None:
+            setattr(substitute, name, hooks)
+
 
 # The entries of a module's `__dict__` that hold named things, and those that cannot affect a step.
 MODULE_PARAMETERS, MODULE_BUFFERS, MODULE_CHILDREN = "_parameters", "_buffers", "_modules"
@@ -158,6 +252,7 @@ GLOBAL_MODULE_HOOKS = tuple(
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 )
+MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)
 MODULE_BOOKKEEPING = frozenset(
     name
     for name in vars(torch.nn.Module())

@@ -1,15 +1,36 @@
-"""What a function can read, as far as its bytecode tells."""
+"""What a piece of code names, as far as its bytecode tells."""
 
 import dis
 import inspect
-import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, MemberDescriptorType
-from typing import Any
+from typing import NamedTuple
 
-_ON_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
-_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "STORE_FAST_LOAD")
+Path = tuple[str, ...]  # Attributes, each taken of the one before. What the last gives may be used in any way.
+
+_ON_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
+_LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")
+_ON_GLOBAL = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_ASSIGNS = tuple(f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("ATTR", "GLOBAL", "DEREF"))
+_ASSIGNS_ITEM = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+
+
+class Import(NamedTuple):
+    module: str
+    level: int
+    paths: list[Path]  # From the module for `from` imports, and otherwise from the top package.
+    is_from: bool
+
+
+class Uses(NamedTuple):
+    """Of a function and the functions in it."""
+
+    globals: dict[str, list[Path]]
+    variables: dict[str, list[Path]]
+    imports: list[Import]
+    assigned: frozenset[str]  # Attributes, globals and cells.
+    assigns_items: bool
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -19,17 +40,71 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [op for each in _with_nested(code) for op in dis.get_instructions(each) if op.opname != "EXTENDED_ARG"]
+
+
 @lru_cache(maxsize=4096)
+def uses_of(code: CodeType) -> Uses:
+    ops = _instructions(code)
+    found_globals: dict[str, list[Path]] = {}
+    variables: dict[str, list[Path]] = {}
+    for index, op in enumerate(ops):
+        if op.opname in _ON_GLOBAL:
+            paths = found_globals.setdefault(op.argval, [])
+            paths += [_path_at(ops, index + 1)] if op.opname.startswith("LOAD") else []
+        elif op.opname.startswith(_LOADS_VARIABLE):
+            *others, last = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+            variables.setdefault(last, []).append(_path_at(ops, index + 1))
+            for name in others if op.opname.startswith("LOAD") else ():
+                variables.setdefault(name, []).append(())
+    if code.co_argcount and any("__class__" in each.co_freevars for each in _with_nested(code)):
+        variables.setdefault(code.co_varnames[0], []).append(())  # super() takes self unseen.
+    imports = [_import_at(ops, index, variables) for index, op in enumerate(ops) if op.opname == "IMPORT_NAME"]
+    assigned = frozenset(op.argval for op in ops if op.opname in _ASSIGNS)
+    return Uses(found_globals, variables, imports, assigned, any(op.opname in _ASSIGNS_ITEM for op in ops))
+
+
+def _path_at(ops: list[dis.Instruction], index: int) -> Path:
+    path = []
+    for op in ops[index : index + 16]:
+        if op.opname not in _ON_ATTRIBUTE:
+            break
+        path.append(op.argval)
+    return tuple(path)
+
+
+def _import_at(ops: list[dis.Instruction], index: int, variables: dict[str, list[Path]]) -> Import:
+    level, names = ops[index - 2].argval, ops[index - 1].argval
+    paths: list[Path] = []
+    taken: Path = ()
+    remaining = len(names or "1")
+    for op in ops[index + 1 :]:
+        if op.opname == "IMPORT_FROM":
+            taken += (op.argval,)
+        elif op.opname.startswith("STORE_"):
+            variable = op.argval[0] if isinstance(op.argval, tuple) else op.argval
+            paths += [taken + path for path in variables.get(variable, [()])]
+            taken, remaining = (), remaining - 1
+        if not remaining:
+            break
+    return Import(ops[index].argval, level, paths, bool(names))
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Every name by which this code may have been called, or may take an attribute."""
+    texts = (text for constant in code.co_consts for text in (constant if type(constant) is tuple else (constant,)))
+    return {code.co_name, *code.co_names, *code.co_freevars, *(text for text in texts if type(text) is str)}
+
+
 def globals_in(code: CodeType) -> tuple[str, ...]:
-    instructions = (op for each in _with_nested(code) for op in dis.get_instructions(each))
-    return tuple(dict.fromkeys(op.argval for op in instructions if op.opname.endswith("_GLOBAL")))
+    return tuple(uses_of(code).globals)
 
 
 @lru_cache(maxsize=4096)
 def assigns_outside(code: CodeType) -> bool:
     """Whether code may assign to a global, or to a variable of the function around it."""
-    instructions = (op for each in _with_nested(code) for op in dis.get_instructions(each))
-    writes = (op for op in instructions if op.opname.startswith(("STORE_", "DELETE_")))
+    writes = (op for op in _instructions(code) if op.opname.startswith(("STORE_", "DELETE_")))
     return any(op.opname.endswith("_GLOBAL") or op.argval in code.co_freevars for op in writes)
 
 
@@ -44,29 +119,16 @@ def attributes_read(code: CodeType, variable: str, kind: type) -> tuple[str, ...
     names: dict[str, None] = {}
     waiting = [(code, variable)]
     for current, name in waiting:
-        if (found := _direct_attributes(current, name)) is None:
+        uses = uses_of(current)
+        paths = uses.variables.get(name, []) + uses.globals.get(name, [])
+        if () in paths or "__class__" in current.co_freevars:
             return None
-        for attribute in (attribute for attribute in found if attribute not in names):
+        for attribute in (attribute for attribute, *_ in paths if attribute not in names):
             names[attribute] = None
-            member: Any = inspect.getattr_static(kind, attribute, None)
+            member = inspect.getattr_static(kind, attribute, None)
             if hasattr(member, "__get__") and not isinstance(member, (staticmethod, MemberDescriptorType)):
                 method = member.fget if isinstance(member, property) else member
                 if not isinstance(method, FunctionType) or not method.__code__.co_argcount:
                     return None
                 waiting.append((method.__code__, method.__code__.co_varnames[0]))
     return tuple(names)
-
-
-def _direct_attributes(code: CodeType, variable: str) -> list[str] | None:
-    found = []
-    for each in _with_nested(code):
-        if "__class__" in each.co_freevars:  # super() takes self unseen.
-            return None
-        instructions = [op for op in dis.get_instructions(each) if op.opname != "EXTENDED_ARG"]
-        for load, use in itertools.pairwise(instructions):
-            loaded = load.argval if isinstance(load.argval, tuple) else (load.argval,)
-            if load.opname.startswith(_LOADS) and variable in loaded:
-                if variable in loaded[:-1] or use.opname not in _ON_ATTRIBUTE:
-                    return None
-                found.append(use.argval)
-    return found

@@ -42,7 +42,8 @@ READS_A_VALUE = (
 class CallRewriter(TorchFunctionMode):
     """`scalar` gives a live number as a 0-d graph input, and `adopt` a real tensor's stand-in.
 
-    `redirect` makes one traced tensor share another's memory.
+    `redirect` makes one traced tensor share another's memory. `for_meta` is the device that stand-ins of meta tensors
+    are on, if there are any.
     """
 
     def __init__(
@@ -50,12 +51,15 @@ class CallRewriter(TorchFunctionMode):
         scalar: Callable[[Live, torch.dtype, torch.device], torch.Tensor],
         adopt: Callable[[torch.Tensor], torch.Tensor],
         redirect: Callable[[torch.Tensor, torch.Tensor], None],
+        for_meta: torch.device | None,
     ) -> None:
         super().__init__()
         self._scalar = scalar
         self._adopt = adopt
         self._redirect = redirect
+        self._for_meta = for_meta
         self.ran_backward = False
+        self.retaining: list[torch.Tensor] = []  # Those whose `retain_grad` was called.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(function, args, kwargs or {})
@@ -64,11 +68,17 @@ class CallRewriter(TorchFunctionMode):
         given = list(leaves((args, kwargs)))
         if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in given):
             args, kwargs = map_leaves((args, kwargs), torch.Tensor, lambda t: t if is_traced(t) else self._adopt(t))
+        if self._for_meta is not None and any(map(_is_meta_device, given)):  # As an object noted it before the call.
+            args, kwargs = map_leaves((args, kwargs), (torch.device, str), self._off_meta)
         name = getattr(function, "__name__", "")
         if function in _READS_VALUES:
             raise Untraceable(READS_A_VALUE)
         if function is torch.Tensor.backward or function is torch.autograd.backward:
             return self._backward(*args, **kwargs)
+        if function is torch.Tensor.__deepcopy__:
+            raise Untraceable("it deep-copies a tensor. Use clone(), or copy a module before the call.")
+        if function is torch.Tensor.retain_grad:
+            self.retaining.append(args[0])
         if function == _SET_DATA:
             return self._set_data(*args)
         if name.startswith("_foreach_"):
@@ -87,6 +97,9 @@ class CallRewriter(TorchFunctionMode):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+    def _off_meta(self, value: object) -> object:
+        return self._for_meta if _is_meta_device(value) else value
 
     def _backward(
         self,
@@ -148,6 +161,10 @@ class CallRewriter(TorchFunctionMode):
                 return self._scalar(args[0], like.dtype, like.device).clone()
         args, kwargs = _map_live((args, kwargs), Live.fixed)
         return self.call(function, args, kwargs)
+
+
+def _is_meta_device(value: object) -> bool:
+    return type(value) in (torch.device, str) and str(value) == "meta"
 
 
 def _attention_dropout(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

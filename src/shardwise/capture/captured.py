@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.capture.guards import Guards
 from shardwise.capture.live import Arithmetic
 from shardwise.capture.results import Build
 from shardwise.capture.walk import Role
@@ -41,6 +42,14 @@ class Effect(NamedTuple):
     build: Build | None
 
 
+class Setting(NamedTuple):
+    """An attribute that the step gives a tensor, such as `requires_grad`. It is set again after every run."""
+
+    tensor: str | int  # An input's name, or an output's index.
+    attribute: str
+    build: Build
+
+
 @dataclass
 class Captured:
     graph: Graph
@@ -56,3 +65,6 @@ class Captured:
     differentiable: list[int] = field(default_factory=list)  # Outputs that the caller might call backward on.
     first_gradient: int | None = None  # If backward was traced too, the outputs from here on are inputs' gradients.
     orders: dict[int, list[int]] = field(default_factory=dict)  # For an output that eager lays out in another order.
+    settings: list[Setting] = field(default_factory=list)
+    dropped: frozenset[str] = frozenset()  # Inputs that the step replaces without looking at them.
+    guards: Guards | None = field(default_factory=Guards)  # None if the trace holds only for the call that made it.

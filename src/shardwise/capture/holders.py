@@ -2,40 +2,50 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Container, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from shardwise._torch.tracing import PARAMETER_MARK
 from shardwise.source import is_user_file
 
 Holder = MutableMapping[Any, Any]
 
+MISSING: Any = object()  # The value of an entry that does not exist.
+
+
+class Entry(NamedTuple):
+    """One attribute or variable, as a survey can take it in."""
+
+    prefix: str
+    holder: Holder
+
 
 class Items(Holder):
     """A list."""
 
     def __init__(self, items: list[Any]) -> None:
-        self._items = items
+        self.owner = items
 
     def __getitem__(self, index: int) -> Any:
-        return self._items[index]
+        return self.owner[index]
 
     def __setitem__(self, index: int, value: Any) -> None:
-        self._items[index : index + 1] = [value]
+        self.owner[index : index + 1] = [value]
 
     def __delitem__(self, index: int) -> None:
-        del self._items[index:]
+        del self.owner[index:]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self._items)))
+        return iter(range(len(self.owner)))
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.owner)
 
     def values(self) -> Any:
-        return self._items
+        return self.owner
 
 
 class _PartOfMapping(Holder):
@@ -60,13 +70,14 @@ class Entries(_PartOfMapping):
     """Some entries of a dict, such as the globals that one function uses."""
 
     def __init__(self, entries: Any, names: Iterable[str]) -> None:
-        self._entries, self._names = entries, tuple(names)
+        self.owner = self._entries = entries
+        self.names = tuple(names)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._names if name in self._entries)
+        return (name for name in self.names if name in self._entries)
 
     def values(self) -> Any:
-        return [self._entries[name] for name in self._names if name in self._entries]
+        return [self._entries[name] for name in self.names if name in self._entries]
 
 
 class Attributes(Entries):
@@ -74,6 +85,7 @@ class Attributes(Entries):
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
         super().__init__(_AttributeAccess(owner), names)
+        self.owner = owner
 
 
 class _AttributeAccess:
@@ -81,7 +93,10 @@ class _AttributeAccess:
         self._owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        return vars(self._owner)[name] if isinstance(self._owner, type) else getattr(self._owner, name)
+        try:
+            return vars(self._owner)[name] if isinstance(self._owner, type) else getattr(self._owner, name)
+        except (AttributeError, ValueError):  # ValueError is an empty cell.
+            raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._owner, name, value)
@@ -92,7 +107,7 @@ class _AttributeAccess:
     def __contains__(self, name: str) -> bool:
         try:
             self[name]
-        except (AttributeError, KeyError, ValueError):  # ValueError is an empty cell.
+        except KeyError:
             return False
         return True
 
@@ -121,6 +136,18 @@ class TensorAttributes(_PartOfMapping):
         return [value for name, value in self._entries.items() if name not in self._hidden] if self._entries else ()
 
 
+class BareTensors:
+    """Tensors on which users have set nothing, as on nearly all parameters. They are checked together."""
+
+    def __init__(self, holders: list[TensorAttributes]) -> None:
+        self._by_fields: dict[frozenset[str], list[dict[str, Any]]] = {}
+        for holder in holders:
+            self._by_fields.setdefault(holder._hidden, []).append(holder._entries)
+
+    def are_bare(self) -> bool:
+        return all(fields.issuperset(chain(*filter(None, dicts))) for fields, dicts in self._by_fields.items())
+
+
 @cache
 def _own_fields(kind: type) -> frozenset[str]:
     """What a tensor subclass declares for itself, and the fields that a plain tensor gains when it is sharded."""
@@ -137,13 +164,29 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **slots}
 
 
-def restore(holder: Holder, contents: dict[Any, Any]) -> None:
-    for key in [key for key in holder if key not in contents][::-1]:
+def contents_of(holder: Holder) -> dict[Any, Any]:
+    """A copy. That of a dict is made in one go, since another thread may be changing it."""
+    return holder.copy() if type(holder) is dict else dict(holder.items())
+
+
+def changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+    return [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
+
+
+def assign(holder: Holder, key: Any, value: Any) -> None:
+    if value is MISSING:
         del holder[key]
-    present = dict(holder.items())
-    for key, value in contents.items():
-        if key not in present or present[key] is not value:
-            holder[key] = value
+    else:
+        holder[key] = value
+
+
+def restore(
+    holder: Holder, contents: dict[Any, Any], kept: Container[Any] = (), now: dict[Any, Any] | None = None
+) -> None:
+    """Undo the changes that `now` shows, but for those to `kept`."""
+    for key in changed_keys(contents, contents_of(holder) if now is None else now):
+        if key not in kept:
+            assign(holder, key, contents.get(key, MISSING))
 
 
 def is_own_file(filename: str) -> bool:

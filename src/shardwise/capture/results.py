@@ -21,7 +21,6 @@ Build = Callable[[Sequence[Any], Sequence[Any]], Any]
 _MUTABLE = (list, dict, set, OrderedDict, defaultdict)  # Made afresh even with no tensor: the caller may change them.
 # What these hold is not in their attributes, so they cannot be rebuilt around other tensors.
 _OPAQUE = (FunctionType, MethodType, BuiltinMethodType, partial, MappingView, MappingProxyType, deque)
-_SEARCH_DEPTH = 4
 
 
 class Rebuilder:
@@ -58,7 +57,7 @@ class Rebuilder:
             make = getattr(kind, "_make", kind)
             return lambda *results: make([item(*results) for item in items])
         if isinstance(value, _OPAQUE) or (isinstance(value, Iterator) and not hasattr(value, "__dict__")):
-            if self._holds_traced_tensor(value, _SEARCH_DEPTH):
+            if holds_traced(value, lambda held: held in self._lasting or held in self._open):
                 raise Untraceable(
                     f"it returns or stores a {kind.__name__} that holds a traced tensor. Return the tensor itself, or "
                     "a list, tuple or dict."
@@ -84,11 +83,12 @@ class Rebuilder:
 
         return build
 
-    def _holds_traced_tensor(self, value: Any, depth: int) -> bool:
-        if isinstance(value, torch.Tensor):
-            return is_traced(value)
-        if not depth or isinstance(value, (type, ModuleType)):
-            return False
-        held = (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
-        others = (item for item in held if id(item) not in self._lasting and id(item) not in self._open)
-        return any(self._holds_traced_tensor(item, depth - 1) for item in others)
+
+def holds_traced(value: object, is_skipped: Callable[[int], bool] = lambda _: False, depth: int = 4) -> bool:
+    """Whether an object is, or refers to, a traced tensor or a live number. `is_skipped` takes ids."""
+    if type(value) in LIVE or isinstance(value, torch.Tensor):
+        return not isinstance(value, torch.Tensor) or is_traced(value)
+    if not depth or isinstance(value, (type, ModuleType)):
+        return False
+    held = (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
+    return any(holds_traced(item, is_skipped, depth - 1) for item in held if not is_skipped(id(item)))

@@ -1,15 +1,17 @@
 """The fake tensors and live numbers that take the place of a call's real ones, and become the graph's border."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing
+from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, share_with_threads
 from shardwise.capture.captured import Input, Output
 from shardwise.capture.live import Arithmetic, Counter, Live
+from shardwise.capture.randomness import Draws
 from shardwise.capture.results import Build, Rebuilder
 from shardwise.capture.survey import Survey
-from shardwise.capture.swap import Swap, copy_hooks
+from shardwise.capture.swap import Swap, copy_autograd_settings
 from shardwise.capture.walk import Role
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, TensorType, Value
@@ -20,7 +22,9 @@ from shardwise.source import user_line
 class StandIns:
     def __init__(self, survey: Survey, meta_device: torch.device, runs_hooks: bool = True) -> None:
         self.survey = survey
-        self.recorder = Recorder(user_line, next_draw, self.adopt)
+        self.draws = Draws()
+        self.recorder = Recorder(user_line, self.draws, self.adopt)
+        self.served_other_threads = False
         self.arithmetic = Arithmetic()
         self.swap = Swap(survey, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
@@ -147,11 +151,16 @@ class StandIns:
         fake = self._new_input(input, TensorType(tuple(tensor.shape), tensor.dtype, device), strides)
         self._names[id(tensor)] = input.name
         with outside_tracing():
-            fake.requires_grad_(tensor.requires_grad)
             if isinstance(tensor, torch.Tensor):
                 mark_like(fake, tensor)
-                if self._runs_hooks:
-                    copy_hooks(tensor, fake)
+                copy_autograd_settings(tensor, fake, self._runs_hooks)
+                share_with_threads(fake, partial(self._for_other_thread, tensor))
+            else:
+                fake.requires_grad_(tensor.requires_grad)
+
+    def _for_other_thread(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.served_other_threads = True
+        return tensor
 
     def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
         fake = self.recorder.new_input(type, strides)
@@ -162,9 +171,3 @@ class StandIns:
     def _name(self, fake: torch.Tensor, name: str) -> None:
         self.fakes[name], self._names[id(fake)] = fake, name
         self._named.append(fake)
-
-
-def next_draw() -> int:
-    """Taken from torch's generator, so that code which restores its state, as checkpointing does, draws the same."""
-    with outside_tracing():
-        return int(torch.randint(2**62, (), device="cpu"))

@@ -1,7 +1,6 @@
 """One call's inputs and signature, found quickly enough to do at every step."""
 
-import gc
-import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from types import FunctionType
@@ -9,11 +8,10 @@ from typing import Any
 
 import torch
 
-from shardwise._torch.tracing import tensor_hooks
+from shardwise._torch.tracing import global_switches
 from shardwise.capture.holders import Entries, Holder
-from shardwise.capture.walk import Identity, Role, Walk, digest, join
-
-_metadata = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+from shardwise.capture.snapshot import Snapshot
+from shardwise.capture.walk import Identity, Role, Walk, join
 
 
 class Facts:
@@ -30,54 +28,36 @@ class Facts:
         return self is other or (isinstance(other, Facts) and self.facts == other.facts)
 
 
+Signature = tuple[Facts, tuple[tuple[str, Any], ...]]
+
+
 class Standing:
     """The part of a survey that usually outlasts a call: modules, optimizers, and what functions refer to."""
 
-    def __init__(self, roots: list[tuple[str, Any]]) -> None:
+    def __init__(self, roots: list[tuple[str, Any]], found: Sequence[tuple[str, Holder]] = ()) -> None:
+        """`found` are entries that traces have shown the step to use, though no root leads to them."""
         self.roots = roots
         self.walk = walk = Walk()
         self.owners: dict[str, str] = {}  # Optimizer state, to its parameter.
         self.counters: dict[str, Any] = {}
-        self._watched: list[Holder] = []
+        self._watched: list[Holder] = []  # Looked at for changes, but not walked.
         for name, root in roots:
             walk.visit(name, root)
+        for name, holder in found:
+            walk.add_holder(name, holder, Role.DATA)
         for name, optimizer in list(walk.optimizers.items()):
             self._add_optimizer(name, optimizer)
         self.facts = Facts(walk.facts)
         self.has_meta = any(getattr(tensor, "is_meta", False) for tensor in walk.tensors.values())
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
-        holders = [*(holder for _, holder in walk.holders), *self._watched]
-        dicts = [holder for holder in holders if isinstance(holder, dict)]
-        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d and _is_collected(d)]
-        self._readers: list[Any] = [holder.values for holder in holders if not _is_collected(holder)]
-        self._readers += [entries.keys for entries in walk.dicts if entries]
-        self._contents = self._read_contents()
-        self._metadata = self._read_metadata()
+        self._snapshot = Snapshot(walk, self._watched, [tensor for _, tensor in self.trainable])
 
     def is_current(self, roots: list[tuple[str, Any]]) -> bool:
         if len(roots) != len(self.roots) or any(
             name != old_name or root is not old for (name, root), (old_name, old) in zip(roots, self.roots, strict=True)
         ):
             return False
-        contents = self._read_contents()
-        return (
-            not any(self._empty)
-            and len(contents) == len(self._contents)
-            and all(map(operator.is_, contents, self._contents))
-            and self._read_metadata() == self._metadata
-            and all(digest(value) == before for value, before in self.walk.volatile)
-        )
-
-    def _read_contents(self) -> list[Any]:
-        contents = gc.get_referents(*self._filled)  # All their values, several times faster than a loop gives them.
-        for read in self._readers:
-            contents += read()
-        for optimizer in self.walk.optimizers.values():
-            contents += chain(*(group["params"] for group in optimizer.param_groups))
-        return contents
-
-    def _read_metadata(self) -> list[Any]:
-        return [*map(_metadata, self.walk.tensors.values()), *(tensor_hooks(t) for _, t in self.trainable)]
+        return self._snapshot.is_current()
 
     def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
         walk = self.walk
@@ -97,11 +77,6 @@ class Standing:
                     else:
                         self.owners[entry] = owner
                         walk.visit(entry, value, Role.COMPANION)
-
-
-def _is_collected(holder: Holder) -> bool:
-    """Whether the collector lists all its values. Python 3.13.5 lists none for an object's own attributes."""
-    return isinstance(holder, dict) and len(gc.get_referents(holder)) >= len(holder)
 
 
 def state_name(optimizer: str, parameter: str, key: Any) -> str:
@@ -137,7 +112,7 @@ class Survey:
     call: Walk  # The arguments, gradients and optimizer settings.
     owners: dict[str, str]  # A gradient, to its tensor.
     counter_names: dict[str, str]  # Counters that are equal now share one live number.
-    signature: tuple[Any, ...]
+    signature: Signature
 
     def tensor(self, name: str) -> Any:
         return self.call.tensors[name] if name in self.call.tensors else self.standing.walk.tensors[name]
@@ -163,6 +138,12 @@ class Surveyor:
         is_bare = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
         self._code = function.__code__ if is_bare else None
         self._recent: list[Standing] = []
+        self._found: list[tuple[str, Holder]] = []
+
+    def widen(self, entries: Sequence[tuple[str, Holder]]) -> None:
+        """Later surveys take in these too."""
+        self._found += entries
+        self._recent = []
 
     def survey(self, arguments: dict[str, Any], keywords: str | None) -> Survey:
         """`arguments` are the call's, by name; `keywords` names the one that holds `**kwargs`."""
@@ -183,7 +164,7 @@ class Surveyor:
         for name, optimizer in standing.walk.optimizers.items():
             _add_settings(call, name, optimizer)
         counter_names = _add_counters(call, standing.counters)
-        call.facts.append(("torch's grad mode, autocast or default dtype", _modes()))
+        call.facts.append(("torch's grad mode, autocast, defaults or choice of kernels", _modes()))
         return Survey(standing, call, owners, counter_names, (standing.facts, tuple(call.facts)))
 
     def _standing(self, roots: list[tuple[str, Any]]) -> Standing:
@@ -192,7 +173,7 @@ class Surveyor:
                 return standing
         # One outdated survey of these objects would keep replaced tensors alive; two models in turn need two.
         others = [old for old in self._recent if [id(r) for _, r in old.roots] != [id(r) for _, r in roots]]
-        self._recent = [Standing(roots), *others[:1]]
+        self._recent = [Standing(roots, self._found), *others[:1]]
         return self._recent[0]
 
 
@@ -223,14 +204,15 @@ def _add_settings(call: Walk, name: str, optimizer: torch.optim.Optimizer) -> No
                     call.visit(item_name, item)
                 else:
                     call.facts.append((item_name, Identity(item)))
+                    call.unopened.append((item_name, item))
 
 
 def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
     if not counters:
         return {}
     first_with: dict[Any, str] = {}
-    values = [value.item() if isinstance(value, torch.Tensor) else value for value in counters.values()]
-    shared = {name: first_with.setdefault(value, name) for name, value in zip(counters, values, strict=True)}
+    values = [value if type(value) in (int, float) else value.item() for value in counters.values()]
+    shared = dict(zip(counters, map(first_with.setdefault, values, counters), strict=True))
     call.numbers.update({name: value for value, name in first_with.items()})
     call.facts.append(("which optimizer step counts are equal", tuple(shared.values())))
     return shared
@@ -238,4 +220,4 @@ def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
 
 def _modes() -> tuple[Any, ...]:
     autocast = [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")]
-    return (torch.is_grad_enabled(), torch.get_default_dtype(), *autocast)
+    return (torch.is_grad_enabled(), torch.get_default_dtype(), *autocast, *global_switches())

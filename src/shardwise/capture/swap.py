@@ -3,6 +3,7 @@
 import functools
 import io
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise._torch.tracing import outside_tracing, tensor_hooks
-from shardwise.capture.holders import Holder, TensorAttributes, restore
+from shardwise._torch.tracing import outside_tracing, share_hooks, tensor_hooks
+from shardwise.capture.holders import Holder, TensorAttributes, changed_keys, contents_of, restore
 from shardwise.capture.live import Live
 from shardwise.capture.survey import Survey
-from shardwise.capture.walk import TensorLike, is_own_class, join
+from shardwise.capture.walk import TensorLike, grad_dtype_of, is_own_class, join
 from shardwise.graph.ir import leaves
 from shardwise.graph.recorder import Untraceable
 
@@ -29,6 +30,7 @@ class Swap:
 
     def __init__(self, survey: Survey, tensor: Callable[[Any], Any], number: Callable[[str], Any]) -> None:
         self._survey, self._tensor, self._number = survey, tensor, number
+        self.by_step: Callable[[Holder, Any], bool] = lambda holder, key: True  # Only its changes are undone.
 
     def substitute(self, value: Any, name: str | None = None) -> Any:
         if isinstance(value, (torch.Tensor, TensorLike)):
@@ -41,30 +43,36 @@ class Swap:
                 return getattr(type(value), "_make", type(value))(items)
         if isinstance(value, (set, frozenset)) and any(map(torch.is_tensor, value)):
             return frozenset(map(self.substitute, value))
-        if isinstance(value, _ADVANCING) and not isinstance(value, io.IOBase) and not is_own_class(type(value)):
-            return _Withheld(name or type(value).__name__)
+        if is_advancing(value):
+            return _Withheld(name or type(value).__name__, value)
         if type(value) is _CACHED:
             return _filled_for_real(value)
         return value
 
     @contextmanager
     def in_place(self) -> Iterator[Contents]:
-        """Yields the holders' contents with the substitutes. Afterwards they hold exactly what they held before."""
+        """Yields the holders' contents with the substitutes. Afterwards only other threads' changes remain."""
         holders = self._survey.holders
         with ExitStack() as undo:
             for index, (name, holder) in enumerate(holders):
                 if isinstance(holder, TensorAttributes):
                     undo.enter_context(holder.lent_to(self._tensor(holder.tensor)))
-                undo.callback(restore, holder, contents := dict(holder.items()))
-                is_argument = index < len(self._survey.call.holders)
+                contents = contents_of(holder)
                 if any(map(torch.is_tensor, contents)):
                     undo.enter_context(self._with_other_keys(name, holder, contents))
                     continue
+                undo.callback(self._restore, holder, contents, swapped := dict(contents))
+                is_argument = index < len(self._survey.call.holders)
                 for key, value in contents.items():
                     substitute = self.substitute(value, join(name, key) if is_argument else None)
                     if substitute is not value:
-                        holder[key] = substitute
-            yield [dict(holder.items()) for _, holder in holders]
+                        holder[key] = swapped[key] = substitute
+            yield [contents_of(holder) for _, holder in holders]
+
+    def _restore(self, holder: Holder, contents: dict[Any, Any], swapped: dict[Any, Any]) -> None:
+        now = contents_of(holder)
+        kept = {key for key in changed_keys(swapped, now) if not self.by_step(holder, key)}
+        restore(holder, contents, kept, now)
 
     @contextmanager
     def _with_other_keys(self, name: str, holder: Holder, contents: dict[Any, Any]) -> Iterator[None]:
@@ -78,6 +86,13 @@ class Swap:
                 raise Untraceable(f"it assigns to {name}, whose keys are tensors. Change its values in place instead.")
         finally:
             holder.clear()
+            holder.update(contents)
+
+
+def is_advancing(value: object) -> bool:
+    """Whether it is an iterator or a generator of random numbers, whose place no survey can see."""
+    kind = type(value)
+    return issubclass(kind, _ADVANCING) and not issubclass(kind, (io.IOBase, _Withheld)) and not is_own_class(kind)
 
 
 def _filled_for_real(cached: Any) -> Callable[..., Any]:
@@ -95,20 +110,26 @@ def _filled_for_real(cached: Any) -> Callable[..., Any]:
 class _Withheld:
     """Stands in for an iterator or a generator of random numbers, which would advance only while it is traced."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, real: Any) -> None:
+        self._name, self._real, self._thread = name, real, threading.get_ident()
+
+    def _for_other_threads(self) -> Any:
+        if threading.get_ident() == self._thread:
+            raise Untraceable(
+                f"it draws from {self._name}, which would happen only once. Draw outside, and pass the result in."
+            )
+        return self._real
 
     def __next__(self) -> Any:
-        raise Untraceable(
-            f"it draws from {self._name}, which would happen only once. Draw outside, and pass the result in."
-        )
+        return next(self._for_other_threads())
 
-    __iter__ = __next__
+    def __iter__(self) -> Any:
+        return iter(self._for_other_threads())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return next(self)
+        return getattr(self._for_other_threads(), name)
 
 
 @contextmanager
@@ -124,10 +145,10 @@ def lent_attributes(owner: Any, lent: dict[str, Any]) -> Iterator[None]:
         attributes.update(real)
 
 
-def copy_hooks(original: torch.Tensor, substitute: torch.Tensor) -> None:
-    """Those of a tensor with a history are left: they run when backward continues into it."""
-    before, after = tensor_hooks(original) if original.is_leaf and original.requires_grad else (None, None)
-    for hook in (before or {}).values():
-        substitute.register_hook(hook)
-    for hook in (after or {}).values():
-        substitute.register_post_accumulate_grad_hook(hook)
+def copy_autograd_settings(original: torch.Tensor, substitute: torch.Tensor, with_hooks: bool = True) -> None:
+    """The hooks of a tensor with a history are left: they run when backward continues into it."""
+    if (dtype := grad_dtype_of(original)) != original.dtype:
+        substitute.grad_dtype = dtype
+    if with_hooks and original.is_leaf and any(tensor_hooks(original)):
+        share_hooks(original, substitute.requires_grad_())  # Even a frozen tensor's: the step may thaw it.
+    substitute.requires_grad_(original.requires_grad)

@@ -1,34 +1,42 @@
 """Running a step once on stand-ins, and leaving everything as it was."""
 
-import random
+import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext
 
-import numpy as np
 import torch
 
 from shardwise._torch import tracing
 from shardwise.capture.backward import finish_joint_graph, trace_backward
 from shardwise.capture.calls import READS_A_VALUE, CallRewriter
-from shardwise.capture.captured import Captured, Effect, Target
-from shardwise.capture.holders import Holder, Items
+from shardwise.capture.captured import Captured, Effect, Input, Target
+from shardwise.capture.holders import Entry, Items, changed_keys, contents_of
 from shardwise.capture.optimizers import LentOptimizer
+from shardwise.capture.randomness import refusing_other_generators
+from shardwise.capture.reads import Reads, guards_for
+from shardwise.capture.settings import TensorSettings
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.survey import Survey
 from shardwise.capture.swap import Contents
 from shardwise.capture.walk import digest
+from shardwise.capture.writes import Writes
 from shardwise.errors import CaptureError
+from shardwise.graph.ir import Graph
 from shardwise.graph.recorder import Untraceable
 from shardwise.graph.views import memory_order
 from shardwise.source import is_user_file, refusal
 
-TRACE_SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same numbers on every rank.
+
+class SurveyTooNarrow(Exception):
+    """The step uses state that its survey did not find. Survey the call with `entries`, and capture it again."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
 
 
 def capture(
-    call: Callable[[], Any], survey: Survey, meta_device: torch.device, definition: str, with_backward: bool = False
+    call: Callable[[], object], survey: Survey, meta_device: torch.device, definition: str, with_backward: bool = False
 ) -> Captured:
     """Trace `call`, which reads its arguments from the surveyed objects. `definition` is the function's `file:line`.
 
@@ -37,104 +45,163 @@ def capture(
     try:
         grad_enabled = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            joint = with_backward and grad_enabled and _capture(call, survey, meta_device, True)
-            return joint or _capture(call, survey, meta_device, False)
+            captured = _Attempt(survey, meta_device, True).run(call) if with_backward and grad_enabled else None
+            captured = captured or _Attempt(survey, meta_device, False).run(call)
+    except SurveyTooNarrow:
+        raise
     except Exception as error:
         raise CaptureError(_explain(error, definition)) from error
+    assert captured is not None
+    return captured
 
 
-def _capture(call: Callable[[], Any], survey: Survey, meta_device: torch.device, with_backward: bool) -> Any:
-    """None if backward was asked for, but the call runs its own."""
-    stand_ins = StandIns(survey, meta_device, runs_hooks=not with_backward)  # Or else the caller's backward does.
-    recorder = stand_ins.recorder
-    rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt, recorder.redirect)
-    stand_ins.arithmetic.torch_call = rewriter.call
-    optimizers = [LentOptimizer(*named, stand_ins) for named in survey.standing.walk.optimizers.items()]
-    grads = {name: fake.grad for name, fake in stand_ins.fakes.items()}
-    counters: dict[str, int] = {}
-    first_gradient = None
-    with stand_ins.swap.in_place() as before, ExitStack() as lent:
-        for optimizer in optimizers:
-            lent.enter_context(optimizer.lent())
-        with _tracing_modes(), recorder.fake_mode, recorder, rewriter:
+class _Attempt:
+    _reads: Reads
+    _writes: Writes
+
+    def __init__(self, survey: Survey, meta_device: torch.device, with_backward: bool) -> None:
+        self._survey, self._with_backward = survey, with_backward
+        # With backward traced apart, it is the caller's backward that runs the hooks.
+        self._stand_ins = stand_ins = StandIns(survey, meta_device, runs_hooks=not with_backward)
+        self._for_meta = meta_device if any(t.device.type == "meta" for t in survey.tensors.values()) else None
+        self._rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt, stand_ins.recorder.redirect, self._for_meta)
+
+    def run(self, call: Callable[[], object]) -> Captured | None:
+        """None if backward was asked for, but the call runs its own."""
+        survey, stand_ins = self._survey, self._stand_ins
+        optimizers = [LentOptimizer(*named, stand_ins) for named in survey.standing.walk.optimizers.items()]
+        with stand_ins.swap.in_place() as before, ExitStack() as lent:
+            for optimizer in optimizers:
+                lent.enter_context(optimizer.lent())
+            self._reads = reads = Reads(survey)
+            self._writes = writes = Writes(survey, reads)
+            stand_ins.swap.by_step, stand_ins.recorder.around_operators = writes.by_step, reads.observer.paused
+            stand_ins.draws.follow(reads.observer)
+            try:
+                captured = self._record(call, before, optimizers)
+            except BaseException as error:
+                reads.finish(writes.by_step)
+                trainable = [entry for tensor, entry in reads.tensors if tensor.requires_grad]
+                if isinstance(error, Exception) and (wanted := reads.unsurveyed(reads.needed + trainable)):
+                    raise SurveyTooNarrow(wanted) from None
+                raise
+            guards = reads.finish(writes.by_step)
+        if wanted := reads.unsurveyed(reads.needed):
+            raise SurveyTooNarrow(wanted)
+        if captured is not None:
+            captured.guards = guards_for(guards, stand_ins.adopted) if self._holds_for_later_calls() else None
+        return captured
+
+    def _record(self, call: Callable[[], object], before: Contents, optimizers: list[LentOptimizer]) -> Captured | None:
+        stand_ins, rewriter = self._stand_ins, self._rewriter
+        grads = {name: fake.grad for name, fake in stand_ins.fakes.items()}
+        settings = TensorSettings(stand_ins)
+        with self._tracing():
             returned = call()
+        if self._with_backward and rewriter.ran_backward:
+            return None
         result = stand_ins.build_for(returned, is_returned=True)
         differentiable = [index for index, fake in enumerate(stand_ins.output_fakes) if fake.requires_grad]
+        counters: dict[str, int] = {}
         effects = [effect for optimizer in optimizers for effect in optimizer.effects(counters)]
-        effects += _holder_effects(survey, stand_ins, before)
-        effects += _grad_effects(survey, stand_ins, grads)
-        if with_backward and rewriter.ran_backward:
-            return None
-        if with_backward and any(fake.requires_grad for fake in stand_ins.output_fakes):
-            before = [dict(holder.items()) for _, holder in survey.holders]
-            with _tracing_modes(), recorder.fake_mode, recorder, rewriter:
-                gradients = trace_backward(stand_ins)
-            list(_holder_effects(survey, stand_ins, before))  # What backward stores becomes outputs, to be checked.
-            first_gradient = len(stand_ins.outputs)
-            for name, gradient in gradients.items():
-                stand_ins.build_for(gradient, name)
-    graph, inputs = stand_ins.finished_graph()
-    if first_gradient is not None:
-        inputs = finish_joint_graph(graph, inputs, first_gradient)
-    stand_ins.arithmetic.torch_call = None
-    return Captured(
-        graph,
-        inputs,
-        stand_ins.outputs,
-        result,
-        stand_ins.arithmetic,
-        effects,
-        stand_ins.registers,
-        counters,
-        stand_ins.fills,
-        stand_ins.adopted,
-        [] if rewriter.ran_backward else differentiable,
-        first_gradient,
-        {
-            index: order
-            for index, fake in enumerate(stand_ins.output_fakes)
-            if not fake.is_contiguous() and (order := memory_order(fake.shape, fake.stride()))
-        },
-    )
+        effects += self._holder_effects(before)
+        effects += _grad_effects(self._survey, stand_ins, grads)
+        changed_settings = settings.changes(rewriter.retaining, rewriter.ran_backward)
+        first_gradient = None
+        if self._with_backward and any(fake.requires_grad for fake in stand_ins.output_fakes):
+            first_gradient = self._record_backward()
+        graph, inputs = stand_ins.finished_graph()
+        if first_gradient is not None:
+            inputs = finish_joint_graph(graph, inputs, first_gradient)
+        return Captured(
+            graph,
+            inputs,
+            stand_ins.outputs,
+            result,
+            stand_ins.arithmetic,
+            effects,
+            stand_ins.registers,
+            counters,
+            stand_ins.fills,
+            stand_ins.adopted,
+            [] if rewriter.ran_backward else differentiable,
+            first_gradient,
+            {
+                index: order
+                for index, fake in enumerate(stand_ins.output_fakes)
+                if not fake.is_contiguous() and (order := memory_order(fake.shape, fake.stride()))
+            },
+            changed_settings,
+            self._dropped(graph, inputs, before),
+        )
 
+    def _record_backward(self) -> int:
+        """Gives the index of the first gradient among the outputs."""
+        before = [contents_of(holder) for _, holder in self._survey.holders]
+        with self._tracing():
+            gradients = trace_backward(self._stand_ins)
+        list(self._holder_effects(before))  # What backward stores becomes outputs, to be checked.
+        first_gradient = len(self._stand_ins.outputs)
+        for name, gradient in gradients.items():
+            self._stand_ins.build_for(gradient, name)
+        return first_gradient
 
-@contextmanager
-def _tracing_modes() -> Iterator[None]:
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    torch.default_generator.manual_seed(TRACE_SEED)
-    torch.clear_autocast_cache()
-    try:
-        # Backward runs on this thread, where the source line can be found.
-        with tracing.compiling(), tracing.enable_python_dispatcher(), torch.autograd.set_multithreading_enabled(False):
-            yield
-        if torch.initial_seed() != TRACE_SEED:
-            raise Untraceable("it calls torch.manual_seed. Seed before the call instead.")
-        if random.getstate() != python_state or str(np.random.get_state()) != str(numpy_state):
-            raise Untraceable(
-                "it draws from Python's or NumPy's random numbers, which would be drawn only once. Use torch.rand, "
-                "or draw outside and pass the number in."
-            )
-    finally:
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        recorder, arithmetic = self._stand_ins.recorder, self._stand_ins.arithmetic
+        arithmetic.torch_call = self._rewriter.call
         torch.clear_autocast_cache()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        try:
+            with (
+                refusing_other_generators(self._reads, self._writes),
+                tracing.compiling(),
+                tracing.enable_python_dispatcher(),
+                torch.autograd.set_multithreading_enabled(False),  # Backward runs here, where it can be observed.
+                self._for_meta if self._for_meta and torch.get_default_device().type == "meta" else nullcontext(),
+                recorder.fake_mode,
+                recorder,
+                self._rewriter,
+                self._reads.observer.observing(),
+            ):
+                yield
+        finally:
+            torch.clear_autocast_cache()
+            arithmetic.torch_call = None
 
+    def _holder_effects(self, before: Contents) -> Iterator[Effect]:
+        survey = self._survey
+        for value, earlier in survey.call.volatile + survey.standing.walk.volatile:
+            if digest(value) != earlier and self._writes.changed_items_of(value):
+                raise Untraceable(
+                    f"it changes a Python {type(value).__name__}. Return the value, and store it outside."
+                )
+        for index, ((name, holder), contents) in enumerate(zip(survey.holders, before, strict=True)):
+            now = contents_of(holder)
+            for key in (key for key in changed_keys(contents, now) if self._writes.by_step(holder, key)):
+                if isinstance(holder, Items) and len(now) != len(contents):
+                    raise Untraceable(
+                        f"it changes the length of the list {name}. Return the value, and append outside."
+                    )
+                yield Effect(Target.HOLDER, index, key, self._stand_ins.build_for(now[key]) if key in now else None)
 
-def _holder_effects(survey: Survey, stand_ins: StandIns, before: Contents) -> Iterator[Effect]:
-    for value, earlier in survey.call.volatile + survey.standing.walk.volatile:
-        if digest(value) != earlier:
-            raise Untraceable(f"it changes a Python {type(value).__name__}. Return the value, and store it outside.")
-    for index, ((name, holder), contents) in enumerate(zip(survey.holders, before, strict=True)):
-        for key in _changed_keys(holder, contents):
-            if isinstance(holder, Items) and len(holder) != len(contents):
-                raise Untraceable(f"it changes the length of the list {name}. Return the value, and append outside.")
-            yield Effect(Target.HOLDER, index, key, stand_ins.build_for(holder[key]) if key in set(holder) else None)
+    def _dropped(self, graph: Graph, inputs: list[Input], before: Contents) -> frozenset[str]:
+        """As spectral_norm drops the alias of its weight that it starts with."""
+        holders = [holder for _, holder in self._survey.holders]
+        held = {id(value) for contents in before for value in contents.values()}
+        held -= {id(value) for holder in holders for value in contents_of(holder).values()}
+        used = {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
+        unused = (input.name for value, input in zip(graph.inputs, inputs, strict=True) if value not in used)
+        return frozenset(name for name in unused if id(self._stand_ins.fakes[name]) in held)
 
-
-def _changed_keys(holder: Holder, before: dict[Any, Any]) -> list[Any]:
-    now = dict(holder.items())
-    return [key for key in before | now if key not in before or key not in now or before[key] is not now[key]]
+    def _holds_for_later_calls(self) -> bool:
+        """Not if another thread changed what the step saw, or may have worked for it on the real tensors."""
+        in_threading = {code.co_name for code in self._reads.codes.values() if code.co_filename == threading.__file__}
+        waited = not in_threading.isdisjoint(("wait", "join"))
+        if self._stand_ins.served_other_threads and waited:
+            if self._stand_ins.adopted:
+                raise Untraceable("it has another thread compute with its tensors. Do that work in the step's own.")
+            return False
+        return not self._writes.disowned_any and self._survey.standing.is_current(self._survey.standing.roots)
 
 
 def _grad_effects(survey: Survey, stand_ins: StandIns, before: dict[str, torch.Tensor | None]) -> Iterator[Effect]:

@@ -2,6 +2,7 @@
 
 import abc
 import argparse
+import array
 import collections
 import enum
 import functools
@@ -9,7 +10,7 @@ import hashlib
 import sys
 import types
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +22,9 @@ from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
 MAX_ITEMS = 20_000  # Longer lists and dicts are data sets and vocabularies: they are known by identity and length.
-_PLAIN = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
-_OPEN_CLASSES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, torch.optim.lr_scheduler.LRScheduler)
+PLAIN = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
+OPEN_CLASSES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, torch.optim.lr_scheduler.LRScheduler)
+VOLATILE = (set, frozenset, np.ndarray, collections.deque, bytearray, array.array)  # Known by their digests.
 
 Reader = tuple[types.CodeType, str]  # Code, and the variable through which it refers to a value.
 
@@ -79,6 +81,8 @@ class Walk:
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
+    # Classes, functions, Python modules and libraries' objects. Only a trace shows what it reads of them.
+    unopened: list[tuple[str, Any]] = field(default_factory=list)
     visited: dict[int, str] = field(default_factory=dict)
     partly_visited: set[Any] = field(default_factory=set)
     # If not None, modules, optimizers and functions are noted here instead of walked, and floats are live.
@@ -86,7 +90,9 @@ class Walk:
 
     def visit(self, name: str, value: Any, role: Role = Role.DATA, reader: Reader | None = None) -> None:
         kind: Any = type(value)
-        if kind in _PLAIN:
+        if kind is types.ModuleType and (reader is None or self.deferred is not None):
+            self.unopened.append((name, value))
+        if kind in PLAIN:
             self.facts.append((name, (kind, value)))
         elif kind is float and self.deferred is not None and role is Role.DATA:
             self.numbers[name] = value
@@ -97,6 +103,7 @@ class Walk:
             self.add_tensor(name, value, role)
         elif isinstance(value, tuple):
             self.facts.append((name, (kind, len(value))))
+            self.unopened += [] if kind is tuple else [(name, kind)]
             for index, item in enumerate(value):
                 self.visit(join(name, index), item, role)
         elif self.deferred is not None and isinstance(value, _STANDING):
@@ -126,7 +133,9 @@ class Walk:
         strides = tensor.stride() if isinstance(tensor, torch.Tensor) and not tensor.is_contiguous() else None
         is_leaf = getattr(tensor, "is_leaf", False) or not tensor.requires_grad
         self.facts.append((name, (tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, is_leaf, strides)))
-        if tensor.requires_grad and isinstance(tensor, torch.Tensor):
+        if (tensor.requires_grad or role is Role.PARAMETER) and isinstance(tensor, torch.Tensor):
+            if (dtype := grad_dtype_of(tensor)) != tensor.dtype:
+                self.facts.append((join(name, "grad_dtype"), dtype))
             for hooks in tracing.tensor_hooks(tensor):
                 if hooks is not None:
                     self.visit(join(name, "hooks"), hooks, Role.BUFFER)
@@ -149,13 +158,12 @@ class Walk:
             self._visit_module(name, value)
         elif isinstance(value, torch.optim.Optimizer):
             self.optimizers[name] = value  # Walked last, so that parameters get their names from modules.
-        elif isinstance(value, (set, frozenset, np.ndarray, collections.deque)) or (
-            isinstance(value, (list, dict)) and len(value) > MAX_ITEMS
-        ):
+        elif isinstance(value, VOLATILE) or (isinstance(value, (list, dict)) and len(value) > MAX_ITEMS):
             self.volatile.append((value, digest(value)))
             self.facts.append((name, self.volatile[-1][1]))
         elif isinstance(value, (list, dict)):
             self.add_holder(name, Items(value) if isinstance(value, list) else value, role)
+            self.unopened += [] if kind in (list, dict, collections.OrderedDict) else [(name, kind)]
             self.dicts += [value] if isinstance(value, dict) else []
             if getattr(value, "__dict__", None):
                 self.add_holder(name, vars(value), role)
@@ -169,10 +177,11 @@ class Walk:
             self.visit(name, (value.func, value.args, value.keywords), role)
         elif isinstance(value, type):
             self._visit_class(name, value)
-        elif isinstance(value, _OPEN_CLASSES) or is_user_file(_file_of(kind)):
+        elif isinstance(value, OPEN_CLASSES) or is_user_file(file_of(kind)):
             self._visit_attributes(name, value, role)
         else:
             self.facts.append((name, Identity(value)))
+            self.unopened += [] if kind is types.ModuleType else [(name, value)]
             if hasattr(value, "__dict__") and "__wrapped__" in vars(value):
                 self.visit(name, value.__wrapped__, role)
 
@@ -203,6 +212,7 @@ class Walk:
             self.add_holder(name, vars(value), role)
         elif not slots:
             self.facts.append((name, Identity(value)))
+            self.unopened.append((name, value))
         if slots:
             self.add_holder(name, Attributes(value, slots), role)
         while len(self.numbers) > numbers:
@@ -213,7 +223,7 @@ class Walk:
         """Of a trainer object or a Python module, follow only what `reader` uses: the rest changes between steps."""
         kind: Any = type(value)
         is_module = kind is types.ModuleType
-        filename = (getattr(value, "__file__", None) or "<frozen >") if is_module else _file_of(kind)
+        filename = (getattr(value, "__file__", None) or "<frozen >") if is_module else file_of(kind)
         if not is_own_file(filename) or isinstance(value, (*_STANDING, dict, list)) or not hasattr(value, "__dict__"):
             return False
         names = attributes_read(*reader, kind)
@@ -224,7 +234,11 @@ class Walk:
         if (id(value), names) not in self.partly_visited:
             self.partly_visited.add((id(value), names))
             self.facts.append((name, kind))
+            known = len(self.unopened)
             self.add_holder(name, Entries(vars(value), names), role)
+            if is_module:  # The code that runs will name what it takes of a package's modules.
+                own = {id(item) for item in vars(value).values() if type(item) is types.ModuleType}
+                self.unopened[known:] = [found for found in self.unopened[known:] if id(found[1]) not in own]
             for base in kind.__mro__[:-1]:
                 self.add_holder(name, Attributes(base, names), role)
         return True
@@ -232,6 +246,7 @@ class Walk:
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
         code = function.__code__
         self.facts.append((name, Identity(code)))
+        self.unopened.append((name, function))
         own = is_own_file(code.co_filename)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             holder = Attributes(cell, ["cell_contents"])
@@ -239,7 +254,7 @@ class Walk:
                 if own or isinstance(item, _STANDING):  # A library's decorator matters only for what it wraps.
                     self.holders.append((variable, holder))
                     self.visit(variable, item, Role.DATA, (code, variable))
-                elif type(item) in _PLAIN or type(item) is float:
+                elif type(item) in PLAIN or type(item) is float:
                     self.visit(variable, item)
         if own:
             self.add_holder("", Entries(function.__globals__, globals_in(code)), Role.DATA, code)
@@ -247,6 +262,7 @@ class Walk:
 
     def _visit_class(self, name: str, kind: type) -> None:
         self.facts.append((name, Identity(kind)))
+        self.unopened.append((name, kind))
         for base in kind.__mro__:
             if is_own_class(base):
                 names = [key for key in vars(base) if key == "__call__" or not key.startswith(("__", "_abc_"))]
@@ -263,23 +279,35 @@ def join(name: str, key: Any) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
-def digest(value: Any) -> Any:
+class Digest(NamedTuple):
     """What a trace may assume about an object that can change without being replaced."""
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype.str, hashlib.blake2b(value.tobytes()).digest()
+
+    form: object
+    contents: Any
+
+
+def digest(value: Any) -> Digest:
+    if isinstance(value, (np.ndarray, bytearray, array.array)):
+        data = np.asarray(value)
+        return Digest((data.shape, data.dtype.str), hashlib.blake2b(data.tobytes()).digest())
     if isinstance(value, (set, frozenset)) and len(value) <= MAX_ITEMS:
-        return frozenset(value)
+        return Digest(len(value), frozenset(value))
     if isinstance(value, collections.deque) and len(value) <= MAX_ITEMS:
-        return tuple(map(Identity, value))
-    return Identity(value), len(value)
+        return Digest(len(value), tuple(map(Identity, value.copy())))
+    return Digest(len(value), Identity(value))
+
+
+def grad_dtype_of(tensor: torch.Tensor) -> torch.dtype | None:
+    """Only leaves have one of their own, and only in recent versions of torch."""
+    return getattr(tensor, "grad_dtype", tensor.dtype) if tensor.is_leaf else tensor.dtype
 
 
 def is_own_class(kind: type) -> bool:
-    return is_own_file(_file_of(kind))
+    return is_own_file(file_of(kind))
 
 
 @functools.cache
-def _file_of(kind: Any) -> str:
+def file_of(kind: Any) -> str:
     """Where a class was defined. Notebooks have no file, and count as the user's; built-in modules do not."""
     module = sys.modules.get(kind.__module__)
     if module is None or kind.__module__ == "__main__":

@@ -4,6 +4,7 @@ A write to a tensor becomes a new value for the tensor that owns its memory, and
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -72,6 +73,7 @@ class Recorder(TorchDispatchMode):
         adopt: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
         super().__init__()
+        self.around_operators: AbstractContextManager[object] = nullcontext()
         self.graph = Graph()
         self.fake_mode = new_fake_mode()
         self._source = source
@@ -97,7 +99,10 @@ class Recorder(TorchDispatchMode):
         setattr(tensor, _TRACKED, self._tracked(other))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with self.around_operators:
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             raise Untraceable(
                 f"{op} runs a function of its own, which a graph cannot hold. Use torch.where for torch.cond, a Python "

@@ -114,7 +114,7 @@ class Rehearsal:
         call = step.call
         names, tensors = [input.name for input in call.trace.inputs], input_tensors(call)
         graph = call.trace.graph
-        refuse_shared_memory(names, tensors, [i for i, value in enumerate(graph.inputs) if value in graph.writes])
+        refuse_shared_memory(names, tensors, [i for i, value in enumerate(graph.inputs) if value in graph.writes], call)
         for index, tensor in enumerate(tensors):  # Each trace numbers its adopted tensors from zero.
             if names[index] in call.trace.captured.adopted and names[index] not in step.arguments.values():
                 names[index] = self._adopted_names.setdefault(id(tensor), f"<held {len(self._adopted_names)}>")
@@ -160,6 +160,12 @@ class _Step:
         leaves = example.leaves.values.items()
         self.arguments = {path: names[id(value)] for path, value in leaves if is_tensor(value) and id(value) in names}
         self._held = held_tensors(call.survey, example.leaves)
+        for place, attribute, _ in captured.settings:
+            if isinstance(place, str) and place not in self.arguments.values():
+                raise _refusal(
+                    f"it changes {place}.{attribute}, and a loaded program's tensors keep theirs. Set it before the "
+                    "export, or put it back before the step ends."
+                )
         self._argument_effects: list[Effect] = []
         self.state_effects: list[Effect] = []
         for effect in captured.effects:
@@ -202,6 +208,10 @@ class _Step:
             "counters": captured.counters,
             "fills": {name: self._encoded(fill, name) for name, fill in captured.fills.items()},
             "effects": list(map(self._effect_data, effects)),
+            "tensor_settings": [
+                [place, attribute, self._encoded(build(self.tensors, self.markers), f"a tensor's {attribute}")]
+                for place, attribute, build in captured.settings
+            ],
             "result": self._encoded(captured.result(self.tensors, self.markers), "its result"),
         }
 
@@ -221,7 +231,7 @@ class _Step:
 
     def change_state(self) -> None:
         trace = self.call.trace
-        captured = replace(trace.captured, effects=self.state_effects, differentiable=[])
+        captured = replace(trace.captured, effects=self.state_effects, differentiable=[], settings=[])
         call = self.call._replace(trace=replace(trace, captured=captured))
         finish_call(call, list(self._outputs), self._made, lambda argument, grad: (argument, grad))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS, mark_like
 from shardwise.capture.survey import Survey, Surveyor
-from shardwise.capture.walk import Role, join
+from shardwise.capture.walk import Role, grad_dtype_of, join
 from shardwise.errors import Error
 from shardwise.package.arguments import FLOAT, Leaves, describe
 from shardwise.package.values import builder, encode
@@ -96,6 +96,9 @@ def describe_state(
         "held": list(held),
         "parameters": parameters,
         "requires_grad": [name for name, tensor in held.items() if tensor.requires_grad and tensor.is_leaf],
+        "grad_dtypes": {
+            name: encode(grad_dtype_of(t), {}, name) for name, t in held.items() if grad_dtype_of(t) != t.dtype
+        },
         "grads": {owner: grad for grad, owner in survey.owners.items()},
         "assigned": sorted(changed - held.keys()),
         "modules": modules,
@@ -136,6 +139,8 @@ class State:
         tensors = tensors | parameters
         for name in data["requires_grad"]:
             tensors[name].requires_grad_()
+        for name, dtype in data.get("grad_dtypes", {}).items():
+            tensors[name].grad_dtype = builder(dtype)((), ())
         for owner, grad in data["grads"].items():
             tensors[owner].grad = tensors[grad]
         for tensor in tensors.values():  # Ranks compare their packages at each call.

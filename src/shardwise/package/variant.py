@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise.backends.eager import Runner
 from shardwise.backends.executable import Executable
-from shardwise.capture.captured import Captured, Effect, Input, Output, Target
+from shardwise.capture.captured import Captured, Effect, Input, Output, Setting, Target
 from shardwise.capture.live import Arithmetic
 from shardwise.capture.walk import Role
 from shardwise.graph.ir import Graph, TensorType, Value
@@ -91,6 +91,7 @@ class Variant:
             data["registers"],
             data["counters"],
             {name: builder(fill)((), ()) for name, fill in data["fills"].items()},
+            settings=[Setting(place, key, builder(value)) for place, key, value in data.get("tensor_settings", ())],
         )
         return Trace(captured, graph, self.inputs)
 

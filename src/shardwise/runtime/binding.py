@@ -113,7 +113,7 @@ class Binding:
         for index in self._varying:
             tensors[index] = call.survey.call.tensors[self._names[index]]
         if self._writes_data:
-            refuse_shared_memory(self._names, tensors, self._written)
+            refuse_shared_memory(self._names, tensors, self._written, call)
         with plain_operators():
             for index in self._converted:
                 shards[index] = self._shard_of(index, tensors[index], job)

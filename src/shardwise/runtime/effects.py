@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.capture.captured import Target
+from shardwise.capture.settings import apply_setting
 from shardwise.capture.walk import Role
 from shardwise.errors import CaptureError, Error
 from shardwise.runtime.traces import Call
@@ -41,6 +42,10 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], hist
     tensors = outputs + [made[name] for name in reversed(captured.fills)]
     for name, register in captured.counters.items():
         survey.standing.counters[name].fill_(numbers[register])
+    for place, attribute, setting in captured.settings:
+        apply_setting(
+            outputs[place] if isinstance(place, int) else survey.tensor(place), attribute, setting(tensors, numbers)
+        )
     holders = survey.holders if captured.effects else []
     for target, place, key, build in captured.effects:
         value = build(tensors, numbers) if build else None
@@ -90,11 +95,11 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-def refuse_shared_memory(names: list[str], tensors: list[Any], written: list[int]) -> None:
+def refuse_shared_memory(names: list[str], tensors: list[Any], written: list[int], call: Call) -> None:
     """The trace takes its inputs to be separate, so a write to one must not show in another."""
-    spans = {}
+    spans, dropped = {}, call.trace.captured.dropped
     for index, tensor in enumerate(tensors):
-        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel():
+        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel() and names[index] not in dropped:
             reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             spans[index] = tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
     changed = set(written)

@@ -131,7 +131,7 @@ class RankRunner:
                 "sw.materialize(model) before making the optimizer."
             )
         refuse_shared_memory(
-            names, tensors, [i for i, value in enumerate(task.graph.inputs) if value in task.graph.writes]
+            names, tensors, [i for i, value in enumerate(task.graph.inputs) if value in task.graph.writes], call
         )
         state = [i for i, input in enumerate(task.inputs) if input.role in STATE and tensors[i] is not None]
         unagreed = [names[index] for index in state if not is_agreed(tensors[index])]

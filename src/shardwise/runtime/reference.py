@@ -10,12 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._torch.tracing import OpOverload, TorchDispatchMode, schema_of
 from shardwise.capture.captured import Target
+from shardwise.capture.randomness import Draws
+from shardwise.capture.reads import Reads
 from shardwise.capture.results import Rebuilder
-from shardwise.capture.stand_ins import next_draw
 from shardwise.capture.survey import state_name
-from shardwise.capture.swap import Swap, copy_hooks, lent_attributes
-from shardwise.capture.trace import TRACE_SEED
+from shardwise.capture.swap import Swap, copy_autograd_settings, lent_attributes
 from shardwise.capture.walk import Role, join
+from shardwise.capture.writes import Writes
 from shardwise.graph.functional import pure_form
 from shardwise.graph.ir import leaves
 from shardwise.rules.rule import RANDOM_REWRITES
@@ -46,12 +47,15 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
         optimizers = survey.standing.walk.optimizers
         for optimizer in optimizers.values():
             stack.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
+        reads, draws = Reads(survey), Draws()
+        swap.by_step = Writes(survey, reads).by_step
+        draws.follow(reads.observer)
         with ExitStack() as running:
+            running.enter_context(reads.observer.observing())
             running.enter_context(running_plainly())
             running.enter_context(_AccurateNorms())
             if key is not None:
-                torch.default_generator.manual_seed(TRACE_SEED)
-                running.enter_context(_OurRandomNumbers(key))
+                running.enter_context(_OurRandomNumbers(key, draws))
             if key is not None and key.device.type != "cpu":  # Fused kernels draw their own masks.
                 running.enter_context(sdpa_kernel(SDPBackend.MATH))
             outcome = named_tensors("the result", call.invoke(), call)
@@ -87,7 +91,7 @@ def _copy(whole: Tensor, original: Any) -> Tensor:
     is_parameter = isinstance(original, torch.nn.Parameter)
     copy = (torch.nn.Parameter(copy, False) if is_parameter else copy).requires_grad_(original.requires_grad)
     if isinstance(original, Tensor):
-        copy_hooks(original, copy)
+        copy_autograd_settings(original, copy)
     return copy
 
 
@@ -112,9 +116,9 @@ class _AccurateNorms(TorchDispatchMode):
 
 
 class _OurRandomNumbers(TorchDispatchMode):
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, draws: Draws) -> None:
         super().__init__()
-        self._key = key
+        self._key, self._draws = key, draws
 
     def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -127,7 +131,7 @@ class _OurRandomNumbers(TorchDispatchMode):
         targets = [given[parameter.name] for parameter in parameters if parameter.is_written]
         defaults = [p.default for p in parameters[len(args) :] if not p.keyword_only]
         kwargs.pop("out", None)
-        drawn = rewrite(self._key ^ next_draw(), *args, *defaults, **kwargs)
+        drawn = rewrite(self._key ^ self._draws(), *args, *defaults, **kwargs)
         if not targets:
             return drawn
         results = list(leaves(drawn))  # What the operator returns, then what it writes.

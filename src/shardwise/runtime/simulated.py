@@ -57,7 +57,7 @@ def run_call(call: Call, planned: Planned, task: Task) -> Any:
     inputs, graph, first_gradient = call.trace.inputs, call.trace.graph, call.trace.captured.first_gradient
     wholes = whole_inputs(call)
     targets = [index for index, value in enumerate(graph.inputs) if value in graph.writes]
-    refuse_shared_memory([input.name for input in inputs], wholes, targets)
+    refuse_shared_memory([input.name for input in inputs], wholes, targets, call)
     named = {input.name: whole for input, whole in zip(inputs, wholes, strict=True)}
     if first_gradient is None:
         outputs, written = run_simulated(call, planned, wholes)

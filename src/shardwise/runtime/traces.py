@@ -11,18 +11,21 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise.capture.captured import Captured, Input
-from shardwise.capture.survey import Survey, Surveyor
-from shardwise.capture.trace import capture
+from shardwise.capture.guards import EntryGuard, Guard
+from shardwise.capture.survey import Signature, Survey, Surveyor
+from shardwise.capture.trace import SurveyTooNarrow, capture
 from shardwise.capture.walk import Role
+from shardwise.errors import CaptureError
 from shardwise.graph.ir import Graph
 from shardwise.rules.normalise import normalise
 from shardwise.runtime.parts import Part
 from shardwise.runtime.progress import stage
-from shardwise.source import user_line
+from shardwise.source import refusal, user_line
 from shardwise.state.materialize import fill_state
 
 MOST_TRACES = 64
 WARN_AT_TRACES = 8
+_MOST_WIDENINGS = 16
 
 _current = threading.local()
 
@@ -87,7 +90,8 @@ class Traces:
         self._definition = f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
         self._signatures = list(signatures_of(function.forward if is_module else function))  # type: ignore[attr-defined]
         self._surveyor = Surveyor(function, "" if is_module else "self")
-        self._by_signature: dict[Any, list[Trace]] = {}
+        self._by_signature: dict[Signature, list[Trace]] = {}  # The latest used first.
+        self._by_use: dict[Trace, Signature] = {}  # The latest used last.
         self._count = 0
         self._last_facts: dict[str, Any] = {}
 
@@ -101,13 +105,6 @@ class Traces:
     ) -> Call:
         """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`."""
         bound, keywords = self._bind(args, kwargs)
-        survey = self._surveyor.survey(bound.arguments, keywords)
-        if parts := [tensor for tensor in survey.call.tensors.values() if type(tensor) is Part]:
-            count_rows(parts)
-            survey = self._surveyor.survey(bound.arguments, keywords)
-        if fills_meta and survey.standing.has_meta:
-            fill_state(survey.standing.walk.modules, survey.tensors.values())
-            survey = self._surveyor.survey(bound.arguments, keywords)
 
         def invoke() -> Any:
             named = bound.arguments | bound.arguments.get(keywords or "", {})
@@ -116,15 +113,38 @@ class Traces:
                 self._then(returned, survey)
             return returned
 
-        for trace in self._by_signature.get(survey.signature, ()):
-            if (numbers := trace.captured.arithmetic.evaluate(survey.call.numbers)) is not None:
-                return Call(survey, trace, numbers, invoke)
-        with busy(), stage(f"tracing {self.name}"):
-            trace = self._trace(survey, invoke)
-        self._remember(survey, trace)
-        numbers = trace.captured.arithmetic.evaluate(survey.call.numbers)
-        assert numbers is not None
-        return Call(survey, trace, numbers, invoke)
+        survey = self._surveyor.survey(bound.arguments, keywords)
+        if parts := [tensor for tensor in survey.call.tensors.values() if type(tensor) is Part]:
+            count_rows(parts)
+            survey = self._surveyor.survey(bound.arguments, keywords)
+        for _ in range(_MOST_WIDENINGS):
+            if fills_meta and survey.standing.has_meta:
+                fill_state(survey.standing.walk.modules, survey.tensors.values())
+                survey = self._surveyor.survey(bound.arguments, keywords)
+            try:
+                trace, numbers = self._known(survey) or self._new(survey, invoke, busy)
+            except SurveyTooNarrow as narrow:
+                self._surveyor.widen(narrow.entries)
+                survey = self._surveyor.survey(bound.arguments, keywords)
+                continue
+            if fills_meta and trace.captured.settings and trace.captured.first_gradient is not None:
+                _thaw(trace.captured, survey)
+            return Call(survey, trace, numbers, invoke)
+        reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
+        raise CaptureError(refusal(reason, [self._definition]))
+
+    def _known(self, survey: Survey) -> tuple[Trace, list[Any]] | None:
+        traces = self._by_signature.get(survey.signature, [])
+        for trace in traces:
+            captured = trace.captured
+            numbers = captured.arithmetic.evaluate(survey.call.numbers)
+            if numbers is not None and captured.guards is not None and captured.guards.broken() is None:
+                self._by_use[trace] = self._by_use.pop(trace)
+                if trace is not traces[0]:
+                    traces.remove(trace)
+                    traces.insert(0, trace)
+                return trace, numbers
+        return None
 
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> tuple[inspect.BoundArguments, str | None]:
         for signature, keywords in self._signatures[:-1]:
@@ -133,27 +153,51 @@ class Traces:
         signature, keywords = self._signatures[-1]
         return signature.bind(*args, **kwargs), keywords
 
-    def _trace(self, survey: Survey, invoke: Callable[[], Any]) -> Trace:
-        with running_plainly():
-            captured = capture(invoke, survey, self._meta_device, self._definition, self._with_backward)
-        graph, has_random_key = normalise(captured.graph)
+    def _new(self, survey: Survey, invoke: Callable[[], Any], busy: Any) -> tuple[Trace, list[Any]]:
+        if isinstance(guard := self._broken_guard(survey), EntryGuard) and guard.entry is not None:
+            raise SurveyTooNarrow([guard.entry])
+        with busy(), stage(f"tracing {self.name}"):
+            with running_plainly():
+                captured = capture(invoke, survey, self._meta_device, self._definition, self._with_backward)
+            graph, has_random_key = normalise(captured.graph)
         key = [Input("<random key>", Role.RANDOM_KEY)] if has_random_key else []
-        return Trace(captured, graph, captured.inputs + key)
-
-    def _remember(self, survey: Survey, trace: Trace) -> None:
-        facts = dict(survey.facts)
+        trace = Trace(captured, graph, captured.inputs + key)
         self._count += 1
         if self._count == WARN_AT_TRACES:
-            changed = [name for name, fact in facts.items() if self._last_facts.get(name, self) != fact]
-            causes = ", ".join((changed or trace.captured.arithmetic.guarded_inputs())[:4])
             warnings.warn(
                 f"sw.compile has traced {self.name} {self._count} times, most recently because of a change in "
-                f"{causes}. Pad batches to a few shapes, and pass a number that changes as a tensor argument, or as "
-                "a float argument that is used only in arithmetic.",
+                f"{', '.join(self._causes(survey, trace)[:4])}. Pad batches to a few shapes, and pass a number that "
+                "changes as a tensor argument, or as a float argument that is used only in arithmetic.",
                 stacklevel=5,
             )
-        self._last_facts = facts
-        traces = self._by_signature.pop(survey.signature, [])
-        self._by_signature[survey.signature] = [trace, *traces[: MOST_TRACES - 1]]
-        if len(self._by_signature) > MOST_TRACES:
-            del self._by_signature[next(iter(self._by_signature))]
+        self._last_facts = dict(survey.facts)
+        if captured.guards is not None:
+            self._remember(survey.signature, trace)
+        numbers = captured.arithmetic.evaluate(survey.call.numbers)
+        assert numbers is not None
+        return trace, numbers
+
+    def _causes(self, survey: Survey, trace: Trace) -> list[str]:
+        changed = [name for name, fact in dict(survey.facts).items() if self._last_facts.get(name, self) != fact]
+        broken = [guard.name] if (guard := self._broken_guard(survey)) else []
+        return broken or changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
+
+    def _broken_guard(self, survey: Survey) -> Guard | None:
+        latest = [trace.captured.guards for trace in self._by_signature.get(survey.signature, [])[:1]]
+        return latest[0].broken() if latest and latest[0] is not None else None
+
+    def _remember(self, signature: Signature, trace: Trace) -> None:
+        self._by_signature.setdefault(signature, []).insert(0, trace)
+        self._by_use[trace] = signature
+        if len(self._by_use) > MOST_TRACES:
+            signature = self._by_use.pop(oldest := next(iter(self._by_use)))
+            self._by_signature[signature].remove(oldest)
+            if not self._by_signature[signature]:
+                del self._by_signature[signature]
+
+
+def _thaw(captured: Captured, survey: Survey) -> None:
+    """Before a module runs, so that its outputs can be joined to the tensors whose gradients its forward asks for."""
+    for place, attribute, build in captured.settings:
+        if attribute == "requires_grad" and isinstance(place, str) and build((), ()):
+            survey.tensor(place).requires_grad_()

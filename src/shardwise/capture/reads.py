@@ -1,0 +1,485 @@
+"""Following what a step reads as it runs, where its survey did not look.
+
+A survey comes before the run, so it can only guess which code will run. Here each function that does run leads, by the
+names in its bytecode, to the entries of modules, classes and objects that it uses. They become the trace's guards.
+"""
+
+import contextvars
+import functools
+import gc
+import importlib.util
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FrameType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise._torch.tracing import OpOverload, is_traced
+from shardwise.capture.bytecode import Path, names_in, uses_of
+from shardwise.capture.guards import EntryGuard, Guard, Guards, SizeGuard, ValueGuard, is_same
+from shardwise.capture.holders import (
+    MISSING,
+    Attributes,
+    Entries,
+    Entry,
+    Holder,
+    Items,
+    assign,
+    contents_of,
+    is_own_file,
+    slots_of,
+)
+from shardwise.capture.observer import Observer, Watch
+from shardwise.capture.results import holds_traced
+from shardwise.capture.snapshot import tensor_form
+from shardwise.capture.survey import Survey
+from shardwise.capture.swap import is_advancing
+from shardwise.capture.walk import MAX_ITEMS, OPEN_CLASSES, PLAIN, VOLATILE, digest, file_of, is_own_class, join
+from shardwise.source import is_user_file
+
+_FOLLOWED_IN_TORCH = tuple(package.__path__[0] + os.sep for package in (torch.nn, torch.optim))
+# Objects of these packages change all the time, and compute nothing that a step uses.
+_MACHINERY = tuple(
+    f"{name}."
+    for name in (
+        *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "os", "pathlib", "queue", "selectors"),
+        *("shardwise", "socket", "subprocess", "tempfile", "threading", "tqdm", "typing", "weakref"),
+        *("torch.autograd", "torch.distributed", "torch.profiler", "torch.utils", OpOverload.__module__),
+    )
+)
+_LIBRARY_ITEMS = 32  # A library's longer lists and dicts are registries, and are known by their length.
+_TAKEN_WHOLE = (type, FunctionType, dict, list, tuple, torch.Tensor, torch.nn.Module, torch.optim.Optimizer, *VOLATILE)
+_DEEPEST = 24
+_HEAP_TYPE = 1 << 9  # Only such a class can be assigned to.
+
+ByStep = Callable[[Holder, Any, bool], bool]  # Whether the step changed an entry, given whether it is a container's.
+
+
+class _Way(NamedTuple):
+    """How a value was reached."""
+
+    name: str
+    by_own_code: bool
+    entry: Entry | None = None  # The nearest of the user's own entries on the way. None within a library's object.
+    depth: int = 0
+
+
+@dataclass(eq=False)
+class _Namespace:
+    way: _Way
+    owner: Any  # What holds the entries: a dict or list itself, a class, a cell, or an object with slots.
+    holder: Holder
+    before: dict[Any, Any]
+    is_own: bool
+    is_container: bool = False  # Whether its keys are data, not names.
+    keys: dict[Any, None] = field(default_factory=dict)  # Those that were used.
+    opened: set[Any] = field(default_factory=set)  # Those whose values may have been used in any way.
+    is_open: bool = False  # Whether it went where any name that the step's code holds could be taken of it.
+    is_whole: bool = False  # Whether a computed name could be too.
+
+    def entry(self, key: Any) -> Entry | None:
+        if self.is_container or not self.is_own:
+            return self.way.entry if self.is_own else None
+        return Entry(self.way.name, (Entries if self.owner is self.holder else Attributes)(self.owner, [key]))
+
+
+class Reads:
+    """Make it once the survey's stand-ins are in place."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.observer = Observer(self._ran)
+        self.observer.watch(type(os.environ).__getitem__.__code__, Watch(self._read_environment))
+        self.observer.watch(type(os.environ).__iter__.__code__, Watch(self._list_environment))
+        self.observer.watch(importlib.import_module.__code__, Watch(on_return=self._use_module))
+        self.codes: dict[int, CodeType] = {}
+        self.names = {"__call__", "__getattr__"}  # Their code goes by other names.
+        self._bound: set[int] = set()  # The ids of the objects whose built-in methods were within reach.
+        self.needed: list[Entry] = []  # What the survey must take in before a trace can be right.
+        self.tensors: list[tuple[torch.Tensor, Entry]] = []  # Those within reach that the survey did not find.
+        self._namespaces: dict[tuple[int, bool], _Namespace] = {}
+        self._open: list[_Namespace] = []
+        self._probes: list[tuple[ValueGuard, Entry | None]] = []
+        self._waiting: dict[int, list[Callable[[], None]]] = {}  # By the id of code that has not run yet.
+        self._imports: list[Callable[[], None]] = []
+        self._done: dict[Any, Any] = {}  # Keeps what it has the ids of alive.
+        walks = survey.call, survey.standing.walk
+        self._surveyed = {place for _, holder in survey.holders for place in _places(holder)}
+        self._walked = {identity for walk in walks for identity in walk.visited}
+        self._walked -= {id(value) for walk in walks for _, value in walk.unopened if type(value) is not FunctionType}
+        for name, value in [("Tensor", torch.Tensor), *(item for walk in walks for item in walk.unopened)]:
+            self._use(value, _Way(name, True))
+
+    def reached(self, value: object) -> bool:
+        """Whether code that ran could call this, or a built-in method of it."""
+        return id(value) in self._bound or (id(value), True) in self._done or (id(value), False) in self._done
+
+    def follow_imports(self) -> None:
+        """Again, after the run: a module may not have existed before it."""
+        for follow in self._imports:
+            follow()
+
+    def unsurveyed(self, entries: list[Entry]) -> list[Entry]:
+        by_place = {place: entry for entry in entries for place in _places(entry.holder)}
+        return [entry for place, entry in by_place.items() if place not in self._surveyed]
+
+    def finish(self, by_step: ByStep) -> list[Guard]:
+        """Undo what the step wrote to the user's objects, and add those to `needed`. Gives guards for all the rest."""
+        self.follow_imports()
+        guards: list[Guard] = []
+        for guard, entry in self._probes:
+            if is_same(guard.read(), guard.value):
+                guards.append(guard)
+            elif entry is not None:
+                self.needed.append(entry)
+        for namespace in self._namespaces.values():
+            guards += self._guards_of(namespace, by_step)
+        return guards
+
+    def _guards_of(self, namespace: _Namespace, by_step: ByStep) -> Iterator[Guard]:
+        holder, before, name = namespace.holder, namespace.before, namespace.way.name
+        now = _snapshot(holder)
+        new = [key for key in now if key not in before and (namespace.is_whole or key in self.names)]
+        used = [*namespace.keys, *(new if namespace.is_open else ())]
+        values = {key: before.get(key, MISSING) for key in used if (id(namespace.owner), key) not in self._surveyed}
+        count = len(values)
+        for key, old in list(values.items()):
+            value, entry = now.get(key, MISSING), namespace.entry(key)
+            if value is old or isinstance(value, ModuleType):  # An import has added it.
+                values[key] = value
+            elif entry is None or by_step(holder, key, namespace.is_container):
+                # A library's own bookkeeping stays as it is, unless it would keep a tensor of this trace.
+                if entry is not None or holds_traced(value):
+                    assign(_writable(namespace, key), key, old)
+                self.needed += [] if entry is None else [entry]
+                del values[key]
+        is_settled = len(values) == count
+        if not isinstance(holder, dict):
+            if is_settled and (values or namespace.is_container):
+                yield ValueGuard(name, lambda: tuple(holder.values()), tuple(before.values()))
+            return
+        for key, value in values.items():
+            if namespace.is_own or namespace.is_container or self._may_matter(key, value):
+                entry = namespace.entry(key) if isinstance(value, torch.Tensor) else None
+                yield EntryGuard(join(name, key), holder, key, value, entry)
+        if namespace.is_container and is_settled:
+            yield SizeGuard(name, holder, len(holder))
+            if namespace.is_own and len(before) > 1:  # Their order.
+                yield ValueGuard(name, partial(tuple, holder), tuple(holder))
+        elif namespace.is_open and not namespace.is_container:
+            known, names, is_whole = frozenset(now), self.names, namespace.is_whole
+
+            def gained_nothing_of_use() -> bool:
+                gained = {key: value for key, value in holder.copy().items() if key not in known}
+                return not any(k in names or (is_whole if _is_data(k) else callable(v)) for k, v in gained.items())
+
+            yield SizeGuard(f"the attributes of {name}", holder, len(holder), gained_nothing_of_use)
+
+    def _may_matter(self, key: object, value: object) -> bool:
+        """Of a library's entries, most are named only in passing, and each guard costs every call."""
+        function = value.fget if isinstance(value, property) else value
+        if type(function) is FunctionType:
+            return id(function.__code__) in self.codes
+        if isinstance(value, ModuleType):
+            return is_own_file(_module_file(value))
+        return _is_used(key, value)
+
+    def _ran(self, frame: FrameType) -> None:
+        code, scope = frame.f_code, frame.f_globals
+        if str(scope.get("__name__")).startswith("shardwise.") and not is_user_file(code.co_filename):
+            return
+        self.codes[id(code)] = code
+        if new := names_in(code) - self.names:
+            self.names |= new
+            for namespace in list(self._open):
+                self._use_keys(namespace, new.intersection(namespace.before))
+        if is_user_file(code.co_filename) or code.co_filename.startswith(_FOLLOWED_IN_TORCH):
+            uses, is_own = uses_of(code), is_own_file(code.co_filename)
+            namespace = self._namespace(scope, scope, _Way(scope.get("__name__", ""), is_own), is_own)
+            for name, paths in uses.globals.items():
+                if name in scope or is_own or name in uses.assigned:
+                    self._follow_entry(namespace, name, paths, is_own)
+            for imported in uses.imports:
+                self._imports.append(partial(self._follow_import, scope.get("__package__"), *imported, is_own))
+                self._imports[-1]()
+            if is_own and "globals" in uses.globals:
+                self._open_up(namespace, True)
+            if is_own and ("__import__" in uses.globals or ("modules",) in uses.globals.get("sys", ())):
+                for name in names_in(code).difference(code.co_names):
+                    self._use_module(sys.modules.get(name))
+        for follow in self._waiting.pop(id(code), ()):
+            follow()
+
+    def _read_environment(self, frame: FrameType) -> None:
+        environment, key = frame.f_locals["self"], frame.f_locals["key"]
+        if isinstance(key, (str, bytes)) and self._is_new(environment, key):
+            entries = vars(environment).get("_data")  # Many times quicker than the public way.
+            read = partial(entries.get, environment.encodekey(key)) if entries else partial(environment.get, key)
+            self._probe(_Way(f"os.environ[{key!r}]", True), read)
+
+    def _list_environment(self, frame: FrameType) -> None:
+        if self._is_new(environment := frame.f_locals["self"], len):
+            self._probe(_Way("os.environ", True), environment.__len__)
+
+    def _use_module(self, module: object) -> None:
+        if isinstance(module, ModuleType):
+            self._use(module, _Way(module.__name__, True))
+
+    def _follow_import(
+        self, package: str | None, name: str, level: int, paths: list[Path], is_from: bool, by_own_code: bool
+    ) -> None:
+        if package or not level:
+            name = importlib.util.resolve_name("." * level + name, package)
+            name = name if is_from else name.partition(".")[0]
+            for path in paths if name in sys.modules else ():
+                self._follow(sys.modules[name], path, _Way(name, by_own_code))
+
+    def _follow_entry(self, namespace: _Namespace, key: str, paths: list[Path], by_own_code: bool) -> None:
+        namespace.keys[key] = None
+        if (value := namespace.holder.get(key, MISSING)) is not MISSING:
+            way = _Way(join(namespace.way.name, key), by_own_code, namespace.entry(key))
+            for path in dict.fromkeys(paths):
+                self._follow(value, path, way)
+
+    def _follow(self, value: object, path: Path, way: _Way) -> None:
+        """Code takes the attributes in `path` of `value`."""
+        kind = type(value)
+        if way.entry is not None and way.by_own_code and is_advancing(value):
+            self.needed.append(way.entry)
+        is_module = issubclass(kind, ModuleType)
+        is_taken_whole = issubclass(kind, _TAKEN_WHOLE) or (id(value) in self._walked and not is_module)
+        if not path or path[0] == "__dict__" or is_taken_whole or (namespace := self._attributes(value, way)) is None:
+            self._use(value, way)
+            return
+        self._follow_entry(namespace, path[0], [path[1:]], way.by_own_code)
+        if is_module:
+            if path[0] not in namespace.holder and "__getattr__" in namespace.holder:
+                self._use(value, way)
+            return
+        member = self._class_member(kind, path[0], way)
+        method = member.fget if isinstance(member, property) else member
+        if type(method) is FunctionType and method.__code__.co_argcount:
+            self._use(method, way._replace(entry=None))
+            if self._is_new(value, id(method)):
+                self._when_run(method.__code__, partial(self._follow_self, method.__code__, value, way))
+        elif hasattr(kind, "__getattr__") or (member is not MISSING and type(member) not in (*PLAIN, float)):
+            self._use(value, way)
+
+    def _class_member(self, kind: type, name: str, way: _Way) -> object:
+        for base in kind.__mro__:
+            if base.__flags__ & _HEAP_TYPE:
+                self._class_namespace(base, way).keys[name] = None
+            if name in vars(base):
+                return vars(base)[name]
+        return MISSING
+
+    def _follow_self(self, code: CodeType, value: object, way: _Way) -> None:
+        for path in dict.fromkeys(uses_of(code).variables.get(code.co_varnames[0], ())):
+            self._follow(value, path, way)
+
+    def _use(self, value: Any, way: _Way) -> None:
+        """Code may do anything with `value`."""
+        kind = type(value)
+        if kind in PLAIN or kind is float or way.depth > _DEEPEST or not self._is_new(value, way.by_own_code):
+            return
+        way = way._replace(depth=way.depth + 1)
+        if kind is FunctionType:
+            self._when_run(value.__code__, partial(self._use_function, value, way))
+            if is_own_file(value.__code__.co_filename):
+                self._open_up(self._namespace(vars(value), vars(value), way, True), False)
+        elif issubclass(kind, type):
+            for base in value.__mro__:
+                if base.__flags__ & _HEAP_TYPE and not _is_machinery(base) and not _is_standard(base):
+                    self._open_up(self._class_namespace(base, way), is_own_class(base))
+        elif id(value) in self._walked and not issubclass(kind, ModuleType):
+            return
+        elif issubclass(kind, torch.Tensor):
+            if way.entry is not None and not is_traced(value):
+                self.tensors.append((value, way.entry))
+        elif issubclass(kind, ModuleType):
+            if is_user_file(filename := _module_file(value)):
+                is_own = is_own_file(filename) and way.by_own_code
+                self._open_up(self._namespace(vars(value), vars(value), way, is_own), is_own and way.depth == 1)
+        elif (parts := _parts_of(value)) is not None:
+            for part in parts:
+                self._use(part, way)
+        elif (callable(value) and hasattr(kind, "__self__")) or kind.__name__ == "cython_function_or_method":
+            self._bound.add(id(owner := getattr(value, "__self__", None)))
+            if not isinstance(owner, ModuleType):
+                self._use(owner, way)
+        else:
+            self._use_object(value, way)
+
+    def _use_object(self, value: Any, way: _Way) -> None:
+        kind: Any = type(value)
+        most = MAX_ITEMS if way.by_own_code else _LIBRARY_ITEMS
+        is_collection = issubclass(kind, (list, dict, *VOLATILE))
+        if way.entry is not None and way.by_own_code and issubclass(kind, torch.optim.Optimizer):
+            self.needed.append(way.entry)
+        elif value is sys.modules or (is_collection and not way.by_own_code and _size(value) > most):
+            return
+        elif issubclass(kind, VOLATILE) or (issubclass(kind, (list, dict)) and len(value) > most):
+            self._probe(way, partial(digest, value))
+        elif issubclass(kind, (list, dict)):
+            namespace = self._namespace(value, Items(value) if isinstance(value, list) else value, way, way.by_own_code)
+            namespace.is_container = True
+            self._open_up(namespace, True)
+        elif kind is contextvars.ContextVar:
+            self._probe(way._replace(entry=None), partial(value.get, MISSING))
+            self._use(value.get(None), way._replace(entry=None))
+        elif issubclass(kind, threading.local):
+            self._probe(way._replace(entry=None), lambda: tuple(vars(value).items()))
+            self._use(tuple(vars(value).values()), way._replace(entry=None))
+        if _is_machinery(kind) or issubclass(kind, (threading.local, torch.optim.Optimizer)):
+            self._use(vars(value).get("__wrapped__") if kind.__dictoffset__ else None, way)
+            return
+        self._use(kind, way)
+        is_whole = way.by_own_code and (is_own_class(kind) or issubclass(kind, (*OPEN_CLASSES, torch.nn.Module)))
+        if (attributes := self._attributes(value, way)) is not None:
+            self._open_up(attributes, is_whole or (way.by_own_code and is_user_file(file_of(kind))))
+        if way.by_own_code and (slots := slots_of(kind)):
+            self._open_up(self._namespace(value, Attributes(value, slots), way, is_whole), True)
+
+    def _use_function(self, function: FunctionType, way: _Way) -> None:
+        code = function.__code__
+        is_own = is_own_file(code.co_filename)
+        if is_own and id(function) not in self._walked:
+            self._probe(way._replace(entry=None), lambda: (function.__code__, function.__defaults__))
+            self._use((function.__defaults__, function.__kwdefaults__), way._replace(entry=None))
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            holder = Attributes(cell, ["cell_contents"])
+            if is_own:
+                namespace = self._namespace(cell, holder, _Way(variable, True), True)
+                self._follow_entry(namespace, "cell_contents", uses_of(code).variables.get(variable, []), True)
+            else:  # A library's decorator matters only for what it wraps.
+                self._use(tuple(item for item in holder.values() if type(item) is FunctionType), way)
+
+    def _attributes(self, value: object, way: _Way) -> _Namespace | None:
+        kind = type(value)
+        if not kind.__dictoffset__ or _is_machinery(kind) or issubclass(kind, threading.local):
+            return None
+        attributes = object.__getattribute__(value, "__dict__")
+        if issubclass(kind, ModuleType):
+            is_own = is_own_file(_module_file(value))
+            way = way._replace(name=attributes.get("__name__", way.name))
+        else:
+            is_own = way.by_own_code and (is_own_class(kind) or issubclass(kind, (*OPEN_CLASSES, torch.nn.Module)))
+        namespace = self._namespace(attributes, attributes, way, is_own)
+        namespace.is_container |= issubclass(kind, torch.nn.Module)  # A survey takes a module whole, or not at all.
+        return namespace
+
+    def _class_namespace(self, kind: type, way: _Way) -> _Namespace:
+        (entries,) = gc.get_referents(vars(kind))  # The dict behind the proxy, only to be read.
+        return self._namespace(kind, entries, way._replace(name=kind.__name__), is_own_class(kind))
+
+    def _namespace(self, owner: object, holder: Holder, way: _Way, is_own: bool) -> _Namespace:
+        key = id(owner), isinstance(holder, Attributes)
+        if key not in self._namespaces:
+            self._namespaces[key] = _Namespace(way, owner, holder, _snapshot(holder), is_own)
+        return self._namespaces[key]
+
+    def _open_up(self, namespace: _Namespace, is_whole: bool) -> None:
+        if not namespace.is_open:
+            self._open.append(namespace)
+        namespace.is_open, namespace.is_whole = True, namespace.is_whole or is_whole
+        takes_all = is_whole and namespace.is_container
+        keys = [key for key in namespace.before if takes_all or key in self.names or (is_whole and _is_data(key))]
+        self._use_keys(namespace, keys)
+
+    def _use_keys(self, namespace: _Namespace, keys: Iterable[Any]) -> None:
+        way = namespace.way
+        for key in keys:
+            if key not in namespace.opened and (namespace.is_container or _is_used(key, namespace.before[key])):
+                namespace.opened.add(key)
+                namespace.keys[key] = None
+                by_own_code = way.by_own_code and (namespace.is_own or not isinstance(namespace.owner, type))
+                name = join(way.name, key if isinstance(key, (str, int)) else "item")
+                self._use(namespace.before[key], _Way(name, by_own_code, namespace.entry(key), way.depth + 1))
+
+    def _probe(self, way: _Way, read: Callable[[], object]) -> None:
+        self._probes.append((ValueGuard(way.name, read, read()), way.entry if way.by_own_code else None))
+
+    def _when_run(self, code: CodeType, follow: Callable[[], None]) -> None:
+        if id(code) in self.codes:
+            follow()
+        else:
+            self._waiting.setdefault(id(code), []).append(follow)
+
+    def _is_new(self, value: object, how: object) -> bool:
+        is_new = (id(value), how) not in self._done
+        self._done[id(value), how] = value
+        return is_new
+
+
+def guards_for(guards: list[Guard], adopted: dict[str, torch.Tensor]) -> Guards:
+    """With guards for the tensors that a trace follows by identity."""
+    return Guards(
+        [*guards, *(ValueGuard(name, partial(tensor_form, t), tensor_form(t)) for name, t in adopted.items())]
+    )
+
+
+def _places(holder: Holder) -> Iterable[tuple[int, Any]]:
+    if isinstance(holder, Entries):
+        return [(id(holder.owner), name) for name in holder.names]
+    return [(id(holder), key) for key in list(holder) if type(key) is str] if isinstance(holder, dict) else []
+
+
+def _snapshot(holder: Holder) -> dict[Any, Any]:
+    """Of a dict, what it really holds: a subclass may compute its items, or import them."""
+    return dict(dict.items(holder)) if isinstance(holder, dict) else contents_of(holder)
+
+
+def _writable(namespace: _Namespace, key: Any) -> Holder:
+    return Attributes(namespace.owner, [key]) if isinstance(namespace.owner, type) else namespace.holder
+
+
+def _parts_of(value: Any) -> Iterable[object] | None:
+    """What an object that cannot change holds, or None if it is not of such a kind."""
+    kind = type(value)
+    if issubclass(kind, (tuple, frozenset)):
+        return (kind, *value) if len(value) <= MAX_ITEMS else ()
+    if kind in (staticmethod, classmethod):
+        return (value.__func__,)
+    if kind in (MethodType, property, partial, functools.partialmethod, MappingProxyType):
+        return gc.get_referents(value)
+    if kind is functools.cached_property:
+        return (value.func,)
+    if kind is weakref.ref:
+        return (value(),)
+    return () if kind is MemberDescriptorType else None
+
+
+def _module_file(module: object) -> str:
+    """One that was made by hand counts as the user's, and so does a package with no `__init__.py`."""
+    attributes = vars(module)
+    if (spec := attributes.get("__spec__")) is None:
+        is_made_in_c = "." in attributes.get("__name__", "") and attributes["__name__"] in sys.modules
+        return attributes.get("__file__") or ("<frozen >" if is_made_in_c else "")
+    return attributes.get("__file__") or next(iter(spec.submodule_search_locations or ()), "<frozen >")
+
+
+def _size(value: Any) -> int:
+    return int(value.size) if isinstance(value, np.ndarray) else len(value)
+
+
+def _is_data(key: object) -> bool:
+    return not (isinstance(key, str) and key.startswith(("__", "_abc_")))
+
+
+def _is_used(key: object, value: object) -> bool:
+    """Python's own attributes, such as `__doc__`, are left out. Special methods are not."""
+    return _is_data(key) or callable(value) or isinstance(value, (staticmethod, classmethod))
+
+
+def _is_standard(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and not is_own_class(kind)
+
+
+def _is_machinery(kind: type) -> bool:
+    return not is_own_class(kind) and f"{kind.__module__}.".startswith(_MACHINERY)

@@ -1,0 +1,61 @@
+"""Telling whether walking the same objects again would find the same, in a small part of the time."""
+
+import gc
+import operator
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+import torch
+
+from shardwise._torch.tracing import autograd_settings
+from shardwise.capture.guards import Objects
+from shardwise.capture.holders import BareTensors, Holder, TensorAttributes
+from shardwise.capture.walk import Role, Walk, digest
+
+tensor_form = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class Snapshot:
+    """Of what `walk` found, of the `watched` holders, and of the autograd settings of `leaves`."""
+
+    def __init__(self, walk: Walk, watched: list[Holder], leaves: list[torch.Tensor]) -> None:
+        self._walk, self._leaves = walk, leaves
+        tensors = [
+            t for name, t in walk.tensors.items() if torch.is_tensor(t) and walk.roles[name] is not Role.COMPANION
+        ]
+        self._bare = BareTensors([holder for holder in map(TensorAttributes, tensors) if not holder])
+        holders = [holder for _, holder in walk.holders if holder or not isinstance(holder, TensorAttributes)] + watched
+        dicts = [holder for holder in holders if isinstance(holder, dict)]
+        self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d and _is_collected(d)]
+        self._readers: list[Callable[[], Iterable[object]]] = [h.values for h in holders if not _is_collected(h)]
+        self._readers += [entries.keys for entries in walk.dicts if entries]
+        sets = [(value, before.contents) for value, before in walk.volatile if type(before.contents) is frozenset]
+        self._sets, self._members = [value for value, _ in sets], [members for _, members in sets]
+        self._digests = [(value, before) for value, before in walk.volatile if type(before.contents) is not frozenset]
+        self._contents = Objects(self._read_contents())
+        self._forms = list(map(tensor_form, walk.tensors.values()))
+        self._settings = list(map(autograd_settings, leaves))
+
+    def is_current(self) -> bool:
+        return (
+            not any(self._empty)
+            and self._contents.are(self._read_contents())
+            and list(map(tensor_form, self._walk.tensors.values())) == self._forms
+            and list(map(autograd_settings, self._leaves)) == self._settings
+            and self._bare.are_bare()
+            and self._sets == self._members
+            and all(digest(value) == before for value, before in self._digests)
+        )
+
+    def _read_contents(self) -> tuple[object, ...]:
+        contents = gc.get_referents(*self._filled)  # All their values, several times faster than a loop gives them.
+        for read in self._readers:
+            contents += read()
+        for optimizer in self._walk.optimizers.values():
+            contents += chain(*(group["params"] for group in optimizer.param_groups))
+        return tuple(contents)
+
+
+def _is_collected(holder: Holder) -> bool:
+    """Whether the collector lists all its values. Python 3.13.5 lists none for an object's own attributes."""
+    return isinstance(holder, dict) and len(gc.get_referents(holder)) >= len(holder)
