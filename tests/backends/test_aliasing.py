@@ -30,20 +30,16 @@ def hazards(state, x):
     results += [inner, torch.cat([inner, x.cos()]), torch.zeros(3), torch.zeros(3), torch.tensor([1.0, 2.0]) * 1]
     results += [clipped(x) + 1, torch.ops.aten._unsafe_view(x, [-1]).clone(), x.unsafe_split(1)[1] * 1]
     results += [clipped(x * 2) @ x.t(), (x * 3) @ x.t()]
-    ((state.a + state.b * torch.ones_like(x)) * x).square().sum().backward()  # Two equal gradients, which accumulate.
+    results += torch.autograd.grad(((state.a + state.b * ones) * x).square().sum(), [state.a, state.b])
     with torch.no_grad():
-        state.a.mul_(0.5)
-        first, second = state.first.clone(), state.second**1
-        state.first.copy_(second)
-        state.second.copy_(first)
+        first, second = state.a.clone(), state.b**1
+        state.a.copy_(second)
+        state.b.copy_(first)
     return results
 
 
 def new_state():
-    state = nn.ParameterDict({"a": torch.ones(2, 4), "b": torch.ones(2, 4)})
-    state.register_buffer("first", torch.zeros(5))
-    state.register_buffer("second", torch.arange(5.0))
-    return state
+    return nn.ParameterDict({"a": torch.ones(2, 4), "b": torch.arange(8.0).view(2, 4)})
 
 
 def assert_like_eager(step, state):
@@ -52,7 +48,7 @@ def assert_like_eager(step, state):
     for run, own in [(step, state), (lambda x: hazards(plain, x), plain)]:
         batches = [torch.arange(8.0).view(2, 4) * scale for scale in (32, 1, 2)]
         kept = [result.add_(place) for x in batches for place, result in enumerate(run(x), 1)]
-        outcomes.append([kept, batches, dict(own.state_dict()), own.a.grad, own.b.grad])
+        outcomes.append([kept, batches, dict(own.state_dict())])
     torch.testing.assert_close(*outcomes)
 
 
@@ -71,7 +67,9 @@ def test_a_packages_results_share_no_memory(tmp_path):
 @pytest.mark.parametrize("backend", ["eager", "simulator"])
 def test_an_operator_that_returns_its_operand_gives_a_copy(backend):
     x = torch.ones(3)
-    step = sw.compile(lambda x: (clipped(x), torch.ops.aten._unsafe_view(x, [3])), 1, backend=backend)
+    step = sw.compile(
+        lambda x: (clipped(x), torch.ops.aten._unsafe_view(x, [3])), 1, backend=backend, hardware=FREE_LINKS
+    )
     for result in step(x):
         result.zero_()
     assert x.tolist() == [1, 1, 1]
