@@ -185,6 +185,13 @@ def test_a_tensor_that_is_replaced_again_and_again_is_followed(myproj):
     assert trace_count(step) == 2
 
 
+def test_a_tensor_that_was_also_the_argument_once_is_not_taken_for_it(myproj):
+    myproj.state.mask = X
+    step = split_rows(myproj.steps.masked, X)
+    for x in (X, X + 1):
+        assert_close(step(x), x * X)
+
+
 def test_a_model_and_optimizer_in_another_module_are_state(myproj):
     state, plain = myproj.state, mlp()
     state.model, state.step = mlp(), regression_step

@@ -54,7 +54,7 @@ _MACHINERY = tuple(
         *("torch.autograd", "torch.distributed", "torch.profiler", "torch.utils", OpOverload.__module__),
     )
 )
-_LIBRARY_ITEMS = 32  # A library's longer lists and dicts are registries, and are known by their length.
+_LIBRARY_ITEMS = 32  # A library's longer lists and dicts are registries, and are left out.
 _TAKEN_WHOLE = (type, FunctionType, dict, list, tuple, torch.Tensor, torch.nn.Module, torch.optim.Optimizer, *VOLATILE)
 _DEEPEST = 24
 _HEAP_TYPE = 1 << 9  # Only such a class can be assigned to.
@@ -113,6 +113,8 @@ class Reads:
         self._surveyed = {place for _, holder in survey.holders for place in _places(holder)}
         self._walked = {identity for walk in walks for identity in walk.visited}
         self._walked -= {id(value) for walk in walks for _, value in walk.unopened if type(value) is not FunctionType}
+        # A later call may have others in their places, while another way still leads to these.
+        self._replaceable = (survey.call.visited.keys() & self._walked) | set(map(id, survey.tensors.values()))
         for name, value in [("Tensor", torch.Tensor), *(item for walk in walks for item in walk.unopened)]:
             self._use(value, _Way(name, True))
 
@@ -286,6 +288,8 @@ class Reads:
     def _use(self, value: Any, way: _Way) -> None:
         """Code may do anything with `value`."""
         kind = type(value)
+        if way.entry is not None and id(value) in self._replaceable:
+            self.needed.append(way.entry)
         if kind in PLAIN or kind is float or way.depth > _DEEPEST or not self._is_new(value, way.by_own_code):
             return
         way = way._replace(depth=way.depth + 1)
