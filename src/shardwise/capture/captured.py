@@ -27,7 +27,7 @@ class Output(NamedTuple):
 
 
 class Target(enum.Enum):
-    HOLDER = enum.auto()  # `place` is an index into the survey's holders.
+    HOLDER = enum.auto()  # `place` is an index into the signature's namespaces.
     GRAD = enum.auto()  # `place` is a tensor's name.
     HISTORY = enum.auto()  # `place` names an argument, into whose eager history a gradient flows.
     OPTIMIZER_STATE = enum.auto()  # `place` is an optimizer's name and a parameter's.
@@ -61,7 +61,7 @@ class Captured:
     registers: dict[str, int] = field(default_factory=dict)  # For a NUMBER input, its step in `arithmetic`.
     counters: dict[str, int] = field(default_factory=dict)  # For an optimizer's step tensor, its new value's step.
     fills: dict[str, Any] = field(default_factory=dict)  # For optimizer state yet to be made, its first value.
-    adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # Tensors that the survey did not find.
+    adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # Tensors that the signature lacks.
     differentiable: list[int] = field(default_factory=list)  # Outputs that the caller might call backward on.
     first_gradient: int | None = None  # If backward was traced too, the outputs from here on are inputs' gradients.
     orders: dict[int, list[int]] = field(default_factory=dict)  # For an output that eager lays out in another order.

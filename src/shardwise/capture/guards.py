@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence, Sized
 from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
-from shardwise.capture.holders import MISSING, Entry
+from shardwise.capture.namespaces import MISSING, Entry
 from shardwise.capture.walk import PLAIN, Digest
 
 _BY_VALUE = {*PLAIN, float, complex}
@@ -20,7 +20,7 @@ class EntryGuard(NamedTuple):
     entries: dict[Any, Any]
     key: object
     value: object
-    entry: Entry | None = None  # If the value is a tensor: what a survey needs to follow its successors.
+    entry: Entry | None = None  # If the value is a tensor: what a signature needs to follow its successors.
 
 
 class SizeGuard(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from shardwise.capture import adafactor
 from shardwise.capture.captured import Effect, Target
 from shardwise.capture.live import Counter
+from shardwise.capture.signature import counts_in_tensors, is_counter, is_live_setting, state_name
 from shardwise.capture.stand_ins import StandIns
-from shardwise.capture.survey import counts_in_tensors, is_counter, is_live_setting, state_name
 from shardwise.capture.swap import lent_attributes
 from shardwise.graph.recorder import Untraceable
 
@@ -112,7 +112,7 @@ class LentOptimizer:
             # SGD starts its momentum as the gradient. Without dampening, that is what a start from zero gives.
             state.first_read["momentum_buffer"] = lambda: torch.zeros_like(fake) if lent["dampening"] == 0 else None
         for key, value in self._optimizer.state.get(parameter, {}).items():
-            shared = stand_ins.survey.counter_names.get(state_name(self._name, owner, key))
+            shared = stand_ins.signature.counter_names.get(state_name(self._name, owner, key))
             if shared is None:
                 state.update({key: stand_ins.swap.substitute(value)})
             else:

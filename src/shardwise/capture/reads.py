@@ -1,7 +1,7 @@
-"""Following what a step reads as it runs, where its survey did not look.
+"""Following what a step reads as it runs, beyond its call's signature.
 
-A survey comes before the run, so it can only guess which code will run. Here each function that does run leads, by the
-names in its bytecode, to the entries of modules, classes and objects that it uses. They become the trace's guards.
+A signature is read before the run, so it can only guess which code will run. Here each function that does run leads, by
+the names in its bytecode, to the entries of modules, classes and objects that it uses. They become the trace's guards.
 """
 
 import contextvars
@@ -24,13 +24,13 @@ import torch
 from shardwise._torch.tracing import OpOverload, is_traced
 from shardwise.capture.bytecode import Path, names_in, uses_of
 from shardwise.capture.guards import EntryGuard, Guard, Guards, SizeGuard, ValueGuard, is_same
-from shardwise.capture.holders import (
+from shardwise.capture.namespaces import (
     MISSING,
     Attributes,
     Entries,
     Entry,
-    Holder,
     Items,
+    Namespace,
     assign,
     contents_of,
     is_own_file,
@@ -38,8 +38,8 @@ from shardwise.capture.holders import (
 )
 from shardwise.capture.observer import Observer, Watch
 from shardwise.capture.results import holds_traced
+from shardwise.capture.signature import Signature
 from shardwise.capture.snapshot import tensor_form
-from shardwise.capture.survey import Survey
 from shardwise.capture.swap import is_advancing
 from shardwise.capture.walk import MAX_ITEMS, OPEN_CLASSES, PLAIN, VOLATILE, digest, file_of, is_own_class, join
 from shardwise.source import is_user_file
@@ -59,7 +59,7 @@ _TAKEN_WHOLE = (type, FunctionType, dict, list, tuple, torch.Tensor, torch.nn.Mo
 _DEEPEST = 24
 _HEAP_TYPE = 1 << 9  # Only such a class can be assigned to.
 
-ByStep = Callable[[Holder, Any, bool], bool]  # Whether the step changed an entry, given whether it is a container's.
+ByStep = Callable[[Namespace, Any, bool], bool]  # Whether the step changed an entry, given whether it is a container's.
 
 
 class _Way(NamedTuple):
@@ -72,10 +72,12 @@ class _Way(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Namespace:
+class _Reach:
+    """How far the step's code reaches into one namespace."""
+
     way: _Way
     owner: Any  # What holds the entries: a dict or list itself, a class, a cell, or an object with slots.
-    holder: Holder
+    namespace: Namespace
     before: dict[Any, Any]
     is_own: bool
     is_container: bool = False  # Whether its keys are data, not names.
@@ -87,13 +89,13 @@ class _Namespace:
     def entry(self, key: Any) -> Entry | None:
         if self.is_container or not self.is_own:
             return self.way.entry if self.is_own else None
-        return Entry(self.way.name, (Entries if self.owner is self.holder else Attributes)(self.owner, [key]))
+        return Entry(self.way.name, (Entries if self.owner is self.namespace else Attributes)(self.owner, [key]))
 
 
 class Reads:
-    """Make it once the survey's stand-ins are in place."""
+    """Make it once the signature's stand-ins are in place."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, signature: Signature) -> None:
         self.observer = Observer(self._ran)
         self.observer.watch(type(os.environ).__getitem__.__code__, Watch(self._read_environment))
         self.observer.watch(type(os.environ).__iter__.__code__, Watch(self._list_environment))
@@ -101,20 +103,20 @@ class Reads:
         self.codes: dict[int, CodeType] = {}
         self.names = {"__call__", "__getattr__"}  # Their code goes by other names.
         self._bound: set[int] = set()  # The ids of the objects whose built-in methods were within reach.
-        self.needed: list[Entry] = []  # What the survey must take in before a trace can be right.
-        self.tensors: list[tuple[torch.Tensor, Entry]] = []  # Those within reach that the survey did not find.
-        self._namespaces: dict[tuple[int, bool], _Namespace] = {}
-        self._open: list[_Namespace] = []
+        self.needed: list[Entry] = []  # What the signature must take in before a trace can be right.
+        self.tensors: list[tuple[torch.Tensor, Entry]] = []  # Those within reach that the signature lacks.
+        self._reaches: dict[tuple[int, bool], _Reach] = {}
+        self._open: list[_Reach] = []
         self._probes: list[tuple[ValueGuard, Entry | None]] = []
         self._waiting: dict[int, list[Callable[[], None]]] = {}  # By the id of code that has not run yet.
         self._imports: list[Callable[[], None]] = []
         self._done: dict[Any, Any] = {}  # Keeps what it has the ids of alive.
-        walks = survey.call, survey.standing.walk
-        self._surveyed = {place for _, holder in survey.holders for place in _places(holder)}
+        walks = signature.call, signature.standing.walk
+        self._covered = {place for _, namespace in signature.namespaces for place in _places(namespace)}
         self._walked = {identity for walk in walks for identity in walk.visited}
         self._walked -= {id(value) for walk in walks for _, value in walk.unopened if type(value) is not FunctionType}
         # A later call may have others in their places, while another way still leads to these.
-        self._replaceable = (survey.call.visited.keys() & self._walked) | set(map(id, survey.tensors.values()))
+        self._replaceable = (signature.call.visited.keys() & self._walked) | set(map(id, signature.tensors.values()))
         for name, value in [("Tensor", torch.Tensor), *(item for walk in walks for item in walk.unopened)]:
             self._use(value, _Way(name, True))
 
@@ -127,9 +129,9 @@ class Reads:
         for follow in self._imports:
             follow()
 
-    def unsurveyed(self, entries: list[Entry]) -> list[Entry]:
-        by_place = {place: entry for entry in entries for place in _places(entry.holder)}
-        return [entry for place, entry in by_place.items() if place not in self._surveyed]
+    def uncovered(self, entries: list[Entry]) -> list[Entry]:
+        by_place = {place: entry for entry in entries for place in _places(entry.namespace)}
+        return [entry for place, entry in by_place.items() if place not in self._covered]
 
     def finish(self, by_step: ByStep) -> list[Guard]:
         """Undo what the step wrote to the user's objects, and add those to `needed`. Gives guards for all the rest."""
@@ -140,48 +142,48 @@ class Reads:
                 guards.append(guard)
             elif entry is not None:
                 self.needed.append(entry)
-        for namespace in self._namespaces.values():
-            guards += self._guards_of(namespace, by_step)
+        for reach in self._reaches.values():
+            guards += self._guards_of(reach, by_step)
         return guards
 
-    def _guards_of(self, namespace: _Namespace, by_step: ByStep) -> Iterator[Guard]:
-        holder, before, name = namespace.holder, namespace.before, namespace.way.name
-        now = _snapshot(holder)
-        new = [key for key in now if key not in before and (namespace.is_whole or key in self.names)]
-        used = [*namespace.keys, *(new if namespace.is_open else ())]
-        values = {key: before.get(key, MISSING) for key in used if (id(namespace.owner), key) not in self._surveyed}
+    def _guards_of(self, reach: _Reach, by_step: ByStep) -> Iterator[Guard]:
+        namespace, before, name = reach.namespace, reach.before, reach.way.name
+        now = _raw_contents(namespace)
+        new = [key for key in now if key not in before and (reach.is_whole or key in self.names)]
+        used = [*reach.keys, *(new if reach.is_open else ())]
+        values = {key: before.get(key, MISSING) for key in used if (id(reach.owner), key) not in self._covered}
         count = len(values)
         for key, old in list(values.items()):
-            value, entry = now.get(key, MISSING), namespace.entry(key)
+            value, entry = now.get(key, MISSING), reach.entry(key)
             if value is old or isinstance(value, ModuleType):  # An import has added it.
                 values[key] = value
-            elif entry is None or by_step(holder, key, namespace.is_container):
+            elif entry is None or by_step(namespace, key, reach.is_container):
                 # A library's own bookkeeping stays as it is, unless it would keep a tensor of this trace.
                 if entry is not None or holds_traced(value):
-                    assign(_writable(namespace, key), key, old)
+                    assign(_writable(reach, key), key, old)
                 self.needed += [] if entry is None else [entry]
                 del values[key]
         is_settled = len(values) == count
-        if not isinstance(holder, dict):
-            if is_settled and (values or namespace.is_container):
-                yield ValueGuard(name, lambda: tuple(holder.values()), tuple(before.values()))
+        if not isinstance(namespace, dict):
+            if is_settled and (values or reach.is_container):
+                yield ValueGuard(name, lambda: tuple(namespace.values()), tuple(before.values()))
             return
         for key, value in values.items():
-            if namespace.is_own or namespace.is_container or self._may_matter(key, value):
-                entry = namespace.entry(key) if isinstance(value, torch.Tensor) else None
-                yield EntryGuard(join(name, key), holder, key, value, entry)
-        if namespace.is_container and is_settled:
-            yield SizeGuard(name, holder, len(holder))
-            if namespace.is_own and len(before) > 1:  # Their order.
-                yield ValueGuard(name, partial(tuple, holder), tuple(holder))
-        elif namespace.is_open and not namespace.is_container:
-            known, names, is_whole = frozenset(now), self.names, namespace.is_whole
+            if reach.is_own or reach.is_container or self._may_matter(key, value):
+                entry = reach.entry(key) if isinstance(value, torch.Tensor) else None
+                yield EntryGuard(join(name, key), namespace, key, value, entry)
+        if reach.is_container and is_settled:
+            yield SizeGuard(name, namespace, len(namespace))
+            if reach.is_own and len(before) > 1:  # Their order.
+                yield ValueGuard(name, partial(tuple, namespace), tuple(namespace))
+        elif reach.is_open and not reach.is_container:
+            known, names, is_whole = frozenset(now), self.names, reach.is_whole
 
             def gained_nothing_of_use() -> bool:
-                gained = {key: value for key, value in holder.copy().items() if key not in known}
+                gained = {key: value for key, value in namespace.copy().items() if key not in known}
                 return not any(k in names or (is_whole if _is_data(k) else callable(v)) for k, v in gained.items())
 
-            yield SizeGuard(f"the attributes of {name}", holder, len(holder), gained_nothing_of_use)
+            yield SizeGuard(f"the attributes of {name}", namespace, len(namespace), gained_nothing_of_use)
 
     def _may_matter(self, key: object, value: object) -> bool:
         """Of a library's entries, most are named only in passing, and each guard costs every call."""
@@ -199,19 +201,19 @@ class Reads:
         self.codes[id(code)] = code
         if new := names_in(code) - self.names:
             self.names |= new
-            for namespace in list(self._open):
-                self._use_keys(namespace, new.intersection(namespace.before))
+            for reach in list(self._open):
+                self._use_keys(reach, new.intersection(reach.before))
         if is_user_file(code.co_filename) or code.co_filename.startswith(_FOLLOWED_IN_TORCH):
             uses, is_own = uses_of(code), is_own_file(code.co_filename)
-            namespace = self._namespace(scope, scope, _Way(scope.get("__name__", ""), is_own), is_own)
+            reach = self._reach(scope, scope, _Way(scope.get("__name__", ""), is_own), is_own)
             for name, paths in uses.globals.items():
                 if name in scope or is_own or name in uses.assigned:
-                    self._follow_entry(namespace, name, paths, is_own)
+                    self._follow_entry(reach, name, paths, is_own)
             for imported in uses.imports:
                 self._imports.append(partial(self._follow_import, scope.get("__package__"), *imported, is_own))
                 self._imports[-1]()
             if is_own and "globals" in uses.globals:
-                self._open_up(namespace, True)
+                self._open_up(reach, True)
             if is_own and ("__import__" in uses.globals or ("modules",) in uses.globals.get("sys", ())):
                 for name in names_in(code).difference(code.co_names):
                     self._use_module(sys.modules.get(name))
@@ -242,10 +244,10 @@ class Reads:
             for path in paths if name in sys.modules else ():
                 self._follow(sys.modules[name], path, _Way(name, by_own_code))
 
-    def _follow_entry(self, namespace: _Namespace, key: str, paths: list[Path], by_own_code: bool) -> None:
-        namespace.keys[key] = None
-        if (value := namespace.holder.get(key, MISSING)) is not MISSING:
-            way = _Way(join(namespace.way.name, key), by_own_code, namespace.entry(key))
+    def _follow_entry(self, reach: _Reach, key: str, paths: list[Path], by_own_code: bool) -> None:
+        reach.keys[key] = None
+        if (value := reach.namespace.get(key, MISSING)) is not MISSING:
+            way = _Way(join(reach.way.name, key), by_own_code, reach.entry(key))
             for path in dict.fromkeys(paths):
                 self._follow(value, path, way)
 
@@ -256,12 +258,12 @@ class Reads:
             self.needed.append(way.entry)
         is_module = issubclass(kind, ModuleType)
         is_taken_whole = issubclass(kind, _TAKEN_WHOLE) or (id(value) in self._walked and not is_module)
-        if not path or path[0] == "__dict__" or is_taken_whole or (namespace := self._attributes(value, way)) is None:
+        if not path or path[0] == "__dict__" or is_taken_whole or (reach := self._attributes(value, way)) is None:
             self._use(value, way)
             return
-        self._follow_entry(namespace, path[0], [path[1:]], way.by_own_code)
+        self._follow_entry(reach, path[0], [path[1:]], way.by_own_code)
         if is_module:
-            if path[0] not in namespace.holder and "__getattr__" in namespace.holder:
+            if path[0] not in reach.namespace and "__getattr__" in reach.namespace:
                 self._use(value, way)
             return
         member = self._class_member(kind, path[0], way)
@@ -276,7 +278,7 @@ class Reads:
     def _class_member(self, kind: type, name: str, way: _Way) -> object:
         for base in kind.__mro__:
             if base.__flags__ & _HEAP_TYPE:
-                self._class_namespace(base, way).keys[name] = None
+                self._class_reach(base, way).keys[name] = None
             if name in vars(base):
                 return vars(base)[name]
         return MISSING
@@ -296,11 +298,11 @@ class Reads:
         if kind is FunctionType:
             self._when_run(value.__code__, partial(self._use_function, value, way))
             if is_own_file(value.__code__.co_filename):
-                self._open_up(self._namespace(vars(value), vars(value), way, True), False)
+                self._open_up(self._reach(vars(value), vars(value), way, True), False)
         elif issubclass(kind, type):
             for base in value.__mro__:
                 if base.__flags__ & _HEAP_TYPE and not _is_machinery(base) and not _is_standard(base):
-                    self._open_up(self._class_namespace(base, way), is_own_class(base))
+                    self._open_up(self._class_reach(base, way), is_own_class(base))
         elif id(value) in self._walked and not issubclass(kind, ModuleType):
             return
         elif issubclass(kind, torch.Tensor):
@@ -309,7 +311,7 @@ class Reads:
         elif issubclass(kind, ModuleType):
             if is_user_file(filename := _module_file(value)):
                 is_own = is_own_file(filename) and way.by_own_code
-                self._open_up(self._namespace(vars(value), vars(value), way, is_own), is_own and way.depth == 1)
+                self._open_up(self._reach(vars(value), vars(value), way, is_own), is_own and way.depth == 1)
         elif (parts := _parts_of(value)) is not None:
             for part in parts:
                 self._use(part, way)
@@ -331,9 +333,9 @@ class Reads:
         elif issubclass(kind, VOLATILE) or (issubclass(kind, (list, dict)) and len(value) > most):
             self._probe(way, partial(digest, value))
         elif issubclass(kind, (list, dict)):
-            namespace = self._namespace(value, Items(value) if isinstance(value, list) else value, way, way.by_own_code)
-            namespace.is_container = True
-            self._open_up(namespace, True)
+            reach = self._reach(value, Items(value) if isinstance(value, list) else value, way, way.by_own_code)
+            reach.is_container = True
+            self._open_up(reach, True)
         elif kind is contextvars.ContextVar:
             self._probe(way._replace(entry=None), partial(value.get, MISSING))
             self._use(value.get(None), way._replace(entry=None))
@@ -348,7 +350,7 @@ class Reads:
         if (attributes := self._attributes(value, way)) is not None:
             self._open_up(attributes, is_whole or (way.by_own_code and is_user_file(file_of(kind))))
         if way.by_own_code and (slots := slots_of(kind)):
-            self._open_up(self._namespace(value, Attributes(value, slots), way, is_whole), True)
+            self._open_up(self._reach(value, Attributes(value, slots), way, is_whole), True)
 
     def _use_function(self, function: FunctionType, way: _Way) -> None:
         code = function.__code__
@@ -357,14 +359,14 @@ class Reads:
             self._probe(way._replace(entry=None), lambda: (function.__code__, function.__defaults__))
             self._use((function.__defaults__, function.__kwdefaults__), way._replace(entry=None))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            holder = Attributes(cell, ["cell_contents"])
+            namespace = Attributes(cell, ["cell_contents"])
             if is_own:
-                namespace = self._namespace(cell, holder, _Way(variable, True), True)
-                self._follow_entry(namespace, "cell_contents", uses_of(code).variables.get(variable, []), True)
+                reach = self._reach(cell, namespace, _Way(variable, True), True)
+                self._follow_entry(reach, "cell_contents", uses_of(code).variables.get(variable, []), True)
             else:  # A library's decorator matters only for what it wraps.
-                self._use(tuple(item for item in holder.values() if type(item) is FunctionType), way)
+                self._use(tuple(item for item in namespace.values() if type(item) is FunctionType), way)
 
-    def _attributes(self, value: object, way: _Way) -> _Namespace | None:
+    def _attributes(self, value: object, way: _Way) -> _Reach | None:
         kind = type(value)
         if not kind.__dictoffset__ or _is_machinery(kind) or issubclass(kind, threading.local):
             return None
@@ -374,37 +376,37 @@ class Reads:
             way = way._replace(name=attributes.get("__name__", way.name))
         else:
             is_own = way.by_own_code and (is_own_class(kind) or issubclass(kind, (*OPEN_CLASSES, torch.nn.Module)))
-        namespace = self._namespace(attributes, attributes, way, is_own)
-        namespace.is_container |= issubclass(kind, torch.nn.Module)  # A survey takes a module whole, or not at all.
-        return namespace
+        reach = self._reach(attributes, attributes, way, is_own)
+        reach.is_container |= issubclass(kind, torch.nn.Module)  # A signature takes a module whole, or not at all.
+        return reach
 
-    def _class_namespace(self, kind: type, way: _Way) -> _Namespace:
+    def _class_reach(self, kind: type, way: _Way) -> _Reach:
         (entries,) = gc.get_referents(vars(kind))  # The dict behind the proxy, only to be read.
-        return self._namespace(kind, entries, way._replace(name=kind.__name__), is_own_class(kind))
+        return self._reach(kind, entries, way._replace(name=kind.__name__), is_own_class(kind))
 
-    def _namespace(self, owner: object, holder: Holder, way: _Way, is_own: bool) -> _Namespace:
-        key = id(owner), isinstance(holder, Attributes)
-        if key not in self._namespaces:
-            self._namespaces[key] = _Namespace(way, owner, holder, _snapshot(holder), is_own)
-        return self._namespaces[key]
+    def _reach(self, owner: object, namespace: Namespace, way: _Way, is_own: bool) -> _Reach:
+        key = id(owner), isinstance(namespace, Attributes)
+        if key not in self._reaches:
+            self._reaches[key] = _Reach(way, owner, namespace, _raw_contents(namespace), is_own)
+        return self._reaches[key]
 
-    def _open_up(self, namespace: _Namespace, is_whole: bool) -> None:
-        if not namespace.is_open:
-            self._open.append(namespace)
-        namespace.is_open, namespace.is_whole = True, namespace.is_whole or is_whole
-        takes_all = is_whole and namespace.is_container
-        keys = [key for key in namespace.before if takes_all or key in self.names or (is_whole and _is_data(key))]
-        self._use_keys(namespace, keys)
+    def _open_up(self, reach: _Reach, is_whole: bool) -> None:
+        if not reach.is_open:
+            self._open.append(reach)
+        reach.is_open, reach.is_whole = True, reach.is_whole or is_whole
+        takes_all = is_whole and reach.is_container
+        keys = [key for key in reach.before if takes_all or key in self.names or (is_whole and _is_data(key))]
+        self._use_keys(reach, keys)
 
-    def _use_keys(self, namespace: _Namespace, keys: Iterable[Any]) -> None:
-        way = namespace.way
+    def _use_keys(self, reach: _Reach, keys: Iterable[Any]) -> None:
+        way = reach.way
         for key in keys:
-            if key not in namespace.opened and (namespace.is_container or _is_used(key, namespace.before[key])):
-                namespace.opened.add(key)
-                namespace.keys[key] = None
-                by_own_code = way.by_own_code and (namespace.is_own or not isinstance(namespace.owner, type))
+            if key not in reach.opened and (reach.is_container or _is_used(key, reach.before[key])):
+                reach.opened.add(key)
+                reach.keys[key] = None
+                by_own_code = way.by_own_code and (reach.is_own or not isinstance(reach.owner, type))
                 name = join(way.name, key if isinstance(key, (str, int)) else "item")
-                self._use(namespace.before[key], _Way(name, by_own_code, namespace.entry(key), way.depth + 1))
+                self._use(reach.before[key], _Way(name, by_own_code, reach.entry(key), way.depth + 1))
 
     def _probe(self, way: _Way, read: Callable[[], object]) -> None:
         self._probes.append((ValueGuard(way.name, read, read()), way.entry if way.by_own_code else None))
@@ -428,19 +430,19 @@ def guards_for(guards: list[Guard], adopted: dict[str, torch.Tensor]) -> Guards:
     )
 
 
-def _places(holder: Holder) -> Iterable[tuple[int, Any]]:
-    if isinstance(holder, Entries):
-        return [(id(holder.owner), name) for name in holder.names]
-    return [(id(holder), key) for key in list(holder) if type(key) is str] if isinstance(holder, dict) else []
+def _places(namespace: Namespace) -> Iterable[tuple[int, Any]]:
+    if isinstance(namespace, Entries):
+        return [(id(namespace.owner), name) for name in namespace.names]
+    return [(id(namespace), key) for key in list(namespace) if type(key) is str] if isinstance(namespace, dict) else []
 
 
-def _snapshot(holder: Holder) -> dict[Any, Any]:
+def _raw_contents(namespace: Namespace) -> dict[Any, Any]:
     """Of a dict, what it really holds: a subclass may compute its items, or import them."""
-    return dict(dict.items(holder)) if isinstance(holder, dict) else contents_of(holder)
+    return dict(dict.items(namespace)) if isinstance(namespace, dict) else contents_of(namespace)
 
 
-def _writable(namespace: _Namespace, key: Any) -> Holder:
-    return Attributes(namespace.owner, [key]) if isinstance(namespace.owner, type) else namespace.holder
+def _writable(reach: _Reach, key: Any) -> Namespace:
+    return Attributes(reach.owner, [key]) if isinstance(reach.owner, type) else reach.namespace
 
 
 def _parts_of(value: Any) -> Iterable[object] | None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import is_traced
-from shardwise.capture.holders import attributes_of
 from shardwise.capture.live import LIVE
+from shardwise.capture.namespaces import attributes_of
 from shardwise.graph.recorder import Untraceable
 
 # Makes an object from a run's tensors and its live numbers. The tensors are the graph's outputs, followed by the

@@ -6,7 +6,7 @@ import torch
 
 from shardwise._torch.tracing import attributes_set_on, tensor_hooks
 from shardwise.capture.captured import Setting
-from shardwise.capture.holders import TensorAttributes, changed_keys
+from shardwise.capture.namespaces import TensorAttributes, changed_keys
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.walk import grad_dtype_of
 from shardwise.graph.recorder import Untraceable
@@ -18,9 +18,11 @@ class TensorSettings:
     """Make it before the step runs."""
 
     def __init__(self, stand_ins: StandIns) -> None:
-        self._stand_ins, survey = stand_ins, stand_ins.survey
-        self._real = {name: tensor for name, tensor in survey.tensors.items() if isinstance(tensor, torch.Tensor)}
-        self._surveyed = {id(holder.tensor) for _, holder in survey.holders if isinstance(holder, TensorAttributes)}
+        self._stand_ins, signature = stand_ins, stand_ins.signature
+        self._real = {name: tensor for name, tensor in signature.tensors.items() if isinstance(tensor, torch.Tensor)}
+        self._covered = {
+            id(namespace.tensor) for _, namespace in signature.namespaces if isinstance(namespace, TensorAttributes)
+        }
         self._before = {name: self._settings(name) for name in self._real}
         self._hooks = {name: _hook_keys(stand_ins.fakes[name]) for name in self._real}
 
@@ -62,7 +64,7 @@ class TensorSettings:
 
     def _settings(self, name: str) -> dict[str, object]:
         fake = self._stand_ins.fakes[name]
-        settings = {} if id(self._real[name]) in self._surveyed else attributes_set_on(fake)
+        settings = {} if id(self._real[name]) in self._covered else attributes_set_on(fake)
         if fake.is_leaf:  # An operator in place may have given it a history, which ends with the step.
             settings |= {"requires_grad": fake.requires_grad, "grad_dtype": grad_dtype_of(fake)}
         return settings

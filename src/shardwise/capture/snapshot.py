@@ -9,25 +9,27 @@ import torch
 
 from shardwise._torch.tracing import autograd_settings
 from shardwise.capture.guards import Objects
-from shardwise.capture.holders import BareTensors, Holder, TensorAttributes
+from shardwise.capture.namespaces import BareTensors, Namespace, TensorAttributes
 from shardwise.capture.walk import Role, Walk, digest
 
 tensor_form = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Snapshot:
-    """Of what `walk` found, of the `watched` holders, and of the autograd settings of `leaves`."""
+    """Of what `walk` found, of the `watched` namespaces, and of the autograd settings of `leaves`."""
 
-    def __init__(self, walk: Walk, watched: list[Holder], leaves: list[torch.Tensor]) -> None:
+    def __init__(self, walk: Walk, watched: list[Namespace], leaves: list[torch.Tensor]) -> None:
         self._walk, self._leaves = walk, leaves
         tensors = [
             t for name, t in walk.tensors.items() if torch.is_tensor(t) and walk.roles[name] is not Role.COMPANION
         ]
-        self._bare = BareTensors([holder for holder in map(TensorAttributes, tensors) if not holder])
-        holders = [holder for _, holder in walk.holders if holder or not isinstance(holder, TensorAttributes)] + watched
-        dicts = [holder for holder in holders if isinstance(holder, dict)]
+        self._bare = BareTensors([namespace for namespace in map(TensorAttributes, tensors) if not namespace])
+        namespaces = [
+            namespace for _, namespace in walk.namespaces if namespace or not isinstance(namespace, TensorAttributes)
+        ] + watched
+        dicts = [namespace for namespace in namespaces if isinstance(namespace, dict)]
         self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d and _is_collected(d)]
-        self._readers: list[Callable[[], Iterable[object]]] = [h.values for h in holders if not _is_collected(h)]
+        self._readers: list[Callable[[], Iterable[object]]] = [h.values for h in namespaces if not _is_collected(h)]
         self._readers += [entries.keys for entries in walk.dicts if entries]
         sets = [(value, before.contents) for value, before in walk.volatile if type(before.contents) is frozenset]
         self._sets, self._members = [value for value, _ in sets], [members for _, members in sets]
@@ -56,6 +58,6 @@ class Snapshot:
         return tuple(contents)
 
 
-def _is_collected(holder: Holder) -> bool:
+def _is_collected(namespace: Namespace) -> bool:
     """Whether the collector lists all its values. Python 3.13.5 lists none for an object's own attributes."""
-    return isinstance(holder, dict) and len(gc.get_referents(holder)) >= len(holder)
+    return isinstance(namespace, dict) and len(gc.get_referents(namespace)) >= len(namespace)

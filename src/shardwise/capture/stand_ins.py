@@ -10,7 +10,7 @@ from shardwise.capture.captured import Input, Output
 from shardwise.capture.live import Arithmetic, Counter, Live
 from shardwise.capture.randomness import Draws
 from shardwise.capture.results import Build, Rebuilder
-from shardwise.capture.survey import Survey
+from shardwise.capture.signature import Signature
 from shardwise.capture.swap import Swap, copy_autograd_settings
 from shardwise.capture.walk import Role
 from shardwise.graph.functional import fill_value
@@ -20,13 +20,13 @@ from shardwise.source import user_line
 
 
 class StandIns:
-    def __init__(self, survey: Survey, meta_device: torch.device, runs_hooks: bool = True) -> None:
-        self.survey = survey
+    def __init__(self, signature: Signature, meta_device: torch.device, runs_hooks: bool = True) -> None:
+        self.signature = signature
         self.draws = Draws()
         self.recorder = Recorder(user_line, self.draws, self.adopt)
         self.served_other_threads = False
         self.arithmetic = Arithmetic()
-        self.swap = Swap(survey, self.adopt, self.number)
+        self.swap = Swap(signature, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
         self.registers: dict[str, int] = {}
         self.fills: dict[str, Any] = {}
@@ -40,21 +40,21 @@ class StandIns:
         self._scalars: dict[Any, torch.Tensor] = {}
         self._output_indices: dict[Any, int] = {}
 
-        tensors, standing = survey.tensors, survey.standing
-        roles, owners = standing.walk.roles | survey.call.roles, standing.owners | survey.owners
+        tensors, standing = signature.tensors, signature.standing
+        roles, owners = standing.walk.roles | signature.call.roles, standing.owners | signature.owners
         aliases: dict[str, list[str]] = {}
-        for alias, name in (standing.walk.aliases | survey.call.aliases).items():
+        for alias, name in (standing.walk.aliases | signature.call.aliases).items():
             if ".param_groups." not in alias:
                 aliases.setdefault(name, []).append(alias)
         for name, tensor in tensors.items():
             owner = owners.get(name)
             owner = owner if owner is not None and tensors[owner].shape == tensor.shape else None
             self._stand_in(Input(name, roles[name], owner, tuple(aliases.get(name, ()))), tensor)
-        for owner in survey.owners.values():
+        for owner in signature.owners.values():
             self.fakes[owner].grad = self.adopt(tensors[owner].grad)
 
     def adopt(self, tensor: Any) -> torch.Tensor:
-        """The stand-in for a tensor. One that the survey did not find is followed by identity from here on."""
+        """The stand-in for a tensor. One that the signature lacks is followed by identity from here on."""
         if isinstance(tensor, FakeTensor):
             return tensor
         if type(tensor) is Counter:
@@ -76,7 +76,7 @@ class StandIns:
         return self._names[id(tensor)]
 
     def number(self, name: str) -> Live:
-        return self.arithmetic.input(name, self.survey.call.numbers[name])
+        return self.arithmetic.input(name, self.signature.call.numbers[name])
 
     def scalar(self, number: Live, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         key = (number.index, dtype, device)
@@ -125,7 +125,7 @@ class StandIns:
         if not is_returned and (name := self._names.get(id(value))) in self.fills:
             index = ~list(self.fills).index(name)
             return lambda outputs, numbers: outputs[index]
-        return Rebuilder(output_index, self.survey.standing.walk.visited).build_for(value)
+        return Rebuilder(output_index, self.signature.standing.walk.visited).build_for(value)
 
     def finished_graph(self) -> tuple[Graph, list[Input]]:
         """Inputs are in an order that is the same before and after the optimizer has made its state."""

@@ -1,4 +1,4 @@
-"""Putting substitutes wherever a survey found a tensor or a live number, for a while."""
+"""Putting substitutes wherever a signature has a tensor or a live number, for a while."""
 
 import functools
 import io
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from shardwise._torch.tracing import outside_tracing, share_hooks, tensor_hooks
-from shardwise.capture.holders import Holder, TensorAttributes, changed_keys, contents_of, restore
 from shardwise.capture.live import Live
-from shardwise.capture.survey import Survey
+from shardwise.capture.namespaces import Namespace, TensorAttributes, changed_keys, contents_of, restore
+from shardwise.capture.signature import Signature
 from shardwise.capture.walk import TensorLike, grad_dtype_of, is_own_class, join
 from shardwise.graph.ir import leaves
 from shardwise.graph.recorder import Untraceable
@@ -28,14 +28,14 @@ _CACHED = type(functools.cache(abs))
 class Swap:
     """`tensor` gives a tensor's substitute, and `number` that of the live number of a name."""
 
-    def __init__(self, survey: Survey, tensor: Callable[[Any], Any], number: Callable[[str], Any]) -> None:
-        self._survey, self._tensor, self._number = survey, tensor, number
-        self.by_step: Callable[[Holder, Any], bool] = lambda holder, key: True  # Only its changes are undone.
+    def __init__(self, signature: Signature, tensor: Callable[[Any], Any], number: Callable[[str], Any]) -> None:
+        self._signature, self._tensor, self._number = signature, tensor, number
+        self.by_step: Callable[[Namespace, Any], bool] = lambda namespace, key: True  # Only its changes are undone.
 
     def substitute(self, value: Any, name: str | None = None) -> Any:
         if isinstance(value, (torch.Tensor, TensorLike)):
             return self._tensor(value)
-        if type(value) is float and name in self._survey.call.numbers:
+        if type(value) is float and name in self._signature.call.numbers:
             return self._number(name)
         if isinstance(value, tuple):
             items = [self.substitute(item, name and join(name, index)) for index, item in enumerate(value)]
@@ -51,46 +51,46 @@ class Swap:
 
     @contextmanager
     def in_place(self) -> Iterator[Contents]:
-        """Yields the holders' contents with the substitutes. Afterwards only other threads' changes remain."""
-        holders = self._survey.holders
+        """Yields the namespaces' contents with the substitutes. Afterwards only other threads' changes remain."""
+        namespaces = self._signature.namespaces
         with ExitStack() as undo:
-            for index, (name, holder) in enumerate(holders):
-                if isinstance(holder, TensorAttributes):
-                    undo.enter_context(holder.lent_to(self._tensor(holder.tensor)))
-                contents = contents_of(holder)
+            for index, (name, namespace) in enumerate(namespaces):
+                if isinstance(namespace, TensorAttributes):
+                    undo.enter_context(namespace.lent_to(self._tensor(namespace.tensor)))
+                contents = contents_of(namespace)
                 if any(map(torch.is_tensor, contents)):
-                    undo.enter_context(self._with_other_keys(name, holder, contents))
+                    undo.enter_context(self._with_other_keys(name, namespace, contents))
                     continue
-                undo.callback(self._restore, holder, contents, swapped := dict(contents))
-                is_argument = index < len(self._survey.call.holders)
+                undo.callback(self._restore, namespace, contents, swapped := dict(contents))
+                is_argument = index < len(self._signature.call.namespaces)
                 for key, value in contents.items():
                     substitute = self.substitute(value, join(name, key) if is_argument else None)
                     if substitute is not value:
-                        holder[key] = swapped[key] = substitute
-            yield [contents_of(holder) for _, holder in holders]
+                        namespace[key] = swapped[key] = substitute
+            yield [contents_of(namespace) for _, namespace in namespaces]
 
-    def _restore(self, holder: Holder, contents: dict[Any, Any], swapped: dict[Any, Any]) -> None:
-        now = contents_of(holder)
-        kept = {key for key in changed_keys(swapped, now) if not self.by_step(holder, key)}
-        restore(holder, contents, kept, now)
+    def _restore(self, namespace: Namespace, contents: dict[Any, Any], swapped: dict[Any, Any]) -> None:
+        now = contents_of(namespace)
+        kept = {key for key in changed_keys(swapped, now) if not self.by_step(namespace, key)}
+        restore(namespace, contents, kept, now)
 
     @contextmanager
-    def _with_other_keys(self, name: str, holder: Holder, contents: dict[Any, Any]) -> Iterator[None]:
+    def _with_other_keys(self, name: str, namespace: Namespace, contents: dict[Any, Any]) -> Iterator[None]:
         """A dict that is keyed by tensors, such as a moving average for each parameter."""
         swapped = {self.substitute(key): self.substitute(value) for key, value in contents.items()}
-        holder.clear()
-        holder.update(swapped)
+        namespace.clear()
+        namespace.update(swapped)
         try:
             yield
-            if list(map(id, leaves(list(holder.items())))) != list(map(id, leaves(list(swapped.items())))):
+            if list(map(id, leaves(list(namespace.items())))) != list(map(id, leaves(list(swapped.items())))):
                 raise Untraceable(f"it assigns to {name}, whose keys are tensors. Change its values in place instead.")
         finally:
-            holder.clear()
-            holder.update(contents)
+            namespace.clear()
+            namespace.update(contents)
 
 
 def is_advancing(value: object) -> bool:
-    """Whether it is an iterator or a generator of random numbers, whose place no survey can see."""
+    """Whether it is an iterator or a generator of random numbers, whose place no signature can hold."""
     kind = type(value)
     return issubclass(kind, _ADVANCING) and not issubclass(kind, (io.IOBase, _Withheld)) and not is_own_class(kind)
 

@@ -11,13 +11,13 @@ from shardwise._torch import tracing
 from shardwise.capture.backward import finish_joint_graph, trace_backward
 from shardwise.capture.calls import READS_A_VALUE, CallRewriter
 from shardwise.capture.captured import Captured, Effect, Input, Target
-from shardwise.capture.holders import Entry, Items, changed_keys, contents_of
+from shardwise.capture.namespaces import Entry, Items, changed_keys, contents_of
 from shardwise.capture.optimizers import LentOptimizer
 from shardwise.capture.randomness import refusing_other_generators
 from shardwise.capture.reads import Reads, guards_for
 from shardwise.capture.settings import TensorSettings
+from shardwise.capture.signature import Signature
 from shardwise.capture.stand_ins import StandIns
-from shardwise.capture.survey import Survey
 from shardwise.capture.swap import Contents
 from shardwise.capture.walk import digest
 from shardwise.capture.writes import Writes
@@ -28,26 +28,30 @@ from shardwise.graph.views import memory_order
 from shardwise.source import is_user_file, refusal
 
 
-class SurveyTooNarrow(Exception):
-    """The step uses state that its survey did not find. Survey the call with `entries`, and capture it again."""
+class SignatureTooNarrow(Exception):
+    """The step uses state that its signature lacks. Read it again with `entries`, and capture it again."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self.entries = entries
 
 
 def capture(
-    call: Callable[[], object], survey: Survey, meta_device: torch.device, definition: str, with_backward: bool = False
+    call: Callable[[], object],
+    signature: Signature,
+    meta_device: torch.device,
+    definition: str,
+    with_backward: bool = False,
 ) -> Captured:
-    """Trace `call`, which reads its arguments from the surveyed objects. `definition` is the function's `file:line`.
+    """Trace `call`, which reads its arguments from the signature's objects. `definition` is the function's `file:line`.
 
     `with_backward` adds the backward from its outputs, unless it runs one itself.
     """
     try:
         grad_enabled = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            captured = _Attempt(survey, meta_device, True).run(call) if with_backward and grad_enabled else None
-            captured = captured or _Attempt(survey, meta_device, False).run(call)
-    except SurveyTooNarrow:
+            captured = _Attempt(signature, meta_device, True).run(call) if with_backward and grad_enabled else None
+            captured = captured or _Attempt(signature, meta_device, False).run(call)
+    except SignatureTooNarrow:
         raise
     except Exception as error:
         raise CaptureError(_explain(error, definition)) from error
@@ -59,22 +63,22 @@ class _Attempt:
     _reads: Reads
     _writes: Writes
 
-    def __init__(self, survey: Survey, meta_device: torch.device, with_backward: bool) -> None:
-        self._survey, self._with_backward = survey, with_backward
+    def __init__(self, signature: Signature, meta_device: torch.device, with_backward: bool) -> None:
+        self._signature, self._with_backward = signature, with_backward
         # With backward traced apart, it is the caller's backward that runs the hooks.
-        self._stand_ins = stand_ins = StandIns(survey, meta_device, runs_hooks=not with_backward)
-        self._for_meta = meta_device if any(t.device.type == "meta" for t in survey.tensors.values()) else None
+        self._stand_ins = stand_ins = StandIns(signature, meta_device, runs_hooks=not with_backward)
+        self._for_meta = meta_device if any(t.device.type == "meta" for t in signature.tensors.values()) else None
         self._rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt, stand_ins.recorder.redirect, self._for_meta)
 
     def run(self, call: Callable[[], object]) -> Captured | None:
         """None if backward was asked for, but the call runs its own."""
-        survey, stand_ins = self._survey, self._stand_ins
-        optimizers = [LentOptimizer(*named, stand_ins) for named in survey.standing.walk.optimizers.items()]
+        signature, stand_ins = self._signature, self._stand_ins
+        optimizers = [LentOptimizer(*named, stand_ins) for named in signature.standing.walk.optimizers.items()]
         with stand_ins.swap.in_place() as before, ExitStack() as lent:
             for optimizer in optimizers:
                 lent.enter_context(optimizer.lent())
-            self._reads = reads = Reads(survey)
-            self._writes = writes = Writes(survey, reads)
+            self._reads = reads = Reads(signature)
+            self._writes = writes = Writes(signature, reads)
             stand_ins.swap.by_step, stand_ins.recorder.around_operators = writes.by_step, reads.observer.paused
             stand_ins.draws.follow(reads.observer)
             try:
@@ -82,12 +86,12 @@ class _Attempt:
             except BaseException as error:
                 reads.finish(writes.by_step)
                 trainable = [entry for tensor, entry in reads.tensors if tensor.requires_grad]
-                if isinstance(error, Exception) and (wanted := reads.unsurveyed(reads.needed + trainable)):
-                    raise SurveyTooNarrow(wanted) from None
+                if isinstance(error, Exception) and (wanted := reads.uncovered(reads.needed + trainable)):
+                    raise SignatureTooNarrow(wanted) from None
                 raise
             guards = reads.finish(writes.by_step)
-        if wanted := reads.unsurveyed(reads.needed):
-            raise SurveyTooNarrow(wanted)
+        if wanted := reads.uncovered(reads.needed):
+            raise SignatureTooNarrow(wanted)
         if captured is not None:
             captured.guards = guards_for(guards, stand_ins.adopted) if self._holds_for_later_calls() else None
         return captured
@@ -104,8 +108,8 @@ class _Attempt:
         differentiable = [index for index, fake in enumerate(stand_ins.output_fakes) if fake.requires_grad]
         counters: dict[str, int] = {}
         effects = [effect for optimizer in optimizers for effect in optimizer.effects(counters)]
-        effects += self._holder_effects(before)
-        effects += _grad_effects(self._survey, stand_ins, grads)
+        effects += self._namespace_effects(before)
+        effects += _grad_effects(self._signature, stand_ins, grads)
         changed_settings = settings.changes(rewriter.retaining, rewriter.ran_backward)
         first_gradient = None
         if self._with_backward and any(fake.requires_grad for fake in stand_ins.output_fakes):
@@ -137,10 +141,10 @@ class _Attempt:
 
     def _record_backward(self) -> int:
         """Gives the index of the first gradient among the outputs."""
-        before = [contents_of(holder) for _, holder in self._survey.holders]
+        before = [contents_of(namespace) for _, namespace in self._signature.namespaces]
         with self._tracing():
             gradients = trace_backward(self._stand_ins)
-        list(self._holder_effects(before))  # What backward stores becomes outputs, to be checked.
+        list(self._namespace_effects(before))  # What backward stores becomes outputs, to be checked.
         first_gradient = len(self._stand_ins.outputs)
         for name, gradient in gradients.items():
             self._stand_ins.build_for(gradient, name)
@@ -168,17 +172,17 @@ class _Attempt:
             torch.clear_autocast_cache()
             arithmetic.torch_call = None
 
-    def _holder_effects(self, before: Contents) -> Iterator[Effect]:
-        survey = self._survey
-        for value, earlier in survey.call.volatile + survey.standing.walk.volatile:
+    def _namespace_effects(self, before: Contents) -> Iterator[Effect]:
+        signature = self._signature
+        for value, earlier in signature.call.volatile + signature.standing.walk.volatile:
             if digest(value) != earlier and self._writes.changed_items_of(value):
                 raise Untraceable(
                     f"it changes a Python {type(value).__name__}. Return the value, and store it outside."
                 )
-        for index, ((name, holder), contents) in enumerate(zip(survey.holders, before, strict=True)):
-            now = contents_of(holder)
-            for key in (key for key in changed_keys(contents, now) if self._writes.by_step(holder, key)):
-                if isinstance(holder, Items) and len(now) != len(contents):
+        for index, ((name, namespace), contents) in enumerate(zip(signature.namespaces, before, strict=True)):
+            now = contents_of(namespace)
+            for key in (key for key in changed_keys(contents, now) if self._writes.by_step(namespace, key)):
+                if isinstance(namespace, Items) and len(now) != len(contents):
                     raise Untraceable(
                         f"it changes the length of the list {name}. Return the value, and append outside."
                     )
@@ -186,9 +190,9 @@ class _Attempt:
 
     def _dropped(self, graph: Graph, inputs: list[Input], before: Contents) -> frozenset[str]:
         """As spectral_norm drops the alias of its weight that it starts with."""
-        holders = [holder for _, holder in self._survey.holders]
+        namespaces = [namespace for _, namespace in self._signature.namespaces]
         held = {id(value) for contents in before for value in contents.values()}
-        held -= {id(value) for holder in holders for value in contents_of(holder).values()}
+        held -= {id(value) for namespace in namespaces for value in contents_of(namespace).values()}
         used = {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
         unused = (input.name for value, input in zip(graph.inputs, inputs, strict=True) if value not in used)
         return frozenset(name for name in unused if id(self._stand_ins.fakes[name]) in held)
@@ -201,14 +205,16 @@ class _Attempt:
             if self._stand_ins.adopted:
                 raise Untraceable("it has another thread compute with its tensors. Do that work in the step's own.")
             return False
-        return not self._writes.disowned_any and self._survey.standing.is_current(self._survey.standing.roots)
+        return not self._writes.disowned_any and self._signature.standing.is_current(self._signature.standing.roots)
 
 
-def _grad_effects(survey: Survey, stand_ins: StandIns, before: dict[str, torch.Tensor | None]) -> Iterator[Effect]:
+def _grad_effects(
+    signature: Signature, stand_ins: StandIns, before: dict[str, torch.Tensor | None]
+) -> Iterator[Effect]:
     for name, grad in before.items():
         now = stand_ins.fakes[name].grad
         if now is not grad:
-            target = Target.GRAD if getattr(survey.tensor(name), "is_leaf", False) else Target.HISTORY
+            target = Target.GRAD if getattr(signature.tensor(name), "is_leaf", False) else Target.HISTORY
             yield Effect(target, name, None, stand_ins.build_for(now, name))
 
 

@@ -17,7 +17,7 @@ import torch
 
 from shardwise._torch import tracing
 from shardwise.capture.bytecode import attributes_read, globals_in
-from shardwise.capture.holders import Attributes, Entries, Holder, Items, TensorAttributes, is_own_file, slots_of
+from shardwise.capture.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, is_own_file, slots_of
 from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
@@ -69,15 +69,15 @@ class EagerOnly:
 
 @dataclass
 class Walk:
-    """What was found so far. `facts` pairs a name with what a trace may assume about it."""
+    """What was found so far. Each of `guards` pairs a name with what a trace may assume about it."""
 
-    facts: list[tuple[str, Any]] = field(default_factory=list)
+    guards: list[tuple[str, Any]] = field(default_factory=list)
     tensors: dict[str, Any] = field(default_factory=dict)
     roles: dict[str, Role] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
     numbers: dict[str, float] = field(default_factory=dict)
-    holders: list[tuple[str, Holder]] = field(default_factory=list)
-    dicts: list[dict[Any, Any]] = field(default_factory=list)  # The holders whose keys are data, not variables.
+    namespaces: list[tuple[str, Namespace]] = field(default_factory=list)
+    dicts: list[dict[Any, Any]] = field(default_factory=list)  # The namespaces whose keys are data, not variables.
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
@@ -93,23 +93,23 @@ class Walk:
         if kind is types.ModuleType and (reader is None or self.deferred is not None):
             self.unopened.append((name, value))
         if kind in PLAIN:
-            self.facts.append((name, (kind, value)))
+            self.guards.append((name, (kind, value)))
         elif kind is float and self.deferred is not None and role is Role.DATA:
             self.numbers[name] = value
-            self.facts.append((name, float))
+            self.guards.append((name, float))
         elif isinstance(value, (float, complex, slice, enum.Enum, np.generic)):
-            self.facts.append((name, repr(value)))
+            self.guards.append((name, repr(value)))
         elif isinstance(value, (torch.Tensor, TensorLike)):
             self.add_tensor(name, value, role)
         elif isinstance(value, tuple):
-            self.facts.append((name, (kind, len(value))))
+            self.guards.append((name, (kind, len(value))))
             self.unopened += [] if kind is tuple else [(name, kind)]
             for index, item in enumerate(value):
                 self.visit(join(name, index), item, role)
         elif self.deferred is not None and isinstance(value, _STANDING):
             self.deferred.append((name, value))
         elif id(value) in self.visited:
-            self.facts.append((name, self.visited[id(value)]))
+            self.guards.append((name, self.visited[id(value)]))
         elif reader is None or not self._visit_partly(name, value, role, reader):
             self.visited[id(value)] = name
             self._visit_object(name, value, role)
@@ -118,7 +118,7 @@ class Walk:
         first_name = self.visited.get(id(tensor))
         if first_name is not None:
             self.aliases[name] = first_name
-            self.facts.append((name, first_name))
+            self.guards.append((name, first_name))
             if role is Role.PARAMETER:
                 self.roles[first_name] = role
             return
@@ -132,20 +132,20 @@ class Walk:
         self.tensors[name], self.roles[name] = tensor, role
         strides = tensor.stride() if isinstance(tensor, torch.Tensor) and not tensor.is_contiguous() else None
         is_leaf = getattr(tensor, "is_leaf", False) or not tensor.requires_grad
-        self.facts.append((name, (tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, is_leaf, strides)))
+        self.guards.append((name, (tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, is_leaf, strides)))
         if (tensor.requires_grad or role is Role.PARAMETER) and isinstance(tensor, torch.Tensor):
             if (dtype := grad_dtype_of(tensor)) != tensor.dtype:
-                self.facts.append((join(name, "grad_dtype"), dtype))
+                self.guards.append((join(name, "grad_dtype"), dtype))
             for hooks in tracing.tensor_hooks(tensor):
                 if hooks is not None:
                     self.visit(join(name, "hooks"), hooks, Role.BUFFER)
         if role is Role.PARAMETER or (isinstance(tensor, torch.Tensor) and vars(tensor) and TensorAttributes(tensor)):
-            self.add_holder(name, TensorAttributes(tensor), Role.BUFFER)
+            self.add_namespace(name, TensorAttributes(tensor), Role.BUFFER)
 
-    def add_holder(self, name: str, holder: Holder, role: Role, code: types.CodeType | None = None) -> None:
-        """`code` has the holder's keys as its variables."""
-        self.holders.append((name, holder))
-        for index, (key, item) in enumerate(list(holder.items())):
+    def add_namespace(self, name: str, namespace: Namespace, role: Role, code: types.CodeType | None = None) -> None:
+        """`code` has the namespace's keys as its variables."""
+        self.namespaces.append((name, namespace))
+        for index, (key, item) in enumerate(list(namespace.items())):
             if isinstance(key, torch.Tensor):
                 self.visit(join(name, f"key {index}"), key, role)
                 key = index
@@ -153,20 +153,20 @@ class Walk:
 
     def _visit_object(self, name: str, value: Any, role: Role) -> None:
         kind: Any = type(value)
-        self.facts.append((name, kind))
+        self.guards.append((name, kind))
         if isinstance(value, torch.nn.Module):
             self._visit_module(name, value)
         elif isinstance(value, torch.optim.Optimizer):
             self.optimizers[name] = value  # Walked last, so that parameters get their names from modules.
         elif isinstance(value, VOLATILE) or (isinstance(value, (list, dict)) and len(value) > MAX_ITEMS):
             self.volatile.append((value, digest(value)))
-            self.facts.append((name, self.volatile[-1][1]))
+            self.guards.append((name, self.volatile[-1][1]))
         elif isinstance(value, (list, dict)):
-            self.add_holder(name, Items(value) if isinstance(value, list) else value, role)
+            self.add_namespace(name, Items(value) if isinstance(value, list) else value, role)
             self.unopened += [] if kind in (list, dict, collections.OrderedDict) else [(name, kind)]
             self.dicts += [value] if isinstance(value, dict) else []
             if getattr(value, "__dict__", None):
-                self.add_holder(name, vars(value), role)
+                self.add_namespace(name, vars(value), role)
         elif isinstance(value, types.FunctionType):
             self._visit_function(name, value)
         elif isinstance(value, types.MethodType):
@@ -180,7 +180,7 @@ class Walk:
         elif isinstance(value, OPEN_CLASSES) or is_user_file(file_of(kind)):
             self._visit_attributes(name, value, role)
         else:
-            self.facts.append((name, Identity(value)))
+            self.guards.append((name, Identity(value)))
             self.unopened += [] if kind is types.ModuleType else [(name, value)]
             if hasattr(value, "__dict__") and "__wrapped__" in vars(value):
                 self.visit(name, value.__wrapped__, role)
@@ -197,8 +197,8 @@ class Walk:
         self.modules[name] = module
         roles = {tracing.MODULE_PARAMETERS: Role.PARAMETER, tracing.MODULE_BUFFERS: Role.BUFFER}
         for key in (*roles, tracing.MODULE_CHILDREN):
-            self.add_holder(name, attributes[key], roles.get(key, Role.BUFFER))
-        self.holders.append((name, attributes))
+            self.add_namespace(name, attributes[key], roles.get(key, Role.BUFFER))
+        self.namespaces.append((name, attributes))
         for key, item in list(attributes.items()):
             if key not in (*roles, tracing.MODULE_CHILDREN) and key not in tracing.MODULE_BOOKKEEPING:
                 self.visit(join(name, key), item, Role.BUFFER)
@@ -209,14 +209,14 @@ class Walk:
         numbers = len(self.numbers)
         slots = slots_of(type(value))
         if hasattr(value, "__dict__"):
-            self.add_holder(name, vars(value), role)
+            self.add_namespace(name, vars(value), role)
         elif not slots:
-            self.facts.append((name, Identity(value)))
+            self.guards.append((name, Identity(value)))
             self.unopened.append((name, value))
         if slots:
-            self.add_holder(name, Attributes(value, slots), role)
+            self.add_namespace(name, Attributes(value, slots), role)
         while len(self.numbers) > numbers:
-            self.facts.append(self.numbers.popitem())
+            self.guards.append(self.numbers.popitem())
         self.visit(join(name, "__class__"), type(value))
 
     def _visit_partly(self, name: str, value: Any, role: Role, reader: Reader) -> bool:
@@ -233,40 +233,40 @@ class Walk:
             return False
         if (id(value), names) not in self.partly_visited:
             self.partly_visited.add((id(value), names))
-            self.facts.append((name, kind))
+            self.guards.append((name, kind))
             known = len(self.unopened)
-            self.add_holder(name, Entries(vars(value), names), role)
+            self.add_namespace(name, Entries(vars(value), names), role)
             if is_module:  # The code that runs will name what it takes of a package's modules.
                 own = {id(item) for item in vars(value).values() if type(item) is types.ModuleType}
                 self.unopened[known:] = [found for found in self.unopened[known:] if id(found[1]) not in own]
             for base in kind.__mro__[:-1]:
-                self.add_holder(name, Attributes(base, names), role)
+                self.add_namespace(name, Attributes(base, names), role)
         return True
 
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
         code = function.__code__
-        self.facts.append((name, Identity(code)))
+        self.guards.append((name, Identity(code)))
         self.unopened.append((name, function))
         own = is_own_file(code.co_filename)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            holder = Attributes(cell, ["cell_contents"])
-            for item in holder.values():
+            namespace = Attributes(cell, ["cell_contents"])
+            for item in namespace.values():
                 if own or isinstance(item, _STANDING):  # A library's decorator matters only for what it wraps.
-                    self.holders.append((variable, holder))
+                    self.namespaces.append((variable, namespace))
                     self.visit(variable, item, Role.DATA, (code, variable))
                 elif type(item) in PLAIN or type(item) is float:
                     self.visit(variable, item)
         if own:
-            self.add_holder("", Entries(function.__globals__, globals_in(code)), Role.DATA, code)
+            self.add_namespace("", Entries(function.__globals__, globals_in(code)), Role.DATA, code)
             self.visit(join(name, "defaults"), (function.__defaults__, function.__kwdefaults__))
 
     def _visit_class(self, name: str, kind: type) -> None:
-        self.facts.append((name, Identity(kind)))
+        self.guards.append((name, Identity(kind)))
         self.unopened.append((name, kind))
         for base in kind.__mro__:
             if is_own_class(base):
                 names = [key for key in vars(base) if key == "__call__" or not key.startswith(("__", "_abc_"))]
-                self.add_holder(base.__name__, Attributes(base, names), Role.DATA)
+                self.add_namespace(base.__name__, Attributes(base, names), Role.DATA)
                 for item in vars(base).values():
                     if isinstance(item, (property, staticmethod, classmethod)):
                         self.visit(base.__name__, item.fget if isinstance(item, property) else item.__func__)

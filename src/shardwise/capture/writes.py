@@ -13,11 +13,11 @@ import torch
 
 from shardwise._torch.tracing import MODULE_HOOKS
 from shardwise.capture.bytecode import names_in, uses_of
-from shardwise.capture.holders import MISSING, Attributes, Holder, Items, contents_of, is_own_file
+from shardwise.capture.namespaces import MISSING, Attributes, Items, Namespace, contents_of, is_own_file
 from shardwise.capture.observer import Watch
 from shardwise.capture.reads import Reads
 from shardwise.capture.results import holds_traced
-from shardwise.capture.survey import Survey
+from shardwise.capture.signature import Signature
 from shardwise.source import is_user_file
 
 _BY_COMPUTED_NAME = {"__dict__", "vars", "globals", "exec", "__setattr__", "__delattr__"}
@@ -29,14 +29,14 @@ _CHANGES_ITEMS = {
 
 
 class Writes:
-    def __init__(self, survey: Survey, reads: Reads) -> None:
+    def __init__(self, signature: Signature, reads: Reads) -> None:
         self.disowned_any = False
-        self._survey, self._reads = survey, reads
+        self._signature, self._reads = signature, reads
         self._had_other_threads = len(sys._current_frames()) > 1
         self._set_on_modules: set[str] = set()
-        walks = survey.call, survey.standing.walk
+        walks = signature.call, signature.standing.walk
         self._dicts = {id(entries) for walk in walks for entries in walk.dicts}
-        self._of_modules = {id(vars(module)) for module in survey.standing.walk.modules.values()}
+        self._of_modules = {id(vars(module)) for module in signature.standing.walk.modules.values()}
         for method in (torch.nn.Module.__setattr__, torch.nn.Module.__delattr__):
             reads.observer.watch(method.__code__, Watch(self._note_name))
 
@@ -44,15 +44,15 @@ class Writes:
         started_one = id(threading.Thread.start.__code__) in self._reads.codes
         return self._had_other_threads or started_one or len(sys._current_frames()) > 1
 
-    def by_step(self, holder: Holder, key: Any, is_container: bool = False) -> bool:
+    def by_step(self, namespace: Namespace, key: Any, is_container: bool = False) -> bool:
         """Whether the step made the change that this entry shows."""
-        if not self.has_other_threads() or holds_traced(contents_of(holder).get(key, MISSING)):
+        if not self.has_other_threads() or holds_traced(contents_of(namespace).get(key, MISSING)):
             return True
-        if isinstance(holder, Items):
-            return self.changed_items_of(holder.owner)
-        if is_container or id(holder) in self._dicts or not isinstance(key, str):
-            return key in self._set_on_modules or self.changed_items_of(holder)
-        return self._verdict(self._could_assign(holder, key))
+        if isinstance(namespace, Items):
+            return self.changed_items_of(namespace.owner)
+        if is_container or id(namespace) in self._dicts or not isinstance(key, str):
+            return key in self._set_on_modules or self.changed_items_of(namespace)
+        return self._verdict(self._could_assign(namespace, key))
 
     def changed_items_of(self, container: object) -> bool:
         """Whether the step made the change that a list, dict, set or array shows."""
@@ -69,13 +69,13 @@ class Writes:
         changes = any(uses.assigns_items or keys & uses.assigned for uses in map(uses_of, codes))
         return self._verdict(changes or any(_CHANGES_ITEMS.intersection(code.co_names) for code in codes))
 
-    def _could_assign(self, holder: Holder, key: str) -> bool:
+    def _could_assign(self, namespace: Namespace, key: str) -> bool:
         codes = self._reads.codes.values()
-        if isinstance(holder, Attributes) and isinstance(holder.owner, CellType):
+        if isinstance(namespace, Attributes) and isinstance(namespace.owner, CellType):
             own = (code for code in codes if is_own_file(code.co_filename))
             return any(uses_of(code).assigned.intersection(code.co_freevars) for code in own)
         # A module's `setattr` is seen exactly.
-        ways = _BY_COMPUTED_NAME if id(holder) in self._of_modules else _BY_COMPUTED_NAME | _BY_SETATTR
+        ways = _BY_COMPUTED_NAME if id(namespace) in self._of_modules else _BY_COMPUTED_NAME | _BY_SETATTR
         if key in self._set_on_modules or self._computes_names(ways):
             return True
         naming = [code for code in codes if key in names_in(code)]
@@ -89,12 +89,12 @@ class Writes:
         """The names that lead to it, through any containers around it. Empty if code could get it by another."""
         names, waiting = set(), [container]
         for inner in waiting:
-            for index, (name, holder) in enumerate(self._survey.holders):
-                for key in (key for key, value in contents_of(holder).items() if value is inner):
+            for index, (name, namespace) in enumerate(self._signature.namespaces):
+                for key in (key for key, value in contents_of(namespace).items() if value is inner):
                     if not index or key in MODULE_HOOKS:  # An argument goes by any name, and a handle removes a hook.
                         return set()
-                    if isinstance(holder, Items) or id(holder) in self._dicts:
-                        outer = holder.owner if isinstance(holder, Items) else holder
+                    if isinstance(namespace, Items) or id(namespace) in self._dicts:
+                        outer = namespace.owner if isinstance(namespace, Items) else namespace
                         waiting += [] if any(outer is other for other in waiting) else [outer]
                     else:
                         names.add(name if key == "cell_contents" else key)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.capture.holders import Attributes, Holder, Items, attributes_of
+from shardwise.capture.namespaces import Attributes, Items, Namespace, attributes_of
 from shardwise.capture.walk import MAX_ITEMS, TensorLike, digest, join
 from shardwise.package.values import simplified
 from shardwise.runtime.parts import Part
@@ -24,7 +24,7 @@ class Leaves:
 
     def __init__(self, named: Mapping[str, Any]) -> None:
         self.values: dict[str, Any] = {}
-        self.holders: dict[str, Holder] = {}
+        self.namespaces: dict[str, Namespace] = {}
         for path, value in named.items():
             self._visit(path, value, ())
 
@@ -35,14 +35,14 @@ class Leaves:
         value = simplified(value)
         items: Any
         if isinstance(value, Mapping):
-            self.holders[path] = value  # type: ignore[assignment]
+            self.namespaces[path] = value  # type: ignore[assignment]
             items = {key: item for key, item in attributes_of(value).items() if torch.is_tensor(item)} | dict(value)
         elif isinstance(value, (list, tuple)):
             items = dict(enumerate(value))
             if isinstance(value, list):
-                self.holders[path] = Items(value)
+                self.namespaces[path] = Items(value)
         elif items := attributes_of(value):
-            self.holders[path] = vars(value) if hasattr(value, "__dict__") else Attributes(value, items)
+            self.namespaces[path] = vars(value) if hasattr(value, "__dict__") else Attributes(value, items)
         else:
             self.values[path] = value
             return

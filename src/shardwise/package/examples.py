@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardwise.capture.holders import attributes_of
+from shardwise.capture.namespaces import attributes_of
 from shardwise.comm import adopt
 from shardwise.errors import CaptureError
 from shardwise.package.arguments import STATE_OBJECTS, Parameters, describe, is_tensor

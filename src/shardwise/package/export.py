@@ -1,4 +1,4 @@
-"""Writing a package: rehearsing its calls, planning them over shared layouts, and compiling them."""
+"""Writing a package: exploring its calls, planning them over shared layouts, and compiling them."""
 
 import os
 import tempfile
@@ -20,8 +20,8 @@ from shardwise.layout.text import format_layout
 from shardwise.lowering.program import Program
 from shardwise.package import native
 from shardwise.package.examples import Example
+from shardwise.package.explore import MOST_CALLS, Exploration, Explored
 from shardwise.package.file import PathLike, checksum, write_package
-from shardwise.package.rehearsal import MOST_CALLS, Rehearsal, Rehearsed
 from shardwise.package.state import describe_state
 from shardwise.package.variant import constant_name, program_to_json
 from shardwise.runtime.border import Border
@@ -47,10 +47,10 @@ def export(
     if not 0 < len(calls) <= MOST_CALLS:
         raise ValueError(f"a package holds 1 to {MOST_CALLS} calls, not {len(calls)}")
     examples = [Example(function, leading, args, kwargs) for args, kwargs in calls]
-    rehearsal = Rehearsal(function, options, examples)
-    changed = {name for found in rehearsal.found for name in _changed_names(found)}
+    exploration = Exploration(function, options, examples)
+    changed = {name for found in exploration.found for name in _changed_names(found)}
     tensors, keys, state = describe_state(
-        rehearsal.start, rehearsal.held | rehearsal.adopted, examples[0].leaves, changed
+        exploration.start, exploration.held | exploration.adopted, examples[0].leaves, changed
     )
     state["devices"] = {name: tensor.device.type for name, tensor in tensors.items()}
     job = current_job() if any(map(is_split, tensors.values())) else None  # Then every rank is here, to gather.
@@ -61,12 +61,12 @@ def export(
             wholes[name] = tensor.detach().cpu()
 
     def write() -> None:
-        _write(Path(path), rehearsal, options, wholes, keys, state)
+        _write(Path(path), exploration, options, wholes, keys, state)
 
     write() if job is None else job.share(write)
 
 
-def _changed_names(found: Rehearsed) -> set[str]:
+def _changed_names(found: Explored) -> set[str]:
     graph, effects = found.border.task.graph, found.python["effects"]
     written = {name for name, value in zip(found.names, graph.inputs, strict=True) if value in graph.writes}
     companions = {input.name for input in found.border.task.inputs if input.role is Role.COMPANION}
@@ -75,7 +75,7 @@ def _changed_names(found: Rehearsed) -> set[str]:
 
 
 def _write(
-    path: Path, rehearsal: Rehearsal, options: Options, tensors: dict[str, Tensor], keys: dict[str, str], state: Any
+    path: Path, exploration: Exploration, options: Options, tensors: dict[str, Tensor], keys: dict[str, str], state: Any
 ) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, and a package is one file. Add a file's name to the path.")
@@ -85,28 +85,28 @@ def _write(
     tensors = _storable(tensors)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".shardwise-") as folder:  # Fails before the long part.
         plans = _SharedPlans(options)
-        with stage(f"planning {rehearsal.name}"):
-            lowered = [plans.planned(found) for found in rehearsal.found]
+        with stage(f"planning {exploration.name}"):
+            lowered = [plans.planned(found) for found in exploration.found]
         follows_gradients = any(
             target in (Target.GRAD.name, Target.HISTORY.name) or found.python["settings"]
-            for found in rehearsal.found
+            for found in exploration.found
             for target, *_ in found.python["effects"]
         )
         variants = [
             {"arguments": found.example.leaves.described(follows_gradients)}
             | found.python
             | program_to_json(border, found.names, planned)
-            for found, (border, planned) in zip(rehearsal.found, lowered, strict=True)
+            for found, (border, planned) in zip(exploration.found, lowered, strict=True)
         ]
-        files, constants, code = _compile([planned.program for _, planned in lowered], rehearsal.name)
+        files, constants, code = _compile([planned.program for _, planned in lowered], exploration.name)
         state["shards"] = {
             name: _shard_checksums(tensors[name], placement)
             for name, placement in plans.placements.items()
             if placement is not None and name in tensors
         }
         manifest = {
-            "name": rehearsal.name,
-            "parameters": rehearsal.found[0].example.parameters.data,
+            "name": exploration.name,
+            "parameters": exploration.found[0].example.parameters.data,
             "outputs": options.outputs,
             "follows_gradients": follows_gradients,
             "groups": sorted({rank_groups(p.plan.mesh, c.axes) for _, p in lowered for c in p.plan.collectives}),
@@ -148,7 +148,7 @@ class _SharedPlans:
         self._done: dict[str, Planned] = {}
         self.placements: dict[str, Placement | None] = {}
 
-    def planned(self, found: Rehearsed) -> tuple[Border, Planned]:
+    def planned(self, found: Explored) -> tuple[Border, Planned]:
         border = _awaiting_arguments(found)
         task, options = border.task, self._options
         state = {input.name for input in task.inputs if input.role in STATE}
@@ -171,7 +171,7 @@ class _SharedPlans:
         return border, planned
 
 
-def _awaiting_arguments(found: Rehearsed) -> Border:
+def _awaiting_arguments(found: Explored) -> Border:
     """Unless the example shows which arguments will be in flight, any may be, and each gets a wait at its first use.
 
     The others, and any that is written, are waited for before the run.
@@ -202,6 +202,6 @@ def _shard_checksums(tensor: Tensor, placement: Placement) -> list[int]:
     """For each rank, so that it can check its share without reading the rest."""
     mesh, layout = placement
     parts = [tuple(layout.boxes(tuple(tensor.shape), mesh, rank)) for rank in range(mesh.size)]
-    holders = {boxes: rank for rank, boxes in enumerate(parts)}
-    checksums = {boxes: checksum(take_shard(tensor, placement, rank)) for boxes, rank in holders.items()}
+    namespaces = {boxes: rank for rank, boxes in enumerate(parts)}
+    checksums = {boxes: checksum(take_shard(tensor, placement, rank)) for boxes, rank in namespaces.items()}
     return [checksums[boxes] for boxes in parts]

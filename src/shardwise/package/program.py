@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shardwise._torch import aot
 from shardwise.backends.allocator import keep_freed_memory
-from shardwise.capture.promised import with_promised_values
-from shardwise.capture.survey import Survey
+from shardwise.capture.remote_args import with_remote_values
+from shardwise.capture.signature import Signature
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
 from shardwise.comm.job import Job, current_job, job_size, token_of
@@ -88,17 +88,21 @@ class LoadedProgram:
         return self._variants[0].plan
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = self._selector.leaves(*with_promised_values(args, kwargs))
+        leaves = self._selector.leaves(*with_remote_values(args, kwargs))
         with one_at_a_time, interrupts.held():
-            survey = self._state.survey()
-            fitting = self._selector.fitting(leaves, survey, self._state.phase)
+            signature = self._state.signature()
+            fitting = self._selector.fitting(leaves, signature, self._state.phase)
             job = self._current_job()
             variant, numbers = self._with_rows(fitting, leaves, job) if fitting[0][0].rows else fitting[0]
-            key = survey.signature, *map(form_of, survey.call.tensors.values())
-            self._pass_arguments(variant, leaves, survey)
-            call = Call(survey, variant.trace, numbers, _no_source)
+            key = signature.key, *map(form_of, signature.call.tensors.values())
+            self._pass_arguments(variant, leaves, signature)
+            call = Call(signature, variant.trace, numbers, _no_source)
             bound_for, binding = self._bindings.get(variant, (None, None))
-            if binding is None or binding.standing is not survey.standing or bound_for != (ShardedTensor.changes, key):
+            if (
+                binding is None
+                or binding.standing is not signature.standing
+                or bound_for != (ShardedTensor.changes, key)
+            ):
                 binding = self._bind(variant, call, leaves, job)
                 self._bindings[variant] = (ShardedTensor.changes, key), binding
             elif job.size > 1:
@@ -167,13 +171,16 @@ class LoadedProgram:
         known = " or ".join(dict.fromkeys(str(variant.rows) for variant, _ in fitting))
         raise ValueError(f"{self._name} takes from_local parts whose rows add up to {known}, not {rows}")
 
-    def _pass_arguments(self, variant: Variant, leaves: Leaves, survey: Survey) -> None:
+    def _pass_arguments(self, variant: Variant, leaves: Leaves, signature: Signature) -> None:
         for path, name in variant.tensors.items():
             tensor = leaves.values[path]
             if name in variant.written_arguments and is_in_flight(tensor):
                 tensor = waited(tensor)
-            survey.call.tensors[name] = tensor
-        survey.call.holders = [("", self._state.buffers), *((path, leaves.holders[path]) for path in variant.holders)]
+            signature.call.tensors[name] = tensor
+        signature.call.namespaces = [
+            ("", self._state.buffers),
+            *((path, leaves.namespaces[path]) for path in variant.namespaces),
+        ]
 
     def _bind(self, variant: Variant, call: Call, leaves: Leaves, job: Job) -> Binding:
         wanted, given = [], input_tensors(call)
@@ -196,14 +203,14 @@ class LoadedProgram:
         self._agree(variant, call, leaves, job, token, moves)
         place([wanted[index] for index in moves], job)
         # Bindings hold shards, so those of outdated state must go.
-        self._bindings = {v: old for v, old in self._bindings.items() if old[1].standing is call.survey.standing}
+        self._bindings = {v: old for v, old in self._bindings.items() if old[1].standing is call.signature.standing}
         return Binding(call, *self._built[variant.index], self._options, token)
 
     def _agree(self, variant: Variant, call: Call, leaves: Leaves, job: Job, token: bytes, moves: Any = ()) -> None:
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
 
         def description() -> dict[str, str]:
-            floats = call.survey.call.numbers | {path: leaves.values[path] for path in variant.floats}
+            floats = call.signature.call.numbers | {path: leaves.values[path] for path in variant.floats}
             progress = f"variant {variant.index}" + ", with new state" * bool(moves)
             return (
                 {"the package's checksum": self._identity}

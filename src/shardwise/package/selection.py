@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardwise.capture.survey import Survey
+from shardwise.capture.signature import Signature
 from shardwise.errors import Error
 from shardwise.package.arguments import FLOAT, STATE_OBJECTS, Leaves, Parameters
 from shardwise.package.state import settings_of, state_form
@@ -45,17 +45,17 @@ class Selector:
             raise ValueError(self._mismatch(described))
         return variants
 
-    def fitting(self, leaves: Leaves, survey: Survey, phase: int) -> list[tuple[Variant, list[Any]]]:
+    def fitting(self, leaves: Leaves, signature: Signature, phase: int) -> list[tuple[Variant, list[Any]]]:
         """The variants that may serve the call, each with the results of its live arithmetic."""
-        variants, key = self.for_arguments(leaves), (survey.signature, phase)
+        variants, key = self.for_arguments(leaves), (signature.key, phase)
         if (in_state := self._by_state.get(key)) is None:
             if len(self._by_state) >= _REMEMBERED_STATES:
                 self._by_state.clear()
-            now = state_form(survey), settings_of(survey), phase
+            now = state_form(signature), settings_of(signature), phase
             in_state = self._by_state[key] = {v for v in self._variants if not _state_differences(v, *now)}
         ready = [variant for variant in variants if variant in in_state]
         if not ready:
-            now = state_form(survey), settings_of(survey), phase
+            now = state_form(signature), settings_of(signature), phase
             nearest = min((_state_differences(variant, *now) for variant in variants), key=len)
             raise Error(
                 f"{self._name} has no code for its state as it is now: {_listed(nearest)}. Export it again, with the "
@@ -64,10 +64,10 @@ class Selector:
         fitting = []
         for variant in ready:
             if all(_is_same(leaves.values[path], value) for path, value in variant.fixed_floats.items()):
-                numbers = variant.trace.captured.arithmetic.evaluate(_numbers(variant, leaves, survey))
+                numbers = variant.trace.captured.arithmetic.evaluate(_numbers(variant, leaves, signature))
                 fitting += [] if numbers is None else [(variant, numbers)]
         if not fitting:
-            raise ValueError(self._changed_numbers(ready[0], leaves, survey))
+            raise ValueError(self._changed_numbers(ready[0], leaves, signature))
         return fitting
 
     def _mismatch(self, described: dict[str, str]) -> str:
@@ -86,8 +86,8 @@ class Selector:
         lines = [", ".join(f"{path}: {kind.get(path, 'nothing')}" for path in paths) for kind in [described, *kinds]]
         return "\n  ".join([f"{self._name} was not exported for {lines[0]}. Convert or pad to one of:", *lines[1:]])
 
-    def _changed_numbers(self, variant: Variant, leaves: Leaves, survey: Survey) -> str:
-        now = _numbers(variant, leaves, survey)
+    def _changed_numbers(self, variant: Variant, leaves: Leaves, signature: Signature) -> str:
+        now = _numbers(variant, leaves, signature)
         pairs = {path: (leaves.values[path], value) for path, value in variant.fixed_floats.items()}
         pairs |= {n: (now[n], variant.numbers[n]) for n in variant.trace.captured.arithmetic.guarded_inputs()}
         changes = [f"{name} is {new!r}, not {old!r}" for name, (new, old) in pairs.items() if not _is_same(new, old)]
@@ -97,9 +97,9 @@ class Selector:
         )
 
 
-def _numbers(variant: Variant, leaves: Leaves, survey: Survey) -> dict[str, float]:
+def _numbers(variant: Variant, leaves: Leaves, signature: Signature) -> dict[str, float]:
     passed = {name: leaves.values[path] for path, name in variant.floats.items()}
-    return variant.numbers | survey.call.numbers | passed
+    return variant.numbers | signature.call.numbers | passed
 
 
 def _state_differences(variant: Variant, form: dict[str, str], settings: dict[str, str], phase: int) -> list[str]:

@@ -1,6 +1,6 @@
 """The state that a package holds: described at export, and rebuilt at load as plain modules and optimizers.
 
-The rebuilt objects give their tensors the names that the originals had, so they are surveyed like any others.
+The rebuilt objects give their tensors the names that the originals had, so their signature is read like any other.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS, mark_like
-from shardwise.capture.survey import Survey, Surveyor
+from shardwise.capture.signature import Signature, SignatureReader
 from shardwise.capture.walk import Role, grad_dtype_of, join
 from shardwise.errors import Error
 from shardwise.package.arguments import FLOAT, Leaves, describe
@@ -26,57 +26,59 @@ PHASE_KEY = "<phase>"
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")
 
 
-def held_tensors(survey: Survey, arguments: Leaves) -> dict[str, Tensor]:
+def held_tensors(signature: Signature, arguments: Leaves) -> dict[str, Tensor]:
     """A call's tensors, less its arguments, the gradients, and the optimizers' state and settings."""
-    passed, roles = set(map(id, arguments.values.values())), _roles(survey)
-    groups = tuple(f"{name}.param_groups." for name in survey.standing.walk.optimizers)
+    passed, roles = set(map(id, arguments.values.values())), _roles(signature)
+    groups = tuple(f"{name}.param_groups." for name in signature.standing.walk.optimizers)
     return {
         name: tensor
-        for name, tensor in survey.tensors.items()
+        for name, tensor in signature.tensors.items()
         if id(tensor) not in passed and roles[name] is not Role.COMPANION
-        if not (name in survey.call.tensors and name.startswith(groups))
+        if not (name in signature.call.tensors and name.startswith(groups))
     }
 
 
-def state_form(survey: Survey) -> dict[str, str]:
+def state_form(signature: Signature) -> dict[str, str]:
     """Which gradients and optimizer state there are. A variant serves one form."""
-    present = {name: "a tensor" for name, role in _roles(survey).items() if role is Role.COMPANION}
-    return present | {name: f"the count of {first}" for name, first in survey.counter_names.items()}
+    present = {name: "a tensor" for name, role in _roles(signature).items() if role is Role.COMPANION}
+    return present | {name: f"the count of {first}" for name, first in signature.counter_names.items()}
 
 
-def settings_of(survey: Survey) -> dict[str, str]:
+def settings_of(signature: Signature) -> dict[str, str]:
     settings = {
         f"{name}.param_groups.{index}.{key}": value
-        for name, optimizer in survey.standing.walk.optimizers.items()
+        for name, optimizer in signature.standing.walk.optimizers.items()
         for index, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
         if key not in _NOT_SETTINGS
     }
-    return {path: FLOAT if path in survey.call.numbers else describe(x) for path, x in Leaves(settings).values.items()}
+    return {
+        path: FLOAT if path in signature.call.numbers else describe(x) for path, x in Leaves(settings).values.items()
+    }
 
 
-def _roles(survey: Survey) -> dict[str, Role]:
-    roles = survey.standing.walk.roles | survey.call.roles
-    return {name: roles[name] for name in survey.tensors}
+def _roles(signature: Signature) -> dict[str, Role]:
+    roles = signature.standing.walk.roles | signature.call.roles
+    return {name: roles[name] for name in signature.tensors}
 
 
 def describe_state(
-    survey: Survey, held: dict[str, Tensor], arguments: Leaves, changed: set[str]
+    signature: Signature, held: dict[str, Tensor], arguments: Leaves, changed: set[str]
 ) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Any]]:
     """Every tensor by name, the name for each key of the state dict, and what `State` is built from.
 
     `changed` names the held tensors that some call writes or assigns to.
     """
-    passed, roles = set(map(id, arguments.values.values())), _roles(survey)
-    counters = {name: counter for name, counter in survey.standing.counters.items() if torch.is_tensor(counter)}
-    tensors = {name: t for name, t in (survey.tensors | counters | held).items() if id(t) not in passed}
+    passed, roles = set(map(id, arguments.values.values())), _roles(signature)
+    counters = {name: counter for name, counter in signature.standing.counters.items() if torch.is_tensor(counter)}
+    tensors = {name: t for name, t in (signature.tensors | counters | held).items() if id(t) not in passed}
     names = {id(tensor): name for name, tensor in tensors.items()}
     parameters = [name for name in held if roles.get(name) is Role.PARAMETER]
 
     keys: dict[str, str] = {}
     modules: dict[str, list[str]] = {}
     inner: set[int] = set()
-    for prefix, module in survey.standing.walk.modules.items():
+    for prefix, module in signature.standing.walk.modules.items():
         if id(module) not in inner:
             inner.update(map(id, module.modules()))
             own = {key: names[id(t)] for key, t in module.state_dict(keep_vars=True).items() if id(t) in names}
@@ -86,7 +88,7 @@ def describe_state(
     keys |= {name: name for name in held if name not in covered and (name in changed or name in parameters)}
 
     optimizers = {}
-    for name, optimizer in survey.standing.walk.optimizers.items():
+    for name, optimizer in signature.standing.walk.optimizers.items():
         groups = [dict(group) for group in optimizer.param_groups]
         state = [(parameter, dict(own)) for parameter, own in optimizer.state.items() if id(parameter) in names]
         defaults = {key: value for key, value in optimizer.defaults.items() if not torch.is_tensor(value)}
@@ -99,7 +101,7 @@ def describe_state(
         "grad_dtypes": {
             name: encode(grad_dtype_of(t), {}, name) for name, t in held.items() if grad_dtype_of(t) != t.dtype
         },
-        "grads": {owner: grad for grad, owner in survey.owners.items()},
+        "grads": {owner: grad for grad, owner in signature.owners.items()},
         "assigned": sorted(changed - held.keys()),
         "modules": modules,
         "optimizers": optimizers,
@@ -127,7 +129,7 @@ def _torch_optimizer(name: str) -> type | None:
 
 @cache
 def _packaged_class(name: str) -> Any:
-    """Surveys and checkpoints tell optimizers apart by their class in torch.optim, or else by their class's name."""
+    """Signatures and checkpoints tell optimizers apart by their class in torch.optim, or else by their class's name."""
     return type(name, (PackagedOptimizer, *filter(None, [_torch_optimizer(name)])), {"__module__": __name__})
 
 
@@ -153,10 +155,10 @@ class State:
             name: _packaged_class(kind)(*builder(contents)(tensors, ()))  # type: ignore[arg-type]
             for name, (kind, contents) in data["optimizers"].items()
         }
-        self._surveyor = Surveyor(self._flat, "")
+        self._reader = SignatureReader(self._flat, "")
 
-    def survey(self) -> Survey:
-        return self._surveyor.survey(dict(self.optimizers), None)
+    def signature(self) -> Signature:
+        return self._reader.read(dict(self.optimizers), None)
 
     def modules(self) -> dict[str, nn.Module]:
         """Modules with the originals' parameters, buffers and `state_dict()`, and no `forward`."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.capture.holders import attributes_of
+from shardwise.capture.namespaces import attributes_of
 from shardwise.capture.results import Build
 from shardwise.errors import CaptureError
 

@@ -71,9 +71,9 @@ class Variant:
         self.inputs = [Input(name, Role[role], owner) for name, role, owner, *_ in data["inputs"]]
         written = {name for name, *_, is_written in data["inputs"] if is_written}
         self.written_arguments = {name for name in self.tensors.values() if name in written}
-        # Holder 0 is the package's own tensors; these follow it.
+        # Namespace 0 is the package's own tensors; these follow it.
         places = [place for target, place, *_ in data["effects"] if target == Target.HOLDER.name and place is not None]
-        self.holders: list[str] = list(dict.fromkeys(places))
+        self.namespaces: list[str] = list(dict.fromkeys(places))
 
     @cached_property
     def trace(self) -> Trace:
@@ -97,7 +97,7 @@ class Variant:
 
     def _effect(self, name: str, place: Any, key: Any, *value: Any) -> Effect:
         if Target[name] is Target.HOLDER:
-            place = 0 if place is None else 1 + self.holders.index(place)
+            place = 0 if place is None else 1 + self.namespaces.index(place)
         return Effect(Target[name], place, builder(key)((), ()), builder(value[0]) if value else None)
 
     def built(

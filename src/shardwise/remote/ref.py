@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.capture.promised import Promised
+from shardwise.capture.remote_args import RemoteArgument
 from shardwise.remote.futures import Future, joined
 from shardwise.remote.payload import Slot
 from shardwise.remote.session import Claim
 
 
-class Ref(Slot, Promised):
+class Ref(Slot, RemoteArgument):
     """The result of a call, which may not exist yet. It stays on its worker until its last Ref goes.
 
     Anywhere in a later call's function or arguments, a Ref stands for its value: the object itself on its owner, and a

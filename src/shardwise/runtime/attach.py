@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise._torch.autograd import stamp_of, take_saved_tensors
 from shardwise.capture.results import Rebuilder
-from shardwise.capture.survey import Survey
+from shardwise.capture.signature import Signature
 from shardwise.errors import Error
 from shardwise.graph.execute import plain_operators
 from shardwise.runtime.incomplete import Fed, known_part
@@ -75,10 +75,10 @@ class _Module(torch.autograd.Function):
             return None, None, *ctx.run_backward(take_saved_tensors(ctx), given)
 
 
-def backward_from(returned: Any, survey: Survey) -> None:
+def backward_from(returned: Any, signature: Signature) -> None:
     """Stands for the caller's loss in a check: a sum in which the elements of all outputs have unequal weights."""
     outputs: list[Tensor] = []
-    Rebuilder(lambda tensor: outputs.append(tensor) or 0, survey.standing.walk.visited).build_for(returned)  # type: ignore[func-returns-value]
+    Rebuilder(lambda tensor: outputs.append(tensor) or 0, signature.standing.walk.visited).build_for(returned)  # type: ignore[func-returns-value]
     if roots := [output for output in outputs if output.requires_grad]:
         weights = [torch.arange(root.numel(), device=root.device) % 7 - 2.5 for root in roots]
         with plain_operators():

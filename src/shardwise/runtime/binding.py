@@ -56,7 +56,7 @@ class Binding:
     def __init__(
         self, call: Call, border: Border, planned: Planned, executable: Any, options: Options, token: bytes
     ) -> None:
-        self.standing, self.token = call.survey.standing, token
+        self.standing, self.token = call.signature.standing, token
         self._border, self._planned, self._executable, self._options = border, planned, executable, options
         task, self._device, self._leaving = border.task, border.device, border.leaving
         if any(output.owner for output in task.outputs):  # Gradients leave, so an eager optimizer may follow.
@@ -72,7 +72,7 @@ class Binding:
         self._indices = {name: index for index, name in enumerate(self._names)}
         self._dense = Tensor.contiguous if self._device.type == "cpu" else _aligned
         self._made = [index for index, tensor in enumerate(self._tensors) if tensor is None]
-        self._varying = [index for index, name in enumerate(self._names) if name in call.survey.call.tensors]
+        self._varying = [index for index, name in enumerate(self._names) if name in call.signature.call.tensors]
         self.replicas = Replicas(
             {
                 input.name: tensor
@@ -111,7 +111,7 @@ class Binding:
     def _given(self, call: Call, job: Job) -> Given:
         tensors, shards = self._tensors.copy(), self._shards.copy()
         for index in self._varying:
-            tensors[index] = call.survey.call.tensors[self._names[index]]
+            tensors[index] = call.signature.call.tensors[self._names[index]]
         if self._writes_data:
             refuse_shared_memory(self._names, tensors, self._written, call)
         with plain_operators():

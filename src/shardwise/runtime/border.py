@@ -57,7 +57,7 @@ def form_of(tensor: Any) -> Form:
 
 def input_tensors(call: Call) -> list[Any]:
     """For each input of the trace, the caller's tensor, or None if it is yet to be made."""
-    tensors = call.survey.tensors | call.trace.captured.adopted
+    tensors = call.signature.tensors | call.trace.captured.adopted
     return [tensors.get(input.name) for input in call.trace.inputs]
 
 
@@ -158,7 +158,7 @@ def _with_more_rows(call: Call, parts: dict[int, int]) -> Trace:
         for index, counts in before.items():
             tensors[index].counts = [2 * count for count in counts]
         with running_plainly():
-            captured = capture(call.invoke, call.survey, torch.device("cpu"), "")
+            captured = capture(call.invoke, call.signature, torch.device("cpu"), "")
         return Trace(captured, normalise(captured.graph).graph, captured.inputs)
     finally:
         for index, counts in before.items():

@@ -19,7 +19,7 @@ from shardwise.backends.inductor import can_compile
 from shardwise.backends.simulator import simulate
 from shardwise.backends.threaded import run_compiled
 from shardwise.capture.captured import Target
-from shardwise.capture.survey import state_name
+from shardwise.capture.signature import state_name
 from shardwise.capture.walk import Role, join
 from shardwise.errors import MismatchError
 from shardwise.graph.execute import last_uses, plain_operators, run_node
@@ -102,10 +102,10 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
     }
     tensors = outputs + [outcome[name] for name in reversed(captured.fills)]
     for name, register in captured.counters.items():
-        outcome[name] = torch.full_like(call.survey.standing.counters[name], numbers[register])
+        outcome[name] = torch.full_like(call.signature.standing.counters[name], numbers[register])
     for target, place, key, build in captured.effects:
         if target is Target.HOLDER:
-            name = f"the new {join(call.survey.holders[place][0], key)}"
+            name = f"the new {join(call.signature.namespaces[place][0], key)}"
         else:
             name = state_name(*place, key) if target is Target.OPTIMIZER_STATE else f"{place}.grad"  # type: ignore[call-arg]
         outcome.pop(name, None)

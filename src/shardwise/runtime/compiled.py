@@ -13,7 +13,7 @@ import torch
 
 from shardwise._torch.autograd import is_transformed
 from shardwise._torch.tracing import MODULE_CONTENTS
-from shardwise.capture.promised import with_promised_values
+from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import TensorLike
 from shardwise.comm import interrupts
 from shardwise.comm.job import job_size
@@ -90,7 +90,7 @@ class _Exports:
         self._export(path, map(_as_arguments, calls))
 
     def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Any, dict[str, Any]]]) -> None:
-        calls = [with_promised_values(*call) for call in calls]
+        calls = [with_remote_values(*call) for call in calls]
         # Packages are built on the runtime, so they are found by name, when first needed.
         with one_at_a_time:
             importlib.import_module("shardwise.package.export").export(path, *self._exported(), calls)
@@ -125,7 +125,7 @@ class Compiled(_Exports):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if runs_plainly():
             return self.__wrapped__(*args, **kwargs)
-        args, kwargs = with_promised_values(args, kwargs)
+        args, kwargs = with_remote_values(args, kwargs)
         if is_transformed():
             return self._run_transformed(args, kwargs)
         with one_at_a_time, interrupts.held():
@@ -179,7 +179,7 @@ class Compiled(_Exports):
             for part in parts:
                 part.counts = [part.tensor.shape[part.dim]] * ranks
 
-        call = self._traces.find(*with_promised_values(args, kwargs), count_as_equal, nullcontext, fills_meta)
+        call = self._traces.find(*with_remote_values(args, kwargs), count_as_equal, nullcontext, fills_meta)
         border = border_of(call, options, job_size())
         task = border.task
         key = repr((task.graph.fingerprint, task.inputs, task.outputs, task.given, task.wanted, border.meshes))

@@ -36,27 +36,27 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], hist
 
     With `history`, backward then continues into the arguments.
     """
-    captured, survey, numbers = call.trace.captured, call.survey, call.numbers
+    captured, signature, numbers = call.trace.captured, call.signature, call.numbers
     for index in captured.differentiable:
         outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
     tensors = outputs + [made[name] for name in reversed(captured.fills)]
     for name, register in captured.counters.items():
-        survey.standing.counters[name].fill_(numbers[register])
+        signature.standing.counters[name].fill_(numbers[register])
     for place, attribute, setting in captured.settings:
         apply_setting(
-            outputs[place] if isinstance(place, int) else survey.tensor(place), attribute, setting(tensors, numbers)
+            outputs[place] if isinstance(place, int) else signature.tensor(place), attribute, setting(tensors, numbers)
         )
-    holders = survey.holders if captured.effects else []
+    namespaces = signature.namespaces if captured.effects else []
     for target, place, key, build in captured.effects:
         value = build(tensors, numbers) if build else None
         if target is Target.GRAD:
-            survey.tensor(place).grad = value
+            signature.tensor(place).grad = value
         elif target is not Target.HISTORY:
-            holder = holders[place][1] if target is Target.HOLDER else _state_of(call, *place)
+            namespace = namespaces[place][1] if target is Target.HOLDER else _state_of(call, *place)
             if build:
-                holder[key] = value
+                namespace[key] = value
             else:
-                del holder[key]
+                del namespace[key]
     if history is not None:
         continue_backward(into_history(call, outputs, history))
     return captured.result(tensors, numbers)
@@ -65,7 +65,7 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], hist
 def into_history(call: Call, outputs: Any, history: History) -> list[tuple[Tensor, Tensor]]:
     """Where backward continues, and with which gradients. Of `outputs`, only the arguments' gradients are read."""
     return [
-        history(call.survey.tensor(place), build(outputs, call.numbers))
+        history(call.signature.tensor(place), build(outputs, call.numbers))
         for target, place, _, build in call.trace.captured.effects
         if target is Target.HISTORY and build
     ]
@@ -77,7 +77,7 @@ def continue_backward(roots: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def _state_of(call: Call, optimizer: str, parameter: str) -> Any:
-    return call.survey.standing.walk.optimizers[optimizer].state[call.survey.tensor(parameter)]
+    return call.signature.standing.walk.optimizers[optimizer].state[call.signature.tensor(parameter)]
 
 
 class _NoBackward(torch.autograd.Function):

@@ -86,7 +86,7 @@ class RankRunner:
         with named("check the call of", self._traces.name):
             call = self._traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, fills_meta=True)
             binding, built = self._bindings.pop(_binding_key(call), (None, None))
-            if binding is None or built is None or binding.standing is not call.survey.standing:
+            if binding is None or built is None or binding.standing is not call.signature.standing:
                 binding, built = self._bind(call, job)
             self._remember(call, binding, built)
             if job.size > 1:
@@ -225,7 +225,7 @@ def _can_compile() -> bool:
 
 
 def _binding_key(call: Call) -> tuple[Any, ...]:
-    return ShardedTensor.changes, call.trace, *map(form_of, call.survey.call.tensors.values())
+    return ShardedTensor.changes, call.trace, *map(form_of, call.signature.call.tensors.values())
 
 
 def _parameters(call: Call) -> dict[str, torch.Tensor]:
@@ -248,9 +248,9 @@ def _description(call: Call, options: Options, touched: Any, moves: Any) -> dict
         if input.role not in (Role.NUMBER, Role.RANDOM_KEY)
     }
     plain = {
-        name: repr(fact[1]) for name, fact in call.survey.facts if type(fact) is tuple and fact[:1] in _PLAIN_FACTS
+        name: repr(fact[1]) for name, fact in call.signature.guards if type(fact) is tuple and fact[:1] in _PLAIN_FACTS
     }
-    numbers = {name: repr(value) for name, value in call.survey.call.numbers.items()}
+    numbers = {name: repr(value) for name, value in call.signature.call.numbers.items()}
     serials = {name: replicas.serial_of(tensor) for name, tensor in _parameters(call).items()}
     which = {f"which tensor {name} is": "a new one" if n is None else f"parameter {n}" for name, n in serials.items()}
     changed = dict.fromkeys((f"eager code's change to {name}" for name in touched), "a write")

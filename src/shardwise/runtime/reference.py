@@ -13,7 +13,7 @@ from shardwise.capture.captured import Target
 from shardwise.capture.randomness import Draws
 from shardwise.capture.reads import Reads
 from shardwise.capture.results import Rebuilder
-from shardwise.capture.survey import state_name
+from shardwise.capture.signature import state_name
 from shardwise.capture.swap import Swap, copy_autograd_settings, lent_attributes
 from shardwise.capture.walk import Role, join
 from shardwise.capture.writes import Writes
@@ -29,26 +29,28 @@ Outcome = dict[str, Tensor]  # Every tensor that a call returns or leaves behind
 
 
 def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
-    survey, copies, key = call.survey, {}, None
+    signature, copies, key = call.signature, {}, None
     for input, tensor, whole in zip(call.trace.inputs, input_tensors(call), wholes, strict=True):
         if input.role is Role.RANDOM_KEY:
             key = whole
         elif tensor is not None:
             copies[id(tensor)] = _copy(whole, tensor)
-    for owner in survey.owners.values():
-        copies[id(survey.tensor(owner))].grad = copies[id(survey.tensor(owner).grad)]
-    swap = Swap(survey, lambda tensor: copies.setdefault(id(tensor), tensor), survey.call.numbers.__getitem__)
-    copies.update({id(count): count.clone() for count in survey.standing.counters.values() if torch.is_tensor(count)})
+    for owner in signature.owners.values():
+        copies[id(signature.tensor(owner))].grad = copies[id(signature.tensor(owner).grad)]
+    swap = Swap(signature, lambda tensor: copies.setdefault(id(tensor), tensor), signature.call.numbers.__getitem__)
+    copies.update(
+        {id(count): count.clone() for count in signature.standing.counters.values() if torch.is_tensor(count)}
+    )
 
     with ExitStack() as stack:
         for tensor in call.trace.captured.adopted.values():  # These cannot be swapped, only put back.
             stack.callback(tensor.data.copy_, tensor.detach().clone())
         stack.enter_context(swap.in_place())
-        optimizers = survey.standing.walk.optimizers
+        optimizers = signature.standing.walk.optimizers
         for optimizer in optimizers.values():
             stack.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
-        reads, draws = Reads(survey), Draws()
-        swap.by_step = Writes(survey, reads).by_step
+        reads, draws = Reads(signature), Draws()
+        swap.by_step = Writes(signature, reads).by_step
         draws.follow(reads.observer)
         with ExitStack() as running:
             running.enter_context(reads.observer.observing())
@@ -60,16 +62,16 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
                 running.enter_context(sdpa_kernel(SDPBackend.MATH))
             outcome = named_tensors("the result", call.invoke(), call)
 
-        for name, tensor in survey.tensors.items():
-            if name not in survey.owners and name not in survey.standing.owners:
+        for name, tensor in signature.tensors.items():
+            if name not in signature.owners and name not in signature.standing.owners:
                 copy = outcome[name] = copies[id(tensor)]
                 outcome |= named_tensors(f"{name}.grad", copy.grad, call)
-                for holder, optimizer in optimizers.items():
+                for namespace, optimizer in optimizers.items():
                     for entry, value in optimizer.state.get(copy, {}).items():
-                        outcome |= named_tensors(state_name(holder, name, entry), value, call)
+                        outcome |= named_tensors(state_name(namespace, name, entry), value, call)
         for target, place, entry, build in call.trace.captured.effects:
             if target is Target.HOLDER and build is not None:
-                name, contents = survey.holders[place]
+                name, contents = signature.namespaces[place]
                 outcome |= named_tensors(f"the new {join(name, entry)}", dict(contents.items()).get(entry), call)
     return outcome
 
@@ -82,7 +84,7 @@ def named_tensors(name: str, value: object, call: Call) -> Outcome:
         found.append(tensor.detach())
         return 0
 
-    Rebuilder(note, call.survey.standing.walk.visited).build_for(value)
+    Rebuilder(note, call.signature.standing.walk.visited).build_for(value)
     return {name if len(found) == 1 else f"tensor {index} of {name}": tensor for index, tensor in enumerate(found)}
 
 

@@ -12,8 +12,8 @@ import torch
 
 from shardwise.capture.captured import Captured, Input
 from shardwise.capture.guards import EntryGuard, Guard
-from shardwise.capture.survey import Signature, Survey, Surveyor
-from shardwise.capture.trace import SurveyTooNarrow, capture
+from shardwise.capture.signature import Signature, SignatureKey, SignatureReader
+from shardwise.capture.trace import SignatureTooNarrow, capture
 from shardwise.capture.walk import Role
 from shardwise.errors import CaptureError
 from shardwise.graph.ir import Graph
@@ -38,10 +38,10 @@ class Trace:
 
 
 class Call(NamedTuple):
-    survey: Survey
+    signature: Signature
     trace: Trace
     numbers: list[Any]  # The results of the trace's live arithmetic.
-    invoke: Callable[[], Any]  # Runs the plain function on whatever the surveyed objects then hold.
+    invoke: Callable[[], Any]  # Runs the plain function on whatever the signature's objects then hold.
 
 
 @contextmanager
@@ -88,12 +88,12 @@ class Traces:
         self.name = type(function).__name__ if is_module else getattr(function, "__name__", type(function).__name__)
         code = getattr(body, "__code__", None)
         self._definition = f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
-        self._signatures = list(signatures_of(function.forward if is_module else function))  # type: ignore[attr-defined]
-        self._surveyor = Surveyor(function, "" if is_module else "self")
-        self._by_signature: dict[Signature, list[Trace]] = {}  # The latest used first.
-        self._by_use: dict[Trace, Signature] = {}  # The latest used last.
+        self._parameter_lists = list(signatures_of(function.forward if is_module else function))  # type: ignore[attr-defined]
+        self._reader = SignatureReader(function, "" if is_module else "self")
+        self._by_key: dict[SignatureKey, list[Trace]] = {}  # The latest used first.
+        self._by_use: dict[Trace, SignatureKey] = {}  # The latest used last.
         self._count = 0
-        self._last_facts: dict[str, Any] = {}
+        self._last_guards: dict[str, Any] = {}
 
     def find(
         self,
@@ -110,34 +110,34 @@ class Traces:
             named = bound.arguments | bound.arguments.get(keywords or "", {})
             returned = self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
             if self._then is not None:
-                self._then(returned, survey)
+                self._then(returned, signature)
             return returned
 
-        survey = self._surveyor.survey(bound.arguments, keywords)
-        if parts := [tensor for tensor in survey.call.tensors.values() if type(tensor) is Part]:
+        signature = self._reader.read(bound.arguments, keywords)
+        if parts := [tensor for tensor in signature.call.tensors.values() if type(tensor) is Part]:
             count_rows(parts)
-            survey = self._surveyor.survey(bound.arguments, keywords)
+            signature = self._reader.read(bound.arguments, keywords)
         for _ in range(_MOST_WIDENINGS):
-            if fills_meta and survey.standing.has_meta:
-                fill_state(survey.standing.walk.modules, survey.tensors.values())
-                survey = self._surveyor.survey(bound.arguments, keywords)
+            if fills_meta and signature.standing.has_meta:
+                fill_state(signature.standing.walk.modules, signature.tensors.values())
+                signature = self._reader.read(bound.arguments, keywords)
             try:
-                trace, numbers = self._known(survey) or self._new(survey, invoke, busy)
-            except SurveyTooNarrow as narrow:
-                self._surveyor.widen(narrow.entries)
-                survey = self._surveyor.survey(bound.arguments, keywords)
+                trace, numbers = self._known(signature) or self._new(signature, invoke, busy)
+            except SignatureTooNarrow as narrow:
+                self._reader.widen(narrow.entries)
+                signature = self._reader.read(bound.arguments, keywords)
                 continue
             if fills_meta and trace.captured.settings and trace.captured.first_gradient is not None:
-                _thaw(trace.captured, survey)
-            return Call(survey, trace, numbers, invoke)
+                _thaw(trace.captured, signature)
+            return Call(signature, trace, numbers, invoke)
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
         raise CaptureError(refusal(reason, [self._definition]))
 
-    def _known(self, survey: Survey) -> tuple[Trace, list[Any]] | None:
-        traces = self._by_signature.get(survey.signature, [])
+    def _known(self, signature: Signature) -> tuple[Trace, list[Any]] | None:
+        traces = self._by_key.get(signature.key, [])
         for trace in traces:
             captured = trace.captured
-            numbers = captured.arithmetic.evaluate(survey.call.numbers)
+            numbers = captured.arithmetic.evaluate(signature.call.numbers)
             if numbers is not None and captured.guards is not None and captured.guards.broken() is None:
                 self._by_use[trace] = self._by_use.pop(trace)
                 if trace is not traces[0]:
@@ -147,18 +147,18 @@ class Traces:
         return None
 
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> tuple[inspect.BoundArguments, str | None]:
-        for signature, keywords in self._signatures[:-1]:
+        for signature, keywords in self._parameter_lists[:-1]:
             with suppress(TypeError):
                 return signature.bind(*args, **kwargs), keywords
-        signature, keywords = self._signatures[-1]
+        signature, keywords = self._parameter_lists[-1]
         return signature.bind(*args, **kwargs), keywords
 
-    def _new(self, survey: Survey, invoke: Callable[[], Any], busy: Any) -> tuple[Trace, list[Any]]:
-        if isinstance(guard := self._broken_guard(survey), EntryGuard) and guard.entry is not None:
-            raise SurveyTooNarrow([guard.entry])
+    def _new(self, signature: Signature, invoke: Callable[[], Any], busy: Any) -> tuple[Trace, list[Any]]:
+        if isinstance(guard := self._broken_guard(signature), EntryGuard) and guard.entry is not None:
+            raise SignatureTooNarrow([guard.entry])
         with busy(), stage(f"tracing {self.name}"):
             with running_plainly():
-                captured = capture(invoke, survey, self._meta_device, self._definition, self._with_backward)
+                captured = capture(invoke, signature, self._meta_device, self._definition, self._with_backward)
             graph, has_random_key = normalise(captured.graph)
         key = [Input("<random key>", Role.RANDOM_KEY)] if has_random_key else []
         trace = Trace(captured, graph, captured.inputs + key)
@@ -166,38 +166,38 @@ class Traces:
         if self._count == WARN_AT_TRACES:
             warnings.warn(
                 f"sw.compile has traced {self.name} {self._count} times, most recently because of a change in "
-                f"{', '.join(self._causes(survey, trace)[:4])}. Pad batches to a few shapes, and pass a number that "
+                f"{', '.join(self._causes(signature, trace)[:4])}. Pad batches to a few shapes, and pass a number that "
                 "changes as a tensor argument, or as a float argument that is used only in arithmetic.",
                 stacklevel=5,
             )
-        self._last_facts = dict(survey.facts)
+        self._last_guards = dict(signature.guards)
         if captured.guards is not None:
-            self._remember(survey.signature, trace)
-        numbers = captured.arithmetic.evaluate(survey.call.numbers)
+            self._remember(signature.key, trace)
+        numbers = captured.arithmetic.evaluate(signature.call.numbers)
         assert numbers is not None
         return trace, numbers
 
-    def _causes(self, survey: Survey, trace: Trace) -> list[str]:
-        changed = [name for name, fact in dict(survey.facts).items() if self._last_facts.get(name, self) != fact]
-        broken = [guard.name] if (guard := self._broken_guard(survey)) else []
+    def _causes(self, signature: Signature, trace: Trace) -> list[str]:
+        changed = [name for name, guard in dict(signature.guards).items() if self._last_guards.get(name, self) != guard]
+        broken = [guard.name] if (guard := self._broken_guard(signature)) else []
         return broken or changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
 
-    def _broken_guard(self, survey: Survey) -> Guard | None:
-        latest = [trace.captured.guards for trace in self._by_signature.get(survey.signature, [])[:1]]
+    def _broken_guard(self, signature: Signature) -> Guard | None:
+        latest = [trace.captured.guards for trace in self._by_key.get(signature.key, [])[:1]]
         return latest[0].broken() if latest and latest[0] is not None else None
 
-    def _remember(self, signature: Signature, trace: Trace) -> None:
-        self._by_signature.setdefault(signature, []).insert(0, trace)
-        self._by_use[trace] = signature
+    def _remember(self, key: SignatureKey, trace: Trace) -> None:
+        self._by_key.setdefault(key, []).insert(0, trace)
+        self._by_use[trace] = key
         if len(self._by_use) > MOST_TRACES:
-            signature = self._by_use.pop(oldest := next(iter(self._by_use)))
-            self._by_signature[signature].remove(oldest)
-            if not self._by_signature[signature]:
-                del self._by_signature[signature]
+            key = self._by_use.pop(oldest := next(iter(self._by_use)))
+            self._by_key[key].remove(oldest)
+            if not self._by_key[key]:
+                del self._by_key[key]
 
 
-def _thaw(captured: Captured, survey: Survey) -> None:
+def _thaw(captured: Captured, signature: Signature) -> None:
     """Before a module runs, so that its outputs can be joined to the tensors whose gradients its forward asks for."""
     for place, attribute, build in captured.settings:
         if attribute == "requires_grad" and isinstance(place, str) and build((), ()):
-            survey.tensor(place).requires_grad_()
+            signature.tensor(place).requires_grad_()

@@ -9,7 +9,7 @@ from shardwise.capture.walk import MAX_ITEMS
 _DEEPEST = 8
 
 
-class Promised:
+class RemoteArgument:
     """Base of the objects that stand, among a step's arguments, for the result of their `fetch`."""
 
     __slots__ = ()
@@ -18,18 +18,18 @@ class Promised:
         raise NotImplementedError
 
 
-def with_promised_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The arguments, with each `Promised` among them or in their lists, tuples and dicts replaced by its value."""
-    if not Promised.__subclasses__():
+def with_remote_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments, with each remote one, also within lists, tuples and dicts, replaced by its value."""
+    if not RemoteArgument.__subclasses__():
         return args, kwargs
-    futures: dict[Promised, Future[Any]] = {}
-    _replaced((args, kwargs), lambda promised: futures.setdefault(promised, futures.get(promised) or promised.fetch()))
-    return _replaced((args, kwargs), lambda promised: futures[promised].result()) if futures else (args, kwargs)
+    futures: dict[RemoteArgument, Future[Any]] = {}
+    _replaced((args, kwargs), lambda argument: futures.setdefault(argument, futures.get(argument) or argument.fetch()))
+    return _replaced((args, kwargs), lambda argument: futures[argument].result()) if futures else (args, kwargs)
 
 
 def _replaced(value: Any, replace: Any, depth: int = 0) -> Any:
     """Containers that hold nothing to replace stay the same objects."""
-    if isinstance(value, Promised):
+    if isinstance(value, RemoteArgument):
         return replace(value)
     if not isinstance(value, (list, tuple, dict)) or len(value) > MAX_ITEMS or depth > _DEEPEST:
         return value

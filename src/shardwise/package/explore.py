@@ -1,7 +1,7 @@
 """Finding every trace that a loaded program will need, by making the calls' effects without running them.
 
 A step can change what the next one sees: an optimizer makes its state, gradients come and go, a module sets a flag. So
-each call is rehearsed from every state that the calls can reach. A *phase* numbers the values of the Python attributes
+each call is explored from every state that the calls can reach. A *phase* numbers the values of the Python attributes
 that steps assign to; a loaded program keeps only that number. Afterwards every object is as it was.
 """
 
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from shardwise.capture.captured import Effect, Target
-from shardwise.capture.holders import Holder, restore
-from shardwise.capture.survey import Survey
+from shardwise.capture.namespaces import Namespace, restore
+from shardwise.capture.signature import Signature
 from shardwise.capture.walk import join
 from shardwise.comm.job import job_size
 from shardwise.errors import CaptureError
@@ -37,7 +37,7 @@ _SCHEDULER_FLAG = "_opt_called"  # A learning-rate scheduler sets it on the opti
 Marks = frozenset[tuple[str, str]]  # The assigned attributes that differ from the start, each with its description.
 
 
-class Rehearsed(NamedTuple):
+class Explored(NamedTuple):
     """One call from one state. `python` is the part of a variant that does not depend on the plan."""
 
     example: Example
@@ -46,7 +46,7 @@ class Rehearsed(NamedTuple):
     python: dict[str, Any]
 
 
-class Rehearsal:
+class Exploration:
     def __init__(self, function: Callable[..., Any], options: Options, examples: list[Example]) -> None:
         self._options, self._examples = options, examples
         self._traces = [Traces(function, "cpu") for _ in examples]
@@ -55,15 +55,15 @@ class Rehearsal:
         self._seen: set[Any] = set()
         self._adopted_names: dict[int, str] = {}
         self.name = self._traces[0].name
-        self.found: list[Rehearsed] = []
+        self.found: list[Explored] = []
         self.adopted: dict[str, Tensor] = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "sw.compile has traced")
             calls = [self._find(index) for index in range(len(examples))]
-            self.start = calls[0].survey
+            self.start = calls[0].signature
             self.held = held_tensors(self.start, examples[0].leaves)
             for call, example in zip(calls, examples, strict=True):
-                self._refuse_other_state(call.survey, example)
+                self._refuse_other_state(call.signature, example)
             self._explore(frozenset())
 
     def _find(self, index: int) -> Call:
@@ -74,17 +74,17 @@ class Rehearsal:
         example = self._examples[index]
         return self._traces[index].find(example.args, example.kwargs, count_as_equal, nullcontext)
 
-    def _refuse_other_state(self, survey: Survey, example: Example) -> None:
-        def identities(survey: Survey, example: Example) -> Any:
-            objects = held_tensors(survey, example.leaves) | survey.standing.walk.optimizers
+    def _refuse_other_state(self, signature: Signature, example: Example) -> None:
+        def identities(signature: Signature, example: Example) -> Any:
+            objects = held_tensors(signature, example.leaves) | signature.standing.walk.optimizers
             return {name: id(item) for name, item in objects.items()}, example.parameters.data
 
-        if repr(identities(survey, example)) != repr(identities(self.start, self._examples[0])):
+        if repr(identities(signature, example)) != repr(identities(self.start, self._examples[0])):
             raise ValueError("the calls of one package share their state, so pass the same modules and optimizers")
         for path, value in example.leaves.values.items():
-            if is_tensor(value) and (name := survey.standing.walk.visited.get(id(value))):
+            if is_tensor(value) and (name := signature.standing.walk.visited.get(id(value))):
                 raise _refusal(f"the argument {path} is also {name}, which the package holds. Pass a clone.")
-        for name, tensor in survey.tensors.items():
+        for name, tensor in signature.tensors.items():
             if tensor.device.type == "meta":
                 raise _refusal(f"{name} is on the meta device and holds no values. Load the weights first.")
 
@@ -95,20 +95,20 @@ class Rehearsal:
                 for _ in range(_REPEATS):
                     key = call.trace, self._phases[marks]
                     step = _Step(call, example, self._phases[marks])
-                    rehearsed = None if key in self._seen else self._record(step)
+                    explored = None if key in self._seen else self._record(step)
                     self._seen.add(key)
                     if not (step.state_effects or call.trace.captured.counters):
                         break
                     marks = self._marks_after(step, marks)
-                    undo.enter_context(_undone_afterwards(call.survey))
+                    undo.enter_context(_undone_afterwards(call.signature))
                     step.change_state()
                     call = self._find(index)
-                    if rehearsed is not None:
-                        rehearsed.python["effects"] += step.assignments(call.survey)
-                        rehearsed.python["next_phase"] = self._phases[marks]
+                    if explored is not None:
+                        explored.python["effects"] += step.assignments(call.signature)
+                        explored.python["next_phase"] = self._phases[marks]
                         self._explore(marks)
 
-    def _record(self, step: "_Step") -> Rehearsed:
+    def _record(self, step: "_Step") -> Explored:
         if len(self.found) == MOST_VARIANTS:
             raise _refusal(f"these calls need over {MOST_VARIANTS} variants. Put fewer in one package.")
         call = step.call
@@ -119,15 +119,15 @@ class Rehearsal:
             if names[index] in call.trace.captured.adopted and names[index] not in step.arguments.values():
                 names[index] = self._adopted_names.setdefault(id(tensor), f"<held {len(self._adopted_names)}>")
                 self.adopted[names[index]] = tensor
-        self.found.append(Rehearsed(step.example, border_of(call, self._options, job_size()), names, step.as_data()))
+        self.found.append(Explored(step.example, border_of(call, self._options, job_size()), names, step.as_data()))
         return self.found[-1]
 
     def _marks_after(self, step: "_Step", marks: Marks) -> Marks:
-        now, holders = dict(marks), step.call.survey.holders
+        now, namespaces = dict(marks), step.call.signature.namespaces
         for target, place, key, build in step.state_effects:
             if target is Target.HOLDER:
-                slot, holder = join(holders[place][0], key), holders[place][1]
-                before = {slot: holder[key]} if key in set(holder) else {}
+                slot, namespace = join(namespaces[place][0], key), namespaces[place][1]
+                before = {slot: namespace[key]} if key in set(namespace) else {}
                 self._at_start.setdefault(slot, _mark(Leaves(before)))
                 after = Leaves({slot: build(step.tensors, step.markers)} if build else {})
                 if any(type(value) is Number for value in after.values.values()):
@@ -159,7 +159,7 @@ class _Step:
         names = dict(zip(map(id, input_tensors(call)), types, strict=True))
         leaves = example.leaves.values.items()
         self.arguments = {path: names[id(value)] for path, value in leaves if is_tensor(value) and id(value) in names}
-        self._held = held_tensors(call.survey, example.leaves)
+        self._held = held_tensors(call.signature, example.leaves)
         for place, attribute, _ in captured.settings:
             if isinstance(place, str) and place not in self.arguments.values():
                 raise _refusal(
@@ -180,15 +180,15 @@ class _Step:
 
     def _argument_path(self, effect: Effect) -> str | None:
         """The path of the passed container that an effect changes. It is the one in which a change shows."""
-        holder, probe = self.call.survey.holders[effect.place][1], object()
-        with _restored([holder]):
-            holder[effect.key] = probe
-            own = self.example.leaves.holders.items()
+        namespace, probe = self.call.signature.namespaces[effect.place][1], object()
+        with _restored([namespace]):
+            namespace[effect.key] = probe
+            own = self.example.leaves.namespaces.items()
             return next((path for path, other in own if any(item is probe for item in other.values())), None)
 
     def as_data(self) -> dict[str, Any]:
-        survey, captured, leaves = self.call.survey, self.call.trace.captured, self.example.leaves.values
-        numbers = survey.call.numbers
+        signature, captured, leaves = self.call.signature, self.call.trace.captured, self.example.leaves.values
+        numbers = signature.call.numbers
         by_id = {id(value): name for name, value in numbers.items() if id(value) in self.example.floats}
         floats = {path: value for path, value in leaves.items() if isinstance(value, float)}
         live = {path: by_id.get(id(x), path) for path, x in floats.items() if id(x) in by_id or path in numbers}
@@ -198,8 +198,8 @@ class _Step:
             "rows": {path: part.shape[part.dim] for path, part in leaves.items() if type(part) is Part},
             "floats": live,
             "fixed_floats": {path: value for path, value in floats.items() if path not in live},
-            "state": state_form(survey),
-            "settings": settings_of(survey),
+            "state": state_form(signature),
+            "settings": settings_of(signature),
             "phase": self._phase,
             "next_phase": self._phase,
             "numbers": dict(numbers),
@@ -235,7 +235,7 @@ class _Step:
         call = self.call._replace(trace=replace(trace, captured=captured))
         finish_call(call, list(self._outputs), self._made, lambda argument, grad: (argument, grad))
 
-    def assignments(self, after: Survey) -> list[Any]:
+    def assignments(self, after: Signature) -> list[Any]:
         """The effects that turn the held tensors from before `change_state` into those after. They have no path."""
         now = held_tensors(after, self.example.leaves)
         effects: list[Any] = [[Target.HOLDER.name, None, name] for name in self._held if name not in now]
@@ -256,23 +256,27 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 @contextmanager
-def _restored(holders: list[Holder]) -> Iterator[None]:
-    contents = [dict(holder.items()) for holder in holders]
+def _restored(namespaces: list[Namespace]) -> Iterator[None]:
+    contents = [dict(namespace.items()) for namespace in namespaces]
     try:
         yield
     finally:
-        for holder, before in zip(holders, contents, strict=True):
-            restore(holder, before)
+        for namespace, before in zip(namespaces, contents, strict=True):
+            restore(namespace, before)
 
 
 @contextmanager
-def _undone_afterwards(survey: Survey) -> Iterator[None]:
-    states = [optimizer.state for optimizer in survey.standing.walk.optimizers.values()]
-    holders = [*(holder for _, holder in survey.holders), *states, *(own for state in states for own in state.values())]
-    grads = [(t, t.grad) for t in survey.tensors.values() if isinstance(t, Tensor) and t.is_leaf]
-    counts = [(counter, counter.item()) for counter in survey.standing.counters.values() if torch.is_tensor(counter)]
+def _undone_afterwards(signature: Signature) -> Iterator[None]:
+    states = [optimizer.state for optimizer in signature.standing.walk.optimizers.values()]
+    namespaces = [
+        *(namespace for _, namespace in signature.namespaces),
+        *states,
+        *(own for state in states for own in state.values()),
+    ]
+    grads = [(t, t.grad) for t in signature.tensors.values() if isinstance(t, Tensor) and t.is_leaf]
+    counts = [(counter, counter.item()) for counter in signature.standing.counters.values() if torch.is_tensor(counter)]
     try:
-        with _restored(holders):
+        with _restored(namespaces):
             yield
     finally:
         for tensor, grad in grads:

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 from shardwise._torch.tracing import PARAMETER_MARK
 from shardwise.source import is_user_file
 
-Holder = MutableMapping[Any, Any]
+Namespace = MutableMapping[Any, Any]
 
 MISSING: Any = object()  # The value of an entry that does not exist.
 
 
 class Entry(NamedTuple):
-    """One attribute or variable, as a survey can take it in."""
+    """One attribute or variable, as a signature can take it in."""
 
     prefix: str
-    holder: Holder
+    namespace: Namespace
 
 
-class Items(Holder):
+class Items(Namespace):
     """A list."""
 
     def __init__(self, items: list[Any]) -> None:
@@ -48,7 +48,7 @@ class Items(Holder):
         return self.owner
 
 
-class _PartOfMapping(Holder):
+class _PartOfMapping(Namespace):
     """Those of `_entries` that a subclass iterates over."""
 
     _entries: Any
@@ -139,10 +139,10 @@ class TensorAttributes(_PartOfMapping):
 class BareTensors:
     """Tensors on which users have set nothing, as on nearly all parameters. They are checked together."""
 
-    def __init__(self, holders: list[TensorAttributes]) -> None:
+    def __init__(self, namespaces: list[TensorAttributes]) -> None:
         self._by_fields: dict[frozenset[str], list[dict[str, Any]]] = {}
-        for holder in holders:
-            self._by_fields.setdefault(holder._hidden, []).append(holder._entries)
+        for namespace in namespaces:
+            self._by_fields.setdefault(namespace._hidden, []).append(namespace._entries)
 
     def are_bare(self) -> bool:
         return all(fields.issuperset(chain(*filter(None, dicts))) for fields, dicts in self._by_fields.items())
@@ -164,29 +164,29 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **slots}
 
 
-def contents_of(holder: Holder) -> dict[Any, Any]:
+def contents_of(namespace: Namespace) -> dict[Any, Any]:
     """A copy. That of a dict is made in one go, since another thread may be changing it."""
-    return holder.copy() if type(holder) is dict else dict(holder.items())
+    return namespace.copy() if type(namespace) is dict else dict(namespace.items())
 
 
 def changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
     return [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
 
 
-def assign(holder: Holder, key: Any, value: Any) -> None:
+def assign(namespace: Namespace, key: Any, value: Any) -> None:
     if value is MISSING:
-        del holder[key]
+        del namespace[key]
     else:
-        holder[key] = value
+        namespace[key] = value
 
 
 def restore(
-    holder: Holder, contents: dict[Any, Any], kept: Container[Any] = (), now: dict[Any, Any] | None = None
+    namespace: Namespace, contents: dict[Any, Any], kept: Container[Any] = (), now: dict[Any, Any] | None = None
 ) -> None:
     """Undo the changes that `now` shows, but for those to `kept`."""
-    for key in changed_keys(contents, contents_of(holder) if now is None else now):
+    for key in changed_keys(contents, contents_of(namespace) if now is None else now):
         if key not in kept:
-            assign(holder, key, contents.get(key, MISSING))
+            assign(namespace, key, contents.get(key, MISSING))
 
 
 def is_own_file(filename: str) -> bool:

@@ -1,4 +1,4 @@
-"""One call's inputs and signature, found quickly enough to do at every step."""
+"""A call's signature: its tensors, and guards on all else that it leads to. It is read at every step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,45 +9,45 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import global_switches
-from shardwise.capture.holders import Entries, Holder
+from shardwise.capture.namespaces import Entries, Namespace
 from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.walk import Identity, Role, Walk, join
 
 
-class Facts:
-    """A long list of facts that is hashed once."""
+class HashedGuards:
+    """A long list of guards that is hashed once."""
 
-    def __init__(self, facts: list[tuple[str, Any]]) -> None:
-        self.facts = tuple(facts)
-        self._hash = hash(self.facts)
+    def __init__(self, guards: list[tuple[str, Any]]) -> None:
+        self.guards = tuple(guards)
+        self._hash = hash(self.guards)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Facts) and self.facts == other.facts)
+        return self is other or (isinstance(other, HashedGuards) and self.guards == other.guards)
 
 
-Signature = tuple[Facts, tuple[tuple[str, Any], ...]]
+SignatureKey = tuple[HashedGuards, tuple[tuple[str, Any], ...]]
 
 
 class Standing:
-    """The part of a survey that usually outlasts a call: modules, optimizers, and what functions refer to."""
+    """The part of a signature that usually outlasts a call: modules, optimizers, and what functions refer to."""
 
-    def __init__(self, roots: list[tuple[str, Any]], found: Sequence[tuple[str, Holder]] = ()) -> None:
+    def __init__(self, roots: list[tuple[str, Any]], found: Sequence[tuple[str, Namespace]] = ()) -> None:
         """`found` are entries that traces have shown the step to use, though no root leads to them."""
         self.roots = roots
         self.walk = walk = Walk()
         self.owners: dict[str, str] = {}  # Optimizer state, to its parameter.
         self.counters: dict[str, Any] = {}
-        self._watched: list[Holder] = []  # Looked at for changes, but not walked.
+        self._watched: list[Namespace] = []  # Looked at for changes, but not walked.
         for name, root in roots:
             walk.visit(name, root)
-        for name, holder in found:
-            walk.add_holder(name, holder, Role.DATA)
+        for name, namespace in found:
+            walk.add_namespace(name, namespace, Role.DATA)
         for name, optimizer in list(walk.optimizers.items()):
             self._add_optimizer(name, optimizer)
-        self.facts = Facts(walk.facts)
+        self.guards = HashedGuards(walk.guards)
         self.has_meta = any(getattr(tensor, "is_meta", False) for tensor in walk.tensors.values())
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
         self._snapshot = Snapshot(walk, self._watched, [tensor for _, tensor in self.trainable])
@@ -62,7 +62,7 @@ class Standing:
     def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
         walk = self.walk
         own = [key for key in vars(optimizer) if key not in ("state", "param_groups", "defaults", "step")]
-        walk.add_holder(name, Entries(vars(optimizer), dict.fromkeys([*own, "_opt_called"])), Role.BUFFER)
+        walk.add_namespace(name, Entries(vars(optimizer), dict.fromkeys([*own, "_opt_called"])), Role.BUFFER)
         walk.visit(join(name, "__class__"), type(optimizer))
         self._watched += [Entries(vars(optimizer), ["state"]), optimizer.state, *optimizer.state.values()]
         for group_index, group in enumerate(optimizer.param_groups):
@@ -73,7 +73,7 @@ class Standing:
                     entry = state_name(name, owner, key)
                     if is_counter(optimizer, key, value):
                         self.counters[entry] = value
-                        walk.facts.append((entry, type(value)))
+                        walk.guards.append((entry, type(value)))
                     else:
                         self.owners[entry] = owner
                         walk.visit(entry, value, Role.COMPANION)
@@ -105,14 +105,14 @@ def is_live_setting(key: str, value: Any) -> bool:
 
 
 @dataclass
-class Survey:
-    """Everything that one call can see. Calls with equal signatures can share a trace, if its guards hold."""
+class Signature:
+    """Everything that one call can see. Calls with equal keys can share a trace, if its own guards hold too."""
 
     standing: Standing
     call: Walk  # The arguments, gradients and optimizer settings.
     owners: dict[str, str]  # A gradient, to its tensor.
     counter_names: dict[str, str]  # Counters that are equal now share one live number.
-    signature: Signature
+    key: SignatureKey
 
     def tensor(self, name: str) -> Any:
         return self.call.tensors[name] if name in self.call.tensors else self.standing.walk.tensors[name]
@@ -122,34 +122,34 @@ class Survey:
         return self.standing.walk.tensors | self.call.tensors
 
     @property
-    def holders(self) -> list[tuple[str, Holder]]:
-        return self.call.holders + self.standing.walk.holders
+    def namespaces(self) -> list[tuple[str, Namespace]]:
+        return self.call.namespaces + self.standing.walk.namespaces
 
     @property
-    def facts(self) -> list[tuple[str, Any]]:
-        return self.standing.walk.facts + self.call.facts
+    def guards(self) -> list[tuple[str, Any]]:
+        return self.standing.walk.guards + self.call.guards
 
 
-class Surveyor:
-    """Surveys the calls of one function."""
+class SignatureReader:
+    """Reads the signatures of one function's calls."""
 
     def __init__(self, function: Any, name: str) -> None:
         self._root = (name, function)
         is_bare = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
         self._code = function.__code__ if is_bare else None
         self._recent: list[Standing] = []
-        self._found: list[tuple[str, Holder]] = []
+        self._found: list[tuple[str, Namespace]] = []
 
-    def widen(self, entries: Sequence[tuple[str, Holder]]) -> None:
-        """Later surveys take in these too."""
+    def widen(self, entries: Sequence[tuple[str, Namespace]]) -> None:
+        """Later signatures take in these too."""
         self._found += entries
         self._recent = []
 
-    def survey(self, arguments: dict[str, Any], keywords: str | None) -> Survey:
+    def read(self, arguments: dict[str, Any], keywords: str | None) -> Signature:
         """`arguments` are the call's, by name; `keywords` names the one that holds `**kwargs`."""
         roots: list[tuple[str, Any]] = []
         call = Walk(deferred=roots)
-        call.holders.append(("", arguments))
+        call.namespaces.append(("", arguments))
         for name, value in arguments.items():
             call.visit("" if name == keywords else name, value, reader=self._code and (self._code, name))
         standing = self._standing([*roots, self._root])
@@ -164,14 +164,14 @@ class Surveyor:
         for name, optimizer in standing.walk.optimizers.items():
             _add_settings(call, name, optimizer)
         counter_names = _add_counters(call, standing.counters)
-        call.facts.append(("torch's grad mode, autocast, defaults or choice of kernels", _modes()))
-        return Survey(standing, call, owners, counter_names, (standing.facts, tuple(call.facts)))
+        call.guards.append(("torch's grad mode, autocast, defaults or choice of kernels", _modes()))
+        return Signature(standing, call, owners, counter_names, (standing.guards, tuple(call.guards)))
 
     def _standing(self, roots: list[tuple[str, Any]]) -> Standing:
         for standing in self._recent:
             if standing.is_current(roots):
                 return standing
-        # One outdated survey of these objects would keep replaced tensors alive; two models in turn need two.
+        # One outdated signature of these objects would keep replaced tensors alive; two models in turn need two.
         others = [old for old in self._recent if [id(r) for _, r in old.roots] != [id(r) for _, r in roots]]
         self._recent = [Standing(roots, self._found), *others[:1]]
         return self._recent[0]
@@ -182,7 +182,7 @@ def _merge_shared_tensors(call: Walk, standing: Walk) -> None:
     for name, tensor in list(call.tensors.items()):
         if id(tensor) in standing.visited:
             call.aliases[name] = call.visited[id(tensor)] = standing.visited[id(tensor)]
-            call.facts.append((name, call.aliases[name]))
+            call.guards.append((name, call.aliases[name]))
             del call.tensors[name]
         elif name in standing.tensors:
             call.visited[id(tensor)] = renamed = f"argument {name}"
@@ -199,11 +199,11 @@ def _add_settings(call: Walk, name: str, optimizer: torch.optim.Optimizer) -> No
                 item_name = entry if part is None else join(entry, part)
                 if is_live_setting(key, item):
                     call.numbers[item_name] = item
-                    call.facts.append((item_name, float))
+                    call.guards.append((item_name, float))
                 elif item is None or isinstance(item, (bool, int, str, torch.Tensor)):
                     call.visit(item_name, item)
                 else:
-                    call.facts.append((item_name, Identity(item)))
+                    call.guards.append((item_name, Identity(item)))
                     call.unopened.append((item_name, item))
 
 
@@ -214,7 +214,7 @@ def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
     values = [value if type(value) in (int, float) else value.item() for value in counters.values()]
     shared = dict(zip(counters, map(first_with.setdefault, values, counters), strict=True))
     call.numbers.update({name: value for value, name in first_with.items()})
-    call.facts.append(("which optimizer step counts are equal", tuple(shared.values())))
+    call.guards.append(("which optimizer step counts are equal", tuple(shared.values())))
     return shared
 
 
