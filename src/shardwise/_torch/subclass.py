@@ -48,11 +48,11 @@ def lend_memory(memory_for: Callable[[torch.Tensor, torch.Tensor], torch.Tensor 
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Give `tensor` the class and contents of `other`, keeping its identity, attributes, gradient and hooks.
+    """Give `tensor` the class and contents of `other`, keeping its identity, attributes and hooks.
 
     `torch.utils.swap_tensors` refuses a parameter that any earlier eager result still refers to.
     """
-    is_parameter, grad = isinstance(tensor, torch.nn.Parameter), tensor.grad
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     other.requires_grad_(tensor.requires_grad)
     if tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
@@ -64,7 +64,6 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     if is_parameter and kind is not torch.nn.Parameter:
         tensor._is_param = True
     torch._C._swap_tensor_impl(tensor, other)
-    tensor.grad = grad if grad is None or grad.shape == tensor.shape else None
     if before is not None:
         tensor._backward_hooks = before
     if after is not None:

@@ -19,6 +19,7 @@ Compiler = Callable[[Graph, bool], Runner]
 class Executable:
     def __init__(self, program: Program, rank: int, compiler: Compiler) -> None:
         self.program = program
+        self.is_updating = False  # Between runs, it says that an exception ended the updates.
         ranks = [torch.tensor(rank, device=device) for device in program.devices]
         self.fixed_inputs = ranks + placed_constants(program.graph)
         main = program.graph
@@ -53,8 +54,10 @@ class Executable:
             # All at once, since each kernel pushes the interpreter out of the caches.
             flat = {place: border[place].view(-1) if border[place].ndim else border[place] for place in self._updated}
             with named("update the state"):
+                self.is_updating = True
                 for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
                     run(operands)
+                self.is_updating = False
 
 
 class Pausing:

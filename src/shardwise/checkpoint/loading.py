@@ -15,14 +15,15 @@ from shardwise.checkpoint.matching import Fill, Matcher, listed
 from shardwise.checkpoint.objects import device_of, has_state, set_state, state_of, unwrapped
 from shardwise.checkpoint.trees import map_tree, tensors_of
 from shardwise.comm.job import Job, current_job
+from shardwise.comm.progress import Progress
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.errors import Error, FormatError
 from shardwise.state import random_state
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import boxes_of, is_whole
-from shardwise.state.eager_ops import serve_optimizers
 from shardwise.state.materialize import fill_by, fill_modules
 from shardwise.state.on_demand import Workbench
+from shardwise.state.optimizers import serve_optimizers
 from shardwise.state.place import mark_agreed
 from shardwise.state.provisional import default_device
 from shardwise.state.sharded import replace_contents
@@ -57,6 +58,7 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
         loading.initialise_the_rest()
         job.collect(loading.hand_over)
         loading.restore_random_state()
+    job.progress = Progress()
     return {name: state for name, state in loading.states.items() if not has_state(objects.get(name))}
 
 

@@ -141,8 +141,11 @@ class Job:
             if tokens.count(token) == self.size:
                 return list(numbers)
             savers, descriptions = zip(*self.collect(lambda: (saves, describe())), strict=True)
-            if len(set(savers)) == 1 or not all(self.collect(lambda: saves or interrupts.arrives())):
+            if len(set(savers)) == 1:
                 raise RankError(_differences(what, descriptions))
+            if not all(self.collect(lambda: saves or interrupts.arrives())):
+                saving = name_ranks([rank for rank in self.everyone if savers[rank]])
+                raise RankError(f"only {saving} called sw.save, as rank {self.rank} reached {what} at {user_line()}")
             if not saves:
                 interrupts.deliver()
         return [number]

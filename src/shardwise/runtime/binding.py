@@ -99,7 +99,11 @@ class Binding:
     def run(self, call: Call, job: Job) -> Any:
         given = self._given(call, job)
         with plain_operators():
-            outputs = self._outputs(given, self._executable.run(given.dense, user_line), job)
+            try:
+                results = self._executable.run(given.dense, user_line)
+            finally:
+                job.progress.is_midway |= self._executable.is_updating
+            outputs = self._outputs(given, results, job)
         return self._finish(call, given, outputs, job, partial(history, job))
 
     def _finish(self, call: Call, given: Given, outputs: list[Tensor], job: Job, history: History | None) -> Any:

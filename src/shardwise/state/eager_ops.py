@@ -17,7 +17,6 @@ from shardwise.graph.functional import named_overloads
 from shardwise.graph.ir import leaves, map_leaves
 from shardwise.state import gradients, reductions
 from shardwise.state.fallback import run_gathered, written_by
-from shardwise.state.optimizers import serve_optimizers  # noqa: F401
 from shardwise.state.sharded import Sharded, ShardedTensor, ShardedView, forget_shard
 from shardwise.state.shards import take_shard
 

@@ -16,7 +16,7 @@ from shardwise.errors import Error
 from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
 from shardwise.state.regions import Outline, mark_state, outlined, region_of
-from shardwise.state.sharded import Sharded, ShardedTensor, replace_contents
+from shardwise.state.sharded import Sharded, ShardedTensor, gradients_kept, replace_contents
 
 
 def gather(x: Any) -> Any:
@@ -43,14 +43,14 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     tensors = [*model.parameters(), *grads, *model.buffers(), *attributes]
     opened: list[tuple[Tensor, ShardedTensor]] = []
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
             for tensor in tensors:
                 if isinstance(tensor, ShardedTensor):
                     opened.append((tensor, tensor.alias()))
                     replace_contents(tensor, whole(tensor))
         yield model
     finally:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
             for tensor, before in opened:
                 if is_split(tensor) or tensor.shape != before.shape:  # Else the next compiled call decides.
                     continue

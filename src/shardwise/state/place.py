@@ -12,7 +12,7 @@ from shardwise.errors import CaptureError
 from shardwise.source import user_line
 from shardwise.state.gather import is_split, whole
 from shardwise.state.regions import region_of
-from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
+from shardwise.state.sharded import ShardedTensor, gradients_kept, placement_of, replace_contents
 from shardwise.state.shards import Placement, dense_strides, take_shard
 
 _BROADCAST_BYTES = 2**25  # Bounds the extra memory while a model is being sharded.
@@ -40,7 +40,7 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
             "a compiled function uses the weight of a sharded embedding table, of which each rank has another part. "
             "Look ids up and step the tables' optimizer outside it, and pass the Pending in with sw.from_local."
         )
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), gradients_kept(tensor for tensor, _ in wanted):
         for batch in _batches([tensor for tensor, _ in wanted]):
             copy_rank_0s([x for x, _ in wanted[batch] if not is_agreed(x) and not is_split(x)], job)
             for tensor, placement in wanted[batch]:

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -67,8 +68,19 @@ class Sharded(Hollow):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:  # `module.to` assigns even if it has nothing to change.
-            replace_contents(self, value.whole("an assignment") if isinstance(value, ShardedView) else value.detach())
+        if value is self:  # `module.to` assigns even if it has nothing to change.
+            return
+        value = value.whole("an assignment") if isinstance(value, ShardedView) else value.detach()
+        if type(self) is not ShardedTensor:
+            return replace_contents(self, value)
+        # A parameter may share a plain tensor's memory. Anything else may be a gradient, so must stay the same tensor.
+        if type(value) is Tensor and value.shape == self.shape and not isinstance(self, torch.nn.Parameter):
+            value = self.cut(value)
+        if type(value) is not ShardedTensor or value.device != self.device:
+            return replace_contents(self, value)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        forget_shard(self)
+        vars(self).update(vars(value))
 
     def resize_(self, *args: Any, **kwargs: Any) -> Any:
         self._make_plain()
@@ -204,18 +216,35 @@ def planned_placement(tensor: Any) -> Placement | None:
     return tensor.placement if type(tensor) is ShardedTensor and not tensor.is_provisional else None
 
 
-def forget_shard(tensor: Tensor) -> None:
-    """Before a live tensor becomes something else."""
-    for name in _FIELDS if isinstance(tensor, Sharded) else ():
-        vars(tensor).pop(name, None)
+def forget_shard(tensor: Tensor) -> dict[str, Any]:
+    """Before a live tensor becomes something else. Gives the fields that it had."""
     ShardedTensor.changes += 1
+    own = vars(tensor)
+    return {name: own.pop(name) for name in _FIELDS if name in own} if isinstance(tensor, Sharded) else {}
 
 
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:
-    """Make a live tensor hold `contents`, sharded or plain, so that modules and optimizers that refer to it see it."""
+    """Make a live tensor hold `contents`, sharded or plain, so that modules and optimizers that refer to it see it.
+
+    Autograd goes on referring to the old contents. For a gradient, see `gradients_kept`.
+    """
     if (grad := tensor.grad) is not None:
         dtype = contents.dtype if grad.dtype == tensor.dtype else grad.dtype
         if (grad.dtype, grad.device) != (dtype, contents.device):
-            grad.data = grad.to(contents.device, dtype)
-    forget_shard(tensor)
+            tensor.grad = None
+            grad = grad.to(contents.device, dtype)
+    fields = forget_shard(tensor)
     become(tensor, contents)
+    vars(contents).update(fields)
+    tensor.grad = grad if grad is not None and grad.shape == tensor.shape else None
+
+
+@contextmanager
+def gradients_kept(tensors: Iterable[Any]) -> Iterator[None]:
+    """In here, the contents of these tensors' gradients may be replaced."""
+    grads = [(x, x.grad) for x in tensors if isinstance(x, Tensor) and x.is_leaf and x.grad is not None]
+    try:
+        yield
+    finally:
+        for tensor, grad in grads:
+            tensor.grad = grad if grad.shape == tensor.shape else None
