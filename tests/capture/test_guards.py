@@ -4,11 +4,13 @@ import array
 import configparser
 import contextvars
 import cProfile
+import gc
 import importlib
 import os
 import sys
 import threading
 import types
+import weakref
 from collections import ChainMap, UserList
 
 import pytest
@@ -286,6 +288,15 @@ def test_a_patched_function_is_followed(owner, name, patch, monkeypatch):
     layer = nn.GELU()
     patched = lambda: monkeypatch.setattr(owner, name, patch)  # noqa: E731
     assert_followed(lambda x: torch.cos(layer(x)).split(3, 1)[0], patched)
+
+
+def test_a_trace_keeps_nothing_alive_once_it_is_dropped():
+    model = mlp()
+    step = split_rows(regression_step, model, torch.optim.Adam(model.parameters()), X)
+    weight = weakref.ref(model[0].weight)
+    del model, step
+    gc.collect()
+    assert weight() is None
 
 
 def test_torchs_switches_are_followed():

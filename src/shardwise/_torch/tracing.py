@@ -188,7 +188,8 @@ class _SharedStandIn(FakeTensor):
         with torch._C.DisableTorchFunctionSubclass():
             returned = function(*args, **kwargs)
         if function is torch.Tensor.detach and first is not None:  # nn.Parameter wants it to keep its class.
-            share_with_threads(returned, lambda: first._real().detach())
+            real = first._real
+            share_with_threads(returned, lambda: real().detach())
         return returned
 
 

@@ -24,7 +24,7 @@ class StandIns:
         self.signature = signature
         self.draws = Draws()
         self.recorder = Recorder(user_line, self.draws, self.adopt)
-        self.served_other_threads = False
+        self.read_by_other_threads: set[str] = set()
         self.arithmetic = Arithmetic()
         self.swap = Swap(signature, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
@@ -154,13 +154,9 @@ class StandIns:
             if isinstance(tensor, torch.Tensor):
                 mark_like(fake, tensor)
                 copy_autograd_settings(tensor, fake, self._runs_hooks)
-                share_with_threads(fake, partial(self._for_other_thread, tensor))
+                share_with_threads(fake, partial(_noted, self.read_by_other_threads, input.name, tensor))
             else:
                 fake.requires_grad_(tensor.requires_grad)
-
-    def _for_other_thread(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.served_other_threads = True
-        return tensor
 
     def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
         fake = self.recorder.new_input(type, strides)
@@ -171,3 +167,9 @@ class StandIns:
     def _name(self, fake: torch.Tensor, name: str) -> None:
         self.fakes[name], self._names[id(fake)] = fake, name
         self._named.append(fake)
+
+
+def _noted(names: set[str], name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Not a method: a cycle from a stand-in through autograd's graph would never be collected."""
+    names.add(name)
+    return tensor

@@ -201,7 +201,7 @@ class _Attempt:
         """Not if another thread changed what the step saw, or may have worked for it on the real tensors."""
         in_threading = {code.co_name for code in self._reads.codes.values() if code.co_filename == threading.__file__}
         waited = not in_threading.isdisjoint(("wait", "join"))
-        if self._stand_ins.served_other_threads and waited:
+        if self._stand_ins.read_by_other_threads and waited:
             if self._stand_ins.adopted:
                 raise Untraceable("it has another thread compute with its tensors. Do that work in the step's own.")
             return False
