@@ -85,6 +85,22 @@ def test_grad_dtype_is_followed():
     assert_close(ours[2].bias.grad, theirs[2].bias.grad)
 
 
+def freeze_split_weights():
+    ours, theirs, x = with_float32_gradients(), with_float32_gradients(), X.bfloat16()
+    step = eager_ranks(freezes, pins={"model.0.weight": "S0", "model.2.weight": "S1"})
+    for _ in range(2):
+        step(ours, x), freezes(theirs, x)
+    assert step.plan(ours, x).layouts["model.0.weight"] == "S0"
+    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert (own.requires_grad, own.grad.dtype) == (other.requires_grad, torch.float32)
+    assert_close(sw.gather(ours[2].bias.grad), theirs[2].bias.grad)
+
+
+@needs_grad_dtype
+def test_split_weights_keep_their_settings(ranks):
+    ranks(2, freeze_split_weights)
+
+
 @needs_grad_dtype
 def test_a_package_keeps_grad_dtype():
     def function(model, x):

@@ -61,10 +61,12 @@ class CallRewriter(TorchFunctionMode):
         self.ran_backward = False
         self.retaining: list[torch.Tensor] = []  # Those whose `retain_grad` was called.
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return self.call(function, args, kwargs or {})
 
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         given = list(leaves((args, kwargs)))
         if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in given):
             args, kwargs = map_leaves((args, kwargs), torch.Tensor, lambda t: t if is_traced(t) else self._adopt(t))
@@ -135,7 +137,9 @@ class CallRewriter(TorchFunctionMode):
             results.append(self.call(function, own, kwargs | factor))
         return None if name.endswith("_") else results
 
-    def _by_formula(self, formula: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> torch.Tensor:
+    def _by_formula(
+        self, formula: Callable[..., torch.Tensor], args: Any, kwargs: dict[str, Any], in_place: bool
+    ) -> torch.Tensor:
         dtype, device = _number_type((args, kwargs))
         wide = torch.promote_types(dtype, torch.float32)  # Kernels compute half-precision results in float32.
         widened = map_leaves((args, kwargs), torch.Tensor, lambda tensor: tensor.to(wide))
@@ -143,7 +147,7 @@ class CallRewriter(TorchFunctionMode):
         result: torch.Tensor = formula(*wide_args, **wide_kwargs).to(dtype)
         return args[0].copy_(result) if in_place else result
 
-    def _with_live_numbers(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _with_live_numbers(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.strip("_") in _TAKES_TENSORS and any(map(torch.is_tensor, leaves((args, kwargs)))):
             dtype, device = _number_type((args, kwargs))
             # Beside a half-precision tensor, kernels multiply by a number in float32 but round it for all else.
@@ -167,7 +171,7 @@ def _is_meta_device(value: object) -> bool:
     return type(value) in (torch.device, str) and str(value) == "meta"
 
 
-def _attention_dropout(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _attention_dropout(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls made inside a torch function are not seen here, so nn.MultiheadAttention's own function counts too."""
     place = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}.get(function)
     return place and kwargs.get("training", True) and kwargs.get("dropout_p", args[place] if len(args) > place else 0)
@@ -177,11 +181,11 @@ def _map_live(tree: Any, convert: Callable[[Live], Any]) -> Any:
     return map_leaves(tree, Live, convert)
 
 
-def _is_inexact(value: Any) -> bool:
+def _is_inexact(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _number_type(arguments: Any) -> tuple[torch.dtype, torch.device]:
+def _number_type(arguments: object) -> tuple[torch.dtype, torch.device]:
     """The type and device of arithmetic between a Python float and the tensors among `arguments`."""
     tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
     inexact = list(filter(_is_inexact, tensors))

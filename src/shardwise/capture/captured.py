@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.types import Number
 
 from shardwise.capture.guards import Guards
 from shardwise.capture.live import Arithmetic
@@ -60,7 +61,7 @@ class Captured:
     effects: list[Effect] = field(default_factory=list)
     registers: dict[str, int] = field(default_factory=dict)  # For a NUMBER input, its step in `arithmetic`.
     counters: dict[str, int] = field(default_factory=dict)  # For an optimizer's step tensor, its new value's step.
-    fills: dict[str, Any] = field(default_factory=dict)  # For optimizer state yet to be made, its first value.
+    fills: dict[str, Number] = field(default_factory=dict)  # For optimizer state yet to be made, its first value.
     adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # Tensors that the signature lacks.
     differentiable: list[int] = field(default_factory=list)  # Outputs that the caller might call backward on.
     first_gradient: int | None = None  # If backward was traced too, the outputs from here on are inputs' gradients.

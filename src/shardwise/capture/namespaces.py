@@ -8,6 +8,8 @@ from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
+
 from shardwise._torch.tracing import PARAMETER_MARK
 from shardwise.source import is_user_file
 
@@ -32,7 +34,7 @@ class Items(Namespace):
     def __getitem__(self, index: int) -> Any:
         return self.owner[index]
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: int, value: object) -> None:
         self.owner[index : index + 1] = [value]
 
     def __delitem__(self, index: int) -> None:
@@ -56,7 +58,7 @@ class _PartOfMapping(Namespace):
     def __getitem__(self, name: str) -> Any:
         return self._entries[name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         self._entries[name] = value
 
     def __delitem__(self, name: str) -> None:
@@ -83,13 +85,13 @@ class Entries(_PartOfMapping):
 class Attributes(Entries):
     """Some attributes of a class, a closure's cell or an object with slots."""
 
-    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+    def __init__(self, owner: object, names: Iterable[str]) -> None:
         super().__init__(_AttributeAccess(owner), names)
         self.owner = owner
 
 
 class _AttributeAccess:
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: object) -> None:
         self._owner = owner
 
     def __getitem__(self, name: str) -> Any:
@@ -98,7 +100,7 @@ class _AttributeAccess:
         except (AttributeError, ValueError):  # ValueError is an empty cell.
             raise KeyError(name) from None
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self._owner, name, value)
 
     def __delitem__(self, name: str) -> None:
@@ -115,12 +117,12 @@ class _AttributeAccess:
 class TensorAttributes(_PartOfMapping):
     """What users have set on a tensor, such as `weight.lr_scale`. While it is lent, those of its substitute."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         kind: Any = type(tensor)
         self.tensor, self._entries, self._hidden = tensor, vars(tensor), _own_fields(kind)
 
     @contextmanager
-    def lent_to(self, substitute: Any) -> Iterator[None]:
+    def lent_to(self, substitute: torch.Tensor) -> Iterator[None]:
         real, contents = (self._entries, self._hidden), dict(self)
         self._entries, self._hidden = vars(substitute), frozenset(vars(substitute).keys() - contents.keys())
         self.update(contents)
@@ -159,7 +161,7 @@ def slots_of(kind: type) -> list[str]:
     return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
 
@@ -173,7 +175,7 @@ def changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
     return [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
 
 
-def assign(namespace: Namespace, key: Any, value: Any) -> None:
+def assign(namespace: Namespace, key: object, value: object) -> None:
     if value is MISSING:
         del namespace[key]
     else:
@@ -181,7 +183,7 @@ def assign(namespace: Namespace, key: Any, value: Any) -> None:
 
 
 def restore(
-    namespace: Namespace, contents: dict[Any, Any], kept: Container[Any] = (), now: dict[Any, Any] | None = None
+    namespace: Namespace, contents: dict[Any, Any], kept: Container[object] = (), now: dict[Any, Any] | None = None
 ) -> None:
     """Undo the changes that `now` shows, but for those to `kept`."""
     for key in changed_keys(contents, contents_of(namespace) if now is None else now):

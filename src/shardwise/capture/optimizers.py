@@ -1,6 +1,6 @@
 """Lending an optimizer stand-ins for its parameters, settings and state while a step is traced."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,17 +21,19 @@ _KERNEL_CHOICES = ("foreach", "fused", "capturable")
 class _ParameterState(dict[Any, Any]):
     """One parameter's state. An entry that starts as a constant becomes an input, so one graph serves step 1 too."""
 
-    def __init__(self, start: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, start: Callable[[Hashable, Any], object]) -> None:
         super().__init__()
         self._start = start
-        self.first_read: dict[Any, Callable[[], Any]] = {}  # Entries for which a constant is as good as absence.
+        self.first_read: dict[
+            Hashable, Callable[[], torch.Tensor | None]
+        ] = {}  # Entries for which a constant is as good as absence.
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: Hashable, default: Any = None) -> Any:
         if key not in self and key in self.first_read and (value := self.first_read[key]()) is not None:
             self[key] = value
         return super().get(key, default)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Hashable, value: object) -> None:
         super().__setitem__(key, value if key in self else self._start(key, value))
 
 
@@ -78,7 +80,7 @@ class LentOptimizer:
                     counters[entry] = state[key].number.index
 
     def _lend_group(self, index: int, group: dict[str, Any]) -> dict[str, Any]:
-        def lend(name: str, key: str, value: Any) -> Any:
+        def lend(name: str, key: str, value: object) -> object:
             if isinstance(value, torch.Tensor):
                 return self._stand_ins.adopt(value)
             if isinstance(value, (tuple, list)):
@@ -94,7 +96,7 @@ class LentOptimizer:
         fake = stand_ins.adopt(parameter)
         owner = stand_ins.name_of(fake)
 
-        def start(key: Any, value: Any) -> Any:
+        def start(key: Hashable, value: Any) -> Any:
             entry = state_name(self._name, owner, key)
             if type(value) in (int, float):
                 return stand_ins.arithmetic.apply(type(value), value)

@@ -1,6 +1,7 @@
 """Arguments whose values are in another process."""
 
 import copy
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,7 +28,7 @@ def with_remote_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
     return _replaced((args, kwargs), lambda argument: futures[argument].result()) if futures else (args, kwargs)
 
 
-def _replaced(value: Any, replace: Any, depth: int = 0) -> Any:
+def _replaced(value: Any, replace: Callable[[RemoteArgument], object], depth: int = 0) -> Any:
     """Containers that hold nothing to replace stay the same objects."""
     if isinstance(value, RemoteArgument):
         return replace(value)

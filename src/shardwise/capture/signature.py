@@ -1,6 +1,6 @@
 """A call's signature: its tensors, and guards on all else that it leads to. It is read at every step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from types import FunctionType
@@ -17,7 +17,7 @@ from shardwise.capture.walk import Identity, Role, Walk, join
 class HashedGuards:
     """A long list of guards that is hashed once."""
 
-    def __init__(self, guards: list[tuple[str, Any]]) -> None:
+    def __init__(self, guards: list[tuple[str, Hashable]]) -> None:
         self.guards = tuple(guards)
         self._hash = hash(self.guards)
 
@@ -28,13 +28,13 @@ class HashedGuards:
         return self is other or (isinstance(other, HashedGuards) and self.guards == other.guards)
 
 
-SignatureKey = tuple[HashedGuards, tuple[tuple[str, Any], ...]]
+SignatureKey = tuple[HashedGuards, tuple[tuple[str, Hashable], ...]]
 
 
 class Standing:
     """The part of a signature that usually outlasts a call: modules, optimizers, and what functions refer to."""
 
-    def __init__(self, roots: list[tuple[str, Any]], found: Sequence[tuple[str, Namespace]] = ()) -> None:
+    def __init__(self, roots: list[tuple[str, object]], found: Sequence[tuple[str, Namespace]] = ()) -> None:
         """`found` are entries that traces have shown the step to use, though no root leads to them."""
         self.roots = roots
         self.walk = walk = Walk()
@@ -52,7 +52,7 @@ class Standing:
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
         self._snapshot = Snapshot(walk, self._watched, [tensor for _, tensor in self.trainable])
 
-    def is_current(self, roots: list[tuple[str, Any]]) -> bool:
+    def is_current(self, roots: list[tuple[str, object]]) -> bool:
         if len(roots) != len(self.roots) or any(
             name != old_name or root is not old for (name, root), (old_name, old) in zip(roots, self.roots, strict=True)
         ):
@@ -79,7 +79,7 @@ class Standing:
                         walk.visit(entry, value, Role.COMPANION)
 
 
-def state_name(optimizer: str, parameter: str, key: Any) -> str:
+def state_name(optimizer: str, parameter: str, key: Hashable) -> str:
     return f"{optimizer}.state.{parameter}.{key}"
 
 
@@ -88,18 +88,18 @@ def counts_in_tensors(optimizer: torch.optim.Optimizer) -> bool:
     return isinstance(optimizer, torch.optim.ASGD)
 
 
-def is_counter(optimizer: torch.optim.Optimizer, key: Any, value: Any) -> bool:
+def is_counter(optimizer: torch.optim.Optimizer, key: Hashable, value: object) -> bool:
     """Whether an entry of optimizer state is followed as a Python number."""
     if counts_in_tensors(optimizer):
         return False
     return type(value) in (int, float) or (key == "step" and isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
-def takes_grad(tensor: Any, role: Role) -> bool:
+def takes_grad(tensor: object, role: Role) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.is_leaf and (tensor.requires_grad or role is Role.PARAMETER)
 
 
-def is_live_setting(key: str, value: Any) -> bool:
+def is_live_setting(key: str, value: object) -> bool:
     """Whether an optimizer's setting stays live. A learning rate of 0 is often written as an int."""
     return isinstance(value, float) or (key == "lr" and type(value) is int)
 
@@ -133,7 +133,7 @@ class Signature:
 class SignatureReader:
     """Reads the signatures of one function's calls."""
 
-    def __init__(self, function: Any, name: str) -> None:
+    def __init__(self, function: Callable[..., object], name: str) -> None:
         self._root = (name, function)
         is_bare = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
         self._code = function.__code__ if is_bare else None
@@ -147,7 +147,7 @@ class SignatureReader:
 
     def read(self, arguments: dict[str, Any], keywords: str | None) -> Signature:
         """`arguments` are the call's, by name; `keywords` names the one that holds `**kwargs`."""
-        roots: list[tuple[str, Any]] = []
+        roots: list[tuple[str, object]] = []
         call = Walk(deferred=roots)
         call.namespaces.append(("", arguments))
         for name, value in arguments.items():
@@ -167,7 +167,7 @@ class SignatureReader:
         call.guards.append(("torch's grad mode, autocast, defaults or choice of kernels", _modes()))
         return Signature(standing, call, owners, counter_names, (standing.guards, tuple(call.guards)))
 
-    def _standing(self, roots: list[tuple[str, Any]]) -> Standing:
+    def _standing(self, roots: list[tuple[str, object]]) -> Standing:
         for standing in self._recent:
             if standing.is_current(roots):
                 return standing
@@ -210,7 +210,7 @@ def _add_settings(call: Walk, name: str, optimizer: torch.optim.Optimizer) -> No
 def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
     if not counters:
         return {}
-    first_with: dict[Any, str] = {}
+    first_with: dict[float, str] = {}
     values = [value if type(value) in (int, float) else value.item() for value in counters.values()]
     shared = dict(zip(counters, map(first_with.setdefault, values, counters), strict=True))
     call.numbers.update({name: value for value, name in first_with.items()})
@@ -218,6 +218,6 @@ def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
     return shared
 
 
-def _modes() -> tuple[Any, ...]:
+def _modes() -> tuple[object, ...]:
     autocast = [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")]
     return (torch.is_grad_enabled(), torch.get_default_dtype(), *autocast, *global_switches())

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.types import Number
 
 from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, share_with_threads
 from shardwise.capture.captured import Input, Output
@@ -29,7 +30,7 @@ class StandIns:
         self.swap = Swap(signature, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
         self.registers: dict[str, int] = {}
-        self.fills: dict[str, Any] = {}
+        self.fills: dict[str, Number] = {}
         self.adopted: dict[str, torch.Tensor] = {}
         self.outputs: list[Output] = []
         self.output_fakes: list[torch.Tensor] = []
@@ -37,8 +38,8 @@ class StandIns:
         self._inputs: dict[Value, Input] = {}
         self._names: dict[int, str] = {}  # By the id of a real tensor or of its stand-in.
         self._named: list[torch.Tensor] = []  # Kept alive, so that no other tensor gets one of those ids.
-        self._scalars: dict[Any, torch.Tensor] = {}
-        self._output_indices: dict[Any, int] = {}
+        self._scalars: dict[tuple[int, torch.dtype, torch.device], torch.Tensor] = {}
+        self._output_indices: dict[tuple[int, Output], int] = {}
 
         tensors, standing = signature.tensors, signature.standing
         roles, owners = standing.walk.roles | signature.call.roles, standing.owners | signature.owners
@@ -95,7 +96,7 @@ class StandIns:
                 return constant.item() if constant is not None and constant.numel() == 1 else None
         return fill_value(value.node)
 
-    def new_state(self, name: str, owner: str, made: torch.Tensor, fill: Any) -> torch.Tensor:
+    def new_state(self, name: str, owner: str, made: torch.Tensor, fill: Number) -> torch.Tensor:
         """Turn a newly made, constant tensor into an input of the graph."""
         self.fills[name] = fill
         shares_layout = made.shape == self.fakes[owner].shape
@@ -108,7 +109,7 @@ class StandIns:
         input = Input(f"the gradient of output {output}", Role.DATA, gradient_of=output)
         return self._new_input(input, TensorType.of(self.output_fakes[output]))
 
-    def build_for(self, value: Any, owner: str | None = None, is_returned: bool = False) -> Build:
+    def build_for(self, value: object, owner: str | None = None, is_returned: bool = False) -> Build:
         """How to make `value` after a run. Its tensors become outputs, laid out like `owner` if they have its shape."""
 
         def output_index(tensor: torch.Tensor) -> int:

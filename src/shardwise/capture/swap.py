@@ -4,7 +4,7 @@ import functools
 import io
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -30,7 +30,7 @@ class Swap:
 
     def __init__(self, signature: Signature, tensor: Callable[[Any], Any], number: Callable[[str], Any]) -> None:
         self._signature, self._tensor, self._number = signature, tensor, number
-        self.by_step: Callable[[Namespace, Any], bool] = lambda namespace, key: True  # Only its changes are undone.
+        self.by_step: Callable[[Namespace, object], bool] = lambda namespace, key: True  # Only its changes are undone.
 
     def substitute(self, value: Any, name: str | None = None) -> Any:
         if isinstance(value, (torch.Tensor, TensorLike)):
@@ -133,7 +133,7 @@ class _Withheld:
 
 
 @contextmanager
-def lent_attributes(owner: Any, lent: dict[str, Any]) -> Iterator[None]:
+def lent_attributes(owner: object, lent: Mapping[str, object]) -> Iterator[None]:
     attributes = vars(owner)
     real = {key: attributes[key] for key in lent if key in attributes}
     attributes.update(lent)

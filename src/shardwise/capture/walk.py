@@ -44,7 +44,7 @@ STATE = (Role.PARAMETER, Role.BUFFER, Role.COMPANION)
 class Identity:
     """Equal only for the same object, which it keeps alive so that the address is not reused."""
 
-    def __init__(self, held: Any) -> None:
+    def __init__(self, held: object) -> None:
         self.held = held
 
     def __hash__(self) -> int:
@@ -80,13 +80,15 @@ class Walk:
     dicts: list[dict[Any, Any]] = field(default_factory=list)  # The namespaces whose keys are data, not variables.
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
-    volatile: list[tuple[Any, Any]] = field(default_factory=list)  # Objects that change in place, with their digests.
+    volatile: list[tuple[object, "Digest"]] = field(
+        default_factory=list
+    )  # Objects that change in place, with their digests.
     # Classes, functions, Python modules and libraries' objects. Only a trace shows what it reads of them.
-    unopened: list[tuple[str, Any]] = field(default_factory=list)
+    unopened: list[tuple[str, object]] = field(default_factory=list)
     visited: dict[int, str] = field(default_factory=dict)
-    partly_visited: set[Any] = field(default_factory=set)
+    partly_visited: set[tuple[int, tuple[str, ...]]] = field(default_factory=set)
     # If not None, modules, optimizers and functions are noted here instead of walked, and floats are live.
-    deferred: list[tuple[str, Any]] | None = None
+    deferred: list[tuple[str, object]] | None = None
 
     def visit(self, name: str, value: Any, role: Role = Role.DATA, reader: Reader | None = None) -> None:
         kind: Any = type(value)
@@ -204,7 +206,7 @@ class Walk:
                 self.visit(join(name, key), item, Role.BUFFER)
         self.visit(join(name, "__class__"), type(module))
 
-    def _visit_attributes(self, name: str, value: Any, role: Role) -> None:
+    def _visit_attributes(self, name: str, value: object, role: Role) -> None:
         # Numbers inside objects are settings, not live values; tensors inside them are still the caller's.
         numbers = len(self.numbers)
         slots = slots_of(type(value))
@@ -219,7 +221,7 @@ class Walk:
             self.guards.append(self.numbers.popitem())
         self.visit(join(name, "__class__"), type(value))
 
-    def _visit_partly(self, name: str, value: Any, role: Role, reader: Reader) -> bool:
+    def _visit_partly(self, name: str, value: object, role: Role, reader: Reader) -> bool:
         """Of a trainer object or a Python module, follow only what `reader` uses: the rest changes between steps."""
         kind: Any = type(value)
         is_module = kind is types.ModuleType
@@ -275,7 +277,7 @@ class Walk:
 _STANDING = (torch.nn.Module, torch.optim.Optimizer, types.FunctionType, types.MethodType, functools.partial, type)
 
 
-def join(name: str, key: Any) -> str:
+def join(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 

@@ -21,6 +21,7 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     name, role, *_ = call.trace.inputs[index]
     _, dtype, device = call.trace.graph.inputs[index].type
     captured = call.trace.captured
+    value: float
     if role is Role.RANDOM_KEY:  # Every rank draws, so that generators which were seeded alike stay alike.
         key = int(torch.randint(2**62, (), device="cpu"))
         value = 0 if rank else key

@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ from shardwise.state.materialize import fill_state
 MOST_TRACES = 64
 WARN_AT_TRACES = 8
 _MOST_WIDENINGS = 16
+
+Busy = Callable[[], AbstractContextManager[object]]
 
 _current = threading.local()
 
@@ -100,7 +102,7 @@ class Traces:
         args: Any,
         kwargs: dict[str, Any],
         count_rows: Callable[[list[Part]], None],
-        busy: Any,
+        busy: Busy,
         fills_meta: bool = False,
     ) -> Call:
         """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`."""
@@ -153,7 +155,7 @@ class Traces:
         signature, keywords = self._parameter_lists[-1]
         return signature.bind(*args, **kwargs), keywords
 
-    def _new(self, signature: Signature, invoke: Callable[[], Any], busy: Any) -> tuple[Trace, list[Any]]:
+    def _new(self, signature: Signature, invoke: Callable[[], Any], busy: Busy) -> tuple[Trace, list[Any]]:
         if isinstance(guard := self._broken_guard(signature), EntryGuard) and guard.entry is not None:
             raise SignatureTooNarrow([guard.entry])
         with busy(), stage(f"tracing {self.name}"):
