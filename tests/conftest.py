@@ -10,6 +10,33 @@ from quick_imports import lasting_imports
 sys.path.append(str(Path(__file__).parent.parent))
 # Idle threads would spin on the core that another worker needs. Torch reads this as it is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Else each process that uses plain torch.compile starts another, which imports torch, to try each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+# These take longest, most of them in the C++ compiler. If one came last, the other worker would stand idle.
+FIRST = [
+    "package/test_native.py",
+    "comm/test_compiled.py",
+    "examples/",
+    "backends/",
+    "models/",
+    "planner/",
+    "conformance/",
+    "runtime/",
+    "remote/",
+]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def place(item):
+        return next((at for at, start in enumerate(FIRST) if item.nodeid.startswith(f"tests/{start}")), len(FIRST))
+
+    items.sort(key=place)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -35,9 +35,9 @@ def test_a_falling_budget_gathers_again_and_then_recomputes():
 
 
 def test_a_refusal_says_what_takes_the_room_and_its_remedy_works():
-    workload = Workload(dim=128, layers=2, batch=8, seq=128, vocab=256)
-    with pytest.raises(sw.PlanError, match=r"(?s)no plan fits in 5.0 MiB.*smallest needs.*more ranks") as caught:
-        plan_for(workload, memory="5 MiB")
+    workload = Workload(dim=128, layers=1, batch=8, seq=128, vocab=256)
+    with pytest.raises(sw.PlanError, match=r"(?s)no plan fits in 3.0 MiB.*smallest needs.*more ranks") as caught:
+        plan_for(workload, memory="3 MiB")
     assert "is optimizer state" in str(caught.value) and "activations from workloads.py:" in str(caught.value)
     plan = plan_for(workload, memory=re.search(r'memory="(.*?)"', str(caught.value))[1])
     assert plan.peak_bytes <= plan.memory < plan_for(workload).peak_bytes
