@@ -42,6 +42,7 @@ def reads(model):
     found += [torch.cat([p.reshape(-1) for p in model.parameters()]), list(w.chunk(3)), w[w > 0], w[[1, 1, 8]]]
     found += [w.tolist(), w[1, 2].item(), float(f"{w[0, 0]:.3f}"), torch.equal(w, w.clone()), w * torch.arange(6)]
     found += [w.detach().view(torch.int32) >> 20, w.new_zeros(3), w[0].new_ones(2), torch.zeros_like(w[:2])]
+    found += [torch.complex(w, w).conj() * 2, torch.complex(w, w).conj().imag + 1]
     return sw.gather([*found, copy.deepcopy(w.detach()[1]), torch.zeros(10, 6).copy_(w), w.to(torch.float64).T.clone()])
 
 

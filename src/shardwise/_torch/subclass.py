@@ -20,9 +20,13 @@ def new_wrapper(kind: type[T], shape: Sequence[int], like: torch.Tensor, strides
 def new_view_wrapper(kind: type[T], meta: torch.Tensor, of: torch.Tensor) -> T:
     """With the sizes, strides and dtype of `meta`. Autograd gives it the version counter of `of`, if that has one."""
     with torch.inference_mode(of.is_inference()):
-        return torch.Tensor._make_wrapper_subclass(
+        wrapper = torch.Tensor._make_wrapper_subclass(
             kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=of.device
         )
+    # Torch resolves these flags before it calls a subclass, and ignores them inside that call.
+    torch._C._set_conj(wrapper, meta.is_conj())
+    torch._C._set_neg(wrapper, meta.is_neg())
+    return wrapper
 
 
 def reshape_wrapper(op: Any, wrapper: torch.Tensor, *args: Any) -> None:

@@ -55,8 +55,7 @@ class Sharded(Hollow):
         )
 
     def memory(self) -> Tensor:
-        plain = self.seen_in(self.root.whole("an assignment"))
-        return super().memory() if plain.is_conj() or plain.is_neg() else plain
+        return self.seen_in(self.root.whole("an assignment"))
 
     def _make_plain(self) -> None:
         with torch.no_grad():
