@@ -17,7 +17,7 @@ from pinned import pins_for
 
 import shardwise as sw
 from shardwise.cli.language_model import train_step
-from shardwise.runtime.planning import Planner
+from shardwise.compiler.planning import Planner
 
 LLAMAS = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},

@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 
 import shardwise as sw
+from shardwise.compiler import planning
 from shardwise.planner import search
 from shardwise.planner.solver import Solution
-from shardwise.runtime import planning
 
 FREE_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e18, link_latency=0)
 
@@ -47,3 +47,8 @@ def _is_possible(choices, maker, reader, matrix):
 def is_split(plan):
     """Whether some operator really runs on pieces."""
     return any(strategy.splits for strategy in plan._sharding.strategies)
+
+
+def program_of(compiled, *args):
+    programs = compiled._programs
+    return programs.plan_alone(programs.find_alone(args, {})).program

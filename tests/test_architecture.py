@@ -1,5 +1,7 @@
 import ast
+import graphlib
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import shardwise
@@ -7,17 +9,23 @@ import shardwise
 PACKAGE = Path(shardwise.__file__).parent
 # Each imports only from those before it.
 ORDER = [
-    *("errors", "source", "cache", "layout", "_torch", "comm", "graph", "capture", "rules", "planner", "lowering"),
-    *("backends", "state", "checkpoint", "runtime", "package", "embedding", "remote", "testing"),
-    *("cli", "__main__", "__init__"),
+    *("errors", "source", "cache", "trees", "layout", "_torch", "comm", "stages", "graph", "capture", "rules"),
+    *("planner", "lowering", "backends", "state", "checkpoint", "compiler", "runtime", "package", "api", "embedding"),
+    *("remote", "testing", "cli", "__main__", "__init__"),
 ]
 
 
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
 def imports():
+    """Those in functions and under TYPE_CHECKING too."""
     for path in PACKAGE.rglob("*.py"):
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
                 yield from ((path, part, f"{node.module}.{alias.name}") for alias in node.names)
             elif isinstance(node, ast.Import):
                 yield from ((path, part, alias.name) for alias in node.names)
@@ -27,6 +35,19 @@ def test_folders_import_only_from_earlier_ones():
     own = [(path, part, name.split(".")[1]) for path, part, name in imports() if name.startswith("shardwise.")]
     assert len(own) > 100
     assert [(path, used) for path, part, used in own if ORDER.index(used) > ORDER.index(part)] == []
+    assert [path for path, _, name in imports() if name == "shardwise"] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules, uses = set(map(module_name, PACKAGE.rglob("*.py"))), defaultdict(set)
+    for path, _, name in imports():
+        uses[module_name(path)] |= {name if name in modules else name.rpartition(".")[0]} & modules
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) > 100
+
+
+def test_only_the_top_imports_our_modules_by_name():
+    by_name = re.compile(r"(import_module|__import__|sys\.modules)\W*(get\W*)?f?\W*shardwise")
+    assert [path for path in PACKAGE.rglob("*.py") if by_name.search(path.read_text())] == [PACKAGE / "__init__.py"]
 
 
 def test_layouts_need_no_torch():

@@ -47,7 +47,7 @@ def eager_ranks(fn, mesh=None, **options):
 
 
 def trace_count(compiled):
-    return compiled._traces._count
+    return sw.stats(compiled).traces
 
 
 def assert_same_state(compiled_state, plain_state):

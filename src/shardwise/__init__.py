@@ -1,18 +1,20 @@
 """Write a PyTorch step for one device; run it sharded on many."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from shardwise import comm
+from shardwise.api import compile, stats
 from shardwise.comm.spawn import spawn
 from shardwise.errors import CaptureError, Error, FormatError, MismatchError, PlanError, RankError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
-from shardwise.planner.plan import Collective, Plan
+from shardwise.planner.plan import Plan
+from shardwise.planner.prediction import Collective
 from shardwise.rules.rule import Rule, rule
-from shardwise.runtime.check import CheckReport
-from shardwise.runtime.compiled import compile
-from shardwise.runtime.parts import from_local
+from shardwise.runtime.arguments.parts import from_local
+from shardwise.runtime.checking.check import CheckReport
 from shardwise.state.build import build_sharded
 from shardwise.state.gather import gather, gathered
 from shardwise.state.materialize import materialize
@@ -50,8 +52,14 @@ __all__ = [
     "rule",
     "save",
     "spawn",
+    "stats",
     "testing",
 ]
+
+# Pickles name the module that a class had when they were made.
+_MOVED = {"compiled": "api", "options": "compiler.options", "check": "runtime.checking.check"}
+_MOVED |= {"parts": "runtime.arguments.parts"}
+sys.modules.update({f"shardwise.runtime.{old}": sys.modules[f"shardwise.{new}"] for old, new in _MOVED.items()})
 
 # Imported at first use, since the parts of torch that they need are slow to import.
 _LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package", "read_weights": "package"}

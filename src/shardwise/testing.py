@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise.errors import MismatchError, PlanError
 from shardwise.graph.builder import trace
 from shardwise.graph.execute import kernel, plain_operators, run_node
-from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves, map_leaves
+from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh, position, rank_groups, ranks_along
 from shardwise.layout.text import format_layout
@@ -19,6 +19,7 @@ from shardwise.rules.factors import Factors, call_key, rule_of
 from shardwise.rules.normalise import normalise
 from shardwise.rules.shard import run_local
 from shardwise.state.shards import Placement, assemble, take_shard
+from shardwise.trees import leaves, map_leaves
 
 __all__ = ["check_rule"]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from plans import FREE_LINKS
+from plans import FREE_LINKS, program_of
 from torch.testing import assert_close
 
 import shardwise as sw
@@ -28,5 +28,5 @@ def test_only_one_query_becomes_loops():
     args = torch.randn(2, 4, 3, 8), torch.randn(2, 4, 5, 8)
     step = sw.compile(function, 1, hardware=FREE_LINKS)
     assert_close(step(*args), function(*args))
-    source = inductor.generated_code(step._planned_here(args, {})[1].program.graph, False).source
+    source = inductor.generated_code(program_of(step, *args).graph, False).source
     assert source.count("= torch.ops.aten._scaled_dot_product") == 1

@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from plans import FREE_LINKS
+from plans import FREE_LINKS, program_of
 from torch import nn
 from toys import TINY, Decoder, Workload, batch, tokens_for, train_both, train_step
 
@@ -24,7 +24,7 @@ def test_the_schedule_survives_inductor():
 
     pins = {"x": "R", "a": "S0", "b": "R"}
     step = sw.compile(function, 2, pins=pins, hardware=sw.Hardware(1e9, 1e9, 1e7, 1e-4))
-    program = step._planned_here(tuple(torch.ones(3, 64, 64)), {})[1].program
+    program = program_of(step, *torch.ones(3, 64, 64))
     names = {START: "start", WAIT: "wait", torch.ops.aten.mm.default: "mm"}
     scheduled = [names[node.op] for node in program.graph.nodes if node.op in names]
     call = inductor.generated_code(program.graph, False).source.split("def call(")[1]
@@ -100,7 +100,7 @@ def sum_of_square(x):
 
 
 def graph_of(function, *args):
-    return sw.compile(function, 1, hardware=FREE_LINKS)._planned_here(args, {})[1].program.graph
+    return program_of(sw.compile(function, 1, hardware=FREE_LINKS), *args).graph
 
 
 def test_cpu_code_loads_without_inductor_and_other_code_keeps_it():

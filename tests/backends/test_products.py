@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from plans import FREE_LINKS
+from plans import FREE_LINKS, program_of
 
 import shardwise as sw
 from shardwise._torch import onednn
@@ -30,7 +30,7 @@ def test_each_kernel_gives_the_product():
         return hidden.t() @ x, x[:1] @ w.repeat(3, 1).t(), x[:1] @ w[:7].t(), x[:2, :2] @ w[:2, :2]
 
     x, w = whole_numbers(128, 160) // 4, whole_numbers(144, 160) // 4
-    graph = sw.compile(function, 1, hardware=FREE_LINKS)._planned_here((x, w), {})[1].program.graph
+    graph = program_of(sw.compile(function, 1, hardware=FREE_LINKS), x, w).graph
     source = inductor.generated_code(graph, False, use_onednn=True).source
     assert (source.count("= shardwise_product_default("), source.count("torch.mm(")) == (2, 1)
     results = inductor.compiler(graph, False, use_onednn=True)([x, w, torch.tensor(0)])

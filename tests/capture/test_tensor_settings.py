@@ -206,7 +206,7 @@ def train_reparametrised(name, compile, as_module):
     for _ in range(4):
         assert_close(step(ours, optimizers[0], X), regression_step(theirs, optimizers[1], X))
     assert_close(sw.gather(ours), theirs.state_dict())
-    assert trace_count(compiled._compiled if as_module else compiled) <= 3
+    assert trace_count(compiled) <= 3
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")

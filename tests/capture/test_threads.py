@@ -74,7 +74,7 @@ def test_another_threads_random_numbers_stay_fresh(reentrant):
 
 def test_draws_are_those_that_saved_plans_hold():
     step = split_rows(lambda x: x + torch.rand_like(x) + torch.rand_like(x), X)
-    (trace,) = step._traces._by_use
+    (trace,) = step._programs.traces._by_use
     seeded = torch.Generator().manual_seed(0x5EED_0F_7ACE)
     expected = [int(torch.randint(2**62, (), generator=seeded)) for _ in range(2)]
     assert [node.draw for node in trace.captured.graph.nodes if node.draw] == expected

@@ -132,7 +132,7 @@ def test_loading_after_the_first_step_keeps_the_layouts_and_the_program(ranks, u
             if done:
                 assert_close(train(step, state, [2, 3]), losses[2:], rtol=1e-5, atol=0)
                 assert_close(ending(state), end)
-        return state["model"].fused.weight.local is memory, len(step._runner._built)
+        return state["model"].fused.weight.local is memory, sw.stats(step).programs
 
     assert ranks(2, run) == [(True, 1)] * 2
 

@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from plans import is_split, random_plans
+from plans import is_split, program_of, random_plans
 from torch import nn
 from toys import TINY, WORKLOADS, Decoder, simulated, tokens_for, train_both, train_step
 
@@ -14,15 +14,15 @@ LINK = sw.Hardware(85e9, 16e9, 120e6, 300e-6)
 FAST_LINK = sw.Hardware(85e9, 16e9, 2e9, 20e-6)
 
 
-def program_of(function, *args, **options):
-    return sw.compile(function, 2, **options)._planned_here(args, {})[1].program
+def scheduled(function, *args, **options):
+    return program_of(sw.compile(function, 2, **options), *args)
 
 
 def training_program(name, hardware, function=train_step):
     with torch.device("meta"):
         model = Decoder(WORKLOADS[name])
     arguments = model, torch.optim.AdamW(model.parameters()), tokens_for(WORKLOADS[name])
-    return program_of(function, *arguments, hardware=hardware)
+    return scheduled(function, *arguments, hardware=hardware)
 
 
 def products_during(program):
@@ -100,6 +100,6 @@ def test_updates_read_the_old_values():
 def test_an_argument_in_flight_is_waited_for_after_the_work_that_does_not_need_it(pins):
     early, late, w = torch.ones(3, 64, 64)
     arguments = early, sw.comm.adopt(late), w
-    program = program_of(lambda early, late, w: (early @ w).relu() @ w + late @ w, *arguments, hardware=LINK, pins=pins)
+    program = scheduled(lambda early, late, w: (early @ w).relu() @ w + late @ w, *arguments, hardware=LINK, pins=pins)
     order = [node.op for node in program.graph.nodes if node.op in (arrive, torch.ops.aten.mm.default)]
     assert order.index(arrive) == 2

@@ -11,7 +11,7 @@ from plans import is_split
 from toys import batch, mlp, regression_step, simulated, train_both
 
 import shardwise as sw
-from shardwise.runtime import planning
+from shardwise.compiler import planning
 
 VERSION_1 = Path(__file__).with_name("plan_version_1.json")
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from plans import FREE_LINKS, is_split
+from plans import FREE_LINKS, is_split, program_of
 from torch import nn
 from torch.testing import assert_close
 from toys import batch, regression_step, simulated, train_both
@@ -173,7 +173,7 @@ def test_an_index_is_an_error_exactly_when_it_is_one_in_eager(name):
 def test_a_product_over_an_odd_dimension_masks_only_its_end(mesh, batch_dims):
     a, b = torch.randn(*batch_dims, 5, 101), torch.randn(*batch_dims, 101, 7)
     step = simulated(lambda a, b: a @ b, mesh, pins={"a": f"S{a.ndim - 1}", "b": f"S{b.ndim - 2}"})
-    graph = step._planned_here((a, b), {})[1].program.graph
+    graph = program_of(step, a, b).graph
     masked = [node.values[0].numel() for node in graph.nodes if node.op is torch.ops.aten.where.self]
     assert len(masked) == 2 and max(masked) <= 14
     assert_close(step(a, b), a @ b)  # The simulator's padding is NaN.
@@ -186,6 +186,6 @@ def test_a_tied_embeddings_gradient_is_added_without_a_table_of_zeros(layout):
 
     args = nn.Embedding(11, 8, padding_idx=3), torch.tensor([[0, 3, 10], [10, 5, 10]])
     step = simulated(function, pins={"table.weight": layout})
-    operators = {node.op for node in step._planned_here(args, {})[1].program.graph.nodes}
+    operators = {node.op for node in program_of(step, *args).graph.nodes}
     assert torch.ops.aten.embedding_dense_backward.default not in operators and is_split(step.plan(*args))
     assert_close(step(*args), function(*args))

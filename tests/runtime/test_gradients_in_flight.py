@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from toys import assert_same_state, batch, eager_ranks
 
 import shardwise as sw
-from shardwise.comm.transfers import Collective
+from shardwise.comm.deliveries import Collective
 from shardwise.lowering.arrival import ticket_for
 
 EVENTS = []
@@ -142,7 +142,7 @@ def test_a_pending_that_only_products_read_is_not_copied_and_keeps_its_values(ra
         w, own = torch.eye(6) - 3, batch(0).requires_grad_()
         x, y = sw.comm.reduce_scatter(own), sw.comm.reduce_scatter(batch(1))
         step = sw.compile(function, pins={"w": "R"}, hardware=SLOW_LINKS)
-        with mock.patch("shardwise.runtime.binding.ticket_for", wraps=ticket_for) as tickets:
+        with mock.patch("shardwise.runtime.arguments.real.ticket_for", wraps=ticket_for) as tickets:
             step(w, sw.from_local(x), sw.from_local(y))
         assert_close((x.wait(), y.wait()), [2 * batch(seed).chunk(2)[dist.get_rank()] for seed in range(2)])
         return [call.args[1] for call in tickets.call_args_list]

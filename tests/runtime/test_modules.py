@@ -248,11 +248,8 @@ def test_the_commonest_program_is_never_evicted():
     model, plain = mlp(), mlp()
     ours, theirs = ((each, torch.optim.SGD(each.parameters(), 0.1)) for each in (model, plain))
     step = eager_ranks(regression_step)
-    with (
-        mock.patch("shardwise.runtime.ranks.MOST_TRACES", 2),
-        mock.patch.object(step._runner, "_build", wraps=step._runner._build) as build,
-    ):
+    with mock.patch("shardwise.runtime.programs.MOST_TRACES", 2):
         for rows in (8, 1, 8, 2, 8, 3, 8):
             assert_close(step(*ours, batch(0, rows)), regression_step(*theirs, batch(0, rows)))
     assert_same_state(ours, theirs)
-    assert build.call_count == 4
+    assert sw.stats(step).programs == 4

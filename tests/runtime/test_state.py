@@ -116,7 +116,7 @@ def test_a_gathered_model_runs_eagerly_and_is_sharded_again_with_its_changes(ran
         assert weight.local.shape == (5, 6)
         assert_close(step(*ours, batch(1)), regression_step(*theirs, batch(1)))
         assert_same_state(ours, theirs)
-        return len(step._runner._built)
+        return sw.stats(step).programs
 
     assert ranks(2, run) == [1, 1]
 

@@ -127,9 +127,9 @@ def test_a_slow_trace_is_no_stall_and_only_rank_0_reports_it(monkeypatch, capfd)
 
 def test_ranks_with_different_hash_seeds_run_the_same_program(tmp_path):
     script = (
-        "import torch; from toys import *; from toys import TINY, simulated; m = Decoder(TINY)\n"
+        "import torch; from plans import program_of; from toys import *; m = Decoder(TINY)\n"
         "step = simulated(train_step, sw.Mesh(2, 2))\n"
-        "print(step._planned_here((m, torch.optim.Adam(m.parameters()), tokens_for(TINY)), {})[1].program)"
+        "print(program_of(step, m, torch.optim.Adam(m.parameters()), tokens_for(TINY)))"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     programs = {

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 
 OWN_HOOK: Any = "shardwise"  # Its key among a tensor's hooks.
 
@@ -72,3 +73,7 @@ def set_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
     others = dict(hooks)
     hooks.clear()  # The engine ignores `move_to_end`.
     hooks.update({OWN_HOOK: torch.utils.hooks.unserializable_hook(hook), **others})
+
+
+def is_node_of(node: Node, function: type[torch.autograd.Function]) -> bool:
+    return isinstance(node, function._backward_cls)

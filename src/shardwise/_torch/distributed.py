@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _get_default_store
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -31,6 +33,30 @@ def is_async_tensor(x: object) -> bool:
     """Whether `x` is the `AsyncCollectiveTensor` that torch's functional collectives return."""
     module = sys.modules.get("torch.distributed._functional_collectives")  # Slow to import, and else there is none.
     return module is not None and isinstance(x, module.AsyncCollectiveTensor)
+
+
+def is_collective_node(node: Node) -> bool:
+    """Whether an autograd node is that of one of torch's functional collectives."""
+    return "torch.distributed._functional_collectives" in sys.modules and node.name() in _collective_nodes()
+
+
+@cache
+def _collective_nodes() -> set[str]:
+    """Asked of torch, on tensors with no data. Some are written in C++, and have no class of their own."""
+    newer, older = torch.ops._c10d_functional, torch.ops._c10d_functional_autograd
+    with outside_tracing(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.empty(1, device="meta", requires_grad=True)
+        results = [
+            newer.wait_tensor(x),
+            newer.all_reduce(x, "sum", ""),
+            *newer.all_reduce_coalesced([x], "sum", ""),
+            *newer.all_gather_into_tensor_coalesced([x], 1, ""),
+            *newer.reduce_scatter_tensor_coalesced([x], "sum", 1, ""),
+        ]
+        for ops in (newer, older):
+            results += [ops.all_gather_into_tensor(x, 1, ""), ops.reduce_scatter_tensor(x, "sum", 1, "")]
+            results.append(ops.all_to_all_single(x, [1], [1], ""))
+    return {result.grad_fn.name() for result in results if result.grad_fn is not None}
 
 
 def wait_for_async_tensor(x: Any) -> torch.Tensor:

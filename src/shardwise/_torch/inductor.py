@@ -45,6 +45,7 @@ class Generated(NamedTuple):
     source: str
     constants: dict[str, torch.Tensor]
     libraries: list[bytes]  # Of the C++ kernels that the source calls.
+    cpp_kernels: dict[str, str]  # Their text, for people.
 
 
 @contextmanager
@@ -124,9 +125,8 @@ def generate(
             inputs.append(next((x.shape[0] for x in inputs if x.ndim), 0))  # type: ignore[arg-type]
         compile_fx(module, inputs, inner_compile=compile_inner)
         (wrapper,), (code,) = wrappers, compiled
-        return Generated(
-            wrapper.completed(code.source_code), dict(code.constants or {}), kernels.build(wrapper.cpp_kernels)
-        )
+        source, cpp_kernels = wrapper.completed(code.source_code), wrapper.cpp_kernels
+        return Generated(source, dict(code.constants or {}), kernels.build(cpp_kernels), cpp_kernels)
 
 
 def load(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._torch.tracing import OpOverload
-from shardwise.graph.ir import leaves, map_leaves
+from shardwise.trees import leaves, map_leaves
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 

@@ -42,12 +42,15 @@ def compiler(
     use_onednn: bool = False,
     begin: Callable[[list[Tensor], str], object] = ops.begin,
     finish: Callable[[Any], list[Tensor]] = ops.finish,
+    show: Callable[[Callable[[], str]], None] | None = None,
 ) -> Runner:
-    """Generated code only passes a ticket on, so whatever `begin` gives can stand for it."""
+    """Generated code only passes a ticket on, so whatever `begin` gives can stand for it. `show` gets its text."""
     if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
         return interpreter(graph)
     graph, specs = without_lines(graph)
     generated = generated_code(graph, any_length, use_onednn)
+    if show is not None:
+        show(lambda: "\n".join([generated.source, *(f"// {n}\n{text}" for n, text in generated.cpp_kernels.items())]))
     transfers = {START: lambda inputs, spec, *_: begin(inputs, specs[spec]), WAIT: lambda ticket, *_: finish(ticket)}
     run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
     if not any_length:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.eager import bound_inputs, finish, interpreter
-from shardwise.backends.executable import Executable
+from shardwise.backends.executable import Executable, Notice
 from shardwise.graph.execute import last_uses, run_node, store_results
 from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.mesh import rank_groups
@@ -16,6 +16,20 @@ from shardwise.lowering.program import START, WAIT, Program, Transfer
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 Observer = Callable[[Node, list[dict[Value, Tensor]]], None]
+
+
+class Simulation:
+    """All ranks as one `Runnable`. Each tensor has the ranks' shards, stacked."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def run(self, inputs: list[Tensor], before_updates: Notice = bool) -> Sequence[Tensor]:
+        by_rank = [[shards[rank].clone() for shards in inputs] for rank in range(self._program.mesh.size)]
+        outputs = simulate(self._program, by_rank)
+        for place in self._program.written_inputs():
+            inputs[place].copy_(torch.stack([own[place] for own in by_rank]))
+        return [torch.stack(shards) for shards in zip(*outputs, strict=True)]
 
 
 def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | None = None) -> list[Sequence[Tensor]]:
@@ -47,7 +61,7 @@ def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | N
                 del own[value]
     outputs: list[Sequence[Tensor]] = [finish(graph, own) for own in tensors]
     for rank, own_inputs, own_outputs in zip(ranks, inputs, outputs, strict=True):
-        rank.commit(own_inputs, own_outputs, lambda: "the simulated step")
+        rank.commit(own_inputs + rank.fixed_inputs, own_outputs, bool)
     return outputs
 
 

@@ -32,7 +32,7 @@ def run_compiled(program: Program, inputs: list[list[Tensor]]) -> list[Sequence[
         links.own.rank = rank
         try:
             with torch.inference_mode(is_inference), torch.no_grad():
-                return ranks[rank].run(inputs[rank], lambda: "the simulated step")
+                return ranks[rank].run(inputs[rank].copy())
         except BaseException:
             links.meeting.abort()
             raise

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from shardwise._torch.tracing import is_traced, run_backward
 from shardwise.capture.live import LIVE, Live
 from shardwise.capture.rewritten import REWRITTEN
-from shardwise.graph.ir import leaves, map_leaves
 from shardwise.graph.recorder import Untraceable
+from shardwise.trees import leaves, map_leaves
 
 # Functions that take a tensor wherever they take a number.
 _TAKES_TENSORS = frozenset(

@@ -48,6 +48,9 @@ class Guards:
         self._values = Objects([guard.value for guard in self._of_entries])
         self._sized, self._sizes = [g.sized for g in self._of_sizes], [g.size for g in self._of_sizes]
 
+    def names(self) -> list[str]:
+        return [guard.name for guards in (self._of_entries, self._of_sizes, self._of_values) for guard in guards]
+
     def broken(self) -> Guard | None:
         """The first that no longer holds."""
         values = tuple(map(dict.get, self._dicts, self._keys, repeat(MISSING)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch.tracing import outside_tracing
-from shardwise.graph.ir import leaves
+from shardwise.trees import leaves
 
 _FUNCTIONS: dict[str, Any] = {"min": min}  # All that a step can apply, by name. `_record` adds the rest.
 

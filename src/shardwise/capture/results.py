@@ -13,6 +13,7 @@ from shardwise._torch.tracing import is_traced
 from shardwise.capture.live import LIVE
 from shardwise.capture.namespaces import attributes_of
 from shardwise.graph.recorder import Untraceable
+from shardwise.trees import maker_of
 
 # Makes an object from a run's tensors and its live numbers. The tensors are the graph's outputs, followed by the
 # optimizer state made for this run, last first.
@@ -54,7 +55,7 @@ class Rebuilder:
         kind: Any = type(value)
         if isinstance(value, (list, tuple, set, frozenset)):
             items = [self.build_for(item) for item in value]
-            make = getattr(kind, "_make", kind)
+            make = maker_of(kind)
             return lambda *results: make([item(*results) for item in items])
         if isinstance(value, _OPAQUE) or (isinstance(value, Iterator) and not hasattr(value, "__dict__")):
             if holds_traced(value, lambda held: held in self._lasting or held in self._open):

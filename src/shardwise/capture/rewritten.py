@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise.graph.ir import leaves
+from shardwise.trees import leaves
 
 
 def _recurrent(function: Any, tensor: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:

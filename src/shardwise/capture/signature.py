@@ -1,5 +1,6 @@
 """A call's signature: its tensors, and guards on all else that it leads to. It is read at every step."""
 
+import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -11,7 +12,7 @@ import torch
 from shardwise._torch.tracing import global_switches
 from shardwise.capture.namespaces import Entries, Namespace
 from shardwise.capture.snapshot import Snapshot
-from shardwise.capture.walk import Identity, Role, Walk, join
+from shardwise.capture.walk import PLAIN, Identity, Role, Walk, join
 
 
 class HashedGuards:
@@ -29,6 +30,22 @@ class HashedGuards:
 
 
 SignatureKey = tuple[HashedGuards, tuple[tuple[str, Hashable], ...]]
+
+
+def guard_text(value: object) -> str:
+    """For people: what a signature's guard says of the value that it names."""
+    match value:
+        case (torch.Size() as shape, torch.dtype() as dtype, device, requires_grad, is_leaf, strides):
+            grad = (" that requires grad" if is_leaf else " with a history") if requires_grad else ""
+            place, order = f" on {device}" * (str(device) != "cpu"), f" with strides {strides}" * bool(strides)
+            return f"{str(dtype).removeprefix('torch.')}{list(shape)}{place}{order}{grad}"
+        case (type() as kind, plain):
+            return repr(plain) if kind in PLAIN else f"a {kind.__name__} of {plain}"
+        case type():
+            return f"a {value.__name__}"
+        case Identity():
+            return f"the same {type(value.held).__name__}"
+    return textwrap.shorten(str(value), 200)
 
 
 class Standing:
@@ -73,7 +90,7 @@ class Standing:
                     entry = state_name(name, owner, key)
                     if is_counter(optimizer, key, value):
                         self.counters[entry] = value
-                        walk.guards.append((entry, type(value)))
+                        walk.guards.append((entry, type(value).__name__))
                     else:
                         self.owners[entry] = owner
                         walk.visit(entry, value, Role.COMPANION)
@@ -126,7 +143,7 @@ class Signature:
         return self.call.namespaces + self.standing.walk.namespaces
 
     @property
-    def guards(self) -> list[tuple[str, Any]]:
+    def guards(self) -> list[tuple[str, Hashable]]:
         return self.standing.walk.guards + self.call.guards
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 import torch
 
-from shardwise._torch.tracing import autograd_settings
+from shardwise._torch.tracing import autograd_settings, tensor_hooks
 from shardwise.capture.guards import Objects
 from shardwise.capture.namespaces import BareTensors, Namespace, TensorAttributes
 from shardwise.capture.walk import Role, Walk, digest
@@ -27,6 +27,7 @@ class Snapshot:
         namespaces = [
             namespace for _, namespace in walk.namespaces if namespace or not isinstance(namespace, TensorAttributes)
         ] + watched
+        namespaces += [hooks for leaf in leaves for hooks in tensor_hooks(leaf) if hooks is not None]
         dicts = [namespace for namespace in namespaces if isinstance(namespace, dict)]
         self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d and _is_collected(d)]
         self._readers: list[Callable[[], Iterable[object]]] = [h.values for h in namespaces if not _is_collected(h)]

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise._torch.tracing import outside_tracing, share_hooks, tensor_hooks
+from shardwise._torch.autograd import has_users_hooks
+from shardwise._torch.tracing import outside_tracing, share_hooks
 from shardwise.capture.live import Live
 from shardwise.capture.namespaces import Namespace, TensorAttributes, changed_keys, contents_of, restore
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import TensorLike, grad_dtype_of, is_own_class, join
-from shardwise.graph.ir import leaves
 from shardwise.graph.recorder import Untraceable
+from shardwise.trees import leaves, map_tree
 
 Contents = list[dict[Any, Any]]
 
@@ -38,9 +39,12 @@ class Swap:
         if type(value) is float and name in self._signature.call.numbers:
             return self._number(name)
         if isinstance(value, tuple):
-            items = [self.substitute(item, name and join(name, index)) for index, item in enumerate(value)]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                return getattr(type(value), "_make", type(value))(items)
+            return map_tree(
+                value,
+                lambda path, item: self.substitute(item, name and functools.reduce(join, path, name)),
+                lambda item: isinstance(item, tuple),
+                shares=True,
+            )
         if isinstance(value, (set, frozenset)) and any(map(torch.is_tensor, value)):
             return frozenset(map(self.substitute, value))
         if is_advancing(value):
@@ -149,6 +153,6 @@ def copy_autograd_settings(original: torch.Tensor, substitute: torch.Tensor, wit
     """The hooks of a tensor with a history are left: they run when backward continues into it."""
     if (dtype := grad_dtype_of(original)) != original.dtype:
         substitute.grad_dtype = dtype
-    if with_hooks and original.is_leaf and any(tensor_hooks(original)):
+    if with_hooks and original.is_leaf and has_users_hooks(original):
         share_hooks(original, substitute.requires_grad_())  # Even a frozen tensor's: the step may thaw it.
     substitute.requires_grad_(original.requires_grad)

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import sys
 import types
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 
 from shardwise._torch import tracing
+from shardwise._torch.autograd import has_users_hooks
 from shardwise.capture.bytecode import attributes_read, globals_in
 from shardwise.capture.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, is_own_file, slots_of
 from shardwise.errors import CaptureError
@@ -71,7 +73,7 @@ class EagerOnly:
 class Walk:
     """What was found so far. Each of `guards` pairs a name with what a trace may assume about it."""
 
-    guards: list[tuple[str, Any]] = field(default_factory=list)
+    guards: list[tuple[str, Hashable]] = field(default_factory=list)
     tensors: dict[str, Any] = field(default_factory=dict)
     roles: dict[str, Role] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
@@ -80,9 +82,7 @@ class Walk:
     dicts: list[dict[Any, Any]] = field(default_factory=list)  # The namespaces whose keys are data, not variables.
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
-    volatile: list[tuple[object, "Digest"]] = field(
-        default_factory=list
-    )  # Objects that change in place, with their digests.
+    volatile: list[tuple[object, "Digest"]] = field(default_factory=list)  # Objects that change in place.
     # Classes, functions, Python modules and libraries' objects. Only a trace shows what it reads of them.
     unopened: list[tuple[str, object]] = field(default_factory=list)
     visited: dict[int, str] = field(default_factory=dict)
@@ -138,7 +138,7 @@ class Walk:
         if (tensor.requires_grad or role is Role.PARAMETER) and isinstance(tensor, torch.Tensor):
             if (dtype := grad_dtype_of(tensor)) != tensor.dtype:
                 self.guards.append((join(name, "grad_dtype"), dtype))
-            for hooks in tracing.tensor_hooks(tensor):
+            for hooks in tracing.tensor_hooks(tensor) if has_users_hooks(tensor) else ():
                 if hooks is not None:
                     self.visit(join(name, "hooks"), hooks, Role.BUFFER)
         if role is Role.PARAMETER or (isinstance(tensor, torch.Tensor) and vars(tensor) and TensorAttributes(tensor)):

@@ -1,14 +1,14 @@
 """Nested state as flat keys, named as torch.distributed.checkpoint names them."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from shardwise import trees
 from shardwise.state.stored import StoredTensor
+from shardwise.trees import KeyPath as KeyPath
 
-KeyPath = tuple[Any, ...]
 TENSORS = (torch.Tensor, StoredTensor)
 
 
@@ -27,15 +27,15 @@ def fill_tree(outline: Any, path: KeyPath, leaf_at: Callable[[KeyPath], Any]) ->
 
 
 def _map(tree: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any], is_branch: Callable[[Any], bool]) -> Any:
-    if not is_branch(tree):
-        return change(path, tree)
-    if isinstance(tree, dict):
-        result = copy.copy(tree)
-        for key, value in tree.items():
-            result[key] = _map(value, (*path, str(key)), change, is_branch)
-        return result
-    items = [_map(value, (*path, index), change, is_branch) for index, value in enumerate(tree)]
-    return getattr(type(tree), "_make", type(tree))(items)
+    def with_text_keys(keys: KeyPath, leaf: object) -> Any:
+        """torch names a list's items by number, and a dict's by text."""
+        named, branch = list(path), tree
+        for key in keys:
+            named.append(str(key) if isinstance(branch, dict) else key)
+            branch = branch[key]
+        return change(tuple(named), leaf)
+
+    return trees.map_tree(tree, with_text_keys, is_branch)
 
 
 def leaves_of(tree: Any, name: str) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from shardwise.api import compile
 from shardwise.cli import language_model
+from shardwise.compiler.options import SEARCH_SECONDS
 from shardwise.errors import Error
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware, parse_bytes
 from shardwise.planner.plan import Plan
-from shardwise.runtime.compiled import compile
-from shardwise.runtime.options import SEARCH_SECONDS
 
 MOST_RANKS = 2**16
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.library import keep_in_order, keep_in_place
-from shardwise.comm.transfers import Adopted, Collective, Transfer
+from shardwise.comm.deliveries import Adopted, Collective, Delivery
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -43,7 +43,7 @@ def arrive(ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return result
 
 
-def launch_transfer(transfer: Transfer, x: Tensor) -> Tensor:
+def launch_transfer(transfer: Delivery, x: Tensor) -> Tensor:
     """The ticket for a transfer that has begun. What its reverse finishes with is the gradient of `x`."""
     if x.requires_grad and torch.is_grad_enabled():
         ticket: Tensor = _Launch.apply(x, transfer)
@@ -56,20 +56,20 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones(1, dtype=torch.float32, device=device)
 
 
-def _new_ticket(transfer: Transfer, device: torch.device) -> Tensor:
+def _new_ticket(transfer: Delivery, device: torch.device) -> Tensor:
     # On the tensor's device, so that autograd runs both halves on one thread and stream, in their order.
     ticket = _one(device).clone()
     ticket.untyped_storage().__dict__.update(transfer=transfer, reverse=transfer.reverser())
     return ticket
 
 
-def _begin(x: Tensor, spec: str, splits: Sequence[int], reverses: Tensor | None) -> Transfer:
+def _begin(x: Tensor, spec: str, splits: Sequence[int], reverses: Tensor | None) -> Delivery:
     if reverses is None:
         return Collective(x, spec, splits)
     if (reverse := reverses.untyped_storage().__dict__.get("reverse")) is None:
         raise RuntimeError(_LOST)
     # Autograd may pass zeros that have no memory.
-    transfer: Transfer = reverse(x if x.data_ptr() else torch.zeros(x.shape, dtype=x.dtype, device=x.device))
+    transfer: Delivery = reverse(x if x.data_ptr() else torch.zeros(x.shape, dtype=x.dtype, device=x.device))
     return transfer
 
 
@@ -80,7 +80,7 @@ def _finish(ticket: Tensor, shape: Sequence[int], dtype: torch.dtype, must_be_fr
             raise RuntimeError(_LOST)
         # A compiled backward is given zeros for a ticket whose result the loss never used.
         return torch.zeros(shape, dtype=dtype, device=ticket.device)
-    transfer: Transfer = carried["transfer"]
+    transfer: Delivery = carried["transfer"]
     result = transfer.finish()
     del carried["transfer"]
     return result.clone(memory_format=torch.contiguous_format) if must_be_fresh and not transfer.fresh else result
@@ -101,18 +101,23 @@ def _launch_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _remember_ticket(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    ctx.ticket, ctx.other_inputs = inputs[0].detach(), len(inputs) - 1
+    ctx.shardwise_ticket, ctx.other_inputs = inputs[0].detach(), len(inputs) - 1
+
+
+def is_wait(node: object) -> bool:
+    """Whether an autograd node is that of `arrive`."""
+    return hasattr(node, "shardwise_ticket")
 
 
 def _arrive_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return launch(gradient, reverses=ctx.ticket), *[None] * ctx.other_inputs
+    return launch(gradient, reverses=ctx.shardwise_ticket), *[None] * ctx.other_inputs
 
 
 class _Launch(torch.autograd.Function):
     """Eager code skips the dispatcher, which costs several times a small transfer."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, transfer: Transfer) -> Tensor:
+    def forward(ctx: Any, x: Tensor, transfer: Delivery) -> Tensor:
         _remember_input(ctx, (x, transfer))
         return _new_ticket(transfer, x.device)
 

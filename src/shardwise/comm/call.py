@@ -43,7 +43,7 @@ class Round(NamedTuple):
     op: str | None
 
 
-class Call:
+class CollectiveCall:
     """Buffers are numbered inputs first, then results. Members with equal digests are in the same call."""
 
     def __init__(

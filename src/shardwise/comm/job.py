@@ -20,7 +20,7 @@ from torch import Tensor
 
 from shardwise._torch.distributed import default_store, outside_tracing
 from shardwise.comm import interrupts
-from shardwise.comm.call import Call
+from shardwise.comm.call import CollectiveCall
 from shardwise.comm.pickling import dumps
 from shardwise.comm.progress import Progress
 from shardwise.comm.remote_error import RemoteError
@@ -56,10 +56,12 @@ class Job:
         is_joint = dist.is_initialized() and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joint else (0, 1)
         self.machine_ranks: tuple[int, ...] = (0,)
-        self.calls: dict[Any, tuple[Call, Transport]] = {}  # What `start` has worked out before.
+        self.calls: dict[Any, tuple[CollectiveCall, Transport]] = {}  # What `start` has worked out before.
         self.everyone = tuple(range(self.size))
         self.progress, self.serials = Progress(), itertools.count()
-        self._agreements: dict[tuple[str, str], tuple[Call, Transport, list[Tensor], memoryview, memoryview]] = {}
+        self._agreements: dict[
+            tuple[str, str], tuple[CollectiveCall, Transport, list[Tensor], memoryview, memoryview]
+        ] = {}
         self.shared_memory: SharedMemoryTransport | None = None
         self._gloo: GlooTransport | None = None
         self.device_transport: DeviceTransport | None = None
@@ -100,7 +102,7 @@ class Job:
             )
         return name
 
-    def transport_for(self, call: Call) -> Transport:
+    def transport_for(self, call: CollectiveCall) -> Transport:
         if max(map(max, call.spec.groups)) >= self.size:
             raise ValueError(f"{call.text} names ranks {call.spec.groups}, but the job has only {self.size}")
         if call.device.type == "cpu" or len(call.members) == 1:
@@ -163,7 +165,9 @@ class Job:
             raise
         return _ENTRY.iter_unpack(everyone)
 
-    def _new_agreement(self, what: str, line: str) -> tuple[Call, Transport, list[Tensor], memoryview, memoryview]:
+    def _new_agreement(
+        self, what: str, line: str
+    ) -> tuple[CollectiveCall, Transport, list[Tensor], memoryview, memoryview]:
         call = self._own_call("all_gather", "the check before a compiled step", (_ENTRY.size,))
         call.text = f"the check of {what} at {line}"
         own, everyone = bytearray(_ENTRY.size), bytearray(_ENTRY.size * self.size)
@@ -218,9 +222,9 @@ class Job:
         joined = run("all_to_all", payload * self.size, [len(payload)] * self.size + sizes)
         return [joined[sum(sizes[:rank]) : sum(sizes[: rank + 1])] for rank in self.everyone]
 
-    def _own_call(self, kind: str, name: str, shape: tuple[int, ...], splits: Sequence[int] = ()) -> Call:
+    def _own_call(self, kind: str, name: str, shape: tuple[int, ...], splits: Sequence[int] = ()) -> CollectiveCall:
         spec = parse_spec(transfer_spec(kind, (self.everyone,), source=user_line(), name=name))
-        return Call(spec, self.rank, [shape], [torch.uint8], splits)
+        return CollectiveCall(spec, self.rank, [shape], [torch.uint8], splits)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Finish what other ranks may still wait for, unless this rank ends in an error, and tell them why it left."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.profiler import named
-from shardwise.comm.call import Call
+from shardwise.comm.call import CollectiveCall
 from shardwise.comm.job import Job, current_job
 from shardwise.comm.spec import parse_spec, transfer_spec
 from shardwise.comm.transports import Transport
@@ -22,7 +22,7 @@ _CACHED_CALLS = 4096  # Data-dependent splits would otherwise grow the cache for
 _TICKET = torch.empty(1, dtype=torch.float32, device="cpu")
 
 # A call, its transport, the transport's handle and the results being filled.
-InFlight = tuple[Call, Transport, Any, list[Tensor]]
+InFlight = tuple[CollectiveCall, Transport, Any, list[Tensor]]
 
 
 def start(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> Tensor:
@@ -86,12 +86,12 @@ def _plain_copy(x: Tensor) -> Tensor:
 
 def _new_call(
     job: Job, key: tuple[object, ...], inputs: Sequence[Tensor], spec: str, splits: Sequence[int]
-) -> tuple[Call, Transport]:
+) -> tuple[CollectiveCall, Transport]:
     devices = {x.device for x in inputs} or {torch.device("cpu")}
     if len(devices) > 1:
         raise ValueError(f"the tensors of one collective must share a device, but are on {sorted(map(str, devices))}")
     shapes, dtypes = [x.shape for x in inputs], [x.dtype for x in inputs]
-    call = Call(parse_spec(spec), job.rank, shapes, dtypes, splits, devices.pop())
+    call = CollectiveCall(parse_spec(spec), job.rank, shapes, dtypes, splits, devices.pop())
     if len(job.calls) >= _CACHED_CALLS:
         job.calls.clear()
     entry = job.calls[key] = call, job.transport_for(call)

@@ -1,6 +1,6 @@
 """One lookup: vectors out to the ranks that asked for them, and later their gradients back.
 
-Both directions are a `Transfer` of `sw.comm`, so packing, putting in order and summing happen inside its one launch and
+Both directions are a `Delivery` of `sw.comm`, so packing, putting in order and summing happen inside its one launch and
 arrive. A compiled graph that waits for the result therefore knows nothing of the placement or of the number of ids.
 """
 
@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.comm.autograd import launch_transfer
+from shardwise.comm.deliveries import Delivery
 from shardwise.comm.pending import Pending
-from shardwise.comm.transfers import Transfer
 from shardwise.embedding import kernels
 from shardwise.embedding.batch import Sent
 from shardwise.embedding.exchange import cut, send, send_pieces
@@ -124,7 +124,7 @@ class _Vectors:
                 self._lookup.window(self._result, index).div_(feature.divisors)
         return self._result
 
-    def reverser(self) -> Callable[[Tensor], Transfer]:
+    def reverser(self) -> Callable[[Tensor], Delivery]:
         lookup = self._lookup
         return lambda grad: _Gradients(lookup, grad.detach().flatten(0, -2))
 
@@ -182,7 +182,7 @@ class _Gradients:
         del self._arrival  # It holds what was sent.
         return self._lookup.weights[0].new_empty(0)
 
-    def reverser(self) -> Callable[[Tensor], Transfer]:
+    def reverser(self) -> Callable[[Tensor], Delivery]:
         return _no_second_derivative
 
     def of_id_weights(self) -> list[Tensor]:
@@ -231,7 +231,7 @@ def _rows(window: Tensor, route: Route) -> Tensor:
     return window if route.places is None else window.index_select(0, route.places)
 
 
-def _no_second_derivative(_: Tensor) -> Transfer:
+def _no_second_derivative(_: Tensor) -> Delivery:
     raise RuntimeError("sharded embedding tables have no second derivative")
 
 

@@ -7,9 +7,10 @@ import torch
 
 from shardwise._torch.tracing import OpOverload, enable_python_dispatcher, schema_of
 from shardwise.graph.execute import plain_operators
-from shardwise.graph.ir import Graph, Node, TensorType, Value, freeze, leaves, map_leaves
+from shardwise.graph.ir import Graph, Node, TensorType, Value, freeze
 from shardwise.graph.recorder import Recorder
 from shardwise.graph.views import reshape_view
+from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

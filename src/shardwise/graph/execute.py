@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import OpOverload, schema_of
-from shardwise.graph.ir import Graph, Node, Value, leaves, map_leaves
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+
+from shardwise.trees import leaves, map_leaves
 
 
 class TensorType(NamedTuple):
@@ -118,6 +120,9 @@ class Graph:
                 found.setdefault(operand, []).append(node)
         return found
 
+    def written_inputs(self) -> list[int]:
+        return [index for index, value in enumerate(self.inputs) if value in self.writes]
+
     def verify(self) -> None:
         """Assert that every value is made before it is used, and that writes keep their input's type."""
         made = {*self.inputs, *self.constants}
@@ -127,6 +132,12 @@ class Graph:
         assert made.issuperset([*self.outputs, *self.writes.values()]), "an output is never made"
         for target, value in self.writes.items():
             assert target.type == value.type, f"{value} is written to {target}"
+
+    @property
+    def device(self) -> torch.device:
+        """The one that does the work."""
+        values = [*self.inputs, *self.constants, *(value for node in self.nodes for value in node.values)]
+        return next((value.device for value in values if value.device.type != "cpu"), torch.device("cpu"))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -162,31 +173,6 @@ class Graph:
 def _describe(node: Node, show: Callable[[Any], str]) -> str:
     arguments = [*map(show, node.args), *(f"{name}={show(value)}" for name, value in node.kwargs.items())]
     return f"{node.op}({', '.join(arguments)})" + ("" if node.draw is None else f" draw {node.draw}")
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    """What nested lists, tuples and dicts hold, in order."""
-    if isinstance(tree, (list, tuple, dict)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            if isinstance(item, (list, tuple, dict)):
-                yield from leaves(item)
-            else:
-                yield item
-    else:
-        yield tree
-
-
-def map_leaves(tree: Any, kind: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts, with `convert` applied to every instance of `kind`."""
-    if isinstance(tree, kind):
-        return convert(tree)
-    if isinstance(tree, list):
-        return [map_leaves(item, kind, convert) for item in tree]
-    if type(tree) is tuple:
-        return tuple([map_leaves(item, kind, convert) for item in tree])
-    if isinstance(tree, dict):
-        return {name: map_leaves(item, kind, convert) for name, item in tree.items()}
-    return tree
 
 
 def freeze(tree: Any) -> Any:

@@ -6,7 +6,8 @@ import torch
 
 from shardwise._torch.tracing import outside_tracing
 from shardwise.graph.execute import kernel, plain_operators, store_results
-from shardwise.graph.ir import Graph, Node, Value, map_leaves
+from shardwise.graph.ir import Graph, Node, Value
+from shardwise.trees import map_leaves
 
 _CPU = torch.device("cpu")
 

@@ -23,9 +23,10 @@ from shardwise._torch.tracing import (
 )
 from shardwise.graph import ops
 from shardwise.graph.functional import pure_form
-from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves, map_leaves
+from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.graph.known import known_values, on_cpu
 from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, strided_views
+from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

@@ -8,24 +8,25 @@ from shardwise.capture.walk import Role
 from shardwise.errors import PlanError
 from shardwise.graph import ops
 from shardwise.graph.builder import Builder
-from shardwise.graph.ir import Node, TensorType, Value, leaves
+from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.layout import REPLICATED, Layout
 from shardwise.layout.mesh import ranks_along, wide_axes
 from shardwise.layout.route import Move, route
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import TICKET, Cause, Program, Transfer, Verdict
+from shardwise.lowering.program import TICKET, Cause, Program, RuntimeChecks, Transfer
+from shardwise.lowering.runtime_checks import SAME_LOSS, ballot, checksum
 from shardwise.lowering.scatter_sums import scatter_into_sums
 from shardwise.lowering.updates import split_off_updates
-from shardwise.lowering.verdict import SAME_LOSS, ballot, checksum
 from shardwise.planner.choices import through_permute
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
 from shardwise.rules.shard import padding_to_fill, run_local
+from shardwise.trees import leaves
 
 aten = torch.ops.aten
 
-Faults = dict[tuple[str, str, str], list[Value]]  # Counts of failures, by a Verdict's description of the check.
+Faults = dict[tuple[str, str, str], list[Value]]  # Counts of failures, by the assertion.
 
 
 def lower(
@@ -36,7 +37,7 @@ def lower(
     graph, updates = split_off_updates(scatter_into_sums(lowering.builder.graph))
     devices, origins = list(lowering.ranks), lowering.origins
     return Program(
-        sharding.mesh, graph, devices, updates, lowering.verdict, {}, in_flight, origins, lowering.backward_verdict
+        sharding.mesh, graph, devices, updates, lowering.checks, {}, in_flight, origins, lowering.backward_checks
     )
 
 
@@ -85,9 +86,9 @@ class _Lowering:
             builder.graph.outputs.append(self._fetch_last(value, layout))
         for target, value in graph.writes.items():
             builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
-        self.verdict = self._add_verdict({i.name: v for i, v in alike.items() if i.gradient_of is None}, self._faults)
-        verdict = self._add_verdict({i.name: v for i, v in alike.items() if i.gradient_of is not None}, {})
-        self.backward_verdict = verdict and verdict._replace(remedy=SAME_LOSS)
+        self.checks = self._add_checks({i.name: v for i, v in alike.items() if i.gradient_of is None}, self._faults)
+        checks = self._add_checks({i.name: v for i, v in alike.items() if i.gradient_of is not None}, {})
+        self.backward_checks = checks and checks._replace(remedy=SAME_LOSS)
 
     def _lower_node(self, node: Node, factors: Factors, strategy: Layout) -> None:
         layouts = iter(factors.operand_layouts(strategy))
@@ -155,7 +156,7 @@ class _Lowering:
             shape = (ranks_along(self.mesh, transfer.axes), *shape)
         return self.builder.emit(transfer, given.type.reshaped(shape), given)
 
-    def _add_verdict(self, batch: dict[str, Value], faults: Faults) -> Verdict | None:
+    def _add_checks(self, batch: dict[str, Value], faults: Faults) -> RuntimeChecks | None:
         builder = self.builder
         builder.source = ""
         terms = [builder.inline(checksum, value) for value in batch.values()]
@@ -166,7 +167,7 @@ class _Lowering:
         if self.mesh.size > 1:
             ballots = self._transfer(Transfer("all_gather", wide_axes(self.mesh)), ballots)
         builder.graph.outputs.append(ballots)
-        return Verdict(len(builder.graph.outputs) - 1, list(batch), list(faults))
+        return RuntimeChecks(len(builder.graph.outputs) - 1, list(batch), list(faults))
 
 
 def _local(value: Value, layout: Layout) -> TensorType:

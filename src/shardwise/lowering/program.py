@@ -44,12 +44,12 @@ class Update(NamedTuple):
     operands: list[int]  # Places in the main graph's inputs followed by its outputs.
 
 
-class Verdict(NamedTuple):
+class RuntimeChecks(NamedTuple):
     """The meaning of the output in which every rank sees every rank's checksums, and then its fault counts."""
 
     output: int
     checksummed: list[str]
-    checks: list[tuple[str, str, str]]  # The error's type, its message and the source line.
+    assertions: list[tuple[str, str, str]]  # The error's type, its message and the source line.
     remedy: str = (
         "Every rank must pass the same global batch. If each rank loads its own part, as with a DistributedSampler, "
         "pass sw.from_local({name})."
@@ -58,7 +58,7 @@ class Verdict(NamedTuple):
 
 @dataclass
 class Program:
-    """`graph` changes nothing. Once all its transfers are done and the verdict is clean, `updates` write the state.
+    """`graph` changes nothing. Once all its transfers are done and its checks have passed, `updates` write the state.
 
     The graph takes the task's inputs, then the rank as a 0-d tensor on each of `devices`. Its first outputs are the
     task's.
@@ -68,13 +68,21 @@ class Program:
     graph: Graph
     devices: list[torch.device]
     updates: list[Update]
-    verdict: Verdict | None
+    checks: RuntimeChecks | None
     transfers: dict[Node, Transfer]  # By start node.
     in_flight: frozenset[int]  # The inputs that are passed as tickets, and waited for inside the graph.
     origins: dict[Value, list[tuple[Value, Layout]]]  # The task's values that a local one is a shard of.
-    backward_verdict: Verdict | None = None  # On the gradients that are brought to a module's outputs.
+    backward_checks: RuntimeChecks | None = None  # On the gradients that are brought to a module's outputs.
     unscheduled: Graph | None = None  # The same work, with one node for each transfer.
     reach: float = math.inf  # What it was scheduled with.
+
+    @property
+    def result_count(self) -> int:
+        """How many of the graph's outputs are the caller's. The checks' and the updates' follow them."""
+        count = len(self.graph.inputs)
+        others = [at - count for update in self.updates for at in update.operands if at >= count]
+        others += [checks.output for checks in (self.checks, self.backward_checks) if checks]
+        return min(others, default=len(self.graph.outputs))
 
     def written_inputs(self) -> list[int]:
         return [

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise.capture.namespaces import Attributes, Items, Namespace, attributes_of
 from shardwise.capture.walk import MAX_ITEMS, TensorLike, digest, join
 from shardwise.package.values import simplified
-from shardwise.runtime.parts import Part
+from shardwise.runtime.arguments.parts import Part
 
 FLOAT = "a float"
 STATE_OBJECTS = (torch.nn.Module, torch.optim.Optimizer)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from shardwise.capture.namespaces import attributes_of
 from shardwise.comm import adopt
 from shardwise.errors import CaptureError
 from shardwise.package.arguments import STATE_OBJECTS, Parameters, describe, is_tensor
-from shardwise.runtime.parts import Part
+from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.traces import signatures_of
+from shardwise.trees import KeyPath, map_tree
 
 _STATE_DEPTH = 3  # How far into an argument a module or optimizer is looked for.
 
@@ -23,8 +25,9 @@ class Example:
     def __init__(self, function: Callable[..., Any], leading: tuple[Any, ...], args: Any, kwargs: dict[str, Any]):
         self.floats: dict[int, float] = {}  # Made here, so that each can be recognised in the trace by its id.
         self._tensors: set[int] = set()
-        self.args = (*leading, *map(self._separated, args))
-        self.kwargs = {name: self._separated(value) for name, value in kwargs.items()}
+        separated = partial(map_tree, change=self._separated, is_branch=_is_passed_container)
+        self.args = (*leading, *map(separated, args))
+        self.kwargs = {name: separated(value) for name, value in kwargs.items()}
         signature = _signature(function, self.args, self.kwargs)
 
         def is_passed(value: Any) -> bool:
@@ -46,7 +49,7 @@ class Example:
         self.leaves = self.parameters.leaves_of(passed)
         self._refuse_unknowable()
 
-    def _separated(self, value: Any) -> Any:
+    def _separated(self, _: KeyPath, value: Any) -> Any:
         """A tensor that is passed twice becomes two, since later calls may well pass two."""
         if type(value) is float:
             value = value * 1.0
@@ -55,12 +58,6 @@ class Example:
             if id(value) in self._tensors:
                 return _twin(value)
             self._tensors.add(id(value))
-        elif isinstance(value, MutableMapping) and not _is_held(value):
-            items, value = list(value.items()), copy.copy(value)
-            for key, item in items:
-                value[key] = self._separated(item)
-        elif (type(value) in (list, tuple) or hasattr(value, "_make")) and not _is_held(value):
-            return getattr(type(value), "_make", type(value))(map(self._separated, value))
         return value
 
     def _refuse_unknowable(self) -> None:
@@ -88,6 +85,11 @@ def _signature(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     except TypeError:
         return outer
     return inner
+
+
+def _is_passed_container(value: object) -> bool:
+    is_plain = isinstance(value, MutableMapping) or type(value) in (list, tuple) or hasattr(value, "_make")
+    return is_plain and not _is_held(value)
 
 
 def _is_held(value: Any) -> bool:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,15 +20,18 @@ from shardwise.capture.namespaces import Namespace, restore
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import join
 from shardwise.comm.job import job_size
+from shardwise.compiler.io_spec import IOSpec
+from shardwise.compiler.options import Options
+from shardwise.compiler.trace import Trace
 from shardwise.errors import CaptureError
 from shardwise.package.arguments import Leaves, is_tensor
 from shardwise.package.examples import Example
 from shardwise.package.state import held_tensors, settings_of, state_form
 from shardwise.package.values import Number, encode
-from shardwise.runtime.border import Border, border_of, input_tensors
+from shardwise.runtime.arguments.forms import spec_of
+from shardwise.runtime.arguments.parts import Part, count_as_equal
 from shardwise.runtime.effects import finish_call, refuse_shared_memory
-from shardwise.runtime.options import Options
-from shardwise.runtime.parts import Part
+from shardwise.runtime.stats import Stats
 from shardwise.runtime.traces import Call, Traces
 
 MOST_CALLS, MOST_VARIANTS, MOST_PHASES = 64, 256, 8
@@ -41,7 +45,8 @@ class Explored(NamedTuple):
     """One call from one state. `python` is the part of a variant that does not depend on the plan."""
 
     example: Example
-    border: Border
+    trace: Trace
+    spec: IOSpec
     names: list[str]  # Of the inputs, as the package has them.
     python: dict[str, Any]
 
@@ -49,7 +54,7 @@ class Explored(NamedTuple):
 class Exploration:
     def __init__(self, function: Callable[..., Any], options: Options, examples: list[Example]) -> None:
         self._options, self._examples = options, examples
-        self._traces = [Traces(function, "cpu") for _ in examples]
+        self._traces = [Traces(function, Stats()) for _ in examples]
         self._phases: dict[Marks, int] = {frozenset(): 0}
         self._at_start: dict[str, str] = {}
         self._seen: set[Any] = set()
@@ -67,12 +72,8 @@ class Exploration:
             self._explore(frozenset())
 
     def _find(self, index: int) -> Call:
-        def count_as_equal(parts: list[Part]) -> None:
-            for part in parts:
-                part.counts = [part.tensor.shape[part.dim]] * self._options.ranks(job_size())
-
-        example = self._examples[index]
-        return self._traces[index].find(example.args, example.kwargs, count_as_equal, nullcontext)
+        example, count_rows = self._examples[index], partial(count_as_equal, ranks=self._options.ranks(job_size()))
+        return self._traces[index].find(example.args, example.kwargs, count_rows, nullcontext)
 
     def _refuse_other_state(self, signature: Signature, example: Example) -> None:
         def identities(signature: Signature, example: Example) -> Any:
@@ -112,14 +113,14 @@ class Exploration:
         if len(self.found) == MOST_VARIANTS:
             raise _refusal(f"these calls need over {MOST_VARIANTS} variants. Put fewer in one package.")
         call = step.call
-        names, tensors = [input.name for input in call.trace.inputs], input_tensors(call)
-        graph = call.trace.graph
-        refuse_shared_memory(names, tensors, [i for i, value in enumerate(graph.inputs) if value in graph.writes], call)
+        names, tensors = [input.name for input in call.trace.inputs], call.inputs()
+        refuse_shared_memory(call, tensors)
         for index, tensor in enumerate(tensors):  # Each trace numbers its adopted tensors from zero.
             if names[index] in call.trace.captured.adopted and names[index] not in step.arguments.values():
                 names[index] = self._adopted_names.setdefault(id(tensor), f"<held {len(self._adopted_names)}>")
                 self.adopted[names[index]] = tensor
-        self.found.append(Explored(step.example, border_of(call, self._options, job_size()), names, step.as_data()))
+        spec = spec_of(call, self._options, job_size())
+        self.found.append(Explored(step.example, call.trace, spec, names, step.as_data()))
         return self.found[-1]
 
     def _marks_after(self, step: "_Step", marks: Marks) -> Marks:
@@ -156,7 +157,7 @@ class _Step:
         self.markers = list(map(Number, range(len(call.numbers))))
         self._references = {id(tensor): index for index, tensor in enumerate(self._outputs)}
         self._references |= {id(tensor): ~index for index, tensor in enumerate(self._made.values())}
-        names = dict(zip(map(id, input_tensors(call)), types, strict=True))
+        names = dict(zip(map(id, call.inputs()), types, strict=True))
         leaves = example.leaves.values.items()
         self.arguments = {path: names[id(value)] for path, value in leaves if is_tensor(value) and id(value) in names}
         self._held = held_tensors(call.signature, example.leaves)
@@ -212,6 +213,7 @@ class _Step:
                 [place, attribute, self._encoded(build(self.tensors, self.markers), f"a tensor's {attribute}")]
                 for place, attribute, build in captured.settings
             ],
+            "orders": list(captured.orders.items()),
             "result": self._encoded(captured.result(self.tensors, self.markers), "its result"),
         }
 
@@ -233,7 +235,7 @@ class _Step:
         trace = self.call.trace
         captured = replace(trace.captured, effects=self.state_effects, differentiable=[], settings=[])
         call = self.call._replace(trace=replace(trace, captured=captured))
-        finish_call(call, list(self._outputs), self._made, lambda argument, grad: (argument, grad))
+        finish_call(call, list(self._outputs), self._made)
 
     def assignments(self, after: Signature) -> list[Any]:
         """The effects that turn the held tensors from before `change_state` into those after. They have no path."""

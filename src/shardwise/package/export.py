@@ -13,7 +13,10 @@ from torch import Tensor
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise.capture.captured import Target
 from shardwise.capture.walk import STATE, Role
-from shardwise.comm.job import current_job
+from shardwise.comm.job import Job, current_job
+from shardwise.compiler.io_spec import IOSpec
+from shardwise.compiler.options import Options
+from shardwise.compiler.planning import Planned, plan_step
 from shardwise.errors import Error
 from shardwise.layout.mesh import Mesh, rank_groups
 from shardwise.layout.text import format_layout
@@ -24,11 +27,9 @@ from shardwise.package.explore import MOST_CALLS, Exploration, Explored
 from shardwise.package.file import PathLike, checksum, write_package
 from shardwise.package.state import describe_state
 from shardwise.package.variant import constant_name, program_to_json
-from shardwise.runtime.border import Border
 from shardwise.runtime.measure import local_hardware
-from shardwise.runtime.options import Options
-from shardwise.runtime.planning import Planned, Planner
-from shardwise.runtime.progress import stage
+from shardwise.runtime.traces import Args, Kwargs
+from shardwise.stages import stage
 from shardwise.state.gather import is_split, whole
 from shardwise.state.shards import Placement, take_shard
 
@@ -39,8 +40,8 @@ def export(
     path: PathLike,
     function: Callable[..., Any],
     options: Options,
-    leading: tuple[Any, ...],
-    calls: list[tuple[Any, dict[str, Any]]],
+    leading: Args,
+    calls: list[tuple[Args, Kwargs]],
 ) -> None:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"export takes the package's path first, and then the arguments; got {type(path).__name__}")
@@ -67,9 +68,8 @@ def export(
 
 
 def _changed_names(found: Explored) -> set[str]:
-    graph, effects = found.border.task.graph, found.python["effects"]
-    written = {name for name, value in zip(found.names, graph.inputs, strict=True) if value in graph.writes}
-    companions = {input.name for input in found.border.task.inputs if input.role is Role.COMPANION}
+    effects, written = found.python["effects"], {found.names[index] for index in found.trace.graph.written_inputs()}
+    companions = {input.name for input in found.trace.inputs if input.role is Role.COMPANION}
     assigned = {key for target, place, key, *_ in effects if target == Target.HOLDER.name and place is None}
     return written - companions - set(found.python["tensors"].values()) | assigned
 
@@ -85,8 +85,7 @@ def _write(
     tensors = _storable(tensors)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".shardwise-") as folder:  # Fails before the long part.
         plans = _SharedPlans(options)
-        with stage(f"planning {exploration.name}"):
-            lowered = [plans.planned(found) for found in exploration.found]
+        lowered = [plans.planned(found) for found in exploration.found]
         follows_gradients = any(
             target in (Target.GRAD.name, Target.HISTORY.name) or found.python["settings"]
             for found in exploration.found
@@ -95,10 +94,10 @@ def _write(
         variants = [
             {"arguments": found.example.leaves.described(follows_gradients)}
             | found.python
-            | program_to_json(border, found.names, planned)
-            for found, (border, planned) in zip(exploration.found, lowered, strict=True)
+            | program_to_json(found.names, planned)
+            for found, planned in zip(exploration.found, lowered, strict=True)
         ]
-        files, constants, code = _compile([planned.program for _, planned in lowered], exploration.name)
+        files, constants, code = _compile([planned.program for planned in lowered], exploration.name)
         state["shards"] = {
             name: _shard_checksums(tensors[name], placement)
             for name, placement in plans.placements.items()
@@ -109,7 +108,7 @@ def _write(
             "parameters": exploration.found[0].example.parameters.data,
             "outputs": options.outputs,
             "follows_gradients": follows_gradients,
-            "groups": sorted({rank_groups(p.plan.mesh, c.axes) for _, p in lowered for c in p.plan.collectives}),
+            "groups": sorted({rank_groups(p.plan.mesh, c.axes) for p in lowered for c in p.plan.collectives}),
             **code,
             "state": state,
             "variants": variants,
@@ -128,7 +127,7 @@ def _compile(programs: list[Program], step: str) -> tuple[dict[str, bytes], dict
         with stage(f"compiling {step}, part {count} of {len(graphs)}"):
             files[f"{name}.so"], files[f"{name}.json"] = native.compiled(graph, any_length)
         constants |= {constant_name(name, index): data.cpu() for index, data in enumerate(graph.constants.values())}
-    devices = {name: native.device_of(graph) for name, (graph, _) in graphs.items()}
+    devices = {name: graph.device for name, (graph, _) in graphs.items()}
     code = {
         "code": {name: device.type for name, device in devices.items()},
         "constants": list(constants),
@@ -148,42 +147,42 @@ class _SharedPlans:
         self._done: dict[str, Planned] = {}
         self.placements: dict[str, Placement | None] = {}
 
-    def planned(self, found: Explored) -> tuple[Border, Planned]:
-        border = _awaiting_arguments(found)
-        task, options = border.task, self._options
+    def planned(self, found: Explored) -> Planned:
+        spec = _awaiting_arguments(found)
+        task, options = spec.task, self._options
         state = {input.name for input in task.inputs if input.role in STATE}
         passed = {name: text for name, text in task.given.items() if name not in state}
-        key = repr((task.graph.fingerprint, task.inputs, task.outputs, passed, task.wanted, sorted(border.in_flight)))
+        key = repr((spec.key, passed))
         if key not in self._done:
-            hardware = options.hardware or (options.plan.hardware if options.plan else local_hardware(border.device))
             if self._mesh is not None:
-                task = replace(task, given=passed | {n: text for n, text in self._layouts.items() if n in state})
-                options = replace(options, plan=None)
-            planner = Planner(task, hardware, border.in_flight)
-            self._done[key] = planner.lowered(*planner.choose(options, [self._mesh] if self._mesh else border.meshes))
+                given = passed | {name: text for name, text in self._layouts.items() if name in state}
+                spec = spec._replace(task=replace(task, given=given), meshes=[self._mesh])
+                hardware = options.hardware or (options.plan.hardware if options.plan else None)
+                options = replace(options, plan=None, hardware=hardware)
+            self._done[key] = plan_step(found.trace, spec, options, local_hardware, Job(alone=True))
         planned = self._done[key]
-        self._mesh = planned.sharding.mesh
-        for index, (name, value) in enumerate(zip(found.names, task.graph.inputs, strict=True)):
+        mesh = self._mesh = planned.sharding.mesh
+        for name, value, layout in zip(found.names, task.graph.inputs, planned.sharding.arriving, strict=True):
             if name not in found.python["tensors"].values():
-                self.placements.setdefault(name, planned.placements[index])
+                self.placements.setdefault(name, Placement.of(mesh, layout))
             if name in state and name not in self._layouts:
-                self._layouts[name] = format_layout(planned.sharding.arriving[index], value.shape, self._mesh)
-        return border, planned
+                self._layouts[name] = format_layout(layout, value.shape, mesh)
+        return planned
 
 
-def _awaiting_arguments(found: Explored) -> Border:
+def _awaiting_arguments(found: Explored) -> IOSpec:
     """Unless the example shows which arguments will be in flight, any may be, and each gets a wait at its first use.
 
     The others, and any that is written, are waited for before the run.
     """
-    border, arguments = found.border, set(found.python["tensors"].values())
-    graph = border.task.graph
+    spec, arguments = found.spec, set(found.python["tensors"].values())
+    graph = spec.task.graph
     read = {
         index
         for index, (name, value) in enumerate(zip(found.names, graph.inputs, strict=True))
         if name in arguments and value not in graph.writes
     }
-    return border._replace(in_flight=frozenset((read & border.in_flight or read) if border.meshes[0].size > 1 else ()))
+    return spec._replace(in_flight=frozenset((read & spec.in_flight or read) if spec.meshes[0].size > 1 else ()))
 
 
 def _storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -202,6 +201,6 @@ def _shard_checksums(tensor: Tensor, placement: Placement) -> list[int]:
     """For each rank, so that it can check its share without reading the rest."""
     mesh, layout = placement
     parts = [tuple(layout.boxes(tuple(tensor.shape), mesh, rank)) for rank in range(mesh.size)]
-    namespaces = {boxes: rank for rank, boxes in enumerate(parts)}
-    checksums = {boxes: checksum(take_shard(tensor, placement, rank)) for boxes, rank in namespaces.items()}
+    holders = {boxes: rank for rank, boxes in enumerate(parts)}
+    checksums = {boxes: checksum(take_shard(tensor, placement, rank)) for boxes, rank in holders.items()}
     return [checksums[boxes] for boxes in parts]

@@ -36,20 +36,12 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     use_onednn = not any_length and products.prefers_onednn()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), use_onednn
     graph, specs = without_lines(graph)
-    path = cache.entry(
-        "libraries", cache.code_version(), graph.fingerprint, any_length, modes, target([device_of(graph)])
-    )
+    path = cache.entry("libraries", cache.code_version(), graph.fingerprint, any_length, modes, target([graph.device]))
 
     def generate() -> bytes:
         return pickle.dumps(aot.generate(to_fx(graph, use_onednn), types, BORDERS, any_length))
 
     return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
-
-
-def device_of(graph: Graph) -> torch.device:
-    """The one whose runner the graph's code needs."""
-    values = [*graph.inputs, *graph.constants, *(value for node in graph.nodes for value in node.values)]
-    return next((value.device for value in values if value.device.type != "cpu"), torch.device("cpu"))
 
 
 def runner(library: aot.Library, device: str) -> Runner:

@@ -15,7 +15,7 @@ _REMEMBERED_STATES = 64
 
 class Selector:
     def __init__(self, name: str, parameters: Parameters, variants: list[Variant], follows_gradients: bool) -> None:
-        self._name, self._parameters, self._follows_gradients = name, parameters, follows_gradients
+        self.name, self._parameters, self._follows_gradients = name, parameters, follows_gradients
         self._variants = variants
         self._by_arguments: dict[frozenset[tuple[str, str]], list[Variant]] = {}
         for variant in variants:
@@ -26,13 +26,13 @@ class Selector:
     def leaves(self, args: Any, kwargs: dict[str, Any]) -> Leaves:
         if held := [value for value in (*args, *kwargs.values()) if isinstance(value, STATE_OBJECTS)]:
             raise TypeError(
-                f"{self._name} holds its own modules and optimizers, so leave out the {type(held[0]).__name__}. It "
+                f"{self.name} holds its own modules and optimizers, so leave out the {type(held[0]).__name__}. It "
                 f"takes {self._parameters}."
             )
         try:
             leaves = self._parameters.leaves(args, kwargs)
         except TypeError as error:
-            raise TypeError(f"{self._name} takes {self._parameters}: {error}") from None
+            raise TypeError(f"{self.name} takes {self._parameters}: {error}") from None
         for path in self._floats:
             if type(leaves.values.get(path)) is int:
                 leaves.values[path] = float(leaves.values[path])
@@ -58,7 +58,7 @@ class Selector:
             now = state_form(signature), settings_of(signature), phase
             nearest = min((_state_differences(variant, *now) for variant in variants), key=len)
             raise Error(
-                f"{self._name} has no code for its state as it is now: {_listed(nearest)}. Export it again, with the "
+                f"{self.name} has no code for its state as it is now: {_listed(nearest)}. Export it again, with the "
                 "optimizer set as it should be."
             )
         fitting = []
@@ -75,7 +75,7 @@ class Selector:
         nearest = min((_differences(described, kind) for kind in kinds), key=len)
         if len(kinds) == 1:
             return (
-                f"{self._name} was not exported for these arguments: {_listed(nearest)}. Convert or pad them, or put "
+                f"{self.name} was not exported for these arguments: {_listed(nearest)}. Convert or pad them, or put "
                 "this call in the package too, with export_many."
             )
         paths = [
@@ -84,7 +84,7 @@ class Selector:
             if any(kind.get(path) != described.get(path) for kind in kinds)
         ][:_MOST_SHOWN]
         lines = [", ".join(f"{path}: {kind.get(path, 'nothing')}" for path in paths) for kind in [described, *kinds]]
-        return "\n  ".join([f"{self._name} was not exported for {lines[0]}. Convert or pad to one of:", *lines[1:]])
+        return "\n  ".join([f"{self.name} was not exported for {lines[0]}. Convert or pad to one of:", *lines[1:]])
 
     def _changed_numbers(self, variant: Variant, leaves: Leaves, signature: Signature) -> str:
         now = _numbers(variant, leaves, signature)
@@ -92,7 +92,7 @@ class Selector:
         pairs |= {n: (now[n], variant.numbers[n]) for n in variant.trace.captured.arithmetic.guarded_inputs()}
         changes = [f"{name} is {new!r}, not {old!r}" for name, (new, old) in pairs.items() if not _is_same(new, old)]
         return (
-            f"{self._name} has no code for these numbers: {_listed(changes)}. The step branched on such a number, or "
+            f"{self.name} has no code for these numbers: {_listed(changes)}. The step branched on such a number, or "
             "its value was compiled in. Export for the new value, or pass the number as a tensor."
         )
 

@@ -1,6 +1,6 @@
 """A variant: the program for one kind of call in one form of the state, as JSON and back.
 
-Loading rebuilds what the runtime's `Binding` works from. Its graphs have a border but no nodes: those are native code.
+Loading rebuilds a `Trace` and a `Compilation`. Their graphs have inputs and outputs, but native code for nodes.
 """
 
 from collections.abc import Mapping
@@ -15,15 +15,16 @@ from shardwise.backends.executable import Executable
 from shardwise.capture.captured import Captured, Effect, Input, Output, Setting, Target
 from shardwise.capture.live import Arithmetic
 from shardwise.capture.walk import Role
+from shardwise.compiler.compilation import Compilation
+from shardwise.compiler.io_spec import IOSpec
+from shardwise.compiler.planning import Planned, Team
+from shardwise.compiler.rows import Rows
+from shardwise.compiler.trace import Trace
 from shardwise.graph.ir import Graph, TensorType, Value
-from shardwise.lowering.program import Program, Update, Verdict
+from shardwise.lowering.program import Program, RuntimeChecks, Update
 from shardwise.package.values import builder
 from shardwise.planner.plan import plan_from_json, plan_to_json
 from shardwise.planner.task import Task
-from shardwise.runtime.border import Border
-from shardwise.runtime.planning import Planned
-from shardwise.runtime.rows import Rows
-from shardwise.runtime.traces import Trace
 from shardwise.state.shards import Placement
 
 
@@ -31,24 +32,24 @@ def constant_name(code: str, index: int) -> str:
     return f"shardwise/{code}.constant{index}"
 
 
-def program_to_json(border: Border, names: list[str], planned: Planned) -> dict[str, Any]:
+def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
     """The part of a variant that comes from its plan. `names` are the inputs'."""
-    task, program = border.task, planned.program
+    spec, task, program = planned.spec, planned.spec.task, planned.program
     return {
         "inputs": [
             [name, input.role.name, input.owner, _type_to_json(value), value in task.graph.writes]
             for name, input, value in zip(names, task.inputs, task.graph.inputs, strict=True)
         ],
         "outputs": [[*output, _type_to_json(v)] for output, v in zip(task.outputs, task.graph.outputs, strict=True)],
-        "in_flight": sorted(border.in_flight),
-        "local_outputs": list(border.local_outputs.items()),
+        "in_flight": sorted(spec.in_flight),
+        "local_outputs": list(spec.local_outputs.items()),
         "plan": plan_to_json(planned.plan),
         "code": program.graph.fingerprint,
         "shards": list(map(_type_to_json, program.graph.inputs)),
         "constants": list(map(_type_to_json, program.graph.constants)),
         "devices": [device.type for device in program.devices],
         "updates": [[update.kernel.fingerprint, update.operands] for update in program.updates],
-        "verdict": program.verdict,
+        "verdict": program.checks,
     }
 
 
@@ -71,7 +72,7 @@ class Variant:
         self.inputs = [Input(name, Role[role], owner) for name, role, owner, *_ in data["inputs"]]
         written = {name for name, *_, is_written in data["inputs"] if is_written}
         self.written_arguments = {name for name in self.tensors.values() if name in written}
-        # Namespace 0 is the package's own tensors; these follow it.
+        # These follow the package's own tensors and its phase.
         places = [place for target, place, *_ in data["effects"] if target == Target.HOLDER.name and place is not None]
         self.namespaces: list[str] = list(dict.fromkeys(places))
 
@@ -81,43 +82,43 @@ class Variant:
         graph = Graph([_value(type) for *_, type, _ in data["inputs"]])
         graph.outputs = [_value(type) for *_, type in data["outputs"]]
         graph.writes = {value: value for value, input in zip(graph.inputs, data["inputs"], strict=True) if input[-1]}
+        new_phase = Effect(Target.HOLDER, 1, "phase", builder(self.next_phase))
         captured = Captured(
             graph,
             self.inputs,
             [Output(owner, is_returned) for owner, is_returned, _ in data["outputs"]],
             builder(data["result"]),
             Arithmetic.from_data(data["arithmetic"]),
-            [self._effect(*effect) for effect in data["effects"]],
+            [*(self._effect(*effect) for effect in data["effects"]), new_phase],
             data["registers"],
             data["counters"],
             {name: builder(fill)((), ()) for name, fill in data["fills"].items()},
             settings=[Setting(place, key, builder(value)) for place, key, value in data.get("tensor_settings", ())],
+            orders=dict(data.get("orders", ())),
         )
-        return Trace(captured, graph, self.inputs)
+        return Trace(f"variant {self.index}", captured, graph, self.inputs)
 
     def _effect(self, name: str, place: Any, key: Any, *value: Any) -> Effect:
         if Target[name] is Target.HOLDER:
-            place = 0 if place is None else 1 + self.namespaces.index(place)
+            place = 0 if place is None else 2 + self.namespaces.index(place)
         return Effect(Target[name], place, builder(key)((), ()), builder(value[0]) if value else None)
 
-    def built(
-        self, rank: int, runners: Mapping[str, Runner], constants: Mapping[str, Tensor]
-    ) -> tuple[Border, Planned, Executable]:
+    def compilation(self, team: Team, runners: Mapping[str, Runner], constants: Mapping[str, Tensor]) -> Compilation:
         data, sharding = self.data, self.plan._sharding
         in_flight = frozenset(data["in_flight"])
         task = Task(self.trace.graph, self.inputs, self.trace.captured.outputs)
-        border = Border(task, [sharding.mesh], in_flight, {i: Rows(*rows) for i, rows in data["local_outputs"]})
+        spec = IOSpec(task, [sharding.mesh], in_flight, {i: Rows(*rows) for i, rows in data["local_outputs"]})
         graph = _graph_of(data["code"])
         graph.inputs = list(map(_value, data["shards"]))
         graph.constants = {
             _value(type): constants[constant_name(data["code"], index)] for index, type in enumerate(data["constants"])
         }
         updates = [Update(_graph_of(code), operands) for code, operands in data["updates"]]
-        verdict = data["verdict"] and Verdict(*data["verdict"])
+        checks = data["verdict"] and RuntimeChecks(*data["verdict"])
         devices = list(map(torch.device, data["devices"]))
-        program = Program(sharding.mesh, graph, devices, updates, verdict, {}, in_flight, {})
-        executable = Executable(program, rank, lambda graph, _: runners[graph.fingerprint])
-        return border, Planned(self.plan, program, sharding, self.placements), executable
+        program = Program(sharding.mesh, graph, devices, updates, checks, {}, in_flight, {})
+        executable = Executable(program, team.rank, lambda graph, _: runners[graph.fingerprint])
+        return Compilation(self.trace.name, Planned(spec, self.plan, program), lambda _: executable, team)
 
 
 def _graph_of(code: str) -> Graph:

@@ -4,18 +4,16 @@ import math
 import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardwise.planner.hardware import format_bytes
-
-if TYPE_CHECKING:
-    from shardwise.planner.plan import Collective, Plan
+from shardwise.planner.prediction import Collective, Prediction
 
 _MOST_LAYOUTS, _MOST_COLLECTIVES, _MOST_PARTS = 20, 10, 5
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def explain(plan: "Plan") -> str:
+def explain(plan: Prediction) -> str:
     lines = [
         f"Plan for {plan.mesh}. Predicted for each rank: {format_seconds(plan.seconds)} a step "
         f"({format_seconds(plan.waiting_seconds)} waiting on transfers), {format_bytes(plan.peak_bytes)} at peak, "
@@ -28,7 +26,7 @@ def explain(plan: "Plan") -> str:
     return "\n".join(lines + caveats(plan))
 
 
-def caveats(plan: "Plan") -> list[str]:
+def caveats(plan: Prediction) -> list[str]:
     lines = []
     if plan.recomputed_flops:
         lines.append(f"To save memory, {plan.recomputed_flops / plan.flops:.0%} of the arithmetic is recomputation.")
@@ -39,7 +37,7 @@ def caveats(plan: "Plan") -> list[str]:
     return lines
 
 
-def explain_misfit(smallest: "Plan", memory: int, verdict: str) -> str:
+def explain_misfit(smallest: Prediction, memory: int, verdict: str) -> str:
     parts = [f"{format_bytes(size)} is {name}" for name, size in list(smallest.peak_parts.items())[:_MOST_PARTS]]
     state = sum(smallest.peak_parts.get(name, 0) for name in ("parameters", "gradients", "optimizer state"))
     ranks = smallest.mesh.size * 2 ** math.ceil(math.log2(smallest.peak_bytes / memory))
@@ -66,7 +64,7 @@ def without_layer_numbers(text: str) -> str:
     return _LAYER_NUMBER.sub("*", text)
 
 
-def folded_layouts(plan: "Plan") -> list[tuple[str, list[str]]]:
+def folded_layouts(plan: Prediction) -> list[tuple[str, list[str]]]:
     """Names of repeated layers that are shaped and laid out alike, with one pattern for them."""
     names: dict[tuple[str, str, str], list[str]] = {}
     for name, layout in plan.layouts.items():
@@ -74,7 +72,7 @@ def folded_layouts(plan: "Plan") -> list[tuple[str, list[str]]]:
     return [(pattern if len(members) > 1 else members[0], members) for (pattern, *_), members in names.items()]
 
 
-def grouped_collectives(plan: "Plan", key: Callable[["Collective"], Any]) -> list[list["Collective"]]:
+def grouped_collectives(plan: Prediction, key: Callable[[Collective], Any]) -> list[list[Collective]]:
     """Those of one kind, on the same axes and with an equal `key`; the dearest group first."""
     groups: dict[Any, list[Collective]] = {}
     for collective in plan.collectives:
@@ -82,15 +80,15 @@ def grouped_collectives(plan: "Plan", key: Callable[["Collective"], Any]) -> lis
     return sorted(groups.values(), key=lambda members: -sum(collective.seconds for collective in members))
 
 
-def format_axes(plan: "Plan", axes: tuple[int, ...]) -> str:
+def format_axes(plan: Prediction, axes: tuple[int, ...]) -> str:
     return "axis " + "+".join(plan.mesh.names[axis] if plan.mesh.names else str(axis) for axis in axes)
 
 
-def format_source(collective: "Collective") -> str:
+def format_source(collective: Collective) -> str:
     return os.path.basename(collective.source) or "(the step's inputs or checks)"
 
 
-def _layout_rows(plan: "Plan") -> list[list[str]]:
+def _layout_rows(plan: Prediction) -> list[list[str]]:
     rows = [
         [pattern, plan.layouts[members[0]], f"x{len(members)}" if len(members) > 1 else ""]
         for pattern, members in folded_layouts(plan)
@@ -98,7 +96,7 @@ def _layout_rows(plan: "Plan") -> list[list[str]]:
     return sorted(rows, key=lambda row: "S" not in row[1]) if len(rows) > _MOST_LAYOUTS else rows
 
 
-def _collective_rows(plan: "Plan") -> list[list[str]]:
+def _collective_rows(plan: Prediction) -> list[list[str]]:
     return [
         [
             f"{len(members)} {members[0].kind}",

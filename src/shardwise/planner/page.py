@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardwise.planner import explain
 from shardwise.planner.explain import format_axes, format_flops, format_seconds, format_source
 from shardwise.planner.hardware import format_bytes
-
-if TYPE_CHECKING:
-    from shardwise.planner.plan import Collective, Plan
+from shardwise.planner.prediction import Collective, Prediction
 
 _LEFT, _WIDTH, _LANE, _CHART_HEIGHT, _TICKS = 80, 960, 26, 130, 4
 
@@ -27,7 +25,7 @@ def _tag(name: str, /, *children: Any, **attributes: Any) -> _Markup:
     return _Markup(f"<{name}{opening}>{''.join(map(text, children))}</{name}>")
 
 
-def page(plan: "Plan") -> str:
+def page(plan: Prediction) -> str:
     title, hardware = f"Plan for {plan.mesh}", plan.hardware
     figures = {
         "A step": format_seconds(plan.seconds),
@@ -73,11 +71,11 @@ def page(plan: "Plan") -> str:
     )
 
 
-def _x(plan: "Plan", seconds: float) -> float:
+def _x(plan: Prediction, seconds: float) -> float:
     return _LEFT + _WIDTH * seconds / (plan.seconds or 1)
 
 
-def _chart(plan: "Plan", name: str, height: int, marks: Iterable[_Markup]) -> _Markup:
+def _chart(plan: Prediction, name: str, height: int, marks: Iterable[_Markup]) -> _Markup:
     """Over the step's time."""
     axis = []
     for tick in range(_TICKS + 1):
@@ -89,7 +87,7 @@ def _chart(plan: "Plan", name: str, height: int, marks: Iterable[_Markup]) -> _M
     return _tag("svg", *axis, *marks, id=name, viewBox=box, role="group", aria_label=f"{name} of the step")
 
 
-def _timeline(plan: "Plan") -> _Markup:
+def _timeline(plan: Prediction) -> _Markup:
     lanes = {axes: lane for lane, axes in enumerate(sorted({c.axes for c in plan.collectives}), 1)}
 
     def bar(lane: int, begins: float, lasts: float, kind: str, least: float = 0.0) -> _Markup:
@@ -106,7 +104,7 @@ def _timeline(plan: "Plan") -> _Markup:
     return _chart(plan, "timeline", (len(lanes) + 1) * _LANE, marks)
 
 
-def _memory_chart(plan: "Plan") -> _Markup:
+def _memory_chart(plan: Prediction) -> _Markup:
     budget = plan.memory if plan.memory and plan.memory < 2 * plan.peak_bytes else 0
     top = 1.1 * max(plan.peak_bytes, budget, 1)
 
@@ -124,7 +122,7 @@ def _memory_chart(plan: "Plan") -> _Markup:
     return _chart(plan, "memory", _CHART_HEIGHT, marks)
 
 
-def _layouts(plan: "Plan") -> _Markup:
+def _layouts(plan: Prediction) -> _Markup:
     rows = []
     for pattern, members in explain.folded_layouts(plan):
         module, _, tensor = pattern.rpartition(".")
@@ -133,8 +131,8 @@ def _layouts(plan: "Plan") -> _Markup:
     return _table("layouts", ["Module", "Tensor", "Count", "Type", "Layout"], rows)
 
 
-def _collectives(plan: "Plan") -> list[_Markup]:
-    def row(members: list["Collective"], reason: str) -> list[Any]:
+def _collectives(plan: Prediction) -> list[_Markup]:
+    def row(members: list[Collective], reason: str) -> list[Any]:
         first = members[0]
         return [
             _tag("span", first.kind, class_=f"key {first.kind}"),

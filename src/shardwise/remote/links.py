@@ -14,11 +14,14 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
+from shardwise._torch.autograd import is_node_of
 from shardwise.errors import Error
 from shardwise.remote.payload import Packed, Payload, unpack_one
 from shardwise.remote.wire import Message
-from shardwise.runtime.in_flight import COPIED, summing_copies
+from shardwise.runtime.arguments.in_flight import COPIED, summing_copies
+from shardwise.trees import map_tree
 
 Keys = Collection[int]
 Post = Callable[[int, Message], None]
@@ -149,15 +152,11 @@ class Link:
 
 def held_leaves(value: Any, linked: Sequence[tuple[Tensor, Any]]) -> list[Any]:
     """The nodes of those copies that are the value itself, or lie in its lists, tuples and dicts."""
-    seen: dict[int, Any] = {}
-    waiting = [value]
-    while waiting:
-        if id(item := waiting.pop()) not in seen:
-            seen[id(item)] = item
-            waiting += item.values() if isinstance(item, dict) else item if isinstance(item, (list, tuple)) else ()
+    seen: dict[int, object] = {}
+    map_tree(value, lambda _, leaf: seen.setdefault(id(leaf), leaf), shares=True)
     if any(isinstance(copy, torch.nn.Parameter) for copy, _ in linked):
         ends = [item.grad_fn for item in seen.values() if isinstance(item, Tensor) and item.grad_fn]
-        if any(node.name() == "CheckpointFunctionBackward" for node in _nodes_behind(ends)):
+        if any(is_node_of(node, CheckpointFunction) for node in _nodes_behind(ends)):
             raise Error(_REENTRANT)
     return [node for copy, node in linked if id(copy) in seen and copy.is_leaf]
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from shardwise.comm.remote_error import RemoteError
 from shardwise.remote.failures import Inherited, recorded
+from shardwise.remote.joint_job import JointJob
 from shardwise.remote.links import Keys, Links, owner_of
+from shardwise.remote.mailbox import Mailbox
 from shardwise.remote.payload import Payload, unpack_one
-from shardwise.remote.post import Post
-from shardwise.remote.together import Together
 from shardwise.remote.wire import DRIVER
 
 
@@ -52,12 +52,12 @@ class Pass:
 class Passes:
     """A worker's side. A pass has its place in the order of every worker that it might reach."""
 
-    def __init__(self, post: Post, links: Links, together: Together, value_of: Callable[[int], Any]) -> None:
-        self._post, self._links, self._together, self._value_of = post, links, together, value_of
+    def __init__(self, mailbox: Mailbox, links: Links, joint_job: JointJob, value_of: Callable[[int], Any]) -> None:
+        self._mailbox, self._links, self._joint_job, self._value_of = mailbox, links, joint_job, value_of
         self._heard: dict[int, Pass] = {}
         self._last = -1
         for kind, handler in {"plan": Pass.on_plan, "gradient": Pass.on_gradient, "abort": Pass.on_abort}.items():
-            post.handlers[kind] = self._handler_for(handler)
+            mailbox.handlers[kind] = self._handler_for(handler)
 
     def run(
         self,
@@ -69,29 +69,29 @@ class Passes:
         follows_job: bool,
     ) -> None:
         """`roots` names the loss on each worker that has one, and `reach` every worker that might take part."""
-        post = self._post
-        with post.lock:
+        mailbox = self._mailbox
+        with mailbox.lock:
             state = self._heard.setdefault(number, Pass(self._links))
         try:
             if len(roots) > 1:
-                self._together.meet(number, None)
-            starts = [self._plan(number, roots[post.rank], given, reach)] if post.rank in roots else []
+                self._joint_job.meet(number, None)
+            starts = [self._plan(number, roots[mailbox.rank], given, reach)] if mailbox.rank in roots else []
             self._until(state, lambda: len(state.planners) == len(roots), roots)
-            if post.rank in state.members:
+            if mailbox.rank in state.members:
                 # A gate is missing only if the pass has failed, which this worker is about to hear.
                 own = state.own_keys()
                 self._until(state, lambda: all(key in state.gates for key in own), state.members)
                 starts += [(state.gates[key], None) for key in own]
-                is_joint = follows_job and state.members.issuperset(range(post.size))
-                with self._together.as_job() if is_joint else nullcontext():
+                is_joint = follows_job and state.members.issuperset(range(mailbox.size))
+                with self._joint_job.as_job() if is_joint else nullcontext():
                     self._links.run(number, state.keys, starts, lambda key: self._gradient(state, key), retain_graph)
-                post.send(DRIVER, ("done", number, post.rank))
+                mailbox.send(DRIVER, ("done", number, mailbox.rank))
         except BaseException as error:
-            record = recorded(error, post.rank)
+            record = recorded(error, mailbox.rank)
             for process in (DRIVER, *reach):
-                post.send(process, ("abort", number, record))
+                mailbox.send(process, ("abort", number, record))
         finally:
-            with post.lock:
+            with mailbox.lock:
                 self._last = number
                 del self._heard[number]
 
@@ -106,8 +106,8 @@ class Passes:
             )
         keys = self._links.upstream(loss)
         for process in (DRIVER, *reach):
-            self._post.send(process, ("plan", number, self._post.rank, keys))
-        self._post.flush()
+            self._mailbox.send(process, ("plan", number, self._mailbox.rank, keys))
+        self._mailbox.flush()
         return loss, None if gradient is None else gradient.to(loss.device)
 
     def _gradient(self, state: Pass, key: int) -> Payload:
@@ -115,7 +115,7 @@ class Passes:
         return state.gradients.pop(key)
 
     def _until(self, state: Pass, condition: Callable[[], bool], needed: Collection[int]) -> None:
-        self._post.until(lambda: state.error is not None or condition(), needed)
+        self._mailbox.until(lambda: state.error is not None or condition(), needed)
         if state.error is not None:
             raise Inherited(state.error)
 

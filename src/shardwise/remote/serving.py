@@ -21,7 +21,7 @@ from shardwise.comm.rendezvous import Rendezvous, machine_identity, reachable_ad
 from shardwise.errors import Error, RankError
 from shardwise.remote import wire
 from shardwise.remote.keys import Keys
-from shardwise.remote.post import Post
+from shardwise.remote.mailbox import Mailbox
 from shardwise.remote.tasks import Tasks
 from shardwise.remote.wire import DRIVER, Address
 
@@ -123,12 +123,12 @@ class _Listener:
 
     def serve(self) -> None:
         keep_freed_memory(_KEPT_BYTES)
-        post = Post(self.rank, self._addresses, self._inbox, self._outlet)
-        tasks, finished, dismissed = Tasks(post), threading.Event(), threading.Event()
+        mailbox = Mailbox(self.rank, self._addresses, self._inbox, self._outlet)
+        tasks, finished, dismissed = Tasks(mailbox), threading.Event(), threading.Event()
 
         def report_cuts() -> None:
             for endpoint, _ in self._monitor.events():
-                post.send(DRIVER, ("cut", self.rank, self._peers[endpoint]))
+                mailbox.send(DRIVER, ("cut", self.rank, self._peers[endpoint]))
 
         def end_with_driver() -> None:
             while self._pulse.recv() != b"\0":
@@ -140,13 +140,13 @@ class _Listener:
         def lead() -> None:
             tasks.run()
             finished.set()
-            post.flush()
+            mailbox.flush()
             for thread in threads:
                 thread.join()
 
         threads = [
             threading.Thread(target=_or_exit, args=[work], name="shardwise", daemon=True)
-            for work in (end_with_driver, lambda: post.help(dismissed, report_cuts))
+            for work in (end_with_driver, lambda: mailbox.help(dismissed, report_cuts))
         ]
         for thread in threads:
             thread.start()

@@ -9,14 +9,14 @@ import torch
 
 from shardwise.comm.remote_error import RemoteError
 from shardwise.remote.failures import Inherited, recorded, root_cause
+from shardwise.remote.joint_job import JointJob
 from shardwise.remote.links import Keys, Link, Links, held_leaves
+from shardwise.remote.mailbox import Mailbox
 from shardwise.remote.passes import Passes
 from shardwise.remote.payload import Packed, Payload, unpack, unpickled_once
-from shardwise.remote.post import Post
-from shardwise.remote.together import Together
 from shardwise.remote.values import Order, Values
 from shardwise.remote.wire import DRIVER, MOST_WAITING_BYTES
-from shardwise.runtime.in_flight import COPIED
+from shardwise.runtime.arguments.in_flight import COPIED
 
 Copy = tuple[Payload, list[Link], bool]  # The last is whether its sender wants to hear that it was taken.
 Linked = list[tuple[torch.Tensor, Any]]
@@ -25,7 +25,7 @@ _QUICK_SECONDS, _GATHERED_ANSWERS = 1e-4, 32
 _REPORTED_BYTES = MOST_WAITING_BYTES // 16
 
 
-class Call:
+class Request:
     """`slots` has an owner and a name, or a list of those, for each Ref. `owners` has the names that each sends."""
 
     __slots__ = ("arguments", "function", "grad", "joint", "links", "number", "owners", "slots", "weight")
@@ -36,12 +36,12 @@ class Call:
 
 
 class Tasks:
-    def __init__(self, post: Post) -> None:
-        self._post, self._rank = post, post.rank
-        self._links = Links(post.rank, post.send, post.flush)
-        self._values = Values(post, self._links)
-        self._together = Together(post)
-        self._passes = Passes(post, self._links, self._together, self._values.__getitem__)
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox, self._rank = mailbox, mailbox.rank
+        self._links = Links(mailbox.rank, mailbox.send, mailbox.flush)
+        self._values = Values(mailbox, self._links)
+        self._joint_job = JointJob(mailbox)
+        self._passes = Passes(mailbox, self._links, self._joint_job, self._values.__getitem__)
         self._line: deque[tuple[Callable[..., None], Sequence[Any]]] = deque()
         self._copies: dict[int, dict[int, Copy | RemoteError]] = {}  # By call, then by owner.
         self._last_taken = -1
@@ -49,7 +49,7 @@ class Tasks:
         self._quick: Any = None  # The last call's function, if that was quick.
         self._unreported = 0
         self._is_open = True
-        post.handlers |= {
+        mailbox.handlers |= {
             "call": self._on_call,
             "send": self._on_send,
             "free": self._in_line(self._values.free),
@@ -65,7 +65,7 @@ class Tasks:
         """Returns when the driver says so."""
         while self._is_open:
             if not self._line:
-                self._post.until(self._line.__len__)
+                self._mailbox.until(self._line.__len__)
             self._run_next()
 
     def _run_next(self) -> None:
@@ -76,7 +76,7 @@ class Tasks:
         return lambda *arguments: self._line.append((task, arguments))
 
     def _on_call(self, exported: Sequence[Keys], own: Sequence[int], *body: Any) -> None:
-        call = Call(body, self._links.accept(exported) if exported else [])
+        call = Request(body, self._links.accept(exported) if exported else [])
         for name in own:
             self._values.lend(name, call.number)
         self._line.append((self._call, (call,)))
@@ -103,14 +103,14 @@ class Tasks:
     def _acknowledge(self, number: int) -> None:
         for owner, copy in self._copies.pop(number).items():
             if not isinstance(copy, RemoteError) and copy[2]:
-                self._post.send(owner, ("taken", number, self._rank))
+                self._mailbox.send(owner, ("taken", number, self._rank))
 
     def _on_lost(self, rank: int, reason: str) -> None:
-        self._post.lost[rank] = reason
+        self._mailbox.lost[rank] = reason
         self._links.forget(rank)
-        self._together.lose(rank)
+        self._joint_job.lose(rank)
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: Request) -> None:
         try:
             self._values.store(call.number, *self._result(call))
         except BaseException as error:
@@ -118,16 +118,16 @@ class Tasks:
         self._values.finish(call.number)
         self._report(call.weight)
 
-    def _result(self, call: Call) -> tuple[Any, list[Any]]:
+    def _result(self, call: Request) -> tuple[Any, list[Any]]:
         linked: Linked = []
         try:
             function, args, kwargs = self._inputs(call, linked)
         except BaseException as error:
             if call.joint:
-                self._together.meet(call.number, recorded(error, self._rank))
+                self._joint_job.meet(call.number, recorded(error, self._rank))
             raise
-        # Answers may gather during a run of quick calls. If this one is slow after all, the post's helper sends them.
-        self._post.flush(_GATHERED_ANSWERS if function is self._quick else 0)
+        # Answers may gather during a run of quick calls. If this one is slow, the mailbox's helper sends them.
+        self._mailbox.flush(_GATHERED_ANSWERS if function is self._quick else 0)
         if not call.grad:
             torch.set_grad_enabled(False)
         began = time.perf_counter()
@@ -135,8 +135,8 @@ class Tasks:
             if call.joint:
                 for _, node in linked:
                     node.metadata[COPIED] = True
-                self._together.meet(call.number, None)
-                with self._together.as_job():
+                self._joint_job.meet(call.number, None)
+                with self._joint_job.as_job():
                     value = function(*args, **kwargs)
             else:
                 value = function(*args, **kwargs)
@@ -146,7 +146,7 @@ class Tasks:
                 torch.set_grad_enabled(True)
         return value, held_leaves(value, linked) if linked else []
 
-    def _inputs(self, call: Call, linked: Linked) -> tuple[Any, Any, Any]:
+    def _inputs(self, call: Request, linked: Linked) -> tuple[Any, Any, Any]:
         """Adds to `linked` each copy of a tensor that sends its gradient back, with its node."""
         slots: Sequence[Any] = ()
         if call.slots:
@@ -160,12 +160,12 @@ class Tasks:
         function, kwargs, *args = _arrived(call.arguments, call.links, linked, slots)
         return unpickled_once(call.function) if call.function else function, args, kwargs or {}
 
-    def _take_copies(self, call: Call) -> dict[int, Any]:
-        post, number = self._post, call.number
-        with post.lock:
+    def _take_copies(self, call: Request) -> dict[int, Any]:
+        mailbox, number = self._mailbox, call.number
+        with mailbox.lock:
             copies = self._copies.setdefault(number, {})
             try:
-                post.until(lambda: len(copies) == len(call.owners), call.owners)
+                mailbox.until(lambda: len(copies) == len(call.owners), call.owners)
             finally:
                 self._last_taken = number
                 self._acknowledge(number)
@@ -174,23 +174,23 @@ class Tasks:
         return copies
 
     def _backward(self, weight: int, *body: Any) -> None:
-        self._post.flush()
+        self._mailbox.flush()
         self._passes.run(*body)
         self._report(weight)
 
     def _count(self, number: int) -> None:
-        self._post.send(DRIVER, ("copy", number, self._rank, (Packed((len(self._values),)).payload, (), False)))
+        self._mailbox.send(DRIVER, ("copy", number, self._rank, (Packed((len(self._values),)).payload, (), False)))
 
     def _stop(self) -> None:
         self._values.free_errors()
-        self._post.send(DRIVER, ("stopped", self._rank))
+        self._mailbox.send(DRIVER, ("stopped", self._rank))
         self._is_open = False
 
     def _report(self, weight: int) -> None:
         """Tell the driver, now and then, that it may send more."""
         self._unreported += weight
         if self._unreported >= _REPORTED_BYTES:
-            self._post.send(DRIVER, ("room", self._rank, self._unreported))
+            self._mailbox.send(DRIVER, ("room", self._rank, self._unreported))
             self._unreported = 0
 
 

@@ -12,8 +12,8 @@ from shardwise.comm.remote_error import RemoteError
 from shardwise.remote.failures import Inherited, recorded
 from shardwise.remote.functions import CONSTANTS
 from shardwise.remote.links import Links
+from shardwise.remote.mailbox import Mailbox
 from shardwise.remote.payload import Packed
-from shardwise.remote.post import Post
 from shardwise.remote.wire import CALL_BYTES, DRIVER, MOST_WAITING_BYTES
 
 _MOST_PARTS, _DEEPEST = 64, 2
@@ -36,8 +36,8 @@ class Values:
     change the value, so that a finished result does not wait for unrelated work.
     """
 
-    def __init__(self, post: Post, links: Links) -> None:
-        self._post, self._links = post, links
+    def __init__(self, mailbox: Mailbox, links: Links) -> None:
+        self._mailbox, self._links = mailbox, links
         self._values: dict[int, Any] = {}
         self._errors: dict[int, RemoteError] = {}
         self._unseen: set[int] = set()  # Errors that nothing has asked for yet.
@@ -47,7 +47,7 @@ class Values:
         self._early: dict[int, list[Order]] = {}  # Orders to look at again after this call.
         self._for_main_thread: dict[Order, None] = {}
         self._untaken: dict[int, dict[int, int]] = {}  # For each process, the bytes of large copies that wait there.
-        post.handlers["taken"] = self._on_taken
+        mailbox.handlers["taken"] = self._on_taken
 
     def __len__(self) -> int:
         return len(self._values) + len(self._errors)
@@ -70,7 +70,7 @@ class Values:
     def free(self, name: int) -> None:
         if name in self._unseen:
             self._unseen.remove(name)
-            self._post.send(DRIVER, ("unseen", self._errors[name]))
+            self._mailbox.send(DRIVER, ("unseen", self._errors[name]))
         for table in (self._values, self._errors, self._nodes, self._lent):
             table.pop(name, None)
 
@@ -92,7 +92,7 @@ class Values:
             self._fill_early(order)
 
     def finish(self, call: int) -> None:
-        with self._post.lock:
+        with self._mailbox.lock:
             self._finished = call
             if not (self._for_main_thread or self._early):
                 return
@@ -102,10 +102,10 @@ class Values:
 
     def fill(self, order: Order) -> None:
         """At its place in line."""
-        with self._post.lock:
+        with self._mailbox.lock:
             if not order.is_filled:
                 if not self._has_room(order):
-                    self._post.until(lambda: self._has_room(order))
+                    self._mailbox.until(lambda: self._has_room(order))
                 self._fill(order)
 
     def _fill_early(self, order: Order) -> None:
@@ -117,25 +117,25 @@ class Values:
         self._fill(order)
 
     def _fill(self, order: Order) -> None:
-        order.is_filled, receiver, rank = True, order.receiver, self._post.rank
+        order.is_filled, receiver, rank = True, order.receiver, self._mailbox.rank
         self._for_main_thread.pop(order, None)
-        if receiver in self._post.lost:
+        if receiver in self._mailbox.lost:
             return
         try:
             # Together, so that what they share stays shared.
             packed = Packed(tuple(map(self.__getitem__, order.names)), to_driver=receiver == DRIVER)
             exported = self._links.export(packed.differentiable, receiver, order.joint) if order.linked else ()
         except BaseException as error:
-            self._post.send(receiver, ("copy", order.number, rank, recorded(error, rank)))
+            self._mailbox.send(receiver, ("copy", order.number, rank, recorded(error, rank)))
             return
         is_counted = packed.nbytes > CALL_BYTES
         if is_counted:
             self._untaken.setdefault(receiver, {})[order.number] = packed.nbytes
-        self._post.send(receiver, ("copy", order.number, rank, (packed.payload, exported, is_counted)))
+        self._mailbox.send(receiver, ("copy", order.number, rank, (packed.payload, exported, is_counted)))
 
     def _has_room(self, order: Order) -> bool:
         """Only copies for earlier calls count, since the receiver can take those without this one."""
-        if not (untaken := self._untaken.get(order.receiver)) or order.receiver in self._post.lost:
+        if not (untaken := self._untaken.get(order.receiver)) or order.receiver in self._mailbox.lost:
             return True
         return sum(nbytes for number, nbytes in untaken.items() if number < order.number) < MOST_WAITING_BYTES
 

@@ -9,10 +9,11 @@ from shardwise._torch.tracing import decomposition_of, schema_of
 from shardwise.errors import CaptureError
 from shardwise.graph.builder import Builder, template_of
 from shardwise.graph.functional import fill_value
-from shardwise.graph.ir import Graph, Node, TensorType, Value, leaves
+from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.rules.factors import call_key, rule_of
 from shardwise.rules.rule import RANDOM_REWRITES, REWRITES, named_arguments
 from shardwise.source import refusal
+from shardwise.trees import leaves
 
 aten = torch.ops.aten
 

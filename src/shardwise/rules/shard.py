@@ -1,15 +1,13 @@
 """Running one rank's part of an operator."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from shardwise.graph.ir import map_leaves
 from shardwise.layout.layout import Layout, Shape, Split
 from shardwise.layout.mesh import Mesh, position, ranks_along
-
-if TYPE_CHECKING:
-    from shardwise.rules.factors import Factors
+from shardwise.rules.factors import Factors
+from shardwise.trees import map_leaves
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
 _NEARLY_ALL = 0.9
@@ -18,7 +16,7 @@ _NEARLY_ALL = 0.9
 class Shard:
     """What a rule's `local` function may ask about its rank's part. Answers that vary by rank are tensors."""
 
-    def __init__(self, factors: "Factors", strategy: Layout, mesh: Mesh, rank: torch.Tensor) -> None:
+    def __init__(self, factors: Factors, strategy: Layout, mesh: Mesh, rank: torch.Tensor) -> None:
         self._factors, self._strategy, self._mesh, self._rank = factors, strategy, mesh, rank
 
     @property
@@ -88,7 +86,7 @@ def fill_padding(
     return tensor
 
 
-def padding_to_fill(factors: "Factors", strategy: Layout, mesh: Mesh) -> set[int]:
+def padding_to_fill(factors: Factors, strategy: Layout, mesh: Mesh) -> set[int]:
     """The factors whose padding could reach a result or upset the kernel."""
     rule = factors.rule
     padded = {split.dim for split in strategy.splits if split.is_padded(factors.sizes, mesh)}
@@ -97,7 +95,7 @@ def padding_to_fill(factors: "Factors", strategy: Layout, mesh: Mesh) -> set[int
 
 
 def run_local(
-    op: Any, factors: "Factors", strategy: Layout, mesh: Mesh, rank: torch.Tensor, args: Any, kwargs: dict[str, Any]
+    op: Any, factors: Factors, strategy: Layout, mesh: Mesh, rank: torch.Tensor, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     rule = factors.rule
     filled = padding_to_fill(factors, strategy, mesh)
@@ -117,7 +115,7 @@ def run_local(
     return rule.local(shard, *args, **kwargs) if rule.local else op(*args, **kwargs)
 
 
-def _depth_without_padding(factors: "Factors", strategy: Layout, mesh: Mesh) -> int:
+def _depth_without_padding(factors: Factors, strategy: Layout, mesh: Mesh) -> int:
     """How much of a product's summed dimension is real on every rank, if that is nearly all of it; otherwise 0."""
     if list(factors.operands[0][-1]) != [factors.letters.get("k")]:  # A user's own rule.
         return 0

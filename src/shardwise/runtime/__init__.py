@@ -1,1 +1,1 @@
-"""`sw.compile`: the stages joined up, and what happens at every call."""
+"""Finding the program for a call, and running it, on real or simulated ranks. Start at `dispatch.py`."""

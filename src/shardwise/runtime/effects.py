@@ -1,6 +1,6 @@
 """What a call does besides running the program: making its numbers and new state before, and Python's effects after."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,6 @@ from shardwise.capture.settings import apply_setting
 from shardwise.capture.walk import Role
 from shardwise.errors import CaptureError, Error
 from shardwise.runtime.traces import Call
-
-# Gives the tensor into whose eager history an argument's gradient flows, and that gradient.
-History = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
 
 
 def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tensor:
@@ -32,11 +29,8 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     return torch.full(shape, value, dtype=dtype, device=device)
 
 
-def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], history: History | None) -> Any:
-    """Make the step's assignments, and give what it returns. `made` is the new optimizer state, by name.
-
-    With `history`, backward then continues into the arguments.
-    """
+def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> object:
+    """Make the step's assignments, and give what it returns. `made` is the new optimizer state, by name."""
     captured, signature, numbers = call.trace.captured, call.signature, call.numbers
     for index in captured.differentiable:
         outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
@@ -58,23 +52,7 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor], hist
                 namespace[key] = value
             else:
                 del namespace[key]
-    if history is not None:
-        continue_backward(into_history(call, outputs, history))
     return captured.result(tensors, numbers)
-
-
-def into_history(call: Call, outputs: Any, history: History) -> list[tuple[Tensor, Tensor]]:
-    """Where backward continues, and with which gradients. Of `outputs`, only the arguments' gradients are read."""
-    return [
-        history(call.signature.tensor(place), build(outputs, call.numbers))
-        for target, place, _, build in call.trace.captured.effects
-        if target is Target.HISTORY and build
-    ]
-
-
-def continue_backward(roots: list[tuple[Tensor, Tensor]]) -> None:
-    if roots:
-        torch.autograd.backward([tensor for tensor, _ in roots], [grad for _, grad in roots])
 
 
 def _state_of(call: Call, optimizer: str, parameter: str) -> Any:
@@ -96,14 +74,14 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-def refuse_shared_memory(names: list[str], tensors: list[Any], written: list[int], call: Call) -> None:
+def refuse_shared_memory(call: Call, tensors: list[Any]) -> None:
     """The trace takes its inputs to be separate, so a write to one must not show in another."""
+    names, changed = [input.name for input in call.trace.inputs], set(call.trace.graph.written_inputs())
     spans, dropped = {}, call.trace.captured.dropped
     for index, tensor in enumerate(tensors):
         if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel() and names[index] not in dropped:
             reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             spans[index] = tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
-    changed = set(written)
     furthest: dict[bool, tuple[int, int]] = {}  # Among written tensors and among the rest: the last end, and whose.
     for index, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
         for is_written, (other_end, other) in furthest.items():

@@ -19,7 +19,7 @@ from shardwise.comm import ops
 from shardwise.comm.job import Job, joined_job
 from shardwise.layout.route import traffic
 from shardwise.planner.hardware import Hardware
-from shardwise.runtime.progress import stage
+from shardwise.stages import stage
 
 _METHOD = 5  # Changes when the measurements do, to retire cached ones.
 _STREAMED_BYTES = 2**27

@@ -3,47 +3,47 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.capture.captured import Captured, Input
+from shardwise.capture.captured import Captured
 from shardwise.capture.guards import EntryGuard, Guard
-from shardwise.capture.signature import Signature, SignatureKey, SignatureReader
+from shardwise.capture.signature import Signature, SignatureKey, SignatureReader, guard_text
 from shardwise.capture.trace import SignatureTooNarrow, capture
-from shardwise.capture.walk import Role
+from shardwise.compiler.trace import Trace
 from shardwise.errors import CaptureError
-from shardwise.graph.ir import Graph
-from shardwise.rules.normalise import normalise
-from shardwise.runtime.parts import Part
-from shardwise.runtime.progress import stage
+from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.stats import Stats
 from shardwise.source import refusal, user_line
+from shardwise.stages import stage
 from shardwise.state.materialize import fill_state
 
 MOST_TRACES = 64
 WARN_AT_TRACES = 8
 _MOST_WIDENINGS = 16
+_MOST_CAUSES = 4
+_LONGEST_VALUE = 48
 
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 Busy = Callable[[], AbstractContextManager[object]]
 
 _current = threading.local()
-
-
-@dataclass(eq=False)
-class Trace:
-    captured: Captured
-    graph: Graph  # Normalised.
-    inputs: list[Input]
 
 
 class Call(NamedTuple):
     signature: Signature
     trace: Trace
     numbers: list[Any]  # The results of the trace's live arithmetic.
-    invoke: Callable[[], Any]  # Runs the plain function on whatever the signature's objects then hold.
+    invoke: Callable[[], object]  # Runs the plain function on whatever the signature's objects then hold.
+
+    def inputs(self) -> list[Any]:
+        """For each input of the trace, the caller's tensor or what stands for one, or None if it is yet to be made."""
+        tensors = self.signature.tensors | self.trace.captured.adopted
+        return [tensors.get(input.name) for input in self.trace.inputs]
 
 
 @contextmanager
@@ -81,9 +81,14 @@ class Traces:
     """`with_backward` adds the backward from a trace's outputs. `then` runs on each result, inside the trace."""
 
     def __init__(
-        self, function: Callable[..., Any], meta_device: str, with_backward: bool = False, then: Any = None
+        self,
+        function: Callable[..., object],
+        stats: Stats,
+        meta_device: str = "cpu",
+        with_backward: bool = False,
+        then: Callable[[object, Signature], None] | None = None,
     ) -> None:
-        self._with_backward, self._then = with_backward, then
+        self._stats, self._with_backward, self._then = stats, with_backward, then
         self._function, self._meta_device = function, _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
         body = inspect.unwrap(function.forward if is_module else function)  # type: ignore[attr-defined]
@@ -94,13 +99,12 @@ class Traces:
         self._reader = SignatureReader(function, "" if is_module else "self")
         self._by_key: dict[SignatureKey, list[Trace]] = {}  # The latest used first.
         self._by_use: dict[Trace, SignatureKey] = {}  # The latest used last.
-        self._count = 0
-        self._last_guards: dict[str, Any] = {}
+        self._last_guards: dict[str, Hashable] | None = None
 
     def find(
         self,
-        args: Any,
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         count_rows: Callable[[list[Part]], None],
         busy: Busy,
         fills_meta: bool = False,
@@ -108,7 +112,7 @@ class Traces:
         """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`."""
         bound, keywords = self._bind(args, kwargs)
 
-        def invoke() -> Any:
+        def invoke() -> object:
             named = bound.arguments | bound.arguments.get(keywords or "", {})
             returned = self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
             if self._then is not None:
@@ -148,30 +152,21 @@ class Traces:
                 return trace, numbers
         return None
 
-    def _bind(self, args: Any, kwargs: dict[str, Any]) -> tuple[inspect.BoundArguments, str | None]:
+    def _bind(self, args: Args, kwargs: Kwargs) -> tuple[inspect.BoundArguments, str | None]:
         for signature, keywords in self._parameter_lists[:-1]:
             with suppress(TypeError):
                 return signature.bind(*args, **kwargs), keywords
         signature, keywords = self._parameter_lists[-1]
         return signature.bind(*args, **kwargs), keywords
 
-    def _new(self, signature: Signature, invoke: Callable[[], Any], busy: Busy) -> tuple[Trace, list[Any]]:
+    def _new(self, signature: Signature, invoke: Callable[[], object], busy: Busy) -> tuple[Trace, list[Any]]:
         if isinstance(guard := self._broken_guard(signature), EntryGuard) and guard.entry is not None:
             raise SignatureTooNarrow([guard.entry])
         with busy(), stage(f"tracing {self.name}"):
             with running_plainly():
                 captured = capture(invoke, signature, self._meta_device, self._definition, self._with_backward)
-            graph, has_random_key = normalise(captured.graph)
-        key = [Input("<random key>", Role.RANDOM_KEY)] if has_random_key else []
-        trace = Trace(captured, graph, captured.inputs + key)
-        self._count += 1
-        if self._count == WARN_AT_TRACES:
-            warnings.warn(
-                f"sw.compile has traced {self.name} {self._count} times, most recently because of a change in "
-                f"{', '.join(self._causes(signature, trace)[:4])}. Pad batches to a few shapes, and pass a number that "
-                "changes as a tensor argument, or as a float argument that is used only in arithmetic.",
-                stacklevel=5,
-            )
+            trace = Trace.of(self.name, captured, signature.key)
+        self._note_trace(signature, trace)
         self._last_guards = dict(signature.guards)
         if captured.guards is not None:
             self._remember(signature.key, trace)
@@ -179,10 +174,29 @@ class Traces:
         assert numbers is not None
         return trace, numbers
 
+    def _note_trace(self, signature: Signature, trace: Trace) -> None:
+        stats = self._stats
+        stats.traces += 1
+        if stats.traces > 1:
+            causes = self._causes(signature, trace)
+            more = f" and {len(causes) - _MOST_CAUSES} more" * (len(causes) > _MOST_CAUSES)
+            stats.reasons.append(f"a change in {', '.join(causes[:_MOST_CAUSES])}{more}")
+        if stats.traces == WARN_AT_TRACES:
+            warnings.warn(
+                f"sw.compile has traced {self.name} {stats.traces} times, most recently because of "
+                f"{stats.reasons[-1]}. Pad batches to a few shapes, and pass a number that changes as a tensor "
+                "argument, or as a float argument that is used only in arithmetic.",
+                stacklevel=8,
+            )
+
     def _causes(self, signature: Signature, trace: Trace) -> list[str]:
-        changed = [name for name, guard in dict(signature.guards).items() if self._last_guards.get(name, self) != guard]
-        broken = [guard.name] if (guard := self._broken_guard(signature)) else []
-        return broken or changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
+        if self._last_guards is None:
+            return ["the sharding rules"]
+        if guard := self._broken_guard(signature):
+            return [guard.name]
+        before, now = self._last_guards, dict(signature.guards)
+        changed = [_change(name, before, now) for name in now | before if before.get(name, self) != now.get(name, self)]
+        return changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
 
     def _broken_guard(self, signature: Signature) -> Guard | None:
         latest = [trace.captured.guards for trace in self._by_key.get(signature.key, [])[:1]]
@@ -196,6 +210,11 @@ class Traces:
             self._by_key[key].remove(oldest)
             if not self._by_key[key]:
                 del self._by_key[key]
+
+
+def _change(name: str, *guards: dict[str, Hashable]) -> str:
+    old, new = (guard_text(values[name]) if name in values else "nothing" for values in guards)
+    return f"{name} (from {old} to {new})" if old != new and max(len(old), len(new)) <= _LONGEST_VALUE else name
 
 
 def _thaw(captured: Captured, signature: Signature) -> None:

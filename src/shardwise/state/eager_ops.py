@@ -14,11 +14,11 @@ from shardwise._torch.autograd import backward_pass
 from shardwise._torch.subclass import reshape_wrapper
 from shardwise._torch.tracing import schema_of
 from shardwise.graph.functional import named_overloads
-from shardwise.graph.ir import leaves, map_leaves
 from shardwise.state import gradients, reductions
 from shardwise.state.fallback import run_gathered, written_by
 from shardwise.state.sharded import Sharded, ShardedTensor, ShardedView, forget_shard
 from shardwise.state.shards import take_shard
+from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

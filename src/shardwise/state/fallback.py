@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.tracing import schema_of
-from shardwise.graph.ir import leaves, map_leaves
 from shardwise.source import user_line
 from shardwise.state.sharded import Sharded, ShardedTensor
+from shardwise.trees import leaves, map_leaves
 
 COSTLY_BYTES, COSTLY_COUNT = 2**26, 1000
 

@@ -1,6 +1,5 @@
 """Whole tensors from sharded ones."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from shardwise.source import user_line
 from shardwise.state.dtensors import is_dtensor
 from shardwise.state.regions import Outline, mark_state, outlined, region_of
 from shardwise.state.sharded import Sharded, ShardedTensor, gradients_kept, replace_contents
+from shardwise.trees import KeyPath, map_tree
 
 
 def gather(x: Any) -> Any:
@@ -60,26 +60,22 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
                 replace_contents(tensor, contents)
 
 
-def _gathered(x: Any, done: dict[Any, tuple[Any, Tensor]]) -> Any:
-    if isinstance(x, torch.nn.Module):
-        return _gathered(x.state_dict(keep_vars=True), done)
-    if isinstance(x, torch.optim.Optimizer):
-        mark_state(x)
-    if isinstance(x, Tensor):
+def _gathered(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    def gathered_leaf(_: KeyPath, x: Any) -> Any:
+        if isinstance(x, torch.nn.Module):
+            return _gathered(x.state_dict(keep_vars=True), done)
+        if isinstance(x, torch.optim.Optimizer):
+            mark_state(x)
+        if not isinstance(x, Tensor):
+            return _gathered(x.state_dict(), done) if hasattr(x, "state_dict") else x
         if id(x) not in done:  # Tied weights stay one tensor.
             if isinstance(outline := outlined(x), Outline):
                 done[id(x)] = x, _joined_sparse(outline) if outline.local.is_sparse else _joined(outline)
             else:
                 done[id(x)] = x, whole(x) if is_split(x) else x.detach().clone()
         return done[id(x)][1]
-    if isinstance(x, dict):
-        result = copy.copy(x)
-        for key, value in x.items():
-            result[key] = _gathered(value, done)
-        return result
-    if isinstance(x, (list, tuple)):
-        return getattr(type(x), "_make", type(x))([_gathered(item, done) for item in x])
-    return _gathered(x.state_dict(), done) if hasattr(x, "state_dict") else x
+
+    return map_tree(tree, gathered_leaf)
 
 
 def is_split(tensor: Any) -> bool:

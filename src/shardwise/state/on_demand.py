@@ -14,12 +14,12 @@ from torch import Tensor
 from shardwise._torch.subclass import has_views, new_wrapper, no_torch_function
 from shardwise._torch.tracing import mark_like, schema_of
 from shardwise.comm.job import Job
-from shardwise.graph.ir import leaves, map_leaves
 from shardwise.state import random_state
 from shardwise.state.gather import is_split, whole
 from shardwise.state.provisional import SMALL, share_of
 from shardwise.state.sharded import replace_contents
 from shardwise.state.shards import dense_strides
+from shardwise.trees import leaves, map_leaves
 
 _UNSET_BYTE = 0xA5  # In every byte of an integer that nothing has written. Floats are NaN.
 

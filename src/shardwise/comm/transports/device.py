@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.comm.call import Call
+from shardwise.comm.call import CollectiveCall
 from shardwise.comm.transports import Transport
 from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
 from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
@@ -46,7 +46,7 @@ class DeviceTransport:
             if len(members) > 1 and members not in self.groups:
                 self.groups[members] = dist.new_group(list(members))
 
-    def start(self, call: Call, buffers: list[Tensor]) -> _Transfer:
+    def start(self, call: CollectiveCall, buffers: list[Tensor]) -> _Transfer:
         if call.members not in self.groups:
             raise ValueError(
                 f"{call.device.type} tensors need a process group of ranks {list(call.members)}; "
@@ -60,7 +60,7 @@ class DeviceTransport:
         launch = _launch_native if _is_native(call, buffers) else _launch_all_to_all
         return _Transfer(*launch(call, flatten(buffers), self.groups[call.members]), check)
 
-    def wait(self, call: Call, transfer: _Transfer) -> None:
+    def wait(self, call: CollectiveCall, transfer: _Transfer) -> None:
         if call.spec.name:
             self._host_transport(call.members).wait(call.prepared, transfer.check)
         wait_for_torch(transfer.work.wait, call.text, self._watchdog)
@@ -79,20 +79,20 @@ def wait_for_torch(wait: Callable[[], Any], call: str, watchdog: Watchdog | None
         watchdog.fail(f"{fates}rank {watchdog.rank} failed in {call} at {user_line()}: {error}")
 
 
-def _empty_twin(call: Call) -> Call:
+def _empty_twin(call: CollectiveCall) -> CollectiveCall:
     """A call that moves a byte for each row of an uneven all-to-all, or nothing, and passes for this one."""
     shapes = [call.shapes[0][:1]] if call.splits else []
     spec = call.spec if call.splits else replace(call.spec, kind="all_gather")
-    twin = Call(spec, call.members[call.own], shapes, [torch.uint8] * len(shapes), call.splits)
+    twin = CollectiveCall(spec, call.members[call.own], shapes, [torch.uint8] * len(shapes), call.splits)
     twin.digest, twin.text = call.digest, call.text
     return twin
 
 
-def _twin_buffers(twin: Call) -> list[Tensor]:
+def _twin_buffers(twin: CollectiveCall) -> list[Tensor]:
     return [torch.empty(shape, dtype=torch.uint8, device="cpu") for shape in twin.shapes + twin.result_shapes]
 
 
-def _is_native(call: Call, buffers: list[Tensor]) -> bool:
+def _is_native(call: CollectiveCall, buffers: list[Tensor]) -> bool:
     """Whether the backend's own collective fits. Its max and min need not carry NaN, so they do not."""
     return (
         call.spec.kind in ("all_reduce", "all_gather", "reduce_scatter")
@@ -103,7 +103,7 @@ def _is_native(call: Call, buffers: list[Tensor]) -> bool:
     )
 
 
-def _launch_native(call: Call, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
+def _launch_native(call: CollectiveCall, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
     kind, n, count = call.spec.kind, len(call.members), len(call.shapes)
     rows_in, rows_out = n if kind == "reduce_scatter" else 1, n if kind == "all_gather" else 1
     inputs = [part.view(rows_in, len(part) // rows_in) for part in flat[:count]]
@@ -124,7 +124,7 @@ def _launch_native(call: Call, flat: list[Tensor], group: dist.ProcessGroup | No
     return work, finish
 
 
-def _launch_all_to_all(call: Call, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
+def _launch_all_to_all(call: CollectiveCall, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
     step, own = call.direct_round, call.own
     outgoing = [pieces(flat, spans) if member != own else [] for member, spans in enumerate(step.sends)]
     incoming = [pieces(flat, spans) if member != own else [] for member, spans in enumerate(step.receives)]

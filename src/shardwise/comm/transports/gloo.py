@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.distributed import Work
 
 from shardwise._torch.distributed import new_gloo_backend
-from shardwise.comm.call import Call, Round, Span
+from shardwise.comm.call import CollectiveCall, Round, Span
 from shardwise.comm.rendezvous import Rendezvous
 from shardwise.comm.settings import stall_seconds
 from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
@@ -44,7 +44,7 @@ class _Posted(NamedTuple):
 
 @dataclass(eq=False)
 class _Transfer:
-    call: Call
+    call: CollectiveCall
     flat: list[Tensor]
     turns: dict[int, int]  # For each peer, how many calls this rank has started with it before.
     done: threading.Event = field(default_factory=threading.Event)
@@ -66,7 +66,7 @@ class GlooTransport:
         self._broken: tuple[int, Exception, float] | None = None
         watchdog.answerers["call"] = self._call_at_turn
 
-    def start(self, call: Call, buffers: list[Tensor]) -> _Transfer:
+    def start(self, call: CollectiveCall, buffers: list[Tensor]) -> _Transfer:
         with self._starting:
             turns = {peer: self._turns[peer] for peer in call.members if peer != self._watchdog.rank}
             transfer = _Transfer(call, flatten(buffers), turns)
@@ -81,7 +81,7 @@ class GlooTransport:
                 self._queue_of(call.members).put(transfer)
         return transfer
 
-    def wait(self, call: Call, transfer: _Transfer) -> None:
+    def wait(self, call: CollectiveCall, transfer: _Transfer) -> None:
         # Spinning here takes a core from gloo's threads, and measured 8% slower across a link.
         if not transfer.done.wait(SLICE_SECONDS):
             self._watchdog.watch(call.text, lambda: self._advance(transfer))
@@ -207,7 +207,7 @@ class GlooTransport:
         return turn < self._turns[asker]
 
 
-def _hashes(call: Call, step: Round) -> list[tuple[int, int]]:
+def _hashes(call: CollectiveCall, step: Round) -> list[tuple[int, int]]:
     """For each member, a hash of the call and the bytes sent to it, and of the call and the bytes expected of it."""
 
     def code(size: int) -> int:
@@ -219,7 +219,7 @@ def _hashes(call: Call, step: Round) -> list[tuple[int, int]]:
     ]
 
 
-def _parcels(call: Call, step: Round) -> list[Round]:
+def _parcels(call: CollectiveCall, step: Round) -> list[Round]:
     """The round, cut by tensor into the parts that travel as one message. It depends only on what the digest covers."""
     sizes = [prod(shape) * dtype.itemsize for shape, dtype in zip(call.shapes, call.wire_dtypes, strict=True)]
     large = [index for index, size in enumerate(sizes) if size >= _ALONE_BYTES and not call.splits]

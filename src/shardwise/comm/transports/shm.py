@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.comm.call import MAX_TEXT_BYTES, Call
+from shardwise.comm.call import MAX_TEXT_BYTES, CollectiveCall
 from shardwise.comm.rendezvous import Rendezvous
 from shardwise.comm.settings import allowed_cores, within_quota
 from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
@@ -43,12 +43,12 @@ class SharedMemoryTransport:
         self.spins = spins
         self._engine = _core.Engine(segment, len(ranks), own, _ring_bytes(len(ranks)), _SPIN_SECONDS * spins)
 
-    def start(self, call: Call, buffers: list[Tensor]) -> Any:
+    def start(self, call: CollectiveCall, buffers: list[Tensor]) -> Any:
         if call.prepared is None:
             call.prepared = self._encode(call)
         return self._engine.start(call.prepared, buffers)
 
-    def wait(self, call: Call, transfer: Any) -> None:
+    def wait(self, call: CollectiveCall, transfer: Any) -> None:
         if not self._engine.wait(transfer, SLICE_SECONDS):
             self._watchdog.watch(call.text, lambda: self._advance(transfer))
 
@@ -66,7 +66,7 @@ class SharedMemoryTransport:
             self._watchdog.fail_disagreement(own_call, self._ranks[seat], peer_call)
         return [self._ranks[seat] for seat in self._engine.awaited(transfer)]
 
-    def _encode(self, call: Call) -> bytes:
+    def _encode(self, call: CollectiveCall) -> bytes:
         """The call as a `Program` of core/engine.h."""
         dtypes = call.wire_dtypes
         text = call.text.encode(errors="replace")[-MAX_TEXT_BYTES:]

@@ -7,32 +7,32 @@ from shardwise.comm.job import Job, current_job, leave_job, stand_in
 from shardwise.comm.remote_error import RemoteError
 from shardwise.errors import RankError
 from shardwise.remote.failures import Inherited, root_cause
-from shardwise.remote.post import Post
+from shardwise.remote.mailbox import Mailbox
 
 _NOT_TOGETHER = "this needs all workers. Use cluster.submit, or call backward() on the whole of its result."
 
 
-class Together:
-    def __init__(self, post: Post) -> None:
-        self._post = post
+class JointJob:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
         self._job, self._alone = current_job(), Job(alone=True)
         self._ready: dict[int, dict[int, tuple[bool, RemoteError | None]]] = {}
         self._last = -1
-        post.handlers["ready"] = self._on_ready
+        mailbox.handlers["ready"] = self._on_ready
         self._is_sound = True  # Whether the job's calls can still be paired.
         self._step_aside()
 
     def meet(self, number: int, error: RemoteError | None) -> None:
         """Wait for all workers to reach this task, so that a busy one is no stall. Raises if any lacks its inputs."""
-        post = self._post
-        for rank in range(post.size):
-            post.send(rank, ("ready", number, post.rank, self._is_sound, error))
+        mailbox = self._mailbox
+        for rank in range(mailbox.size):
+            mailbox.send(rank, ("ready", number, mailbox.rank, self._is_sound, error))
         try:
-            post.until(lambda: len(self._ready.get(number, ())) == post.size, range(post.size))
+            mailbox.until(lambda: len(self._ready.get(number, ())) == mailbox.size, range(mailbox.size))
         finally:
-            with post.lock:
+            with mailbox.lock:
                 self._last, ready = number, self._ready.pop(number, {})
-                post.flush()
+                mailbox.flush()
         if errors := [error for _, (_, error) in sorted(ready.items()) if error is not None]:
             raise Inherited(root_cause(errors))
         if not all(is_sound for is_sound, _ in ready.values()):

@@ -12,6 +12,7 @@ from shardwise.comm import ops
 from shardwise.comm.job import Job, token_of
 from shardwise.source import user_line
 from shardwise.state.dtensors import padded
+from shardwise.trees import map_tree
 
 
 class Part(TensorLike):
@@ -36,10 +37,12 @@ def from_local(tensor: Any, dim: int = 0) -> Any:
 
     Parts may differ in size along `dim` only. In a dict, list or tuple, every tensor is marked.
     """
-    if isinstance(tensor, Mapping):
-        return {key: _if_tensor(item, dim) for key, item in tensor.items()}
-    if isinstance(tensor, (list, tuple)):
-        return getattr(type(tensor), "_make", type(tensor))([_if_tensor(item, dim) for item in tensor])
+    if isinstance(tensor, (Mapping, list, tuple)):
+        return map_tree(
+            dict(tensor) if isinstance(tensor, Mapping) else tensor,
+            lambda _, item: from_local(item, dim) if isinstance(item, (Tensor, TensorLike, Mapping)) else item,
+            lambda value: type(value) is dict or isinstance(value, (list, tuple)),
+        )
     if isinstance(tensor, Part) or not isinstance(tensor, (Tensor, TensorLike)):
         raise TypeError(f"from_local takes a tensor or a Pending, not {type(tensor).__name__}")
     shape = tensor.shape  # type: ignore[union-attr]
@@ -48,8 +51,10 @@ def from_local(tensor: Any, dim: int = 0) -> Any:
     return Part(tensor, dim % len(shape))
 
 
-def _if_tensor(item: Any, dim: int) -> Any:
-    return from_local(item, dim) if isinstance(item, (Tensor, TensorLike, Mapping, list, tuple)) else item
+def count_as_equal(parts: list[Part], ranks: int) -> None:
+    """With no job to ask, every rank is taken to have as many rows as this one."""
+    for part in parts:
+        part.counts = [part.tensor.shape[part.dim]] * ranks
 
 
 def exchange_counts(parts: list[Part], job: Job) -> None:

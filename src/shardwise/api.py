@@ -1,10 +1,9 @@
 """`sw.compile`, and the objects that it returns."""
 
+import copy
 import functools
-import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -15,28 +14,20 @@ from shardwise._torch.autograd import is_transformed
 from shardwise._torch.tracing import MODULE_CONTENTS
 from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import TensorLike
-from shardwise.comm import interrupts
-from shardwise.comm.job import job_size
+from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.errors import Error
-from shardwise.graph.ir import leaves
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
-from shardwise.planner.task import Task
-from shardwise.rules.rule import rules_version
-from shardwise.runtime import simulated
-from shardwise.runtime.attach import backward_from
-from shardwise.runtime.border import border_of
-from shardwise.runtime.check import CheckReport, check
+from shardwise.runtime.autograd.attach import backward_from
+from shardwise.runtime.checking.check import CheckReport, check
+from shardwise.runtime.dispatch import Dispatcher
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.lookalikes import note_compiled
-from shardwise.runtime.measure import local_hardware
-from shardwise.runtime.options import SEARCH_SECONDS, Options, checked_options
-from shardwise.runtime.parts import Part
-from shardwise.runtime.planning import Planned, Planner
-from shardwise.runtime.progress import stage
-from shardwise.runtime.ranks import RankRunner
-from shardwise.runtime.traces import MOST_TRACES, Call, Traces, runs_plainly
+from shardwise.runtime.programs import Programs, SimulatedPrograms
+from shardwise.runtime.stats import Stats
+from shardwise.runtime.traces import Args, Kwargs, runs_plainly
+from shardwise.trees import leaves
 
 
 def compile(
@@ -78,6 +69,14 @@ def compile(
     return wrap if fn is None else wrap(fn)
 
 
+def stats(compiled: object) -> Stats:
+    """How often a compiled function or module has been called, traced, planned and compiled so far, and why."""
+    function = compiled._compiled if isinstance(compiled, (CompiledModule, _BoundCompiled)) else compiled
+    if not isinstance(function, Compiled):
+        raise TypeError(f"sw.stats takes what sw.compile returned, not {type(compiled).__name__}")
+    return copy.deepcopy(function._programs.stats)
+
+
 class _Exports:
     """The methods that write a package, for `sw.load_program`. They need no job, and change no state."""
 
@@ -89,18 +88,19 @@ class _Exports:
         """`export` for several calls that share their state. Each is a tuple of arguments, or a dict of keywords."""
         self._export(path, map(_as_arguments, calls))
 
-    def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Any, dict[str, Any]]]) -> None:
-        calls = [with_remote_values(*call) for call in calls]
-        # Packages are built on the runtime, so they are found by name, when first needed.
-        with one_at_a_time:
-            importlib.import_module("shardwise.package.export").export(path, *self._exported(), calls)
+    def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Args, Kwargs]]) -> None:
+        from shardwise.package.export import export  # Slow to import, and seldom needed.
 
-    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+        calls = [with_remote_values(*call) for call in calls]
+        with one_at_a_time:
+            export(path, *self._exported(), calls)
+
+    def _exported(self) -> tuple[Callable[..., object], Options, Args]:
         """The plain function, its options, and the arguments that come before the caller's."""
         raise NotImplementedError
 
 
-def _as_arguments(call: Any) -> tuple[Any, dict[str, Any]]:
+def _as_arguments(call: object) -> tuple[Args, Kwargs]:
     if isinstance(call, Mapping):
         return (), dict(call)
     return tuple(call) if isinstance(call, (tuple, list)) else (call,), {}
@@ -109,33 +109,21 @@ def _as_arguments(call: Any) -> tuple[Any, dict[str, Any]]:
 class Compiled(_Exports):
     """A function that runs sharded. Every rank calls it, with the same arguments."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, then: Any = None) -> None:
-        self.__wrapped__, self._options, self._then = function, options, then
-        self._start_afresh()
+    def __init__(self, function: Callable[..., object], options: Options) -> None:
+        self.__wrapped__, self._options = function, options
+        self._programs = (SimulatedPrograms if options.backend == "simulator" else Programs)(function, options)
+        self._dispatch = Dispatcher(self._programs)
         if isinstance(function, torch.nn.Module):
             note_compiled(function)
-
-    def _start_afresh(self) -> None:
-        options, self._rules = self._options, rules_version()
-        function, device = self.__wrapped__, options.hardware.device if options.hardware else "cpu"
-        self._traces = Traces(function, device, isinstance(function, torch.nn.Module) and not self._then, self._then)
-        self._runner = RankRunner(self._traces, options, function if isinstance(function, torch.nn.Module) else None)
-        self._simulated: dict[Any, Planned] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if runs_plainly():
             return self.__wrapped__(*args, **kwargs)
-        args, kwargs = with_remote_values(args, kwargs)
         if is_transformed():
-            return self._run_transformed(args, kwargs)
-        with one_at_a_time, interrupts.held():
-            if self._options.backend == "simulator":
-                return simulated.run_call(*self._planned_here(args, kwargs, fills_meta=True))
-            if self._rules != rules_version():
-                self._start_afresh()
-            return self._runner(args, kwargs)
+            return self._run_transformed(*with_remote_values(args, kwargs))
+        return self._dispatch(args, kwargs)
 
-    def _run_transformed(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_transformed(self, args: Args, kwargs: Kwargs) -> object:
         """A program would drop tangents and batch dimensions. Eager code on the sharded state keeps them."""
         if self._options.outputs != "whole" or any(isinstance(x, TensorLike) for x in leaves((args, kwargs))):
             raise Error(
@@ -147,19 +135,18 @@ class Compiled(_Exports):
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         with one_at_a_time:
-            return self._planned_here(args, kwargs)[1].plan
+            return self._programs.plan_alone(self._programs.find_alone(*with_remote_values(args, kwargs))).plan
 
     def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
+        arguments, programs = with_remote_values(args, kwargs), self._programs
         with one_at_a_time:
-            return self._check(args, kwargs)
-
-    def _check(self, args: Any, kwargs: dict[str, Any]) -> CheckReport:
-        call, planned, _ = self._planned_here(args, kwargs)
-        if call.trace.captured.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
-            options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
-            return Compiled(self.__wrapped__, options, backward_from).check(*args, **kwargs)
-        return check(call, planned, self._options.backend)
+            planned = programs.plan_alone(call := programs.find_alone(*arguments))
+            if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
+                options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
+                programs = Programs(self.__wrapped__, options, backward_from)
+                planned = programs.plan_alone(call := programs.find_alone(*arguments))
+            return check(call, planned, self._options.backend)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundCompiled(self, instance)
@@ -167,31 +154,8 @@ class Compiled(_Exports):
     def __reduce__(self) -> Any:
         return Compiled, (self.__wrapped__, self._options)
 
-    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+    def _exported(self) -> tuple[Callable[..., object], Options, Args]:
         return self.__wrapped__, self._options, ()
-
-    def _planned_here(self, args: Any, kwargs: dict[str, Any], fills_meta: bool = False) -> tuple[Call, Planned, Task]:
-        if self._rules != rules_version():
-            self._start_afresh()
-        options, ranks = self._options, self._options.ranks(job_size())
-
-        def count_as_equal(parts: list[Part]) -> None:
-            for part in parts:
-                part.counts = [part.tensor.shape[part.dim]] * ranks
-
-        call = self._traces.find(*with_remote_values(args, kwargs), count_as_equal, nullcontext, fills_meta)
-        border = border_of(call, options, job_size())
-        task = border.task
-        key = repr((task.graph.fingerprint, task.inputs, task.outputs, task.given, task.wanted, border.meshes))
-        built = self._runner.built_for(border)
-        planned = built.planned if built else self._simulated.get(key)
-        if planned is None:
-            hardware = options.hardware or (options.plan.hardware if options.plan else local_hardware(border.device))
-            planner = Planner(task, hardware, border.in_flight)
-            with stage(f"planning {self._traces.name} for {ranks} ranks"):
-                planned = planner.lowered(*planner.choose(options, border.meshes))
-            self._simulated = dict([*self._simulated.items(), (key, planned)][-MOST_TRACES:])
-        return call, planned, task
 
 
 class _BoundCompiled(_Exports):
@@ -203,7 +167,7 @@ class _BoundCompiled(_Exports):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self._instance, *args, **kwargs)
 
-    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+    def _exported(self) -> tuple[Callable[..., object], Options, Args]:
         return *self._compiled._exported()[:2], (self._instance,)
 
     def __getattr__(self, name: str) -> Any:
@@ -260,7 +224,7 @@ class CompiledModule(torch.nn.Module, _Exports):
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
         return self._compiled.check(*args, **kwargs)
 
-    def _exported(self) -> tuple[Callable[..., Any], Options, tuple[Any, ...]]:
+    def _exported(self) -> tuple[Callable[..., object], Options, Args]:
         return self._compiled._exported()
 
     def __getattr__(self, name: str) -> Any:

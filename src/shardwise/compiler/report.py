@@ -19,7 +19,8 @@ from shardwise.lowering.fit import Fitted
 from shardwise.lowering.program import WAIT, Transfer
 from shardwise.lowering.work import Work
 from shardwise.planner.pins import pinned_layouts
-from shardwise.planner.plan import Collective, Plan
+from shardwise.planner.plan import Plan
+from shardwise.planner.prediction import Collective
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
 

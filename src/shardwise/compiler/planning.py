@@ -1,12 +1,20 @@
-"""From a task to a scheduled program and its Plan: searched, read from the cache, or given by the user."""
+"""From a trace to a scheduled program and its Plan: searched, read from the cache, or given by the user."""
 
 import json
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
 
 from shardwise import cache
+from shardwise.compiler.dump import Dump, graph_text, guards_text, program_text
+from shardwise.compiler.io_spec import IOSpec
+from shardwise.compiler.options import Options
+from shardwise.compiler.report import Report
+from shardwise.compiler.trace import Trace
 from shardwise.errors import PlanError
-from shardwise.layout.mesh import Mesh
 from shardwise.lowering.fit import fit
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
@@ -20,14 +28,25 @@ from shardwise.planner.search import Search
 from shardwise.planner.task import Sharding, Task
 from shardwise.planner.verify import verify_sharding
 from shardwise.rules.factors import factor_finder
-from shardwise.runtime.options import Options
-from shardwise.runtime.report import Report
-from shardwise.state.shards import Placement
+from shardwise.stages import stage
 
 # What the unbounded plan's peak is made to cost, in multiples of its time. The higher ones are tried only to fit.
 _MEMORY_PRICES = (1 / 2, 2, 8, 64, 2**10, 2**25)
 _HIGHEST_PRICE_FOR_SPEED = 2
 _MUCH_WAITING = 0.1  # Of a step. Then a plan that gathers no weights may be faster than the search thinks.
+
+
+T = TypeVar("T")
+
+
+class Team(Protocol):
+    """The ranks that compile a step together, as a `Job` has them. There may be one."""
+
+    rank: int
+
+    def share(self, compute: Callable[[], T]) -> T: ...
+    def collect(self, compute: Callable[[], T]) -> list[T]: ...
+    def busy(self) -> AbstractContextManager[None]: ...
 
 
 class Decision(NamedTuple):
@@ -41,11 +60,15 @@ class Decision(NamedTuple):
 
 
 class Planned(NamedTuple):
+    spec: IOSpec
     plan: Plan
     program: Program
-    sharding: Sharding
-    placements: list[Placement | None]  # Of each input as it is passed.
     unbounded_bytes: int = 0  # What the peak would be with no budget.
+    dump: Dump = Dump()
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.plan._sharding
 
     @property
     def work(self) -> Work:
@@ -61,23 +84,42 @@ class Planned(NamedTuple):
         return self.fits and self.program.reach == math.inf
 
 
+def plan_step(
+    trace: Trace, spec: IOSpec, options: Options, measure: Callable[[torch.device], Hardware], team: Team
+) -> Planned:
+    """One rank decides for all, since solvers with a time limit disagree."""
+    dump, names = Dump(trace.name), [input.name for input in trace.inputs]
+    dump.write("guards", lambda: guards_text(trace))
+    dump.write("captured", lambda: graph_text(trace.captured.graph, names[: len(trace.captured.inputs)]))
+    dump.write("normalised", lambda: graph_text(trace.graph, names))
+    planner = Planner(spec, options.hardware or (options.plan.hardware if options.plan else measure(spec.device)))
+    with stage(f"planning {trace.name} for {spec.meshes[0].size} ranks"):
+        decision = team.share(lambda: planner.choose(options))
+        with team.busy():
+            planned = planner.lowered(*decision)
+    program = planned.program
+    names += ["<rank>"] * len(program.devices)
+    dump.write("plan", lambda: str(planned.plan))
+    dump.write("lowered", lambda: graph_text(program.unscheduled or program.graph, names))
+    dump.write("scheduled", lambda: program_text(program, names))
+    return planned._replace(dump=dump)
+
+
 class Planner:
-    def __init__(self, task: Task, hardware: Hardware, in_flight: frozenset[int]) -> None:
-        self._task, self._hardware, self._in_flight = task, hardware, in_flight
+    def __init__(self, spec: IOSpec, hardware: Hardware) -> None:
+        self._spec, self._task, self._hardware = spec, spec.task, hardware
         self._factors_of = factor_finder()
-        self._report = Report(task, self._factors_of)
+        self._report = Report(spec.task, self._factors_of)
         self._best: tuple[Decision, Planned] | None = None
 
-    def choose(self, options: Options, meshes: list[Mesh]) -> Decision:
-        """In a job, one rank does this for all."""
-        task, fuses = self._task, options.backend == "inductor"
+    def choose(self, options: Options) -> Decision:
+        task, meshes, fuses = self._task, self._spec.meshes, options.backend == "inductor"
         if options.plan is not None:
             return self._follow(options.plan, options.memory or options.plan.memory, fuses)
         memory = options.memory or parse_bytes(self._hardware.memory)
         rules = sorted({(str(node.op), self._factors_of(node).rule.structure) for node in task.graph.nodes})
-        border = task.inputs, task.outputs, task.pins, task.given, task.wanted, sorted(self._in_flight)
         limits = self._hardware, memory, fuses, options.search_seconds
-        path = cache.entry("plans", cache.code_version(), task.graph.fingerprint, rules, border, meshes, limits)
+        path = cache.entry("plans", cache.code_version(), self._spec.key, rules, task.pins, task.given, meshes, limits)
         if (saved := cache.read(path)) is not None:
             data, *rest = json.loads(saved)
             return Decision(sharding_from_json(data), *rest)
@@ -100,13 +142,12 @@ class Planner:
         if self._best is not None and self._best[0] == (sharding, memory, fuses, gap, timed_out):
             return self._best[1]
         work = Work(Costs(self._hardware, sharding.mesh))
-        lowered = lower(self._task, sharding, self._factors_of, self._in_flight)
+        lowered = lower(self._task, sharding, self._factors_of, self._spec.in_flight)
         fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
         again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
         known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
         plan = self._report.plan(sharding, fitted, work, **known)
-        placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
-        return Planned(plan, fitted.program, sharding, placements, fitted.unbounded_bytes)
+        return Planned(self._spec, plan, fitted.program, fitted.unbounded_bytes)
 
     def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
         if plan.fingerprint != self._task.graph.fingerprint:

@@ -5,7 +5,7 @@ into a full-sized step. So the tolerance is measured, by running the graph again
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial, reduce
@@ -21,15 +21,16 @@ from shardwise.backends.threaded import run_compiled
 from shardwise.capture.captured import Target
 from shardwise.capture.signature import state_name
 from shardwise.capture.walk import Role, join
+from shardwise.compiler.planning import Planned
 from shardwise.errors import MismatchError
 from shardwise.graph.execute import last_uses, plain_operators, run_node
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.layout.mesh import rank_groups
+from shardwise.lowering.program import Program
 from shardwise.planner.plan import Plan
 from shardwise.rules.factors import rule_of
-from shardwise.runtime.planning import Planned
-from shardwise.runtime.reference import Outcome, eager_outcome, named_tensors
-from shardwise.runtime.simulated import Play, run_simulated, whole_inputs
+from shardwise.runtime.arguments.simulated import cut, joined, whole_inputs
+from shardwise.runtime.checking.reference import Outcome, eager_outcome, named_tensors
 from shardwise.runtime.traces import Call
 from shardwise.source import quoted_line
 from shardwise.state.shards import Placement, assemble
@@ -41,6 +42,9 @@ _INDUCTORS_FAULT = (
     "The plan is right when it runs operator by operator, so the fault is in Inductor's code. Pass "
     'backend="eager" to avoid it, and check the fake kernels of any custom operators.'
 )
+
+
+Play = Callable[[Program, list[list[Tensor]]], list[Sequence[Tensor]]]  # Each rank's outputs, from its inputs.
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
 
     def compare(play: Play, diagnosis: Callable[[], str]) -> None:
         try:
-            found = _outcome(call, wholes, *run_simulated(call, planned, wholes, play))
+            found = _outcome(call, wholes, *_played(planned, wholes, play))
         except MismatchError as error:
             raise MismatchError(f"{error}. {diagnosis()}") from None
         for name in expected | found:
@@ -87,10 +91,21 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
                 )
             errors[name] = max(difference, errors.get(name, 0.0))
 
-    compare(simulate, lambda: _first_difference(call, planned, wholes))
+    compare(simulate, lambda: _first_difference(planned, wholes))
     if backend == "inductor" and (any(device.type != "cpu" for device in planned.program.devices) or can_compile()):
         compare(run_compiled, lambda: _INDUCTORS_FAULT)
     return CheckReport(planned.plan, errors)
+
+
+def _played(planned: Planned, wholes: list[Tensor], play: Play) -> tuple[list[Tensor], dict[int, Tensor]]:
+    """The whole outputs, and the new value of each input that is written. `wholes` are left as they are."""
+    graph, mesh = planned.spec.task.graph, planned.plan.mesh
+    arriving, leaving = planned.sharding.arriving, planned.sharding.outputs
+    with plain_operators():
+        inputs = [cut(whole, mesh, layout) for whole, layout in zip(wholes, arriving, strict=True)]
+        results = play(planned.program, [[shards[rank] for shards in inputs] for rank in range(mesh.size)])
+        outputs = [joined([own[i] for own in results], v.shape, mesh, leaving[i]) for i, v in enumerate(graph.outputs)]
+        return outputs, {i: joined(inputs[i], wholes[i].shape, mesh, arriving[i]) for i in graph.written_inputs()}
 
 
 def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: dict[int, Tensor]) -> Outcome:
@@ -116,7 +131,7 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
 def _whole_outcome(call: Call, wholes: list[Tensor], seed: int) -> Outcome:
     graph = call.trace.graph
     values = _run_whole(graph, wholes, seed, last_uses(graph))
-    written = {index: values[graph.writes[value]] for index, value in enumerate(graph.inputs) if value in graph.writes}
+    written = {index: values[graph.writes[graph.inputs[index]]] for index in graph.written_inputs()}
     return _outcome(call, wholes, [values[value] for value in graph.outputs], written)
 
 
@@ -185,8 +200,8 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str:
-    graph, mesh = call.trace.graph, planned.plan.mesh
+def _first_difference(planned: Planned, wholes: list[Tensor]) -> str:
+    graph, mesh = planned.spec.task.graph, planned.plan.mesh
     plain, *noisy = (_run_whole(graph, wholes, seed, {}) for seed in range(1 + _NOISY_RUNS))
     wrong: set[Value] = set()
 
@@ -201,7 +216,7 @@ def _first_difference(call: Call, planned: Planned, wholes: list[Tensor]) -> str
                     wrong.add(value)
 
     with suppress(MismatchError):
-        run_simulated(call, planned, wholes, partial(simulate, observe=compare))
+        _played(planned, wholes, partial(simulate, observe=compare))
     for node in graph.nodes:
         if not wrong.isdisjoint(node.values):
             return (

@@ -18,7 +18,7 @@ _AWAKE_SECONDS = 4e-4  # The next message often comes this soon, and a core that
 _IDLE_MILLISECONDS = 200
 
 
-class Post:
+class Mailbox:
     """The main thread reads while it waits, which saves waking another. A helper reads while that runs a call."""
 
     def __init__(self, rank: int, addresses: list[Address], inbox: zmq.Socket, outlet: zmq.Socket) -> None:

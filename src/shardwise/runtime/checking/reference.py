@@ -18,10 +18,9 @@ from shardwise.capture.swap import Swap, copy_autograd_settings, lent_attributes
 from shardwise.capture.walk import Role, join
 from shardwise.capture.writes import Writes
 from shardwise.graph.functional import pure_form
-from shardwise.graph.ir import leaves
 from shardwise.rules.rule import RANDOM_REWRITES
-from shardwise.runtime.border import input_tensors
 from shardwise.runtime.traces import Call, running_plainly
+from shardwise.trees import leaves
 
 aten = torch.ops.aten
 
@@ -30,7 +29,7 @@ Outcome = dict[str, Tensor]  # Every tensor that a call returns or leaves behind
 
 def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
     signature, copies, key = call.signature, {}, None
-    for input, tensor, whole in zip(call.trace.inputs, input_tensors(call), wholes, strict=True):
+    for input, tensor, whole in zip(call.trace.inputs, call.inputs(), wholes, strict=True):
         if input.role is Role.RANDOM_KEY:
             key = whole
         elif tensor is not None:

@@ -17,12 +17,12 @@ from shardwise.comm.watchdog import SLICE_SECONDS
 _ADOPTED = "a torch.distributed collective given to sw.comm.adopt"
 
 
-class Transfer(Protocol):
+class Delivery(Protocol):
     fresh: bool  # Whether nobody else holds the tensor that `finish` returns.
 
     def finish(self) -> Tensor: ...
 
-    def reverser(self) -> Callable[[Tensor], "Transfer"]:
+    def reverser(self) -> Callable[[Tensor], "Delivery"]:
         """What starts the transfer of the result's gradient. It keeps no tensor alive."""
 
 
@@ -36,7 +36,7 @@ class Collective:
     def finish(self) -> Tensor:
         return finish(self._in_flight)[0]
 
-    def reverser(self) -> Callable[[Tensor], Transfer]:
+    def reverser(self) -> Callable[[Tensor], Delivery]:
         spec, splits, half = self._spec, self._splits, len(self._splits) // 2
         return lambda gradient: Collective(gradient, transposed_spec(spec), [*splits[half:], *splits[:half]])
 
@@ -59,7 +59,7 @@ class Adopted:
         tensor: Tensor = wait_for_torch(lambda: wait_for_async_tensor(self._tensor), _ADOPTED, watchdog)
         return tensor.detach()
 
-    def reverser(self) -> Callable[[Tensor], Transfer]:
+    def reverser(self) -> Callable[[Tensor], Delivery]:
         return Adopted
 
 

@@ -24,6 +24,11 @@ def stage(activity: str) -> Iterator[None]:
         yield
 
 
+def is_rank_0() -> bool:
+    """Without joining a job."""
+    return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"
+
+
 @contextmanager
 def _fewer_collections() -> Iterator[None]:
     """Graphs are many small objects that stay alive, and the collector would double the time spent on them."""
@@ -38,7 +43,7 @@ def _fewer_collections() -> Iterator[None]:
 @contextmanager
 def _announced(activity: str) -> Iterator[None]:
     """Says nothing unless the stage turns out to be long."""
-    if os.environ.get("SHARDWISE_QUIET", "") not in ("", "0") or (dist.is_initialized() and dist.get_rank()):
+    if os.environ.get("SHARDWISE_QUIET", "") not in ("", "0") or not is_rank_0():
         yield
         return
     began, ended, announced = time.monotonic(), threading.Event(), threading.Event()

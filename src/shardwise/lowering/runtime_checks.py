@@ -1,13 +1,12 @@
 """The one agreed answer to "may this step change state?": checksums of the batch, and counts of failed checks."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from shardwise.errors import RankError
 from shardwise.graph.ops import ERRORS
-from shardwise.lowering.program import Verdict
+from shardwise.lowering.program import RuntimeChecks
+from shardwise.source import user_line
 
 SAME_LOSS = (
     "Every rank must compute the same loss from whole outputs. If each computes that of its own rows, compile with "
@@ -31,19 +30,19 @@ def ballot(terms: list[Tensor], device: torch.device) -> Tensor:
     return torch.stack([term.to(device) for term in terms])
 
 
-def enforce(verdict: Verdict, ballots: Tensor, call_site: Callable[[], str]) -> None:
+def enforce(checks: RuntimeChecks, ballots: Tensor) -> None:
     """Raise what every other rank raises too, or nothing."""
     by_rank = ballots.reshape(-1, ballots.shape[-1]).tolist()
-    count = len(verdict.checksummed)
+    count = len(checks.checksummed)
     if by_rank.count(by_rank[0]) == len(by_rank) and not any(by_rank[0][count:]):
         return
-    for index, name in enumerate(verdict.checksummed):
+    for index, name in enumerate(checks.checksummed):
         differing = [str(rank) for rank, terms in enumerate(by_rank) if terms[index] != by_rank[0][index]]
         if differing:
             raise RankError(
-                f"{name} holds different data on rank {', '.join(differing[:8])} than on rank 0, in {call_site()}. "
-                f"{verdict.remedy.format(name=name)} No state was changed."
+                f"{name} holds different data on rank {', '.join(differing[:8])} than on rank 0, in {user_line()}. "
+                f"{checks.remedy.format(name=name)} No state was changed."
             )
-    for index, (error, message, source) in enumerate(verdict.checks, count):
+    for index, (error, message, source) in enumerate(checks.assertions, count):
         if any(terms[index] for terms in by_rank):
-            raise ERRORS[error](f"{message} (at {source or call_site()}). No state was changed.")
+            raise ERRORS[error](f"{message} (at {source or user_line()}). No state was changed.")

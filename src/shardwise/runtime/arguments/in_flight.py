@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from shardwise._torch.distributed import is_async_tensor
+from shardwise._torch.distributed import is_async_tensor, is_collective_node
 from shardwise._torch.subclass import local_part
 from shardwise.capture.walk import TensorLike
 from shardwise.comm import Pending, adopt
+from shardwise.comm.autograd import is_wait
 from shardwise.state.dtensors import is_dtensor
 
 TensorLike.register(Pending)
@@ -50,10 +51,7 @@ def collective_behind(tensor: Tensor) -> Node | None:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if any(mark in node.name() for mark in _COLLECTIVE_NODES) or (sums and COPIED in node.metadata):
+            if is_wait(node) or is_collective_node(node) or (sums and COPIED in node.metadata):
                 return node
             waiting += [earlier for earlier, _ in node.next_functions]
     return None
-
-
-_COLLECTIVE_NODES = ("_Arrive", "shardwise_arrive", "c10d_functional")

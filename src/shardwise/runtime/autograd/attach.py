@@ -12,8 +12,8 @@ from shardwise.capture.results import Rebuilder
 from shardwise.capture.signature import Signature
 from shardwise.errors import Error
 from shardwise.graph.execute import plain_operators
-from shardwise.runtime.incomplete import Fed, known_part
-from shardwise.runtime.later import Gradients, Later
+from shardwise.runtime.autograd.deferred import Deferred, Gradients
+from shardwise.runtime.autograd.incomplete import Fed, known_part
 
 # From the saved tensors and the gradients of some outputs, to the gradient of each source, or None.
 RunBackward = Callable[[list[Tensor], dict[int, Tensor]], Gradients]
@@ -29,13 +29,13 @@ class Forward:
     saved: list[Tensor]
     unchanging: dict[str, Tensor]  # The caller's tensors that backward reads, by name.
     backward: RunBackward
-    later: Later | None = None  # Has further sources, whose gradients `backward` puts off.
+    deferred: Deferred | None = None  # Has further sources, whose gradients `backward` puts off.
     feeding: dict[int, list[int]] = field(default_factory=dict)  # As `feeding_outputs` gives it.
 
 
 def attached(forward: Forward) -> list[Tensor]:
     outputs = forward.outputs
-    token = forward.later.token if forward.later else None
+    token = forward.deferred.token if forward.deferred else None
     for index, output in zip(forward.differentiable, _Module.apply(forward, token, *forward.sources), strict=True):
         outputs[index] = output
     for index, feeding in forward.feeding.items():
@@ -50,7 +50,7 @@ class _Module(torch.autograd.Function):
         ctx.save_for_backward(*run.saved)
         ctx.indices, ctx.run_backward = run.differentiable, run.backward
         ctx.stamps = [(name, tensor, stamp_of(tensor)) for name, tensor in run.unchanging.items()]
-        sources += tuple(run.later.sources if run.later else ())
+        sources += tuple(run.deferred.sources if run.deferred else ())
         ctx.identities = [(source, stamp_of(source)[0]) for source in sources if source.is_leaf]
         return tuple(run.outputs[index].detach() for index in run.differentiable)
 

@@ -1,0 +1,115 @@
+"""From a trace to code that runs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+
+import torch
+
+from shardwise.backends import eager, inductor
+from shardwise.backends.aliasing import Runner
+from shardwise.backends.executable import Executable, Pausing, Runnable
+from shardwise.backends.products import onednn_is_faster
+from shardwise.backends.translation import without_lines
+from shardwise.capture.walk import STATE, Role
+from shardwise.compiler.dump import program_text
+from shardwise.compiler.io_spec import IOSpec
+from shardwise.compiler.options import Options
+from shardwise.compiler.planning import Planned, Team, plan_step
+from shardwise.compiler.trace import Trace
+from shardwise.graph.ir import Graph
+from shardwise.layout.layout import REPLICATED
+from shardwise.lowering.partition import ForwardBackward, paused
+from shardwise.lowering.program import Program
+from shardwise.planner.hardware import Hardware
+from shardwise.planner.pins import pinned_layouts
+from shardwise.stages import stage
+from shardwise.state.shards import Placement
+
+
+def compile_step(
+    trace: Trace, spec: IOSpec, options: Options, measure: Callable[[torch.device], Hardware], team: Team
+) -> "Compilation":
+    on_cpu = spec.device.type == "cpu"
+    if options.backend == "inductor" and on_cpu and not all(team.collect(inductor.can_compile)):
+        options = replace(options, backend="eager")
+    planned = plan_step(trace, spec, options, measure, team)
+    # One rank chooses the kernels, since replicas must round alike.
+    use_onednn = options.backend == "inductor" and on_cpu and team.share(onednn_is_faster)
+
+    def runner(graph: Graph, any_length: bool) -> Runner:
+        if options.backend == "eager":
+            return eager.interpreter(graph)
+        show = partial(planned.dump.write, "update-code" if any_length else "code")
+        return inductor.compiler(graph, any_length, use_onednn and bool(torch.backends.mkldnn.enabled), show=show)
+
+    def build(program: Program) -> Executable:
+        """If it fails on one rank, it fails on all."""
+        made: list[Executable] = []
+        team.collect(lambda: made.append(Executable(program, team.rank, runner)))
+        return made[0]
+
+    with stage(f"compiling {trace.name}"):
+        return Compilation(trace.name, planned, build, team)
+
+
+class Compilation:
+    """A planned step, ready to run. For a module, `program` and `executable` are only the forward."""
+
+    def __init__(self, name: str, planned: Planned, build: Callable[[Program], Runnable], team: Team) -> None:
+        self.name, self.planned, self._build, self._team = name, planned, build, team
+        spec, sharding = planned.spec, planned.sharding
+        self.placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
+        self._backwards: dict[tuple[int, ...], tuple[Runnable, list[int]]] = {}
+        self.program, self.parts = planned.program, None
+        if spec.first_gradient is not None:
+            with team.busy():
+                self.parts = ForwardBackward(planned.program, spec.task, spec.first_gradient, planned.work)
+            self.program = self.parts.first
+            planned.dump.write("forward", lambda: program_text(self.program))
+        self.executable = self._built(self.program, [] if self.parts else spec.leaving)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal on ranks that run the same transfers and work, on the same parts of the same tensors."""
+        program, sharding = self.planned.program, self.planned.sharding
+        updates = [(update.kernel.fingerprint, update.operands) for update in program.updates]
+        return repr((without_lines(program.graph)[0].fingerprint, updates, sharding.arriving, sharding.outputs))
+
+    def backward(self, outputs: tuple[int, ...]) -> tuple[Runnable, list[int]]:
+        """As `ForwardBackward.backward`. Which outputs get a gradient is known only then, so it is compiled then."""
+        assert self.parts is not None
+        if outputs not in self._backwards:
+            with stage(f"compiling the backward of {self.name}"):
+                with self._team.busy():
+                    program, gives = self.parts.backward(outputs)
+                self.planned.dump.write("backward", lambda: program_text(program))
+                leaving = self.planned.spec.leaving
+                urgent = [place for place, output in enumerate(gives) if output in leaving]
+                self._backwards[outputs] = self._built(program, urgent), gives
+        return self._backwards[outputs]
+
+    def serves(self, spec: IOSpec) -> bool:
+        """Whether it is for this graph, and takes sharded inputs as they are. Whole state can be sharded for it."""
+        task, own = spec.task, self.planned.spec
+        if task.graph.fingerprint != own.task.graph.fingerprint or (spec.key, spec.device) != (own.key, own.device):
+            return False
+        mesh, arriving, *_ = self.planned.sharding
+        if mesh.shape not in [allowed.shape for allowed in spec.meshes]:
+            return False
+        given, pinned = task.given_layouts(mesh), pinned_layouts(task, mesh)
+        return all(
+            given.get(index, REPLICATED) == layout or (input.role in STATE and (index in pinned or index not in given))
+            for index, (input, layout) in enumerate(zip(task.inputs, arriving, strict=True))
+            if input.role is not Role.RANDOM_KEY and input.gradient_of is None
+        )
+
+    def _built(self, program: Program, urgent: list[int]) -> Runnable:
+        """It pauses when the `urgent` outputs are ready. A package's native code cannot be cut."""
+        if not urgent or program.unscheduled is None:
+            return self._build(program)
+        with self._team.busy():
+            parts = paused(program, urgent, self.planned.work)
+        self.planned.dump.write("before-the-pause", lambda: program_text(parts.first))
+        self.planned.dump.write("after-the-pause", lambda: program_text(parts.rest))
+        return Pausing(parts, self._build)

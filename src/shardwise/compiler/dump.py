@@ -1,0 +1,69 @@
+"""`SHARDWISE_DUMP`: the stages of a compilation, as text files in a folder of its own."""
+
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from shardwise.capture.signature import guard_text
+from shardwise.compiler.trace import Trace
+from shardwise.graph.ir import Graph
+from shardwise.lowering.program import Program
+from shardwise.stages import is_rank_0
+
+
+class Dump:
+    """With no name, or without the variable, it writes nothing and no text is made."""
+
+    def __init__(self, name: str | None = None) -> None:
+        root = os.environ.get("SHARDWISE_DUMP") if name and is_rank_0() else None
+        self._root, self._name = root and Path(root).expanduser(), re.sub(r"\W", "", name or "")[:64]
+        self._folder: Path | None = None
+        self._numbers = itertools.count(1)
+
+    def write(self, stage: str, text: Callable[[], str]) -> None:
+        if not self._root:
+            return
+        try:
+            self._folder = self._folder or _new_folder(self._root, self._name)
+            path = self._folder / f"{next(self._numbers):02}-{stage}.txt"
+            path.write_text(text() + "\n", "utf-8", "backslashreplace")
+        except OSError as error:  # The other ranks would be left waiting.
+            warnings.warn(f"nothing more is dumped: {error}. Set SHARDWISE_DUMP to a writable folder.", stacklevel=1)
+            self._root = None
+
+
+def _new_folder(root: Path, name: str) -> Path:
+    root.mkdir(parents=True, exist_ok=True)
+    number = len(os.listdir(root))
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            (folder := root / f"{number:03}-{name}").mkdir()
+            return folder
+
+
+def guards_text(trace: Trace) -> str:
+    standing, passed = trace.key or (None, ())
+    lines = [f"{name}: {guard_text(value)}" for name, value in [*passed, *(standing.guards if standing else ())]]
+    observed = trace.captured.guards.names() if trace.captured.guards else []
+    return "\n".join([*lines, *(f"{name}: as the trace read it" for name in observed)])
+
+
+def graph_text(graph: Graph, names: Sequence[str] = ()) -> str:
+    """With its inputs' names, and each node's source line."""
+    inputs = [*names, *[""] * (len(graph.inputs) - len(names) + len(graph.constants))]
+    notes = [*inputs, *(os.path.basename(node.source) for node in graph.nodes)]
+    lines = itertools.zip_longest(str(graph).split("\n"), notes)
+    return "\n".join(f"{line}  # {note}" if note else line for line, note in lines)
+
+
+def program_text(program: Program, names: Sequence[str] = ()) -> str:
+    updates = [
+        f"update, with {update.operands} of the inputs followed by the outputs:\n{update.kernel}"
+        for update in program.updates
+    ]
+    return "\n\n".join([graph_text(program.graph, names), *updates])

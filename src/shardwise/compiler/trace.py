@@ -1,0 +1,29 @@
+"""What the compiler starts from."""
+
+from dataclasses import dataclass, field
+
+from shardwise.capture.captured import Captured, Input
+from shardwise.capture.signature import SignatureKey
+from shardwise.capture.walk import Role
+from shardwise.compiler.rows import Rows
+from shardwise.graph.ir import Graph
+from shardwise.rules.normalise import normalise
+
+
+@dataclass(eq=False)
+class Trace:
+    """A captured step, with its graph in the operators that have rules."""
+
+    name: str
+    captured: Captured
+    graph: Graph
+    inputs: list[Input]
+    key: SignatureKey | None = None  # Of the calls that it may serve.
+    local_outputs: dict[tuple[tuple[int, int], ...], dict[int, Rows]] = field(default_factory=dict)  # By parts.
+
+    @staticmethod
+    def of(name: str, captured: Captured, key: SignatureKey | None = None) -> "Trace":
+        graph, has_random_key = normalise(captured.graph)
+        return Trace(
+            name, captured, graph, captured.inputs + [Input("<random key>", Role.RANDOM_KEY)] * has_random_key, key
+        )

@@ -1,0 +1,103 @@
+"""A package's variants as a table of programs. Nothing is traced or compiled: a miss is an error."""
+
+from typing import Any
+
+from shardwise.capture.signature import Signature, SignatureKey
+from shardwise.capture.walk import Role
+from shardwise.comm.job import Job, current_job
+from shardwise.compiler.compilation import Compilation
+from shardwise.compiler.options import Options
+from shardwise.errors import Error
+from shardwise.package.arguments import Leaves, describe
+from shardwise.package.selection import Selector
+from shardwise.package.state import State
+from shardwise.package.variant import Variant
+from shardwise.runtime.arguments.in_flight import is_in_flight, waited
+from shardwise.runtime.arguments.parts import exchange_counts
+from shardwise.runtime.arguments.real import RankShards
+from shardwise.runtime.arguments.shards import Shards
+from shardwise.runtime.dispatch import ProgramTable
+from shardwise.runtime.traces import Args, Call, Kwargs
+
+Fitting = tuple[Variant, list[Any]]  # With the results of its live arithmetic.
+
+
+class Variants(ProgramTable):
+    def __init__(
+        self,
+        selector: Selector,
+        compilations: dict[Variant, Compilation],
+        state: State,
+        options: Options,
+        checksum: str,
+        job: Job,
+    ) -> None:
+        self.name, self._selector, self._state, self._options = selector.name, selector, state, options
+        self._checksum, self._place = checksum, (job.rank, job.size)
+        self._by_trace = {variant.trace: (variant, compilation) for variant, compilation in compilations.items()}
+        self._verified: dict[Variant, SignatureKey] = {}
+
+    def job(self) -> Job:
+        job, (rank, size) = current_job(), self._place
+        if (job.rank, job.size) != self._place:
+            raise Error(f"{self.name} was loaded as rank {rank} of {size} in another job. Load it again.")
+        return job
+
+    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+        leaves, signature = self._selector.leaves(args, kwargs), self._state.signature()
+        fitting = self._selector.fitting(leaves, signature, self._state.phase)
+        variant, numbers = self._with_rows(fitting, leaves, job) if fitting[0][0].rows else fitting[0]
+        self._pass_arguments(variant, leaves, signature)
+        call = Call(signature, variant.trace, numbers, _no_source)
+        if self._verified.get(variant) != signature.key:
+            self._refuse_other_types(call)
+            self._verified[variant] = signature.key
+        return call
+
+    def lookup(self, call: Call) -> Compilation:
+        return self._by_trace[call.trace][1]
+
+    def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
+        return RankShards(call, compilation, self._options, job)
+
+    def identity(self, call: Call) -> dict[str, str]:
+        variant = self._by_trace[call.trace][0]
+        plain = {path: text for path, text in variant.arguments.items() if path not in variant.floats}
+        plain |= {path: repr(value) for path, value in variant.fixed_floats.items()}
+        return {"the package's checksum": self._checksum} | plain | {"the variant": str(variant.index)}
+
+    def _with_rows(self, fitting: list[Fitting], leaves: Leaves, job: Job) -> Fitting:
+        """How many rows `from_local` parts have in all is the one thing that a rank cannot check alone."""
+        parts = {path: leaves.values[path] for path in sorted(fitting[0][0].rows)}
+        exchange_counts(list(parts.values()), job)
+        rows = {path: sum(part.counts) for path, part in parts.items()}
+        if found := next((entry for entry in fitting if entry[0].rows == rows), None):
+            return found
+        known = " or ".join(dict.fromkeys(str(variant.rows) for variant, _ in fitting))
+        raise ValueError(f"{self.name} takes from_local parts whose rows add up to {known}, not {rows}")
+
+    def _pass_arguments(self, variant: Variant, leaves: Leaves, signature: Signature) -> None:
+        for path, name in variant.tensors.items():
+            tensor = leaves.values[path]
+            if name in variant.written_arguments and is_in_flight(tensor):
+                tensor = waited(tensor)
+            signature.call.tensors[name] = tensor
+        signature.call.numbers.update({name: leaves.values[path] for path, name in variant.floats.items()})
+        passed = [(path, leaves.namespaces[path]) for path in variant.namespaces]
+        signature.call.namespaces = [("", self._state.buffers), ("", vars(self._state)), *passed]
+
+    def _refuse_other_types(self, call: Call) -> None:
+        """Native code would read them as the types that it was compiled for."""
+        for input, value, tensor in zip(call.trace.inputs, call.trace.graph.inputs, call.inputs(), strict=True):
+            if input.role in (Role.NUMBER, Role.RANDOM_KEY) or input.name in call.trace.captured.fills:
+                continue
+            wanted = value.shape, value.dtype, value.device.type
+            if tensor is None or (tensor.shape, tensor.dtype, tensor.device.type) != wanted:
+                raise Error(
+                    f"{self.name} needs {input.name} to be {value.type} on {value.device.type}, but it has become "
+                    f"{describe(tensor)}. Load state that fits, or export it again."
+                )
+
+
+def _no_source() -> None:
+    raise Error("a package has no Python source to run")

@@ -1,0 +1,57 @@
+"""Looking at a call's live tensors, to tell the compiler how they come."""
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise.capture.trace import capture
+from shardwise.compiler.io_spec import Form, IOSpec, io_spec
+from shardwise.compiler.options import Options
+from shardwise.compiler.trace import Trace
+from shardwise.runtime.arguments.in_flight import is_in_flight
+from shardwise.runtime.arguments.parts import Part, even_counts
+from shardwise.runtime.traces import Call, running_plainly
+from shardwise.state.dtensors import dtensor_placement, is_dtensor
+from shardwise.state.gather import is_split
+from shardwise.state.sharded import planned_placement
+
+_PLAIN = Form()
+
+_kept_whole = WeakIdKeyDictionary()
+
+
+def keep_layout(tensor: torch.Tensor) -> None:
+    """No later plan may split this tensor if it is whole now: autograd graphs and eager optimizers refer to it."""
+    if not is_split(tensor):
+        _kept_whole[tensor] = True
+
+
+def form_of(tensor: object) -> Form:
+    if type(tensor) is torch.Tensor or tensor is None:
+        return _PLAIN
+    if type(tensor) is Part:  # Uneven parts are waited for at once, to be evened out.
+        return Form(None, tensor.dim, is_in_flight(tensor.tensor) and tensor.counts == even_counts(tensor.counts))
+    if is_dtensor(tensor):
+        placement = dtensor_placement(tensor)
+        return Form(placement, None, placement is not None and is_in_flight(tensor))
+    return Form(planned_placement(tensor), None, is_in_flight(tensor))
+
+
+def input_forms(call: Call) -> list[Form]:
+    forms = [(form_of(tensor), tensor is not None and tensor in _kept_whole) for tensor in call.inputs()]
+    return [form._replace(stays_whole=is_kept and not form.placement) for form, is_kept in forms]
+
+
+def spec_of(call: Call, options: Options, job_size: int) -> IOSpec:
+    return io_spec(call.trace, input_forms(call), options, job_size, lambda: _with_doubled_rows(call))
+
+
+def _with_doubled_rows(call: Call) -> Trace:
+    before = [(part, part.counts) for part in call.inputs() if type(part) is Part]
+    try:
+        for part, counts in before:
+            part.counts = [2 * count for count in counts]
+        with running_plainly():
+            return Trace.of(call.trace.name, capture(call.invoke, call.signature, torch.device("cpu"), ""))
+    finally:
+        for part, counts in before:
+            part.counts = counts

@@ -1,0 +1,164 @@
+"""A real rank's shards. State is sharded already, so only data is cut for each run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.subclass import local_part
+from shardwise.capture.walk import STATE, Role
+from shardwise.comm.job import Job
+from shardwise.compiler.compilation import Compilation
+from shardwise.compiler.options import Options
+from shardwise.compiler.rows import Rows
+from shardwise.errors import CaptureError
+from shardwise.graph.execute import plain_operators
+from shardwise.graph.views import memory_order
+from shardwise.layout.layout import REPLICATED, Shape
+from shardwise.layout.mesh import Mesh
+from shardwise.lowering.arrival import only_read, ticket_for
+from shardwise.runtime.arguments import parts
+from shardwise.runtime.arguments.forms import form_of, keep_layout
+from shardwise.runtime.arguments.in_flight import collective_behind, waited
+from shardwise.runtime.arguments.shards import Given, Shards
+from shardwise.runtime.effects import made_input
+from shardwise.runtime.traces import Call
+from shardwise.state import dtensors
+from shardwise.state.gather import is_split, whole
+from shardwise.state.optimizers import serve_optimizers
+from shardwise.state.place import mark_agreed
+from shardwise.state.replicas import Replicas
+from shardwise.state.sharded import ShardedTensor
+from shardwise.state.shards import Placement, strides_in_order, take_shard, with_strides
+
+_ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
+
+
+class RankShards(Shards):
+    def __init__(self, call: Call, compilation: Compilation, options: Options, job: Job) -> None:
+        super().__init__(call, compilation)
+        self._options, self._job, self._placements = options, job, compilation.placements
+        task, graph = self._task, compilation.program.graph
+        self._local_shapes = [value.shape for value in graph.inputs]
+        # A module's backward comes later, when the caller may have changed the tensor.
+        self._only_read = set() if compilation.parts else only_read(graph)
+        self._dense = Tensor.contiguous if self._spec.device.type == "cpu" else _aligned
+        self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self.standing]
+        # Data that the function refers to, and does not take as an argument, may need converting too.
+        self._converted = self._varying + [
+            index
+            for index, tensor in enumerate(self.standing)
+            if tensor is not None and task.inputs[index].role not in STATE and type(tensor) is not Tensor
+        ]
+        self.replicas = Replicas(
+            {
+                input.name: tensor
+                for input, tensor in zip(task.inputs, call.inputs(), strict=True)
+                if input.role in (Role.PARAMETER, Role.BUFFER) and isinstance(tensor, Tensor)
+            },
+            {self.names[index] for index in self.written},
+        )
+        if any(output.owner for output in task.outputs):  # Gradients leave, so an eager optimizer may follow.
+            serve_optimizers()
+        for output in task.outputs[self._spec.first_gradient :] if compilation.parts else ():
+            index = self.indices[output.owner or ""]
+            if task.inputs[index].role in STATE and self.standing[index] is not None:
+                keep_layout(self.standing[index])
+
+    def _cut(self, call: Call, tensors: list[Any]) -> Given:
+        shards = self._shards.copy()
+        with plain_operators():
+            for index in self._converted:
+                shards[index] = self._shard_of(index, tensors[index])
+            for index in self.made:
+                shards[index] = made_input(call, index, self._local_shapes[index], self._job.rank)
+            return Given(tensors, shards, list(map(self._dense, shards)))
+
+    def write_back(self, given: Given) -> None:
+        for index in self.written:
+            if given.dense[index] is not given.shards[index]:
+                given.shards[index].copy_(given.dense[index])
+
+    def output(self, index: int, shard: Tensor, tensors: list[Any]) -> Tensor:
+        task, sharding, job = self._task, self._sharding, self._job
+        (owner, is_returned), layout = task.outputs[index], sharding.outputs[index]
+        shape, strides = task.graph.outputs[index].shape, self._strides.get(index)
+        if is_returned and self._options.outputs == "dtensor" and torch.distributed.is_initialized():
+            return dtensors.to_dtensor(shard, shape, sharding.mesh, layout, job.rank, self._options.device_mesh)
+        if is_returned and layout == REPLICATED:
+            return with_strides(shard, strides)
+        owner_index = None if owner is None else self.indices[owner]
+        holder: Any = None if owner_index is None else tensors[owner_index]
+        if is_returned or type(holder) is parts.Part:
+            rows = self._spec.local_outputs[index] if is_returned else Rows(holder.dim, 1, owner_index)
+            own = parts.from_shard(shard, rows.dim, *self._row_counts(rows, shape, tensors), job, rows.outer)
+            return with_strides(own, strides and strides_in_order(own.shape, memory_order(shape, strides) or ()))
+        if dtensors.is_dtensor(holder):
+            mesh = sharding.mesh if layout.splits else Mesh(*holder.device_mesh.shape)
+            return dtensors.to_dtensor(shard, shape, mesh, layout, job.rank, holder.device_mesh)
+        return self._as_state(shard, shape, strides, Placement.of(sharding.mesh, layout))
+
+    def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
+        shape = self._task.graph.inputs[index].shape
+        return self._as_state(given.shards[index], shape, strides, self._placements[index])
+
+    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any]) -> Tensor:
+        rows = self._spec.local_outputs.get(output)
+        if rows is None or self._job.size == 1:
+            return self._dense(self._shard_of(index, grad))
+        counts = self._row_counts(rows, self._task.graph.outputs[output].shape, tensors)
+        return self._dense(parts.to_shard(grad, rows.dim, *counts, self._job, rows.outer))
+
+    def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
+        if type(argument) is parts.Part:
+            return waited(argument.tensor), 1
+        if dtensors.is_dtensor(argument):
+            return argument, 1
+        # A collective's backward adds up the ranks' gradients, and here they are all the same one.
+        tensor = waited(argument)
+        return tensor, 1 if collective_behind(tensor) is None else self._job.size
+
+    def _shard_of(self, index: int, tensor: Any) -> Tensor:
+        if index in self._spec.in_flight:
+            return ticket_for(lambda: self._arrived_shard(index, tensor), index in self._only_read)
+        if type(tensor) is Tensor and self._placements[index] is None:
+            return tensor
+        return self._arrived_shard(index, tensor)
+
+    def _arrived_shard(self, index: int, tensor: Any) -> Tensor:
+        placement = self._placements[index]
+        if type(tensor) is parts.Part:
+            given = waited(tensor.tensor)
+            shard = parts.to_shard(given, tensor.dim, tensor.counts, parts.even_counts(tensor.counts), self._job)
+        elif placement is not None and form_of(tensor).placement == placement:
+            given = tensor.local if type(tensor) is ShardedTensor else waited(local_part(tensor))
+            shard = dtensors.padded(given, placement.layout.local_shape(tuple(tensor.shape)))
+        else:
+            given = tensor if is_split(tensor) else waited(tensor)
+            shard = waited(whole(tensor)) if is_split(tensor) else given
+            shard = shard if placement is None else take_shard(shard, placement, self._job.rank)
+        if index in self.written and (shard is not given or index in self._spec.in_flight):
+            raise CaptureError(
+                f"the step changes {self.names[index]} in place, but it is in flight or split unevenly, so the "
+                "change would be made to a copy. Use an operator that returns a new tensor."
+            )
+        return shard
+
+    def _row_counts(self, rows: Rows, shape: Shape, tensors: list[Any]) -> tuple[list[int], list[int]]:
+        """How much of a local output each rank's caller has, and how much each rank's program has."""
+        dim, unit, part, _ = rows
+        counts = [shape[dim], *[0] * (self._job.size - 1)] if part is None else tensors[part].counts
+        held = [unit * count for count in parts.even_counts(counts)]
+        return held if part is None else [unit * count for count in counts], held
+
+    def _as_state(self, shard: Tensor, shape: Shape, strides: Shape | None, placement: Placement | None) -> Tensor:
+        if placement is not None:
+            return ShardedTensor(shard, shape, placement, self._job.rank, strides)
+        shard = with_strides(shard, strides)
+        mark_agreed(shard)
+        return shard
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    is_aligned = tensor.data_ptr() % _ALIGNMENT == 0
+    return tensor.contiguous() if is_aligned else tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,76 @@
+"""The way from the caller's tensors to a program's inputs, and from its outputs back."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardwise.capture.walk import Role
+from shardwise.compiler.compilation import Compilation
+from shardwise.layout.layout import Shape
+from shardwise.runtime.effects import refuse_shared_memory
+from shardwise.runtime.traces import Call
+from shardwise.state.replicas import Replicas
+from shardwise.state.shards import strides_in_order
+
+
+class Given(NamedTuple):
+    """For each input of a run: the caller's tensor, this rank's shard of it, and that as the program can read it."""
+
+    tensors: list[Any]
+    shards: list[Tensor]
+    dense: list[Tensor]
+
+
+class Shards(ABC):
+    """For the calls of one trace on one set of live state."""
+
+    replicas = Replicas({}, set())
+
+    def __init__(self, call: Call, compilation: Compilation) -> None:
+        self._spec, self._sharding = compilation.planned.spec, compilation.planned.sharding
+        task = self._task = self._spec.task
+        self.names = [input.name for input in task.inputs]
+        self.indices = {name: index for index, name in enumerate(self.names)}
+        self.written = task.graph.written_inputs()
+        self._writes_data = any(task.inputs[index].role is Role.DATA for index in self.written)
+        tensors = call.inputs()
+        self.made = [index for index, tensor in enumerate(tensors) if tensor is None]
+        self._varying = [index for index, name in enumerate(self.names) if name in call.signature.call.tensors]
+        self.standing: list[Any] = [
+            None if name in call.signature.call.tensors else x for name, x in zip(self.names, tensors, strict=True)
+        ]
+        self._strides = {
+            index: strides_in_order(task.graph.outputs[index].shape, order)
+            for index, order in call.trace.captured.orders.items()
+        }
+
+    def given(self, call: Call) -> Given:
+        tensors = self.standing.copy()
+        for index in self._varying:
+            tensors[index] = call.signature.call.tensors[self.names[index]]
+        if self._writes_data:
+            refuse_shared_memory(call, tensors)
+        return self._cut(call, tensors)
+
+    @abstractmethod
+    def _cut(self, call: Call, tensors: list[Any]) -> Given: ...
+
+    @abstractmethod
+    def write_back(self, given: Given) -> None:
+        """What the program wrote to copies is written to the caller's tensors."""
+
+    @abstractmethod
+    def output(self, index: int, shard: Tensor, tensors: list[Any]) -> Tensor: ...
+
+    @abstractmethod
+    def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
+        """For an input that was made for this run, and is kept from now on."""
+
+    @abstractmethod
+    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any]) -> Tensor:
+        """The input at `index`, from the gradient that backward brings to a module's `output`."""
+
+    def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
+        """The tensor into whose eager history an argument's gradient flows, and what to divide that gradient by."""
+        return argument, 1

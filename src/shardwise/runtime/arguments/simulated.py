@@ -1,0 +1,86 @@
+"""The shards of simulated ranks. The caller's tensors stay whole: they are cut up for each run and joined after."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import Error, MismatchError
+from shardwise.graph.execute import plain_operators
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.mesh import Mesh
+from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.arguments.shards import Given, Shards
+from shardwise.runtime.effects import made_input
+from shardwise.runtime.traces import Call
+from shardwise.state.sharded import ShardedTensor
+from shardwise.state.shards import Placement, assemble, take_shard, with_strides
+
+_POISON = 77  # In integer padding. Float padding is NaN, so that any leak shows.
+
+
+class SimulatedShards(Shards):
+    """Each is all ranks' shards, stacked."""
+
+    def _cut(self, call: Call, tensors: list[Any]) -> Given:
+        wholes, mesh = whole_inputs(call), self._sharding.mesh
+        with plain_operators():
+            pairs = zip(wholes, self._sharding.arriving, strict=True)
+            shards = [torch.stack(cut(whole, mesh, layout)) for whole, layout in pairs]
+        return Given(wholes, shards, shards)
+
+    def write_back(self, given: Given) -> None:
+        mesh, layouts = self._sharding.mesh, self._sharding.arriving
+        new = {i: joined(given.shards[i].unbind(), given.tensors[i].shape, mesh, layouts[i]) for i in self.written}
+        for index, whole in new.items():
+            given.tensors[index].copy_(whole)
+
+    def output(self, index: int, shard: Tensor, tensors: list[Any]) -> Tensor:
+        shape, layout = self._task.graph.outputs[index].shape, self._sharding.outputs[index]
+        return with_strides(joined(shard.unbind(), shape, self._sharding.mesh, layout), self._strides.get(index))
+
+    def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
+        return with_strides(given.tensors[index], strides)
+
+    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any]) -> Tensor:
+        return torch.stack(cut(grad, self._sharding.mesh, self._sharding.outputs[output]))
+
+
+def whole_inputs(call: Call) -> list[Tensor]:
+    wholes = []
+    for index, (tensor, value) in enumerate(zip(call.inputs(), call.trace.graph.inputs, strict=True)):
+        name = call.trace.inputs[index].name
+        if tensor is None:
+            tensor = made_input(call, index, value.shape, 0)
+        elif type(tensor) is Part:
+            tensor = torch.cat([tensor.tensor] * len(tensor.counts), tensor.dim)
+        elif type(tensor) is ShardedTensor or not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise Error(
+                f"simulated ranks need all the values of {name} in this process, but it is sharded, in flight or on "
+                "the meta device. Simulate or check before the first real call, or on a model filled from sw.gather."
+            )
+        wholes.append(tensor)
+    return wholes
+
+
+def cut(whole: Tensor, mesh: Mesh, layout: Layout) -> list[Tensor]:
+    """Each rank's shard."""
+    poison = torch.nan if whole.is_floating_point() or whole.is_complex() else _POISON
+    return [
+        torch.zeros_like(whole) if layout.pending and rank else take_shard(whole, Placement(mesh, layout), rank, poison)
+        for rank in range(mesh.size)
+    ]
+
+
+def joined(shards: Sequence[Tensor], shape: Shape, mesh: Mesh, layout: Layout) -> Tensor:
+    """The whole tensor. Ranks that hold the same elements must agree on them exactly."""
+    whole = assemble(shards, shape, Placement(mesh, layout))
+    for rank, shard in enumerate(shards):
+        for box in layout.boxes(shape, mesh, rank):
+            own, first = shard[box.in_shard], whole[box.in_whole]
+            if not ((own == first) | ((own != own) & (first != first))).all():
+                raise MismatchError(
+                    f"rank {rank} holds other values than its replicas of a tensor of shape {list(shape)}"
+                )
+    return whole

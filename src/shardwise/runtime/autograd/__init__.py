@@ -1,0 +1,1 @@
+"""Where a program meets eager autograd."""

@@ -1,0 +1,112 @@
+"""A module in the user's own loop: its forward runs now, and its backward when autograd gets there."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from shardwise._torch.autograd import has_users_hooks
+from shardwise._torch.profiler import named
+from shardwise.backends.executable import Pausing, picked
+from shardwise.capture.walk import Role
+from shardwise.comm import interrupts
+from shardwise.comm.job import Job, token_of
+from shardwise.compiler.compilation import Compilation
+from shardwise.graph.execute import plain_operators
+from shardwise.runtime.arguments.in_flight import summing_copies
+from shardwise.runtime.arguments.shards import Shards
+from shardwise.runtime.autograd.attach import Forward, attached
+from shardwise.runtime.autograd.deferred import Gradients
+from shardwise.runtime.autograd.incomplete import feeding_outputs
+from shardwise.runtime.binding import Binding
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.traces import Call
+from shardwise.state.gradients import has_local_losses, note_local_loss, past_the_sum
+
+ByOutput = dict[int, Tensor]
+
+
+class ModuleBinding(Binding):
+    def __init__(self, call: Call, compilation: Compilation, shards: Shards, job: Job, token: bytes) -> None:
+        super().__init__(call, compilation, shards, job, token)
+        assert compilation.parts is not None
+        task, self._saved = self._spec.task, compilation.parts.carried
+        self._brought = {i.gradient_of: index for index, i in enumerate(task.inputs) if i.gradient_of is not None}
+        self._owners = {  # For an output that is a gradient, the input whose it is.
+            index: shards.indices[output.owner]
+            for index, output in enumerate(task.outputs)
+            if output.owner and index not in self._given_at_once
+        }
+        self._first = self._leaving or list(self._owners)
+        self._last = sorted(self._owners.keys() - self._first)
+        self._read = [place for place in self._saved if place < len(task.inputs)]
+        self._feeding = feeding_outputs(call.trace.captured.graph, list(self._brought))
+        # Their hooks must wait to hear whether the loss is local. The user's own would be called with None.
+        self._idle = [
+            tensor
+            for index, (input, tensor) in enumerate(zip(task.inputs, shards.standing, strict=True))
+            if input.role is Role.PARAMETER and tensor is not None and index not in self._owners.values()
+            if self._spec.local_outputs and tensor.requires_grad and not has_users_hooks(tensor)
+        ]
+
+    def run(self, call: Call) -> object:
+        given, deferred = self.shards.given(call), None
+        tensors, first, last = given.tensors, self._first, self._last
+        if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
+            deferred = self._deferred([tensors[self._owners[output]] for output in last], given)
+        put_off = deferred.work if deferred else None
+        with plain_operators():
+            results = self.compilation.executable.run(given.dense.copy(), self._begin_update)
+            outputs = self._outputs(given, results)
+
+        def find_targets() -> list[tuple[Tensor, int]]:
+            return [self.shards.gradient_target(tensors[self._owners[output]]) for output in first]
+
+        targets = find_targets()
+        shares = [share for _, share in targets]
+
+        def gradients(outputs: list[int], shards: ByOutput) -> list[Tensor | None]:
+            grads = [self.shards.output(i, shards[i], tensors) if i in shards else None for i in outputs]
+            if not has_local_losses():
+                return grads
+            return [past_the_sum(tensors[self._owners[i]], grad) for i, grad in zip(outputs, grads, strict=True)]
+
+        def backward(saved: list[Tensor], grads: ByOutput) -> Gradients:
+            if not grads.keys().isdisjoint(self._spec.local_outputs):
+                note_local_loss()
+            # A device's backward has a thread of its own, for which the thread that holds the lock may be waiting.
+            lock = one_at_a_time if self._device.type == "cpu" else nullcontext()
+            with lock, interrupts.held(), named("run the backward of", self.compilation.name):
+                ready, resume = self._backward(saved, grads, tensors)
+            if put_off is not None:
+                put_off[:] = [plain_operators()(lambda: gradients(last, resume()))]
+            divisors = [share for _, share in find_targets()] if summing_copies.get() else shares
+            ordered = zip(gradients(first, ready), divisors, strict=True)
+            found = [grad if grad is None or share == 1 else grad / share for grad, share in ordered]
+            return found + [None] * len(self._idle)
+
+        saved = picked(self._saved, given.dense, len(given.dense), results)
+        unchanging = {self.shards.names[i]: tensors[i] for i in self._read if isinstance(tensors[i], Tensor)}
+        sources = [target for target, _ in targets] + self._idle
+        forward = Forward(outputs, list(self._brought), sources, saved, unchanging, backward, deferred, self._feeding)
+        return self._finish(call, given, attached(forward))
+
+    def _backward(
+        self, saved: list[Tensor], grads: ByOutput, tensors: list[Any]
+    ) -> tuple[ByOutput, Callable[[], ByOutput]]:
+        """The shards of the gradients that are ready, and what gives them all."""
+        outputs, program = tuple(grads), self.token.hex()
+        description = {"the outputs that have a gradient": str(list(outputs)), "the program": program}
+        self._job.agree(token_of(program, outputs), lambda: description, f"the backward of {self.compilation.name}")
+        executable, gives = self.compilation.backward(outputs)
+        saved += [self.shards.gradient_shard(i, self._brought[i], grad, tensors) for i, grad in grads.items()]
+        if not isinstance(executable, Pausing):
+            shards = dict(zip(gives, executable.run(saved), strict=False))
+            return shards, lambda: shards
+
+        def by_output(by_place: dict[int, Tensor]) -> ByOutput:
+            return {output: by_place[place] for place, output in enumerate(gives) if place in by_place}
+
+        ready, resume = executable.begin(saved)
+        return by_output(ready), lambda: by_output(resume())

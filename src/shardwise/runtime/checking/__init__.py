@@ -1,0 +1,1 @@
+"""`.check`: a plan beside plain PyTorch."""

@@ -1,0 +1,174 @@
+"""The path of every call: arguments, guards, the table of programs, the ranks' agreement, the run, outputs.
+
+Real ranks, simulated ranks and loaded packages differ only in their table.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise._torch.profiler import named
+from shardwise.backends.executable import Pausing
+from shardwise.capture.remote_args import with_remote_values
+from shardwise.capture.walk import STATE, Role
+from shardwise.comm import interrupts
+from shardwise.comm.job import Job, token_of
+from shardwise.compiler.compilation import Compilation
+from shardwise.errors import CaptureError, Error
+from shardwise.runtime.arguments.forms import form_of, input_forms
+from shardwise.runtime.arguments.shards import Shards
+from shardwise.runtime.autograd.module import ModuleBinding
+from shardwise.runtime.binding import Binding, PausingBinding
+from shardwise.runtime.effects import refuse_shared_memory
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs
+from shardwise.state import replicas
+from shardwise.state.place import is_agreed, is_placed, place
+from shardwise.state.sharded import ShardedTensor, placement_of
+
+
+class ProgramTable(ABC):
+    """The programs of one function, and what says which of them serves a call."""
+
+    name: str
+    shards_state = True  # Whether the caller's state is laid out as the programs take it.
+
+    @abstractmethod
+    def job(self) -> Job:
+        """The ranks that make this call."""
+
+    @abstractmethod
+    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+        """The call with a trace whose guards hold for it. The function is traced if there is none."""
+
+    @abstractmethod
+    def lookup(self, call: Call) -> Compilation | None: ...
+
+    def compile(self, call: Call, job: Job) -> Compilation:
+        """After `lookup` has found nothing on any rank."""
+        raise Error(f"{self.name} has no program for this call")
+
+    def note_use(self, compilation: Compilation) -> None:  # noqa: B027
+        """For a table that evicts."""
+
+    @abstractmethod
+    def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards: ...
+
+    @abstractmethod
+    def identity(self, call: Call) -> dict[str, str]:
+        """What ranks must have in common, besides the call's tensors and numbers."""
+
+
+class Dispatcher:
+    def __init__(self, table: ProgramTable) -> None:
+        self._table = table
+        self._bindings: dict[tuple[object, ...], Binding] = {}  # The latest used last.
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> object:
+        table = self._table
+        args, kwargs = with_remote_values(args, kwargs)
+        with one_at_a_time, interrupts.held():
+            job = table.job()
+            with named("check the call of", table.name):
+                call = table.find(args, kwargs, job)
+                binding = self._binding_for(call, job)
+                table.note_use(binding.compilation)
+                if job.size > 1:
+                    self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
+                    if touched:
+                        binding.shards.replicas.settle(touched, job)
+            with named("run", table.name):
+                return binding.run(call)
+
+    def _binding_for(self, call: Call, job: Job) -> Binding:
+        binding = self._bindings.pop(key := _key(call, job), None)
+        if binding is None or binding.standing is not call.signature.standing:
+            binding, key = self._bind(call, job), _key(call, job)
+            # Bindings hold shards, so those of outdated state must go.
+            current = [entry for entry in self._bindings.items() if entry[0][:2] == key[:2]]
+            self._bindings = dict(current[-MOST_TRACES + 1 :])
+        self._bindings[key] = binding
+        return binding
+
+    def _bind(self, call: Call, job: Job) -> Binding:
+        """A miss. Whatever communicates here, every rank has first agreed to."""
+        table, tensors, inputs = self._table, call.inputs(), call.trace.inputs
+        _refuse_meta(call, tensors)
+        refuse_shared_memory(call, tensors)
+        state = [i for i, x in enumerate(tensors) if table.shards_state and x is not None and inputs[i].role in STATE]
+        parameters = list(_parameters(call).values())
+        are_new = job.size > 1 and None in map(replicas.serial_of, parameters)
+        compilation = table.lookup(call)
+        moves = [
+            (inputs[i].name, placement_of(tensors[i]), is_agreed(tensors[i]))
+            for i in state
+            if compilation is None or not (is_agreed(tensors[i]) and is_placed(tensors[i], compilation.placements[i]))
+        ]
+        if compilation is None or moves or are_new:
+            self._agree(call, job, token_of(self._token(call, compilation), moves), is_miss=True)
+            with interrupts.allowed():
+                compilation = compilation or table.compile(call, job)
+            place([(tensors[index], compilation.placements[index]) for index in state], job)
+            replicas.number(parameters if are_new else [], job)
+        pauses = isinstance(compilation.executable, Pausing)
+        kind = ModuleBinding if compilation.parts else PausingBinding if pauses else Binding
+        return kind(call, compilation, table.shards(call, compilation, job), job, self._token(call, compilation))
+
+    def _token(self, call: Call, compilation: Compilation | None) -> bytes:
+        serials = list(map(replicas.serial_of, _parameters(call).values()))
+        program = compilation.fingerprint if compilation else input_forms(call)
+        return token_of(self._table.identity(call), program, serials)
+
+    def _agree(self, call: Call, job: Job, token: bytes, touched: Sequence[str] = (), is_miss: bool = False) -> None:
+        """One small exchange, so that no rank compiles while another communicates."""
+        numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
+
+        def describe() -> dict[str, str]:
+            changed = dict.fromkeys((f"eager code's change to {name}" for name in touched), "a write")
+            progress = "a first call, or one with new state" if is_miss else "a repeated call"
+            return _description(call) | changed | self._table.identity(call) | {"this is": progress}
+
+        token = token_of(token, numbers, touched) if numbers or touched else token
+        job.agree(token, describe, f"the call of {self._table.name}")
+
+
+def _key(call: Call, job: Job) -> tuple[object, ...]:
+    return job, ShardedTensor.changes, call.trace, *map(form_of, call.signature.call.tensors.values())
+
+
+def _refuse_meta(call: Call, tensors: list[Any]) -> None:
+    for input, tensor in zip(call.trace.inputs, tensors, strict=True):
+        if getattr(tensor, "is_meta", False):
+            raise CaptureError(
+                f"{input.name} is on the meta device and holds no values. Give it values; for optimizer state, call "
+                "sw.materialize(model) before making the optimizer."
+            )
+
+
+def _parameters(call: Call) -> dict[str, Tensor]:
+    inputs = zip(call.trace.inputs, call.inputs(), strict=True)
+    return {input.name: tensor for input, tensor in inputs if input.role is Role.PARAMETER}
+
+
+def _description(call: Call) -> dict[str, str]:
+    """What to show when ranks disagree."""
+    tensors = {
+        input.name: f"{value.type}{_form_text(x)}"
+        for input, value, x in zip(call.trace.inputs, call.trace.graph.inputs, call.inputs(), strict=True)
+        if input.role not in (Role.NUMBER, Role.RANDOM_KEY)
+    }
+    plain = {
+        name: repr(guard[1])
+        for name, guard in call.signature.guards
+        if type(guard) is tuple and guard[:1] in ((bool,), (int,), (str,))
+    }
+    numbers = {name: repr(value) for name, value in call.signature.call.numbers.items()}
+    serials = {name: replicas.serial_of(tensor) for name, tensor in _parameters(call).items()}
+    which = {f"which tensor {name} is": "a new one" if n is None else f"parameter {n}" for name, n in serials.items()}
+    return tensors | plain | numbers | which
+
+
+def _form_text(tensor: object) -> str:
+    return " from_local" if form_of(tensor).part_dim is not None else " sharded" if placement_of(tensor) else ""

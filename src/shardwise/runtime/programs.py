@@ -1,0 +1,152 @@
+"""The tables of a compiled function, which trace and compile when a call misses."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+from shardwise.backends.allocator import keep_freed_memory
+from shardwise.backends.simulator import Simulation
+from shardwise.capture.signature import Signature
+from shardwise.capture.walk import Role
+from shardwise.comm.job import Job, current_job, job_size
+from shardwise.compiler.compilation import Compilation, compile_step
+from shardwise.compiler.options import Options
+from shardwise.compiler.planning import Planned, plan_step
+from shardwise.errors import PlanError
+from shardwise.layout.mesh import rank_groups
+from shardwise.rules.rule import rules_version
+from shardwise.runtime.arguments.forms import spec_of
+from shardwise.runtime.arguments.parts import count_as_equal, exchange_counts
+from shardwise.runtime.arguments.real import RankShards
+from shardwise.runtime.arguments.shards import Shards
+from shardwise.runtime.arguments.simulated import SimulatedShards
+from shardwise.runtime.dispatch import ProgramTable
+from shardwise.runtime.lookalikes import refuse_other_lookalike
+from shardwise.runtime.measure import job_hardware, local_hardware
+from shardwise.runtime.stats import Stats
+from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs, Traces
+from shardwise.state import gradients
+
+_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan")
+
+
+class Programs(ProgramTable):
+    """For the ranks of the current job. `then` runs on the function's result, as part of the step."""
+
+    def __init__(
+        self, function: Callable[..., object], options: Options, then: Callable[[object, Signature], None] | None = None
+    ) -> None:
+        self._options, self.stats, self._alone = options, Stats(), Job(alone=True)
+        self._module = function if isinstance(function, torch.nn.Module) else None
+        device = options.hardware.device if options.hardware else "cpu"
+        self._new_traces = partial(Traces, function, self.stats, device, self._module is not None and not then, then)
+        self._job: Job | None = None
+        self._start_afresh()
+        self.name = self._traces.name
+
+    def _start_afresh(self) -> None:
+        self._rules, self._traces = rules_version(), self._new_traces()
+        self._compilations: list[Compilation] = []  # The latest used first.
+        self._planned_alone: dict[str, Planned] = {}
+        # A remote worker goes back and forth between its cluster's job and one of its own, and must not forget alone.
+        self._left: tuple[Job | None, list[Compilation]] = None, []
+
+    @property
+    def traces(self) -> Traces:
+        if self._rules != rules_version():
+            self._start_afresh()
+        return self._traces
+
+    def job(self) -> Job:
+        job = current_job()
+        if job is not self._job:
+            if (wanted := self._options.ranks(job.size)) != job.size:
+                raise PlanError(
+                    f"the mesh has {wanted} ranks, but this job has {job.size}. Start {wanted} with torchrun or "
+                    'sw.spawn, or leave mesh out. With no job, .plan(...), .check(...) and backend="simulator" take '
+                    "any mesh."
+                )
+            (left, compilations), self._left = self._left, (self._job, self._compilations)
+            self._job, self._compilations = job, compilations if left is job else []
+        return job
+
+    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+        self.stats.calls += 1
+        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, fills_meta=True)
+
+    def find_alone(self, args: Args, kwargs: Kwargs, fills_meta: bool = False) -> Call:
+        """Without the other ranks."""
+        count_rows = partial(count_as_equal, ranks=self._options.ranks(job_size()))
+        return self.traces.find(args, kwargs, count_rows, nullcontext, fills_meta)
+
+    def lookup(self, call: Call) -> Compilation | None:
+        spec = spec_of(call, self._options, job_size())
+        if self._options.plan is not None:  # A saved plan decides all layouts, whatever they are now.
+            spec = spec._replace(task=spec.task.with_state_unbound())
+        return next((compilation for compilation in self._compilations if compilation.serves(spec)), None)
+
+    def compile(self, call: Call, job: Job) -> Compilation:
+        if self._module is not None and job.size > 1:
+            refuse_other_lookalike(self._module, job)
+        spec = spec_of(call, self._options, job.size)
+        compilation = compile_step(call.trace, spec, self._options, partial(job_hardware, job), job)
+        plan = compilation.planned.plan
+        for axes in sorted({collective.axes for collective in plan.collectives}):
+            job.prepare(rank_groups(plan.mesh, axes))
+        if spec.device.type == "cpu":
+            keep_freed_memory(plan.peak_bytes)
+        self.stats.plans += self._options.plan is None
+        self.stats.programs += 1
+        return compilation
+
+    def plan_alone(self, call: Call) -> Planned:
+        """The plan of the program that would run, if there is one."""
+        if (compilation := self.lookup(call)) is not None:
+            return compilation.planned
+        spec = spec_of(call, self._options, job_size())
+        key = repr((spec.key, spec.task.given, spec.meshes))
+        if key not in self._planned_alone:
+            planned = plan_step(call.trace, spec, self._options, local_hardware, self._alone)
+            self._planned_alone = dict([*self._planned_alone.items(), (key, planned)][-MOST_TRACES:])
+            self.stats.plans += self._options.plan is None
+        return self._planned_alone[key]
+
+    def note_use(self, compilation: Compilation) -> None:
+        if not self._compilations or self._compilations[0] is not compilation:
+            self._compilations = [compilation, *(c for c in self._compilations if c is not compilation)][:MOST_TRACES]
+
+    def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
+        is_local = compilation.planned.spec.local_outputs and job.size > 1
+        if self._module is not None and is_local and torch.is_grad_enabled():
+            for input, tensor in zip(call.trace.inputs, call.inputs(), strict=True):
+                if input.role is Role.PARAMETER:
+                    gradients.watch(tensor, is_local=True)
+        return RankShards(call, compilation, self._options, job)
+
+    def identity(self, call: Call) -> dict[str, str]:
+        """The graph's fingerprint goes last, as the cause of last resort."""
+        settings = {f"sw.compile's {name}": repr(getattr(self._options, name)) for name in _SETTINGS}
+        return settings | {"the program": call.trace.graph.fingerprint}
+
+
+class SimulatedPrograms(Programs):
+    """This process plays every rank, whatever job it is in."""
+
+    shards_state = False
+
+    def job(self) -> Job:
+        return self._alone
+
+    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+        self.stats.calls += 1
+        return self.find_alone(args, kwargs, fills_meta=True)
+
+    def compile(self, call: Call, job: Job) -> Compilation:
+        compilation = Compilation(self.name, self.plan_alone(call), Simulation, job)
+        self.stats.programs += 1
+        return compilation
+
+    def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
+        return SimulatedShards(call, compilation)

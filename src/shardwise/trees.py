@@ -1,0 +1,82 @@
+"""Walking nested lists, tuples and dicts."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+KeyPath = tuple[Any, ...]
+
+_CONTAINERS = (list, tuple, dict)
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, _CONTAINERS)
+
+
+def entries_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    """A mapping's items by key, or a sequence's by index."""
+    return container.items() if isinstance(container, Mapping) else enumerate(container)
+
+
+def maker_of(kind: type) -> Callable[[list[Any]], Any]:
+    """What makes a sequence of this class, a named tuple too, from a list of items."""
+    return getattr(kind, "_make", kind)
+
+
+def rebuilt(container: Any, items: list[Any]) -> Any:
+    """A container of the same class, and with the same keys, around other items."""
+    if not isinstance(container, Mapping):
+        return maker_of(type(container))(items)
+    result: Any = copy.copy(container)
+    for key, item in zip(list(container), items, strict=True):
+        result[key] = item
+    return result
+
+
+def map_tree(
+    tree: Any,
+    change: Callable[[KeyPath, Any], Any],
+    is_branch: Callable[[Any], bool] = is_container,
+    path: KeyPath = (),
+    *,
+    shares: bool = False,
+) -> Any:
+    """A copy with each leaf changed. A branch within itself is a leaf. If it `shares`, unchanged ones are kept."""
+    within: set[int] = set()
+
+    def visit(value: Any, path: KeyPath) -> Any:
+        if id(value) in within or not is_branch(value):
+            return change(path, value)
+        within.add(id(value))
+        pairs = [(item, visit(item, (*path, key))) for key, item in entries_of(value)]
+        within.remove(id(value))
+        return value if shares and all(old is new for old, new in pairs) else rebuilt(value, [new for _, new in pairs])
+
+    return visit(tree, path)
+
+
+# Operators' arguments are walked at every node of every graph, so these two keep no paths and expect no cycles.
+
+
+def leaves(tree: object) -> Iterator[Any]:
+    if isinstance(tree, _CONTAINERS):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(item, _CONTAINERS):
+                yield from leaves(item)
+            else:
+                yield item
+    else:
+        yield tree
+
+
+def map_leaves(tree: object, kind: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
+    """A copy of plain containers, with `convert` applied to every instance of `kind`."""
+    if isinstance(tree, kind):
+        return convert(tree)
+    if isinstance(tree, list):
+        return [map_leaves(item, kind, convert) for item in tree]
+    if type(tree) is tuple:
+        return tuple([map_leaves(item, kind, convert) for item in tree])
+    if isinstance(tree, dict):
+        return {name: map_leaves(item, kind, convert) for name, item in tree.items()}
+    return tree
