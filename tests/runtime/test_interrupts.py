@@ -123,3 +123,20 @@ def test_a_rank_that_saves_alone_is_told_and_a_blocked_call_can_be_interrupted(r
         leave_job(KeyboardInterrupt())
 
     ranks(2, run)
+
+
+def test_ctrl_c_in_a_trace_waits_for_a_safe_point_unless_it_is_repeated():
+    def once(model, x):
+        signal.raise_signal(signal.SIGINT)
+        return model(x)
+
+    def twice(model, x):
+        while True:
+            signal.raise_signal(signal.SIGINT)
+
+    model = mlp()
+    for function in (once, twice):
+        with pytest.raises(KeyboardInterrupt) as caught:
+            eager_ranks(function)(model, batch(0))
+        assert ("forward" in [entry.name for entry in caught.traceback]) == (function is once)
+        assert_close(model(batch(0)), mlp()(batch(0)))

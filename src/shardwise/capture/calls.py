@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise._torch.tracing import is_traced, run_backward
 from shardwise.capture.live import LIVE, Live
 from shardwise.capture.rewritten import REWRITTEN
+from shardwise.comm import interrupts
 from shardwise.graph.recorder import Untraceable
 from shardwise.trees import leaves, map_leaves
 
@@ -64,6 +65,7 @@ class CallRewriter(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        interrupts.deliver()
         return self.call(function, args, kwargs or {})
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

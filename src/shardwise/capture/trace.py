@@ -21,6 +21,7 @@ from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.swap import Contents
 from shardwise.capture.walk import digest
 from shardwise.capture.writes import Writes
+from shardwise.comm import interrupts
 from shardwise.errors import CaptureError
 from shardwise.graph.ir import Graph
 from shardwise.graph.recorder import Untraceable
@@ -48,7 +49,8 @@ def capture(
     """
     try:
         grad_enabled = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        # torch aborts if an exception leaves some of its callbacks. A second Ctrl-C ends a loop that calls no torch.
+        with interrupts.held(most=1), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
             captured = _Attempt(signature, meta_device, True).run(call) if with_backward and grad_enabled else None
             captured = captured or _Attempt(signature, meta_device, False).run(call)
     except SignatureTooNarrow:

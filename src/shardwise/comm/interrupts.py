@@ -1,5 +1,6 @@
 """Holding signals back during a call, so that Ctrl-C, or a handler that saves, never finds half a step."""
 
+import math
 import signal
 import threading
 import time
@@ -13,18 +14,18 @@ _SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 _handlers: dict[int, Callable[[int, FrameType | None], object]] = {}  # The user's, while ours stands in.
 _held: list[tuple[int, FrameType | None, float]] = []
-_is_holding = False
+_most_held = 0.0  # Any further signal is handled at once.
 
 
 @contextmanager
-def held() -> Iterator[None]:
+def held(most: float = math.inf) -> Iterator[None]:
     """Python's handlers run when the block ends. They only ever run in the main thread."""
     if not _is_main_thread():
         yield
         return
     is_outermost = not _handlers
     try:
-        with _holding(True):
+        with _holding(most):
             for number in _SIGNALS if is_outermost else ():
                 if callable(handler := signal.getsignal(number)):
                     _handlers[number] = handler
@@ -43,7 +44,7 @@ def allowed() -> Iterator[None]:
     if not _is_main_thread():
         yield
         return
-    with _holding(False):
+    with _holding(0):
         deliver()
         yield
 
@@ -51,7 +52,7 @@ def allowed() -> Iterator[None]:
 def arrives() -> bool:
     """Whether a signal is being held, or soon is."""
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while _is_holding and _is_main_thread() and not _held and time.monotonic() < deadline:
+    while _most_held and _is_main_thread() and not _held and time.monotonic() < deadline:
         time.sleep(0.01)
     return bool(_held) and _is_main_thread()
 
@@ -71,22 +72,21 @@ def deliver() -> None:
 
 
 @contextmanager
-def _holding(holds: bool) -> Iterator[None]:
-    global _is_holding
-    before, _is_holding = _is_holding, holds
+def _holding(most: float) -> Iterator[None]:
+    global _most_held
+    before, _most_held = _most_held, most
     try:
         yield
     finally:
-        _is_holding = before
+        _most_held = before
         if not before:
             deliver()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    if _is_holding:
-        _held.append((number, frame, time.monotonic()))
-    else:
-        _handlers[number](number, frame)
+    _held.append((number, frame, time.monotonic()))
+    if len(_held) > _most_held:
+        deliver()
 
 
 def _is_main_thread() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import OpOverload, enable_python_dispatcher, schema_of
+from shardwise.comm import interrupts
 from shardwise.graph.execute import plain_operators
 from shardwise.graph.ir import Graph, Node, TensorType, Value, freeze
 from shardwise.graph.recorder import Recorder
@@ -23,9 +24,10 @@ _templates: dict[Any, Template] = {}
 def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
     """What `function` does to tensors of the types of the Values among its arguments."""
     recorder = Recorder()
-    args, kwargs = map_leaves((args, kwargs), Value, lambda value: recorder.new_input(value.type))
-    with torch.inference_mode(False), plain_operators(), enable_python_dispatcher(), recorder.fake_mode, recorder:
-        returned = function(*args, **kwargs)
+    with interrupts.held():  # torch aborts if an exception leaves some of a fake tensor's callbacks.
+        args, kwargs = map_leaves((args, kwargs), Value, lambda value: recorder.new_input(value.type))
+        with torch.inference_mode(False), plain_operators(), enable_python_dispatcher(), recorder.fake_mode, recorder:
+            returned = function(*args, **kwargs)
     returned = tuple(returned) if isinstance(returned, tuple) else returned
     returned = map_leaves(returned, torch.Tensor, recorder.value_of)
     recorder.graph.outputs = [leaf for leaf in leaves(returned) if isinstance(leaf, Value)]
