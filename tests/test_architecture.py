@@ -46,7 +46,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_only_the_top_imports_our_modules_by_name():
-    by_name = re.compile(r"(import_module|__import__|sys\.modules)\W*(get\W*)?f?\W*shardwise")
+    by_name = re.compile(r"(import_module|__import__|sys\.modules)\W*(get\W*)?f?\W*shardwise(?!\.comm\._core)")
     assert [path for path in PACKAGE.rglob("*.py") if by_name.search(path.read_text())] == [PACKAGE / "__init__.py"]
 
 

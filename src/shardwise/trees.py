@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 KeyPath = tuple[Any, ...]
+Change = Callable[[KeyPath, Any], Any]
 
 _CONTAINERS = (list, tuple, dict)
 
@@ -35,24 +36,27 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
 
 def map_tree(
     tree: Any,
-    change: Callable[[KeyPath, Any], Any],
+    change: Change,
     is_branch: Callable[[Any], bool] = is_container,
     path: KeyPath = (),
     *,
     shares: bool = False,
 ) -> Any:
     """A copy with each leaf changed. A branch within itself is a leaf. If it `shares`, unchanged ones are kept."""
-    within: set[int] = set()
+    return _mapped(tree, change, is_branch, path, shares, ())
 
-    def visit(value: Any, path: KeyPath) -> Any:
-        if id(value) in within or not is_branch(value):
-            return change(path, value)
-        within.add(id(value))
-        pairs = [(item, visit(item, (*path, key))) for key, item in entries_of(value)]
-        within.remove(id(value))
-        return value if shares and all(old is new for old, new in pairs) else rebuilt(value, [new for _, new in pairs])
 
-    return visit(tree, path)
+def _mapped(
+    value: Any, change: Change, is_branch: Callable[[Any], bool], path: KeyPath, shares: bool, within: tuple[int, ...]
+) -> Any:
+    """Not a closure, since one that calls itself would keep the leaves alive until the next collection."""
+    if id(value) in within or not is_branch(value):
+        return change(path, value)
+    pairs = [
+        (item, _mapped(item, change, is_branch, (*path, key), shares, (*within, id(value))))
+        for key, item in entries_of(value)
+    ]
+    return value if shares and all(old is new for old, new in pairs) else rebuilt(value, [new for _, new in pairs])
 
 
 # Operators' arguments are walked at every node of every graph, so these two keep no paths and expect no cycles.

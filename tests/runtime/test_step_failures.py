@@ -127,7 +127,8 @@ def test_a_slow_trace_is_no_stall_and_only_rank_0_reports_it(monkeypatch, capfd)
 
 def test_ranks_with_different_hash_seeds_run_the_same_program(tmp_path):
     script = (
-        "import torch; from plans import program_of; from toys import *; m = Decoder(TINY)\n"
+        "import torch, shardwise as sw; from plans import program_of; from toys import *\n"
+        "from toys import TINY, simulated; m = Decoder(TINY)\n"
         "step = simulated(train_step, sw.Mesh(2, 2))\n"
         "print(program_of(step, m, torch.optim.Adam(m.parameters()), tokens_for(TINY)))"
     )

@@ -17,6 +17,7 @@ from toys import batch, eager_ranks, mlp, regression_step
 import shardwise as sw
 from shardwise.comm import ops
 from shardwise.state.fallback import Cost
+from shardwise.state.gradients import _Hook
 from shardwise.state.sharded import ShardedTensor
 
 PINS = {"0.weight": "S0", "0.bias": "S0", "2.weight": "S1"}
@@ -82,6 +83,7 @@ def test_reads_and_writes(ranks, size, mesh, pins):
 
 def test_the_fast_paths_gather_nothing(ranks):
     def run():
+        _Hook.any_is_local = False  # Ranks are reused.
         model = mlp()
         module, optimizer = sharded(model), torch.optim.AdamW(model.parameters())
         average, before = copy.deepcopy(model), Cost.count

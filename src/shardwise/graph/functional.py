@@ -40,6 +40,7 @@ def named_overloads(names: str) -> set[OpOverload]:
 
 _ZEROS = named_overloads(
     "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided empty_permuted"
+    " _efficientzerotensor"
 )
 _ONES = named_overloads("ones ones_like new_ones")
 _FILLS = named_overloads("full full_like new_full scalar_tensor") | {aten.fill.Scalar}
