@@ -9,7 +9,7 @@ import shardwise
 PACKAGE = Path(shardwise.__file__).parent
 # Each imports only from those before it.
 ORDER = [
-    *("errors", "source", "cache", "trees", "layout", "_torch", "comm", "stages", "graph", "capture", "rules"),
+    *("errors", "source", "cache", "paths", "trees", "layout", "_torch", "comm", "stages", "graph", "capture", "rules"),
     *("planner", "lowering", "backends", "state", "checkpoint", "compiler", "runtime", "package", "api", "embedding"),
     *("remote", "testing", "cli", "__main__", "__init__"),
 ]

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise import comm
 from shardwise.api import compile, stats
+from shardwise.comm.devices import device
+from shardwise.comm.preemption import should_stop
 from shardwise.comm.spawn import spawn
 from shardwise.errors import CaptureError, Error, FormatError, MismatchError, PlanError, RankError
 from shardwise.layout.mesh import Mesh
@@ -21,7 +23,7 @@ from shardwise.state.materialize import materialize
 
 if TYPE_CHECKING:
     from shardwise import embedding, remote, testing
-    from shardwise.checkpoint import load, save
+    from shardwise.checkpoint import load, save, save_async
     from shardwise.package import load_program, read_weights
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "build_sharded",
     "comm",
     "compile",
+    "device",
     "embedding",
     "from_local",
     "gather",
@@ -51,6 +54,8 @@ __all__ = [
     "remote",
     "rule",
     "save",
+    "save_async",
+    "should_stop",
     "spawn",
     "stats",
     "testing",
@@ -62,7 +67,8 @@ _MOVED |= {"parts": "runtime.arguments.parts"}
 sys.modules.update({f"shardwise.runtime.{old}": sys.modules[f"shardwise.{new}"] for old, new in _MOVED.items()})
 
 # Imported at first use, since the parts of torch that they need are slow to import.
-_LATER = {"save": "checkpoint", "load": "checkpoint", "load_program": "package", "read_weights": "package"}
+_LATER = dict.fromkeys(["save", "save_async", "load"], "checkpoint")
+_LATER |= dict.fromkeys(["load_program", "read_weights"], "package")
 
 
 def __getattr__(name: str) -> Any:

@@ -41,6 +41,7 @@ def compile(
     hardware: Hardware | str | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     search_seconds: float = SEARCH_SECONDS,
+    reduce_dtype: torch.dtype | None = None,
 ) -> Any:
     """Shard a function that is written for one device. Also a decorator, with or without arguments.
 
@@ -56,8 +57,9 @@ def compile(
         hardware: What to plan for. By default this job's machines are measured, once.
         plan: A saved plan, or its path, to run instead of searching.
         search_seconds: After this long, the solver settles for the best plan that it has.
+        reduce_dtype: The type in which sums of parameters' gradients travel. By default, the gradients' own.
     """
-    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, search_seconds)
+    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, search_seconds, reduce_dtype)
 
     def wrap(function: Callable[..., Any]) -> Any:
         if not callable(function):

@@ -170,7 +170,9 @@ def _wholes(shards: list[Tensor], value: Value, layout: Layout, mesh: Mesh) -> I
     split_axes = tuple(axis for split in layout.splits for axis in split.axes)
     by_place = [position(mesh, tuple(sorted(split_axes)), rank) for rank in range(mesh.size)]
     for group in rank_groups(mesh, tuple(sorted(split_axes))):
-        yield assemble([shards[group[place]] for place in by_place], value.shape, Placement(mesh, layout))
+        yield assemble(
+            {rank: shards[group[place]] for rank, place in enumerate(by_place)}, value.shape, Placement(mesh, layout)
+        )
 
 
 def _difference(found: Tensor, expected: Tensor, cancelling: list[Tensor]) -> str:

@@ -224,7 +224,10 @@ def test_ranks_that_share_no_folder_or_disagree_are_told(ranks, folder):
     def run():
         rank, state = dist.get_rank(), trained(1)
         own = folder.with_name(f"own{rank}")
-        with mock.patch.object(writing, "_SECONDS_TO_APPEAR", 0), pytest.raises(sw.Error, match="all of them share"):
+        with (
+            mock.patch("shardwise.checkpoint.visibility._SECONDS_UNDER_OTHER_PATHS", 0),
+            pytest.raises(sw.Error, match="all of them share"),
+        ):
             sw.save(own, **state)
         assert_refused(own if rank else folder, state, "missing on rank 1, but not on the others")
         sw.save(folder.with_name("second"), **state)

@@ -66,7 +66,7 @@ def test_every_route_keeps_the_values(mesh):
                 shards = apply(move, mesh, shards)
                 kinds.add(move.kind)
             expected = [take_shard(terms.sum(0), Placement(mesh, target), r, 1000) for r in range(mesh.size)]
-            assert torch.equal(assemble(shards, SHAPE, Placement(mesh, target)), terms.sum(0))
+            assert torch.equal(assemble(dict(enumerate(shards)), SHAPE, Placement(mesh, target)), terms.sum(0))
             assert all(torch.equal(a[b != 1000], b[b != 1000]) for a, b in zip(shards, expected, strict=True))
     assert kinds == {"slice", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"}
 

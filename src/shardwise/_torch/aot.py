@@ -16,7 +16,6 @@ from shardwise.cache import explaining_folders, temporary_folder
 
 _SETTINGS: dict[str, Any] = {
     "cpp.dynamic_threads": True,  # The ranks will not have the exporting process's number of threads.
-    "aot_inductor.enable_line_tables": False,
     "aot_inductor.embed_kernel_binary": True,
 }
 
@@ -34,13 +33,17 @@ class Library(NamedTuple):
 @explaining_folders()
 def generate(module: torch.fx.GraphModule, types: Types, borders: Collection[OpOverload], any_length: bool) -> Library:
     """Takes the arguments of `compiling`."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_aot
 
+    settings = _SETTINGS | {"aot_inductor.enable_line_tables": False}
+    if not hasattr(config.aot_inductor, "enable_line_tables"):  # Before torch 2.12.
+        settings = _SETTINGS
     with temporary_folder() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its deprecated class.
         binary = folder / "model.so"
         with compiling(types, borders, any_length) as inputs:
-            compile_fx_aot(module, [*inputs], config_patches=_SETTINGS | {"aot_inductor.output_path": str(binary)})
+            compile_fx_aot(module, [*inputs], config_patches=settings | {"aot_inductor.output_path": str(binary)})
         calls = [path.read_bytes() for path in folder.glob("*.wrapper.json")]
         return Library(binary.read_bytes(), calls[0] if calls else b'{"nodes": []}')
 

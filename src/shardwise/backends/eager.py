@@ -21,8 +21,10 @@ def finish(graph: Graph, tensors: dict[Value, torch.Tensor]) -> list[torch.Tenso
     """Make the graph's writes, and give its outputs."""
     held = [tensors[value] for value in [*graph.inputs, *graph.constants]]
     results = separated([tensors[value] for value in [*graph.outputs, *graph.writes.values()]], held)
-    for target, result in zip(graph.writes, results[len(graph.outputs) :], strict=True):
-        tensors[target].copy_(result)
+    if graph.writes:
+        torch.ops.aten._foreach_copy_.default(
+            [tensors[target] for target in graph.writes], results[len(graph.outputs) :]
+        )
     return results[: len(graph.outputs)]
 
 

@@ -28,12 +28,14 @@ class Executable:
     def __init__(self, program: Program, rank: int, compiler: Compiler) -> None:
         self._program, main = program, program.graph
         self.fixed_inputs = [torch.tensor(rank, device=device) for device in program.devices] + placed_constants(main)
-        kernels = {update.kernel.fingerprint: update.kernel for update in program.updates}
+        kernels = {update.kernel.fingerprint: update for update in program.updates}
         # Ranks that share a cache compile each graph once between them, so they start at different ends.
-        graphs = [main, *kernels.values()][:: -1 if rank % 2 else 1]
-        runners = {graph: compiler(graph, graph is not main) for graph in graphs}
+        graphs = [(main, False), *((update.kernel, update.takes_any_length) for update in kernels.values())]
+        runners = {graph: compiler(graph, any_length) for graph, any_length in graphs[:: -1 if rank % 2 else 1]}
         self._main = runners[main]
-        self._updates = [(runners[kernels[update.kernel.fingerprint]], update.operands) for update in program.updates]
+        self._updates = [
+            (runners[kernels[kernel.fingerprint].kernel], operands) for kernel, operands in program.updates
+        ]
         updated, count = {place for update in program.updates for place in update.operands}, len(main.inputs)
         self._updated_inputs = [place for place in updated if place < count]
         self._updated_outputs = [(place, place - count) for place in updated if place >= count]

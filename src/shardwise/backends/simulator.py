@@ -76,5 +76,7 @@ def received(kind: str, op: str, parts: Sequence[Tensor], place: int) -> Tensor:
     """What the member at `place` gets from a collective to which the members gave `parts`."""
     if kind in ("reduce_scatter", "all_to_all"):
         parts = [part[place] for part in parts]
+    elif kind == "broadcast":
+        parts = parts[:1]
     result = torch.stack(list(parts)) if kind in ("all_gather", "all_to_all") else reduce(_REDUCTIONS[op], parts)
     return result.clone(memory_format=torch.contiguous_format)

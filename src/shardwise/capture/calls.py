@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.tracing import is_traced, run_backward
 from shardwise.capture.live import LIVE, Live
+from shardwise.capture.recurrent import is_flattening_weights
 from shardwise.capture.rewritten import REWRITTEN
 from shardwise.comm import interrupts
 from shardwise.graph.recorder import Untraceable
@@ -75,6 +76,8 @@ class CallRewriter(TorchFunctionMode):
         if self._for_meta is not None and any(map(_is_meta_device, given)):  # As an object noted it before the call.
             args, kwargs = map_leaves((args, kwargs), (torch.device, str), self._off_meta)
         name = getattr(function, "__name__", "")
+        if function is torch.Tensor.data_ptr and is_flattening_weights():
+            return 0
         if function in _READS_VALUES:
             raise Untraceable(READS_A_VALUE)
         if function is torch.Tensor.backward or function is torch.autograd.backward:

@@ -21,6 +21,11 @@ class Input(NamedTuple):
     aliases: tuple[str, ...] = ()  # Other names of a tied tensor.
     gradient_of: int | None = None  # For the gradient that backward brings to an output, that output's index.
 
+    @property
+    def is_named(self) -> bool:
+        """Whether a plan shows its layout."""
+        return self.role in (Role.PARAMETER, Role.BUFFER, Role.DATA) and self.gradient_of is None
+
 
 class Output(NamedTuple):
     owner: str | None = None  # The input whose layout it takes. Without one it is whole.

@@ -1,34 +1,15 @@
 """Functions that torch traces wrongly, or not at all, written in terms of others."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise.capture.recurrent import RECURRENT
 from shardwise.trees import leaves
-
-
-def _recurrent(function: Any, tensor: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
-    """Layer by layer, since torch's traced form leaves out the dropout between layers."""
-    if torch.is_tensor(hidden) and not hidden.is_floating_point():  # The batch sizes of a packed sequence.
-        return NotImplemented
-    has_biases, layers, dropout, training, bidirectional, batch_first = options
-    directions, per_layer = 1 + bidirectional, len(weights) // layers
-    tensor = tensor.transpose(0, 1) if batch_first else tensor
-    finals = []
-    for layer in range(layers):
-        if layer and dropout and training:
-            tensor = torch.dropout(tensor, dropout, True)
-        own = [state[layer * directions :][:directions] for state in leaves(hidden)]
-        arguments = own[0] if torch.is_tensor(hidden) else own, weights[layer * per_layer :][:per_layer]
-        # oneDNN's kernel for inference cannot be split, and gives other results than its fake kernel does.
-        with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
-            tensor, *final = function(tensor, *arguments, has_biases, 1, 0.0, training, bidirectional, False)
-        finals.append(final)
-    return tensor.transpose(0, 1) if batch_first else tensor, *map(torch.cat, zip(*finals, strict=True))
 
 
 def _multilabel_margin_loss(
@@ -65,7 +46,7 @@ def _from_tensors(data: Any = None, dtype: Any = None, device: Any = None, **opt
 
 # Each takes the function's own arguments, and may return NotImplemented.
 REWRITTEN: dict[Any, Callable[..., Any]] = {
-    **{function: partial(_recurrent, function) for function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
+    **RECURRENT,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     torch.tensor: _from_tensors,
     torch.as_tensor: _from_tensors,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import global_switches
+from shardwise.capture.counters import read_counts
 from shardwise.capture.namespaces import Entries, Namespace
 from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.walk import PLAIN, Identity, Role, Walk, join
@@ -228,7 +229,7 @@ def _add_counters(call: Walk, counters: dict[str, Any]) -> dict[str, str]:
     if not counters:
         return {}
     first_with: dict[float, str] = {}
-    values = [value if type(value) in (int, float) else value.item() for value in counters.values()]
+    values = read_counts(list(counters.values()))
     shared = dict(zip(counters, map(first_with.setdefault, values, counters), strict=True))
     call.numbers.update({name: value for value, name in first_with.items()})
     call.guards.append(("which optimizer step counts are equal", tuple(shared.values())))

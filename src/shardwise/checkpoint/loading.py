@@ -3,7 +3,8 @@
 import copy
 import os
 import warnings
-from contextlib import ExitStack
+import zlib
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from shardwise.checkpoint.folder import METADATA, Folder
 from shardwise.checkpoint.matching import Fill, Matcher, listed
 from shardwise.checkpoint.objects import device_of, has_state, set_state, state_of, unwrapped
 from shardwise.checkpoint.trees import map_tree, tensors_of
+from shardwise.checkpoint.visibility import settled
 from shardwise.comm.job import Job, current_job
 from shardwise.comm.progress import Progress
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.errors import Error, FormatError
+from shardwise.paths import local_path
 from shardwise.state import random_state
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import boxes_of, is_whole
@@ -43,7 +46,8 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
     Raises:
         FormatError: The checkpoint is missing, damaged or for other objects. Nothing has changed.
     """
-    job, location = current_job(), Path(path).expanduser()
+    location, job = local_path(path, reads=True), current_job()
+    job.finish_background()
     _require_on_every_rank(location, job)
     loading = _Load(location, {name: unwrapped(thing) for name, thing in objects.items()}, job)
     with torch.inference_mode(False), torch.no_grad():
@@ -63,7 +67,12 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
 
 
 def _require_on_every_rank(location: Path, job: Job) -> None:
-    lacking = [rank for rank, exists in enumerate(job.collect(lambda: os.path.exists(location))) if not exists]
+    def look() -> tuple[bool, int]:
+        with suppress(OSError):
+            return True, zlib.crc32((location / METADATA).read_bytes())
+        return os.path.exists(location), 0
+
+    lacking = [rank for rank, (exists, _) in enumerate(settled(location, look, job)) if not exists]
     if len(lacking) == job.size:
         raise FormatError(f"there is no checkpoint at {location}: it does not exist.")
     if lacking:

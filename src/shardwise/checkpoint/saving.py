@@ -1,18 +1,23 @@
 """`sw.save`: which rank writes which box, and what the folder says about them."""
 
 import os
+import warnings
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
 from shardwise.checkpoint import writing
 from shardwise.checkpoint.folder import BY_RANK, FORMAT_VERSION, OWN, RANDOM_KEY, RANKS_KEY, VERSION_KEY
 from shardwise.checkpoint.inventory import BoxName, Entry, Inventory, Offer
 from shardwise.checkpoint.trees import key_of
-from shardwise.comm.job import current_job
+from shardwise.comm.exchanges import Exchanges
+from shardwise.comm.job import Job, current_job
 from shardwise.errors import Error
+from shardwise.paths import local_path
 from shardwise.state.agreement import agree_on, agree_on_the_step
 
 
@@ -24,25 +29,70 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     What differs by rank is kept for each, except that a module's and an optimizer's tensors are rank 0's. A checkpoint
     that is at `path` stays whole until the new one is.
     """
-    job, folder = current_job(), Path(path).expanduser()
-    agree_on_the_step(job)
-    own = Inventory(job)
-    offers = job.collect(lambda: own.take(objects))
-    agree_on(own.facts, "what to save", job)
-    randoms = [offer.random for offer in offers]
-    summary = {
-        VERSION_KEY: FORMAT_VERSION,
-        RANDOM_KEY: randoms[:1] if randoms.count(randoms[0]) == job.size else randoms,
-        RANKS_KEY: {"count": job.size, "differing": _differing(offers)},
-    }
-    writers = _choose_writers(offers, own.common)
-    with writing.new_version(folder, job) as version:
-        items = {name: item for name, item in own.items.items() if writers[name] == job.rank}
-        summary_entries, summary_items = own.of_the_job(summary) if job.rank == 0 else ({}, {})
-        written = job.collect(lambda: version.write(items | summary_items))
-        records = {name: record for each in written for name, record in each.items()}
-        entries = own.common | _entries_of_ranks(offers) | summary_entries if job.rank == 0 else {}
-        job.share(lambda: version.publish(_metadata(entries, records, folder, version.name)))
+    folder, job = local_path(path), current_job()
+    _Save(objects, job).write(folder, job)
+
+
+def save_async(path: str | os.PathLike[str], **objects: Any) -> "Future[None]":
+    """`sw.save`, which returns as soon as this rank's share is copied to main memory. Training can go on at once.
+
+    The future ends when the checkpoint is whole. A later save or load, and the end of the process, wait for that.
+    """
+    folder, job = local_path(path).absolute(), current_job()
+    saving = _Save(objects, job)
+    job.collect(saving.copy_items)
+
+    def write(ranks: Exchanges) -> None:
+        try:
+            saving.write(folder, ranks)
+        except Exception as error:  # Nobody may ever ask the future.
+            warnings.warn(f"sw.save_async has not written {folder}: {error}", stacklevel=1)
+            raise
+        finally:
+            saving.items.clear()
+
+    return job.in_background(write)
+
+
+class _Save:
+    """What this rank writes. Only rank 0 learns what the others do."""
+
+    def __init__(self, objects: dict[str, Any], job: Job) -> None:
+        job.finish_background()
+        agree_on_the_step(job)
+        own, offered = Inventory(job), list[Offer]()
+        job.collect(lambda: offered.append(own.take(objects)))
+        agree_on(own.facts, "what to save", job)
+        self.items: dict[BoxName, Tensor | bytes] = {}
+        self._entries: dict[str, Entry] = {}
+        names = job.decide(offered.pop, lambda offers: self._divide(offers, own.common))
+        self.items = {name: item for name, item in own.items.items() if name in names} | self.items
+
+    def _divide(self, offers: list[Offer], common: dict[str, Entry]) -> list[set[BoxName]]:
+        randoms = [offer.random for offer in offers]
+        summary = {
+            VERSION_KEY: FORMAT_VERSION,
+            RANDOM_KEY: randoms[:1] if randoms.count(randoms[0]) == len(offers) else randoms,
+            RANKS_KEY: {"count": len(offers), "differing": _differing(offers)},
+        }
+        entries, self.items = Inventory.of_the_job(summary)
+        self._entries = common | _entries_of_ranks(offers) | entries
+        return _choose_writers(offers, common)
+
+    def copy_items(self) -> None:
+        for name, item in self.items.items():
+            if isinstance(item, Tensor):
+                self.items[name] = item.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def write(self, folder: Path, ranks: Exchanges) -> None:
+        with writing.new_version(folder, ranks) as version:
+
+            def publish(written: list[dict[BoxName, object]]) -> list[None]:
+                records = {name: record for each in written for name, record in each.items()}
+                version.publish(_metadata(self._entries, records, folder, version.name))
+                return [None] * len(written)
+
+            ranks.decide(lambda: version.write(self.items), publish)
 
 
 def _differing(offers: list[Offer]) -> dict[str, list[str]]:
@@ -66,23 +116,24 @@ def _entries_of_ranks(offers: list[Offer]) -> dict[str, Entry]:
     return entries
 
 
-def _choose_writers(offers: list[Offer], common: dict[str, Entry]) -> dict[BoxName, int]:
-    """A box that several ranks hold goes to the one with the least to write. Every rank finds the same."""
+def _choose_writers(offers: list[Offer], common: dict[str, Entry]) -> list[set[BoxName]]:
+    """Each rank's boxes. One that several hold goes to the rank with the least to write."""
     holders: dict[BoxName, list[int]] = {}
     for rank, offer in enumerate(offers):
         for name in offer.sizes:
             holders.setdefault(name, []).append(rank)
     sizes = {name: offers[ranks[0]].sizes[name] for name, ranks in holders.items()}
     missing = {entry.source: torch.Size(entry.shape).numel() for entry in common.values()}
-    loads, writers = [0] * len(offers), {}
+    loads, boxes = [0] * len(offers), [set[BoxName]() for _ in offers]
     for name in sorted(holders, key=lambda name: (len(holders[name]), -sizes[name])):
-        writers[name] = min(holders[name], key=loads.__getitem__)
-        loads[writers[name]] += sizes[name]
+        writer = min(holders[name], key=loads.__getitem__)
+        boxes[writer].add(name)
+        loads[writer] += sizes[name]
         if name.source in missing:
             missing[name.source] -= torch.Size(name.size).numel()
     if uncovered := [key for key, entry in common.items() if missing[entry.source]]:
         raise Error(f"the ranks' parts of {uncovered[0]} do not make up the tensor. Was it sharded in another job?")
-    return writers
+    return boxes
 
 
 def _metadata(entries: dict[str, Entry], records: dict[BoxName, Any], folder: Path, save_id: str) -> dcp.Metadata:

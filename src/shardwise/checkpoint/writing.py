@@ -6,7 +6,6 @@ only after that are the old files removed. So at every moment the folder holds o
 
 import os
 import re
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,12 +18,12 @@ from torch import Tensor
 from shardwise._torch.checkpoint import storage_info
 from shardwise.checkpoint.folder import METADATA, Folder
 from shardwise.checkpoint.metadata import metadata_bytes
-from shardwise.comm.job import Job
+from shardwise.checkpoint.visibility import settled
+from shardwise.comm.exchanges import Exchanges
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.errors import Error, FormatError
 
 _CHECKPOINT_FILE = re.compile(r"__\d+_[0-9a-f]+\.distcp|\.metadata\.[0-9a-f]+\.tmp")
-_SECONDS_TO_APPEAR = 2  # A network file system may show another machine's new file late.
 
 
 class WriteError(Error, OSError):
@@ -61,20 +60,14 @@ class Version:
         _sync_names(self.folder)
         _remove_all_but({record.relative_path for record in metadata.storage_data.values()}, self.folder)
 
-    def is_visible(self) -> bool:
-        deadline = time.monotonic() + _SECONDS_TO_APPEAR
-        while not self.draft.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return self.draft.exists()
-
 
 @contextmanager
-def new_version(folder: Path, job: Job) -> Iterator[Version]:
+def new_version(folder: Path, job: Exchanges) -> Iterator[Version]:
     """If the block fails before `publish`, what was written is removed."""
     name, is_new = job.share(lambda: _begin(folder))
     version = Version(folder, name, job.rank)
     try:
-        if blind := [rank for rank, sees in enumerate(job.collect(version.is_visible)) if not sees]:
+        if blind := [rank for rank, sees in enumerate(settled(folder, version.draft.exists, job)) if not sees]:
             raise WriteError(
                 f"the folder that rank 0 saves to is not the one that {name_ranks(blind)} would save to, {folder}. "
                 "Give every rank the same path, on a file system that all of them share."

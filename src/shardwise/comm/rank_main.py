@@ -6,7 +6,9 @@ from multiprocessing.connection import Connection
 
 import torch.distributed as dist
 
-from shardwise.comm.job import current_job, init_process_group, leave_job
+from shardwise.comm.devices import device
+from shardwise.comm.job import current_job, destroy_at_exit, leave_job
+from shardwise.comm.launch import init_process_group
 from shardwise.comm.pickling import dumps
 from shardwise.comm.remote_error import RemoteError
 from shardwise.errors import RankError
@@ -19,7 +21,9 @@ def serve(caller: Connection) -> None:
     try:
         task, last = caller.recv()
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        init_process_group(local=True, store=dist.PrefixStore("spawn", store), rank=rank, world_size=size)
+        device()
+        init_process_group(store, rank, size, is_local=True)
+        destroy_at_exit()
         job = current_job()  # Joined from the start, a rank is missed even if it dies before its first collective.
         while True:
             with job.busy():  # This imports the function's modules, which is no stall.

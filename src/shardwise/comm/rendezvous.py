@@ -1,13 +1,14 @@
-"""How the ranks of a process group find each other: facts through its store, then a socket between each pair."""
+"""How the ranks of a process group find each other: facts through its store, then sockets between neighbours."""
 
 import json
+import math
 import os
 import secrets
 import socket
 import struct
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -15,89 +16,107 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise.comm.settings import stall_seconds
+from shardwise.comm.topology import children_of, neighbours_of, parent_of
 from shardwise.errors import RankError
 from shardwise.source import user_line
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _GREETING = struct.Struct("!32sI")
 _SIOCGIFADDR = 0x8915
+_MOST_NAMED = 16
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+    more = f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
 
 
-class Rendezvous(dist.Store):
-    """Our own keys in the process group's store.
+class Rendezvous:
+    """Keys that no earlier meeting has used. Every rank makes one.
 
-    `close` lets go of that store, even where gloo still holds this one: its port must be free for the next group.
+    `store` is asked for at each use and never kept, since its port must be free for the next process group.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        super().__init__()
-        self.rank, self.size = rank, size
-        joins = store.add(f"shardwise/joins/{rank}", 1)
-        self._store: dist.Store = dist.PrefixStore(f"shardwise/{joins}", store)
+    def __init__(self, store: Callable[[], dist.Store], rank: int, size: int, seconds: float | None = None) -> None:
+        self.store, self.rank, self.size, self._seconds = store, rank, size, seconds or stall_seconds()
+        self._parent, self._children = parent_of(rank, size), children_of(rank, size)
+        self.prefix = f"shardwise/{self._new_name()}"
 
-    def exchange(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's value."""
-        keys = [f"{topic}/{rank}" for rank in range(self.size)]
-        self.set(keys[self.rank], json.dumps(value))
-        if not self._arrive(keys):
-            absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise RankError(
-                f"{name_ranks(absent)} did not reach a first shardwise call within {stall_seconds():g} s "
-                f"(SHARDWISE_TIMEOUT); rank {self.rank} waits at {user_line()}"
-            )
-        return [json.loads(self.get(key)) for key in keys]
+    def exchange(self, topic: str, value: object) -> list[Any]:
+        """Every rank's value. They are joined on the way up a tree, so that a rank reads few keys."""
+        values = [value, *(value for child in self._children for value in self._read(f"{topic}/{child}"))]
+        self.store().set(f"{self.prefix}/{topic}/{self.rank}", json.dumps(values))
+        return self._read(f"{topic}/0")
+
+    def _read(self, key: str) -> list[Any]:
+        store, key = self.store(), f"{self.prefix}/{key}"
+        if not wait_until(lambda: store.check([key]), self._seconds):
+            raise self._absence(self.prefix)
+        values: list[Any] = json.loads(store.get(key))
+        return values
+
+    def _new_name(self) -> str:
+        """torchrun keeps its store when it restarts the ranks, and its count of restarts differs between nodes.
+
+        So rank 0 picks a name, and each other rank asks its parent for it, under a name of its own.
+        """
+        store, name, waiting = dist.PrefixStore("shardwise", self.store()), secrets.token_hex(8), set(self._children)
+        if self._parent is not None:
+            store.set(f"question/{self.rank}", name)
+            if not wait_until(lambda: store.check([f"answer/{name}"]), self._seconds):
+                raise self._absence(None)
+            name = store.get(f"answer/{name}").decode()
+        store.set(f"{name}/here/{self.rank}", "")
+
+        def answer() -> bool:
+            waiting.difference_update([child for child in waiting if store.check([f"{name}/here/{child}"])])
+            for key in (key for child in waiting if store.check([key := f"question/{child}"])):
+                store.set(f"answer/{store.get(key).decode()}", name)
+            return not waiting
+
+        if not wait_until(answer, self._seconds):
+            raise self._absence(f"shardwise/{name}")
+        return name
+
+    def _absence(self, prefix: str | None) -> RankError:
+        """A rank whose parent is absent cannot say that it is here."""
+        here = {rank for rank in range(self.size) if prefix and self.store().check([f"{prefix}/here/{rank}"])}
+        absent = [rank for rank in range(self.size) if rank not in here and parent_of(rank, self.size) in here]
+        who = name_ranks(absent) if absent else "a rank" if prefix else f"rank {self._parent}"
+        return RankError(
+            f"{who}{', or one that it waits for,' * bool(self._parent and not prefix)} did not join the job at a first "
+            f"shardwise call within {self._seconds:g} s (SHARDWISE_TIMEOUT); rank {self.rank} waits at {user_line()}"
+        )
+
+
+class GroupStore(dist.Store):
+    """For gloo to connect a group by. It waits for members without limit, until `is_wanted` says no."""
+
+    def __init__(self, rendezvous: Rendezvous, name: str, is_wanted: Callable[[], bool]) -> None:
+        super().__init__()
+        self._store, self._prefix, self._is_wanted = rendezvous.store, f"{rendezvous.prefix}/{name}/", is_wanted
 
     def set(self, key: str, value: Any) -> None:
-        self._store.set(key, value)
+        self._store().set(self._prefix + key, value)
 
     def get(self, key: str) -> bytes:
-        return self._store.get(key)
+        self.wait([key])
+        return self._store().get(self._prefix + key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        if not self._arrive(keys):
-            raise RankError(f"a rank stalled while the job was connecting, at {user_line()}")
-
-    def close(self) -> None:
-        self._store = dist.HashStore()
-
-    def _arrive(self, keys: list[str]) -> bool:
-        """Polls, because the store's own wait ignores Ctrl-C."""
-        began = time.monotonic()
-        while not self._store.check(keys):
-            waited = time.monotonic() - began
-            if waited > stall_seconds():
-                return False
-            time.sleep(min(0.05, 0.001 + waited / 10))
-        return True
+        wait_until(lambda: not self._is_wanted() or self._store().check([self._prefix + key for key in keys]), math.inf)
+        if not self._is_wanted():
+            raise RankError("this rank has left the job")
 
 
-def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """A part of `store` that no earlier start of the job has used.
-
-    torchrun keeps its store when it restarts the ranks, so gloo would dial the dead ones' addresses. Its count of
-    restarts differs between nodes. So rank 0 picks a name, and each other rank asks for it under a name of its own.
-    """
-    name, asking = secrets.token_hex(8), dist.PrefixStore("shardwise/start", store)
-    waiting, deadline = list(range(1, size)) if rank == 0 else [0], time.monotonic() + timeout.total_seconds()
-    if rank:
-        asking.set(f"question/{rank}", name)
-    while waiting:
-        if time.monotonic() > deadline:
-            raise RankError(f"{name_ranks(waiting)} did not join the job; rank {rank} waits at {user_line()}")
-        time.sleep(0.01)
-        if rank and asking.check([f"answer/{name}"]):
-            name, waiting = asking.get(f"answer/{name}").decode(), []
-            asking.set(f"heard/{name}/{rank}", "")
-        elif rank == 0:
-            waiting = [other for other in waiting if not asking.check([f"heard/{name}/{other}"])]
-            for other in waiting:
-                if asking.check([f"question/{other}"]):
-                    asking.set(f"answer/{asking.get(f'question/{other}').decode()}", name)
-    return dist.PrefixStore(name, store)
+def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
+    """Polls, because a store's own wait ignores Ctrl-C."""
+    began = time.monotonic()
+    while not is_done():
+        if (waited := time.monotonic() - began) > seconds:
+            return False
+        time.sleep(min(0.25, 0.001 + waited / 10))
+    return True
 
 
 def machine_identity() -> str:
@@ -126,15 +145,16 @@ def reachable_address() -> str:
     return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
 
 
-def connect_pairs(rendezvous: Rendezvous, address: str) -> dict[int, socket.socket]:
-    """A socket to every other rank. Nothing is left listening."""
-    rank, size = rendezvous.rank, rendezvous.size
+def connect_neighbours(rendezvous: Rendezvous, address: str) -> dict[int, socket.socket]:
+    """A socket to each of them. Nothing is left listening."""
+    rank, peers = rendezvous.rank, neighbours_of(rendezvous.rank, rendezvous.size)
     secret = secrets.token_hex(16)
     links = {}
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, 0), family=family, backlog=size) as listener:
+    with socket.create_server((address, 0), family=family, backlog=len(peers)) as listener:
         listeners = rendezvous.exchange("listener", [address, listener.getsockname()[1], secret])
-        for peer, (host, port, peer_secret) in enumerate(listeners[:rank]):
+        for peer in (peer for peer in peers if peer < rank):
+            host, port, peer_secret = listeners[peer]
             try:
                 links[peer] = socket.create_connection((host, port), stall_seconds())
                 links[peer].sendall(_GREETING.pack(peer_secret.encode(), rank))
@@ -144,11 +164,11 @@ def connect_pairs(rendezvous: Rendezvous, address: str) -> dict[int, socket.sock
                     "Set GLOO_SOCKET_IFNAME to the interface that joins the machines."
                 ) from None
         listener.settimeout(stall_seconds())
-        while len(links) < size - 1:
+        while len(links) < len(peers):
             try:
                 link, _ = listener.accept()
             except TimeoutError:
-                absent = [peer for peer in range(rank + 1, size) if peer not in links]
+                absent = [peer for peer in peers if peer not in links]
                 raise RankError(f"{name_ranks(absent)} did not connect to rank {rank} at {address}") from None
             if (caller := _greeted_by(link, secret)) is None:
                 link.close()

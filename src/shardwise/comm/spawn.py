@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from shardwise.comm.launch import loopback_store
 from shardwise.comm.pickling import pickle_task
 from shardwise.comm.remote_error import RemoteError
 from shardwise.comm.rendezvous import LOOPBACK_INTERFACE
@@ -62,7 +62,8 @@ class LocalRanks:
         self._store: dist.Store | None = None
         self._sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, preexec_fn=os.setpgrp)
         try:
-            environment = _environment(ranks, self._open_store())
+            self._store = store = loopback_store()
+            environment = _environment(ranks, store.port)
             for rank in range(ranks):
                 self._launch({**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)})
         except BaseException:
@@ -123,14 +124,6 @@ class LocalRanks:
         for pipe in self._pipes:
             pipe.close()
         self._store = None
-
-    def _open_store(self) -> int:
-        listener = socket.create_server(("127.0.0.1", 0))  # Left to itself, the store binds every interface.
-        port: int = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return port
 
     def _launch(self, environment: dict[str, str]) -> None:
         ours, theirs = Pipe()

@@ -48,7 +48,7 @@ class IOSpec(NamedTuple):
         """All but the layouts that inputs come in and the meshes."""
         task = self.task
         ends = task.inputs, task.outputs, task.wanted, sorted(self.in_flight), self.local_outputs, self.first_gradient
-        return repr((task.graph.fingerprint, ends))
+        return repr((task.graph.fingerprint, ends, task.reduce_dtype))
 
 
 def io_spec(trace: Trace, forms: list[Form], options: Options, job_size: int, doubled: Callable[[], Trace]) -> IOSpec:
@@ -79,7 +79,7 @@ def io_spec(trace: Trace, forms: list[Form], options: Options, job_size: int, do
     for index, (dim, unit, _, outer) in local_outputs.items():
         rows = trace.graph.outputs[index].shape[dim] // outer // unit
         wanted[index] = f"S{dim}{f'/{outer}' * (outer > 1)}:{unit * -(-rows // meshes[0].size)}"
-    task = Task(trace.graph, trace.inputs, trace.captured.outputs, options.pins, given, wanted)
+    task = Task(trace.graph, trace.inputs, trace.captured.outputs, options.pins, given, wanted, options.reduce_dtype)
     in_flight = frozenset(i for i, form in enumerate(forms) if form.in_flight and trace.inputs[i].role is Role.DATA)
     return IOSpec(task, meshes, in_flight, local_outputs, trace.captured.first_gradient)
 

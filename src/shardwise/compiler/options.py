@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware, parse_bytes
@@ -28,6 +30,7 @@ class Options:
     hardware: Hardware | None
     plan: Plan | None
     search_seconds: float = SEARCH_SECONDS
+    reduce_dtype: torch.dtype | None = None
 
     def ranks(self, in_job: int) -> int:
         return in_job if self.mesh is None else self.mesh if isinstance(self.mesh, int) else self.mesh.size
@@ -47,7 +50,10 @@ def checked_options(
     hardware: Any,
     plan: Any,
     search_seconds: Any = SEARCH_SECONDS,
+    reduce_dtype: Any = None,
 ) -> Options:
+    if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise ValueError(f"reduce_dtype must be a float type such as torch.bfloat16, or None, not {reduce_dtype!r}")
     if not (isinstance(search_seconds, (int, float)) and search_seconds >= 0):
         raise ValueError(f"search_seconds must be a number, zero or more, not {search_seconds!r}")
     for name, value, allowed in (("backend", backend, BACKENDS), ("outputs", outputs, OUTPUTS)):
@@ -79,4 +85,5 @@ def checked_options(
         if mesh is not None and (mesh.shape != plan.mesh.shape if isinstance(mesh, Mesh) else mesh != plan.mesh.size):
             raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
         mesh = plan.mesh
-    return Options(mesh, device_mesh, backend, parse_bytes(memory), pins, outputs, hardware, plan, search_seconds)
+    memory = parse_bytes(memory)
+    return Options(mesh, device_mesh, backend, memory, pins, outputs, hardware, plan, search_seconds, reduce_dtype)

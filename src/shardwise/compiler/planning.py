@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -92,7 +93,11 @@ def plan_step(
     dump.write("guards", lambda: guards_text(trace))
     dump.write("captured", lambda: graph_text(trace.captured.graph, names[: len(trace.captured.inputs)]))
     dump.write("normalised", lambda: graph_text(trace.graph, names))
-    planner = Planner(spec, options.hardware or (options.plan.hardware if options.plan else measure(spec.device)))
+    hardware = options.hardware or (options.plan.hardware if options.plan else measure(spec.device))
+    if options.plan is not None and _only_its_layouts_fit(options.plan, spec):
+        spec = spec._replace(task=replace(spec.task.with_state_unbound(), pins=options.plan.layouts))
+        options = replace(options, plan=None, memory=options.memory or options.plan.memory)
+    planner = Planner(spec, hardware)
     with stage(f"planning {trace.name} for {spec.meshes[0].size} ranks"):
         decision = team.share(lambda: planner.choose(options))
         with team.busy():
@@ -103,6 +108,15 @@ def plan_step(
     dump.write("lowered", lambda: graph_text(program.unscheduled or program.graph, names))
     dump.write("scheduled", lambda: program_text(program, names))
     return planned._replace(dump=dump)
+
+
+def _only_its_layouts_fit(plan: Plan, spec: IOSpec) -> bool:
+    """Whether it is for these tensors on this kind of GPU, but was traced elsewhere. A GPU runs other operators."""
+    graph = spec.task.graph
+    named = zip(spec.task.inputs, graph.inputs, strict=True)
+    types = {name: str(v.type) for input, v in named if input.is_named for name in (input.name, *input.aliases)}
+    is_for_gpu = plan.hardware.device == spec.device.type != "cpu"
+    return is_for_gpu and plan.fingerprint != graph.fingerprint and plan._types == types
 
 
 class Planner:

@@ -27,7 +27,6 @@ from shardwise.rules.factors import Factors
 _CURVE_POINTS = 400
 _NAMED_LINES = 3
 _GRADIENT = "The gradient of "
-_NAMED = (Role.PARAMETER, Role.BUFFER, Role.DATA)
 
 
 class Report:
@@ -57,7 +56,7 @@ class Report:
                 )
         layouts, types = {}, {}
         for input, value, layout in zip(self._task.inputs, graph.inputs, self._shown_layouts(sharding), strict=True):
-            for name in (input.name, *input.aliases) if input.role in _NAMED and input.gradient_of is None else ():
+            for name in (input.name, *input.aliases) if input.is_named else ():
                 layouts[name], types[name] = format_layout(layout, value.shape, sharding.mesh), str(value.type)
         return Plan(
             mesh=sharding.mesh,
@@ -97,6 +96,8 @@ class Report:
         return list(shown.values())
 
     def _reason(self, transfer: Transfer, sharding: Sharding) -> str:
+        if transfer.kind == "broadcast":
+            return "Replicas take the first one's value, since GPUs may round the same work differently."
         if transfer.cause is None:
             return "Ranks compare their checks of the batch before any state changes."
         value, before, after, reader = transfer.cause

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.capture.walk import EagerOnly
+from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import current_job
 from shardwise.comm.pending import Pending
 from shardwise.embedding.batch import Prefetched, Sent
@@ -60,9 +61,10 @@ class _ShardedTables(nn.Module, EagerOnly):
             f"table {index}": f"{name!r}: {replace(t, init=None)}" for index, (name, t) in enumerate(tables.items())
         }
         agree_on(facts | {"the dtype": str(dtype), "the length": str(length)}, "the embedding tables", job)
+        sharers = device_sharers(job, device)
         if planning["hardware"] is None:
             has_choices = job.size > 1 and any(table.sharding is None for table in tables.values())
-            planning["hardware"] = job_hardware(job, device) if has_choices else _ANY_HARDWARE
+            planning["hardware"] = job_hardware(job, device, sharers) if has_choices else _ANY_HARDWARE
         self.plan = job.share(lambda: plan_tables(tables, job.size, dtype=dtype, pooled=pooled, **planning))
         self._wiring = Wiring(tables, self.plan, job.rank, pooled, length)
         self._update: FusedUpdate | None = None

@@ -35,8 +35,8 @@ def kernel(op: Any) -> Callable[..., Any]:
     schema = schema_of(op)
     prepare: Callable[[torch.Tensor], torch.Tensor]
     if op in ATTENTION_KERNELS:
-        prepare = _dense_rows
-    elif op in (aten.view_as_complex.default, aten.view.dtype):
+        return _attention_kernel(op)
+    if op in (aten.view_as_complex.default, aten.view.dtype):
         prepare = _fresh
     elif schema.is_view or schema.name in _ANY_STRIDES or torch.Tag.pointwise in op.tags:
         return op
@@ -48,6 +48,26 @@ def kernel(op: Any) -> Callable[..., Any]:
         return op(*args, **kwargs)
 
     return run
+
+
+def _attention_kernel(op: OpOverload) -> Callable[..., Any]:
+    """The GPU's backward kernels take some operands to be laid out as their forward left them, and do not check."""
+    schema = schema_of(op)
+    names, special = [parameter.name for parameter in schema.parameters], dict[str, Callable[..., torch.Tensor]]()
+    if "for_cpu" not in schema.name:
+        special = {"logsumexp": torch.Tensor.contiguous} | ({"out": _by_position} if "efficient" in schema.name else {})
+
+    def prepared(name: str, given: object) -> object:
+        return special.get(name, _dense_rows)(given) if isinstance(given, torch.Tensor) else given
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return op(*map(prepared, names, args), **{name: prepared(name, given) for name, given in kwargs.items()})
+
+    return run
+
+
+def _by_position(heads: torch.Tensor) -> torch.Tensor:
+    return heads.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:

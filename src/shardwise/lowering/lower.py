@@ -14,8 +14,10 @@ from shardwise.layout.mesh import ranks_along, wide_axes
 from shardwise.layout.route import Move, route
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
+from shardwise.lowering.list_updates import in_lists
 from shardwise.lowering.program import TICKET, Cause, Program, RuntimeChecks, Transfer
-from shardwise.lowering.runtime_checks import SAME_LOSS, ballot, checksum
+from shardwise.lowering.replicas import with_identical_replicas
+from shardwise.lowering.runtime_checks import SAME_LOSS, ballot, checksum, sketch_bits
 from shardwise.lowering.scatter_sums import scatter_into_sums
 from shardwise.lowering.updates import split_off_updates
 from shardwise.planner.choices import through_permute
@@ -36,9 +38,23 @@ def lower(
     lowering = _Lowering(task, sharding, factors_of, in_flight)
     graph, updates = split_off_updates(scatter_into_sums(lowering.builder.graph))
     devices, origins = list(lowering.ranks), lowering.origins
-    return Program(
+    program = Program(
         sharding.mesh, graph, devices, updates, lowering.checks, {}, in_flight, origins, lowering.backward_checks
     )
+    return program if task.graph.device.type == "cpu" else _for_gpus(program, task, sharding)
+
+
+def _for_gpus(program: Program, task: Task, sharding: Sharding) -> Program:
+    graph, axes = program.graph, frozenset(wide_axes(program.mesh))
+    border, replicated = graph.inputs + graph.outputs, dict[Value, frozenset[int]]()
+    leaving = list(zip(graph.outputs, sharding.outputs, strict=False))
+    for kernel, operands in program.updates:
+        leaving += [(border[at], sharding.arriving[operands[kernel.written_inputs()[0]]]) for at in operands]
+    for value, layout in leaving:
+        replicated[value] = replicated.get(value, frozenset()) | axes.difference(layout.used_axes)
+    brought = [value for input, value in zip(task.inputs, graph.inputs, strict=False) if input.gradient_of is not None]
+    settled, copied_from = with_identical_replicas(graph, replicated, brought, axes)
+    return program.with_graph(settled, copied_from, updates=in_lists(program.updates, border))
 
 
 class _Lowering:
@@ -52,6 +68,7 @@ class _Lowering:
         self._made: dict[Value, Layout] = {}
         self._shards: dict[tuple[Value, Layout], Value] = {}
         self._faults: Faults = {}
+        self._sum_dtypes = task.sum_dtypes
         graph = task.graph
 
         for index, (value, layout) in enumerate(zip(graph.inputs, sharding.arriving, strict=True)):
@@ -87,7 +104,9 @@ class _Lowering:
         for target, value in graph.writes.items():
             builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
         self.checks = self._add_checks({i.name: v for i, v in alike.items() if i.gradient_of is None}, self._faults)
-        checks = self._add_checks({i.name: v for i, v in alike.items() if i.gradient_of is not None}, {})
+        # The caller's own backward made these, and on a GPU that need not give the same bits twice.
+        brought = {i.name: v for i, v in alike.items() if i.gradient_of is not None}
+        checks = self._add_checks(brought, {}, allows_rounding=graph.device.type != "cpu")
         self.backward_checks = checks and checks._replace(remedy=SAME_LOSS)
 
     def _lower_node(self, node: Node, factors: Factors, strategy: Layout) -> None:
@@ -146,9 +165,15 @@ class _Lowering:
         if value.node is not None and move.before.pending:  # A sum is owed to the line that left it pending.
             self.builder.source = value.node.source
         transfer = Transfer(move.kind, move.axes, cause=Cause(value, move.before, move.after, self._reader))
-        received = self._transfer(transfer, local(reshard.before_transfer, shard))
+        dtype = self._sum_dtypes.get(value, value.dtype) if "reduce" in move.kind else value.dtype
+        received = self._transfer(transfer, self._cast(local(reshard.before_transfer, shard), dtype))
         self.builder.source = consumer
-        return local(reshard.after_transfer, received)
+        return local(reshard.after_transfer, self._cast(received, value.dtype))
+
+    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.builder.emit(aten._to_copy.default, value.type._replace(dtype=dtype), value, dtype=dtype)
 
     def _transfer(self, transfer: Transfer, given: Value) -> Value:
         shape = given.shape[1:] if transfer.kind == "reduce_scatter" else given.shape
@@ -156,10 +181,12 @@ class _Lowering:
             shape = (ranks_along(self.mesh, transfer.axes), *shape)
         return self.builder.emit(transfer, given.type.reshaped(shape), given)
 
-    def _add_checks(self, batch: dict[str, Value], faults: Faults) -> RuntimeChecks | None:
+    def _add_checks(
+        self, batch: dict[str, Value], faults: Faults, allows_rounding: bool = False
+    ) -> RuntimeChecks | None:
         builder = self.builder
         builder.source = ""
-        terms = [builder.inline(checksum, value) for value in batch.values()]
+        terms = list(leaves([builder.inline(sketch_bits if allows_rounding else checksum, v) for v in batch.values()]))
         terms += [counts[0] if len(counts) == 1 else builder.inline(sum, counts) for counts in faults.values()]
         if not terms:
             return None
@@ -167,7 +194,7 @@ class _Lowering:
         if self.mesh.size > 1:
             ballots = self._transfer(Transfer("all_gather", wide_axes(self.mesh)), ballots)
         builder.graph.outputs.append(ballots)
-        return RuntimeChecks(len(builder.graph.outputs) - 1, list(batch), list(faults))
+        return RuntimeChecks(len(builder.graph.outputs) - 1, list(batch), list(faults), allows_rounding=allows_rounding)
 
 
 def _local(value: Value, layout: Layout) -> TensorType:

@@ -38,10 +38,15 @@ class Transfer(NamedTuple):
 
 
 class Update(NamedTuple):
-    """An element-wise kernel that changes state in place. Its shapes are placeholders: it takes any one size."""
+    """An element-wise kernel that changes state in place. It takes each tensor as a vector."""
 
     kernel: Graph
     operands: list[int]  # Places in the main graph's inputs followed by its outputs.
+
+    @property
+    def takes_any_length(self) -> bool:
+        """Then its shapes are placeholders. A GPU's kernel is for a list of tensors, with their true sizes."""
+        return self.kernel.device.type == "cpu"
 
 
 class RuntimeChecks(NamedTuple):
@@ -54,6 +59,7 @@ class RuntimeChecks(NamedTuple):
         "Every rank must pass the same global batch. If each rank loads its own part, as with a DistributedSampler, "
         "pass sw.from_local({name})."
     )
+    allows_rounding: bool = False  # Then each tensor has the two terms of a sketch, in place of a checksum.
 
 
 @dataclass

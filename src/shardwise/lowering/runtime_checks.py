@@ -1,5 +1,7 @@
 """The one agreed answer to "may this step change state?": checksums of the batch, and counts of failed checks."""
 
+import struct
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ SAME_LOSS = (
     'outputs="local", and the losses add up; such a loss takes a parameter from the module, not from a whole output.'
 )
 
+_ROUNDING = 1e-2  # Of a norm. It allows for bfloat16.
 _LOW_BITS = 0xFFFF_FFFF
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -26,6 +29,18 @@ def checksum(tensor: Tensor) -> Tensor:
     return ((bits ^ (bits >> 15)) * 0x735A2D97 & _LOW_BITS).sum()
 
 
+def sketch(tensor: Tensor) -> Tensor:
+    """A norm and a weighted sum. Rounding moves both by a small part of the norm, and other values by much more."""
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).float()
+    # Unequal weights, so that tensors which differ only in their order are told apart.
+    weights = (torch.arange(len(flat), device=flat.device) * 0x9E3779B1 >> 15) % 255 / 127 - 1
+    return torch.stack([(flat * flat).sum().sqrt(), (flat * weights).sum()])
+
+
+def sketch_bits(tensor: Tensor) -> tuple[Tensor, ...]:
+    return sketch(tensor).double().view(torch.int64).unbind()
+
+
 def ballot(terms: list[Tensor], device: torch.device) -> Tensor:
     return torch.stack([term.to(device) for term in terms])
 
@@ -33,12 +48,11 @@ def ballot(terms: list[Tensor], device: torch.device) -> Tensor:
 def enforce(checks: RuntimeChecks, ballots: Tensor) -> None:
     """Raise what every other rank raises too, or nothing."""
     by_rank = ballots.reshape(-1, ballots.shape[-1]).tolist()
-    count = len(checks.checksummed)
+    count = len(checks.checksummed) * (2 if checks.allows_rounding else 1)
     if by_rank.count(by_rank[0]) == len(by_rank) and not any(by_rank[0][count:]):
         return
     for index, name in enumerate(checks.checksummed):
-        differing = [str(rank) for rank, terms in enumerate(by_rank) if terms[index] != by_rank[0][index]]
-        if differing:
+        if differing := [str(rank) for rank, terms in enumerate(by_rank) if _differ(checks, index, terms, by_rank[0])]:
             raise RankError(
                 f"{name} holds different data on rank {', '.join(differing[:8])} than on rank 0, in {user_line()}. "
                 f"{checks.remedy.format(name=name)} No state was changed."
@@ -46,3 +60,10 @@ def enforce(checks: RuntimeChecks, ballots: Tensor) -> None:
     for index, (error, message, source) in enumerate(checks.assertions, count):
         if any(terms[index] for terms in by_rank):
             raise ERRORS[error](f"{message} (at {source or user_line()}). No state was changed.")
+
+
+def _differ(checks: RuntimeChecks, index: int, terms: list[int], first: list[int]) -> bool:
+    if not checks.allows_rounding:
+        return terms[index] != first[index]
+    own, theirs = (struct.unpack("2d", struct.pack("2q", *each[2 * index : 2 * index + 2])) for each in (terms, first))
+    return any(abs(x - y) > _ROUNDING * theirs[0] for x, y in zip(own, theirs, strict=True))

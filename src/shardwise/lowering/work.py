@@ -37,7 +37,8 @@ class Work:
             rule = rule_of(node)
             flops = rule.flops if rule else 0
             touched = node.values if rule and rule.lookup else node.operands + node.values
-            self._by_call[key] = flops, self.costs.compute(flops, [value.nbytes for value in touched])
+            sizes, types = [value.nbytes for value in touched], [value.type for value in touched]
+            self._by_call[key] = flops, self.costs.compute(flops, sizes, types)
         self._by_node[node] = self._by_call[key]
         return self._by_node[node]
 

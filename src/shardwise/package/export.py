@@ -27,6 +27,7 @@ from shardwise.package.explore import MOST_CALLS, Exploration, Explored
 from shardwise.package.file import PathLike, checksum, write_package
 from shardwise.package.state import describe_state
 from shardwise.package.variant import constant_name, program_to_json
+from shardwise.paths import local_path
 from shardwise.runtime.measure import local_hardware
 from shardwise.runtime.traces import Args, Kwargs
 from shardwise.stages import stage
@@ -45,6 +46,7 @@ def export(
 ) -> None:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"export takes the package's path first, and then the arguments; got {type(path).__name__}")
+    path = local_path(path)
     if not 0 < len(calls) <= MOST_CALLS:
         raise ValueError(f"a package holds 1 to {MOST_CALLS} calls, not {len(calls)}")
     examples = [Example(function, leading, args, kwargs) for args, kwargs in calls]
@@ -120,7 +122,7 @@ def _write(
 def _compile(programs: list[Program], step: str) -> tuple[dict[str, bytes], dict[str, Tensor], dict[str, Any]]:
     """The files and constants of all distinct graphs, and what the manifest says about them."""
     graphs = {program.graph.fingerprint: (program.graph, False) for program in programs}
-    graphs |= {update.kernel.fingerprint: (update.kernel, True) for program in programs for update in program.updates}
+    graphs |= {u.kernel.fingerprint: (u.kernel, u.takes_any_length) for program in programs for u in program.updates}
     files: dict[str, bytes] = {}
     constants: dict[str, Tensor] = {}
     for count, (name, (graph, any_length)) in enumerate(graphs.items(), 1):

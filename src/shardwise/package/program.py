@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardwise._torch import aot
-from shardwise.backends.allocator import keep_freed_memory
+from shardwise.comm import devices
+from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import current_job, job_size
 from shardwise.compiler.options import checked_options
 from shardwise.errors import PlanError
@@ -20,7 +21,7 @@ from shardwise.package.state import State
 from shardwise.package.table import Variants
 from shardwise.package.variant import Variant
 from shardwise.planner.plan import Plan
-from shardwise.runtime.dispatch import Dispatcher
+from shardwise.runtime.dispatch import Dispatcher, prepare_to_run
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement, take_shard
 
@@ -51,6 +52,8 @@ class LoadedProgram:
                 f"{self.mesh.size} with torchrun or sw.spawn, or export it again with mesh={job_size()}."
             )
         job = current_job()
+        if "cuda" in manifest["code"].values():
+            device_sharers(job, devices.device())
         with job.busy():
             self._state = State(manifest["state"], self._read_state(package, manifest["state"], job.rank), package.keys)
             runners = {
@@ -59,10 +62,8 @@ class LoadedProgram:
             }
             constants = {name: package.tensor(name) for name in manifest["constants"]}
             compilations = {variant: variant.compilation(job, runners, constants) for variant in self._variants}
-        for groups in manifest["groups"]:
-            job.prepare(groups)
-        if set(manifest["code"].values()) == {"cpu"}:
-            keep_freed_memory(max(variant.plan.peak_bytes for variant in self._variants))
+        for compilation in compilations.values():
+            prepare_to_run(compilation, job)
         self._state.has_phases = any(variant.next_phase for variant in self._variants)
         self._parameters = Parameters(manifest["parameters"])
         selector = Selector(self._name, self._parameters, self._variants, manifest["follows_gradients"])

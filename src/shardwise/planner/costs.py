@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 
+from shardwise.graph.ir import TensorType
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Mesh, rank_groups, ranks_along
 from shardwise.layout.route import Move, given_elements, route, traffic
@@ -23,10 +25,12 @@ class Costs:
         self.spans_nodes = cache(self._spans_nodes)  # Transfers that do and that do not use different links.
         self._move = cache(self._price_move)
 
-    def compute(self, flops: float, tensor_bytes: list[int]) -> float:
-        """Seconds for one operator that is not a view, given the sizes of its operands and results."""
+    def compute(self, flops: float, tensor_bytes: list[int], types: Sequence[TensorType] = ()) -> float:
+        """Seconds for one operator that is not a view, given the sizes and types of its operands and results."""
         if flops:
-            return self.hardware.launch_latency + flops / self.hardware.flops + self.memory_pass(sum(tensor_bytes))
+            hardware, is_wide = self.hardware, all(type.dtype.itemsize != 2 for type in types)
+            rate = hardware.float32_flops if is_wide and hardware.float32_flops else hardware.flops
+            return hardware.launch_latency + flops / rate + self.memory_pass(sum(tensor_bytes))
         return _FUSED_SHARE * self.memory_pass(max(tensor_bytes, default=0))
 
     def call(self, inputs: int, updates: int) -> float:

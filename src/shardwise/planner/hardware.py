@@ -5,6 +5,9 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+# Of a GPU's memory, what tensors may take by default. The driver, NCCL and the allocator's slack need the rest.
+GPU_MEMORY_SHARE = 0.85
+
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -15,7 +18,7 @@ class Hardware:
     The link is that between ranks of one machine. With `ranks_per_node`, a collective that spans machines uses
     `network_bandwidth` and `network_latency`, which default to the link's. `overlaps` says that transfers go on
     while the rank computes, which is not so where its own core does the copying. `launch_latency` is what
-    calling one kernel costs.
+    calling one kernel costs. If `float32_flops` is given, `flops` holds only for 16-bit types.
     """
 
     flops: float
@@ -30,9 +33,17 @@ class Hardware:
     network_latency: float | None = None
     overlaps: bool = True
     launch_latency: float = 0.0
+    float32_flops: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth", "ranks_per_node"):
+        for name in (
+            "flops",
+            "float32_flops",
+            "memory_bandwidth",
+            "link_bandwidth",
+            "network_bandwidth",
+            "ranks_per_node",
+        ):
             value = getattr(self, name)
             if value is not None and not value > 0:
                 raise ValueError(f"Hardware's {name} must be above zero, not {value!r}")
@@ -45,26 +56,27 @@ class Hardware:
 
     @staticmethod
     def preset(name: str) -> "Hardware":
-        """`"a100"` or `"h100"`: nodes of eight 80 GB GPUs. Peak bfloat16 figures from data sheets, not measurements."""
+        """`"a100"` or `"h100"`: nodes of eight 80 GB GPUs, at the rates that published training runs achieved."""
         if name.lower() not in _PRESETS:
             raise ValueError(f"there is no hardware preset {name!r}; choose from {', '.join(_PRESETS)}")
-        flops, memory_bandwidth, link_bandwidth, network_bandwidth = _PRESETS[name.lower()]
+        flops, float32_flops, memory_bandwidth, link_bandwidth, network_bandwidth = _PRESETS[name.lower()]
         return Hardware(
             flops,
             memory_bandwidth,
             link_bandwidth,
             link_latency=10e-6,
             device="cuda",
-            memory=80 * 10**9,
+            memory=int(GPU_MEMORY_SHARE * 80 * 2**30),
             ranks_per_node=8,
             network_bandwidth=network_bandwidth,
             network_latency=25e-6,
             launch_latency=5e-6,
+            float32_flops=float32_flops,
         )
 
 
-# Links are one direction of NVLink, and one InfiniBand port for each GPU.
-_PRESETS = {"a100": (312e12, 2039e9, 300e9, 25e9), "h100": (989e12, 3350e9, 450e9, 50e9)}
+# docs/clusters.md says where each figure comes from.
+_PRESETS = {"a100": (230e12, 17.5e12, 1630e9, 230e9, 20e9), "h100": (480e12, 45e12, 1920e9, 340e9, 40e9)}
 
 
 def parse_bytes(size: Any) -> int | None:

@@ -11,6 +11,7 @@ from shardwise.cache import replace_file
 from shardwise.errors import FormatError, PlanError
 from shardwise.layout.layout import Layout, Split
 from shardwise.layout.mesh import Mesh
+from shardwise.paths import local_path
 from shardwise.planner.explain import explain
 from shardwise.planner.hardware import Hardware, parse_bytes
 from shardwise.planner.page import page
@@ -50,7 +51,7 @@ class Plan(Prediction):
         if suffix not in (".json", ".html", ".htm"):
             raise ValueError(f"a plan is saved as JSON or as a page, so {os.fspath(path)!r} must end in .json or .html")
         text = json.dumps(_with_checksums(plan_to_json(self))) if suffix == ".json" else page(self)
-        replace_file(Path(path), text.encode(errors="backslashreplace") + b"\n")
+        replace_file(local_path(path), text.encode(errors="backslashreplace") + b"\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":

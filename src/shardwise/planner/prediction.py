@@ -11,7 +11,7 @@ class Collective:
     """One start and wait. It may carry a bucket of several tensors."""
 
     kind: str
-    """One of all_reduce, all_gather, reduce_scatter and all_to_all."""
+    """One of all_reduce, all_gather, reduce_scatter and all_to_all; on GPUs also broadcast."""
     axes: Axes
     """The mesh axes along which ranks exchange data."""
     bytes: int

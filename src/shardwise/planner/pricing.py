@@ -125,7 +125,9 @@ class Pricer:
             wanted = tuple([placed.options for placed in readers])
             twice = value in timing.read_twice
             shows = value.node is None and not prices.hides_inputs
-            matrix, states = priced(made.options, wanted, value.type, value in timing.urgent, shows, twice)
+            dtype = self.choices.task.sum_dtypes.get(value) if made.options.may_pend else None
+            type = value.type if dtype is None else value.type._replace(dtype=dtype)
+            matrix, states = priced(made.options, wanted, type, value in timing.urgent, shows, twice)
             ends = [Reader(placed.variable, state) for placed, state in zip(readers, states, strict=True)]
             links.append(Link(Reader(made.variable, made.options.states), tuple(ends), matrix))
         return Problem(own, links)
@@ -160,7 +162,7 @@ def _node_cost(factors: Factors, strategy: Layout, types: tuple[TensorType, ...]
     sizes = [_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
     result_sizes = sizes[len(factors.operands) :]
     share = math.prod(strategy.local_shape(factors.sizes)) / max(math.prod(factors.sizes), 1)
-    cost = costs.compute(factors.rule.flops * share, result_sizes if factors.rule.lookup else sizes)
+    cost = costs.compute(factors.rule.flops * share, result_sizes if factors.rule.lookup else sizes, types)
     for index, size in enumerate(result_sizes):
         if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
             cost += costs.transfer("all_reduce", axes, size)

@@ -43,7 +43,8 @@ class Search:
         cuts_from = cache(partial(Cuts, task.graph, factors_of))
         for mesh in meshes:
             try:
-                self._pricers.append(Pricer(Choices(task, mesh, factors_of, cuts_from), Costs(hardware, mesh), timing))
+                choices = Choices(task, mesh, factors_of, cuts_from, for_gpus=hardware.device != "cpu")
+                self._pricers.append(Pricer(choices, Costs(hardware, mesh), timing))
             except PlanError as error:  # A pin may fit only some of the meshes.
                 refusals.append(error)
         if not self._pricers:

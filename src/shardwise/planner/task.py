@@ -1,14 +1,20 @@
 """What the search is asked, and what it answers."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
+from shardwise._torch.tracing import schema_of
 from shardwise.capture.captured import Input, Output
-from shardwise.capture.walk import STATE
-from shardwise.graph.ir import Graph
+from shardwise.capture.walk import STATE, Role
+from shardwise.graph.ir import Graph, Node, Value
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.text import parse_layout
+
+_TRAINED = (Role.PARAMETER, Role.COMPANION)
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,31 @@ class Task:
     given: dict[str, str] = field(default_factory=dict)
     # For each output that is not simply whole, the layouts that it may have, as text. None is any plain split.
     wanted: dict[int, str | None] = field(default_factory=dict)
+    reduce_dtype: torch.dtype | None = None
+
+    @cached_property
+    def sum_dtypes(self) -> dict[Value, torch.dtype]:
+        """For each value on a gradient's way to its parameter, the type in which a sum of it travels, if another.
+
+        Under autocast a weight's gradient is made narrow, and widened after. Summing it narrow would lose more.
+        """
+        graph, roles = self.graph, {input.name: input.role for input in self.inputs}
+        trained = {v for v, input in zip(graph.inputs, self.inputs, strict=True) if input.role in _TRAINED}
+        ends = {value: value.dtype for target, value in graph.writes.items() if target in trained}
+        owned = zip(graph.outputs, self.outputs, strict=True)
+        ends |= {value: value.dtype for value, output in owned if roles.get(output.owner or "") in _TRAINED}
+        for node in reversed(graph.nodes):
+            if node.values and (dtype := ends.get(node.values[0])) is not None:
+                ends |= {value: torch.promote_types(dtype, ends.get(value, dtype)) for value in _same_elements(node)}
+        found = {}
+        for value, dtype in ends.items():
+            asked = self.reduce_dtype if value.numel() > 1 else None  # A lone number may be a norm, for clipping.
+            found[value] = asked or torch.promote_types(dtype, value.dtype)
+        return {
+            v: dtype
+            for v, dtype in found.items()
+            if dtype != v.dtype and v.dtype.is_floating_point and dtype.is_floating_point
+        }
 
     def with_state_unbound(self) -> "Task":
         data = {input.name for input in self.inputs if input.role not in STATE}
@@ -39,6 +70,15 @@ class Task:
     def wanted_layout(self, output: int, mesh: Mesh) -> Layout | None:
         text = self.wanted.get(output, "R")
         return None if text is None else _parse(text, self.graph.outputs[output].shape, mesh)
+
+
+def _same_elements(node: Node) -> list[Value]:
+    """The operands whose elements are those of the result, moved, scaled or added up one for one."""
+    schema = schema_of(node.op)
+    if schema.is_view or schema.name in ("cat", "stack", "slice_scatter", "select_scatter", "constant_pad_nd"):
+        return node.operands
+    is_element_wise = torch.Tag.pointwise in node.op.tags or schema.name == "_to_copy"
+    return [operand for operand in node.operands if is_element_wise and operand.shape == node.values[0].shape]
 
 
 def _parse(text: str, shape: Shape, mesh: Mesh) -> Layout:

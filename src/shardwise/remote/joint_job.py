@@ -55,6 +55,7 @@ class JointJob:
 
     def _step_aside(self) -> None:
         """Whatever still holds the job, as a compiled module's backward does, must not wait for the others now."""
+        self._job.finish_background()
         watchdog = self._job.watchdog
         self._is_sound, watchdog.failure = watchdog.failure is None, watchdog.failure or _NOT_TOGETHER
         stand_in(self._alone)

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 
 import torch.distributed as dist
 import zmq
@@ -98,7 +99,7 @@ class _Listener:
     def connect(self) -> None:
         """Returns when every worker has reached every other."""
         job = self._job
-        rendezvous = Rendezvous(default_store() if job.size > 1 else dist.HashStore(), job.rank, job.size)
+        rendezvous = Rendezvous(default_store if job.size > 1 else cache(dist.HashStore), job.rank, job.size)
         self._addresses = [Address(*address) for address in rendezvous.exchange("worker", self.address)]
         for rank, address in enumerate(self._addresses):
             if rank != self.rank:
@@ -119,7 +120,6 @@ class _Listener:
                 "secret, and a --host that the others can reach."
             )
         rendezvous.exchange("connected", None)
-        rendezvous.close()
 
     def serve(self) -> None:
         keep_freed_memory(_KEPT_BYTES)

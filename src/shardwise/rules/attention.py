@@ -4,6 +4,7 @@ from shardwise.graph.execute import ATTENTION_KERNELS
 from shardwise.graph.ir import Node, Value
 from shardwise.rules.rule import WHOLE, Rule, equation, named_arguments, node_rule
 
+QUERY_ROWS = "q"  # Only the CPU's kernel splits by this, so a plan that is made there for GPUs must not.
 _BY_QUERY = ("query", "out", "grad_out", "grad_out_", "logsumexp", "attn_mask", "attn_bias")
 
 
@@ -15,7 +16,7 @@ def _attention(node: Node) -> Rule | None:
     if query.shape[0] != key.shape[0] or (mask is not None and mask.ndim not in (2, 4)):
         return None
     # A causal mask is counted from the first query, and GPU kernels bake in the length or pad to it.
-    rows = "q" if query.device.type == "cpu" and not given.get("is_causal") else WHOLE
+    rows = QUERY_ROWS if query.device.type == "cpu" and not given.get("is_causal") else WHOLE
 
     def term(value: Value, by_query: bool) -> str:
         if value.ndim < 3 or value.numel() == 0:

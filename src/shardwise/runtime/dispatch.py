@@ -10,13 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from shardwise._torch.profiler import named
+from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.executable import Pausing
 from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
-from shardwise.comm.job import Job, token_of
+from shardwise.comm.exchanges import token_of
+from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.errors import CaptureError, Error
+from shardwise.layout.mesh import rank_groups
 from shardwise.runtime.arguments.forms import form_of, input_forms
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.autograd.module import ModuleBinding
@@ -132,6 +135,16 @@ class Dispatcher:
 
         token = token_of(token, numbers, touched) if numbers or touched else token
         job.agree(token, describe, f"the call of {self._table.name}")
+
+
+def prepare_to_run(compilation: Compilation, job: Job) -> None:
+    """Once, on every rank."""
+    plan, device = compilation.planned.plan, compilation.planned.spec.device
+    gathered = {placement.axes for placement in compilation.placements if placement}
+    for axes in sorted(gathered | {collective.axes for collective in plan.collectives}):
+        job.prepare(rank_groups(plan.mesh, axes), device)
+    if device.type == "cpu":
+        keep_freed_memory(plan.peak_bytes)
 
 
 def _key(call: Call, job: Job) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.capture.captured import Target
+from shardwise.capture.counters import write_counts
 from shardwise.capture.settings import apply_setting
 from shardwise.capture.walk import Role
 from shardwise.errors import CaptureError, Error
@@ -35,8 +36,9 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> o
     for index in captured.differentiable:
         outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
     tensors = outputs + [made[name] for name in reversed(captured.fills)]
-    for name, register in captured.counters.items():
-        signature.standing.counters[name].fill_(numbers[register])
+    if captured.counters:
+        counters = [signature.standing.counters[name] for name in captured.counters]
+        write_counts(counters, [numbers[register] for register in captured.counters.values()])
     for place, attribute, setting in captured.settings:
         apply_setting(
             outputs[place] if isinstance(place, int) else signature.tensor(place), attribute, setting(tensors, numbers)

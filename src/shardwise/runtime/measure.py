@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from pathlib import Path
 
 import torch
 
@@ -18,22 +18,26 @@ from shardwise.backends.products import onednn_is_faster
 from shardwise.comm import ops
 from shardwise.comm.job import Job, joined_job
 from shardwise.layout.route import traffic
-from shardwise.planner.hardware import Hardware
+from shardwise.planner.hardware import GPU_MEMORY_SHARE, Hardware
 from shardwise.stages import stage
 
-_METHOD = 5  # Changes when the measurements do, to retire cached ones.
+_METHOD = 6  # Changes when the measurements do, to retire cached ones.
 _STREAMED_BYTES = 2**27
+_GPU_SCALE = 8  # How many times the CPU's sizes it takes to keep a GPU busy.
 _LARGE_MESSAGE_BYTES = 2**20
 _EVICTING_BYTES = 2**23
 
 
-def job_hardware(job: Job, device: torch.device) -> Hardware:
-    """Every rank must call this. They measure at once, since they will share caches and memory when they work."""
+def job_hardware(job: Job, device: torch.device, sharers: int) -> Hardware:
+    """Every rank must call this. They measure at once, since they will share caches and memory when they work.
+
+    `sharers` ranks use the device's memory.
+    """
     if job.size == 1:
         return local_hardware(device)
     path = _job_entry(job, device)
     if (saved := job.share(lambda: cache.read(path))) is not None:
-        return Hardware(**json.loads(saved))
+        return replace(Hardware(**json.loads(saved)), memory=job.share(lambda: _memory(device, sharers)))
     with stage("measuring the machine"), torch.no_grad():
         job.collect(lambda: device.type == "cpu" and onednn_is_faster())
         speeds = job.collect(lambda: _measure_compute(device))
@@ -45,13 +49,14 @@ def job_hardware(job: Job, device: torch.device) -> Hardware:
         if has_nodes:
             link = _measure_link(job, tuple(machines), device)
     hardware = Hardware(
-        min(flops for flops, _, _ in speeds),
-        min(bandwidth for _, bandwidth, _ in speeds),
+        min(speed.flops for speed in speeds),
+        min(speed.memory_bandwidth for speed in speeds),
         *link,
         device=device.type,
-        memory=_memory(device, len(job.machine_ranks)),
+        memory=_memory(device, sharers),
         overlaps=device.type != "cpu" or len(machines) > 1,
-        launch_latency=max(launch for _, _, launch in speeds),
+        launch_latency=max(speed.launch_latency for speed in speeds),
+        float32_flops=min(filter(None, (speed.float32_flops for speed in speeds)), default=None),
     )
     if has_nodes:
         share = network[0] / per_node  # All ranks of a machine took part, and so pooled their bandwidth.
@@ -68,32 +73,32 @@ def local_hardware(device: torch.device) -> Hardware:
     saved = (cache.read(_job_entry(job, device)) if job and job.size > 1 else None) or cache.read(path)
     if saved is not None:
         return Hardware(**json.loads(saved))
-    flops, bandwidth, launch = _measure_compute(device)
-    on_cpu = device.type == "cpu"
-    link = bandwidth / (4 if on_cpu else 16)
-    hardware = Hardware(flops, bandwidth, link, 20e-6, device=device.type, overlaps=not on_cpu, launch_latency=launch)
+    hardware = _measure_compute(device)
     cache.write(path, json.dumps(asdict(hardware)).encode())
     return hardware
 
 
-def _machine(device: torch.device) -> list[Any]:
+def _machine(device: torch.device) -> list[object]:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return [_METHOD, socket.gethostname(), platform.machine(), os.cpu_count(), torch.get_num_threads(), card]
+    precision = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision
+    return [_METHOD, socket.gethostname(), platform.machine(), os.cpu_count(), torch.get_num_threads(), card, precision]
 
 
-def _job_entry(job: Job, device: torch.device) -> Any:
+def _job_entry(job: Job, device: torch.device) -> Path:
     return cache.entry("hardware", _machine(device), job.transport_name(device), job.peers_key)
 
 
 def _memory(device: torch.device, sharers: int) -> int | None:
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
+        return int(GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory / sharers)
     if device.type == "cpu" and hasattr(os, "sysconf"):
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // sharers
     return None
 
 
-def _times(action: Callable[[], Any], device: torch.device, repeats: int, before: Any = tuple) -> list[float]:
+def _times(
+    action: Callable[[], object], device: torch.device, repeats: int, before: Callable[[], object]
+) -> list[float]:
     times = []
     for _ in range(repeats + 1):
         before()
@@ -105,24 +110,38 @@ def _times(action: Callable[[], Any], device: torch.device, repeats: int, before
     return times[1:]
 
 
-def _measure_compute(device: torch.device) -> tuple[float, float, float]:
-    """FLOP/s, bytes/s, and the seconds to call a kernel. As in a step, each begins with other data in the caches."""
+def _measure_compute(device: torch.device) -> Hardware:
+    """With a guess at the link. As in a step, each kernel begins with other data in the caches."""
     on_cpu = device.type == "cpu"
-    side, dtype = (512, torch.float32) if on_cpu else (4096, torch.bfloat16)
-    matrix, tiny = (torch.ones(size, size, dtype=dtype, device=device) for size in (side, 2))
-    multiply = onednn.product if on_cpu and onednn_is_faster() else torch.mm
-    stream = torch.ones(_STREAMED_BYTES // 4 * (1 if on_cpu else 8), dtype=torch.float32, device=device)
+    scale, multiply = 1 if on_cpu else _GPU_SCALE, onednn.product if on_cpu and onednn_is_faster() else torch.mm
+    stream = torch.ones(_STREAMED_BYTES // 4 * scale, dtype=torch.float32, device=device)
 
-    def seconds(action: Callable[[], Any], repeats: int) -> float:
+    def seconds(action: Callable[[], object], repeats: int) -> float:
         return statistics.median(_times(action, device, repeats, stream[: _EVICTING_BYTES // 4].sum))
 
-    flops = 2 * side**3 / seconds(lambda: multiply(matrix, matrix), 60)
-    return flops, stream.nbytes / seconds(stream.sum, 15), seconds(lambda: tiny @ tiny, 30)
+    def product_seconds(side: int, dtype: torch.dtype, multiply: Callable[..., object], repeats: int) -> float:
+        matrix = torch.ones(side, side, dtype=dtype, device=device)
+        return seconds(lambda: multiply(matrix, matrix), repeats)
+
+    side, dtypes = 512 * scale, [torch.float32] if on_cpu else [torch.bfloat16, torch.float32]
+    flops, *wide = (2 * side**3 / product_seconds(side, dtype, multiply, 60) for dtype in dtypes)
+    bandwidth = stream.nbytes / seconds(stream.sum, 15)
+    return Hardware(
+        flops,
+        bandwidth,
+        bandwidth / (4 if on_cpu else 16),
+        20e-6,
+        device=device.type,
+        memory=None if on_cpu else _memory(device, 1),
+        overlaps=not on_cpu,
+        launch_latency=product_seconds(2, dtypes[0], torch.matmul, 30),
+        float32_flops=wide[0] if wide else None,
+    )
 
 
 def _measure_link(job: Job, groups: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[float, float]:
     """Bandwidth and latency, as `Costs.transfer` uses them. As in a step, work between transfers empties the caches."""
-    job.prepare(groups)
+    job.prepare(groups, device)
     spec = ops.transfer_spec("all_reduce", groups, name="the measuring of links")
     ranks = len(groups[0])
     work = torch.ones(_EVICTING_BYTES // 4, dtype=torch.float32, device="cpu").sum
@@ -132,6 +151,6 @@ def _measure_link(job: Job, groups: tuple[tuple[int, ...], ...], device: torch.d
         times = _times(lambda: ops.wait(ops.start(tensors, spec), tensors, spec), device, repeats, work)
         return statistics.median(times)
 
-    nbytes = _LARGE_MESSAGE_BYTES * (2 if device.type == "cpu" else 32)
+    nbytes = _LARGE_MESSAGE_BYTES * (2 if device.type == "cpu" else 4 * _GPU_SCALE)
     small, large = seconds(64, 30), seconds(nbytes, 9)
     return traffic("all_reduce", nbytes, ranks) / max(large - small, large / 2), small / max(ranks.bit_length() - 1, 1)

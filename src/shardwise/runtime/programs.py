@@ -6,30 +6,29 @@ from functools import partial
 
 import torch
 
-from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.simulator import Simulation
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import Role
+from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job, current_job, job_size
 from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, plan_step
 from shardwise.errors import PlanError
-from shardwise.layout.mesh import rank_groups
 from shardwise.rules.rule import rules_version
 from shardwise.runtime.arguments.forms import spec_of
 from shardwise.runtime.arguments.parts import count_as_equal, exchange_counts
 from shardwise.runtime.arguments.real import RankShards
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.arguments.simulated import SimulatedShards
-from shardwise.runtime.dispatch import ProgramTable
+from shardwise.runtime.dispatch import ProgramTable, prepare_to_run
 from shardwise.runtime.lookalikes import refuse_other_lookalike
 from shardwise.runtime.measure import job_hardware, local_hardware
 from shardwise.runtime.stats import Stats
 from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs, Traces
 from shardwise.state import gradients
 
-_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan")
+_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype")
 
 
 class Programs(ProgramTable):
@@ -91,12 +90,9 @@ class Programs(ProgramTable):
         if self._module is not None and job.size > 1:
             refuse_other_lookalike(self._module, job)
         spec = spec_of(call, self._options, job.size)
-        compilation = compile_step(call.trace, spec, self._options, partial(job_hardware, job), job)
-        plan = compilation.planned.plan
-        for axes in sorted({collective.axes for collective in plan.collectives}):
-            job.prepare(rank_groups(plan.mesh, axes))
-        if spec.device.type == "cpu":
-            keep_freed_memory(plan.peak_bytes)
+        measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
+        compilation = compile_step(call.trace, spec, self._options, measure, job)
+        prepare_to_run(compilation, job)
         self.stats.plans += self._options.plan is None
         self.stats.programs += 1
         return compilation

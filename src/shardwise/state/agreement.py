@@ -1,6 +1,7 @@
 """Making sure that every rank is about to work on the same state."""
 
-from shardwise.comm.job import Job, token_of
+from shardwise.comm.exchanges import token_of
+from shardwise.comm.job import Job
 from shardwise.errors import RankError
 
 

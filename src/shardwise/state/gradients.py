@@ -15,6 +15,7 @@ from shardwise._torch.tracing import is_traced
 from shardwise.comm import ops
 from shardwise.comm.job import current_job
 from shardwise.errors import RankError
+from shardwise.lowering.runtime_checks import sketch
 from shardwise.source import user_line
 from shardwise.state.sharded import Sharded, ShardedTensor
 
@@ -60,24 +61,21 @@ class _Hook:
 
     def _of_all_ranks(self, grad: Tensor) -> Tensor:
         """A loss is local if backward has passed through local outputs, or else if the ranks' gradients show it."""
-        if current_job().size == 1 or (not (self.is_local and _Pass.current().is_local) and _is_alike(grad)):
+        if current_job().size == 1:
             return grad
+        if not (self.is_local and _Pass.current().is_local) and _is_alike(grad):
+            return grad if grad.is_cpu or grad.is_sparse else _transfer("broadcast", grad)  # GPUs round differently.
         if not self.is_local:
             raise RankError(
                 f"the ranks' gradients of {self._parameter()!r} differ, in the backward at {user_line()}. Every rank "
                 'must compute the same loss. If each computes that of its own rows, compile with outputs="local".'
             )
-        return _transfer("all_reduce", grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))).to(
-            grad.dtype
-        )
+        wide = grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))
+        return _transfer("all_reduce", wide).to(grad.dtype)
 
 
 def _is_alike(grad: Tensor) -> bool:
-    flat = grad.to_dense().flatten()
-    flat = (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).float()
-    # Unequal weights, so that gradients which differ only in their order are told apart.
-    weights = (torch.arange(len(flat), device=flat.device) * 0x9E3779B1 >> 15) % 255 / 127 - 1
-    sketches = _transfer("all_gather", torch.stack([flat.norm(), flat @ weights]))
+    sketches = _transfer("all_gather", sketch(grad.to_dense()))
     return not ((sketches - sketches[0]).abs() > _ROUNDING * sketches[0, 0]).any()
 
 

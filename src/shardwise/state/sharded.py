@@ -15,11 +15,13 @@ from shardwise.comm import ops
 from shardwise.comm.job import Job, current_job
 from shardwise.errors import Error
 from shardwise.layout.layout import Shape, Split
-from shardwise.layout.mesh import wide_axes
+from shardwise.layout.mesh import rank_groups
 from shardwise.layout.text import format_layout
 from shardwise.source import user_line
 from shardwise.state.hollow import Hollow
 from shardwise.state.shards import Placement, assemble, dense_strides, take_shard
+
+Groups = tuple[tuple[int, ...], ...]
 
 
 class Sharded(Hollow):
@@ -141,18 +143,21 @@ class ShardedTensor(Sharded):
             raise Error(f"{self!r} needs all of its ranks, but this job has {job.size}. Gather before the job ends.")
         return job
 
-    def transfer(self, kind: str, tensor: Tensor, purpose: str) -> Tensor:
-        """A collective among all of the tensor's ranks."""
+    def transfer(self, kind: str, tensor: Tensor, purpose: str, groups: Groups = ()) -> Tensor:
+        """A collective within `groups`, or else among all of the tensor's ranks."""
         name = purpose if self.serial is None else f"{purpose} (for parameter {self.serial})"
-        spec = ops.transfer_spec(kind, (self.job().everyone,), source=user_line(), name=name)
+        (job := self.job()).prepare(groups, self.device)
+        spec = ops.transfer_spec(kind, groups or (job.everyone,), source=user_line(), name=name)
         return ops.finish(ops.begin([tensor], spec))[0]
 
     def whole(self, purpose: str) -> Tensor:
-        shards, (mesh, layout) = self.transfer("all_gather", self.local, purpose), self.placement
-        rows, rest = divmod(len(self), mesh.size)
-        if layout.splits == (Split(0, 1, rows, wide_axes(mesh)),) and not rest and self.is_contiguous():
+        axes = self.placement.axes
+        groups = rank_groups(self.placement.mesh, axes)  # Replicas take no part in each other's gathers.
+        members = next(group for group in groups if self.rank in group)
+        shards, (rows, rest) = self.transfer("all_gather", self.local, purpose, groups), divmod(len(self), len(members))
+        if self.placement.layout.splits == (Split(0, 1, rows, axes),) and not rest and self.is_contiguous():
             return shards.as_strided(self.shape, self.stride()).detach()  # In order already, so no second copy.
-        return assemble(shards, tuple(self.shape), self.placement, self.stride())
+        return assemble(dict(zip(members, shards, strict=True)), tuple(self.shape), self.placement, self.stride())
 
     def boxes(self) -> list[tuple[Shape, Tensor]]:
         mesh, layout = self.placement

@@ -1,13 +1,13 @@
 """Cutting a whole tensor into shards, and putting shards together again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.mesh import Mesh
+from shardwise.layout.mesh import Axes, Mesh
 
 
 class Placement(NamedTuple):
@@ -19,6 +19,11 @@ class Placement(NamedTuple):
         """None for a whole tensor, on whatever mesh. Names of axes do not matter."""
         return Placement(Mesh(*mesh.shape), layout) if layout.splits else None
 
+    @property
+    def axes(self) -> Axes:
+        """Those along which ranks hold different parts."""
+        return tuple(sorted(self.layout.used_axes))
+
 
 def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0) -> Tensor:
     mesh, layout = placement
@@ -29,12 +34,11 @@ def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0)
     return shard
 
 
-def assemble(
-    shards: Sequence[Tensor] | Tensor, shape: Shape, placement: Placement, strides: Shape | None = None
-) -> Tensor:
-    """The whole tensor, from every rank's shard."""
-    whole = shards[0].new_empty(shape) if strides is None else shards[0].new_empty_strided(shape, strides)
-    for rank in reversed(range(placement.mesh.size)):
+def assemble(shards: Mapping[int, Tensor], shape: Shape, placement: Placement, strides: Shape | None = None) -> Tensor:
+    """The whole tensor, from the shards of enough ranks. Among replicas, the first counts."""
+    like = next(iter(shards.values()))
+    whole = like.new_empty(shape) if strides is None else like.new_empty_strided(shape, strides)
+    for rank in sorted(shards, reverse=True):
         for box in placement.layout.boxes(shape, placement.mesh, rank):
             whole[box.in_whole] = shards[rank][box.in_shard]
     return whole

@@ -13,21 +13,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.comm.call import CollectiveCall
+from shardwise.comm.spec import REDUCING_KINDS
+from shardwise.comm.topology import FAN, tree_groups
 from shardwise.comm.transports import Transport
 from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
 from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
 from shardwise.errors import RankError
 from shardwise.source import user_line
 
-_NATIVE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WIDENED = {torch.int16: torch.int32}  # NCCL has no such type.
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 _Launched = tuple[dist.Work, Callable[[], None]]  # And what puts its results in place.
 
 
 class _Transfer(NamedTuple):
-    work: dist.Work
-    finish: Callable[[], None]
-    check: Any
+    launched: list[_Launched]
+    checks: list[object]
 
 
 def backend_name(device_type: str) -> str | None:
@@ -41,10 +43,10 @@ class DeviceTransport:
         self._host_transport = host_transport
         self.groups: dict[tuple[int, ...], dist.ProcessGroup | None] = {tuple(range(dist.get_world_size())): None}
 
-    def prepare(self, groups: Sequence[tuple[int, ...]]) -> None:
+    def prepare(self, groups: Sequence[tuple[int, ...]], backend: str) -> None:
         for members in groups:
             if len(members) > 1 and members not in self.groups:
-                self.groups[members] = dist.new_group(list(members))
+                self.groups[members] = dist.new_group(list(members), backend=backend)
 
     def start(self, call: CollectiveCall, buffers: list[Tensor]) -> _Transfer:
         if call.members not in self.groups:
@@ -52,19 +54,19 @@ class DeviceTransport:
                 f"{call.device.type} tensors need a process group of ranks {list(call.members)}; "
                 "make one with torch.distributed.new_group, and pass it as group="
             )
-        check = None
-        if call.spec.name:
-            # A call made by hand has no agreed program behind it, so an empty twin on the host compares the ranks.
-            call.prepared = call.prepared or _empty_twin(call)
-            check = self._host_transport(call.members).start(call.prepared, _twin_buffers(call.prepared))
-        launch = _launch_native if _is_native(call, buffers) else _launch_all_to_all
-        return _Transfer(*launch(call, flatten(buffers), self.groups[call.members]), check)
+        if call.prepared is None:
+            # A call made by hand has no agreed program behind it, so empty twins on the host compare the ranks.
+            call.prepared = _empty_twins(call) if call.spec.name else []
+        checks = [self._host_transport(call.members).start(twin, _twin_buffers(twin)) for twin in call.prepared]
+        launch = _launch_all_to_all if call.spec.kind in ("all_to_all", "permute") else _launch_by_type
+        return _Transfer(launch(call, flatten(buffers), self.groups[call.members]), checks)
 
     def wait(self, call: CollectiveCall, transfer: _Transfer) -> None:
-        if call.spec.name:
-            self._host_transport(call.members).wait(call.prepared, transfer.check)
-        wait_for_torch(transfer.work.wait, call.text, self._watchdog)
-        transfer.finish()
+        for twin, check in zip(call.prepared, transfer.checks, strict=True):
+            self._host_transport(call.members).wait(twin, check)
+        for work, finish in transfer.launched:
+            wait_for_torch(work.wait, call.text, self._watchdog)
+            finish()
 
 
 def wait_for_torch(wait: Callable[[], Any], call: str, watchdog: Watchdog | None) -> Any:
@@ -79,52 +81,60 @@ def wait_for_torch(wait: Callable[[], Any], call: str, watchdog: Watchdog | None
         watchdog.fail(f"{fates}rank {watchdog.rank} failed in {call} at {user_line()}: {error}")
 
 
-def _empty_twin(call: CollectiveCall) -> CollectiveCall:
-    """A call that moves a byte for each row of an uneven all-to-all, or nothing, and passes for this one."""
-    shapes = [call.shapes[0][:1]] if call.splits else []
-    spec = call.spec if call.splits else replace(call.spec, kind="all_gather")
-    twin = CollectiveCall(spec, call.members[call.own], shapes, [torch.uint8] * len(shapes), call.splits)
-    twin.digest, twin.text = call.digest, call.text
-    return twin
+def _empty_twins(call: CollectiveCall) -> list[CollectiveCall]:
+    """Calls that pass for this one, in the groups of a tree. In a small group, they compare row counts too."""
+    size, rank = len(call.members), call.members[call.own]
+    if call.splits and size <= FAN:
+        twins = [CollectiveCall(call.spec, rank, [call.shapes[0][:1]], [torch.uint8], call.splits)]
+    else:
+        groups = [tuple(call.members[at] for at in places) for places in tree_groups(call.own, size) if len(places) > 1]
+        twins = [CollectiveCall(replace(call.spec, kind="all_gather", groups=(g,)), rank, [], []) for g in groups]
+    for twin in twins:
+        twin.digest, twin.text = call.digest, call.text
+    return twins
 
 
 def _twin_buffers(twin: CollectiveCall) -> list[Tensor]:
     return [torch.empty(shape, dtype=torch.uint8, device="cpu") for shape in twin.shapes + twin.result_shapes]
 
 
-def _is_native(call: CollectiveCall, buffers: list[Tensor]) -> bool:
-    """Whether the backend's own collective fits. Its max and min need not carry NaN, so they do not."""
-    return (
-        call.spec.kind in ("all_reduce", "all_gather", "reduce_scatter")
-        and call.spec.op == "sum"
-        and len(set(call.wire_dtypes)) == 1
-        and call.wire_dtypes[0] in _NATIVE_DTYPES
-        and any(buffer.numel() for buffer in buffers)
-    )
+def _launch_by_type(call: CollectiveCall, flat: list[Tensor], group: dist.ProcessGroup | None) -> list[_Launched]:
+    """The backend's own collective: once for what is only moved, as bytes, or once for each type that is reduced."""
+    by_type: dict[torch.dtype, list[list[Tensor]]] = {}
+    for pair in zip(flat[: len(call.shapes)], flat[len(call.shapes) :], strict=True):
+        dtype = pair[0].dtype.to_real() if call.spec.kind in REDUCING_KINDS else torch.uint8
+        if pair[0].numel():
+            by_type.setdefault(dtype, []).append([x.view(torch.uint8 if dtype == torch.bool else dtype) for x in pair])
+    ops = {dtype: "max" if (dtype, call.spec.op) == (torch.bool, "sum") else call.spec.op for dtype in by_type}
+    return [_launch(call, ops[dtype], pairs, group) for dtype, pairs in by_type.items()]
 
 
-def _launch_native(call: CollectiveCall, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
-    kind, n, count = call.spec.kind, len(call.members), len(call.shapes)
-    rows_in, rows_out = n if kind == "reduce_scatter" else 1, n if kind == "all_gather" else 1
-    inputs = [part.view(rows_in, len(part) // rows_in) for part in flat[:count]]
-    results = [part.view(rows_out, len(part) // rows_out) for part in flat[count:]]
-    widths = [result.shape[1] for result in results]
-    received = results[0] if count == 1 else results[0].new_empty(rows_out, sum(widths))
-    if kind == "all_reduce":
-        work = dist.all_reduce(torch.cat(inputs, 1, out=received), group=group, async_op=True)
-    else:
-        sent = inputs[0] if count == 1 else torch.cat(inputs, 1)
+def _launch(call: CollectiveCall, op: str, pairs: list[list[Tensor]], group: dist.ProcessGroup | None) -> _Launched:
+    kind, n, dtype = call.spec.kind, len(call.members), pairs[0][0].dtype
+    inputs = [given.view(n if kind == "reduce_scatter" else 1, -1).to(_WIDENED.get(dtype, dtype)) for given, _ in pairs]
+    results = [result.view(n if kind == "all_gather" else 1, -1) for _, result in pairs]
+    if flags_nan := op != "sum" and dtype.is_floating_point:  # The backend's max and min need not carry NaN.
+        inputs += [given.isnan().to(dtype) * (1 if op == "max" else -1) for given in inputs]
+    is_direct = len(inputs) == 1 and dtype not in _WIDENED and not call.receives_nothing
+    received = results[0] if is_direct else inputs[0].new_empty(len(results[0]), sum(x.shape[1] for x in inputs))
+    options: dict[str, Any] = {"group": group, "async_op": True} | ({"op": _OPS[op]} if kind in REDUCING_KINDS else {})
+    if kind in ("all_gather", "reduce_scatter"):
         collective = dist.all_gather_into_tensor if kind == "all_gather" else dist.reduce_scatter_tensor
-        work = collective(received.view(-1), sent.view(-1), group=group, async_op=True)
+        work = collective(received.view(-1), (inputs[0] if is_direct else torch.cat(inputs, 1)).view(-1), **options)
+    else:
+        root = [] if kind == "all_reduce" else [call.members[call.spec.src]]
+        work = getattr(dist, kind)(torch.cat(inputs, 1, out=received), *root, **options)
 
     def finish() -> None:
-        if count > 1:
-            torch.split_with_sizes_copy(received, widths, 1, out=results)
+        values, *flags = received.chunk(2, 1) if flags_nan else [received]
+        if not is_direct and not call.receives_nothing:
+            values = values.masked_fill(flags[0] != 0, torch.nan) if flags else values.to(dtype)
+            torch.split_with_sizes_copy(values, [result.shape[1] for result in results], 1, out=results)
 
     return work, finish
 
 
-def _launch_all_to_all(call: CollectiveCall, flat: list[Tensor], group: dist.ProcessGroup | None) -> _Launched:
+def _launch_all_to_all(call: CollectiveCall, flat: list[Tensor], group: dist.ProcessGroup | None) -> list[_Launched]:
     step, own = call.direct_round, call.own
     outgoing = [pieces(flat, spans) if member != own else [] for member, spans in enumerate(step.sends)]
     incoming = [pieces(flat, spans) if member != own else [] for member, spans in enumerate(step.receives)]
@@ -135,4 +145,4 @@ def _launch_all_to_all(call: CollectiveCall, flat: list[Tensor], group: dist.Pro
         pack_into(message, parts)
     work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group, async_op=True)
     messages = {member: message for member, message in enumerate(received.split(received_sizes)) if member != own}
-    return work, lambda: deliver(flat, step, own, messages)
+    return [(work, lambda: deliver(flat, step, own, messages))]

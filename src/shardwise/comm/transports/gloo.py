@@ -2,12 +2,14 @@
 
 gloo aborts or returns garbage when ranks disagree about a collective. Here a message's tag is a hash of its call,
 its size and its place in the pair's order, so messages of different calls never meet; a wait that lasts then asks the
-peer which call it is in. Pairs also need no subgroups.
+peer which call it is in. A group is connected in the background at its first call, so a rank has sockets only to
+those that it exchanges with.
 """
 
 import hashlib
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,8 +24,9 @@ from torch.distributed import Work
 
 from shardwise._torch.distributed import new_gloo_backend
 from shardwise.comm.call import CollectiveCall, Round, Span
-from shardwise.comm.rendezvous import Rendezvous
+from shardwise.comm.rendezvous import GroupStore, Rendezvous
 from shardwise.comm.settings import stall_seconds
+from shardwise.comm.topology import FAN
 from shardwise.comm.transports.packing import deliver, flatten, pack_into, packed_bytes, pieces
 from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
 
@@ -32,6 +35,7 @@ _FOREVER = timedelta(days=3650)
 _TAGS = 2**31 - 1
 _TAG_NEVER_SENT = _TAGS
 _SECONDS_TO_LEARN_WHY = 1.0
+_MOST_SECONDS_BETWEEN_QUESTIONS = 2.0
 # A tensor this large is cheaper to send as a message of its own than to copy into one with others.
 _ALONE_BYTES = 512 * 1024
 
@@ -50,35 +54,49 @@ class _Transfer:
     done: threading.Event = field(default_factory=threading.Event)
     posted: list[_Posted] = field(default_factory=list)
     awaited: int = -1
+    present: set[int] = field(default_factory=set)  # The peers that have said that they started it.
+    began: float = field(default_factory=time.monotonic)
+    next_question: float = 0.0
+
+
+@dataclass(eq=False)
+class _Group:
+    """With a thread of its own, so that a late rank holds up only its own groups."""
+
+    ranks: tuple[int, ...]
+    queue: "SimpleQueue[_Transfer | None]" = field(default_factory=SimpleQueue)
+    backend: Any = None
+    thread: threading.Thread | None = None
 
 
 class GlooTransport:
-    def __init__(self, rendezvous: Rendezvous, address: str, watchdog: Watchdog) -> None:
-        self._rendezvous = rendezvous  # gloo calls back into it, but does not keep its Python half alive.
-        self._backend = new_gloo_backend(
-            rendezvous, rendezvous.rank, rendezvous.size, address, timedelta(seconds=max(stall_seconds(), 60))
-        )
-        self._watchdog = watchdog
+    """Two transports of different `name` keep separate orders of calls."""
+
+    def __init__(self, rendezvous: Rendezvous, address: str, watchdog: Watchdog, name: str = "gloo") -> None:
+        self._rendezvous, self._address, self._watchdog, self._name = rendezvous, address, watchdog, name
         self._turns = [0] * rendezvous.size
         self._starting = threading.Lock()
         self._open: dict[_Transfer, None] = {}
-        self._finishers: dict[tuple[int, ...], tuple[SimpleQueue[_Transfer | None], threading.Thread]] = {}
+        self._groups: dict[frozenset[int], _Group] = {}
         self._broken: tuple[int, Exception, float] | None = None
-        watchdog.answerers["call"] = self._call_at_turn
+        self._is_closed = False
+        watchdog.answerers[name] = self._call_at_turn
 
     def start(self, call: CollectiveCall, buffers: list[Tensor]) -> _Transfer:
         with self._starting:
             turns = {peer: self._turns[peer] for peer in call.members if peer != self._watchdog.rank}
-            transfer = _Transfer(call, flatten(buffers), turns)
+            transfer, group = _Transfer(call, flatten(buffers), turns), self._group_of(call.members)
+            transfer.awaited = next(iter(turns))
             self._open[transfer] = None
             for peer in turns:
                 self._turns[peer] += 1
             try:
-                self._post(transfer, 0)
+                if group.backend is not None:
+                    self._post(transfer, 0, group)
             except RuntimeError as error:
                 self._note_broken(transfer, error)
             else:
-                self._queue_of(call.members).put(transfer)
+                group.queue.put(transfer)
         return transfer
 
     def wait(self, call: CollectiveCall, transfer: _Transfer) -> None:
@@ -91,20 +109,21 @@ class GlooTransport:
             self.wait(transfer.call, transfer)
 
     def close(self) -> None:
-        if self._open:
+        self._is_closed = True
+        for group in self._groups.values():
             # A timeout makes gloo fail everything pending, the only way to get our threads out of it.
-            for peer in range(len(self._turns)):
+            for place, peer in enumerate(group.ranks if self._open and group.backend is not None else ()):
                 if peer != self._watchdog.rank:
                     with suppress(RuntimeError):
                         nothing = torch.empty(1, device="cpu")
-                        self._backend.recv([nothing], peer, _TAG_NEVER_SENT).wait(timedelta(milliseconds=1))
-        for queue, thread in self._finishers.values():
-            queue.put(None)
+                        group.backend.recv([nothing], place, _TAG_NEVER_SENT).wait(timedelta(milliseconds=1))
+            group.queue.put(None)
+        for thread in filter(None, (group.thread for group in self._groups.values())):
             thread.join(5)
         self._open.clear()
-        del self._backend
+        self._groups.clear()
 
-    def _post(self, transfer: _Transfer, round_index: int) -> None:
+    def _post(self, transfer: _Transfer, round_index: int, group: _Group) -> None:
         """Hand one round to gloo, whose own thread moves the bytes. Every pair exchanges at least one byte."""
         call, flat = transfer.call, transfer.flat
         peers = [(member, peer) for member, peer in enumerate(call.members) if member != call.own]
@@ -118,7 +137,7 @@ class GlooTransport:
         ) -> None:
             transfer.awaited = peer
             tag = (code + (2 * transfer.turns[peer] + round_index) * len(parcels) + index) % _TAGS
-            transfer.posted[index].works.append((peer, operation([message], peer, tag)))
+            transfer.posted[index].works.append((peer, operation([message], bisect_left(group.ranks, peer), tag)))
 
         # Receives go first: gloo sends nothing until it has heard that the peer is ready.
         for index, (parcel, _, messages) in enumerate(transfer.posted):
@@ -129,34 +148,39 @@ class GlooTransport:
                 message = parts[0].view(torch.uint8) if in_place else _message_for(parts)
                 if not in_place or parcel.op is not None:
                     messages[member] = message
-                post(self._backend.recv, message, peer, hashes[member][1], index)
+                post(group.backend.recv, message, peer, hashes[member][1], index)
         for index, parcel in enumerate(parcels):
             packed = {spans: _packed(pieces(flat, spans)) for spans in {parcel.sends[member] for member, _ in peers}}
             for member, peer in peers:
-                post(self._backend.send, packed[parcel.sends[member]], peer, hashes[member][0], index)
+                post(group.backend.send, packed[parcel.sends[member]], peer, hashes[member][0], index)
 
-    def _queue_of(self, members: tuple[int, ...]) -> "SimpleQueue[_Transfer | None]":
-        """One thread for each group, so that a late rank holds up only its own groups."""
-        if members not in self._finishers:
-            queue: SimpleQueue[_Transfer | None] = SimpleQueue()
-            thread = threading.Thread(target=self._finish_each, args=(queue,), name="shardwise-gloo", daemon=True)
-            self._finishers[members] = queue, thread
-            thread.start()
-        return self._finishers[members][0]
+    def _group_of(self, members: tuple[int, ...]) -> _Group:
+        if (group := self._groups.get(key := frozenset(members))) is None:
+            group = self._groups[key] = _Group(tuple(sorted(members)))
+            group.thread = threading.Thread(target=self._serve, args=(group,), name="shardwise-gloo", daemon=True)
+            group.thread.start()
+        return group
 
-    def _finish_each(self, queue: "SimpleQueue[_Transfer | None]") -> None:
+    def _serve(self, group: _Group) -> None:
+        name = f"{self._name}/{hashlib.blake2b(repr(group.ranks).encode(), digest_size=8).hexdigest()}"
+        # gloo calls back into the store, but does not keep its Python half alive.
+        store = GroupStore(self._rendezvous, name, lambda: not self._is_closed)
+        own, timeout = group.ranks.index(self._watchdog.rank), timedelta(seconds=max(stall_seconds(), 60))
         with torch.inference_mode():  # Results may have been allocated in that mode.
-            while (transfer := queue.get()) is not None:
+            while (transfer := group.queue.get()) is not None and not self._is_closed:
                 try:
-                    self._finish(transfer)
+                    if group.backend is None:
+                        group.backend = new_gloo_backend(store, own, len(group.ranks), self._address, timeout)
+                    if not self._is_closed:
+                        self._finish(transfer, group)
                 except Exception as error:
                     self._note_broken(transfer, error)
                 del transfer
 
-    def _finish(self, transfer: _Transfer) -> None:
+    def _finish(self, transfer: _Transfer, group: _Group) -> None:
         for index in range(len(transfer.call.rounds)):
-            if index:
-                self._post(transfer, index)
+            if index or not transfer.posted:
+                self._post(transfer, index, group)
             for parcel, works, messages in transfer.posted:
                 for peer, work in works:
                     transfer.awaited = peer
@@ -181,21 +205,27 @@ class GlooTransport:
             peer, error, when = self._broken
             if time.monotonic() - when > _SECONDS_TO_LEARN_WHY:
                 watchdog.fail(f"rank {watchdog.rank} lost rank {peer} in {transfer.call.text}: {error}")
-            return [peer]
+            return [peer, *(other for other in absent if other not in watchdog.finished or not oldest.posted)]
         # The last bytes of a rank that finished and left may still be on the wire; gloo reports it if they are not.
-        return [peer for peer in absent or [oldest.awaited] if peer not in watchdog.finished]
+        return [peer for peer in absent or [oldest.awaited] if peer not in watchdog.finished or not oldest.posted]
 
     def _absent_peers(self, transfer: _Transfer) -> list[int]:
-        """The peers that have not started this transfer, or do not say. Raises if one started another instead."""
-        call, watchdog = transfer.call, self._watchdog
-        turns = {str(peer): turn for peer, turn in transfer.turns.items()}
-        answers = watchdog.ask(list(transfer.turns), "call", turns, seconds=SLICE_SECONDS)
-        for peer, answer in answers.items():
-            if isinstance(answer, list):
-                sent, expected, text = answer
-                if (expected, sent) != _hashes(call, call.rounds[0])[call.members.index(peer)]:
-                    watchdog.fail_disagreement(call.text, peer, text)
-        return [peer for peer in transfer.turns if not answers.get(peer)]
+        """Those not known to have started this transfer. A few are asked, ever more seldom, and may disagree."""
+        call, watchdog, now = transfer.call, self._watchdog, time.monotonic()
+        if now >= transfer.next_question:
+            transfer.next_question = now + min((now - transfer.began) / 4, _MOST_SECONDS_BETWEEN_QUESTIONS)
+            absent = [peer for peer in transfer.turns if peer not in transfer.present]
+            asked = sorted(absent, key=lambda peer: (peer != transfer.awaited, abs(peer - watchdog.rank)))[:FAN]
+            turns = {str(peer): transfer.turns[peer] for peer in asked}
+            for peer, answer in watchdog.ask(
+                asked, self._name, turns, seconds=SLICE_SECONDS + min(now - transfer.began, 1) / 4
+            ).items():
+                if isinstance(answer, list):
+                    sent, expected, text = answer
+                    if (expected, sent) != _hashes(call, call.rounds[0])[call.members.index(peer)]:
+                        watchdog.fail_disagreement(call.text, peer, text)
+                transfer.present.update([peer] * bool(answer))
+        return [peer for peer in transfer.turns if peer not in transfer.present]
 
     def _call_at_turn(self, asker: int, turns: dict[str, int]) -> list[Any] | bool:
         """The hashes and text of the call that the asker means, if it is open here; else whether it is over."""

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shardwise.capture.walk import TensorLike
 from shardwise.comm import ops
-from shardwise.comm.job import Job, token_of
+from shardwise.comm.exchanges import token_of
+from shardwise.comm.job import Job
 from shardwise.source import user_line
 from shardwise.state.dtensors import padded
 from shardwise.trees import map_tree

@@ -75,7 +75,7 @@ def cut(whole: Tensor, mesh: Mesh, layout: Layout) -> list[Tensor]:
 
 def joined(shards: Sequence[Tensor], shape: Shape, mesh: Mesh, layout: Layout) -> Tensor:
     """The whole tensor. Ranks that hold the same elements must agree on them exactly."""
-    whole = assemble(shards, shape, Placement(mesh, layout))
+    whole = assemble(dict(enumerate(shards)), shape, Placement(mesh, layout))
     for rank, shard in enumerate(shards):
         for box in layout.boxes(shape, mesh, rank):
             own, first = shard[box.in_shard], whole[box.in_whole]

@@ -11,7 +11,8 @@ from shardwise._torch.profiler import named
 from shardwise.backends.executable import Pausing, picked
 from shardwise.capture.walk import Role
 from shardwise.comm import interrupts
-from shardwise.comm.job import Job, token_of
+from shardwise.comm.exchanges import token_of
+from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.graph.execute import plain_operators
 from shardwise.runtime.arguments.in_flight import summing_copies

@@ -24,10 +24,11 @@ from shardwise.capture.walk import Role, join
 from shardwise.compiler.planning import Planned
 from shardwise.errors import MismatchError
 from shardwise.graph.execute import last_uses, plain_operators, run_node
-from shardwise.graph.ir import Graph, Node, Value
+from shardwise.graph.ir import Node, Value
 from shardwise.layout.mesh import rank_groups
 from shardwise.lowering.program import Program
 from shardwise.planner.plan import Plan
+from shardwise.planner.task import Task
 from shardwise.rules.factors import rule_of
 from shardwise.runtime.arguments.simulated import cut, joined, whole_inputs
 from shardwise.runtime.checking.reference import Outcome, eager_outcome, named_tensors
@@ -68,7 +69,9 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
         wholes = whole_inputs(call)
         expected = eager_outcome(call, wholes)
     before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
-    noisy_runs = cache(lambda: [_whole_outcome(call, wholes, seed) for seed in range(1 + _NOISY_RUNS)])
+    noisy_runs = cache(
+        lambda: [_whole_outcome(call, planned.spec.task, wholes, seed) for seed in range(1 + _NOISY_RUNS)]
+    )
     errors: dict[str, float] = {}
 
     def compare(play: Play, diagnosis: Callable[[], str]) -> None:
@@ -128,16 +131,16 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
     return outcome | named_tensors("the result", captured.result(tensors, numbers), call)
 
 
-def _whole_outcome(call: Call, wholes: list[Tensor], seed: int) -> Outcome:
-    graph = call.trace.graph
-    values = _run_whole(graph, wholes, seed, last_uses(graph))
+def _whole_outcome(call: Call, task: Task, wholes: list[Tensor], seed: int) -> Outcome:
+    graph = task.graph
+    values = _run_whole(task, wholes, seed, last_uses(graph))
     written = {index: values[graph.writes[graph.inputs[index]]] for index in graph.written_inputs()}
     return _outcome(call, wholes, [values[value] for value in graph.outputs], written)
 
 
-def _run_whole(graph: Graph, wholes: list[Tensor], seed: int, dying: dict[Node, list[Value]]) -> dict[Value, Tensor]:
+def _run_whole(task: Task, wholes: list[Tensor], seed: int, dying: dict[Node, list[Value]]) -> dict[Value, Tensor]:
     """The values that do not die, on one rank. Any seed but 0 disturbs each result about as much as rounding."""
-    generator = torch.Generator().manual_seed(seed)
+    graph, generator = task.graph, torch.Generator().manual_seed(seed)
     with plain_operators():
         values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
         for node in graph.nodes:
@@ -148,6 +151,8 @@ def _run_whole(graph: Graph, wholes: list[Tensor], seed: int, dying: dict[Node, 
                 if _is_inexact(value.dtype):
                     noise = torch.randn(value.shape, generator=generator, device="cpu").to(value.device)
                     shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8 * _growth(node, value))
+                    if task.reduce_dtype and value in task.sum_dtypes and value.numel():  # Its terms may be larger.
+                        shaken += noise * values[value].abs().max() * torch.finfo(task.reduce_dtype).eps / 2
                     values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), values[value])
             for value in dying.get(node, ()):
                 del values[value]
@@ -202,7 +207,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 def _first_difference(planned: Planned, wholes: list[Tensor]) -> str:
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
-    plain, *noisy = (_run_whole(graph, wholes, seed, {}) for seed in range(1 + _NOISY_RUNS))
+    plain, *noisy = (_run_whole(planned.spec.task, wholes, seed, {}) for seed in range(1 + _NOISY_RUNS))
     wrong: set[Value] = set()
 
     def compare(node: Node, tensors: list[dict[Value, Tensor]]) -> None:
@@ -211,7 +216,7 @@ def _first_difference(planned: Planned, wholes: list[Tensor]) -> str:
                 groups = {rank: group for group in rank_groups(mesh, layout.pending) for rank in group}
                 ordered = [reduce(torch.add, (tensors[o][local] for o in groups[rank])) for rank in range(mesh.size)]
                 allowed = _rounding_of(plain[value]) + _spread(plain[value], *(run[value] for run in noisy))
-                whole = assemble(ordered, value.shape, Placement(mesh, layout)).to(value.dtype)
+                whole = assemble(dict(enumerate(ordered)), value.shape, Placement(mesh, layout)).to(value.dtype)
                 if _difference(whole, plain[value]) > allowed:
                     wrong.add(value)
 

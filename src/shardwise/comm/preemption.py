@@ -1,0 +1,28 @@
+"""`sw.should_stop`."""
+
+import signal
+
+import torch
+
+from shardwise.comm.exchanges import token_of
+from shardwise.comm.job import current_job
+from shardwise.errors import Error
+
+_received: list[int] = []
+_listening: list[int] = []
+
+
+def should_stop() -> bool:
+    """Whether any rank has had SIGTERM or SIGUSR1. Every rank calls it between steps, and gets the same answer.
+
+    The first call installs the handlers, so from then on those signals no longer end the process.
+    """
+    if torch.compiler.is_compiling():
+        raise Error("sw.should_stop() would be asked only once, while the step is traced. Call it between steps.")
+    for number in () if _listening else (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda number, _: _received.append(number))
+        _listening.append(number)
+    answers = current_job().agree(
+        token_of("stop"), lambda: {"this is": "sw.should_stop"}, "sw.should_stop", len(_received)
+    )
+    return any(answers)

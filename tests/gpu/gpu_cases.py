@@ -1,0 +1,303 @@
+"""What every rank checks on its GPU, real or imitated. Each case takes the back end. Add a new feature's cases here."""
+
+import copy
+import itertools
+import sys
+import tempfile
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from plans import FREE_LINKS, is_split
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from workloads import Decoder, Workload, tokens_for, train_step
+
+import shardwise as sw
+from shardwise.comm.job import current_job
+
+aten = torch.ops.aten
+
+IS_IMITATED = "hostcuda" in sys.modules
+SMALL = Workload(dim=32, layers=1, batch=4, seq=8, vocab=50, head_dim=8)
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def compiled(function, backend, **options):
+    return sw.compile(function, backend=backend, hardware=FREE_LINKS, **options)
+
+
+def twins(make):
+    torch.manual_seed(0)
+    model = make().to(sw.device())
+    return model, copy.deepcopy(model)
+
+
+def data(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(sw.device())
+
+
+def own_rows(x):
+    return sw.from_local(x.tensor_split(dist.get_world_size())[dist.get_rank()])
+
+
+def assert_splits(plan):
+    assert is_split(plan) or dist.get_world_size() == 1
+
+
+def assert_same_on_all_ranks(tensors):
+    first, *others = current_job().collect(lambda: [tensor.detach().cpu() for tensor in tensors])
+    for other in others:
+        assert_close(other, first, rtol=0, atol=0)
+
+
+def gradients(model):
+    return sw.gather([parameter.grad for parameter in model.parameters()])
+
+
+@case
+def training_steps(backend):
+    def clipped_step(model, optimizer, tokens):
+        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    ours, theirs = ((m, torch.optim.AdamW(m.parameters(), eps=1e-3)) for m in twins(lambda: Decoder(SMALL)))
+    step, tokens = compiled(clipped_step, backend, pins={"model.head.weight": "S0"}), tokens_for(SMALL).to(sw.device())
+    for _ in range(3):
+        assert_close(step(*ours, own_rows(tokens)), clipped_step(*theirs, tokens))
+    assert_close(sw.gather(ours[0]), theirs[0].state_dict())
+    assert_splits(step.plan(*ours, own_rows(tokens)))
+    try:
+        step(*ours, own_rows(tokens + SMALL.vocab))
+        raise AssertionError("a token that is out of range was taken")
+    except IndexError:
+        assert_close(sw.gather(ours[0]), theirs[0].state_dict())
+
+
+@case
+def own_loop(backend):
+    def make():
+        return nn.Sequential(nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.GELU(), nn.LayerNorm(6), nn.Linear(6, 8))
+
+    (model, plain), x = twins(make), data(8, 4, 8)
+    module = compiled(model, backend, outputs="local", pins={"4.weight": "S0"})
+    for each, forward in ((model, lambda: module(own_rows(x))), (plain, lambda: plain(x))):
+        optimizer = torch.optim.SGD(each.parameters(), 0.001, momentum=0.9)
+        for _ in range(2):
+            forward().square().sum().backward()
+            nn.utils.clip_grad_norm_(each.parameters(), 10)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(sw.gather(model), plain.state_dict(), rtol=1e-4, atol=1e-4)
+    assert_splits(module.plan(own_rows(x)))
+
+
+class Attention(nn.Module):
+    """Calls one kernel as torch's own choice would. The length is no multiple of any kernel's tile."""
+
+    def __init__(self, kernel):
+        super().__init__()
+        self.kernel, self.qkv, self.out = kernel, nn.Linear(16, 3 * 4 * 16), nn.Linear(4 * 16, 16)
+        self.register_buffer("bias", torch.randn(1, 1, 24, 24))
+
+    def forward(self, x):
+        query, key, value = self.qkv(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
+        attend = getattr(aten, f"_scaled_dot_product_{self.kernel}_attention")
+        options = {"efficient": (self.bias.expand(len(x), 4, -1, -1), True), "cudnn": (None, True, 0.0, True)}
+        heads = attend(query, key, value, *options.get(self.kernel, (0.0, True)))[0]
+        return self.out(heads.transpose(1, 2).flatten(2))
+
+
+def attention(kernel, backend):
+    dtype, tolerance = (torch.float32, 1e-4) if IS_IMITATED else (torch.float16, 1e-2)  # The real ones need 16 bits.
+    (model, plain), x = twins(lambda: Attention(kernel).to(dtype)), data(4, 24, 16).to(dtype)
+
+    def backward(forward, x):
+        forward(x).square().mean(0).sum().backward()
+
+    step, module = compiled(backward, backend), compiled(model, backend, outputs="whole")
+    for run in (partial(step, model), partial(backward, module)):
+        run(own_rows(x))
+        backward(plain, x)
+        assert_close(gradients(model), gradients(plain), rtol=tolerance, atol=tolerance)
+    assert_splits(module.plan(own_rows(x)))
+
+
+for _kernel in ("flash", "efficient", "cudnn"):
+    CASES[f"{_kernel}_attention"] = partial(attention, _kernel)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True, proj_size=2)
+        self.gru, self.rnn = nn.GRU(4, 4, bias=False), nn.RNN(4, 4, nonlinearity="relu")
+        self.gru_cell, self.lstm_cell = nn.GRUCell(4, 4), nn.LSTMCell(4, 4)
+
+    def forward(self, x):
+        outputs, (hidden, cell) = self.lstm(x)
+        last = self.rnn(self.gru(outputs.transpose(0, 1))[0])[1][0]
+        return sum(self.lstm_cell(self.gru_cell(last))).sum() + hidden.sum() + cell.sum()
+
+
+@case
+def recurrent_layers(backend):
+    (model, plain), x = twins(Recurrent), data(4, 2, 4)
+    module, plain = compiled(model, backend), plain.cpu()
+    losses = module(own_rows(x)), plain(x.cpu())
+    torch.autograd.backward(losses)
+    assert_close((losses[0], gradients(model)), (losses[1], gradients(plain)), check_device=False)
+    assert_splits(module.plan(own_rows(x)))
+
+
+@case
+def dropout_under_autocast(backend):
+    def step(model, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            y = model(x)
+        y.float().sum().backward()
+        return y
+
+    (model, _), x = twins(lambda: nn.Sequential(nn.Linear(16, 64), nn.Dropout())), data(8, 16)
+    sharded = compiled(step, backend, pins={"model.0.weight": "S0"})
+    assert_splits(sharded.check(model, x).plan)
+    y = sharded(model, x)
+    assert y.dtype == torch.bfloat16 and 0.3 < (y == 0).float().mean() < 0.7
+    assert_close(gradients(model)[1], 2.0 * (y != 0).sum(0))
+
+
+class Work(TorchDispatchMode):
+    """Counts reads of the device, and operators that write a parameter."""
+
+    def __init__(self, parameters):
+        super().__init__()
+        self.reads, self.updates, self._memory = 0, 0, {parameter.data_ptr() for parameter in parameters}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        first = [
+            x for x in itertools.chain(*(x if isinstance(x, list) else [x] for x in args[:1])) if torch.is_tensor(x)
+        ]
+        if any(x.is_cuda for x in first):
+            self.reads += op is aten._local_scalar_dense.default or (torch.is_tensor(result) and result.is_cpu)
+            self.updates += op._schema.is_mutable and first[0].data_ptr() in self._memory
+        return result
+
+
+@case
+def a_steady_step_reads_once_and_updates_by_the_list(backend):
+    def step(model, optimizer, ids):
+        model(ids).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def make():
+        return nn.Sequential(nn.Embedding(9, 4), *(nn.Linear(4, 4) for _ in range(20)))
+
+    ours, theirs = ((m, torch.optim.AdamW(m.parameters(), eps=1e-3, fused=True)) for m in twins(make))
+    sharded, ids = compiled(step, backend, pins={"model.*": "R"}), torch.arange(8, device=sw.device())
+    for work in (nullcontext(), nullcontext(), Work(ours[0].parameters())):
+        with work:
+            sharded(*ours, own_rows(ids))
+        step(*theirs, ids)
+    assert (work.reads, work.updates) == (1, 2 if backend == "eager" else 0)
+    assert_close(sw.gather(ours[1])["state"], theirs[1].state_dict()["state"])
+    assert_close(sw.gather(ours[0]), theirs[0].state_dict())
+
+
+@torch.library.custom_op("gpu_cases::in_any_order", mutates_args=())
+def in_any_order(x: torch.Tensor) -> torch.Tensor:
+    """Rounds differently on each rank, as a sum by atomic adds may."""
+    return x * (1 + dist.get_rank() * 2**-22)
+
+
+in_any_order.register_fake(torch.empty_like)
+in_any_order.register_autograd(lambda ctx, grad: in_any_order(grad))
+
+
+class Inexact(nn.Linear):
+    def forward(self, x):
+        return in_any_order(super().forward(x))
+
+
+@case
+def replicas_stay_identical(backend):
+    def step(forward, optimizer, x):
+        y = forward(x)
+        in_any_order(y).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return y.detach()
+
+    for is_whole_step in (True, False):
+        ours, theirs = ((m, torch.optim.SGD(m.parameters(), 0.01)) for m in twins(lambda: Inexact(6, 6)))
+        if is_whole_step:
+            run = partial(compiled(step, backend, pins={"forward.*": "R"}), *ours)
+        else:
+            run = partial(step, compiled(ours[0], backend, pins={"weight": "R", "bias": "R"}), ours[1])
+        for seed in range(3):
+            assert_close(y := run(data(1, 6, seed=seed)), step(*theirs, data(1, 6, seed=seed)))
+            assert_same_on_all_ranks([y, *ours[0].parameters()])
+
+
+@case
+def checkpoints(backend):
+    def state():
+        model = twins(lambda: Decoder(SMALL))[0]
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
+
+    saved, loaded, tokens = state(), state(), tokens_for(SMALL).to(sw.device())
+    step = compiled(train_step, "eager", pins={"model.head.weight": "S0"})
+    step(*saved.values(), tokens)
+    with tempfile.TemporaryDirectory() as own:
+        folder = current_job().share(lambda: own)
+        saving = sw.save_async(folder, **saved)
+        expected = [step(*saved.values(), tokens) for _ in range(2)]
+        saving.result()
+        sw.load(folder, **loaded)
+    assert_close([step(*loaded.values(), tokens) for _ in range(2)], expected)
+    assert {parameter.device for parameter in loaded["model"].parameters()} == {sw.device()}
+    assert_splits(step.plan(*loaded.values(), tokens))
+
+
+@case
+def embedding_tables(backend):
+    tables = {name: sw.embedding.Table(20, 8, sharding=name) for name in ("table", "row", "column")}
+    bags = sw.embedding.EmbeddingBags(tables, device=sw.device())
+    before = list(sw.gather(bags).values())
+    bags.fuse(sw.embedding.SGD(lr=0.5))
+    ids = torch.randint(20, (2 * dist.get_world_size(), 3), generator=torch.Generator().manual_seed(0)).to(sw.device())
+    own = own_rows(ids).tensor
+    pooled = bags(dict.fromkeys(tables, own)).wait()
+    assert_close(pooled.flatten(1), torch.cat([weight[own].sum(1) for weight in before], 1))
+    pooled.sum().backward()
+    uses = F.one_hot(ids.flatten(), 20).sum(0)[:, None]
+    assert_close(list(sw.gather(bags).values()), [weight - 0.5 * uses for weight in before])
+
+
+@case
+def collectives(backend):
+    rank, size, device = dist.get_rank(), dist.get_world_size(), sw.device()
+    everyones = torch.arange(2 * size * size, device=device).reshape(size, 2 * size) % 5
+    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.int16, torch.bool):
+        parts = everyones.to(dtype)
+        assert_close(sw.comm.all_reduce(parts[rank]).wait(), parts.sum(0).to(dtype))
+        assert_close(sw.comm.all_reduce(parts[rank], "max").wait(), parts.amax(0))
+        assert_close(sw.comm.reduce_scatter(parts[rank], op="min").wait(), parts.amin(0).chunk(size)[rank])
+        assert_close(sw.comm.all_gather(parts[rank]).wait(), parts.flatten())
+        assert_close(sw.comm.broadcast(parts[rank], size - 1).wait(), parts[-1])
+        assert_close(sw.comm.all_to_all(parts[rank]).wait(), parts.chunk(size, 1)[rank].flatten())
+    with_nan = torch.tensor([torch.nan if rank == size - 1 else 0.0, rank], device=device)
+    assert_close(sw.comm.all_reduce(with_nan, "max").wait().cpu(), torch.tensor([torch.nan, size - 1]), equal_nan=True)

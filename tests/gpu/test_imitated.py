@@ -1,0 +1,176 @@
+"""The CUDA path, on devices that are imitated in host memory."""
+
+import os
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from gpu_cases import CASES, SMALL, compiled, data, twins
+from plans import is_split
+from torch import nn
+from torch.testing import assert_close
+from workloads import Decoder, tokens_for, train_step
+
+import shardwise as sw
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case(gpu_ranks, name):
+    assert gpu_ranks(lambda: CASES[name]("eager") or str(sw.device())) == ["cuda:0", "cuda:1"]
+
+
+def test_the_readmes_example_runs_on_each_ranks_gpu(gpu_ranks):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S)[1]
+
+    def run():
+        scope = {}
+        with (
+            mock.patch("shardwise.runtime.measure._GPU_SCALE", 1),
+            mock.patch("shardwise.runtime.measure._times", return_value=[1e-3]),
+        ):
+            exec(example.replace("@sw.compile", '@sw.compile(backend="eager")'), scope)
+        hardware = scope["train_step"].plan(scope["model"], scope["optimizer"], scope["batch"]).hardware
+        return str(scope["model"][0].weight.device), hardware.memory / 2**33, hardware.float32_flops is not None
+
+    assert gpu_ranks(run) == [(f"cuda:{rank}", pytest.approx(0.85), True) for rank in range(2)]
+
+
+def test_the_users_choice_of_gpu_is_kept_and_a_shared_one_is_an_error(gpu_ranks):
+    def run():
+        from hostcuda import runtime
+
+        from shardwise.comm.devices import device_sharers
+        from shardwise.comm.job import current_job, leave_job
+
+        def train():
+            module = compiled(nn.Linear(4, 4).cuda(), "eager", pins={"weight": "S0"})
+            for _ in range(2):
+                module(torch.ones(2, 4).cuda()).sum().backward()
+            return torch.cuda.current_device(), module.weight.grad.device.index
+
+        own, chosen = sw.device(), 1 - dist.get_rank()
+        try:
+            leave_job()
+            torch.cuda.set_device(chosen)
+            assert train() == (chosen, chosen) and sw.device().index == chosen
+            torch.cuda.set_device(0)
+            with pytest.raises(sw.Error, match=r"ranks 0, 1 all have their tensors on the same GPU.*sw\.device\(\)"):
+                train()
+            with mock.patch.object(runtime, "visible", [2]):
+                assert train() == (0, 0) and device_sharers(current_job(), sw.device()) == 2
+            with mock.patch.object(runtime, "visible", [own.index]):
+                assert train() == (0, 0) and device_sharers(current_job(), sw.device()) == 1
+        finally:
+            torch.cuda.set_device(own)
+
+    gpu_ranks(run)
+
+
+@pytest.mark.parametrize(
+    ("variables", "index"),
+    [
+        ({}, 0),
+        ({"WORLD_SIZE": "8", "RANK": "6", "LOCAL_RANK": "1"}, 1),
+        ({"WORLD_SIZE": "8", "RANK": "6"}, 2),
+        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID": "3"}, 3),
+    ],
+)
+def test_the_device_under_each_launcher(gpu_ranks, variables, index):
+    def run():
+        from concurrent.futures import ThreadPoolExecutor
+
+        with (
+            mock.patch.dict(os.environ, variables, clear=True),
+            mock.patch.object(dist, "is_initialized", bool),
+            ThreadPoolExecutor(1) as new_thread,
+        ):
+            return new_thread.submit(lambda: (sw.device().index, torch.cuda.current_device())).result()
+
+    assert gpu_ranks(run) == [(index, index)] * 2
+
+
+@pytest.mark.parametrize(("cards", "backend"), [([[0], [1]], "nccl"), ([[0, 1], [0, 1]], "nccl"), ([[3], [3]], "gloo")])
+def test_nccl_is_chosen_if_each_rank_can_have_a_card(gpu_ranks, cards, backend):
+    def run():
+        from hostcuda import runtime
+
+        from shardwise._torch.distributed import default_store
+        from shardwise.comm.launch import init_process_group
+
+        with (
+            mock.patch.object(runtime, "visible", cards[dist.get_rank()]),
+            mock.patch.object(dist, "is_nccl_available", return_value=True),
+            mock.patch.object(dist, "init_process_group") as init,
+        ):
+            init_process_group(default_store(), dist.get_rank(), 2, True)
+        return init.call_args.args[0].rpartition(":")[2]
+
+    assert gpu_ranks(run) == [backend] * 2
+
+
+def test_different_losses_are_still_told_from_rounding(gpu_ranks):
+    def run():
+        module = compiled(twins(lambda: nn.Linear(6, 6))[0], "eager", pins={"weight": "S0"})
+        with pytest.raises(sw.RankError, match="must compute the same loss"):
+            (module(data(4, 6)) * data(4, 6, seed=dist.get_rank())).sum().backward()
+
+    gpu_ranks(run)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_replicas_agree_under_any_plan_on_two_axes(gpu_ranks, seed):
+    def run():
+        from plans import random_plans
+
+        from shardwise.backends import simulator
+        from shardwise.graph.execute import run_node
+        from shardwise.lowering.replicas import _is_exact
+
+        def inexactly(node, tensors):
+            run_node(node, tensors)
+            for value in node.values if not _is_exact(node) else ():
+                if value.dtype.is_floating_point:
+                    tensors[value] = tensors[value] * (1 + 2**-22 * torch.randn_like(tensors[value]))
+
+        ours, theirs = ((m, torch.optim.SGD(m.parameters(), 0.1, momentum=0.9)) for m in twins(lambda: Decoder(SMALL)))
+        step, tokens = compiled(train_step, "simulator", mesh=sw.Mesh(2, 2)), tokens_for(SMALL).to(sw.device())
+        with random_plans(2 * seed + dist.get_rank()), mock.patch.object(simulator, "run_node", inexactly):
+            assert_close(step(*ours, tokens), train_step(*theirs, tokens))  # The simulator compares replicas' bits.
+        assert_close(ours[0].state_dict(), theirs[0].state_dict())
+        return {collective.kind for collective in step.plan(*ours, tokens).collectives}
+
+    assert all("broadcast" in kinds for kinds in gpu_ranks(run))
+
+
+def test_a_plan_that_is_made_on_a_cpu_runs_on_gpus(gpu_ranks, tmp_path):
+    model, pins = Decoder(SMALL), {"model.head.weight": "S0", "tokens": "S0"}
+    plan = sw.compile(train_step, 2, hardware="h100", pins=pins).plan(
+        model, torch.optim.SGD(model.parameters()), tokens_for(SMALL)
+    )
+    plan.save(tmp_path / "plan.json")
+
+    def run():
+        ours, theirs = ((m, torch.optim.SGD(m.parameters())) for m in twins(lambda: Decoder(SMALL)))
+        step, tokens = sw.compile(train_step, plan=tmp_path / "plan.json", backend="eager"), tokens_for(SMALL).cuda()
+        assert_close(step(*ours, tokens), train_step(*theirs, tokens))
+        with pytest.raises(sw.PlanError, match="another graph"):
+            step(*ours, tokens[:2])
+        return step.plan(*ours, tokens).layouts, len(ours[0].head.weight.local)
+
+    assert gpu_ranks(run) == [(plan.layouts, SMALL.vocab // 2)] * 2
+
+
+def test_a_plan_for_gpus_does_not_split_attention_by_query():
+    def attend(query, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, query, query, mask)
+
+    arguments = torch.empty(1, 1, 2**14, 128, device="meta"), torch.empty(2**14, 2**14, device="meta")
+    speeds = 1e12, 1e12, 1e12, 0
+    on_cpu, on_gpu = (
+        sw.compile(attend, 8, hardware=sw.Hardware(*speeds, device=device)).plan(*arguments)
+        for device in ("cpu", "cuda")
+    )
+    assert is_split(on_cpu) and on_gpu.flops == 8 * on_cpu.flops

@@ -1,0 +1,82 @@
+"""What `torch.cuda` and `torch.distributed` say and do for the imitated devices."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from hostcuda import native
+
+visible = [0, 1, 2, 3]  # The machine's cards that this process sees. Tests may change it.
+
+on_host = torch.ops.hostcuda.on_host
+
+
+def _index(device=None):
+    index = device if isinstance(device, int) or device is None else torch.device(device).index
+    return native.current_device() if index is None else index
+
+
+def _exchange_device(index):
+    before = native.current_device()
+    native.set_device(index if index >= 0 else before)
+    return before
+
+
+def _properties(device=None):
+    """An H100's, as far as Inductor asks."""
+    return SimpleNamespace(
+        name="imitated",
+        uuid=f"card-{visible[_index(device)]}",
+        major=9,
+        minor=0,
+        total_memory=2**33,
+        multi_processor_count=132,
+        regs_per_multiprocessor=2**16,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        warp_size=32,
+        L2_cache_size=2**25,
+        shared_memory_per_block=48 * 2**10,
+        shared_memory_per_block_optin=227 * 2**10,
+        gcnArchName="",
+    )
+
+
+def _through_the_host(collective):
+    def run(*args, **kwargs):
+        return collective(*(on_host(x) if torch.is_tensor(x) else x for x in args), **kwargs)
+
+    return run
+
+
+vars(torch.cuda).update(
+    init=lambda: None,
+    _lazy_init=lambda: None,
+    is_available=lambda: True,
+    is_bf16_supported=lambda *args, **kwargs: True,
+    is_current_stream_capturing=lambda: False,
+    device_count=lambda: len(visible),
+    current_device=lambda: native.current_device(),
+    set_device=lambda device: native.set_device(_index(device)),
+    _exchange_device=_exchange_device,
+    _maybe_exchange_device=_exchange_device,
+    synchronize=lambda device=None: None,
+    get_device_properties=_properties,
+    get_device_name=lambda device=None: "imitated",
+    get_device_capability=lambda device=None: (9, 0),
+    get_rng_state=lambda device=None: torch.get_rng_state(),
+    set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+)
+torch.accelerator.synchronize = torch.cuda.synchronize
+# So that recurrent layers try to flatten their weights, as they do with cuDNN.
+torch.backends.cudnn.is_acceptable = lambda tensor: torch.compiler.is_compiling()
+for _name in (
+    "all_reduce",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+    "broadcast",
+    "reduce",
+):
+    setattr(dist, _name, _through_the_host(getattr(dist, _name)))
