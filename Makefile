@@ -8,13 +8,22 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/shardwise/comm/core/*)
 # Without cached bytecode, every rank that starts would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-installs lint benchmark
+.PHONY: demo test test-gpu test-clusters test-installs lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadfile
+
+# With the torch that $(PYTHON) has, since a machine with GPUs often has no network.
+test-gpu:
+	PYTHONPATH=src:tests:benchmarks$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON) tests/gpu/run.py
+
+# Needs root and iproute2.
+test-clusters: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet 'ray[train]'
+	CLUSTERS=1 $(BIN)/python -m pytest -q tests/clusters
 
 # One kind only: make test-installs INSTALLERS=conda
 test-installs:

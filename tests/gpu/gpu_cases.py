@@ -6,6 +6,7 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ from workloads import Decoder, Workload, tokens_for, train_step
 
 import shardwise as sw
 from shardwise.comm.job import current_job
+from shardwise.comm.transports.alone import AloneTransport
+from shardwise.comm.transports.device import DeviceTransport
 
 aten = torch.ops.aten
 
@@ -190,7 +193,7 @@ class Work(TorchDispatchMode):
         first = [
             x for x in itertools.chain(*(x if isinstance(x, list) else [x] for x in args[:1])) if torch.is_tensor(x)
         ]
-        if any(x.is_cuda for x in first):
+        if op.namespace == "aten" and any(x.is_cuda for x in first):
             self.reads += op is aten._local_scalar_dense.default or (torch.is_tensor(result) and result.is_cpu)
             self.updates += op._schema.is_mutable and first[0].data_ptr() in self._memory
         return result
@@ -207,12 +210,13 @@ def a_steady_step_reads_once_and_updates_by_the_list(backend):
         return nn.Sequential(nn.Embedding(9, 4), *(nn.Linear(4, 4) for _ in range(20)))
 
     ours, theirs = ((m, torch.optim.AdamW(m.parameters(), eps=1e-3, fused=True)) for m in twins(make))
-    sharded, ids = compiled(step, backend, pins={"model.*": "R"}), torch.arange(8, device=sw.device())
+    sharded = sw.compile(step, backend=backend, hardware="h100", pins={"model.*": "R"})
+    ids = torch.arange(8, device=sw.device())
     for work in (nullcontext(), nullcontext(), Work(ours[0].parameters())):
         with work:
             sharded(*ours, own_rows(ids))
         step(*theirs, ids)
-    assert (work.reads, work.updates) == (1, 2 if backend == "eager" else 0)
+    assert work.reads == 1 and work.updates == (2 if backend == "eager" else 0), (work.reads, work.updates)
     assert_close(sw.gather(ours[1])["state"], theirs[1].state_dict()["state"])
     assert_close(sw.gather(ours[0]), theirs[0].state_dict())
 
@@ -277,18 +281,29 @@ def embedding_tables(backend):
     tables = {name: sw.embedding.Table(20, 8, sharding=name) for name in ("table", "row", "column")}
     bags = sw.embedding.EmbeddingBags(tables, device=sw.device())
     before = list(sw.gather(bags).values())
-    bags.fuse(sw.embedding.SGD(lr=0.5))
     ids = torch.randint(20, (2 * dist.get_world_size(), 3), generator=torch.Generator().manual_seed(0)).to(sw.device())
     own = own_rows(ids).tensor
-    pooled = bags(dict.fromkeys(tables, own)).wait()
-    assert_close(pooled.flatten(1), torch.cat([weight[own].sum(1) for weight in before], 1))
-    pooled.sum().backward()
+    batch = dict.fromkeys(tables, sw.embedding.Jagged(own.flatten(), torch.full((2,), 3, device=sw.device())))
+    pooled = bags(batch).wait()
+    assert_close(pooled, torch.cat([weight[own].sum(1) for weight in before], 1))
+    bags.update_in_backward(torch.optim.SGD(bags.parameters(), 0.5))
+    compiled(lambda pooled: pooled.sum().backward(), backend)(sw.from_local(bags(batch)))
     uses = F.one_hot(ids.flatten(), 20).sum(0)[:, None]
     assert_close(list(sw.gather(bags).values()), [weight - 0.5 * uses for weight in before])
 
 
 @case
 def collectives(backend):
+    """One rank would skip the process group, so it is sent there."""
+    job = current_job()
+    job.calls.clear()
+    transport = job.device_transport or DeviceTransport(job.watchdog, lambda members: AloneTransport())
+    with mock.patch.object(job, "transport_for", return_value=transport):
+        _check_collectives()
+    job.calls.clear()
+
+
+def _check_collectives():
     rank, size, device = dist.get_rank(), dist.get_world_size(), sw.device()
     everyones = torch.arange(2 * size * size, device=device).reshape(size, 2 * size) % 5
     for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.int16, torch.bool):

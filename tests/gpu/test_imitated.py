@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +18,8 @@ from workloads import Decoder, tokens_for, train_step
 
 import shardwise as sw
 
+ROOT = Path(__file__).parents[2]
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case(gpu_ranks, name):
@@ -23,7 +27,7 @@ def test_a_case(gpu_ranks, name):
 
 
 def test_the_readmes_example_runs_on_each_ranks_gpu(gpu_ranks):
-    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
 
     def run():
         scope = {}
@@ -174,3 +178,51 @@ def test_a_plan_for_gpus_does_not_split_attention_by_query():
         for device in ("cpu", "cuda")
     )
     assert is_split(on_cpu) and on_gpu.flops == 8 * on_cpu.flops
+
+
+def on_inductor(name):
+    from hostcuda.triton_source import interpreting, launches
+
+    with interpreting():
+        launches.clear()
+        CASES[name]("inductor")
+    return launches
+
+
+@pytest.mark.parametrize("name", CASES if os.environ.get("ALL_TRITON") else ["efficient_attention"])
+def test_a_case_in_generated_triton(gpu_ranks, name):
+    assert all(gpu_ranks(on_inductor, name)) or name in ("checkpoints", "collectives")
+
+
+def test_generated_updates_take_a_launch_for_each_list_and_index_large_tensors_with_64_bits(gpu_ranks):
+    def run():
+        from hostcuda.triton_source import interpreting, launches
+        from plans import program_of
+
+        from shardwise.backends.inductor import generated_code
+
+        def update(weights, grads, lr):
+            for weight, grad in zip(weights, grads, strict=True):
+                weight.sub_(lr * grad / (grad * grad + 1).sqrt())
+
+        ours, theirs, grads = ([data(size, seed=size) for size in range(2, 12)] for _ in range(3))
+        step = sw.compile(update, hardware="h100")
+        huge = [torch.empty(2**31 + 8, device="meta") for _ in range(2)]
+        with interpreting():
+            launches.clear()
+            step(ours, grads, 0.5), update(theirs, grads, 0.5)
+            (large,) = program_of(sw.compile(update, 1, hardware="h100"), huge[:1], huge[1:], 0.5).updates
+            source = generated_code(large.kernel, large.takes_any_length).source
+        assert_close(ours, theirs)
+        return [name for name in launches if "_for_" in name or "sqrt" in name], "tl.int64" in source
+
+    for launched, has_64_bits in gpu_ranks(run):
+        assert len(launched) == 1 and has_64_bits
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is one")
+def test_make_test_gpu_fails_without_one():
+    done = subprocess.run(
+        ["make", "test-gpu", f"PYTHON={sys.executable}"], cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode and "needs a GPU, and torch finds none" in done.stderr

@@ -45,6 +45,7 @@ Tensor relabelled(const Tensor& tensor, Device device) {
   c10::DataPtr memory(owner->mutable_data(), owner, [](void* held) { delete static_cast<c10::Storage*>(held); }, device);
   c10::Storage storage(c10::Storage::use_byte_size_t(), owner->nbytes(), std::move(memory), c10::GetCPUAllocator(), true);
   c10::DispatchKeySet keys(device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
+  keys = keys | (tensor.key_set() & c10::DispatchKeySet(c10::DispatchKey::ZeroTensor));
   Tensor result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   return result;

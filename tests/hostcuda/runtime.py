@@ -43,6 +43,10 @@ def _properties(device=None):
     )
 
 
+def _cloned(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
 def _through_the_host(collective):
     def run(*args, **kwargs):
         return collective(*(on_host(x) if torch.is_tensor(x) else x for x in args), **kwargs)
@@ -68,6 +72,7 @@ vars(torch.cuda).update(
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
 )
+torch.UntypedStorage.clone = _cloned
 torch.accelerator.synchronize = torch.cuda.synchronize
 # So that recurrent layers try to flatten their weights, as they do with cuDNN.
 torch.backends.cudnn.is_acceptable = lambda tensor: torch.compiler.is_compiling()

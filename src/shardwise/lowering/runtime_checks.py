@@ -16,6 +16,7 @@ SAME_LOSS = (
 )
 
 _ROUNDING = 1e-2  # Of a norm. It allows for bfloat16.
+_PRIME = 32_749  # Its square fits the 32 bits in which Triton works out indices.
 _LOW_BITS = 0xFFFF_FFFF
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -33,7 +34,8 @@ def sketch(tensor: Tensor) -> Tensor:
     """A norm and a weighted sum. Rounding moves both by a small part of the norm, and other values by much more."""
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).float()
     # Unequal weights, so that tensors which differ only in their order are told apart.
-    weights = (torch.arange(len(flat), device=flat.device) * 0x9E3779B1 >> 15) % 255 / 127 - 1
+    index = torch.arange(len(flat), device=flat.device) % _PRIME
+    weights = index * index % _PRIME / (_PRIME / 2) - 1
     return torch.stack([(flat * flat).sum().sqrt(), (flat * weights).sum()])
 
 

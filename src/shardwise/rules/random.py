@@ -28,7 +28,8 @@ def _mix(bits: Tensor) -> Tensor:
 
 def _uniform_at(seed: Tensor, positions: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
     """Numbers in [0, 1) for a grid of elements, given by their positions along each dimension."""
-    index = seed.new_zeros(())
+    # Triton would work out a pure function of positions in 32 bits, if this rank's part is small enough for that.
+    index = seed.new_zeros(()) if math.prod(shape) < 2**31 else seed & 0
     for along, size in zip(positions, shape, strict=True):
         index = index[..., None] * size + along
     bits = _mix((index + seed) & _LOW_BITS) ^ (seed >> 32)

@@ -131,10 +131,14 @@ class Dispatcher:
         def describe() -> dict[str, str]:
             changed = dict.fromkeys((f"eager code's change to {name}" for name in touched), "a write")
             progress = "a first call, or one with new state" if is_miss else "a repeated call"
-            return _description(call) | changed | self._table.identity(call) | {"this is": progress}
+            identity = self._table.identity(call) | {"the lowered program and its state": token.hex()[:8]}
+            return _description(call) | changed | identity | {"this is": progress}
 
-        token = token_of(token, numbers, touched) if numbers or touched else token
-        job.agree(token, describe, f"the call of {self._table.name}")
+        job.agree(
+            token_of(token, numbers, touched) if numbers or touched else token,
+            describe,
+            f"the call of {self._table.name}",
+        )
 
 
 def prepare_to_run(compilation: Compilation, job: Job) -> None:
