@@ -56,7 +56,6 @@ def test_16_ranks_on_four_nodes_resume_when_torchrun_restarts_them(tmp_path):
             own = f"--local-addr=10.78.0.{index + 1}", f"--rdzv-conf=is_host={index == 0}"
             nodes.append(stack.enter_context(running(name, *torchrun, *own, *script)))
         printed = "".join(node.communicate(timeout=800)[0] for node in nodes)
-    print(printed)
     assert [node.returncode for node in nodes] == [0] * 4 and "resumed at 2 with 3 rows" in printed
 
 

@@ -5,7 +5,6 @@ import signal
 import sys
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -27,6 +26,5 @@ for index in range(4):
         assert not sw.should_stop()
         sw.save_async(folder, **ours, done=index + 1).result()
 assert_same_state(ours.values(), theirs.values())
-sockets = sw.comm.all_reduce(torch.tensor(len(psutil.Process().net_connections())), "max").wait()
 if dist.get_rank() == 0:
-    print(f"resumed at {done} with {len(ours['model'][0].weight.local)} rows and at most {sockets} sockets")
+    print(f"resumed at {done} with {len(ours['model'][0].weight.local)} rows")

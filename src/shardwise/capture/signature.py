@@ -27,7 +27,10 @@ class HashedGuards:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, HashedGuards) and self.guards == other.guards)
+        if not isinstance(other, HashedGuards) or not (self.guards is other.guards or self.guards == other.guards):
+            return False
+        self.guards = other.guards  # So the next comparison is quick.
+        return True
 
 
 SignatureKey = tuple[HashedGuards, tuple[tuple[str, Hashable], ...]]

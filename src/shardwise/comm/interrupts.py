@@ -1,16 +1,16 @@
 """Holding signals back during a call, so that Ctrl-C, or a handler that saves, never finds half a step."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` turns each result into an enum, at ten times the cost.
 import math
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 
 PATIENCE_SECONDS = 2.0  # How long a held signal waits for another rank, and a rank for a signal that others have had.
 
-_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS: tuple[int, ...] = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1)
 
 _handlers: dict[int, Callable[[int, FrameType | None], object]] = {}  # The user's, while ours stands in.
 _held: list[tuple[int, FrameType | None, float]] = []
@@ -23,28 +23,31 @@ def held(most: float = math.inf) -> Iterator[None]:
     if not _is_main_thread():
         yield
         return
-    is_outermost = not _handlers
+    global _most_held
+    is_outermost, before = not _handlers, _most_held
     try:
-        with _holding(most):
-            for number in _SIGNALS if is_outermost else ():
-                if callable(handler := signal.getsignal(number)):
-                    _handlers[number] = handler
-                    signal.signal(number, _handle)
-            yield
+        _most_held = most
+        for number in _SIGNALS if is_outermost else ():
+            if callable(handler := _signal.getsignal(number)):
+                _handlers[number] = handler
+                _signal.signal(number, _handle)
+        yield
     finally:
-        for number in list(_handlers) if is_outermost else ():
-            if (replaced := signal.signal(number, _handlers[number])) is not _handle:
-                signal.signal(number, replaced)
-            del _handlers[number]
+        try:
+            _most_held = before
+            if _held and not before:
+                deliver()
+        finally:
+            for number in list(_handlers) if is_outermost else ():
+                if (replaced := _signal.signal(number, _handlers[number])) is not _handle:
+                    _signal.signal(number, replaced)
+                del _handlers[number]
 
 
 @contextmanager
 def allowed() -> Iterator[None]:
     """For long work that changes no state."""
-    if not _is_main_thread():
-        yield
-        return
-    with _holding(0):
+    with held(most=0) if _handlers else nullcontext():
         deliver()
         yield
 
@@ -69,18 +72,6 @@ def deliver() -> None:
         _held.clear()
         for number, frame in signals.items():
             _handlers[number](number, frame)
-
-
-@contextmanager
-def _holding(most: float) -> Iterator[None]:
-    global _most_held
-    before, _most_held = _most_held, most
-    try:
-        yield
-    finally:
-        _most_held = before
-        if not before:
-            deliver()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

@@ -1,7 +1,7 @@
 """Running a graph's nodes on real tensors, which have strides although its values do not."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -114,8 +114,13 @@ def last_uses(graph: Graph) -> dict[Node, list[Value]]:
 @contextmanager
 def plain_operators() -> Iterator[None]:
     """Autograd and autocast did their work during the trace."""
-    with torch.no_grad(), ExitStack() as stack:
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+    had_grad, autocasting = torch.is_grad_enabled(), list(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
+    try:
+        torch.set_grad_enabled(False)
+        for kind in autocasting:
+            torch.set_autocast_enabled(kind, False)
         yield
+    finally:
+        for kind in autocasting:
+            torch.set_autocast_enabled(kind, True)
+        torch.set_grad_enabled(had_grad)

@@ -1,5 +1,6 @@
 """Making sure, at each call, that the ranks pass the same parameters, and that eager code has changed them alike."""
 
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,7 @@ class _Record:
 
 
 _records = WeakIdKeyDictionary()
+_accepted_version = operator.attrgetter("version")
 
 
 def is_known(tensor: Tensor) -> bool:
@@ -49,6 +51,7 @@ class Replicas:
 
     def __init__(self, tensors: dict[str, Tensor], written: set[str]) -> None:
         self._all = [(name, tensor, _record(tensor)) for name, tensor in tensors.items() if not tensor.is_inference()]
+        self._tensors, self._records = [entry[1] for entry in self._all], [entry[2] for entry in self._all]
         self._written = [entry for entry in self._all if entry[0] in written]
         for _, tensor, record in self._all:
             if type(tensor) is ShardedTensor:
@@ -56,6 +59,8 @@ class Replicas:
 
     def touched(self) -> list[str]:
         """Those that eager code has written to, other than in an optimizer's step."""
+        if list(map(version_of, self._tensors)) == list(map(_accepted_version, self._records)):
+            return []
         return [name for name, tensor, record in self._all if version_of(tensor) != record.version]
 
     def settle(self, touched: list[str], job: Job) -> None:
