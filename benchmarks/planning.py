@@ -1,6 +1,6 @@
 """Time the planning of Llama-3 on H100 nodes, and compare its prediction with those for pinned layouts.
 
-Nothing is trained: step times here are the cost model's predictions, from data sheets.
+Nothing is trained: step times here are the cost model's predictions.
 """
 
 import argparse

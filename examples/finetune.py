@@ -27,7 +27,6 @@ import shardwise as sw
 
 MAX_TEXT_BYTES = 2**26  # The whole file is tokenised in memory.
 HELD_OUT = 0.1  # At most this part of the text, at its end, is kept for evaluation.
-IS_FIRST = int(os.environ.get("RANK", 0)) == 0
 
 
 def loss_on(model, ids, bf16):
@@ -148,8 +147,13 @@ def evaluate(compiled_loss, model, batches, bf16):
         model.train()
 
 
+def is_first():
+    """After `sw.device()`, every launcher has set this."""
+    return int(os.environ.get("RANK", 0)) == 0
+
+
 def report(text):
-    if IS_FIRST:
+    if is_first():
         print(text, flush=True)
 
 
@@ -193,11 +197,9 @@ def parse_arguments(argv):
 
 
 def main(argv=None):
-    arguments = parse_arguments(argv)
-    if not IS_FIRST:
+    device, arguments = sw.device(), parse_arguments(argv)
+    if not is_first():
         transformers.logging.disable_progress_bar()
-    gpus = torch.cuda.device_count()
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
     text = read_text(arguments.text, arguments.encoding)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     batches = Batches(torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.int64), arguments, device)
@@ -232,7 +234,7 @@ def main(argv=None):
         seconds = time.perf_counter() - began
         if not math.isfinite(loss):  # Before a checkpoint could replace the last good one.
             sys.exit(f"the loss is {loss} at step {number}. Lower --lr.")
-        if number == done + 1 and IS_FIRST and not arguments.plain:
+        if number == done + 1 and is_first() and not arguments.plain:
             print(step.plan(model, optimizer, ids, arguments.bf16, parts, parts == 1))
         speed = f"{seconds:.2f} s  {parts * ids.numel() / seconds:.0f} tokens/s"
         left = f"  {(last - number) * seconds / 60:.1f} min left" if number > done + 1 else ""
@@ -245,7 +247,7 @@ def main(argv=None):
 
     if arguments.output:
         with sw.gathered(model):
-            if IS_FIRST:
+            if is_first():
                 model.save_pretrained(arguments.output)
                 tokenizer.save_pretrained(arguments.output)
         report(f"wrote the tuned model to {arguments.output}")

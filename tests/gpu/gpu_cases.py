@@ -240,7 +240,7 @@ class Inexact(nn.Linear):
 def replicas_stay_identical(backend):
     def step(forward, optimizer, x):
         y = forward(x)
-        in_any_order(y).square().sum().backward()
+        (in_any_order(y).square().sum() + in_any_order(forward.bias).square().sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
         return y.detach()

@@ -27,6 +27,7 @@ from shardwise.runtime.measure import job_hardware, local_hardware
 from shardwise.runtime.stats import Stats
 from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs, Traces
 from shardwise.state import gradients
+from shardwise.state.gather import is_split
 
 _SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype")
 
@@ -114,11 +115,11 @@ class Programs(ProgramTable):
             self._compilations = [compilation, *(c for c in self._compilations if c is not compilation)][:MOST_TRACES]
 
     def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
-        is_local = compilation.planned.spec.local_outputs and job.size > 1
-        if self._module is not None and is_local and torch.is_grad_enabled():
+        if self._module is not None and job.size > 1 and torch.is_grad_enabled():
+            is_local = bool(compilation.planned.spec.local_outputs)
             for input, tensor in zip(call.trace.inputs, call.inputs(), strict=True):
-                if input.role is Role.PARAMETER:
-                    gradients.watch(tensor, is_local=True)
+                if input.role is Role.PARAMETER and (is_local or not (tensor.is_cpu or is_split(tensor))):
+                    gradients.watch(tensor, is_local, sets_aside=True)
         return RankShards(call, compilation, self._options, job)
 
     def identity(self, call: Call) -> dict[str, str]:

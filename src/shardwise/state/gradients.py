@@ -1,11 +1,12 @@
 """The gradients that eager code gives a parameter: summed over the ranks if the loss is local, and cut to its shard.
 
 A compiled backward gives the whole job's gradient, and an eager use in a local loss only this rank's term. Autograd
-would add the two up. So the first is set aside until the parameter's hook has summed the second.
+would add the two up. So the first is set aside until the parameter's hook has summed the second. On GPUs the hook
+also makes the eager terms of a replica identical.
 """
 
 import weakref
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -45,11 +46,12 @@ class _Hook:
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = weakref.ref(parameter)
         self.is_local = False  # Whether its module has local outputs.
+        self.sets_aside = False  # Whether it sees only the terms from eager code.
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or is_traced(grad) or torch.is_grad_enabled():
             return None
-        summed = _Pass.current().set_aside.pop(self, None) if self.is_local else None
+        summed = _Pass.current().set_aside.pop(self, None) if self.sets_aside else None
         if autograd.is_no_gradient(grad):
             return summed
         if self.is_local or not isinstance(grad, Sharded):
@@ -85,9 +87,10 @@ def _transfer(kind: str, tensor: Tensor) -> Tensor:
     return ops.finish(ops.begin([tensor], spec))[0]
 
 
-def watch(parameter: Tensor, is_local: bool = False) -> None:
+def watch(parameter: Tensor, is_local: bool = False, sets_aside: bool = False) -> None:
     if (hook := autograd.own_hook(parameter)) is None:
         autograd.set_own_hook(parameter, hook := _Hook(parameter))
+    hook.sets_aside |= is_local or sets_aside
     if is_local:
         hook.is_local = _Hook.any_is_local = True
 
@@ -100,14 +103,10 @@ def note_local_loss() -> None:
     _Pass.current().is_local = True
 
 
-def past_the_sum(source: Any, grad: Tensor | None) -> Tensor | None:
+def past_the_sum(source: object, grad: Tensor | None) -> Tensor | None:
     """What a compiled backward hands to autograd, for a gradient that is the whole job's already."""
-    if (
-        grad is None
-        or not isinstance(source, Tensor)
-        or (hook := autograd.own_hook(source)) is None
-        or not hook.is_local
-    ):
+    hook = autograd.own_hook(source) if isinstance(source, Tensor) else None
+    if grad is None or hook is None or not hook.sets_aside:
         return grad
     waiting = _Pass.current().set_aside
     waiting[hook] = waiting[hook] + grad if hook in waiting else grad

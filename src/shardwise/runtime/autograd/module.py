@@ -23,7 +23,7 @@ from shardwise.runtime.autograd.incomplete import feeding_outputs
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.traces import Call
-from shardwise.state.gradients import has_local_losses, note_local_loss, past_the_sum
+from shardwise.state.gradients import note_local_loss, past_the_sum
 
 ByOutput = dict[int, Tensor]
 
@@ -68,10 +68,8 @@ class ModuleBinding(Binding):
         shares = [share for _, share in targets]
 
         def gradients(outputs: list[int], shards: ByOutput) -> list[Tensor | None]:
-            grads = [self.shards.output(i, shards[i], tensors) if i in shards else None for i in outputs]
-            if not has_local_losses():
-                return grads
-            return [past_the_sum(tensors[self._owners[i]], grad) for i, grad in zip(outputs, grads, strict=True)]
+            grads = {i: self.shards.output(i, shards[i], tensors) for i in outputs if i in shards}
+            return [past_the_sum(tensors[self._owners[i]], grads.get(i)) for i in outputs]
 
         def backward(saved: list[Tensor], grads: ByOutput) -> Gradients:
             if not grads.keys().isdisjoint(self._spec.local_outputs):
