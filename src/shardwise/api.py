@@ -82,7 +82,7 @@ def stats(compiled: object) -> Stats:
 class _Exports:
     """The methods that write a package, for `sw.load_program`. They need no job, and change no state."""
 
-    def export(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+    def export(self, path: str | os.PathLike[str], /, *args: object, **kwargs: object) -> None:
         """Compile ahead of time for calls like this one, and write the code and the state to one file."""
         self._export(path, [(args, kwargs)])
 
@@ -118,7 +118,7 @@ class Compiled(_Exports):
         if isinstance(function, torch.nn.Module):
             note_compiled(function)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if runs_plainly():
             return self.__wrapped__(*args, **kwargs)
         if is_transformed():
@@ -134,12 +134,12 @@ class Compiled(_Exports):
             )
         return self.__wrapped__(*args, **kwargs)
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         with one_at_a_time:
             return self._programs.plan_alone(self._programs.find_alone(*with_remote_values(args, kwargs))).plan
 
-    def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
+    def check(self, /, *args: object, **kwargs: object) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
         arguments, programs = with_remote_values(args, kwargs), self._programs
         with one_at_a_time:
@@ -150,7 +150,7 @@ class Compiled(_Exports):
                 planned = programs.plan_alone(call := programs.find_alone(*arguments))
             return check(call, planned, self._options.backend)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _BoundCompiled(self, instance)
 
     def __reduce__(self) -> Any:
@@ -163,10 +163,10 @@ class Compiled(_Exports):
 class _BoundCompiled(_Exports):
     """A compiled method, as seen through an instance."""
 
-    def __init__(self, compiled: Compiled, instance: Any) -> None:
+    def __init__(self, compiled: Compiled, instance: object) -> None:
         self._compiled, self._instance = compiled, instance
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._compiled(self._instance, *args, **kwargs)
 
     def _exported(self) -> tuple[Callable[..., object], Options, Args]:
@@ -215,14 +215,14 @@ class CompiledModule(torch.nn.Module, _Exports):
         del vars(self)["training"]
 
     @_WithOriginalSignature
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: object, **kwargs: object) -> Any:
         return self._compiled(*args, **kwargs)
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         return self._compiled.plan(*args, **kwargs)
 
-    def check(self, /, *args: Any, **kwargs: Any) -> CheckReport:
+    def check(self, /, *args: object, **kwargs: object) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
         return self._compiled.check(*args, **kwargs)
 
@@ -234,12 +234,12 @@ class CompiledModule(torch.nn.Module, _Exports):
             raise AttributeError(name)
         return getattr(vars(self)["__wrapped__"], name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(vars(self)["__wrapped__"], name, value)
 
 
 def _delegate(name: str) -> None:
-    def method(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: CompiledModule, /, *args: object, **kwargs: object) -> Any:
         result = getattr(self.__wrapped__, name)(*args, **kwargs)
         return self if result is self.__wrapped__ else result
 

@@ -27,7 +27,7 @@ _MESHES = (Mesh(2), Mesh(3), Mesh(2, 2))
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
-def check_rule(op: Callable[..., Any], /, *args: Any, mesh: Mesh | int | None = None, **kwargs: Any) -> list[str]:
+def check_rule(op: Callable[..., Any], /, *args: object, mesh: Mesh | int | None = None, **kwargs: object) -> list[str]:
     """Run `op(*args, **kwargs)` in every way that its rule allows, and compare each with the whole call.
 
     Padding is poisoned, and a linear rule is given pending sums with unequal terms of mixed sign. If `op` is rewritten
@@ -67,7 +67,7 @@ def check_rule(op: Callable[..., Any], /, *args: Any, mesh: Mesh | int | None = 
     return tried
 
 
-def _normal_graph(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Graph:
+def _normal_graph(op: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Graph:
     args, kwargs = map_leaves((args, kwargs), Tensor, lambda tensor: Value(TensorType.of(tensor)))
     return normalise(trace(op, args, kwargs)[0]).graph
 

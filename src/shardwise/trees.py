@@ -24,7 +24,7 @@ def maker_of(kind: type) -> Callable[[list[Any]], Any]:
     return getattr(kind, "_make", kind)
 
 
-def rebuilt(container: Any, items: list[Any]) -> Any:
+def rebuilt(container: object, items: list[Any]) -> Any:
     """A container of the same class, and with the same keys, around other items."""
     if not isinstance(container, Mapping):
         return maker_of(type(container))(items)
@@ -35,7 +35,7 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
 
 
 def map_tree(
-    tree: Any,
+    tree: object,
     change: Change,
     is_branch: Callable[[Any], bool] = is_container,
     path: KeyPath = (),
@@ -47,7 +47,12 @@ def map_tree(
 
 
 def _mapped(
-    value: Any, change: Change, is_branch: Callable[[Any], bool], path: KeyPath, shares: bool, within: tuple[int, ...]
+    value: object,
+    change: Change,
+    is_branch: Callable[[Any], bool],
+    path: KeyPath,
+    shares: bool,
+    within: tuple[int, ...],
 ) -> Any:
     """Not a closure, since one that calls itself would keep the leaves alive until the next collection."""
     if id(value) in within or not is_branch(value):

@@ -106,7 +106,7 @@ def _twin(op: OpOverload, kernel: Callable[..., Any], empty: frozenset[str]) -> 
     """
     places = [place for place, argument in enumerate(op._schema.arguments) if argument.name in empty]
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         given: list[Any] = [[] if place in places else value for place, value in enumerate(args)]
         try:
             return kernel(*given, **(kwargs and kwargs | dict.fromkeys(empty & kwargs.keys(), ())))

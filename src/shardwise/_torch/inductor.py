@@ -185,7 +185,7 @@ def _read_first(graph: torch.fx.Graph) -> None:
         graph.output_node().prepend(write)
 
 
-def _is_lent(operation: Any) -> bool:
+def _is_lent(operation: object) -> bool:
     """Whether it gives memory that is not the graph's: a start's ticket, or an input that was in flight."""
     from torch._inductor.ir import MultiOutput
 

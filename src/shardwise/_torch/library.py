@@ -50,7 +50,7 @@ def _register_with_inductor(start: OpOverload, wait: OpOverload) -> None:
                 node.meta["mutation_region_id"] += 1
             node = node.next
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
+    def lower(*args: object, **kwargs: object) -> Any:
         """`reorder_for_peak_memory` takes any order that the dependencies allow."""
         earlier, count = [buffer.get_name() for buffer in V.graph.buffers], len(V.graph.operations)
         result = lowering.fallback_handler(wait, add_to_fallback_set=False)(*args, **kwargs)

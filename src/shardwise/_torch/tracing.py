@@ -73,7 +73,7 @@ def schema_of(op: OpOverload) -> Schema:
     return Schema(namespace, name, parameters, returns, is_view, any(p.is_written for p in parameters))
 
 
-def overloads_of(op: Any) -> list[OpOverload]:
+def overloads_of(op: object) -> list[OpOverload]:
     """The operator itself, or all overloads of a packet such as `torch.ops.aten.add`, or those of a `custom_op`."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverload):
@@ -178,7 +178,7 @@ class _SharedStandIn(FakeTensor):
     _real: Callable[[], torch.Tensor]
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = args[:1] if args and type(args[0]) is cls else tree_leaves((args, kwargs))
         first = next((leaf for leaf in given if type(leaf) is cls), None)
@@ -225,7 +225,7 @@ def global_switches() -> list[object]:
     return [device, *[read() for read in _SWITCHES]]
 
 
-def run_backward(roots: tuple[Any, ...], seeds: tuple[Any, ...], retain: bool, create: bool, inputs: Any) -> None:
+def run_backward(roots: tuple[Any, ...], seeds: tuple[Any, ...], retain: bool, create: bool, inputs: object) -> None:
     """`torch.autograd.backward`, without the call to `__torch_function__` that would switch the current mode off."""
     seeds = torch.autograd._make_grads(roots, seeds, is_grads_batched=False)
     torch.autograd.graph._engine_run_backward(

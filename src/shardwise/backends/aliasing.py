@@ -56,7 +56,7 @@ def is_custom(op: OpOverload) -> bool:
 def with_own_results(op: OpOverload) -> Callable[..., Any]:
     """A custom operator for compiled code to call, which trusts the schema and reuses the memory on both sides."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         taken = {x.untyped_storage().data_ptr() for x in leaves((args, kwargs)) if isinstance(x, Tensor)}
 
         def own(result: Tensor) -> Tensor:

@@ -110,12 +110,12 @@ class CallRewriter(TorchFunctionMode):
 
     def _backward(
         self,
-        roots: Any,
-        gradient: Any = None,
+        roots: object,
+        gradient: object = None,
         retain_graph: bool | None = None,
         create_graph: bool = False,
         inputs: Any = None,
-        grad_tensors: Any = None,
+        grad_tensors: object = None,
     ) -> None:
         self.ran_backward = True
         roots = tuple(leaves(roots))
@@ -182,7 +182,7 @@ def _attention_dropout(function: Callable[..., Any], args: Any, kwargs: dict[str
     return place and kwargs.get("training", True) and kwargs.get("dropout_p", args[place] if len(args) > place else 0)
 
 
-def _map_live(tree: Any, convert: Callable[[Live], Any]) -> Any:
+def _map_live(tree: object, convert: Callable[[Live], Any]) -> Any:
     return map_leaves(tree, Live, convert)
 
 

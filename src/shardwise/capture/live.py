@@ -84,21 +84,21 @@ class Arithmetic:
         arithmetic._guards.update(data["guards"])
         return arithmetic
 
-    def _add(self, key: Any, step: _Step, value: Any) -> "Live":
+    def _add(self, key: object, step: _Step, value: object) -> "Live":
         if key not in self._known:
             self._known[key] = Live(self, len(self._steps), value)
             self._steps.append(step)
         return self._known[key]
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: object, second: object) -> bool:
     return bool(first == second or (first != first and second != second))
 
 
 class Live:
     """Stands in for a float. It is not a subclass of float, whose value C code could read unnoticed."""
 
-    def __init__(self, arithmetic: Arithmetic, index: int, traced: Any) -> None:
+    def __init__(self, arithmetic: Arithmetic, index: int, traced: object) -> None:
         self.arithmetic, self.index, self.traced = arithmetic, index, traced
 
     @property  # type: ignore[misc]
@@ -106,7 +106,7 @@ class Live:
         return type(self.traced)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> Any:
         number = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) in LIVE)
         return number.arithmetic.torch_call(function, args, kwargs or {})
 
@@ -144,7 +144,7 @@ class Counter(torch.Tensor):
     def item(self) -> Any:
         return self.number
 
-    def add_(self, amount: Any) -> "Counter":  # type: ignore[override]
+    def add_(self, amount: object) -> "Counter":  # type: ignore[override]
         self.number = self.number.arithmetic.apply(operator.add, self.number, amount)
         return self
 
@@ -152,13 +152,13 @@ class Counter(torch.Tensor):
 
 
 def _record(name: str, function: Callable[..., Any], reflected: bool = False, fixed: bool = False) -> None:
-    def method(self: Live, *others: Any) -> Any:
+    def method(self: Live, *others: object) -> Any:
         if any(not isinstance(other, (int, float, Live)) for other in others):
             return NotImplemented
         result = self.arithmetic.apply(function, *((*others, self) if reflected else (self, *others)))
         return result.fixed() if fixed else result
 
-    def counter_method(self: Counter, *others: Any) -> Any:
+    def counter_method(self: Counter, *others: object) -> Any:
         result = method(self.number, *others)
         return getattr(torch.Tensor, name)(self, *others) if result is NotImplemented else result
 

@@ -71,7 +71,7 @@ class _PartOfMapping(Namespace):
 class Entries(_PartOfMapping):
     """Some entries of a dict, such as the globals that one function uses."""
 
-    def __init__(self, entries: Any, names: Iterable[str]) -> None:
+    def __init__(self, entries: object, names: Iterable[str]) -> None:
         self.owner = self._entries = entries
         self.names = tuple(names)
 

@@ -28,7 +28,7 @@ class _ParameterState(dict[Any, Any]):
             Hashable, Callable[[], torch.Tensor | None]
         ] = {}  # Entries for which a constant is as good as absence.
 
-    def get(self, key: Hashable, default: Any = None) -> Any:
+    def get(self, key: Hashable, default: object = None) -> Any:
         if key not in self and key in self.first_read and (value := self.first_read[key]()) is not None:
             self[key] = value
         return super().get(key, default)

@@ -56,7 +56,9 @@ def _layer(
     return torch.cat(outputs, -1), *map(torch.stack, zip(*finals, strict=True))
 
 
-def _cell(function: Any, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+def _cell(
+    function: Any, input: Tensor, hx: object, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
     if input.is_cpu:
         return NotImplemented
     state = list(leaves(hx))

@@ -51,7 +51,7 @@ class Rebuilder:
                 return build
         return lambda outputs, numbers: value
 
-    def _build_container(self, value: Any) -> Build | None:
+    def _build_container(self, value: object) -> Build | None:
         kind: Any = type(value)
         if isinstance(value, (list, tuple, set, frozenset)):
             items = [self.build_for(item) for item in value]

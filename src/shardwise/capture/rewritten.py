@@ -13,7 +13,7 @@ from shardwise.trees import leaves
 
 
 def _multilabel_margin_loss(
-    input: Tensor, target: Tensor, size_average: Any = None, reduce: Any = None, reduction: str = "mean"
+    input: Tensor, target: Tensor, size_average: object = None, reduce: object = None, reduction: str = "mean"
 ) -> Any:
     """Torch's traced form also counts the places after the -1 that ends each list of labels."""
     if input.shape != target.shape or input.ndim not in (1, 2):

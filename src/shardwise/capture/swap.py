@@ -33,7 +33,7 @@ class Swap:
         self._signature, self._tensor, self._number = signature, tensor, number
         self.by_step: Callable[[Namespace, object], bool] = lambda namespace, key: True  # Only its changes are undone.
 
-    def substitute(self, value: Any, name: str | None = None) -> Any:
+    def substitute(self, value: object, name: str | None = None) -> Any:
         if isinstance(value, (torch.Tensor, TensorLike)):
             return self._tensor(value)
         if type(value) is float and name in self._signature.call.numbers:
@@ -114,7 +114,7 @@ def _filled_for_real(cached: Any) -> Callable[..., Any]:
 class _Withheld:
     """Stands in for an iterator or a generator of random numbers, which would advance only while it is traced."""
 
-    def __init__(self, name: str, real: Any) -> None:
+    def __init__(self, name: str, real: object) -> None:
         self._name, self._real, self._thread = name, real, threading.get_ident()
 
     def _for_other_threads(self) -> Any:

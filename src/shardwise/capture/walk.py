@@ -309,7 +309,7 @@ def is_own_class(kind: type) -> bool:
 
 
 @functools.cache
-def file_of(kind: Any) -> str:
+def file_of(kind: object) -> str:
     """Where a class was defined. Notebooks have no file, and count as the user's; built-in modules do not."""
     module = sys.modules.get(kind.__module__)
     if module is None or kind.__module__ == "__main__":

@@ -7,7 +7,6 @@ trace then serves only that call. So a write that is wrongly disowned still happ
 import sys
 import threading
 from types import CellType, FrameType
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ class Writes:
         started_one = id(threading.Thread.start.__code__) in self._reads.codes
         return self._had_other_threads or started_one or len(sys._current_frames()) > 1
 
-    def by_step(self, namespace: Namespace, key: Any, is_container: bool = False) -> bool:
+    def by_step(self, namespace: Namespace, key: object, is_container: bool = False) -> bool:
         """Whether the step made the change that this entry shows."""
         if not self.has_other_threads() or holds_traced(contents_of(namespace).get(key, MISSING)):
             return True

@@ -92,7 +92,7 @@ class Folder:
         """One for each rank that saved, or just one if they were all alike."""
         return self._value(RANDOM_KEY) if RANDOM_KEY in self._entries else []
 
-    def state(self, name: str, tree: Any) -> Any:
+    def state(self, name: str, tree: object) -> Any:
         """Plain values are read. Tensors are only found."""
         return fill_tree(tree, (name,), lambda path: self._leaf(key_of(path)))
 

@@ -82,10 +82,10 @@ class Inventory:
         entries = {key: Entry(tuple(key.split(".")), key) for key in values}
         return entries, {BoxName(key): _pickled(key, value) for key, value in values.items()}
 
-    def _add_thing(self, name: str, thing: Any, common_ids: set[int]) -> dict[str, Any]:
+    def _add_thing(self, name: str, thing: object, common_ids: set[int]) -> dict[str, Any]:
         traits = {}
 
-        def add(path: KeyPath, leaf: Any) -> None:
+        def add(path: KeyPath, leaf: object) -> None:
             if (key := key_of(path)) in self._own or key in self.common:
                 raise ValueError(f"two entries would both have the key {key!r}. Rename one of them.")
             if not isinstance(leaf, Tensor):
@@ -99,7 +99,7 @@ class Inventory:
         shapes = {path: parameter_shapes(optimizer) for path, optimizer in optimizers_of(thing).items()}
         return {"kind": kind_of(thing), "tree": tree, "shapes": shapes, "traits": traits}
 
-    def _add_value(self, path: KeyPath, value: Any) -> None:
+    def _add_value(self, path: KeyPath, value: object) -> None:
         data = _pickled(key_of(path), value)
         # Each process orders a set of strings in its own way.
         canonical = _pickled(key_of(path), (type(value), sorted(value, key=repr))) if type(value) is set else data
@@ -130,7 +130,7 @@ def _hash_of(tensor: Tensor) -> bytes:
     return digest.digest()
 
 
-def _pickled(key: str, value: Any) -> bytes:
+def _pickled(key: str, value: object) -> bytes:
     if has_state(value):
         raise TypeError(f"{key} is a {type(value).__name__} within another value. Pass it under a keyword of its own.")
     buffer = io.BytesIO()

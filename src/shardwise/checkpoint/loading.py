@@ -33,7 +33,7 @@ from shardwise.state.sharded import replace_contents
 from shardwise.state.stored import StoredTensor
 
 
-def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
+def load(path: str | os.PathLike[str], **objects: object) -> dict[str, Any]:
     """Fill objects in place from what `sw.save` wrote, on any number of ranks. Every rank calls it.
 
     The objects may be sharded, plain or on the meta device, and may be fewer than were saved. Torch's random state

@@ -43,7 +43,9 @@ class Matcher:
         self._of_modules: set[int] = set()  # The ids of the matched modules' parameters and buffers.
         self.fills: dict[int, Fill] = {}  # By the id of the tensor that the object will hold.
 
-    def match(self, name: str, thing: Any, saved: Any, content: dict[str, Any], differs_by_rank: bool = False) -> Any:
+    def match(
+        self, name: str, thing: object, saved: Any, content: dict[str, Any], differs_by_rank: bool = False
+    ) -> Any:
         """The state to give to `thing` once the fills are done. Modules must come before their optimizers.
 
         Where `saved` has a tensor in place of a stored one, that tensor stays as it is.
@@ -74,7 +76,7 @@ class Matcher:
             tensors = {key: t for key, t in tensors.items() if self._is_fixed(t) or _suits(stored.get(key), t)}
         self._require_keys(tensors, tensors.keys() & stored)
 
-        def paired(path: KeyPath, leaf: Any) -> Any:
+        def paired(path: KeyPath, leaf: object) -> Any:
             if not isinstance(leaf, StoredTensor):
                 return leaf
             if (key := key_of(path)) in tensors:

@@ -17,24 +17,24 @@ PLAIN, OBJECT = "plain value", "object"
 OF_TORCH_OPTIM = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
 
-def unwrapped(thing: Any) -> Any:
+def unwrapped(thing: object) -> Any:
     """A compiled module stands for the original."""
     return vars(thing).get("__wrapped__", thing) if isinstance(thing, torch.nn.Module) else thing
 
 
-def has_state(thing: Any) -> bool:
+def has_state(thing: object) -> bool:
     methods = (getattr(thing, name, None) for name in ("state_dict", "load_state_dict"))
     return isinstance(thing, torch.Generator) or (all(map(callable, methods)) and not isinstance(thing, type))
 
 
-def state_of(thing: Any) -> Any:
+def state_of(thing: object) -> Any:
     """With whole shapes, also where a rank holds only a box of an embedding table."""
     for optimizer in optimizers_of(thing).values():
         mark_state(optimizer)
     # A table's momentum is sparse. SGD goes on from a dense one, except by Nesterov's rule.
     may_densify = isinstance(thing, torch.optim.SGD) and not any(group["nesterov"] for group in thing.param_groups)
 
-    def savable(_: Any, leaf: Any) -> Any:
+    def savable(_: object, leaf: object) -> Any:
         if may_densify and isinstance(leaf, torch.Tensor) and leaf.is_sparse:
             return leaf.to_dense() if (region := region_of(leaf)) is None else Outline(leaf.to_dense(), region)
         if isinstance(leaf, ShardedView) and has_state(thing):  # It has no boxes of its own, but a copy has.
@@ -61,7 +61,7 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
     return module.state_dict(**options)  # type: ignore[call-overload]
 
 
-def common_tensors(thing: Any) -> list[torch.Tensor]:
+def common_tensors(thing: object) -> list[torch.Tensor]:
     """Those that a compiled call would make the same on all ranks."""
     found = [*thing.parameters(), *thing.buffers()] if isinstance(thing, torch.nn.Module) else []
     for optimizer in optimizers_of(thing).values():
@@ -82,7 +82,7 @@ def set_state(thing: Any, state: Any) -> None:
         thing[:] = state
 
 
-def kind_of(thing: Any) -> str:
+def kind_of(thing: object) -> str:
     """Optimizers and schedulers go by their class in torch.optim, since each would silently take another's state."""
     if isinstance(thing, OF_TORCH_OPTIM):
         own = (kind for kind in type(thing).__mro__ if kind.__module__.startswith("torch.optim"))

@@ -21,7 +21,7 @@ from shardwise.paths import local_path
 from shardwise.state.agreement import agree_on, agree_on_the_step
 
 
-def save(path: str | os.PathLike[str], **objects: Any) -> None:
+def save(path: str | os.PathLike[str], **objects: object) -> None:
     """Write a torch.distributed.checkpoint folder. Every rank calls it, and writes only its share.
 
     `sw.save("ckpt", model=model, optimizer=optimizer, scheduler=scheduler, step=100)` takes anything that has
@@ -33,7 +33,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     _Save(objects, job).write(folder, job)
 
 
-def save_async(path: str | os.PathLike[str], **objects: Any) -> "Future[None]":
+def save_async(path: str | os.PathLike[str], **objects: object) -> "Future[None]":
     """`sw.save`, which returns as soon as this rank's share is copied to main memory. Training can go on at once.
 
     The future ends when the checkpoint is whole. A later save or load, and the end of the process, wait for that.

@@ -16,12 +16,12 @@ def key_of(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def map_tree(tree: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
+def map_tree(tree: object, path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
     """A copy with each leaf changed. A list or tuple that holds no tensor and no dict is one leaf."""
     return _map(tree, path, change, _is_branch)
 
 
-def fill_tree(outline: Any, path: KeyPath, leaf_at: Callable[[KeyPath], Any]) -> Any:
+def fill_tree(outline: object, path: KeyPath, leaf_at: Callable[[KeyPath], Any]) -> Any:
     """The reverse of a `map_tree` that left None for each leaf. So here every list is a branch."""
     return _map(outline, path, lambda path, _: leaf_at(path), lambda value: value is not None)
 
@@ -38,10 +38,10 @@ def _map(tree: Any, path: KeyPath, change: Callable[[KeyPath, Any], Any], is_bra
     return trees.map_tree(tree, with_text_keys, is_branch)
 
 
-def leaves_of(tree: Any, name: str) -> dict[str, Any]:
+def leaves_of(tree: object, name: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
-    def note(path: KeyPath, leaf: Any) -> None:
+    def note(path: KeyPath, leaf: object) -> None:
         if (key := key_of(path)) in found:
             raise ValueError(f"two entries would both have the key {key!r}. Rename one of them.")
         found[key] = leaf
@@ -50,11 +50,11 @@ def leaves_of(tree: Any, name: str) -> dict[str, Any]:
     return found
 
 
-def tensors_of(tree: Any, name: str) -> dict[str, Any]:
+def tensors_of(tree: object, name: str) -> dict[str, Any]:
     return {key: leaf for key, leaf in leaves_of(tree, name).items() if isinstance(leaf, TENSORS)}
 
 
-def _is_branch(value: Any) -> bool:
+def _is_branch(value: object) -> bool:
     if isinstance(value, TENSORS):
         return False
     if isinstance(value, (list, tuple)):

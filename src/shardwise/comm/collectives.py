@@ -145,7 +145,7 @@ def _counts(name: str, counts: Counts, n: int) -> list[int]:
     return listed
 
 
-def _number(count: Any) -> Any:
+def _number(count: object) -> Any:
     return count.item() if isinstance(count, Tensor | numpy.generic) else count
 
 

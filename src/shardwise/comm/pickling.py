@@ -15,7 +15,7 @@ import cloudpickle
 
 
 class Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which errors and tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         # cloudpickle refuses subclasses of module, so any function that mentions torch.ops or torch.backends.
@@ -25,7 +25,7 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     with io.BytesIO() as file:
         Pickler(file).dump(value)
         return file.getvalue()

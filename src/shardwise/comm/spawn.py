@@ -38,7 +38,7 @@ serve(caller)
 """
 
 
-def spawn(fn: Callable[..., T], ranks: int, *args: Any) -> list[T]:
+def spawn(fn: Callable[..., T], ranks: int, *args: object) -> list[T]:
     """Run `fn(*args)` on that many local ranks, with torch.distributed ready, and return their results in order.
 
     `fn` may be a lambda or come from a notebook. A rank's exception is raised here, with its traceback as the cause.

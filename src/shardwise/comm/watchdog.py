@@ -109,7 +109,9 @@ class Watchdog:
         finally:
             self._busy[threading.get_ident()] -= 1
 
-    def ask(self, peers: Sequence[int], question: str, *args: Any, seconds: float = _ANSWER_SECONDS) -> dict[int, Any]:
+    def ask(
+        self, peers: Sequence[int], question: str, *args: object, seconds: float = _ANSWER_SECONDS
+    ) -> dict[int, Any]:
         """The answers, from `answerers`, of those peers that give one in time."""
         number = next(self._question_numbers)
         answers = self._answers[number] = {}

@@ -42,15 +42,15 @@ class Options:
 
 
 def checked_options(
-    mesh: Any,
+    mesh: object,
     backend: str,
-    memory: Any,
-    pins: Any,
+    memory: object,
+    pins: object,
     outputs: str,
-    hardware: Any,
-    plan: Any,
-    search_seconds: Any = SEARCH_SECONDS,
-    reduce_dtype: Any = None,
+    hardware: object,
+    plan: object,
+    search_seconds: object = SEARCH_SECONDS,
+    reduce_dtype: object = None,
 ) -> Options:
     if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise ValueError(f"reduce_dtype must be a float type such as torch.bfloat16, or None, not {reduce_dtype!r}")

@@ -19,7 +19,7 @@ _ABSENT = -1
 class Sent:
     """Every rank sends something, even if its batch is faulty, so that all of them raise and none is left waiting."""
 
-    def __init__(self, batch: Any, wiring: Wiring, like: Tensor) -> None:
+    def __init__(self, batch: object, wiring: Wiring, like: Tensor) -> None:
         self.wiring = wiring
         is_wide = wiring.has_long_ids or like.dtype == torch.float64
         integer, self._real = (torch.int64, torch.float64) if is_wide else (torch.int32, torch.float32)

@@ -1,7 +1,6 @@
 """One feature of a batch: a bag of ids for each sample."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +12,21 @@ class Jagged:
     The values are checked when they are looked up, where every rank learns of a fault.
     """
 
-    def __init__(self, ids: Any, lengths: Any, weights: Any = None) -> None:
+    def __init__(self, ids: object, lengths: object, weights: object = None) -> None:
         self.ids, self.lengths = _integers(ids), _integers(lengths)
         self.weights: Tensor | None = None if weights is None else torch.as_tensor(weights)
 
     @staticmethod
-    def from_offsets(ids: Any, offsets: Any, weights: Any = None, *, include_last_offset: bool = False) -> "Jagged":
+    def from_offsets(
+        ids: object, offsets: object, weights: object = None, *, include_last_offset: bool = False
+    ) -> "Jagged":
         """From where each bag starts, as `nn.EmbeddingBag` takes it. With `include_last_offset`, the end follows."""
         ids, offsets = _integers(ids), _integers(offsets)
         end = None if include_last_offset else offsets.new_full((1,), ids.numel())
         return Jagged(ids, offsets.diff(append=end), weights)
 
     @staticmethod
-    def from_keyed(keys: Sequence[str], values: Any, lengths: Any, weights: Any = None) -> "dict[str, Jagged]":
+    def from_keyed(keys: Sequence[str], values: object, lengths: object, weights: object = None) -> "dict[str, Jagged]":
         """A batch from the parts of a TorchRec `KeyedJaggedTensor`: all samples of the first key, then of the next."""
         keys, whole = list(keys), Jagged(values, lengths, weights)
         if not keys or len(set(keys)) < len(keys) or whole.lengths.numel() % len(keys):
@@ -53,6 +54,6 @@ class Jagged:
         return f"Jagged({', '.join(map(repr, self._parts()))})"
 
 
-def _integers(values: Any) -> Tensor:
+def _integers(values: object) -> Tensor:
     tensor = torch.as_tensor(values)
     return tensor if tensor.numel() else tensor.long()  # Torch takes an empty list for floats.

@@ -31,7 +31,7 @@ class Routed(NamedTuple):
     divisors: Tensor | None
 
 
-def checked(batch: Any, wiring: Wiring, device: torch.device) -> list[tuple[Jagged, bool]]:
+def checked(batch: object, wiring: Wiring, device: torch.device) -> list[tuple[Jagged, bool]]:
     """Each feature on `device`, and whether all its bags have one id."""
     if not isinstance(batch, Mapping):
         raise TypeError(

@@ -21,7 +21,7 @@ _MOST_TEMPLATES = 4096
 _templates: dict[Any, Template] = {}
 
 
-def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
+def trace(function: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Template:
     """What `function` does to tensors of the types of the Values among its arguments."""
     recorder = Recorder()
     with interrupts.held():  # torch aborts if an exception leaves some of a fake tensor's callbacks.
@@ -34,7 +34,7 @@ def trace(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Te
     return recorder.graph.pruned(), returned
 
 
-def template_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Template:
+def template_of(function: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Template:
     """A pure function's trace, made once for all calls of the same types, as repeated layers and steps make many."""
     key = (function, freeze((args, kwargs)), torch.get_default_dtype())
     template = _templates.pop(key, None) or trace(function, args, kwargs)
@@ -68,7 +68,7 @@ class Builder:
         self.graph.nodes.append(node)
         return node.results
 
-    def emit(self, op: Any, result: TensorType, *args: Any, **kwargs: Any) -> Value:
+    def emit(self, op: object, result: TensorType, *args: object, **kwargs: object) -> Value:
         (value,) = self.add(op, args, kwargs, [result])
         assert value is not None
         return value
@@ -76,7 +76,7 @@ class Builder:
     def reshape(self, value: Value, shape: Any) -> Value:
         return reshape_view(value.type.reshaped(shape)).read(self.emit, value)
 
-    def inline(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def inline(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """Append what `function` does to tensors of the Values' types. Other arguments must be hashable."""
         template, returned = template_of(function, args, kwargs)
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
@@ -92,7 +92,7 @@ class Builder:
             renamed.update({old: new for old, new in zip(node.results, results, strict=True) if old and new})
         return renamed
 
-    def copy(self, node: Node, args: Any, kwargs: dict[str, Any]) -> list[Value | None]:
+    def copy(self, node: Node, args: object, kwargs: dict[str, Any]) -> list[Value | None]:
         return self.add(node.op, args, kwargs, node.result_types)
 
     def _view(self, op: OpOverload, parent: Value, args: tuple[Any, ...], result: TensorType) -> Value:

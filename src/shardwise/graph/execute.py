@@ -43,7 +43,7 @@ def kernel(op: Any) -> Callable[..., Any]:
     else:
         prepare = torch.Tensor.contiguous
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, prepare)
         return op(*args, **kwargs)
 
@@ -60,7 +60,7 @@ def _attention_kernel(op: OpOverload) -> Callable[..., Any]:
     def prepared(name: str, given: object) -> object:
         return special.get(name, _dense_rows)(given) if isinstance(given, torch.Tensor) else given
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         return op(*map(prepared, names, args), **{name: prepared(name, given) for name, given in kwargs.items()})
 
     return run
@@ -88,7 +88,7 @@ def run_node(node: Node, tensors: dict[Value, Any]) -> None:
     store_results(node, kernel(node.op)(*args, **kwargs), tensors)
 
 
-def store_results(node: Node, returned: Any, tensors: dict[Value, Any]) -> None:
+def store_results(node: Node, returned: object, tensors: dict[Value, Any]) -> None:
     for value, tensor in zip(node.results, leaves(returned), strict=False):
         if value is not None:
             tensors[value] = tensor

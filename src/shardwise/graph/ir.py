@@ -156,7 +156,7 @@ class Graph:
             names[value] = f"v{len(names)}"
             return f"{names[value]}: {value.type} {value.device.type}"
 
-        def show(argument: Any) -> str:
+        def show(argument: object) -> str:
             if isinstance(argument, (list, tuple)):
                 return f"[{', '.join(map(show, argument))}]"
             if isinstance(argument, torch.device):
@@ -175,7 +175,7 @@ def _describe(node: Node, show: Callable[[Any], str]) -> str:
     return f"{node.op}({', '.join(arguments)})" + ("" if node.draw is None else f" draw {node.draw}")
 
 
-def freeze(tree: Any) -> Any:
+def freeze(tree: object) -> Any:
     """A hashable stand-in for arguments, in which each Value counts only by its type."""
     if isinstance(tree, Value):
         return tree.type

@@ -99,11 +99,11 @@ class Recorder(TorchDispatchMode):
         forget_constant(tensor)
         setattr(tensor, _TRACKED, self._tracked(other))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         with self.around_operators:
             return self._dispatch(op, args, kwargs or {})
 
-    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             raise Untraceable(
                 f"{op} runs a function of its own, which a graph cannot hold. Use torch.where for torch.cond, a Python "
@@ -282,7 +282,7 @@ class Recorder(TorchDispatchMode):
             tracked.version = tracked.owner.version
         return tracked.value
 
-    def _emit(self, op: OpOverload, result: TensorType, *args: Any, **kwargs: Any) -> Value:
+    def _emit(self, op: OpOverload, result: TensorType, *args: object, **kwargs: object) -> Value:
         node = Node(op, args, kwargs, [result], self._source())
         self.graph.nodes.append(node)
         return node.values[0]

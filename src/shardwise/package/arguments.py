@@ -28,7 +28,7 @@ class Leaves:
         for path, value in named.items():
             self._visit(path, value, ())
 
-    def _visit(self, path: str, value: Any, within: tuple[int, ...]) -> None:
+    def _visit(self, path: str, value: object, within: tuple[int, ...]) -> None:
         if isinstance(value, (Tensor, *_PLAIN, TensorLike, *STATE_OBJECTS)) and not isinstance(value, np.generic):
             self.values[path] = value
             return
@@ -83,7 +83,7 @@ def describe(value: Any, follows_gradients: bool = False) -> str:
     return text
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(value, (Tensor, TensorLike))
 
 

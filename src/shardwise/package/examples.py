@@ -30,7 +30,7 @@ class Example:
         self.kwargs = {name: separated(value) for name, value in kwargs.items()}
         signature = _signature(function, self.args, self.kwargs)
 
-        def is_passed(value: Any) -> bool:
+        def is_passed(value: object) -> bool:
             return not any(value is first for first in leading) and not _is_held(value)
 
         passed: dict[str, Any] = {}
@@ -49,7 +49,7 @@ class Example:
         self.leaves = self.parameters.leaves_of(passed)
         self._refuse_unknowable()
 
-    def _separated(self, _: KeyPath, value: Any) -> Any:
+    def _separated(self, _: KeyPath, value: object) -> Any:
         """A tensor that is passed twice becomes two, since later calls may well pass two."""
         if type(value) is float:
             value = value * 1.0
@@ -92,11 +92,11 @@ def _is_passed_container(value: object) -> bool:
     return is_plain and not _is_held(value)
 
 
-def _is_held(value: Any) -> bool:
+def _is_held(value: object) -> bool:
     return (callable(value) and not is_tensor(value)) or _holds_state(value, _STATE_DEPTH)
 
 
-def _holds_state(value: Any, depth: int) -> bool:
+def _holds_state(value: object, depth: int) -> bool:
     if isinstance(value, STATE_OBJECTS):
         return True
     if not depth or is_tensor(value) or callable(value):

@@ -228,7 +228,7 @@ class _Step:
             return [*where, ["counter", int(value), self._encoded((value.dtype, value.device.type), key)]]
         return [*where, self._encoded(value, f"what it assigns to {key}")]
 
-    def _encoded(self, value: Any, what: str) -> Any:
+    def _encoded(self, value: object, what: str) -> Any:
         return encode(value, self._references, what)
 
     def change_state(self) -> None:

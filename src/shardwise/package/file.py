@@ -37,7 +37,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def write_package(
-    path: Path, tensors: Mapping[str, Tensor], keys: Mapping[str, str], files: Mapping[str, bytes], manifest: Any
+    path: Path, tensors: Mapping[str, Tensor], keys: Mapping[str, str], files: Mapping[str, bytes], manifest: object
 ) -> None:
     """`tensors` are dense, separate and on the CPU. `keys` gives the tensor's name for each key of the state dict."""
     files = {**files, _MANIFEST: json.dumps(manifest, default=_from_numpy, separators=(",", ":")).encode()}

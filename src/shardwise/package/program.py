@@ -79,7 +79,7 @@ class LoadedProgram:
         """That of the first call that was exported."""
         return self._variants[0].plan
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._dispatch(args, kwargs)
 
     def named_state(self) -> dict[str, Any]:

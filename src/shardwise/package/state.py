@@ -119,7 +119,7 @@ class PackagedOptimizer(torch.optim.Optimizer):
         contents = {"defaults": defaults, "param_groups": groups, "state": defaultdict(dict, state)}
         torch.optim.Optimizer.__setstate__(self, contents)
 
-    def step(self, closure: Any = None) -> NoReturn:
+    def step(self, closure: object = None) -> NoReturn:
         raise Error("this optimizer's step is part of the loaded program. Call the program instead.")
 
 
@@ -237,5 +237,5 @@ def _group_sizes(groups: list[dict[str, Any]]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value

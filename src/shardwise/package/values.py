@@ -27,13 +27,13 @@ class Record(OrderedDict[Any, Any]):
     It has the original's entries and attributes, and an entry can also be taken by its position.
     """
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: object) -> Any:
         if type(key) is int and -len(self) <= key < len(self):
             return list(self.values())[key]
         raise KeyError(key)
 
 
-def simplified(value: Any) -> Any:
+def simplified(value: object) -> Any:
     """The built-in value that stands for an enum, a NumPy number, or a class or function that some object names."""
     if isinstance(value, enum.Enum):
         return simplified(value.value)
@@ -44,10 +44,10 @@ def simplified(value: Any) -> Any:
     return value
 
 
-def encode(value: Any, references: Mapping[int, int | str], what: str, within: tuple[int, ...] = ()) -> Any:
+def encode(value: object, references: Mapping[int, int | str], what: str, within: tuple[int, ...] = ()) -> Any:
     """`references` gives, by id, where a `builder` will find each tensor. `what` names the value in an error."""
 
-    def inner(item: Any) -> Any:
+    def inner(item: object) -> Any:
         return encode(item, references, what, (*within, id(value)))
 
     def pairs(items: Mapping[Any, Any]) -> list[Any]:
@@ -82,7 +82,7 @@ def encode(value: Any, references: Mapping[int, int | str], what: str, within: t
     )
 
 
-def builder(data: Any) -> Build:
+def builder(data: object) -> Build:
     """What makes an encoded value afresh, from its tensors and live numbers."""
     if not isinstance(data, list):
         return lambda tensors, numbers: data

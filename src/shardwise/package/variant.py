@@ -98,7 +98,7 @@ class Variant:
         )
         return Trace(f"variant {self.index}", captured, graph, self.inputs)
 
-    def _effect(self, name: str, place: Any, key: Any, *value: Any) -> Effect:
+    def _effect(self, name: str, place: Any, key: object, *value: object) -> Effect:
         if Target[name] is Target.HOLDER:
             place = 0 if place is None else 2 + self.namespaces.index(place)
         return Effect(Target[name], place, builder(key)((), ()), builder(value[0]) if value else None)

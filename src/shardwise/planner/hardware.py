@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 # Of a GPU's memory, what tensors may take by default. The driver, NCCL and the allocator's slack need the rest.
 GPU_MEMORY_SHARE = 0.85
@@ -79,7 +78,7 @@ class Hardware:
 _PRESETS = {"a100": (195e12, 17.5e12, 1630e9, 230e9, 20e9), "h100": (505e12, 45e12, 1920e9, 340e9, 40e9)}
 
 
-def parse_bytes(size: Any) -> int | None:
+def parse_bytes(size: object) -> int | None:
     """A number of bytes from an int, or from text such as "8GiB" or "512 MB"."""
     if size is None:
         return None

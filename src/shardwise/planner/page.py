@@ -17,8 +17,8 @@ class _Markup(str):
     """HTML that `_tag` made. Every other string is text, and is escaped."""
 
 
-def _tag(name: str, /, *children: Any, **attributes: Any) -> _Markup:
-    def text(item: Any) -> str:
+def _tag(name: str, /, *children: object, **attributes: object) -> _Markup:
+    def text(item: object) -> str:
         return item if isinstance(item, _Markup) else escape(f"{item:.2f}" if isinstance(item, float) else str(item))
 
     opening = "".join(f' {key.strip("_").replace("_", "-")}="{text(value)}"' for key, value in attributes.items())

@@ -33,14 +33,14 @@ class _Submits:
     def __init__(self, session: Session, ranks: range, joint: bool) -> None:
         self._session, self._ranks, self._joint = session, ranks, joint
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ref:
+    def submit(self, fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Ref:
         """Queue `fn(*args, **kwargs)`, with the arguments as they are now and in the present grad mode.
 
         Returns at once, unless 4,096 calls or 256 MiB of arguments are already waiting for a worker.
         """
         return Ref(self._session.submit(self._ranks, self._joint, fn, args, kwargs), self._joint)
 
-    def put(self, value: Any) -> Ref:
+    def put(self, value: object) -> Ref:
         """Place a copy of `value`. Unlike an argument of `submit`, it sends no gradients back to the original."""
         with torch.no_grad():
             return self.submit(_itself, value)
@@ -184,11 +184,11 @@ def _disown_all() -> None:
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def _itself(value: Any) -> Any:
+def _itself(value: object) -> Any:
     return value
 
 
-def _check_seconds(name: str, seconds: Any) -> None:
+def _check_seconds(name: str, seconds: object) -> None:
     if not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
         raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
 

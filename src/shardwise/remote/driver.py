@@ -56,7 +56,7 @@ class Driver:
     def charge(self, rank: int, weight: int) -> None:
         self._waiting_bytes[rank] += weight
 
-    def ask(self, rank: int, what: str, kind: str, *body: Any) -> Future:
+    def ask(self, rank: int, what: str, kind: str, *body: object) -> Future:
         """The future of a worker's answer to a message."""
         future = Future(what)
         with self.lock:

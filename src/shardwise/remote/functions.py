@@ -18,7 +18,7 @@ _LONGEST_TEXT = 1000
 
 
 @cache
-def is_hidden(module: Any) -> bool:
+def is_hidden(module: object) -> bool:
     """Whether the module of this name was loaded in a way that a new process would not repeat."""
     if module not in sys.modules or is_importable(sys.modules[module]):
         return False

@@ -62,7 +62,7 @@ class Future(concurrent.futures.Future[Any]):
         with suppress(concurrent.futures.InvalidStateError):
             self.set_exception(error)
 
-    def succeed(self, value: Any) -> None:
+    def succeed(self, value: object) -> None:
         try:
             self.set_result(value)
             self._value = (value,)

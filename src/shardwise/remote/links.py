@@ -150,7 +150,7 @@ class Link:
             )
 
 
-def held_leaves(value: Any, linked: Sequence[tuple[Tensor, Any]]) -> list[Any]:
+def held_leaves(value: object, linked: Sequence[tuple[Tensor, Any]]) -> list[Any]:
     """The nodes of those copies that are the value itself, or lie in its lists, tuples and dicts."""
     seen: dict[int, object] = {}
     map_tree(value, lambda _, leaf: seen.setdefault(id(leaf), leaf), shares=True)

@@ -17,7 +17,9 @@ class Optimizer:
     place among each worker's calls: after the backward passes started so far, and before the next forward.
     """
 
-    def __init__(self, kind: Callable[..., Any], values: Ref | Iterable[Ref], /, *args: Any, **options: Any) -> None:
+    def __init__(
+        self, kind: Callable[..., Any], values: Ref | Iterable[Ref], /, *args: object, **options: object
+    ) -> None:
         by_owner: dict[int | None, list[Ref]] = {}
         for ref in [values] if isinstance(values, Ref) else values:
             if not isinstance(ref, Ref):
@@ -37,7 +39,7 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> "concurrent.futures.Future[None]":
         return self._on_each("zero_grad", set_to_none)
 
-    def _on_each(self, method: str, *args: Any) -> Future:
+    def _on_each(self, method: str, *args: object) -> Future:
         parts: list[Any] = [optimizer.call(method, *args).fetch() for optimizer in self.optimizers]
         return joined(parts, Future(f"the optimizer's {method}", must_be_seen=True), lambda _: None)
 

@@ -55,7 +55,7 @@ class Packed:
         self.slots, self.differentiable, self.nbytes = packer.slots, packer.differentiable, packer.nbytes + len(data)
         self.payload = data if len(data) < LARGE_BYTES else pickle.PickleBuffer(data), packer.snapshots
 
-    def _part(self, value: Any) -> Any:
+    def _part(self, value: object) -> Any:
         if type(value) is Tensor:
             self.nbytes += value.nbytes
             return snapshot(value)
@@ -147,7 +147,7 @@ class _Packer(Pickler):
         module = value.__name__ if kind is ModuleType else value.__module__
         return self._reduce_by_value(value, module) if is_hidden(module) else super().reducer_override(value)
 
-    def _reduce_by_value(self, value: Any, name: str) -> Any:
+    def _reduce_by_value(self, value: object, name: str) -> Any:
         with _registering:
             if name in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(value)

@@ -42,13 +42,13 @@ class Ref(Slot, RemoteArgument):
     def __await__(self) -> Generator[Any, None, Any]:
         return self.fetch().__await__()  # type: ignore[attr-defined]
 
-    def call(self, method: str, /, *args: Any, **kwargs: Any) -> "Ref":
+    def call(self, method: str, /, *args: object, **kwargs: object) -> "Ref":
         """Submit `value.method(*args, **kwargs)` to the owner."""
         if not isinstance(method, str):
             raise TypeError(f"call takes the name of a method first, not {method!r}")
         return self._submit(_call_method, self, method, *args, **kwargs)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> "Ref":
+    def __call__(self, /, *args: object, **kwargs: object) -> "Ref":
         """Submit `value(*args, **kwargs)` to the owner."""
         return self.call("__call__", *args, **kwargs)
 
@@ -67,14 +67,14 @@ class Ref(Slot, RemoteArgument):
             raise IndexError(f"there is no worker {rank!r}: this cluster has workers 0 to {len(self._claims) - 1}")
         return Ref([self._claims[rank]], False)
 
-    def _submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> "Ref":
+    def _submit(self, fn: object, /, *args: object, **kwargs: object) -> "Ref":
         ranks = [claim.owner for claim in self._claims]
         return Ref(self._claims[0].session.submit(ranks, self._joint, fn, args, kwargs), self._joint)
 
     def __copy__(self) -> "Ref":
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Ref":
+    def __deepcopy__(self, memo: object) -> "Ref":
         return self
 
     def __reduce__(self) -> Any:
@@ -84,5 +84,5 @@ class Ref(Slot, RemoteArgument):
         return f"Ref({self._claims[0].name} on {'every worker' if self._joint else f'worker {self.owner}'})"
 
 
-def _call_method(value: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(value: object, method: str, /, *args: object, **kwargs: object) -> Any:
     return getattr(value, method)(*args, **kwargs)

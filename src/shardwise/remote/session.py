@@ -79,7 +79,7 @@ class Session:
                 driver.charge(rank, weight)
         return claims
 
-    def backward(self, claims: Sequence[Claim], gradient: Any, retain_graph: bool) -> Future:
+    def backward(self, claims: Sequence[Claim], gradient: object, retain_graph: bool) -> Future:
         if gradient is not None and not isinstance(gradient, torch.Tensor):
             raise TypeError(f"the gradient must be a tensor or None, not {type(gradient).__name__}")
         driver, given = self.driver, Packed((None if gradient is None else gradient.detach(),))
@@ -173,7 +173,7 @@ class _Passes:
             self.review(number)
 
     def _handler_for(self, handler: Callable[..., None]) -> Callable[..., None]:
-        def handle(number: int, *body: Any) -> None:
+        def handle(number: int, *body: object) -> None:
             with self._driver.lock:
                 if (state := self._open.get(number)) is not None:
                     handler(state, *body)

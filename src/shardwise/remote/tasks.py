@@ -75,7 +75,7 @@ class Tasks:
     def _in_line(self, task: Callable[..., None]) -> Callable[..., None]:
         return lambda *arguments: self._line.append((task, arguments))
 
-    def _on_call(self, exported: Sequence[Keys], own: Sequence[int], *body: Any) -> None:
+    def _on_call(self, exported: Sequence[Keys], own: Sequence[int], *body: object) -> None:
         call = Request(body, self._links.accept(exported) if exported else [])
         for name in own:
             self._values.lend(name, call.number)
@@ -89,7 +89,7 @@ class Tasks:
         if not order.is_filled:
             self._line.append((self._values.fill, (order,)))
 
-    def _on_backward(self, *body: Any) -> None:
+    def _on_backward(self, *body: object) -> None:
         self._line.append((self._backward, body))
         self._newest = None
 

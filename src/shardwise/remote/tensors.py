@@ -37,7 +37,7 @@ def snapshot(tensor: Tensor) -> tuple[Any, ...]:
     return _Memory.from_address(tensor.data_ptr())[:size], dtype, shape, tensor.stride(), device
 
 
-def restore(data: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: str | None) -> Tensor:
+def restore(data: object, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: str | None) -> Tensor:
     """An accelerator's tensor goes to this process's current device of that kind, or stays on the CPU without one."""
     if isinstance(data, bytes):
         tensor = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_CPU)

@@ -58,7 +58,7 @@ class Values:
             raise Inherited(self._errors[name])
         return self._values[name]
 
-    def store(self, name: int, value: Any, nodes: list[Any]) -> None:
+    def store(self, name: int, value: object, nodes: list[Any]) -> None:
         self._values[name] = value
         if nodes:
             self._nodes[name] = nodes

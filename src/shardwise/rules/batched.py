@@ -87,7 +87,7 @@ def _solve(node: Node) -> Rule | None:
 
 
 @rule(aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default)
-def _fourier(signal: Value, dims: list[int], *_: Any) -> Rule:
+def _fourier(signal: Value, dims: list[int], *_: object) -> Rule:
     term = "".join(WHOLE if dim in dims else letter for dim, letter in enumerate(letters(signal.ndim)))
     return Rule(f"{term}->{term}")
 
@@ -113,6 +113,6 @@ def _search_rows(node: Node) -> Rule:
 
 
 @rule(aten.bucketize.Tensor, aten.isin.Tensor_Tensor)
-def _search_each(values: Value, table: Value, **_: Any) -> Rule:
+def _search_each(values: Value, table: Value, **_: object) -> Rule:
     term = letters(values.ndim)
     return Rule(f"{term},{WHOLE * table.ndim}->{term}")

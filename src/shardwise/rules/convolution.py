@@ -21,7 +21,7 @@ def _bias_apart(tensor: Tensor, weight: Tensor, bias: Tensor | None, *options: A
 
 
 @rewrite(aten.convolution_backward.default)
-def _bias_gradient_apart(grad: Tensor, tensor: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+def _bias_gradient_apart(grad: Tensor, tensor: Tensor, weight: Tensor, _: object, *options: Any) -> Any:
     *options, wanted = options  # type: ignore[assignment]
     grads = aten.convolution_backward(grad, tensor, weight, None, *options, [*wanted[:2], False])
     return (*grads[:2], grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None)

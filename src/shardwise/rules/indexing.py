@@ -46,13 +46,13 @@ def _zero_unless(here: Tensor, tensor: Tensor) -> Tensor:
 
 
 @rewrite(aten.embedding.default)
-def _checked_embedding(table: Tensor, ids: Tensor, *_: Any) -> Any:
+def _checked_embedding(table: Tensor, ids: Tensor, *_: object) -> Any:
     return aten.embedding(table, _checked(ids, len(table), "an embedding table"))
 
 
 @rule(aten.embedding.default)
-def _embedding(table: Value, ids: Value, *_: Any) -> Rule:
-    def local(shard: Shard, table: Tensor, ids: Tensor, *_: Any) -> Any:
+def _embedding(table: Value, ids: Value, *_: object) -> Rule:
+    def local(shard: Shard, table: Tensor, ids: Tensor, *_: object) -> Any:
         if not shard.is_split("V"):
             return aten.embedding(table, ids)
         rows, here = shard.locate("V", ids)
@@ -74,8 +74,8 @@ def _plain_embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: 
 
 
 @rule(aten.embedding_dense_backward.default)
-def _embedding_backward(grad: Value, ids: Value, *_: Any) -> Rule:
-    def local(shard: Shard, grad: Tensor, ids: Tensor, *_: Any) -> Any:
+def _embedding_backward(grad: Value, ids: Value, *_: object) -> Rule:
+    def local(shard: Shard, grad: Tensor, ids: Tensor, *_: object) -> Any:
         if shard.is_split("V"):
             ids, here = shard.locate("V", ids)
             grad = _zero_unless(here[..., None], grad)
@@ -96,7 +96,7 @@ def _bags(node: Node) -> Rule:
 
 
 @rule(aten._embedding_bag_per_sample_weights_backward.default)
-def _bag_weights_backward(*_: Any) -> Rule:
+def _bag_weights_backward(*_: object) -> Rule:
     return Rule("_d,_d,_,_,_->_")
 
 
@@ -149,7 +149,7 @@ for _op in (aten.gather.default, aten.index_select.default, *_SCATTERS, *_SLICE_
 def _lookup(op: Any, terms: list[str], spread: tuple[int, ...] | None = None) -> Rule:
     """The rule of `op(tensor, dim, index)`, which looks up in V. `spread` shapes the index like the result."""
 
-    def local(shard: Shard, tensor: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
+    def local(shard: Shard, tensor: Tensor, dim: int, index: Tensor, **_: object) -> Any:
         if not shard.is_split("V"):
             return op(tensor, dim, index)
         index, here = shard.locate("V", index)
@@ -166,7 +166,7 @@ def _matching(dim: int, *tensors: Value) -> str:
 
 
 @rule(aten.gather.default)
-def _gather(tensor: Value, dim: int, index: Value, **_: Any) -> Rule | None:
+def _gather(tensor: Value, dim: int, index: Value, **_: object) -> Rule | None:
     if tensor.ndim != index.ndim or not tensor.ndim:
         return None
     term = _matching(dim, tensor, index)
@@ -217,7 +217,7 @@ def _checked_index(tensor: Tensor, indices: list[Tensor | None]) -> Any:
 
 
 @rewrite(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
-def _checked_index_put(tensor: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False, *_: Any) -> Any:
+def _checked_index_put(tensor: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False, *_: object) -> Any:
     if not any(map(_is_mask, indices)):
         return aten.index_put(tensor, _checked_indices(tensor, indices), values, accumulate)
     if values.numel() > 1 or any(index is not None for index in indices[:-1]):
@@ -246,7 +246,7 @@ def _index(tensor: Value, indices: list[Value | None]) -> Rule:
 
 
 @rule(aten.index_put.default)
-def _index_put(tensor: Value, indices: list[Value | None], values: Value, *_: Any) -> Rule | None:
+def _index_put(tensor: Value, indices: list[Value | None], values: Value, *_: object) -> Rule | None:
     if any(map(_is_mask, indices)):
         return None
     term, index_terms, selection = _advanced(tensor, indices, split_indices=False)

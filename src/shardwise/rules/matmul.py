@@ -64,7 +64,7 @@ def _grouped_mm_backward(rows: Value, weights: Value, offsets: Value, grad: Valu
 
 @rule(aten._grouped_mm.default)
 def _native_grouped_mm(
-    a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, *_: Any
+    a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, *_: object
 ) -> Rule | None:
     """The kernel wants rows aligned to 16 bytes, so dimensions are split in runs of 8 elements."""
     terms = {(2, 3): "_(k_),_(k_)(n_),_->_(n_)", (2, 2): "(k_)_,_(n_),_->_(k_)(n_)"}.get((a.ndim, b.ndim))

@@ -45,7 +45,7 @@ def _is_linear(node: Node) -> bool:
 
 
 @rule(ops.check)
-def _check(faults: Value, *_: Any) -> Rule:
+def _check(faults: Value, *_: object) -> Rule:
     return Rule("->", linear=True)
 
 
@@ -60,7 +60,7 @@ def _assert(condition: Tensor, message: str = "an assertion on a tensor failed")
 
 
 @rewrite(aten._linalg_check_errors)
-def _check_linalg(info: Tensor, name: str, **_: Any) -> None:
+def _check_linalg(info: Tensor, name: str, **_: object) -> None:
     require(info == 0, torch.linalg.LinAlgError, f"{name}: a matrix is singular, or not positive definite")
 
 
@@ -86,17 +86,17 @@ for _op in (aten.div.Tensor_mode, aten.floor_divide.default, aten.remainder.Tens
 
 
 @rewrite(aten._assert_tensor_metadata)
-def _known_at_trace(*_: Any, **__: Any) -> None:
+def _known_at_trace(*_: object, **__: Any) -> None:
     return None
 
 
 @rewrite(aten.clone.default, aten.lift_fresh_copy.default)
-def _copy(tensor: Tensor, **_: Any) -> Tensor:
+def _copy(tensor: Tensor, **_: object) -> Tensor:
     return tensor
 
 
 @rewrite(aten._to_copy.default)
-def _convert(tensor: Tensor, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _convert(tensor: Tensor, dtype: Any = None, device: Any = None, **_: object) -> Tensor:
     return tensor.to(device or tensor.device, dtype or tensor.dtype)
 
 
@@ -111,10 +111,10 @@ def _fill_from_tensor(tensor: Tensor, value: Tensor) -> Tensor:
 
 
 @rewrite(aten.copy.default)
-def _copy_from(tensor: Tensor, source: Tensor, *_: Any) -> Tensor:
+def _copy_from(tensor: Tensor, source: Tensor, *_: object) -> Tensor:
     return _fill_from_tensor(tensor, source)
 
 
 @rule(aten.full.default)
-def _full(shape: list[int], value: Any, **_: Any) -> Rule:
+def _full(shape: list[int], value: Any, **_: object) -> Rule:
     return Rule(f"->{letters(len(shape))}", local=lambda shard, _, *args, **kw: aten.full(shard.shape, *args, **kw))

@@ -49,7 +49,7 @@ torch.library.register_fake("shardwise::uniform", lambda seed, size, t: seed.new
 def _uniform_rule(seed: Value, shape: list[int], dtype: torch.dtype) -> Rule:
     term = letters(len(shape))
 
-    def local(shard: Shard, seed: Tensor, *_: Any) -> Tensor:
+    def local(shard: Shard, seed: Tensor, *_: object) -> Tensor:
         along = [shard.positions(f).to(seed.device)[: shard.shape[dim]] for dim, f in enumerate(term)]
         return _uniform_at(seed, along, shape, dtype)
 
@@ -68,7 +68,7 @@ def _open_uniform(seed: Tensor, like: Tensor) -> Tensor:
     return _uniform(seed, like) * 2 - 1 + (2.0**-32 if like.dtype == torch.float64 else 2.0**-24)
 
 
-def _blank(size: Any, dtype: Any = None, device: Any = None, default: Any = None, **_: Any) -> Tensor:
+def _blank(size: Any, dtype: Any = None, device: Any = None, default: Any = None, **_: object) -> Tensor:
     """A tensor of the type that a factory, or its `_like` form, would make."""
     if isinstance(size, Tensor):
         return torch.empty_like(size, dtype=dtype, device=device)
@@ -76,7 +76,7 @@ def _blank(size: Any, dtype: Any = None, device: Any = None, default: Any = None
 
 
 @random_rewrite(aten.uniform.default)
-def _between(seed: Tensor, like: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
+def _between(seed: Tensor, like: Tensor, low: float = 0, high: float = 1, **_: object) -> Tensor:
     # Rounding to a short type must not reach the upper end.
     unit = _uniform(seed, like).clamp(max=1 - torch.finfo(like.dtype).eps / 2)
     return (unit if (low, high) == (0, 1) else unit * (high - low) + low).to(like.dtype)
@@ -88,7 +88,7 @@ def _rand(seed: Tensor, size: Any, **options: Any) -> Tensor:
 
 
 @random_rewrite(aten.normal_functional.default)
-def _normal_like(seed: Tensor, like: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:
+def _normal_like(seed: Tensor, like: Tensor, mean: Any = 0, std: Any = 1, **_: object) -> Tensor:
     return (torch.erfinv(_open_uniform(seed, like)) * math.sqrt(2) * std + mean).to(like.dtype)
 
 
@@ -105,27 +105,27 @@ def _normal(seed: Tensor, mean: Any, std: Any = 1, size: Any = None, **options: 
 
 
 @random_rewrite(aten.log_normal.default)
-def _log_normal(seed: Tensor, like: Tensor, mean: float = 1, std: float = 2, **_: Any) -> Tensor:
+def _log_normal(seed: Tensor, like: Tensor, mean: float = 1, std: float = 2, **_: object) -> Tensor:
     return _normal_like(seed, like, mean, std).exp()
 
 
 @random_rewrite(aten.exponential.default)
-def _exponential(seed: Tensor, like: Tensor, rate: float = 1, **_: Any) -> Tensor:
+def _exponential(seed: Tensor, like: Tensor, rate: float = 1, **_: object) -> Tensor:
     return (-torch.log1p(_open_uniform(seed, like)) + math.log(2)).clamp(min=2.0**-32).div(rate).to(like.dtype)
 
 
 @random_rewrite(aten.cauchy.default)
-def _cauchy(seed: Tensor, like: Tensor, median: float = 0, sigma: float = 1, **_: Any) -> Tensor:
+def _cauchy(seed: Tensor, like: Tensor, median: float = 0, sigma: float = 1, **_: object) -> Tensor:
     return (torch.tan(_open_uniform(seed, like) * (math.pi / 2)) * sigma + median).to(like.dtype)
 
 
 @random_rewrite(aten.geometric.default)
-def _geometric(seed: Tensor, like: Tensor, p: float, **_: Any) -> Tensor:
+def _geometric(seed: Tensor, like: Tensor, p: float, **_: object) -> Tensor:
     return _exponential(seed, like.double(), -math.log1p(-p)).ceil().to(like.dtype)
 
 
 @random_rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
-def _bernoulli(seed: Tensor, like: Tensor, p: Any = None, **_: Any) -> Tensor:
+def _bernoulli(seed: Tensor, like: Tensor, p: Any = None, **_: object) -> Tensor:
     p = like if p is None else p
     if isinstance(p, Tensor):
         require((p >= 0) & (p <= 1), RuntimeError, "a probability is not between 0 and 1")
@@ -133,7 +133,7 @@ def _bernoulli(seed: Tensor, like: Tensor, p: Any = None, **_: Any) -> Tensor:
 
 
 @random_rewrite(aten.rrelu_with_noise_functional.default)
-def _rrelu(seed: Tensor, tensor: Tensor, noise: Tensor, low: float, high: float, training: bool, *_: Any) -> Any:
+def _rrelu(seed: Tensor, tensor: Tensor, noise: Tensor, low: float, high: float, training: bool, *_: object) -> Any:
     if not training:
         return torch.nn.functional.leaky_relu(tensor, (low + high) / 2), noise
     slopes = torch.where(tensor <= 0, _between(seed, tensor, low, high), 1)
@@ -171,7 +171,7 @@ def _randperm(seed: Tensor, count: int, **options: Any) -> Tensor:
 
 
 @random_rewrite(aten.multinomial.default)
-def _multinomial(seed: Tensor, weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+def _multinomial(seed: Tensor, weights: Tensor, count: int, replacement: bool = False, **_: object) -> Tensor:
     weights = weights.double()
     require(weights >= 0, RuntimeError, "a probability is negative or NaN")
     require(weights.sum(-1) > 0, RuntimeError, "the probabilities sum to zero")

@@ -42,17 +42,17 @@ def _combine(node: Node) -> Rule | None:
 
 
 @rewrite(aten.max.default, prims.amax.default)
-def _max(tensor: Tensor, dims: Any = (), **_: Any) -> Tensor:
+def _max(tensor: Tensor, dims: Any = (), **_: object) -> Tensor:
     return tensor.amax(dims)
 
 
 @rewrite(aten.min.default, prims.amin.default)
-def _min(tensor: Tensor, dims: Any = (), **_: Any) -> Tensor:
+def _min(tensor: Tensor, dims: Any = (), **_: object) -> Tensor:
     return tensor.amin(dims)
 
 
 @rewrite(prims.sum.default)
-def _sum(tensor: Tensor, dims: Any, **_: Any) -> Tensor:
+def _sum(tensor: Tensor, dims: Any, **_: object) -> Tensor:
     return tensor.sum(dims, dtype=tensor.dtype) if dims else tensor
 
 
@@ -81,7 +81,7 @@ def _var(tensor: Tensor, dim: Any = None, **options: Any) -> Any:
 
 
 @rewrite(prims.var.default)
-def _primitive_var(tensor: Tensor, dims: Any, correction: Any = 1, **_: Any) -> Any:
+def _primitive_var(tensor: Tensor, dims: Any, correction: Any = 1, **_: object) -> Any:
     return _var(tensor, dims, correction=correction)
 
 

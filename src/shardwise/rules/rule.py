@@ -82,7 +82,7 @@ def _registers(table: dict[str, Any], ops: tuple[Any, ...]) -> Callable[[Functio
     return register
 
 
-def rule(*ops: Any) -> Callable[[Function], Function]:
+def rule(*ops: object) -> Callable[[Function], Function]:
     """Register a function that takes an operator's arguments and gives its Rule, or None to run that call whole.
 
     Tensor arguments have only `shape`, `ndim`, `dtype`, `device` and `numel()`.
@@ -90,17 +90,17 @@ def rule(*ops: Any) -> Callable[[Function], Function]:
     return _registers(RULES, ops)
 
 
-def node_rule(*ops: Any) -> Callable[[Function], Function]:
+def node_rule(*ops: object) -> Callable[[Function], Function]:
     """The same for a function that serves operators of many signatures, and so takes the node."""
     return _registers(NODE_RULES, ops)
 
 
-def rewrite(*ops: Any) -> Callable[[Function], Function]:
+def rewrite(*ops: object) -> Callable[[Function], Function]:
     """Register an operator's meaning in simpler ones. It may use the operator itself, or return NotImplemented."""
     return _registers(REWRITES, ops)
 
 
-def random_rewrite(*ops: Any) -> Callable[[Function], Function]:
+def random_rewrite(*ops: object) -> Callable[[Function], Function]:
     """The same for a random operator. The function takes a seed before the operator's arguments."""
     return _registers(RANDOM_REWRITES, ops)
 

@@ -95,7 +95,7 @@ def _pad(tensor: Value, widths: list[int], value: Any = 0) -> Rule:
     sizes = {name: math.gcd(size, *pairs.get(name, ())) or 1 for name, size in zip(dims, tensor.shape, strict=True)}
     term = "".join(f"({WHOLE}{name})" for name in dims)
 
-    def local(shard: Shard, tensor: Tensor, *_: Any) -> Tensor:
+    def local(shard: Shard, tensor: Tensor, *_: object) -> Tensor:
         scaled = [w // sizes[name] * shard.size(name, sizes[name]) for name, pair in pairs.items() for w in pair]
         return torch.constant_pad_nd(tensor, scaled, value)
 
@@ -164,7 +164,7 @@ def _as_complex(tensor: Value) -> Rule:
 
 
 @rule(aten.unfold.default)
-def _unfold(tensor: Value, dim: int, *_: Any) -> Rule:
+def _unfold(tensor: Value, dim: int, *_: object) -> Rule:
     term = replace_at(letters(tensor.ndim), dim, WHOLE)
     return _moves([term], term + WHOLE)
 

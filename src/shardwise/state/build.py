@@ -31,7 +31,7 @@ def build_sharded() -> Iterator[None]:
         adopted.append(parameter)
         return parameter
 
-    def on_registration(module: nn.Module, name: str, parameter: Any) -> None:
+    def on_registration(module: nn.Module, name: str, parameter: object) -> None:
         if type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel() >= SMALL and job.size > 1:
             adopt(parameter)
 

@@ -13,7 +13,7 @@ from shardwise.layout.text import format_layout, is_plain, parse_layout
 from shardwise.state.shards import Placement
 
 
-def is_dtensor(tensor: Any) -> bool:
+def is_dtensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and nobody has a DTensor without it.
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -62,7 +62,7 @@ def to_dtensor(shard: Tensor, shape: Shape, mesh: Mesh, layout: Layout, rank: in
 
 
 @lru_cache(maxsize=8)
-def _device_mesh(device_type: str, mesh: Mesh, job: Any) -> Any:
+def _device_mesh(device_type: str, mesh: Mesh, job: object) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
 
     return init_device_mesh(device_type, mesh.shape, mesh_dim_names=mesh.names)

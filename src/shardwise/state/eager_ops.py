@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise._torch.autograd import backward_pass
 from shardwise._torch.subclass import reshape_wrapper
-from shardwise._torch.tracing import schema_of
+from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph.functional import named_overloads
 from shardwise.state import gradients, reductions
 from shardwise.state.fallback import run_gathered, written_by
@@ -100,7 +100,7 @@ def _matching_part(leader: ShardedTensor | None, tensor: Tensor) -> Tensor:
     return take_shard(tensor.expand(leader.shape), leader.placement, leader.rank, 1)
 
 
-def _run_on_shards(op: Any, args: Any, kwargs: dict[str, Any], leader: ShardedTensor) -> Any:
+def _run_on_shards(op: OpOverload, args: object, kwargs: dict[str, Any], leader: ShardedTensor) -> Any:
     local_args, local_kwargs = map_leaves((args, kwargs), Tensor, partial(_matching_part, leader))
     memory_format = local_kwargs.pop("memory_format", None)  # It is the whole's. A shard is always contiguous.
     result = op(*local_args, **local_kwargs)
@@ -111,7 +111,7 @@ def _run_on_shards(op: Any, args: Any, kwargs: dict[str, Any], leader: ShardedTe
     return map_leaves(result, Tensor, lambda local: leader.with_local(local, strides))
 
 
-def _is_tensor_list(argument: Any) -> bool:
+def _is_tensor_list(argument: object) -> bool:
     return isinstance(argument, (list, tuple)) and bool(argument) and isinstance(argument[0], Tensor)
 
 
@@ -139,7 +139,7 @@ def _run_over_lists(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return results[0] and [result for (result,) in results]
 
 
-def _row_of(index: int, argument: Any) -> Any:
+def _row_of(index: int, argument: object) -> Any:
     return argument[index : index + 1] if isinstance(argument, (list, tuple)) else argument
 
 

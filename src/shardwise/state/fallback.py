@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.tracing import schema_of
+from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.source import user_line
 from shardwise.state.sharded import Sharded, ShardedTensor
 from shardwise.trees import leaves, map_leaves
@@ -36,7 +36,7 @@ class Cost:
             warnings.warn_explicit(message, UserWarning, filename, int(line))
 
 
-def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     schema = schema_of(op)
     if not schema.is_mutating and not schema.name.endswith("batch_norm"):
         return []
@@ -45,7 +45,7 @@ def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [leaf for leaf in leaves([given.get(name) for name in names]) if leaf is not None]
 
 
-def run_gathered(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
     """Every rank must make the call. Where ranks could write or draw different values, rank 0's count."""
     purpose = f"the gathering for eager {op}, which every rank must run"
     roots: dict[int, tuple[ShardedTensor, Tensor]] = {}  # By shard, so that aliases stay aliases.

@@ -19,7 +19,7 @@ from shardwise.state.sharded import Sharded, ShardedTensor, gradients_kept, repl
 from shardwise.trees import KeyPath, map_tree
 
 
-def gather(x: Any) -> Any:
+def gather(x: object) -> Any:
     """The whole tensor, or the plain `state_dict()` of a module or optimizer, as one device would have it.
 
     Every rank must call it, and every rank gets the result. The tensors are copies. Lists, tuples and dicts of
@@ -61,7 +61,7 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _gathered(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
-    def gathered_leaf(_: KeyPath, x: Any) -> Any:
+    def gathered_leaf(_: KeyPath, x: object) -> Any:
         if isinstance(x, torch.nn.Module):
             return _gathered(x.state_dict(keep_vars=True), done)
         if isinstance(x, torch.optim.Optimizer):
@@ -78,7 +78,7 @@ def _gathered(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
     return map_tree(tree, gathered_leaf)
 
 
-def is_split(tensor: Any) -> bool:
+def is_split(tensor: object) -> bool:
     return isinstance(tensor, Sharded) or is_dtensor(tensor)
 
 

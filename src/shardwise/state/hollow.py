@@ -27,7 +27,7 @@ class Hollow(Tensor):
         """A plain copy with the same strides."""
         raise self.refusal("Assigning to another tensor's .data")
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         raise self.refusal("Saving or pickling")
 
     def tolist(self) -> Any:
@@ -46,7 +46,7 @@ class Hollow(Tensor):
         is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.")
         return 0 if is_torchs else self.untyped_storage()
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+    def __dlpack__(self, *args: object, **kwargs: object) -> Any:
         raise self.refusal("DLPack")
 
     # What torch.distributed.checkpoint asks of a split tensor. It is slow to import.
@@ -59,7 +59,7 @@ class Hollow(Tensor):
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return dict(self.boxes())[tuple(index.offset)]
 
-    def __create_write_items__(self, key: str, _: Any) -> list[Any]:
+    def __create_write_items__(self, key: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 

@@ -224,7 +224,7 @@ def _share_in(slot: _Slot, bench: Workbench) -> Tensor | None:
     return in_format_of(share.detach().to(slot.tensor.dtype), slot.tensor)
 
 
-def _methods(module: nn.Module, names: list[str], *args: Any) -> list[Any]:
+def _methods(module: nn.Module, names: list[str], *args: object) -> list[Any]:
     """Those of the module's own class that can be called with `args`. Wrappers forward other attributes."""
     found = []
     for method in (getattr(module, name) for name in names if callable(getattr(type(module), name, None))):

@@ -93,7 +93,7 @@ class OnDemand(Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         needed = [leaf.draft for leaf in leaves((args, kwargs)) if isinstance(leaf, OnDemand)]
         plain_args, plain_kwargs = map_leaves((args, kwargs), OnDemand, lambda tensor: tensor.draft.opened(needed))

@@ -1,7 +1,6 @@
 """What an optimizer that runs in eager code needs of sharded state."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +17,14 @@ from shardwise.state.sharded import placement_of
 def serve_optimizers() -> None:
     """From now on, every optimizer's eager `step` gets its state laid out, and counts as an update."""
 
-    def enter(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def enter(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
             _follow_parameters(optimizer)
             mark_state(optimizer)
             if (job := joined_job()) and any(map(replicas.is_known, _parameters(optimizer))):
                 job.progress.begin_update()
 
-    def leave(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def leave(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
             mark_state(optimizer)
             if replicas.accept(_parameters(optimizer)) and (job := joined_job()):

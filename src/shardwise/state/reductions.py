@@ -49,7 +49,7 @@ def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = No
     ]
 
 
-def _over_ranks(tensors: list[ShardedTensor], of_part: Reduce, join: Reduce, what: Any) -> list[Tensor]:
+def _over_ranks(tensors: list[ShardedTensor], of_part: Reduce, join: Reduce, what: object) -> list[Tensor]:
     """In one transfer for all the tensors."""
 
     def own(tensor: ShardedTensor) -> Tensor:

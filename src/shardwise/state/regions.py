@@ -42,7 +42,7 @@ def mark_region(tensor: Tensor, region: Region) -> Tensor:
     return tensor
 
 
-def region_of(tensor: Any) -> Region | None:
+def region_of(tensor: object) -> Region | None:
     if not isinstance(tensor, Tensor):
         return None
     if tensor.is_sparse and tensor not in _regions:
@@ -80,7 +80,7 @@ class Outline(Hollow):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op not in (aten.detach.default, aten.clone.default, aten._to_copy.default):
             raise cls.refusal("this")
         return Outline(op(args[0].local.detach(), *args[1:], **kwargs or {}), args[0].region)
@@ -109,6 +109,6 @@ def outlined(value: Any) -> Any:
     return value if region is None else Outline(value, region)
 
 
-def held_part(value: Any) -> Any:
+def held_part(value: object) -> Any:
     """The reverse of `outlined`."""
     return mark_region(value.local, value.region) if isinstance(value, Outline) else value

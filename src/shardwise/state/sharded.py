@@ -30,7 +30,7 @@ class Sharded(Hollow):
     run_operator: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return Sharded.run_operator(op, args, kwargs or {})
 
     @property
@@ -83,14 +83,14 @@ class Sharded(Hollow):
         forget_shard(self)
         vars(self).update(vars(value))
 
-    def resize_(self, *args: Any, **kwargs: Any) -> Any:
+    def resize_(self, *args: object, **kwargs: object) -> Any:
         self._make_plain()
         return self.resize_(*args, **kwargs)
 
-    def resize_as_(self, other: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+    def resize_as_(self, other: Tensor, **kwargs: object) -> Any:  # type: ignore[override]
         return self.resize_(other.shape, **kwargs)
 
-    def set_(self, *args: Any, **kwargs: Any) -> Any:
+    def set_(self, *args: object, **kwargs: object) -> Any:
         self._make_plain()
         return self.set_(*args, **kwargs)
 
@@ -211,11 +211,11 @@ class ShardedView(Sharded):
 _FIELDS = (*inspect.get_annotations(ShardedTensor), *inspect.get_annotations(ShardedView))
 
 
-def placement_of(tensor: Any) -> Placement | None:
+def placement_of(tensor: object) -> Placement | None:
     return tensor.placement if type(tensor) is ShardedTensor else None
 
 
-def planned_placement(tensor: Any) -> Placement | None:
+def planned_placement(tensor: object) -> Placement | None:
     """The placement that later plans must keep."""
     return tensor.placement if type(tensor) is ShardedTensor and not tensor.is_provisional else None
 

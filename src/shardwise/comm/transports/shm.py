@@ -48,7 +48,7 @@ class SharedMemoryTransport:
             call.prepared = self._encode(call)
         return self._engine.start(call.prepared, buffers)
 
-    def wait(self, call: CollectiveCall, transfer: Any) -> None:
+    def wait(self, call: CollectiveCall, transfer: object) -> None:
         if not self._engine.wait(transfer, SLICE_SECONDS):
             self._watchdog.watch(call.text, lambda: self._advance(transfer))
 
@@ -58,7 +58,7 @@ class SharedMemoryTransport:
     def close(self) -> None:
         self._engine.close()
 
-    def _advance(self, transfer: Any) -> Sequence[int] | None:
+    def _advance(self, transfer: object) -> Sequence[int] | None:
         if self._engine.wait(transfer, SLICE_SECONDS):
             return None
         if disagreement := self._engine.disagreement():

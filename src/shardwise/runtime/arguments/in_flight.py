@@ -23,7 +23,7 @@ COPIED = "shardwise.copied"
 summing_copies = ContextVar("summing_copies", default=False)
 
 
-def is_in_flight(tensor: Any) -> bool:
+def is_in_flight(tensor: object) -> bool:
     if is_dtensor(tensor):
         return is_async_tensor(local_part(tensor))
     return isinstance(tensor, Pending) or is_async_tensor(tensor)

@@ -33,7 +33,7 @@ class Part(TensorLike):
         return f"from_local({self.tensor!r}, dim={self.dim})"
 
 
-def from_local(tensor: Any, dim: int = 0) -> Any:
+def from_local(tensor: object, dim: int = 0) -> Any:
     """Mark a tensor, or a `Pending`, as this rank's part of the batch. The whole is the parts joined in rank order.
 
     Parts may differ in size along `dim` only. In a dict, list or tuple, every tensor is marked.

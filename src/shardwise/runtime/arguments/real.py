@@ -118,7 +118,7 @@ class RankShards(Shards):
         tensor = waited(argument)
         return tensor, 1 if collective_behind(tensor) is None else self._job.size
 
-    def _shard_of(self, index: int, tensor: Any) -> Tensor:
+    def _shard_of(self, index: int, tensor: object) -> Tensor:
         if index in self._spec.in_flight:
             return ticket_for(lambda: self._arrived_shard(index, tensor), index in self._only_read)
         if type(tensor) is Tensor and self._placements[index] is None:

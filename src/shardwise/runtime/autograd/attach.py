@@ -75,7 +75,7 @@ class _Module(torch.autograd.Function):
             return None, None, *ctx.run_backward(take_saved_tensors(ctx), given)
 
 
-def backward_from(returned: Any, signature: Signature) -> None:
+def backward_from(returned: object, signature: Signature) -> None:
     """Stands for the caller's loss in a check: a sum in which the elements of all outputs have unequal weights."""
     outputs: list[Tensor] = []
     Rebuilder(lambda tensor: outputs.append(tensor) or 0, signature.standing.walk.visited).build_for(returned)  # type: ignore[func-returns-value]

@@ -54,7 +54,7 @@ class _Incomplete(Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is aten.isnan.default:  # Anomaly detection asks.
             return torch.zeros((), dtype=torch.bool)
         if op is not aten.add.Tensor or kwargs or not all(map(torch.is_tensor, args)):
