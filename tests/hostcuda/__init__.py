@@ -8,6 +8,7 @@ import ctypes
 import fcntl
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ def _built():
 
 
 assert "torch" not in sys.modules, "torch looks for CUDA only once, so import hostcuda first"
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when torch imports it.
 native = ctypes.CDLL(str(_built()))
 for _name in ("runtime", "attention"):
     importlib.import_module(f"hostcuda.{_name}")

@@ -78,8 +78,8 @@ torch.accelerator.synchronize = torch.cuda.synchronize
 torch.backends.cudnn.is_acceptable = lambda tensor: torch.compiler.is_compiling()
 for _name in (
     "all_reduce",
-    "all_gather_into_tensor",
-    "reduce_scatter_tensor",
+    "all_gather_single",
+    "reduce_scatter_single",
     "all_to_all_single",
     "broadcast",
     "reduce",

@@ -2,13 +2,10 @@
 
 import linecache
 import math
-import os
 import threading
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
-
-os.environ["TRITON_INTERPRET"] = "1"
 
 import numpy as np
 import torch

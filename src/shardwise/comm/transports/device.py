@@ -22,6 +22,7 @@ from shardwise.errors import RankError
 from shardwise.source import user_line
 
 _WIDENED = {torch.int16: torch.int32}  # NCCL has no such type.
+_OLDER_NAMES = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}  # As in torch 2.11.
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 _Launched = tuple[dist.Work, Callable[[], None]]  # And what puts its results in place.
@@ -119,7 +120,7 @@ def _launch(call: CollectiveCall, op: str, pairs: list[list[Tensor]], group: dis
     received = results[0] if is_direct else inputs[0].new_empty(len(results[0]), sum(x.shape[1] for x in inputs))
     options: dict[str, Any] = {"group": group, "async_op": True} | ({"op": _OPS[op]} if kind in REDUCING_KINDS else {})
     if kind in ("all_gather", "reduce_scatter"):
-        collective = dist.all_gather_into_tensor if kind == "all_gather" else dist.reduce_scatter_tensor
+        collective = getattr(dist, f"{kind}_single", None) or getattr(dist, _OLDER_NAMES[kind])
         work = collective(received.view(-1), (inputs[0] if is_direct else torch.cat(inputs, 1)).view(-1), **options)
     else:
         root = [] if kind == "all_reduce" else [call.members[call.spec.src]]
