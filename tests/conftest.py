@@ -12,6 +12,8 @@ sys.path.append(str(Path(__file__).parent.parent))
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Else each process that uses plain torch.compile starts another, which imports torch, to try each instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# A package's glue code takes twice as long to build with optimisation. Its kernels keep theirs.
+os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
 
 # These take longest, most of them in the C++ compiler. If one came last, the other worker would stand idle.
 FIRST = [
@@ -19,6 +21,7 @@ FIRST = [
     "comm/test_compiled.py",
     "examples/",
     "backends/",
+    "gpu/",
     "models/",
     "planner/",
     "conformance/",

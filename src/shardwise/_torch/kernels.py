@@ -7,13 +7,15 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 import torch
 
-from shardwise.cache import temporary_folder
+from shardwise.cache import entry, temporary_folder
 
 _INCLUDE = re.compile(r"^#include .*$", re.M)
+_GRAPHS_BEFORE_PRECOMPILING = 4
 _LEAST_SHARE = 40_000  # Characters of kernels that take about as long to compile as the headers do.
 # Kernels call Sleef. conda-forge's torch has it in a library of its own, which they reach only through torch's.
 _LINK_FLAGS = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
@@ -30,17 +32,35 @@ def build(kernels: dict[str, str]) -> list[bytes]:
     shares: list[dict[str, str]] = [{} for _ in range(count)]
     for name in sorted(kernels, key=lambda name: -len(kernels[name])):
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = kernels[name]
+    settings: dict[str, Any] = {
+        "vec_isa": pick_vec_isa(),
+        "include_pytorch": False,
+        "device_type": "cpu",
+        "shared": True,
+    }
+    header = _precompiled_header(settings) if shares else None
     with temporary_folder() as folder:
         builders = []
         for index, share in enumerate(shares):
             (path := Path(folder, f"kernels{index}.cpp")).write_text(_translation_unit(share))
-            options = CppTorchDeviceOptions(
-                pick_vec_isa(), include_pytorch=False, device_type="cpu", shared=True, extra_flags=_LINK_FLAGS
-            )
+            options = CppTorchDeviceOptions(**settings, extra_flags=_LINK_FLAGS)
+            options.precompiled_header = header
             builders.append(CppBuilder(path.stem, str(path), options, str(folder)))
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(CppBuilder.build, builders))
         return [Path(builder.get_target_file_path()).read_bytes() for builder in builders]
+
+
+def _precompiled_header(settings: dict[str, Any]) -> str | None:
+    """Making it takes as long as two builds save, so a first step goes without. Inductor names it with openssl."""
+    from torch._inductor import codecache, config
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
+
+    built = [path for path in entry("kernels").parent.glob("*") if not path.suffix]
+    if len(built) < _GRAPHS_BEFORE_PRECOMPILING or not config.cpp_cache_precompile_headers or not which("openssl"):
+        return None
+    command = CppBuilder("o", "i", CppTorchDeviceOptions(**settings)).get_command_line()
+    return codecache._precompile_header("torch/csrc/inductor/cpp_prefix.h", command, **settings)
 
 
 def load(library: bytes) -> dict[str, Callable[..., None]]:
@@ -48,10 +68,10 @@ def load(library: bytes) -> dict[str, Callable[..., None]]:
     parent = parent if parent and os.access(parent, os.W_OK) else None
     with temporary_folder(parent) as folder:
         (path := Path(folder, "kernels.so")).write_bytes(library)
-        entry = ctypes.PyDLL(str(path)).shardwise_kernels
-    entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.py_object
+        kernels_of = ctypes.PyDLL(str(path)).shardwise_kernels
+    kernels_of.argtypes, kernels_of.restype = [ctypes.c_void_p], ctypes.py_object
     guards: Any = torch._C._dynamo.guards
-    kernels: dict[str, Callable[..., None]] = entry(guards._torchinductor_pyobject_tensor_data_ptr)
+    kernels: dict[str, Callable[..., None]] = kernels_of(guards._torchinductor_pyobject_tensor_data_ptr)
     return kernels
 
 
