@@ -60,6 +60,8 @@ def test_the_users_choice_of_gpu_is_kept_and_a_shared_one_is_an_error(gpu_ranks)
             leave_job()
             torch.cuda.set_device(chosen)
             assert train() == (chosen, chosen) and sw.device().index == chosen
+            with pytest.raises(sw.CaptureError, match=r"weight is on cuda:3 and input is on cuda:2.*sw\.device\(\)"):
+                compiled(nn.Linear(4, 4, bias=False).to("cuda:3"), "eager")(torch.ones(2, 4, device="cuda:2"))
             torch.cuda.set_device(0)
             with pytest.raises(sw.Error, match=r"ranks 0, 1 all have their tensors on the same GPU.*sw\.device\(\)"):
                 train()

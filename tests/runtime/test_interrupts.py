@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -125,7 +126,7 @@ def test_a_rank_that_saves_alone_is_told_and_a_blocked_call_can_be_interrupted(r
     ranks(2, run)
 
 
-def test_ctrl_c_in_a_trace_waits_for_a_safe_point_unless_it_is_repeated():
+def test_ctrl_c_in_a_trace_waits_for_a_safe_point_unless_it_is_repeated(request):
     def once(model, x):
         signal.raise_signal(signal.SIGINT)
         return model(x)
@@ -135,6 +136,9 @@ def test_ctrl_c_in_a_trace_waits_for_a_safe_point_unless_it_is_repeated():
             signal.raise_signal(signal.SIGINT)
 
     model = mlp()
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     for function in (once, twice):
         with pytest.raises(KeyboardInterrupt) as caught:
             eager_ranks(function)(model, batch(0))

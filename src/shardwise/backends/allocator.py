@@ -1,4 +1,7 @@
-"""Keeping a step's freed memory for the next step, as a GPU's allocator does. On the CPU, page faults are dear."""
+"""Keeping a step's freed memory for the next step, as a GPU's allocator does. On the CPU, page faults are dear.
+
+Huge pages for the whole heap measured no faster than for large blocks alone.
+"""
 
 import ctypes
 import os

@@ -56,7 +56,7 @@ def capture(
     except SignatureTooNarrow:
         raise
     except Exception as error:
-        raise CaptureError(_explain(error, definition)) from error
+        raise CaptureError(_explain(error, signature, definition)) from error
     assert captured is not None
     return captured
 
@@ -220,11 +220,17 @@ def _grad_effects(
             yield Effect(target, name, None, stand_ins.build_for(now, name))
 
 
-def _explain(error: Exception, definition: str) -> str:
+def _explain(error: Exception, signature: Signature, definition: str) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
     places = [f"{frame.filename}:{frame.lineno}" for frame in frames[:1] + frames[1:][-1:]] or [definition]
+    by_gpu = {tensor.device: name for name, tensor in signature.tensors.items() if tensor.device.type == "cuda"}
     if isinstance(error, Untraceable):
         reason = str(error)
+    elif len(by_gpu) > 1:
+        reason = (
+            f"{' and '.join(f'{name} is on {device}' for device, name in by_gpu.items())}. A rank has one GPU: move "
+            "the model and the data with .to(sw.device()), before you make the optimizer."
+        )
     elif isinstance(error, tracing.DataDependentOutputException):
         reason = READS_A_VALUE
     elif isinstance(error, tracing.DynamicOutputShapeException):

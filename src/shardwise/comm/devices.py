@@ -20,8 +20,8 @@ def device() -> torch.device:
         export_variables(found)
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if (index := _own_index()) is not None and not vars(_thread) and torch.cuda.current_device() == 0:
-        torch.cuda.set_device(index % torch.cuda.device_count())
+    if (index := _own_index()) is not None and not getattr(_thread, "has_chosen", False):
+        torch.cuda.set_device(torch.cuda.current_device() or index % torch.cuda.device_count())
         _thread.has_chosen = True
     return torch.device("cuda", torch.cuda.current_device())
 

@@ -228,6 +228,8 @@ _inherited_jobs: list[Job] = []
 def _forget_in_child() -> None:
     """A forked child, such as a DataLoader's worker, is no rank. It has none of the threads that cleanup would join."""
     global _job
+    if _job is not None:
+        _job._background = None
     if _job is not None and _job.size > 1:
         _job.watchdog.drop_links()
         _inherited_jobs.append(_job)
