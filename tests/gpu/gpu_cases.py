@@ -131,6 +131,8 @@ def attention(kernel, backend):
         forward(x).square().mean(0).sum().backward()
 
     step, module = compiled(backward, backend), compiled(model, backend, outputs="whole")
+    if backend == "eager":
+        assert_splits(step.check(model, own_rows(x)).plan)
     for run in (partial(step, model), partial(backward, module)):
         run(own_rows(x))
         backward(plain, x)

@@ -53,7 +53,10 @@ def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | N
             elif node.op is not WAIT:
                 run_node(node, own)
             for value in node.values:
-                assert TensorType.of(own[value]) == value.type, f"{node} gave {TensorType.of(own[value])}, not {value}"
+                made = TensorType.of(
+                    own[value]
+                )  # A GPU's attention keeps its seeds on the host, unlike its fake kernel.
+                assert made == value.type or made[:2] == value.type[:2] == ((), torch.int64), f"{node} gave {made}"
         if observe is not None:
             observe(node, tensors)
         for own in tensors:
