@@ -13,6 +13,7 @@ import torch
 from shardwise._torch.autograd import is_transformed
 from shardwise._torch.tracing import MODULE_CONTENTS
 from shardwise.capture.remote_args import with_remote_values
+from shardwise.capture.variables import Dynamic, variables_of
 from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.errors import Error
@@ -42,6 +43,7 @@ def compile(
     plan: Plan | str | os.PathLike[str] | None = None,
     search_seconds: float = SEARCH_SECONDS,
     reduce_dtype: torch.dtype | None = None,
+    dynamic: Dynamic = None,
 ) -> Any:
     """Shard a function that is written for one device. Also a decorator, with or without arguments.
 
@@ -58,8 +60,11 @@ def compile(
         plan: A saved plan, or its path, to run instead of searching.
         search_seconds: After this long, the solver settles for the best plan that it has.
         reduce_dtype: The type in which sums of parameters' gradients travel. By default, the gradients' own.
+        dynamic: Which sizes of the data are variables, so that one program serves them all. By default, each that has
+            changed. True is all, False none, and `{"batch.*": {1: 2048}}` names dimensions and their largest sizes.
     """
-    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, search_seconds, reduce_dtype)
+    last = search_seconds, reduce_dtype, dynamic
+    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, *last)
 
     def wrap(function: Callable[..., Any]) -> Any:
         if not callable(function):
@@ -137,17 +142,17 @@ class Compiled(_Exports):
     def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         with one_at_a_time:
-            return self._programs.plan_alone(self._programs.find_alone(*with_remote_values(args, kwargs))).plan
+            return self._programs.planned_call(*with_remote_values(args, kwargs))[1].plan
 
     def check(self, /, *args: object, **kwargs: object) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
         arguments, programs = with_remote_values(args, kwargs), self._programs
         with one_at_a_time:
-            planned = programs.plan_alone(call := programs.find_alone(*arguments))
+            call, planned = programs.planned_call(*arguments)
             if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
                 options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
-                programs = Programs(self.__wrapped__, options, backward_from)
-                planned = programs.plan_alone(call := programs.find_alone(*arguments))
+                options = replace(options, dynamic=variables_of(call.signature))
+                call, planned = Programs(self.__wrapped__, options, backward_from).planned_call(*arguments)
             return check(call, planned, self._options.backend)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -15,7 +15,8 @@ def _package_folder(name: str) -> str:
     return os.path.dirname(spec.origin) + os.sep
 
 
-_LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), "<frozen ")
+ALGEBRA = _package_folder("sympy"), _package_folder("mpmath")  # Torch reasons about symbolic sizes with these.
+_LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), *ALGEBRA, "<frozen ")
 _COMMANDS_STEP = os.path.join(os.path.dirname(__file__), "cli", "language_model.py")  # Stands for the user's.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 

@@ -1,18 +1,20 @@
 """Testing a sharding rule against the whole operator."""
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import MismatchError, PlanError
-from shardwise.graph.builder import trace
+from shardwise.graph.builder import Builder, trace
 from shardwise.graph.execute import kernel, plain_operators, run_node
 from shardwise.graph.ir import Graph, Node, TensorType, Value
-from shardwise.layout.layout import Layout
+from shardwise.layout.conditions import broken
+from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh, position, rank_groups, ranks_along
+from shardwise.layout.sizes import FIXED, Sizes, at
 from shardwise.layout.text import format_layout
 from shardwise.planner.cuts import PLAIN, layouts_from
 from shardwise.rules.factors import Factors, call_key, rule_of
@@ -72,25 +74,28 @@ def _normal_graph(op: Callable[..., Any], args: object, kwargs: dict[str, Any]) 
     return normalise(trace(op, args, kwargs)[0]).graph
 
 
-def _check_node(node: Node, factors: Factors, mesh: Mesh, values: dict[Value, Tensor]) -> Iterator[str]:
+def _check_node(
+    node: Node, factors: Factors, mesh: Mesh, values: dict[Value, Tensor], sizes: Sizes = FIXED
+) -> Iterator[str]:
     operands = [values[operand] for operand in node.operands]
     for strategy in _strategies(factors, mesh):
         name = _describe(node, factors, strategy, mesh)
         try:
-            by_rank = _run_ranks(node, factors, strategy, mesh, operands)
+            by_rank = _run_ranks(node, factors, strategy, mesh, operands, sizes)
         except Exception as error:
             raise MismatchError(f"{name} raises {type(error).__name__}: {error}") from error
         for index, (value, layout) in enumerate(zip(node.values, factors.result_layouts(strategy), strict=True)):
+            layout, whole_type = at((layout, value.type), sizes)
             shards, local = (
                 [results[index] for results in by_rank],
-                value.type.reshaped(layout.local_shape(value.shape)),
+                whole_type.reshaped(layout.local_shape(whole_type.shape)),
             )
             if (found := TensorType.of(shards[0])) != local:
                 raise MismatchError(f"{name} gives {found} on each rank, where the rule promises {local}")
             shards = _combined(shards, mesh, layout.pending, "sum")
             if factors.rule.reduce != "sum":
                 shards = _combined(shards, mesh, factors.reduced_axes(index, strategy), factors.rule.reduce)
-            for whole in _wholes(shards, value, layout, mesh):
+            for whole in _wholes(shards, whole_type.shape, layout, mesh):
                 if difference := _difference(whole, values[value], operands if strategy.pending else []):
                     raise MismatchError(f"{name} is wrong in result {index}: {difference}")
         yield name
@@ -121,24 +126,46 @@ def _describe(node: Node, factors: Factors, strategy: Layout, mesh: Mesh) -> str
 
 
 def _run_ranks(
-    node: Node, factors: Factors, strategy: Layout, mesh: Mesh, operands: list[Tensor]
+    node: Node, factors: Factors, strategy: Layout, mesh: Mesh, operands: list[Tensor], sizes: Sizes
 ) -> list[list[Tensor]]:
     generator = torch.Generator().manual_seed(0)
     terms = [_terms(operand, ranks_along(mesh, strategy.pending), generator) for operand in operands]
-    by_rank = []
+    run, by_rank = _local_operator(node, factors, strategy, mesh, sizes), []
     for rank in range(mesh.size):
         wholes = [own[position(mesh, strategy.pending, rank)] for own in terms]
-        shards = iter(
-            [
-                _poisoned_shard(whole, Placement(mesh, layout), rank)
-                for whole, layout in zip(wholes, factors.operand_layouts(strategy), strict=True)
-            ]
-        )
-        args, kwargs = node.arguments(lambda _, shards=shards: next(shards))  # type: ignore[misc]
-        place = torch.tensor(rank, device=node.values[0].device)
-        returned = run_local(kernel(node.op), factors, strategy, mesh, place, args, kwargs)
+        shards = [
+            _poisoned_shard(whole, Placement(mesh, layout), rank)
+            for whole, layout in zip(wholes, at(factors.operand_layouts(strategy), sizes), strict=True)
+        ]
+        returned = run(torch.tensor(rank, device=node.values[0].device), shards)
         by_rank.append([part for part, value in zip(leaves(returned), node.results, strict=True) if value is not None])
     return by_rank
+
+
+def _local_operator(
+    node: Node, factors: Factors, strategy: Layout, mesh: Mesh, sizes: Sizes
+) -> Callable[[Tensor, list[Tensor]], Any]:
+    """A function of the rank and its shards. With symbolic sizes it is traced, once for all of them."""
+
+    def call(operator: Callable[..., Any], rank: object, shards: list[Any]) -> Any:
+        return operator(kernel(node.op), factors, strategy, mesh, rank, *node.arguments(lambda _: shards.pop(0)))
+
+    if not sizes:
+        return partial(call, run_local)
+    builder, layouts = Builder(), zip(node.operands, factors.operand_layouts(strategy), strict=True)
+    rank = builder.new_input(TensorType((), torch.int64, node.values[0].device))
+    shards = [builder.new_input(value.type.reshaped(layout.local_shape(value.shape))) for value, layout in layouts]
+    returned = call(lambda _, *rest: builder.inline(run_local, node.op, *rest), rank, shards)
+    if condition := broken(builder.graph.conditions, sizes):
+        raise MismatchError(f"it was traced for {condition.test}")
+
+    def run(rank: Tensor, shards: list[Tensor]) -> Any:
+        tensors = dict(zip(builder.graph.inputs, [rank, *shards], strict=True)) | builder.graph.constants
+        for local in builder.graph.nodes:
+            run_node(local, tensors, sizes)
+        return map_leaves(returned, Value, tensors.__getitem__)
+
+    return run
 
 
 def _terms(whole: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:
@@ -165,13 +192,13 @@ def _combined(shards: list[Tensor], mesh: Mesh, axes: tuple[int, ...], how: str)
     return combined
 
 
-def _wholes(shards: list[Tensor], value: Value, layout: Layout, mesh: Mesh) -> Iterator[Tensor]:
+def _wholes(shards: list[Tensor], shape: Shape, layout: Layout, mesh: Mesh) -> Iterator[Tensor]:
     """The whole tensor as each set of replicas has it."""
     split_axes = tuple(axis for split in layout.splits for axis in split.axes)
     by_place = [position(mesh, tuple(sorted(split_axes)), rank) for rank in range(mesh.size)]
     for group in rank_groups(mesh, tuple(sorted(split_axes))):
         yield assemble(
-            {rank: shards[group[place]] for rank, place in enumerate(by_place)}, value.shape, Placement(mesh, layout)
+            {rank: shards[group[place]] for rank, place in enumerate(by_place)}, shape, Placement(mesh, layout)
         )
 
 

@@ -31,6 +31,9 @@ class Result(NamedTuple):
     detail: str
 
 
+COUNTED = "runs", "has_gradients", "has_rules", "stays_split"
+
+
 class Wrong(Exception):
     pass
 
@@ -48,7 +51,7 @@ def judge(name, sample_count):
     unseeded = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
     with warnings.catch_warnings(), unseeded:
         warnings.simplefilter("ignore")
-        cases = _cases(entries()[name], sample_count)
+        cases = cases_of(entries()[name], sample_count)
         verdict, detail, runs, fallbacks = "right", "", 0, set()
         for case in cases:
             for ranks, dim in case.splits():
@@ -56,26 +59,26 @@ def judge(name, sample_count):
                 try:
                     fallbacks.update(case.compare(ranks, dim).fallbacks)
                 except Exception as error:
-                    found = _verdict_of(error)
+                    found = verdict_of(error)
                     if VERDICTS.index(found) > VERDICTS.index(verdict):
                         verdict, detail = found, f"{case} split on {dim} over {ranks}: {type(error).__name__}: {error}"
                     break
         try:
             stays_split = verdict == "right" and cases[0].stays_split()
         except Exception as error:
-            stays_split, verdict, detail = False, _verdict_of(error), f"{cases[0]} left split: {error!r}"
+            stays_split, verdict, detail = False, verdict_of(error), f"{cases[0]} left split: {error!r}"
     detail = detail or " ".join(sorted(fallbacks))
     has_gradients = any(case.cotangents for case in cases)
     return Result(name, verdict, runs, has_gradients, verdict == "right" and not fallbacks, stays_split, detail)
 
 
-def _verdict_of(error):
+def verdict_of(error):
     if isinstance(error, sw.CaptureError):
         return "refused"
     return "wrong" if isinstance(error, (Wrong, sw.MismatchError)) else "crashed"
 
 
-def _cases(op, count):
+def cases_of(op, count):
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
     largest = max(samples, key=_size)
@@ -153,6 +156,12 @@ class Case:
         if self.is_random:  # Eager is given our numbers; and they are the same on one rank.
             step.check(*self.arguments())
             self.expected = self.outcome(self.compiled(1, None, hardware=FREE_LINKS))
+        self.assert_close_to_eager(found)
+        plan = step.plan(*self.arguments())
+        assert dim is None or 0 in self.shape or plan.layouts["state.first"] == f"S{dim}"
+        return plan
+
+    def assert_close_to_eager(self, found):
         try:
             self.assert_same(found, self.expected)
         except Wrong as error:
@@ -160,9 +169,6 @@ class Case:
                 self.assert_same(found, self.in_double_precision())
             except Exception:
                 raise error from None
-        plan = step.plan(*self.arguments())
-        assert dim is None or 0 in self.shape or plan.layouts["state.first"] == f"S{dim}"
-        return plan
 
     def in_double_precision(self):
         def converted(tree, before, after):

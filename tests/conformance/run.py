@@ -10,7 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from opinfo import VERDICTS, Result, entries, judge
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from conformance import opinfo, symbolic
+from conformance.opinfo import VERDICTS, entries
 
 
 def main():
@@ -20,31 +23,31 @@ def main():
     parser.add_argument("--results", type=Path, help="a file to keep results in; entries in it are not run again")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no entry after this long")
     parser.add_argument("--verbose", action="store_true", help="also list the entries that are right")
+    parser.add_argument("--symbolic", action="store_true", help="make sizes symbols, and run at other sizes too")
     options = parser.parse_args()
+    kind = symbolic if options.symbolic else opinfo
 
     names = [name for name in entries() if any(fnmatch.fnmatchcase(name, glob) for glob in options.names)]
     saved = options.results.read_text().splitlines() if options.results and options.results.exists() else []
-    results = {result.name: result for result in (Result(*json.loads(line)) for line in saved) if result.name in names}
+    results = {
+        result.name: result for result in (kind.Result(*json.loads(line)) for line in saved) if result.name in names
+    }
     deadline = time.monotonic() + options.seconds
     for name in names:
         if name not in results and time.monotonic() < deadline:
-            result = results[name] = judge(name, options.samples)
+            result = results[name] = kind.judge(name, options.samples)
             if options.results:
                 with options.results.open("a") as file:
                     print(json.dumps(result), file=file)
             if result.verdict != "right" or options.verbose:
-                split = ", stays split" if result.stays_split else ""
+                split = ", stays split" if not options.symbolic and result.stays_split else ""
                 print(f"{name}: {result.verdict}{split}. {' '.join(result.detail.split())[:500]}", flush=True)
 
     counts = collections.Counter(result.verdict for result in results.values())
     right = [result for result in results.values() if result.verdict == "right"]
-    print(f"\n{len(results)} of {len(names)} entries, {sum(result.runs for result in results.values())} runs")
-    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS))
-    print(
-        f"of those that are right: {sum(result.has_gradients for result in right)} have gradients, "
-        f"{sum(result.has_rules for result in right)} have no fallback, "
-        f"{sum(result.stays_split for result in right)} stay split"
-    )
+    print(f"\n{len(results)} of {len(names)} entries: {', '.join(f'{counts[name]} {name}' for name in VERDICTS)}")
+    for name in kind.COUNTED:
+        print(f"{name.replace('_', ' ')}, over those that are right: {sum(getattr(result, name) for result in right)}")
     return bool(counts["wrong"] or counts["crashed"])
 
 

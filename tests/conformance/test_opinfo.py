@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from conformance import opinfo
+from conformance import opinfo, symbolic
 
 from shardwise.rules.rule import RULES, Rule
 
@@ -23,6 +23,13 @@ def test_a_slice_is_right_or_refused_and_mostly_stays_split():
     allowed = {name: ("right", "skipped", "refused" * (name in REFUSED)) for name in names}
     assert [result for result in results if result.verdict not in allowed[result.name]] == []
     assert sum(result.stays_split for result in results) > 0.7 * SLICE
+
+
+def test_a_slice_with_symbolic_sizes_is_right_or_refused_and_mostly_needs_no_new_trace():
+    names = random.Random(1).sample(sorted(opinfo.entries().keys() - REFUSED), SLICE // 3)
+    results = [symbolic.judge(name, sample_count=1) for name in names]
+    assert [result for result in results if result.verdict not in ("right", "skipped")] == []
+    assert sum(result.reuses > 0 for result in results) > 0.6 * len(names)
 
 
 @pytest.mark.parametrize("rule", [Rule("abc->abc"), Rule("abc->abc", local=lambda shard, *args: 1 / 0)])

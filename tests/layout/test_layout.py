@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardwise import Mesh
+from shardwise.graph.ir import TensorType
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import position, rank_groups
 from shardwise.layout.route import route
@@ -15,6 +16,7 @@ from shardwise.state.shards import Placement, assemble, take_shard
 
 CUTS = [(0, (1, 1)), (0, (5, 1)), (1, (1, 1)), (1, (3, 1)), (1, (1, 4))]
 SHAPE = (10, 12)
+WHOLE = TensorType(SHAPE, torch.float32, torch.device("cpu"))
 MESHES = [Mesh(2), Mesh(3), Mesh(2, 2), Mesh(3, 2)]
 
 
@@ -40,13 +42,13 @@ def test_boxes_and_positions_match_the_definition(mesh):
 
 def apply(move, mesh, shards):
     if move.kind == "slice":
-        return [reshard.take_slice(move, SHAPE, mesh, shard, torch.tensor(r)) for r, shard in enumerate(shards)]
-    given, moved = [reshard.before_transfer(move, SHAPE, mesh, shard) for shard in shards], {}
+        return [reshard.take_slice(move, WHOLE, mesh, shard, torch.tensor(r)) for r, shard in enumerate(shards)]
+    given, moved = [reshard.before_transfer(move, WHOLE, mesh, shard) for shard in shards], {}
     for group in rank_groups(mesh, move.axes):
         for place, rank in enumerate(group):
             scatters = move.kind in ("reduce_scatter", "all_to_all")
             parts = torch.stack([given[other][place] if scatters else given[other] for other in group])
-            moved[rank] = reshard.after_transfer(move, SHAPE, mesh, parts.sum(0) if "reduce" in move.kind else parts)
+            moved[rank] = reshard.after_transfer(move, WHOLE, mesh, parts.sum(0) if "reduce" in move.kind else parts)
     return [moved[rank] for rank in range(mesh.size)]
 
 

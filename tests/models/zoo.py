@@ -121,8 +121,9 @@ class _Translator(nn.Module):
         self.transformer = nn.Transformer(16, 4, 1, 1, 32, batch_first=True)
 
     def forward(self, source, target):
-        padding = torch.arange(6) >= torch.tensor([6, 2, 5, 3])[:, None]
-        causal = nn.Transformer.generate_square_subsequent_mask(5)
+        rows, length, _ = source.shape
+        padding = torch.arange(length) > (length - 1 + 2 * torch.arange(rows))[:, None] % length
+        causal = nn.Transformer.generate_square_subsequent_mask(target.shape[1])
         output = self.transformer(source, target, tgt_mask=causal, src_key_padding_mask=padding, tgt_is_causal=True)
         return {"loss": (output - target).square().mean()}
 

@@ -25,7 +25,7 @@ def interpreted():
     """Gives a path. What is exported in here can be loaded in here, in this process only."""
     with (
         mock.patch.object(native, "compiled", _compiled),
-        mock.patch.object(native, "runner", lambda library, _: interpreter(_graphs[library.binary.decode()])),
+        mock.patch.object(native, "runner", lambda library, *_: interpreter(_graphs[library.binary.decode()])),
         tempfile.TemporaryDirectory() as folder,
     ):
         yield Path(folder, "step.swpkg")

@@ -35,8 +35,8 @@ def _assigned(tensor, key, value):
     return tensor
 
 
-def _uniform(seed):
-    return torch.ops.shardwise.uniform(seed, [5, 1, 4], torch.float32)
+def _uniform(seed, like):
+    return torch.ops.shardwise.uniform(seed, [like.shape[0], 1, like.shape[1]], torch.float32)
 
 
 X, CUBE, IMAGES = floats(5, 4), floats(2, 6, 4), floats(2, 4, 4, 4)
@@ -97,8 +97,8 @@ _DIFFERENTIABLE = {
     "weight norm": (torch._weight_norm, X, floats(5, 1), 0),
     "cross entropy": (lambda x, y: F.cross_entropy(x, y, torch.arange(1.0, 5)), X, LABELS),
     "binary cross entropy": (F.binary_cross_entropy, X.sigmoid(), floats(5, 4).sigmoid()),
-    "merge and cut": (lambda x: x.reshape(4, 3, 4).permute(2, 0, 1).reshape(-1), CUBE),
-    "expand": (lambda x: x[:, None].expand(2, 5, 3, 4), X),
+    "merge and cut": (lambda x: x.reshape(2 * x.shape[0], 3, -1).permute(2, 0, 1).reshape(-1), CUBE),
+    "expand": (lambda x: x[:, None].expand(2, -1, 3, -1), X),
     "thirds": (lambda x: x[:, 4:8] * x[:, 8:], floats(2, 12)),
     "steps": (lambda x: x[1::2], X),
     "select": (lambda x: x[:, -1], CUBE),
@@ -119,7 +119,7 @@ CALLS = {name: (with_gradients(function), *args) for name, (function, *args) in 
     "sorting": (lambda x: (*x.topk(2), *x.sort(0), *x.max(1)), X),
     "histogram": (lambda x: x.histc(4, -1, 1), X),
     "fill": (lambda x: torch.full_like(x, 2), X),
-    "uniform": (_uniform, torch.tensor(2**40 + 7)),
+    "uniform": (_uniform, torch.tensor(2**40 + 7), X),
     "unfold": (lambda x: x.unfold(1, 3, 2), CUBE),
     "bits": (lambda x: (x.view(torch.int32), x.view(torch.int16)), X),
     "complex": (lambda x: torch.view_as_real(torch.fft.fft(torch.view_as_complex(x))), floats(5, 4, 2)),

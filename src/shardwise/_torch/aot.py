@@ -4,7 +4,7 @@ import itertools
 import json
 import threading
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ import torch
 from shardwise._torch.inductor import Types, compiling
 from shardwise._torch.tracing import OpOverload
 from shardwise.cache import explaining_folders, temporary_folder
+from shardwise.layout.conditions import Condition
+from shardwise.layout.sizes import Size
 
 _SETTINGS: dict[str, Any] = {
     "cpp.dynamic_threads": True,  # The ranks will not have the exporting process's number of threads.
@@ -28,11 +30,18 @@ Tensors = list[torch.Tensor]
 class Library(NamedTuple):
     binary: bytes
     calls: bytes  # JSON that describes the operators which the binary calls through the dispatcher.
+    conditions: Sequence[Condition] = ()
 
 
 @explaining_folders()
-def generate(module: torch.fx.GraphModule, types: Types, borders: Collection[OpOverload], any_length: bool) -> Library:
-    """Takes the arguments of `compiling`."""
+def generate(
+    module: torch.fx.GraphModule,
+    types: Types,
+    borders: Collection[OpOverload],
+    any_length: bool,
+    unknowns: Sequence[Size] = (),
+) -> Library:
+    """Takes the arguments of `compiling`. The code takes each of the `unknowns` as a last input of shape [0, it]."""
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_aot
 
@@ -42,10 +51,12 @@ def generate(module: torch.fx.GraphModule, types: Types, borders: Collection[OpO
     with temporary_folder() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its deprecated class.
         binary = folder / "model.so"
-        with compiling(types, borders, any_length) as inputs:
+        types = [*types, *(((0, size), torch.uint8, torch.device("cpu")) for size in unknowns)]
+        with compiling(types, borders, any_length) as (inputs, symbols):
             compile_fx_aot(module, [*inputs], config_patches=settings | {"aot_inductor.output_path": str(binary)})
         calls = [path.read_bytes() for path in folder.glob("*.wrapper.json")]
-        return Library(binary.read_bytes(), calls[0] if calls else b'{"nodes": []}')
+        conditions = symbols.conditions(only_for_values=True) if unknowns else []
+        return Library(binary.read_bytes(), calls[0] if calls else b'{"nodes": []}', conditions)
 
 
 def with_specs(library: Library, specs: Mapping[str, str]) -> Library:

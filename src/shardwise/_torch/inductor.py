@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch import kernels
+from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import OpOverload
 from shardwise.cache import explaining_folders
+from shardwise.layout.conditions import Condition
+from shardwise.layout.sizes import Size, Symbol
 
 _SETTINGS: dict[str, Any] = {
     # These move starts later or waits earlier, which undoes the schedule.
@@ -34,10 +37,10 @@ _SETTINGS: dict[str, Any] = {
     "cpp.vec_isa_ok": True,
     "triton.cudagraphs": False,
 }
-_TYPICAL_LENGTH = 1 << 20
+_LENGTH = Size.of(Symbol("s0", 1 << 20, 1 << 20))  # Of a kernel for any length, at a typical value.
 _LARGE_ALLOCATOR = "empty_large"
 
-Types = Sequence[tuple[tuple[int, ...], torch.dtype, torch.device]]
+Types = Sequence[tuple[tuple[Any, ...], torch.dtype, torch.device]]
 PythonKernels = dict[OpOverload, Callable[..., Any]]
 
 
@@ -46,10 +49,13 @@ class Generated(NamedTuple):
     constants: dict[str, torch.Tensor]
     libraries: list[bytes]  # Of the C++ kernels that the source calls.
     cpp_kernels: dict[str, str]  # Their text, for people.
+    conditions: Sequence[Condition] = ()
 
 
 @contextmanager
-def compiling(types: Types, borders: Collection[OpOverload], any_length: bool) -> Iterator[list[torch.Tensor]]:
+def compiling(
+    types: Types, borders: Collection[OpOverload], any_length: bool
+) -> Iterator[tuple[list[torch.Tensor], Symbols]]:
     """Our settings, and fake contiguous inputs of these (shape, dtype, device); with `any_length`, of any one length.
 
     Operators on different sides of one of `borders` are never fused, so the borders stay where the graph has them.
@@ -59,13 +65,12 @@ def compiling(types: Types, borders: Collection[OpOverload], any_length: bool) -
     from torch._inductor import config
     from torch._inductor.virtualized import V
     from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    fake_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    length = _symbolic_length(fake_mode.shape_env) if any_length else None
+    symbols = Symbols(lambda: "Inductor's code", for_inductor=True)
+    fake_mode = FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
     with fake_mode:
         inputs = [
-            torch.empty((length,) if any_length and shape else shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+            torch.empty(symbols.traced((_LENGTH,) if any_length and shape else shape), dtype=dtype, device=device)
             for shape, dtype, device in types
         ]
     # If what is read twice is stored, no layer adds up the whole residual stream again, and layers share kernels.
@@ -73,12 +78,13 @@ def compiling(types: Types, borders: Collection[OpOverload], any_length: bool) -
     mark_borders, fusion_policy = _border_guards(borders)
     with (
         torch.no_grad(),
+        symbols.current(),
         tracing(TracingContext(fake_mode)),
         config.patch(settings | {"_pre_fusion_custom_pass": mark_borders, "post_grad_custom_post_pass": _read_first}),
         autograd_config.patch(enable_autograd_cache=False),
         V.set_choices_handler(fusion_policy),
     ):
-        yield inputs
+        yield inputs, symbols
 
 
 @explaining_folders()
@@ -89,8 +95,9 @@ def generate(
     any_length: bool,
     direct: Collection[OpOverload] = (),
     large_bytes: float = math.inf,
+    unknowns: Sequence[Size] = (),
 ) -> Generated:
-    """Takes the arguments of `compiling`. With `any_length`, the code takes that length last.
+    """Takes the arguments of `compiling`. The code takes the `unknowns` last, or with `any_length` that length.
 
     `load` supplies the `direct` operators, since the dispatcher costs more than a small transfer, and the allocator
     for CPU buffers of `large_bytes` or more.
@@ -117,7 +124,11 @@ def generate(
         compiled.append(compile_fx_inner(inner, inner_inputs, **options))
         return compiled[-1]
 
-    with compiling(types, borders, any_length) as inputs, config.patch(_post_fusion_custom_pass=use_our_wrapper):
+    with (
+        compiling(types, borders, any_length) as (inputs, symbols),
+        config.patch(_post_fusion_custom_pass=use_our_wrapper),
+    ):
+        inputs += symbols.traced(list(unknowns))
         if any_length:  # Newer releases do not read sizes off the inputs.
             with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
                 module.graph.placeholder("length")
@@ -126,7 +137,8 @@ def generate(
         compile_fx(module, inputs, inner_compile=compile_inner)
         (wrapper,), (code,) = wrappers, compiled
         source, cpp_kernels = wrapper.completed(code.source_code), wrapper.cpp_kernels
-        return Generated(source, dict(code.constants or {}), kernels.build(cpp_kernels), cpp_kernels)
+        conditions = symbols.conditions(only_for_values=True) if unknowns else []
+        return Generated(source, dict(code.constants or {}), kernels.build(cpp_kernels), cpp_kernels, conditions)
 
 
 def load(
@@ -160,15 +172,6 @@ def _name_of(op: OpOverload) -> str:
 
 def _output_count(module: torch.fx.GraphModule) -> int:
     return len(module.graph.output_node().args[0])  # type: ignore[arg-type]
-
-
-def _symbolic_length(shape_env: Any) -> Any:
-    from torch._dynamo.source import ConstantSource
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-    source = ConstantSource("length")
-    symbol = shape_env.create_symbol(_TYPICAL_LENGTH, source, dynamic_dim=DimDynamic.DYNAMIC)
-    return shape_env.create_symintnode(symbol, hint=_TYPICAL_LENGTH, source=source)
 
 
 def _read_first(graph: torch.fx.Graph) -> None:

@@ -91,8 +91,8 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
-def new_fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+def new_fake_mode(shape_env: Any = None) -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -6,15 +6,20 @@ return an operand although their schema says not. So we look at the tensors them
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._torch.tracing import OpOverload
+from shardwise.layout.sizes import FIXED, Sizes
 from shardwise.trees import leaves, map_leaves
 
-Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+_REMEMBERED_SIZES = 4096
+
+
+class Runner(Protocol):
+    def __call__(self, inputs: list[Tensor], sizes: Sizes = FIXED, /) -> Sequence[Tensor]: ...
 
 
 def shared_places(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[int]:
@@ -34,16 +39,17 @@ def separated(results: Sequence[Tensor], held: Iterable[Tensor]) -> list[Tensor]
 
 
 def separating(run: Runner, constants: Collection[Tensor] = ()) -> Runner:
-    """For compiled code, which shares the same results at every call: the first call finds out which."""
-    places: list[int] | None = None
+    """For compiled code, which shares the same results at every call of one size: the first finds out which."""
+    by_sizes: dict[tuple[int, ...], list[int]] = {}
 
-    def run_apart(inputs: list[Tensor]) -> Sequence[Tensor]:
-        nonlocal places
-        if places is not None:
-            return _copied(run(inputs), places) if places else run(inputs)
+    def run_apart(inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
+        if (places := by_sizes.get(key := tuple(sizes.values()))) is not None:
+            return _copied(run(inputs, sizes), places) if places else run(inputs, sizes)
         held = [weakref.ref(tensor.untyped_storage()) for tensor in [*inputs, *constants]]  # `run` may free inputs.
-        results = run(inputs)
-        places = shared_places(results, (storage for ref in held if (storage := ref()) is not None))
+        results = run(inputs, sizes)
+        if len(by_sizes) == _REMEMBERED_SIZES:
+            by_sizes.clear()
+        by_sizes[key] = places = shared_places(results, (storage for ref in held if (storage := ref()) is not None))
         return _copied(results, places)
 
     return run_apart

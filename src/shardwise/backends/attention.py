@@ -17,7 +17,7 @@ def attention_kernel(node: Node) -> Callable[..., tuple[Tensor, Tensor]] | None:
     if node.op is not aten._scaled_dot_product_flash_attention_for_cpu.default:
         return None
     query, key, *_ = node.operands
-    is_small = query.shape[2] == 1 and key.numel() > 0 and key.shape[2] <= _MOST_KEYS
+    is_small = query.shape[2] == 1 and key.numel() != 0 and type(key.shape[2]) is int and key.shape[2] <= _MOST_KEYS
     return one_query if is_small and query.dtype == torch.float32 else None
 
 

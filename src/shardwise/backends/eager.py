@@ -7,6 +7,7 @@ import torch
 from shardwise.backends.aliasing import Runner, separated
 from shardwise.graph.execute import last_uses, run_node
 from shardwise.graph.ir import Graph, Value
+from shardwise.layout.sizes import FIXED, Sizes
 
 
 def bound_inputs(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Value, torch.Tensor]:
@@ -32,10 +33,10 @@ def interpreter(graph: Graph) -> Runner:
     """A function of the graph's inputs followed by its constants."""
     dying = last_uses(graph)
 
-    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def run(inputs: list[torch.Tensor], sizes: Sizes = FIXED) -> list[torch.Tensor]:
         tensors = bound_inputs(graph, inputs)
         for node in graph.nodes:
-            run_node(node, tensors)
+            run_node(node, tensors, sizes)
             for value in dying[node]:
                 del tensors[value]
         return finish(graph, tensors)

@@ -1,6 +1,7 @@
 """A program bound to one rank and one back end."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from shardwise._torch.profiler import named
 from shardwise.backends.eager import Runner, placed_constants
 from shardwise.graph.ir import Graph
+from shardwise.layout.sizes import FIXED, Sizes
 from shardwise.lowering.partition import Paused
 from shardwise.lowering.program import Program
 from shardwise.lowering.runtime_checks import enforce
@@ -20,7 +22,7 @@ Notice = Callable[[], object]
 
 
 class Runnable(Protocol):
-    def run(self, inputs: list[Tensor], before_updates: Notice = ...) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = ...) -> Sequence[Tensor]:
         """From contiguous shards, with autograd and autocast off. It may empty `inputs`, to free each when it can."""
 
 
@@ -40,14 +42,14 @@ class Executable:
         self._updated_inputs = [place for place in updated if place < count]
         self._updated_outputs = [(place, place - count) for place in updated if place >= count]
 
-    def run(self, inputs: list[Tensor], before_updates: Notice = bool) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool) -> Sequence[Tensor]:
         inputs += self.fixed_inputs
         kept = {place: inputs[place] for place in self._updated_inputs}
-        outputs = self._main(inputs)
-        self.commit(kept, outputs, before_updates)
+        outputs = self._main(inputs, sizes)
+        self.commit(kept, outputs, sizes, before_updates)
         return outputs
 
-    def commit(self, inputs: ByPlace, outputs: Sequence[Tensor], before_updates: Notice) -> None:
+    def commit(self, inputs: ByPlace, outputs: Sequence[Tensor], sizes: Sizes, before_updates: Notice) -> None:
         """Nothing has changed until the checks pass."""
         if (checks := self._program.checks) is not None:
             enforce(checks, outputs[checks.output])
@@ -58,7 +60,7 @@ class Executable:
             with named("update the state"):
                 before_updates()
                 for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
-                    run(operands)
+                    run(operands, sizes)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -77,14 +79,15 @@ class Pausing:
         self._parts, self._first, self._rest = parts, build(parts.first), build(parts.rest)
 
     def begin(
-        self, inputs: list[Tensor], before_updates: Notice = bool
+        self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool
     ) -> tuple[dict[int, Tensor], Callable[[], dict[int, Tensor]]]:
         """The outputs that are ready, by place, and what runs the rest and gives them all."""
         parts, count = self._parts, len(inputs)
         kept = {place: inputs[place] for place in parts.carried if place < count}
-        made = self._first.run(inputs)
+        made = self._first.run(inputs, sizes)
         carried, ready = picked(parts.carried, kept, count, made), dict(zip(parts.early, made, strict=False))
-        return ready, lambda: ready | dict(zip(parts.late, self._rest.run(carried, before_updates), strict=False))
+        rest = partial(self._rest.run, carried, sizes, before_updates)
+        return ready, lambda: ready | dict(zip(parts.late, rest(), strict=False))
 
-    def run(self, inputs: list[Tensor], before_updates: Notice = bool) -> Sequence[Tensor]:
-        return [output for _, output in sorted(self.begin(inputs, before_updates)[1]().items())]
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool) -> Sequence[Tensor]:
+        return [output for _, output in sorted(self.begin(inputs, sizes, before_updates)[1]().items())]

@@ -4,8 +4,10 @@ import functools
 import pickle
 import platform
 import sysconfig
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from shardwise import cache
 from shardwise._torch import inductor
+from shardwise._torch.symbols import unknowns_in
 from shardwise.backends import aliasing, products
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
@@ -20,8 +23,15 @@ from shardwise.backends.eager import interpreter
 from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
+from shardwise.errors import Error
 from shardwise.graph.ir import Graph
+from shardwise.layout.conditions import Condition, broken, renamed
+from shardwise.layout.sizes import FIXED, Size, Sizes, applied
 from shardwise.lowering.program import START, WAIT
+
+Again = Callable[[str], AbstractContextManager[object]]  # Surrounds a compilation at a later call, given the reason.
+
+_MOST_VERSIONS = 64
 
 
 @functools.cache
@@ -43,33 +53,82 @@ def compiler(
     begin: Callable[[list[Tensor], str], object] = ops.begin,
     finish: Callable[[Any], list[Tensor]] = ops.finish,
     show: Callable[[Callable[[], str]], None] | None = None,
+    again: Again = nullcontext,
 ) -> Runner:
     """Generated code only passes a ticket on, so whatever `begin` gives can stand for it. `show` gets its text."""
     if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
         return interpreter(graph)
     graph, specs = without_lines(graph)
-    generated = generated_code(graph, any_length, use_onednn)
-    if show is not None:
-        show(lambda: "\n".join([generated.source, *(f"// {n}\n{text}" for n, text in generated.cpp_kernels.items())]))
     transfers = {START: lambda inputs, spec, *_: begin(inputs, specs[spec]), WAIT: lambda ticket, *_: finish(ticket)}
-    run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
-    if not any_length:
-        return aliasing.separating(run, generated.constants.values())
-    vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
-    return lambda inputs: run([*inputs, inputs[vector].numel()])
+
+    def built(graph: Graph) -> tuple[Runner, Sequence[Condition]]:
+        generated, unknowns = generated_code(graph, any_length, use_onednn), unknowns_in(graph.sizes())
+        if show is not None:
+            kernels = generated.cpp_kernels.items()
+            show(lambda: "\n".join([generated.source, *(f"// {name}\n{text}" for name, text in kernels)]))
+        run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
+        if any_length:
+            vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
+            return lambda inputs, sizes=FIXED: run([*inputs, inputs[vector].numel()]), ()
+
+        def run_at(inputs: list[Any], sizes: Sizes = FIXED) -> Sequence[Tensor]:
+            inputs += [unknown.at(sizes) for unknown in unknowns]
+            return run(inputs)
+
+        return aliasing.separating(run_at, generated.constants.values()), generated.conditions
+
+    return _ForAllSizes(graph, built, again) if graph.sizes() else built(graph)[0]
+
+
+class _ForAllSizes:
+    """Inductor may assume something of the sizes, as that indices fit 32 bits. Then others get code of their own."""
+
+    def __init__(
+        self, graph: Graph, build: Callable[[Graph], tuple[Runner, Sequence[Condition]]], again: Again
+    ) -> None:
+        self._graph, self._build, self._again, self._lock = graph, build, again, threading.Lock()
+        self._symbols, self._failure = graph.symbols(), ""
+        self._versions = [self._version({name: symbol.seen for name, symbol in self._symbols.items()})]
+
+    def __call__(self, inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
+        with self._lock:  # Simulated ranks are threads.
+            run = next((run for run, conditions in self._versions if not broken(conditions, sizes)), None)
+            if run is None:
+                cause = self._failure or f"was made for {broken(self._versions[0][1], sizes).test}"  # type: ignore[union-attr]
+                with self._again(f"a change in sizes, since Inductor's code {cause}"):
+                    self._versions = [self._version(sizes), *self._versions[: _MOST_VERSIONS - 1]]
+                run = self._versions[0][0]
+        return run(inputs, sizes)
+
+    def _version(self, sizes: Sizes) -> tuple[Runner, Sequence[Condition]]:
+        symbols = {name: symbol._replace(seen=sizes[name]) for name, symbol in self._symbols.items()}
+        if not self._failure:
+            try:
+                is_traced = symbols == self._symbols
+                return self._build(self._graph if is_traced else self._graph.resized(lambda x: renamed(x, symbols)))
+            except Error:
+                raise
+            except Exception as error:  # If it is not because of the symbols, it comes again below.
+                self._failure = f"cannot take symbols ({type(error).__name__}: {str(error).splitlines()[0][:200]})"
+        run, _ = self._build(self._graph.resized(lambda size: size.at(sizes)))
+        return run, [Condition(applied("==", Size.of(symbol), symbol.seen)) for symbol in symbols.values()]
 
 
 def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> inductor.Generated:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    target = _target({device for *_, device in types})
-    path = cache.entry("kernels", graph.fingerprint, any_length, use_onednn, LARGEST_KEPT_BLOCK, target)
+    key = graph.fingerprint, any_length, use_onednn, LARGEST_KEPT_BLOCK, _target({device for *_, device in types})
+    seen = {name: symbol.seen for name, symbol in graph.symbols().items()}
 
     def generate() -> bytes:
         module, direct = to_fx(graph, use_onednn), [START, WAIT, *_python_kernels(graph)]
-        return pickle.dumps(inductor.generate(module, types, BORDERS, any_length, direct, LARGEST_KEPT_BLOCK))
+        options = BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns_in(graph.sizes())
+        return pickle.dumps(inductor.generate(module, types, *options))
 
-    generated: inductor.Generated = pickle.loads(cache.made_once(path, generate, stall_seconds()))
-    return generated
+    def kept(*key: object) -> inductor.Generated:
+        return pickle.loads(cache.made_once(cache.entry("kernels", *key), generate, stall_seconds()))
+
+    generated = kept(*key)  # It may have been made at other sizes.
+    return kept(*key, seen) if broken(generated.conditions, seen) else generated
 
 
 def _python_kernels(graph: Graph) -> inductor.PythonKernels:

@@ -32,7 +32,7 @@ def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
 _library = torch.library.Library("shardwise", "FRAGMENT")
 _library.define("product(Tensor a, Tensor b) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
 _library.impl("product", _onednn_product, "CompositeExplicitAutograd")
-torch.library.register_fake("shardwise::product", lambda a, b: a.new_empty(len(a), b.shape[1]), lib=_library)
+torch.library.register_fake("shardwise::product", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), lib=_library)
 
 PYTHON_KERNELS: PythonKernels = {torch.ops.shardwise.product.default: _onednn_product}
 
@@ -73,7 +73,7 @@ def _row_by_rows(a: Tensor, b: Tensor) -> Tensor:
     A core reads several distant runs of memory faster than one, and Inductor fuses equal parts into one loop.
     Software prefetch adds nothing to that.
     """
-    streams = math.gcd(b.shape[1], _STREAMS) if b.numel() >= _FEWEST_STREAMED else 1
+    streams = math.gcd(b.shape[1], _STREAMS) if type(b.numel()) is int and b.numel() >= _FEWEST_STREAMED else 1
     return torch.cat([(part * a).sum(1) for part in b.t().chunk(streams)])[None]
 
 

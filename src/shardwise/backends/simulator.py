@@ -11,6 +11,7 @@ from shardwise.backends.executable import Executable, Notice
 from shardwise.graph.execute import last_uses, run_node, store_results
 from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.mesh import rank_groups
+from shardwise.layout.sizes import FIXED, Sizes, at
 from shardwise.lowering.program import START, WAIT, Program, Transfer
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
@@ -24,15 +25,17 @@ class Simulation:
     def __init__(self, program: Program) -> None:
         self._program = program
 
-    def run(self, inputs: list[Tensor], before_updates: Notice = bool) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool) -> Sequence[Tensor]:
         by_rank = [[shards[rank].clone() for shards in inputs] for rank in range(self._program.mesh.size)]
-        outputs = simulate(self._program, by_rank)
+        outputs = simulate(self._program, by_rank, sizes)
         for place in self._program.written_inputs():
             inputs[place].copy_(torch.stack([own[place] for own in by_rank]))
         return [torch.stack(shards) for shards in zip(*outputs, strict=True)]
 
 
-def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | None = None) -> list[Sequence[Tensor]]:
+def simulate(
+    program: Program, inputs: list[list[Tensor]], sizes: Sizes = FIXED, observe: Observer | None = None
+) -> list[Sequence[Tensor]]:
     """Each rank's outputs, from each rank's inputs, which are updated in place.
 
     A transfer's results do not exist until its wait, and it reads its inputs only then, so a use that comes too
@@ -51,12 +54,11 @@ def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | N
             if node.op is START:
                 own[node.values[0]] = torch.zeros(1)
             elif node.op is not WAIT:
-                run_node(node, own)
+                run_node(node, own, sizes)
             for value in node.values:
-                made = TensorType.of(
-                    own[value]
-                )  # A GPU's attention keeps its seeds on the host, unlike its fake kernel.
-                assert made == value.type or made[:2] == value.type[:2] == ((), torch.int64), f"{node} gave {made}"
+                made, wanted = TensorType.of(own[value]), at(value.type, sizes)
+                # A GPU's attention keeps its seeds on the host, unlike its fake kernel.
+                assert made == wanted or made[:2] == wanted[:2] == ((), torch.int64), f"{node} gave {made}"
         if observe is not None:
             observe(node, tensors)
         for own in tensors:
@@ -64,7 +66,7 @@ def simulate(program: Program, inputs: list[list[Tensor]], observe: Observer | N
                 del own[value]
     outputs: list[Sequence[Tensor]] = [finish(graph, own) for own in tensors]
     for rank, own_inputs, own_outputs in zip(ranks, inputs, outputs, strict=True):
-        rank.commit(own_inputs + rank.fixed_inputs, own_outputs, bool)
+        rank.commit(own_inputs + rank.fixed_inputs, own_outputs, sizes, bool)
     return outputs
 
 

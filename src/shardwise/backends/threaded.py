@@ -15,12 +15,13 @@ from shardwise.backends.products import prefers_onednn
 from shardwise.backends.simulator import received
 from shardwise.comm.spec import parse_spec
 from shardwise.errors import MismatchError
+from shardwise.layout.sizes import FIXED, Sizes
 from shardwise.lowering.program import Program
 
 _Ticket = tuple[list[Tensor], str]
 
 
-def run_compiled(program: Program, inputs: list[list[Tensor]]) -> list[Sequence[Tensor]]:
+def run_compiled(program: Program, inputs: list[list[Tensor]], sizes: Sizes = FIXED) -> list[Sequence[Tensor]]:
     """As `simulate`. Results that share memory are a `MismatchError`, since their values would not show it."""
     links, is_inference = _Links(program.mesh.size), torch.is_inference_mode_enabled()
     use_onednn = all(device.type == "cpu" for device in program.devices) and prefers_onednn()
@@ -32,7 +33,7 @@ def run_compiled(program: Program, inputs: list[list[Tensor]]) -> list[Sequence[
         links.own.rank = rank
         try:
             with torch.inference_mode(is_inference), torch.no_grad():
-                return ranks[rank].run(inputs[rank].copy())
+                return ranks[rank].run(inputs[rank].copy(), sizes)
         except BaseException:
             links.meeting.abort()
             raise

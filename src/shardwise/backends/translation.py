@@ -2,16 +2,21 @@
 
 import copy
 import operator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import torch
 
+from shardwise._torch.symbols import traced_from, unknowns_in
 from shardwise._torch.tracing import schema_of
 from shardwise.backends.attention import attention_kernel
 from shardwise.backends.products import product_kernel
 from shardwise.comm.spec import parse_spec
 from shardwise.graph.execute import kernel, memory_owner
 from shardwise.graph.ir import Graph, Value
+from shardwise.layout.sizes import Size, map_sizes
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import START, WAIT
 
@@ -35,11 +40,14 @@ def without_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
 
 
 def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
+    """It takes the inputs, the constants, and then the unknowns: each a number, or a tensor of shape [0, number]."""
     fx = torch.fx.Graph()
     nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate([*graph.inputs, *graph.constants])}
+    unknowns = {size: fx.placeholder(f"size_{i}") for i, size in enumerate(unknowns_in(graph.sizes()))}
+    computed = cache(lambda size: fx.call_function(_computing(size), tuple(map(unknowns.get, unknowns_in([size])))))
     for node in graph.nodes:
         function = product_kernel(node, use_onednn) or attention_kernel(node) or kernel(node.op)
-        call = fx.call_function(function, *node.arguments(nodes.__getitem__))
+        call = fx.call_function(function, *map_sizes(node.arguments(nodes.__getitem__), computed))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
         for index, value in enumerate(node.results):
             if value is not None:
@@ -53,6 +61,14 @@ def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
         fx.call_function(aten.copy_.default, (nodes[target], result))
     fx.output(tuple(results[: len(graph.outputs)]))
     return torch.fx.GraphModule(torch.nn.Module(), fx)
+
+
+def _computing(size: Size) -> Callable[..., Any]:
+    def compute(*given: Any) -> Any:
+        numbers = [number.shape[1] if isinstance(number, torch.Tensor) else number for number in given]
+        return traced_from(size, dict(zip(unknowns_in([size]), numbers, strict=True)))
+
+    return compute
 
 
 def _needs_copy(values: list[Value]) -> list[bool]:

@@ -24,6 +24,7 @@ _TAKES_TENSORS = frozenset(
         *("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clip", "clamp_min", "clamp_max", "fill", "masked_fill"),
     ]
 )
+_TAKES_INTEGERS = frozenset(["floordiv", "floor_divide", "mod", "remainder"])
 # Functions with a factor that must be a number: its keyword, and the function's meaning.
 _FORMULAS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
     "add": ("alpha", lambda input, other, alpha: input + alpha * other),
@@ -94,6 +95,9 @@ class CallRewriter(TorchFunctionMode):
             keyword, formula = _FORMULAS[name.strip("_")]
             factor = kwargs.get(keyword, args[2] if keyword == "weight" and len(args) > 2 else None)
             is_tensor = isinstance(factor, torch.Tensor) and factor.ndim == 0
+            is_int = type(factor) is Live and type(factor.traced) is int
+            if is_int and not any(map(_is_inexact, given)):
+                return self.call(function, *_map_live((args, kwargs), Live.fixed))
             if type(factor) in LIVE or (is_tensor and any(map(_is_inexact, given))):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
         if any(type(leaf) in LIVE for leaf in given):
@@ -153,7 +157,15 @@ class CallRewriter(TorchFunctionMode):
         return args[0].copy_(result) if in_place else result
 
     def _with_live_numbers(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name.strip("_") in _TAKES_TENSORS and any(map(torch.is_tensor, leaves((args, kwargs)))):
+        given = list(leaves((args, kwargs)))
+        tensors = list(filter(torch.is_tensor, given))
+        are_ints = all(type(x.traced) is int for x in given if type(x) is Live) and not any(map(_is_inexact, tensors))
+        if are_ints and name.strip("_") in _TAKES_TENSORS | _TAKES_INTEGERS and tensors:
+            # Narrower tensors treat a number and a tensor differently, where that does not fit.
+            if tensors[-1].dtype == torch.int64 and "clamp" not in name and "clip" not in name:
+                args, kwargs = _map_live((args, kwargs), lambda n: self._scalar(n, torch.int64, tensors[-1].device))
+                return function(*args, **kwargs)
+        elif name.strip("_") in _TAKES_TENSORS and tensors:
             dtype, device = _number_type((args, kwargs))
             # Beside a half-precision tensor, kernels multiply by a number in float32 but round it for all else.
             wide = torch.promote_types(dtype, torch.float32) if "mul" in name or "div" in name else dtype
@@ -166,7 +178,8 @@ class CallRewriter(TorchFunctionMode):
             return result.to(dtype) if result.dtype == wide and result is not args[0] else result
         if function in (torch.tensor, torch.as_tensor) and args and type(args[0]) is Live:
             like = function(args[0].traced, *args[1:], **kwargs)
-            if like.is_floating_point() and not like.requires_grad:
+            is_whole = type(args[0].traced) is int and like.dtype == torch.int64
+            if (like.is_floating_point() or is_whole) and not like.requires_grad:
                 return self._scalar(args[0], like.dtype, like.device).clone()
         args, kwargs = _map_live((args, kwargs), Live.fixed)
         return self.call(function, args, kwargs)

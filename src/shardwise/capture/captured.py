@@ -35,6 +35,7 @@ class Output(NamedTuple):
 class Target(enum.Enum):
     HOLDER = enum.auto()  # `place` is an index into the signature's namespaces.
     GRAD = enum.auto()  # `place` is a tensor's name.
+    ADDED_TO_GRAD = enum.auto()  # Likewise. The value is added to the gradient that is there.
     HISTORY = enum.auto()  # `place` names an argument, into whose eager history a gradient flows.
     OPTIMIZER_STATE = enum.auto()  # `place` is an optimizer's name and a parameter's.
 

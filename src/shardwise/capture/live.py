@@ -3,14 +3,31 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import outside_tracing
+from shardwise.layout.size_text import parse_size
+from shardwise.layout.sizes import Size
 from shardwise.trees import leaves
 
-_FUNCTIONS: dict[str, Any] = {"min": min}  # All that a step can apply, by name. `_record` adds the rest.
+
+def size_name(symbol: str) -> str:
+    """The name of the input that holds a symbol's value."""
+    return f"<{symbol}>"
+
+
+def size(text: str, *values: int) -> Any:
+    """A symbolic size, from the values of its symbols in their order."""
+    parsed = _parsed(text)
+    return parsed.at({symbol.name: value for symbol, value in zip(parsed.symbols, values, strict=True)})
+
+
+_parsed = lru_cache(maxsize=4096)(parse_size)
+_FUNCTIONS: dict[str, Any] = {"min": min, "size": size}  # All that a step can apply. `_record` adds the rest.
 
 
 class _Step(NamedTuple):
@@ -31,15 +48,26 @@ class Arithmetic:
         self._known: dict[Any, Live] = {}
         # Set while tracing: makes a torch call with live arguments.
         self.torch_call: Callable[..., Any] | None = None
+        self.untraced: Callable[[Any], Any] | None = None  # Likewise: gives torch's symbolic numbers as ours.
 
     def input(self, name: str, value: float) -> "Live":
         return self._add(name, _Step(None, (name,)), value)
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "Live":
         assert function.__name__ in _FUNCTIONS, "a package could not repeat this step"
+        operands = tuple(map(self.of_size, operands))
         value = function(*(x.traced if type(x) in LIVE else x for x in operands))
         step = _Step(function, tuple(_Register(x.index) if type(x) in LIVE else x for x in operands))
         return self._add((step, tuple(map(type, step.operands))), step, value)
+
+    def of_size(self, number: Any) -> Any:
+        """A symbolic number as a live one. Any other stays as it is."""
+        if type(number) in SYMBOLIC and self.untraced is not None:
+            number = self.untraced(number)
+        if type(number) is not Size:
+            return number
+        inputs = {symbol.name: self.input(size_name(symbol.name), symbol.seen) for symbol in number.symbols}
+        return self.apply(size, str(number), *(inputs[symbol.name] for symbol in _parsed(str(number)).symbols))
 
     def fix(self, number: "Live") -> Any:
         """The number's value, on which the trace now depends."""
@@ -96,7 +124,7 @@ def _same(first: object, second: object) -> bool:
 
 
 class Live:
-    """Stands in for a float. It is not a subclass of float, whose value C code could read unnoticed."""
+    """Stands in for a float or an int. It is not a subclass of either, whose value C code could read unnoticed."""
 
     def __init__(self, arithmetic: Arithmetic, index: int, traced: object) -> None:
         self.arithmetic, self.index, self.traced = arithmetic, index, traced
@@ -119,10 +147,14 @@ class Live:
         return getattr(self.fixed(), name)
 
     def __repr__(self) -> str:
-        return repr(self.traced)
+        return repr(self._shown())
 
     def __format__(self, spec: str) -> str:
-        return format(self.traced, spec)
+        return format(self._shown(), spec)
+
+    def _shown(self) -> object:
+        """A float's text is for a log, but an int's may be part of a name."""
+        return self.fixed() if type(self.traced) is int and self.arithmetic.torch_call else self.traced
 
 
 LIVE = (Live,)
@@ -153,7 +185,7 @@ class Counter(torch.Tensor):
 
 def _record(name: str, function: Callable[..., Any], reflected: bool = False, fixed: bool = False) -> None:
     def method(self: Live, *others: object) -> Any:
-        if any(not isinstance(other, (int, float, Live)) for other in others):
+        if any(not isinstance(other, (int, float, Live, *SYMBOLIC)) for other in others):
             return NotImplemented
         result = self.arithmetic.apply(function, *((*others, self) if reflected else (self, *others)))
         return result.fixed() if fixed else result

@@ -42,7 +42,7 @@ from shardwise.capture.signature import Signature
 from shardwise.capture.snapshot import tensor_form
 from shardwise.capture.swap import is_advancing
 from shardwise.capture.walk import MAX_ITEMS, OPEN_CLASSES, PLAIN, VOLATILE, digest, file_of, is_own_class, join
-from shardwise.source import is_user_file
+from shardwise.source import ALGEBRA, is_user_file
 
 _FOLLOWED_IN_TORCH = tuple(package.__path__[0] + os.sep for package in (torch.nn, torch.optim))
 # Objects of these packages change all the time, and compute nothing that a step uses.
@@ -197,6 +197,8 @@ class Reads:
     def _ran(self, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals
         if str(scope.get("__name__")).startswith("shardwise.") and not is_user_file(code.co_filename):
+            return
+        if code.co_filename.startswith(ALGEBRA):
             return
         self.codes[id(code)] = code
         if new := names_in(code) - self.names:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import is_traced
 from shardwise.capture.live import LIVE
 from shardwise.capture.namespaces import attributes_of
@@ -25,15 +26,26 @@ _OPAQUE = (FunctionType, MethodType, BuiltinMethodType, partial, MappingView, Ma
 
 
 class Rebuilder:
-    """`output_index` makes a traced tensor a graph output. Objects whose ids are in `lasting` are never copied."""
+    """`output_index` makes a traced tensor a graph output. Objects whose ids are in `lasting` are never copied.
 
-    def __init__(self, output_index: Callable[[torch.Tensor], int], lasting: Container[int]) -> None:
-        self._output_index = output_index
+    `live` gives a symbolic size as a live number.
+    """
+
+    def __init__(
+        self,
+        output_index: Callable[[torch.Tensor], int],
+        lasting: Container[int],
+        live: Callable[[Any], Any] = lambda number: number,
+    ) -> None:
+        self._output_index, self._live = output_index, live
         self._lasting = lasting
         self._open: set[int] = set()
         self._traced_leaves = 0
 
     def build_for(self, value: Any) -> Build:
+        if type(value) in SYMBOLIC:
+            self._traced_leaves += 1
+            value = self._live(value)
         if type(value) in LIVE:
             self._traced_leaves += 1
             register = value.index
@@ -87,7 +99,7 @@ class Rebuilder:
 
 def holds_traced(value: object, is_skipped: Callable[[int], bool] = lambda _: False, depth: int = 4) -> bool:
     """Whether an object is, or refers to, a traced tensor or a live number. `is_skipped` takes ids."""
-    if type(value) in LIVE or isinstance(value, torch.Tensor):
+    if type(value) in (*LIVE, *SYMBOLIC) or isinstance(value, torch.Tensor):
         return not isinstance(value, torch.Tensor) or is_traced(value)
     if not depth or isinstance(value, (type, ModuleType)):
         return False

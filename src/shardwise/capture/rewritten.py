@@ -44,9 +44,18 @@ def _from_tensors(data: Any = None, dtype: Any = None, device: Any = None, **opt
     return stacked(data).requires_grad_(options.get("requires_grad", False))
 
 
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Torch's own fixes the sizes."""
+    if input1.shape[:-1] != input2.shape[:-1] or all(type(size) is int for size in input1.shape):
+        return NotImplemented
+    result = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return result if bias is None else result + bias
+
+
 # Each takes the function's own arguments, and may return NotImplemented.
 REWRITTEN: dict[Any, Callable[..., Any]] = {
     **RECURRENT,
+    F.bilinear: _bilinear,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     torch.tensor: _from_tensors,
     torch.as_tensor: _from_tensors,

@@ -2,10 +2,10 @@
 
 import textwrap
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from shardwise.capture.counters import read_counts
 from shardwise.capture.namespaces import Entries, Namespace
 from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.walk import PLAIN, Identity, Role, Walk, join
+from shardwise.layout.sizes import Size, Sizes, Symbol
 
 
 class HashedGuards:
@@ -36,9 +37,20 @@ class HashedGuards:
 SignatureKey = tuple[HashedGuards, tuple[tuple[str, Hashable], ...]]
 
 
+class Pattern(NamedTuple):
+    """The shape of a tensor with variable sizes. Text is a symbol's name."""
+
+    shape: tuple[int | str, ...]
+    # Unless it is contiguous: each dimension from the innermost out, and its stride, or None if it leaves no gap.
+    strides: tuple[tuple[int, int | str | None], ...]
+
+
 def guard_text(value: object) -> str:
     """For people: what a signature's guard says of the value that it names."""
     match value:
+        case (Pattern(shape, strides), *rest):
+            sizes = f"[{', '.join(map(str, shape))}]{' with other strides' * bool(strides)}"
+            return guard_text((torch.Size(), *rest)).replace("[]", sizes)
         case (torch.Size() as shape, torch.dtype() as dtype, device, requires_grad, is_leaf, strides):
             grad = (" that requires grad" if is_leaf else " with a history") if requires_grad else ""
             place, order = f" on {device}" * (str(device) != "cpu"), f" with strides {strides}" * bool(strides)
@@ -46,7 +58,7 @@ def guard_text(value: object) -> str:
         case (type() as kind, plain):
             return repr(plain) if kind in PLAIN else f"a {kind.__name__} of {plain}"
         case type():
-            return f"a {value.__name__}"
+            return "an int" if value is int else f"a {value.__name__}"
         case Identity():
             return f"the same {type(value.held).__name__}"
     return textwrap.shorten(str(value), 200)
@@ -134,6 +146,21 @@ class Signature:
     owners: dict[str, str]  # A gradient, to its tensor.
     counter_names: dict[str, str]  # Counters that are equal now share one live number.
     key: SignatureKey
+    patterns: dict[str, Pattern] = field(default_factory=dict)  # Of the tensors with variable sizes.
+    sizes: Sizes = field(default_factory=dict)
+    bounds: Sizes = field(default_factory=dict)
+
+    def symbols(self) -> dict[str, Symbol]:
+        return {name: Symbol(name, size, self.bounds.get(name, size)) for name, size in self.sizes.items()}
+
+    def layout_of(self, name: str) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
+        """A variable tensor's symbolic shape, and its strides unless it is contiguous."""
+        known: dict[Any, Any] = {name: Size.of(symbol) for name, symbol in self.symbols().items()}
+        shape, strides, dense = tuple(known.get(size, size) for size in self.patterns[name].shape), {}, 1
+        for dim, stride in self.patterns[name].strides:
+            strides[dim] = dense if stride is None else known.get(stride, stride)
+            dense = strides[dim] * shape[dim] if strides[dim] else dense
+        return shape, tuple(stride for _, stride in sorted(strides.items())) or None
 
     def tensor(self, name: str) -> Any:
         return self.call.tensors[name] if name in self.call.tensors else self.standing.walk.tensors[name]
@@ -173,6 +200,7 @@ class SignatureReader:
         call.namespaces.append(("", arguments))
         for name, value in arguments.items():
             call.visit("" if name == keywords else name, value, reader=self._code and (self._code, name))
+        integers = call.integers.copy()
         standing = self._standing([*roots, self._root])
         _merge_shared_tensors(call, standing.walk)
 
@@ -184,6 +212,7 @@ class SignatureReader:
                 call.add_tensor(f"{name}.grad", tensor.grad, Role.COMPANION)
         for name, optimizer in standing.walk.optimizers.items():
             _add_settings(call, name, optimizer)
+        call.integers = integers  # Without the optimizers' settings.
         counter_names = _add_counters(call, standing.counters)
         call.guards.append(("torch's grad mode, autocast, defaults or choice of kernels", _modes()))
         return Signature(standing, call, owners, counter_names, (standing.guards, tuple(call.guards)))

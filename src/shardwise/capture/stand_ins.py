@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.types import Number
 
+from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, share_with_threads
 from shardwise.capture.captured import Input, Output
 from shardwise.capture.live import Arithmetic, Counter, Live
@@ -24,9 +25,10 @@ class StandIns:
     def __init__(self, signature: Signature, meta_device: torch.device, runs_hooks: bool = True) -> None:
         self.signature = signature
         self.draws = Draws()
-        self.recorder = Recorder(user_line, self.draws, self.adopt)
+        self.recorder = Recorder(user_line, self.draws, self.adopt, Symbols(user_line) if signature.sizes else None)
         self.read_by_other_threads: set[str] = set()
         self.arithmetic = Arithmetic()
+        self.arithmetic.untraced = self.recorder.untraced if signature.sizes else None
         self.swap = Swap(signature, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
         self.registers: dict[str, int] = {}
@@ -99,15 +101,17 @@ class StandIns:
     def new_state(self, name: str, owner: str, made: torch.Tensor, fill: Number) -> torch.Tensor:
         """Turn a newly made, constant tensor into an input of the graph."""
         self.fills[name] = fill
-        shares_layout = made.shape == self.fakes[owner].shape
-        fake = self._new_input(Input(name, Role.COMPANION, owner if shares_layout else None), TensorType.of(made))
+        type = TensorType.of(made).reshaped(map(int, made.shape))  # State has fixed sizes.
+        fake = self._new_input(
+            Input(name, Role.COMPANION, owner if type.shape == self.fakes[owner].shape else None), type
+        )
         self.recorder.redirect(made, fake)
         self._name(made, name)
         return made
 
     def gradient_for(self, output: int) -> torch.Tensor:
         input = Input(f"the gradient of output {output}", Role.DATA, gradient_of=output)
-        return self._new_input(input, TensorType.of(self.output_fakes[output]))
+        return self._new_input(input, self.recorder.type_of(self.output_fakes[output]))
 
     def build_for(self, value: object, owner: str | None = None, is_returned: bool = False) -> Build:
         """How to make `value` after a run. Its tensors become outputs, laid out like `owner` if they have its shape."""
@@ -126,7 +130,7 @@ class StandIns:
         if not is_returned and (name := self._names.get(id(value))) in self.fills:
             index = ~list(self.fills).index(name)
             return lambda outputs, numbers: outputs[index]
-        return Rebuilder(output_index, self.signature.standing.walk.visited).build_for(value)
+        return Rebuilder(output_index, self.signature.standing.walk.visited, self.arithmetic.of_size).build_for(value)
 
     def finished_graph(self) -> tuple[Graph, list[Input]]:
         """Inputs are in an order that is the same before and after the optimizer has made its state."""
@@ -148,8 +152,10 @@ class StandIns:
 
     def _stand_in(self, input: Input, tensor: Any) -> None:
         device = self._meta_device if tensor.device.type == "meta" else tensor.device
-        strides = tensor.stride() if isinstance(tensor, torch.Tensor) else None
-        fake = self._new_input(input, TensorType(tuple(tensor.shape), tensor.dtype, device), strides)
+        shape, strides = tuple(tensor.shape), tensor.stride() if isinstance(tensor, torch.Tensor) else None
+        if input.name in self.signature.patterns:
+            shape, strides = self.signature.layout_of(input.name)
+        fake = self._new_input(input, TensorType(shape, tensor.dtype, device), strides)
         self._names[id(tensor)] = input.name
         with outside_tracing():
             if isinstance(tensor, torch.Tensor):

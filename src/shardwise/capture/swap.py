@@ -36,7 +36,7 @@ class Swap:
     def substitute(self, value: object, name: str | None = None) -> Any:
         if isinstance(value, (torch.Tensor, TensorLike)):
             return self._tensor(value)
-        if type(value) is float and name in self._signature.call.numbers:
+        if type(value) in (float, int) and name in self._signature.call.numbers:
             return self._number(name)
         if isinstance(value, tuple):
             return map_tree(

@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import torch
 
 from shardwise._torch import tracing
+from shardwise._torch.symbols import passing_for_numbers
 from shardwise.capture.backward import finish_joint_graph, trace_backward
 from shardwise.capture.calls import READS_A_VALUE, CallRewriter
 from shardwise.capture.captured import Captured, Effect, Input, Target
-from shardwise.capture.namespaces import Entry, Items, changed_keys, contents_of
+from shardwise.capture.namespaces import Entry, Items, changed_keys, contents_of, is_own_file
 from shardwise.capture.optimizers import LentOptimizer
 from shardwise.capture.randomness import refusing_other_generators
 from shardwise.capture.reads import Reads, guards_for
@@ -119,7 +120,7 @@ class _Attempt:
         graph, inputs = stand_ins.finished_graph()
         if first_gradient is not None:
             inputs = finish_joint_graph(graph, inputs, first_gradient)
-        return Captured(
+        captured = Captured(
             graph,
             inputs,
             stand_ins.outputs,
@@ -140,6 +141,9 @@ class _Attempt:
             changed_settings,
             self._dropped(graph, inputs, before),
         )
+        if (symbols := stand_ins.recorder.symbols) is not None:  # Last, since any look at a size may add one.
+            graph.conditions, stand_ins.arithmetic.untraced = symbols.conditions(), None
+        return captured
 
     def _record_backward(self) -> int:
         """Gives the index of the first gradient among the outputs."""
@@ -167,6 +171,8 @@ class _Attempt:
                 recorder.fake_mode,
                 recorder,
                 self._rewriter,
+                recorder.symbols.current() if recorder.symbols else nullcontext(),
+                passing_for_numbers(is_own_file) if recorder.symbols else nullcontext(),
                 self._reads.observer.observing(),
             ):
                 yield

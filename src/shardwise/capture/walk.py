@@ -78,6 +78,7 @@ class Walk:
     roles: dict[str, Role] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
     numbers: dict[str, float] = field(default_factory=dict)
+    integers: dict[str, int] = field(default_factory=dict)  # The arguments that could be live numbers too.
     namespaces: list[tuple[str, Namespace]] = field(default_factory=list)
     dicts: list[dict[Any, Any]] = field(default_factory=list)  # The namespaces whose keys are data, not variables.
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
@@ -96,6 +97,8 @@ class Walk:
             self.unopened.append((name, value))
         if kind in PLAIN:
             self.guards.append((name, (kind, value)))
+            if kind is int and self.deferred is not None and role is Role.DATA:
+                self.integers[name] = value
         elif kind is float and self.deferred is not None and role is Role.DATA:
             self.numbers[name] = value
             self.guards.append((name, float))
@@ -208,7 +211,7 @@ class Walk:
 
     def _visit_attributes(self, name: str, value: object, role: Role) -> None:
         # Numbers inside objects are settings, not live values; tensors inside them are still the caller's.
-        numbers = len(self.numbers)
+        numbers, integers = len(self.numbers), self.integers.copy()
         slots = slots_of(type(value))
         if hasattr(value, "__dict__"):
             self.add_namespace(name, vars(value), role)
@@ -219,6 +222,7 @@ class Walk:
             self.add_namespace(name, Attributes(value, slots), role)
         while len(self.numbers) > numbers:
             self.guards.append(self.numbers.popitem())
+        self.integers = integers
         self.visit(join(name, "__class__"), type(value))
 
     def _visit_partly(self, name: str, value: object, role: Role, reader: Reader) -> bool:

@@ -1,6 +1,7 @@
 """From a trace to code that runs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -18,7 +19,9 @@ from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, Team, plan_step
 from shardwise.compiler.trace import Trace
 from shardwise.graph.ir import Graph
+from shardwise.layout.conditions import broken
 from shardwise.layout.layout import REPLICATED
+from shardwise.layout.sizes import Sizes
 from shardwise.lowering.partition import ForwardBackward, paused
 from shardwise.lowering.program import Program
 from shardwise.planner.hardware import Hardware
@@ -28,7 +31,12 @@ from shardwise.state.shards import Placement
 
 
 def compile_step(
-    trace: Trace, spec: IOSpec, options: Options, measure: Callable[[torch.device], Hardware], team: Team
+    trace: Trace,
+    spec: IOSpec,
+    options: Options,
+    measure: Callable[[torch.device], Hardware],
+    team: Team,
+    again: inductor.Again = nullcontext,
 ) -> "Compilation":
     on_cpu = spec.device.type == "cpu"
     if options.backend == "inductor" and on_cpu and not all(team.collect(inductor.can_compile)):
@@ -41,7 +49,8 @@ def compile_step(
         if options.backend == "eager":
             return eager.interpreter(graph)
         show = partial(planned.dump.write, "update-code" if any_length else "code")
-        return inductor.compiler(graph, any_length, use_onednn and bool(torch.backends.mkldnn.enabled), show=show)
+        onednn = use_onednn and bool(torch.backends.mkldnn.enabled)
+        return inductor.compiler(graph, any_length, onednn, show=show, again=again)
 
     def build(program: Program) -> Executable:
         """If it fails on one rank, it fails on all."""
@@ -89,6 +98,9 @@ class Compilation:
                 self._backwards[outputs] = self._built(program, urgent), gives
         return self._backwards[outputs]
 
+    def holds_at(self, sizes: Sizes) -> bool:
+        return not sizes or broken(self.planned.program.conditions, sizes) is None
+
     def serves(self, spec: IOSpec) -> bool:
         """Whether it is for this graph, and takes sharded inputs as they are. Whole state can be sharded for it."""
         task, own = spec.task, self.planned.spec
@@ -97,6 +109,7 @@ class Compilation:
         mesh, arriving, *_ = self.planned.sharding
         if mesh.shape not in [allowed.shape for allowed in spec.meshes]:
             return False
+        task = replace(task, graph=own.task.graph)  # Its symbols are those of the layouts.
         given, pinned = task.given_layouts(mesh), pinned_layouts(task, mesh)
         return all(
             given.get(index, REPLICATED) == layout or (input.role in STATE and (index in pinned or index not in given))

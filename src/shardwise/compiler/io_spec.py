@@ -11,6 +11,7 @@ from shardwise.compiler.rows import Rows, follow_rows
 from shardwise.compiler.trace import Trace
 from shardwise.errors import CaptureError
 from shardwise.layout.mesh import Mesh
+from shardwise.layout.sizes import Sizes, at
 from shardwise.layout.text import format_layout
 from shardwise.planner.task import Task
 from shardwise.state.shards import Placement
@@ -51,7 +52,9 @@ class IOSpec(NamedTuple):
         return repr((task.graph.fingerprint, ends, task.reduce_dtype))
 
 
-def io_spec(trace: Trace, forms: list[Form], options: Options, job_size: int, doubled: Callable[[], Trace]) -> IOSpec:
+def io_spec(
+    trace: Trace, forms: list[Form], sizes: Sizes, options: Options, job_size: int, doubled: Callable[[], Trace]
+) -> IOSpec:
     """`forms` are the inputs'. `doubled` traces the call with twice the rows in each `from_local` part."""
     meshes = options.meshes(job_size)
     # What is sharded already stays so, state before data, unless the options ask for another mesh.
@@ -68,17 +71,15 @@ def io_spec(trace: Trace, forms: list[Form], options: Options, job_size: int, do
         if form.part_dim is not None:
             given[input.name] = f"S{form.part_dim}"
         elif form.placement and [form.placement.mesh.shape] == [mesh.shape for mesh in meshes]:
-            given[input.name] = format_layout(form.placement.layout, value.shape, form.placement.mesh)
+            given[input.name] = format_layout(form.placement.layout, at(value.shape, sizes), form.placement.mesh)
         elif form.stays_whole:
             given[input.name] = "R"
 
     returned = [index for index, output in enumerate(trace.captured.outputs) if output.is_returned]
-    wanted: dict[int, str | None] = dict.fromkeys(returned) if options.outputs == "dtensor" else {}
+    wanted: dict[int, tuple[int, int, int] | None] = dict.fromkeys(returned) if options.outputs == "dtensor" else {}
     parts = {index: form.part_dim for index, form in enumerate(forms) if form.part_dim is not None}
     local_outputs = _local_outputs(trace, parts, meshes[0].size, doubled) if options.outputs == "local" else {}
-    for index, (dim, unit, _, outer) in local_outputs.items():
-        rows = trace.graph.outputs[index].shape[dim] // outer // unit
-        wanted[index] = f"S{dim}{f'/{outer}' * (outer > 1)}:{unit * -(-rows // meshes[0].size)}"
+    wanted |= {index: (dim, outer, unit) for index, (dim, unit, _, outer) in local_outputs.items()}
     task = Task(trace.graph, trace.inputs, trace.captured.outputs, options.pins, given, wanted, options.reduce_dtype)
     in_flight = frozenset(i for i, form in enumerate(forms) if form.in_flight and trace.inputs[i].role is Role.DATA)
     return IOSpec(task, meshes, in_flight, local_outputs, trace.captured.first_gradient)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardwise.capture.variables import Dynamic, checked_dynamic
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware, parse_bytes
@@ -31,6 +32,16 @@ class Options:
     plan: Plan | None
     search_seconds: float = SEARCH_SECONDS
     reduce_dtype: torch.dtype | None = None
+    dynamic: Dynamic = None
+
+    @property
+    def variables(self) -> Dynamic:
+        """A saved plan brings its own."""
+        if self.plan is None or isinstance(self.dynamic, Mapping):
+            return self.dynamic
+        dims = {name: text.partition("[")[2].split(",") for name, text in self.plan._types.items()}
+        found = {name: {dim: None for dim, size in enumerate(sizes) if "s" in size} for name, sizes in dims.items()}
+        return {name: bounds for name, bounds in found.items() if bounds} or False
 
     def ranks(self, in_job: int) -> int:
         return in_job if self.mesh is None else self.mesh if isinstance(self.mesh, int) else self.mesh.size
@@ -51,6 +62,7 @@ def checked_options(
     plan: object,
     search_seconds: object = SEARCH_SECONDS,
     reduce_dtype: object = None,
+    dynamic: object = None,
 ) -> Options:
     if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise ValueError(f"reduce_dtype must be a float type such as torch.bfloat16, or None, not {reduce_dtype!r}")
@@ -86,4 +98,5 @@ def checked_options(
             raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
         mesh = plan.mesh
     memory = parse_bytes(memory)
-    return Options(mesh, device_mesh, backend, memory, pins, outputs, hardware, plan, search_seconds, reduce_dtype)
+    last = search_seconds, reduce_dtype, checked_dynamic(dynamic)
+    return Options(mesh, device_mesh, backend, memory, pins, outputs, hardware, plan, *last)

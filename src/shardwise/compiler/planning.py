@@ -16,7 +16,9 @@ from shardwise.compiler.options import Options
 from shardwise.compiler.report import Report
 from shardwise.compiler.trace import Trace
 from shardwise.errors import PlanError
-from shardwise.lowering.fit import fit
+from shardwise.layout.conditions import renamed
+from shardwise.layout.sizes import map_sizes
+from shardwise.lowering.fit import fit, room_to_grow
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
 from shardwise.lowering.work import Work
@@ -38,6 +40,10 @@ _MUCH_WAITING = 0.1  # Of a step. Then a plan that gathers no weights may be fas
 
 
 T = TypeVar("T")
+
+
+class Misfit(PlanError):
+    """No plan keeps to the budget."""
 
 
 class Team(Protocol):
@@ -103,6 +109,9 @@ def plan_step(
         with team.busy():
             planned = planner.lowered(*decision)
     program = planned.program
+    if decision.memory:
+        room = room_to_grow(program, decision.fuses, decision.memory - planned.plan.peak_bytes)
+        program.conditions = [*program.conditions, *room]
     names += ["<rank>"] * len(program.devices)
     dump.write("plan", lambda: str(planned.plan))
     dump.write("lowered", lambda: graph_text(program.unscheduled or program.graph, names))
@@ -122,7 +131,7 @@ def _only_its_layouts_fit(plan: Plan, spec: IOSpec) -> bool:
 class Planner:
     def __init__(self, spec: IOSpec, hardware: Hardware) -> None:
         self._spec, self._task, self._hardware = spec, spec.task, hardware
-        self._factors_of = factor_finder()
+        self._factors_of, self._symbols = factor_finder(), spec.task.graph.symbols()
         self._report = Report(spec.task, self._factors_of)
         self._best: tuple[Decision, Planned] | None = None
 
@@ -132,11 +141,11 @@ class Planner:
             return self._follow(options.plan, options.memory or options.plan.memory, fuses)
         memory = options.memory or parse_bytes(self._hardware.memory)
         rules = sorted({(str(node.op), self._factors_of(node).rule.structure) for node in task.graph.nodes})
-        limits = self._hardware, memory, fuses, options.search_seconds
+        limits = self._symbols, self._hardware, memory, fuses, options.search_seconds
         path = cache.entry("plans", cache.code_version(), self._spec.key, rules, task.pins, task.given, meshes, limits)
         if (saved := cache.read(path)) is not None:
             data, *rest = json.loads(saved)
-            return Decision(sharding_from_json(data), *rest)
+            return Decision(sharding_from_json(data, self._symbols), *rest)
 
         def search(task: Task) -> tuple[Decision, Planned]:
             return self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
@@ -160,7 +169,7 @@ class Planner:
         fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
         again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
         known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
-        plan = self._report.plan(sharding, fitted, work, **known)
+        plan = self._report.plan(sharding._replace(symbols=tuple(self._symbols.values())), fitted, work, **known)
         return Planned(self._spec, plan, fitted.program, fitted.unbounded_bytes)
 
     def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
@@ -170,8 +179,9 @@ class Planner:
                 "or eval mode, or the version of torch or shardwise differs. Plan again, or keep its layouts with "
                 "mesh=plan.mesh, pins=plan.layouts."
             )
-        verify_sharding(self._task, plan._sharding, self._factors_of)
-        decision = Decision(plan._sharding, memory, fuses, plan.gap, plan.timed_out)
+        sharding = map_sizes(plan._sharding, lambda size: renamed(size, self._symbols))
+        verify_sharding(self._task, sharding, self._factors_of)
+        decision = Decision(sharding, memory, fuses, plan.gap, plan.timed_out)
         self._best = decision, self.lowered(*decision)
         if memory and not self._best[1].fits:
             raise PlanError(explain_misfit(self._best[1].plan, memory, "the saved plan does not fit"))
@@ -200,7 +210,7 @@ class Planner:
             best = best_after(Prices(multiple * unit))
         if memory and not best[1].fits:
             smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
-            raise PlanError(explain_misfit(smallest.plan, memory, "no plan fits"))
+            raise Misfit(explain_misfit(smallest.plan, memory, "no plan fits"))
         return best
 
 

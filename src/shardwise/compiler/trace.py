@@ -1,12 +1,14 @@
 """What the compiler starts from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardwise.capture.captured import Captured, Input
 from shardwise.capture.signature import SignatureKey
 from shardwise.capture.walk import Role
 from shardwise.compiler.rows import Rows
 from shardwise.graph.ir import Graph
+from shardwise.layout.conditions import renamed
+from shardwise.layout.sizes import Symbol
 from shardwise.rules.normalise import normalise
 
 
@@ -20,6 +22,12 @@ class Trace:
     inputs: list[Input]
     key: SignatureKey | None = None  # Of the calls that it may serve.
     local_outputs: dict[tuple[tuple[int, int], ...], dict[int, Rows]] = field(default_factory=dict)  # By parts.
+
+    def with_symbols(self, symbols: dict[str, Symbol]) -> "Trace":
+        """For planning at another call's sizes than those that were traced."""
+        if not symbols or all(symbols.get(name) == symbol for name, symbol in self.graph.symbols().items()):
+            return self
+        return replace(self, graph=self.graph.resized(lambda size: renamed(size, symbols)), local_outputs={})
 
     @staticmethod
     def of(name: str, captured: Captured, key: SignatureKey | None = None) -> "Trace":

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import OpOverload, enable_python_dispatcher, schema_of
 from shardwise.comm import interrupts
 from shardwise.graph.execute import plain_operators
 from shardwise.graph.ir import Graph, Node, TensorType, Value, freeze
 from shardwise.graph.recorder import Recorder
 from shardwise.graph.views import reshape_view
+from shardwise.layout.conditions import Condition
+from shardwise.layout.sizes import Size, sizes_in
 from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -23,15 +26,25 @@ _templates: dict[Any, Template] = {}
 
 def trace(function: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Template:
     """What `function` does to tensors of the types of the Values among its arguments."""
-    recorder = Recorder()
+    shapes = [leaf.shape for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
+    symbols = Symbols() if any(sizes_in((shapes, args, kwargs))) else None
+    recorder = Recorder(symbols=symbols)
     with interrupts.held():  # torch aborts if an exception leaves some of a fake tensor's callbacks.
         args, kwargs = map_leaves((args, kwargs), Value, lambda value: recorder.new_input(value.type))
         with torch.inference_mode(False), plain_operators(), enable_python_dispatcher(), recorder.fake_mode, recorder:
-            returned = function(*args, **kwargs)
+            returned = function(*args, **kwargs) if symbols is None else _called_with(symbols, function, args, kwargs)
     returned = tuple(returned) if isinstance(returned, tuple) else returned
     returned = map_leaves(returned, torch.Tensor, recorder.value_of)
     recorder.graph.outputs = [leaf for leaf in leaves(returned) if isinstance(leaf, Value)]
+    recorder.graph.conditions = symbols.conditions(only_for_values=True) if symbols else []
     return recorder.graph.pruned(), returned
+
+
+def _called_with(symbols: Symbols, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Sizes inside layouts stay ours, since layouts need exact arithmetic on them."""
+    args, kwargs = map_leaves((args, kwargs), Size, symbols.traced)
+    with symbols.current():
+        return function(*args, **kwargs)
 
 
 def template_of(function: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Template:
@@ -86,6 +99,7 @@ class Builder:
     def splice(self, graph: Graph, inputs: list[Value], append: Callable[..., Any]) -> dict[Value, Value]:
         """Pass each node of `graph`, with its arguments renamed, to `append`, which gives its new results."""
         renamed = dict(zip(graph.inputs, inputs, strict=True))
+        self.graph.conditions += [Condition(test, source or self.source) for test, source in graph.conditions]
         renamed.update({value: self.constant(data, value.type) for value, data in graph.constants.items()})
         for node in graph.nodes:
             results = append(node, *node.arguments(renamed.__getitem__))

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.symbols import always_holds
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph.ir import Graph, Node, Value
+from shardwise.layout.sizes import FIXED, Sizes, at
 from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -77,14 +79,18 @@ def _fresh(tensor: torch.Tensor) -> torch.Tensor:
 def _dense_rows(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.ndim not in (2, 4):
         return tensor
-    if tensor.device.type != "cpu" and tensor.ndim == 4 and any(stride % 8 for stride in tensor.stride()[:-1]):
+    if tensor.device.type != "cpu" and tensor.ndim == 4 and not all(map(_is_aligned, tensor.stride()[:-1])):
         width = tensor.shape[-1]
         return torch.constant_pad_nd(tensor, (0, -width % _ROW_ALIGNMENT)).contiguous()[..., :width]
     return tensor if tensor.stride(-1) == 1 else _fresh(tensor)
 
 
-def run_node(node: Node, tensors: dict[Value, Any]) -> None:
-    args, kwargs = node.arguments(tensors.__getitem__)
+def _is_aligned(stride: int) -> bool:
+    return always_holds(stride % 8 == 0)
+
+
+def run_node(node: Node, tensors: dict[Value, Any], sizes: Sizes = FIXED) -> None:
+    args, kwargs = at(node.arguments(tensors.__getitem__), sizes)
     store_results(node, kernel(node.op)(*args, **kwargs), tensors)
 
 

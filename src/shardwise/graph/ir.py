@@ -4,11 +4,13 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.layout.conditions import Condition
+from shardwise.layout.sizes import Size, Symbol, elements, map_sizes, sizes_in
 from shardwise.trees import leaves, map_leaves
 
 
@@ -47,7 +49,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.numel() * self.dtype.itemsize
+        return elements(self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return str(self.type)
@@ -101,6 +103,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     writes: dict[Value, Value] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)  # What tracing it assumed of its symbolic sizes.
 
     def pruned(self) -> "Graph":
         """Without the nodes and constants that nothing needs. A node with no results is there for its effect."""
@@ -111,7 +114,28 @@ class Graph:
                 kept.append(node)
                 live.update(node.operands)
         constants = {value: data for value, data in self.constants.items() if value in live}
-        return Graph(self.inputs, constants, kept[::-1], self.outputs, self.writes)
+        return Graph(self.inputs, constants, kept[::-1], self.outputs, self.writes, self.conditions)
+
+    def sizes(self) -> list[Size]:
+        """The symbolic ones, in order of appearance."""
+        nodes = [(node.args, node.kwargs, [value.shape for value in node.values]) for node in self.nodes]
+        return list(dict.fromkeys(sizes_in([[value.shape for value in self.inputs], nodes])))
+
+    def symbols(self) -> dict[str, Symbol]:
+        return {symbol.name: symbol for size in self.sizes() for symbol in size.symbols}
+
+    def resized(self, convert: Callable[[Size], Any]) -> "Graph":
+        """A copy with each symbolic size converted."""
+        convert, new = cache(convert), dict[Value, Value]()
+        new |= {value: Value(map_sizes(value.type, convert)) for value in [*self.inputs, *self.constants]}
+        nodes = []
+        for node in self.nodes:
+            args, kwargs, types = map_sizes((*node.arguments(new.__getitem__), node.result_types), convert)
+            nodes.append(Node(node.op, args, kwargs, types, node.source, node.draw))
+            new |= zip(node.values, nodes[-1].values, strict=True)
+        inputs, outputs = ([new[value] for value in values] for values in (self.inputs, self.outputs))
+        constants = {new[value]: data for value, data in self.constants.items()}
+        return Graph(inputs, constants, nodes, outputs, {new[x]: new[y] for x, y in self.writes.items()})
 
     def users(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {}

@@ -1,5 +1,6 @@
 """Values that no input and no random number reaches. They are the same at every call, so a trace may read them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,13 +8,17 @@ import torch
 from shardwise._torch.tracing import outside_tracing
 from shardwise.graph.execute import kernel, plain_operators, store_results
 from shardwise.graph.ir import Graph, Node, Value
+from shardwise.layout.sizes import Size, map_sizes
 from shardwise.trees import map_leaves
 
 _CPU = torch.device("cpu")
 
 
-def known_values(graph: Graph, values: list[Value]) -> list[torch.Tensor] | None:
-    """The values, computed on the CPU since the graph's device need not exist here; or None if one can vary."""
+def known_values(graph: Graph, values: list[Value], fix: Callable[[Size], Any]) -> list[torch.Tensor] | None:
+    """The values, computed on the CPU since the graph's device need not exist here; or None if one can vary.
+
+    `fix` gives the value of a symbolic size that they depend on.
+    """
     needed: set[Node] = set()
     waiting = list(values)
     while waiting:
@@ -28,7 +33,8 @@ def known_values(graph: Graph, values: list[Value]) -> list[torch.Tensor] | None
     with outside_tracing(), plain_operators():
         tensors: dict[Value, Any] = {value: data.cpu() for value, data in graph.constants.items()}
         for node in filter(needed.__contains__, graph.nodes):
-            store_results(node, on_cpu(kernel(node.op), *node.arguments(tensors.__getitem__)), tensors)
+            args, kwargs = map_sizes(node.arguments(tensors.__getitem__), fix)
+            store_results(node, on_cpu(kernel(node.op), args, kwargs), tensors)
     return [tensors[value] for value in values]
 
 

@@ -4,7 +4,7 @@ import torch
 
 _library = torch.library.Library("shardwise", "FRAGMENT")
 
-_library.define("strided(Tensor flat, int[] size, int[] stride, int offset) -> Tensor")
+_library.define("strided(Tensor flat, SymInt[] size, SymInt[] stride, SymInt offset) -> Tensor")
 _library.define("check(Tensor faults, str error, str message) -> ()")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.symbols import Symbols, hint_of
 from shardwise._torch.tracing import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -26,6 +27,7 @@ from shardwise.graph.functional import pure_form
 from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.graph.known import known_values, on_cpu
 from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, strided_views
+from shardwise.layout.sizes import Size, map_sizes
 from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -58,12 +60,15 @@ class Tracked:
         self.view = view
         self.owner: Tracked = parent.owner if parent else self
         self.version: int = self.owner.version if parent else 0
-        self.strides: tuple[int, ...] = ()  # An owner's, for as_strided.
+        self.memory: tuple[TensorType, tuple[int, ...]] = value.type, ()  # An owner's type and strides, as traced.
         self.is_input = False
 
 
 class Recorder(TorchDispatchMode):
-    """Enter `fake_mode` and then this. `draw` numbers a random operator; `adopt` gives a real tensor's stand-in."""
+    """Enter `fake_mode` and then this. `draw` numbers a random operator; `adopt` gives a real tensor's stand-in.
+
+    With `symbols`, sizes may be symbolic: torch's on the fake tensors, and ours in the graph.
+    """
 
     supports_higher_order_operators = True  # So that they arrive here, and are refused in our words.
 
@@ -72,23 +77,38 @@ class Recorder(TorchDispatchMode):
         source: Callable[[], str] = str,
         draw: Callable[[], int] | None = None,
         adopt: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        symbols: Symbols | None = None,
     ) -> None:
         super().__init__()
         self.around_operators: AbstractContextManager[object] = nullcontext()
         self.graph = Graph()
-        self.fake_mode = new_fake_mode()
+        self.symbols, self.fake_mode = symbols, new_fake_mode(symbols and symbols.env)
         self._source = source
         self._draw = draw
         self._adopt = adopt
 
     def new_input(self, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
+        shape, strides = self.symbols.traced((type.shape, strides)) if self.symbols else (type.shape, strides)
         with outside_tracing(), self.fake_mode:
-            fake = torch.empty(type.shape, dtype=type.dtype, device=type.device)
-            if strides is not None and strides != fake.stride():
-                fake = torch.empty_strided(type.shape, strides, dtype=type.dtype, device=type.device)
-        self.graph.inputs.append(Value(TensorType.of(fake)))
+            if strides is None:
+                fake = torch.empty(shape, dtype=type.dtype, device=type.device)
+            else:
+                fake = torch.empty_strided(shape, strides, dtype=type.dtype, device=type.device)
+        self.graph.inputs.append(Value(type._replace(device=fake.device)))
         self._own(fake, self.graph.inputs[-1]).is_input = True
         return fake
+
+    def type_of(self, tensor: torch.Tensor) -> TensorType:
+        """A dimension that is symbolic has at least 2 elements, since those with fewer behave otherwise."""
+        if self.symbols is None:
+            return TensorType.of(tensor)
+        shape = [
+            size if type(size) is int or (hint_of(size) >= 2 and size >= 2) else int(size) for size in tensor.shape
+        ]
+        return TensorType(tuple(self.untraced(shape)), tensor.dtype, tensor.device)
+
+    def untraced(self, tree: Any) -> Any:
+        return self.symbols.untraced(tree) if self.symbols else tree
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The tensor's value as of now."""
@@ -145,14 +165,19 @@ class Recorder(TorchDispatchMode):
     def _fold(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of an operator that needs its tensors' values, if they are known; otherwise None."""
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        known = known_values(self.graph, [self.value_of(tensor) for tensor in tensors])
+        known = known_values(self.graph, [self.value_of(tensor) for tensor in tensors], self._fixed)
         if known is None or any(tensor.requires_grad for tensor in tensors):
             return None
         with outside_tracing():
-            returned = on_cpu(op, *map_leaves((args, kwargs), torch.Tensor, lambda _: known.pop(0)))
+            given = map_sizes(self.untraced((args, kwargs)), self._fixed)
+            returned = on_cpu(op, *map_leaves(given, torch.Tensor, lambda _: known.pop(0)))
         with self:
             device = tensors[0].device
             return map_leaves(returned, torch.Tensor, lambda data: aten._to_copy(aten.lift_fresh(data), device=device))
+
+    def _fixed(self, size: Size) -> Any:
+        assert self.symbols is not None
+        return type(size.seen)(self.symbols.traced(size))
 
     def _known_masks_as_indices(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
         plain: list[Any] = []
@@ -192,11 +217,12 @@ class Recorder(TorchDispatchMode):
         defaults = [p.default for p in schema_of(op).parameters[len(args) :] if not p.keyword_only]
         args = (*args, *defaults)
         is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema_of(op).name
+        args, kwargs = map_leaves(self.untraced((args, kwargs)), torch.Tensor, self.value_of)
         node = Node(
             op,
-            map_leaves(args, torch.Tensor, self.value_of),
-            map_leaves(kwargs, torch.Tensor, self.value_of),
-            [None if tensor is None else TensorType.of(tensor) for tensor in tensors],
+            args,
+            kwargs,
+            [None if tensor is None else self.type_of(tensor) for tensor in tensors],
             self._source(),
             self._draw() if is_random and self._draw else None,
         )
@@ -208,16 +234,19 @@ class Recorder(TorchDispatchMode):
     def _views(self, op: OpOverload, args: tuple[Any, ...], results: list[torch.Tensor]) -> list[Tracked]:
         parent = self._tracked(args[0])
         types = [TensorType.of(result) for result in results]
+        for result in results if self.symbols else ():
+            self.type_of(result)
         if op is aten.as_strided.default:
             has_offset = len(args) > 3 and args[3] is not None
             return [self._strided_view(parent.owner, results[0], has_offset)]
-        return [self._view(parent, view) for view in normal_views(op, parent.value.type, args[1:], types)]
+        return [self._view(parent, view) for view in normal_views(op, TensorType.of(args[0]), args[1:], types)]
 
     def _view(self, parent: Tracked, view: View) -> Tracked:
+        view = self.untraced(view)
         return Tracked(view.read(self._emit, self._read(parent)), parent, view)
 
     def _strided_view(self, owner: Tracked, result: torch.Tensor, has_offset: bool) -> Tracked:
-        views = strided_views(owner.value.type, owner.strides, result)
+        views = strided_views(*owner.memory, result)
         if views is None or (has_offset and owner.is_input):
             raise Untraceable("as_strided reads memory around a tensor. Call it on a clone, or use unfold or slices.")
         return reduce(self._view, views, owner)
@@ -246,7 +275,7 @@ class Recorder(TorchDispatchMode):
         for target, result in zip(written, results[len(returned) :], strict=True):
             if outs and target.shape != result.shape and target.numel() == 0:
                 target.resize_(result.shape)
-                self._own(target, Value(TensorType.of(target)))
+                self._own(target, Value(self.type_of(target)))
             if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
                 raise RuntimeError(f"{op} cannot write {TensorType.of(result)} into {TensorType.of(target)}")
             self._write(target, result)
@@ -297,7 +326,7 @@ class Recorder(TorchDispatchMode):
 
     def _own(self, fake: torch.Tensor, value: Value) -> Tracked:
         tracked = Tracked(value)
-        tracked.strides = fake.stride()
+        tracked.memory = TensorType.of(fake), fake.stride()
         setattr(fake, _TRACKED, tracked)
         return tracked
 

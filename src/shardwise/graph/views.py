@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._torch.symbols import hint_of
 from shardwise._torch.tracing import OpOverload
 from shardwise.graph import ops
 from shardwise.graph.ir import TensorType, Value
@@ -13,6 +14,7 @@ from shardwise.graph.ir import TensorType, Value
 aten = torch.ops.aten
 Emit = Callable[..., Value]  # (op, result type, *args, **kwargs)
 
+_NO_END = 2**62  # Torch writes an open end as the largest int.
 _RESHAPES = {
     aten.view.default,
     aten._unsafe_view.default,
@@ -104,10 +106,21 @@ def strided_views(owner: TensorType, strides: tuple[int, ...], result: torch.Ten
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """The dimensions from the outermost in, if the elements fill their memory exactly."""
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    order = sorted(range(len(shape)), key=lambda dim: -hint_of(strides[dim]))
     sizes = [shape[dim] for dim in order]
     dense = all(size == 1 or strides[order[i]] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
     return order if dense else None
+
+
+def slice_bounds(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int, int]:
+    """`slice.indices`, which would fix a traced size."""
+    return 0 if start is None else _bound(start, size), size if stop is None else _bound(stop, size), step
+
+
+def _bound(index: int, size: int) -> int:
+    if index < 0:
+        return index + size if index + size >= 0 else 0
+    return size if (type(index) is int and index >= _NO_END) or index > size else index
 
 
 def _permuted(parent: TensorType, order: list[int]) -> View:
@@ -143,7 +156,7 @@ def normal_views(op: OpOverload, parent: TensorType, args: tuple[Any, ...], resu
     if op is aten.slice.Tensor:
         defaults: tuple[Any, ...] = (0, None, None, 1)
         dim, *bounds = args + defaults[len(args) :]
-        return [View(op, (dim % rank, *slice(*bounds).indices(parent.shape[dim])), result)]
+        return [View(op, (dim % rank, *slice_bounds(parent.shape[dim], *bounds)), result)]
     if op is aten.select.int:
-        return [View(op, (args[0] % rank, args[1] % parent.shape[args[0]]), result)]
+        return [View(op, (args[0] % rank, _bound(args[1], parent.shape[args[0]])), result)]
     return [View(_FLAGS.get(op, op), args, result)]

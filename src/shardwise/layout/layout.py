@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardwise.layout.mesh import Axes, Mesh, position, ranks_along
+from shardwise.layout.sizes import piece
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # In a graph or a layout, any size may be a symbolic `Size` too.
 
 
 class Split(NamedTuple):
@@ -32,7 +33,7 @@ class Split(NamedTuple):
 def even_split(dim: int, size: int, axes: Axes, mesh: Mesh, outer: int = 1, unit: int = 1) -> Split:
     """The split with the least padding that keeps runs of `unit` elements together."""
     units = size // outer // unit
-    return Split(dim, outer, unit * -(-units // ranks_along(mesh, axes)), axes)
+    return Split(dim, outer, unit * piece(units, ranks_along(mesh, axes)), axes)
 
 
 class Layout(NamedTuple):

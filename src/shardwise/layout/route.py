@@ -1,13 +1,13 @@
 """The cheapest series of moves from one layout to another."""
 
 import heapq
-import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from shardwise.layout.layout import Layout, Shape, Split
 from shardwise.layout.mesh import Axes, Mesh, ranks_along
+from shardwise.layout.sizes import elements
 
 Kind = Literal["slice", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"]
 
@@ -21,20 +21,20 @@ class Move(NamedTuple):
     after: Layout
 
 
-def traffic(kind: str, elements: float, ranks: int) -> float:
-    """How much each rank sends in a collective to which it gives `elements`."""
+def traffic(kind: str, given: float, ranks: int) -> float:
+    """How much each rank sends in a collective to which it gives so much."""
     if kind == "slice":
         return 0
     if kind == "all_gather":
-        return elements * (ranks - 1)
-    return elements * (ranks - 1) / ranks * (2 if kind == "all_reduce" else 1)
+        return given * (ranks - 1)
+    return given * (ranks - 1) / ranks * (2 if kind == "all_reduce" else 1)
 
 
 def given_elements(move: Move, shape: Shape, mesh: Mesh) -> int:
     """The size of the tensor that each rank gives to the move, padding included."""
     if move.kind == "reduce_scatter":
-        return math.prod(move.after.local_shape(shape)) * ranks_along(mesh, move.axes)
-    return math.prod(move.before.local_shape(shape))
+        return elements(move.after.local_shape(shape)) * ranks_along(mesh, move.axes)
+    return elements(move.before.local_shape(shape))
 
 
 def route(source: Layout, target: Layout, shape: Shape, mesh: Mesh) -> tuple[Move, ...] | None:

@@ -48,6 +48,8 @@ def parse_layout(text: str, shape: Shape, mesh: Mesh) -> Layout:
     splits = []
     for (dim, outer, inner), axes in axes_of.items():
         split = even_split(dim, shape[dim], tuple(axes), mesh, outer)
+        if inner and type(shape[dim]) is not int:
+            raise ValueError(f"dimension {dim} varies, so its pieces cannot have a fixed length")
         if inner and not split.inner <= inner <= split.period(shape):
             raise ValueError(
                 f"{ranks_along(mesh, axes)} pieces of {inner} do not suit a length of {split.period(shape)}"

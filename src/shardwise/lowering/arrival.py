@@ -11,7 +11,7 @@ from shardwise.graph.ir import Graph, Node
 aten = torch.ops.aten
 
 _library = torch.library.Library("shardwise", "FRAGMENT")
-_library.define("await_input(Tensor ticket, int[] shape, ScalarType dtype, Device device) -> Tensor")
+_library.define("await_input(Tensor ticket, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
 
 
 def ticket_for(wait: Callable[[], Tensor], is_only_read: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.graph.ir import Value
+from shardwise.layout.sizes import elements
 from shardwise.lowering.memory import Life, lifetimes, memory_profile
 from shardwise.lowering.program import Program
 from shardwise.lowering.timeline import Timeline
@@ -40,7 +41,9 @@ def estimate(program: Program, work: Work, fuses: bool) -> Estimate:
     lives = lifetimes(graph, fuses)
     memory = memory_profile(lives, len(graph.nodes)) + input_bytes(program)
     if program.updates and not fuses:
-        size, kernel = max(((border[ops[0]].numel(), kernel) for kernel, ops in program.updates), key=lambda x: x[0])
+        size, kernel = max(
+            ((elements(border[ops[0]].shape), kernel) for kernel, ops in program.updates), key=lambda x: x[0]
+        )
         scale = size / kernel.inputs[0].numel()
         memory[-1] += memory_profile(lifetimes(kernel, fuses), len(kernel.nodes)).max() * scale
     seconds = timeline.now + costs.memory_pass(updated) + costs.call(len(graph.inputs), len(program.updates))

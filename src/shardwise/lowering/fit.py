@@ -1,8 +1,12 @@
 """Scheduling a lowered program within a memory budget."""
 
 import math
+from bisect import bisect_right
 from typing import NamedTuple
 
+from shardwise.graph.ir import Value
+from shardwise.layout.conditions import Condition
+from shardwise.layout.sizes import Size, applied, at
 from shardwise.lowering.estimate import Estimate, estimate, input_bytes
 from shardwise.lowering.memory import lifetimes, memory_profile
 from shardwise.lowering.program import Program
@@ -13,6 +17,7 @@ from shardwise.lowering.work import Work
 # How many heavy operators a transfer may be in flight across, when memory is short.
 _SHORT_REACHES = (6, 1)
 _MOST_TRIES = 4
+_GROWTH, _MOST_STEPS = 1.03, 512
 
 
 class Fitted(NamedTuple):
@@ -47,3 +52,24 @@ def fit(lowered: Program, work: Work, fuses: bool, budget: float) -> Fitted:
             target = reached - 1.05 * (fitted.figures.peak_bytes - budget)  # Transfers in flight take the difference.
     smallest = finished(recomputed(compact, work, fuses, 0), _SHORT_REACHES[-1])
     return min(free, smallest, key=lambda fitted: fitted.figures.peak_bytes)
+
+
+def room_to_grow(program: Program, fuses: bool, spare: int) -> list[Condition]:
+    """The largest sizes at which the program takes at most `spare` bytes more, if all grow in proportion."""
+    graph = program.graph
+    if not (symbols := graph.symbols().values()):
+        return []
+    lives = lifetimes(graph, fuses)
+
+    def scaled(step: int) -> dict[str, int]:
+        return {symbol.name: int(symbol.planned * _GROWTH**step) for symbol in symbols}
+
+    def peak(step: int) -> float:
+        def nbytes(value: Value) -> float:
+            return float(at(value.numel(), sizes) * value.dtype.itemsize)
+
+        sizes = scaled(step)
+        return memory_profile(lives, len(graph.nodes), nbytes).max() + sum(map(nbytes, graph.inputs))
+
+    largest = scaled(max(bisect_right(range(_MOST_STEPS), peak(0) + spare, key=peak) - 1, 0))
+    return [Condition(applied("<=", Size.of(s), largest[s.name]), "the memory budget") for s in symbols]

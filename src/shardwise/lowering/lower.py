@@ -9,9 +9,11 @@ from shardwise.errors import PlanError
 from shardwise.graph import ops
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, TensorType, Value
+from shardwise.layout.conditions import distinct, equated
 from shardwise.layout.layout import REPLICATED, Layout
 from shardwise.layout.mesh import ranks_along, wide_axes
 from shardwise.layout.route import Move, route
+from shardwise.layout.sizes import map_sizes, seen
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.list_updates import in_lists
@@ -41,6 +43,7 @@ def lower(
     program = Program(
         sharding.mesh, graph, devices, updates, lowering.checks, {}, in_flight, origins, lowering.backward_checks
     )
+    program.conditions = distinct(lowering.builder.graph.conditions)
     return program if task.graph.device.type == "cpu" else _for_gpus(program, task, sharding)
 
 
@@ -125,12 +128,20 @@ class _Lowering:
             results = self.builder.add(node.op, args, kwargs, [types[v] if v else None for v in node.results])
         shards = [shard for shard, value in zip(results, node.results, strict=True) if value is not None]
         for index, (value, layout, shard) in enumerate(zip(node.values, result_layouts, shards, strict=True)):
+            if shard.type != types[value] and map_sizes(shard.type, seen) == map_sizes(types[value], seen):
+                shard = self._conformed(shard, types[value])
             if shard.type != types[value]:
                 raise PlanError(f"the rule for {node} gives {shard} on each rank, where it should give {types[value]}")
             if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
                 cause = Cause(value, layout, layout, node)
                 shard = self._transfer(Transfer("all_reduce", axes, factors.rule.reduce, cause), shard)
             self._define(value, layout, shard)
+
+    def _conformed(self, shard: Value, wanted: TensorType) -> Value:
+        """The whole trace knew of its sizes what one operator's does not, such as which of two is the smaller."""
+        for sizes in zip(shard.shape, wanted.shape, strict=True):
+            self.builder.graph.conditions += equated(*sizes, self.builder.source)
+        return self.builder.reshape(shard, wanted.shape)
 
     def _define(self, value: Value, layout: Layout, shard: Value) -> None:
         self.origins.setdefault(shard, []).append((value, layout))
@@ -157,7 +168,7 @@ class _Lowering:
 
     def _move(self, move: Move, value: Value, shard: Value) -> Value:
         def local(function: Callable[..., torch.Tensor], *tensors: Value) -> Value:
-            return self.builder.inline(function, move, value.shape, self.mesh, *tensors)
+            return self.builder.inline(function, move, value.type, self.mesh, *tensors)
 
         if move.kind == "slice":
             return local(reshard.take_slice, shard, self.ranks[value.device])

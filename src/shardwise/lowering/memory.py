@@ -1,5 +1,7 @@
 """When a local graph's temporaries hold memory."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -42,9 +44,11 @@ def lifetimes(graph: Graph, fuses: bool) -> dict[Value, Life]:
     return lives
 
 
-def memory_profile(lives: dict[Value, Life], count: int) -> np.ndarray:
+def memory_profile(
+    lives: dict[Value, Life], count: int, nbytes: Callable[[Value], float] = attrgetter("nbytes")
+) -> np.ndarray:
     """The bytes held while each of `count` nodes runs, and after the last."""
-    sizes = [value.nbytes for value in lives]
+    sizes = list(map(nbytes, lives))
     gained = np.bincount([life.born for life in lives.values()], sizes, count + 2)
     lost = np.bincount([life.reads[-1] + 1 for life in lives.values()], sizes, count + 2)
     profile: np.ndarray = np.cumsum(gained - lost)[:-1]

@@ -1,6 +1,7 @@
 """What every rank runs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 import shardwise.comm.ops  # noqa: F401  Defines the two operators.
 from shardwise.graph.ir import Graph, Node, TensorType, Value
+from shardwise.layout.conditions import Condition
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Axes, Mesh
 
@@ -81,6 +83,7 @@ class Program:
     backward_checks: RuntimeChecks | None = None  # On the gradients that are brought to a module's outputs.
     unscheduled: Graph | None = None  # The same work, with one node for each transfer.
     reach: float = math.inf  # What it was scheduled with.
+    conditions: Sequence[Condition] = ()  # What lowering assumed of the symbolic sizes.
 
     @property
     def result_count(self) -> int:

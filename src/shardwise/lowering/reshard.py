@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._torch.symbols import traced
+from shardwise.graph.ir import TensorType
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh, position, ranks_along
 from shardwise.layout.route import Move
@@ -19,25 +21,25 @@ class _Cut(NamedTuple):
     run: int
 
 
-def take_slice(move: Move, shape: Shape, mesh: Mesh, tensor: Tensor, rank: Tensor) -> Tensor:
-    cut = _cut(move, move.after, shape, mesh)
+def take_slice(move: Move, whole: TensorType, mesh: Mesh, tensor: Tensor, rank: Tensor) -> Tensor:
+    cut = _cut(move, move.after, whole.shape, mesh)
     place = position(mesh, move.axes, rank).reshape(1)
     return _pieces(tensor, cut).index_select(cut.dim + 1, place).flatten(cut.dim, cut.dim + 2)
 
 
-def before_transfer(move: Move, shape: Shape, mesh: Mesh, tensor: Tensor) -> Tensor:
+def before_transfer(move: Move, whole: TensorType, mesh: Mesh, tensor: Tensor) -> Tensor:
     """The tensor to give to the move's collective: for a scatter, one piece for each rank."""
     if move.kind not in ("reduce_scatter", "all_to_all"):
         return tensor
-    cut = _cut(move, move.after, shape, mesh)
+    cut = _cut(move, move.after, whole.shape, mesh)
     return _pieces(tensor, cut).movedim(cut.dim + 1, 0).flatten(cut.dim + 1, cut.dim + 2)
 
 
-def after_transfer(move: Move, shape: Shape, mesh: Mesh, received: Tensor) -> Tensor:
+def after_transfer(move: Move, whole: TensorType, mesh: Mesh, received: Tensor) -> Tensor:
     """The shard in the move's new layout: for a gather, the ranks' pieces joined, less their padding."""
     if move.kind not in ("all_gather", "all_to_all"):
         return received
-    cut = _cut(move, move.before, shape, mesh)
+    cut = _cut(move, move.before, whole.shape, mesh)
     blocks = received.unflatten(cut.dim + 1, (-1, cut.run)).movedim(0, cut.dim + 1).flatten(cut.dim + 1, cut.dim + 2)
     return blocks.narrow(cut.dim + 1, 0, cut.block).flatten(cut.dim, cut.dim + 1)
 
@@ -50,7 +52,7 @@ def _cut(move: Move, finer: Layout, shape: Shape, mesh: Mesh) -> _Cut:
     for within in finer.splits:
         if within.dim == split.dim and within.outer > split.outer:
             block, run = (length // within.period(shape) * within.inner for length in (block, run))
-    return _Cut(split.dim, block, count, run)
+    return _Cut(split.dim, traced(block), count, traced(run))
 
 
 def _pieces(tensor: Tensor, cut: _Cut) -> Tensor:

@@ -26,7 +26,7 @@ def checksum(tensor: Tensor) -> Tensor:
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     bits = (tensor.view(_SAME_WIDTH[tensor.itemsize]) if tensor.is_floating_point() else tensor).long().reshape(-1)
     bits = bits ^ (bits >> 29) if tensor.itemsize == 8 else bits
-    bits = (bits ^ torch.arange(len(bits), device=bits.device) * 0x2545F491) & _LOW_BITS
+    bits = (bits ^ torch.arange(bits.shape[0], device=bits.device) * 0x2545F491) & _LOW_BITS
     return ((bits ^ (bits >> 15)) * 0x735A2D97 & _LOW_BITS).sum()
 
 
@@ -34,7 +34,7 @@ def sketch(tensor: Tensor) -> Tensor:
     """A norm and a weighted sum. Rounding moves both by a small part of the norm, and other values by much more."""
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).float()
     # Unequal weights, so that tensors which differ only in their order are told apart.
-    index = torch.arange(len(flat), device=flat.device) % _PRIME
+    index = torch.arange(flat.shape[0], device=flat.device) % _PRIME
     weights = index * index % _PRIME / (_PRIME / 2) - 1
     return torch.stack([(flat * flat).sum().sqrt(), (flat * weights).sum()])
 

@@ -9,6 +9,7 @@ import torch
 
 from shardwise._torch.tracing import OpOverload
 from shardwise.graph.ir import Graph, Node, TensorType, Value
+from shardwise.layout.sizes import sizes_in
 from shardwise.lowering.program import Update
 
 aten = torch.ops.aten
@@ -63,6 +64,8 @@ def _is_element_wise(node: Node, graph: Graph) -> bool:
     if not isinstance(node.op, OpOverload) or len(node.results) != 1 or not node.values[0].ndim:
         return False
     result = node.values[0]
+    if any(sizes_in((node.args, node.kwargs))):  # A kernel for any length knows no other size.
+        return False
     return (torch.Tag.pointwise in node.op.tags or node.op is aten._to_copy.default) and all(
         operand.device == result.device
         and (operand.shape == result.shape or (not operand.ndim and operand not in graph.writes))

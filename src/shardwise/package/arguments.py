@@ -1,7 +1,8 @@
 """A call's arguments as named leaves, found in the same way at export and in a loaded program."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from shardwise.runtime.arguments.parts import Part
 FLOAT = "a float"
 STATE_OBJECTS = (torch.nn.Module, torch.optim.Optimizer)
 
+# By path: a tensor's shape, with a symbol's name for each variable size; or nothing, for an int that stays live.
+Variables = Mapping[str, Sequence[int | str]]
+
+_NONE: Variables = MappingProxyType({})
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -54,12 +59,14 @@ class Leaves:
         for key, item in items.items():
             self._visit(join(path, key), item, (*within, id(value)))
 
-    def described(self, follows_gradients: bool) -> dict[str, str]:
+    def described(self, follows_gradients: bool, variables: Variables = _NONE) -> dict[str, str]:
         """All that the choice of a compiled variant depends on, but for floats' values and `from_local` rows."""
-        return {path: describe(value, follows_gradients) for path, value in self.values.items()}
+        return {path: describe(x, follows_gradients, variables.get(path)) for path, x in self.values.items()}
 
 
-def describe(value: Any, follows_gradients: bool = False) -> str:
+def describe(value: Any, follows_gradients: bool = False, pattern: Sequence[int | str] | None = None) -> str:
+    if type(value) is int and pattern is not None:
+        return "an int"
     if isinstance(value, float):
         return FLOAT
     if isinstance(value, np.ndarray):
@@ -71,6 +78,8 @@ def describe(value: Any, follows_gradients: bool = False) -> str:
     if isinstance(value, Tensor) and (value.is_nested or value.layout != torch.strided):
         return "a sparse or nested tensor"
     sizes = list(map(str, value.shape))
+    if pattern and len(pattern) == len(sizes):
+        sizes = ["any" if isinstance(symbol, str) else size for symbol, size in zip(pattern, sizes, strict=True)]
     if type(value) is Part:
         sizes[value.dim] = "from_local"
     text = f"{str(value.dtype).removeprefix('torch.')}[{', '.join(sizes)}]"

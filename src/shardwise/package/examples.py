@@ -20,9 +20,20 @@ _STATE_DEPTH = 3  # How far into an argument a module or optimizer is looked for
 
 
 class Example:
-    """One call. `leading` are arguments that the package holds whatever they are: a method's `self`."""
+    """One call. `leading` are arguments that the package holds whatever they are: a method's `self`.
 
-    def __init__(self, function: Callable[..., Any], leading: tuple[Any, ...], args: Any, kwargs: dict[str, Any]):
+    If it `is_dense`, its tensors are made contiguous, so that no trace depends on their strides.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        leading: tuple[Any, ...],
+        args: Any,
+        kwargs: dict[str, Any],
+        is_dense: bool = False,
+    ):
+        self._made_from, self._is_dense = (function, leading), is_dense
         self.floats: dict[int, float] = {}  # Made here, so that each can be recognised in the trace by its id.
         self._tensors: set[int] = set()
         separated = partial(map_tree, change=self._separated, is_branch=_is_passed_container)
@@ -49,12 +60,24 @@ class Example:
         self.leaves = self.parameters.leaves_of(passed)
         self._refuse_unknowable()
 
+    def mapped(self, change: Callable[[Any], Any]) -> "Example":
+        function, leading = self._made_from
+        mapped = partial(map_tree, change=lambda _, value: change(value), is_branch=_is_passed_container)
+        args, kwargs = map(mapped, self.args[len(leading) :]), {name: mapped(x) for name, x in self.kwargs.items()}
+        return Example(function, leading, args, kwargs, self._is_dense)
+
     def _separated(self, _: KeyPath, value: object) -> Any:
         """A tensor that is passed twice becomes two, since later calls may well pass two."""
         if type(value) is float:
             value = value * 1.0
             self.floats[id(value)] = value
         elif is_tensor(value):
+            if self._is_dense and type(value) is torch.Tensor and not value.is_contiguous():
+                return _twin(
+                    value.detach().contiguous().requires_grad_(value.requires_grad)
+                    if value.is_leaf
+                    else value.contiguous()
+                )
             if id(value) in self._tensors:
                 return _twin(value)
             self._tensors.add(id(value))

@@ -24,6 +24,7 @@ from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.trace import Trace
 from shardwise.errors import CaptureError
+from shardwise.layout.sizes import at
 from shardwise.package.arguments import Leaves, is_tensor
 from shardwise.package.examples import Example
 from shardwise.package.state import held_tensors, settings_of, state_form
@@ -45,6 +46,7 @@ class Explored(NamedTuple):
     """One call from one state. `python` is the part of a variant that does not depend on the plan."""
 
     example: Example
+    signature: Signature
     trace: Trace
     spec: IOSpec
     names: list[str]  # Of the inputs, as the package has them.
@@ -54,7 +56,7 @@ class Explored(NamedTuple):
 class Exploration:
     def __init__(self, function: Callable[..., Any], options: Options, examples: list[Example]) -> None:
         self._options, self._examples = options, examples
-        self._traces = [Traces(function, Stats()) for _ in examples]
+        self._traces = [Traces(function, Stats(), dynamic=options.variables or False) for _ in examples]
         self._phases: dict[Marks, int] = {frozenset(): 0}
         self._at_start: dict[str, str] = {}
         self._seen: set[Any] = set()
@@ -120,7 +122,7 @@ class Exploration:
                 names[index] = self._adopted_names.setdefault(id(tensor), f"<held {len(self._adopted_names)}>")
                 self.adopted[names[index]] = tensor
         spec = spec_of(call, self._options, job_size())
-        self.found.append(Explored(step.example, call.trace, spec, names, step.as_data()))
+        self.found.append(Explored(step.example, call.signature, call.trace, spec, names, step.as_data()))
         return self.found[-1]
 
     def _marks_after(self, step: "_Step", marks: Marks) -> Marks:
@@ -151,7 +153,7 @@ class _Step:
         self.call, self.example, self._phase = call, example, phase
         captured, graph = call.trace.captured, call.trace.graph
         types = {input.name: value.type for input, value in zip(call.trace.inputs, graph.inputs, strict=True)}
-        self._outputs = [_empty(*value.type) for value in graph.outputs]
+        self._outputs = [_empty(*at(value.type, call.sizes)) for value in graph.outputs]
         self._made = {name: _empty(*types[name]) for name in captured.fills}
         self.tensors = [*self._outputs, *reversed(self._made.values())]
         self.markers = list(map(Number, range(len(call.numbers))))

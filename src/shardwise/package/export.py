@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.inductor import has_cpp_compiler
+from shardwise._torch.symbols import unknowns_in
 from shardwise.capture.captured import Target
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import Job, current_job
@@ -18,6 +19,7 @@ from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, plan_step
 from shardwise.errors import Error
+from shardwise.layout.conditions import Condition
 from shardwise.layout.mesh import Mesh, rank_groups
 from shardwise.layout.text import format_layout
 from shardwise.lowering.program import Program
@@ -25,6 +27,7 @@ from shardwise.package import native
 from shardwise.package.examples import Example
 from shardwise.package.explore import MOST_CALLS, Exploration, Explored
 from shardwise.package.file import PathLike, checksum, write_package
+from shardwise.package.sizes import for_other_sizes, variables_to_json
 from shardwise.package.state import describe_state
 from shardwise.package.variant import constant_name, program_to_json
 from shardwise.paths import local_path
@@ -49,7 +52,9 @@ def export(
     path = local_path(path)
     if not 0 < len(calls) <= MOST_CALLS:
         raise ValueError(f"a package holds 1 to {MOST_CALLS} calls, not {len(calls)}")
-    examples = [Example(function, leading, args, kwargs) for args, kwargs in calls]
+    examples = [Example(function, leading, args, kwargs, bool(options.variables)) for args, kwargs in calls]
+    if options.variables:
+        examples += for_other_sizes(function, options, examples, MOST_CALLS - len(examples))
     exploration = Exploration(function, options, examples)
     changed = {name for found in exploration.found for name in _changed_names(found)}
     tensors, keys, state = describe_state(
@@ -93,13 +98,16 @@ def _write(
             for found in exploration.found
             for target, *_ in found.python["effects"]
         )
-        variants = [
-            {"arguments": found.example.leaves.described(follows_gradients)}
-            | found.python
-            | program_to_json(found.names, planned)
-            for found, planned in zip(exploration.found, lowered, strict=True)
-        ]
-        files, constants, code = _compile([planned.program for planned in lowered], exploration.name)
+        files, constants, code, assumed = _compile([planned.program for planned in lowered], exploration.name)
+        variants = []
+        for found, planned in zip(exploration.found, lowered, strict=True):
+            graphs = planned.program.graph, *(update.kernel for update in planned.program.updates)
+            conditions = [*planned.program.conditions, *(c for graph in graphs for c in assumed[graph.fingerprint])]
+            open_ends = variables_to_json(found, conditions)
+            arguments = found.example.leaves.described(follows_gradients, open_ends.get("variables", {}))
+            variants.append({"arguments": arguments} | found.python | open_ends | program_to_json(found.names, planned))
+        if any("variables" in variant for variant in variants):
+            code.setdefault("unknowns", {})
         state["shards"] = {
             name: _shard_checksums(tensors[name], placement)
             for name, placement in plans.placements.items()
@@ -119,24 +127,29 @@ def _write(
         os.replace(Path(folder, "new"), path)
 
 
-def _compile(programs: list[Program], step: str) -> tuple[dict[str, bytes], dict[str, Tensor], dict[str, Any]]:
-    """The files and constants of all distinct graphs, and what the manifest says about them."""
+def _compile(
+    programs: list[Program], step: str
+) -> tuple[dict[str, bytes], dict[str, Tensor], dict[str, Any], dict[str, Sequence[Condition]]]:
+    """The files and constants of all distinct graphs, what the manifest says about them, and what each assumes."""
     graphs = {program.graph.fingerprint: (program.graph, False) for program in programs}
     graphs |= {u.kernel.fingerprint: (u.kernel, u.takes_any_length) for program in programs for u in program.updates}
     files: dict[str, bytes] = {}
     constants: dict[str, Tensor] = {}
+    assumed = {}
     for count, (name, (graph, any_length)) in enumerate(graphs.items(), 1):
         with stage(f"compiling {step}, part {count} of {len(graphs)}"):
-            files[f"{name}.so"], files[f"{name}.json"] = native.compiled(graph, any_length)
+            files[f"{name}.so"], files[f"{name}.json"], assumed[name] = native.compiled(graph, any_length)
         constants |= {constant_name(name, index): data.cpu() for index, data in enumerate(graph.constants.values())}
     devices = {name: graph.device for name, (graph, _) in graphs.items()}
-    code = {
+    code: dict[str, Any] = {
         "code": {name: device.type for name, device in devices.items()},
         "constants": list(constants),
         "target": native.target(set(devices.values())),
         "operators": sorted({op for graph, _ in graphs.values() for op in native.custom_operators(graph)}),
     }
-    return files, constants, code
+    if unknowns := {name: own for name, (graph, _) in graphs.items() if (own := unknowns_in(graph.sizes()))}:
+        code["unknowns"] = unknowns
+    return files, constants, code, assumed
 
 
 class _SharedPlans:
@@ -154,7 +167,7 @@ class _SharedPlans:
         task, options = spec.task, self._options
         state = {input.name for input in task.inputs if input.role in STATE}
         passed = {name: text for name, text in task.given.items() if name not in state}
-        key = repr((spec.key, passed))
+        key = repr((spec.key, passed, task.graph.symbols()))
         if key not in self._done:
             if self._mesh is not None:
                 given = passed | {name: text for name, text in self._layouts.items() if name in state}

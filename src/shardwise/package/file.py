@@ -19,8 +19,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardwise.errors import FormatError
+from shardwise.layout.sizes import Size
 
-FORMAT_VERSION = 1  # Of the program: its description, the operators that its code calls, and their arguments.
+# Of the program: its description, the operators that its code calls, and their arguments. Version 2 adds variable
+# sizes, and a package without them is written as version 1.
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 
 _VERSION_KEY = "shardwise_package"
@@ -37,16 +40,20 @@ def checksum(tensor: Tensor) -> int:
 
 
 def write_package(
-    path: Path, tensors: Mapping[str, Tensor], keys: Mapping[str, str], files: Mapping[str, bytes], manifest: object
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    keys: Mapping[str, str],
+    files: Mapping[str, bytes],
+    manifest: dict[str, Any],
 ) -> None:
     """`tensors` are dense, separate and on the CPU. `keys` gives the tensor's name for each key of the state dict."""
-    files = {**files, _MANIFEST: json.dumps(manifest, default=_from_numpy, separators=(",", ":")).encode()}
+    files = {**files, _MANIFEST: json.dumps(manifest, default=_plain, separators=(",", ":")).encode()}
     entries = dict(tensors)
     for name, content in files.items():
         entries[_OWN + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     metadata = {
         "format": "pt",
-        _VERSION_KEY: str(FORMAT_VERSION),
+        _VERSION_KEY: str(FORMAT_VERSION if "unknowns" in manifest else 1),
         "weights": json.dumps(keys),
         "checksums": json.dumps({name: checksum(tensor) for name, tensor in entries.items()}),
     }
@@ -58,8 +65,8 @@ def write_package(
         os.fsync(written.fileno())
 
 
-def _from_numpy(number: Any) -> Any:
-    return number.item()
+def _plain(number: Any) -> Any:
+    return str(number) if type(number) is Size else number.item()
 
 
 class PackageFile:
@@ -94,10 +101,10 @@ class PackageFile:
         return self.verify(_OWN + name, self.unverified(_OWN + name)).numpy().tobytes()
 
     def manifest(self) -> Any:
-        if self.version != FORMAT_VERSION:
+        if not 1 <= self.version <= FORMAT_VERSION:
             remedy = "Upgrade shardwise" if self.version > FORMAT_VERSION else "Export it again"
             raise FormatError(
-                f"{self.name} has format version {self.version}, and this shardwise runs version {FORMAT_VERSION}. "
+                f"{self.name} has format version {self.version}, and this shardwise runs up to {FORMAT_VERSION}. "
                 f"{remedy}; sw.read_weights still reads its weights."
             )
         return json.loads(self.content(_MANIFEST))

@@ -4,7 +4,7 @@ import functools
 import pickle
 import platform
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from shardwise import cache
 from shardwise._torch import aot
 from shardwise._torch.inductor import PythonKernels
+from shardwise._torch.symbols import unknowns_in
 from shardwise._torch.tracing import OpOverload
 from shardwise.backends import aliasing, products
 from shardwise.backends.aliasing import Runner
@@ -20,6 +21,7 @@ from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
 from shardwise.errors import Error, FormatError
 from shardwise.graph.ir import Graph
+from shardwise.layout.sizes import FIXED, Size, Sizes
 from shardwise.lowering.program import START, WAIT
 
 _PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
@@ -36,17 +38,26 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     use_onednn = not any_length and products.prefers_onednn()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), use_onednn
     graph, specs = without_lines(graph)
-    path = cache.entry("libraries", cache.code_version(), graph.fingerprint, any_length, modes, target([graph.device]))
+    key = graph.fingerprint, graph.symbols(), any_length, modes, target([graph.device])
+    path = cache.entry("libraries", cache.code_version(), *key)
 
     def generate() -> bytes:
-        return pickle.dumps(aot.generate(to_fx(graph, use_onednn), types, BORDERS, any_length))
+        return pickle.dumps(
+            aot.generate(to_fx(graph, use_onednn), types, BORDERS, any_length, unknowns_in(graph.sizes()))
+        )
 
     return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
 
 
-def runner(library: aot.Library, device: str) -> Runner:
+def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = ()) -> Runner:
     """Our waits are Python, and let go of the GIL. torch's own collectives do not, and deadlock with gloo."""
-    return aliasing.separating(aot.load(library, torch.device(device), _kernel_of))
+    run = aot.load(library, torch.device(device), _kernel_of)
+
+    def run_at(inputs: list[torch.Tensor], sizes: Sizes = FIXED) -> list[torch.Tensor]:
+        inputs += [torch.empty(0, size.at(sizes), dtype=torch.uint8, device="cpu") for size in unknowns]
+        return run(inputs)
+
+    return aliasing.separating(run_at)
 
 
 @functools.cache

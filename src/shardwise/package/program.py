@@ -13,6 +13,7 @@ from shardwise.comm.job import current_job, job_size
 from shardwise.compiler.options import checked_options
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
+from shardwise.layout.size_text import parse_size
 from shardwise.package import native
 from shardwise.package.arguments import Parameters
 from shardwise.package.file import PackageFile, PathLike, open_package
@@ -56,10 +57,11 @@ class LoadedProgram:
             device_sharers(job, devices.device())
         with job.busy():
             self._state = State(manifest["state"], self._read_state(package, manifest["state"], job.rank), package.keys)
-            runners = {
-                name: native.runner(aot.Library(package.content(f"{name}.so"), package.content(f"{name}.json")), device)
-                for name, device in manifest["code"].items()
-            }
+            runners = {}
+            for name, device in manifest["code"].items():
+                library = aot.Library(package.content(f"{name}.so"), package.content(f"{name}.json"))
+                unknowns = list(map(parse_size, manifest.get("unknowns", {}).get(name, ())))
+                runners[name] = native.runner(library, device, unknowns)
             constants = {name: package.tensor(name) for name in manifest["constants"]}
             compilations = {variant: variant.compilation(job, runners, constants) for variant in self._variants}
         for compilation in compilations.values():

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardwise.capture.live import size_name
 from shardwise.capture.signature import Signature
 from shardwise.errors import Error
+from shardwise.layout.conditions import broken
 from shardwise.package.arguments import FLOAT, STATE_OBJECTS, Leaves, Parameters
 from shardwise.package.state import settings_of, state_form
 from shardwise.package.variant import Variant
@@ -18,6 +20,7 @@ class Selector:
         self.name, self._parameters, self._follows_gradients = name, parameters, follows_gradients
         self._variants = variants
         self._by_arguments: dict[frozenset[tuple[str, str]], list[Variant]] = {}
+        self._patterns = list({repr(variant.variables): variant.variables for variant in variants}.values())
         for variant in variants:
             self._by_arguments.setdefault(frozenset(variant.arguments.items()), []).append(variant)
         self._floats = [path for path in variants[0].arguments if all(v.arguments.get(path) == FLOAT for v in variants)]
@@ -39,11 +42,21 @@ class Selector:
         return leaves
 
     def for_arguments(self, leaves: Leaves) -> list[Variant]:
-        described = leaves.described(self._follows_gradients)
-        variants = self._by_arguments.get(frozenset(described.items()))
-        if variants is None:
-            raise ValueError(self._mismatch(described))
-        return variants
+        variants, descriptions = [], [leaves.described(self._follows_gradients, own) for own in self._patterns]
+        for variables, described in zip(self._patterns, descriptions, strict=True):
+            variants += [
+                v for v in self._by_arguments.get(frozenset(described.items()), ()) if v.variables == variables
+            ]
+        if not variants:
+            raise ValueError(self._mismatch(descriptions[0]))
+        failed = [broken(v.conditions, v.sizes_in(leaves.values)) if v.conditions else None for v in variants]
+        if all(failed):
+            shapes = {path: list(leaves.values[path].shape) for path, own in variants[0].variables.items() if own}
+            raise ValueError(
+                f"{self.name} has no code for the shapes {shapes}: they are a change in {failed[0].source}. "  # type: ignore[union-attr]
+                "Raise the bound in dynamic=, or put this call in the package too, with export_many."
+            )
+        return [variant for variant, condition in zip(variants, failed, strict=True) if condition is None]
 
     def fitting(self, leaves: Leaves, signature: Signature, phase: int) -> list[tuple[Variant, list[Any]]]:
         """The variants that may serve the call, each with the results of its live arithmetic."""
@@ -99,6 +112,7 @@ class Selector:
 
 def _numbers(variant: Variant, leaves: Leaves, signature: Signature) -> dict[str, float]:
     passed = {name: leaves.values[path] for path, name in variant.floats.items()}
+    passed |= {size_name(symbol): size for symbol, size in variant.sizes_in(leaves.values).items()}
     return variant.numbers | signature.call.numbers | passed
 
 

@@ -8,12 +8,13 @@ from shardwise.comm.job import Job, current_job
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.options import Options
 from shardwise.errors import Error
+from shardwise.layout.sizes import at
 from shardwise.package.arguments import Leaves, describe
 from shardwise.package.selection import Selector
 from shardwise.package.state import State
 from shardwise.package.variant import Variant
 from shardwise.runtime.arguments.in_flight import is_in_flight, waited
-from shardwise.runtime.arguments.parts import exchange_counts
+from shardwise.runtime.arguments.parts import Part, exchange_counts
 from shardwise.runtime.arguments.real import RankShards
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.dispatch import ProgramTable
@@ -45,8 +46,10 @@ class Variants(ProgramTable):
 
     def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
         leaves, signature = self._selector.leaves(args, kwargs), self._state.signature()
+        if parts := {path: part for path, part in sorted(leaves.values.items()) if type(part) is Part}:
+            exchange_counts(parts, job)
         fitting = self._selector.fitting(leaves, signature, self._state.phase)
-        variant, numbers = self._with_rows(fitting, leaves, job) if fitting[0][0].rows else fitting[0]
+        variant, numbers = self._with_rows(fitting, parts) if parts else fitting[0]
         self._pass_arguments(variant, leaves, signature)
         call = Call(signature, variant.trace, numbers, _no_source)
         if self._verified.get(variant) != signature.key:
@@ -66,12 +69,14 @@ class Variants(ProgramTable):
         plain |= {path: repr(value) for path, value in variant.fixed_floats.items()}
         return {"the package's checksum": self._checksum} | plain | {"the variant": str(variant.index)}
 
-    def _with_rows(self, fitting: list[Fitting], leaves: Leaves, job: Job) -> Fitting:
-        """How many rows `from_local` parts have in all is the one thing that a rank cannot check alone."""
-        parts = {path: leaves.values[path] for path in sorted(fitting[0][0].rows)}
-        exchange_counts(list(parts.values()), job)
+    def _with_rows(self, fitting: list[Fitting], parts: dict[str, Part]) -> Fitting:
         rows = {path: sum(part.counts) for path, part in parts.items()}
-        if found := next((entry for entry in fitting if entry[0].rows == rows), None):
+
+        def takes(variant: Variant, path: str) -> bool:
+            pattern = variant.variables.get(path)
+            return variant.rows.get(path) == rows[path] or bool(pattern and isinstance(pattern[parts[path].dim], str))
+
+        if found := next((entry for entry in fitting if all(takes(entry[0], path) for path in parts)), None):
             return found
         known = " or ".join(dict.fromkeys(str(variant.rows) for variant, _ in fitting))
         raise ValueError(f"{self.name} takes from_local parts whose rows add up to {known}, not {rows}")
@@ -83,6 +88,7 @@ class Variants(ProgramTable):
                 tensor = waited(tensor)
             signature.call.tensors[name] = tensor
         signature.call.numbers.update({name: leaves.values[path] for path, name in variant.floats.items()})
+        signature.sizes = variant.sizes_in(leaves.values)
         passed = [(path, leaves.namespaces[path]) for path in variant.namespaces]
         signature.call.namespaces = [("", self._state.buffers), ("", vars(self._state)), *passed]
 
@@ -91,7 +97,7 @@ class Variants(ProgramTable):
         for input, value, tensor in zip(call.trace.inputs, call.trace.graph.inputs, call.inputs(), strict=True):
             if input.role in (Role.NUMBER, Role.RANDOM_KEY) or input.name in call.trace.captured.fills:
                 continue
-            wanted = value.shape, value.dtype, value.device.type
+            wanted = at(value.shape, call.sizes), value.dtype, value.device.type
             if tensor is None or (tensor.shape, tensor.dtype, tensor.device.type) != wanted:
                 raise Error(
                     f"{self.name} needs {input.name} to be {value.type} on {value.device.type}, but it has become "

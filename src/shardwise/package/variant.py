@@ -21,7 +21,11 @@ from shardwise.compiler.planning import Planned, Team
 from shardwise.compiler.rows import Rows
 from shardwise.compiler.trace import Trace
 from shardwise.graph.ir import Graph, TensorType, Value
+from shardwise.layout.conditions import Condition
+from shardwise.layout.size_text import parse_size
+from shardwise.layout.sizes import map_sizes
 from shardwise.lowering.program import Program, RuntimeChecks, Update
+from shardwise.package.arguments import Variables
 from shardwise.package.values import builder
 from shardwise.planner.plan import plan_from_json, plan_to_json
 from shardwise.planner.task import Task
@@ -60,6 +64,9 @@ class Variant:
         self.tensors: dict[str, str] = data["tensors"]  # By path, the input's name.
         self.floats: dict[str, str] = data["floats"]  # By path, the live number's name.
         self.fixed_floats: dict[str, float] = data["fixed_floats"]
+        self.variables: Variables = data.get("variables", {})
+        self.conditions = [Condition(parse_size(test), text) for test, text in data.get("conditions", ())]
+        self.floats |= {path: path for path, pattern in self.variables.items() if not pattern}
         self.rows: dict[str, int] = data["rows"]  # Of each `from_local` argument, over all ranks.
         self.numbers: dict[str, float] = data["numbers"]  # As they were at export.
         self.state: dict[str, str] = data["state"]
@@ -75,6 +82,11 @@ class Variant:
         # These follow the package's own tensors and its phase.
         places = [place for target, place, *_ in data["effects"] if target == Target.HOLDER.name and place is not None]
         self.namespaces: list[str] = list(dict.fromkeys(places))
+
+    def sizes_in(self, values: Mapping[str, Any]) -> dict[str, int]:
+        """For arguments that fit its description."""
+        pairs = (zip(pattern, values[path].shape, strict=True) for path, pattern in self.variables.items() if pattern)
+        return {symbol: size for sizes in pairs for symbol, size in sizes if isinstance(symbol, str)}
 
     @cached_property
     def trace(self) -> Trace:
@@ -107,7 +119,12 @@ class Variant:
         data, sharding = self.data, self.plan._sharding
         in_flight = frozenset(data["in_flight"])
         task = Task(self.trace.graph, self.inputs, self.trace.captured.outputs)
-        spec = IOSpec(task, [sharding.mesh], in_flight, {i: Rows(*rows) for i, rows in data["local_outputs"]})
+        spec = IOSpec(
+            task,
+            [sharding.mesh],
+            in_flight,
+            {i: Rows(*map_sizes(rows, parse_size, str)) for i, rows in data["local_outputs"]},
+        )
         graph = _graph_of(data["code"])
         graph.inputs = list(map(_value, data["shards"]))
         graph.constants = {
@@ -133,4 +150,4 @@ def _type_to_json(value: Value) -> list[Any]:
 
 def _value(data: list[Any]) -> Value:
     shape, dtype, device = data
-    return Value(TensorType(tuple(shape), getattr(torch, dtype), torch.device(device)))
+    return Value(TensorType(tuple(map(parse_size, shape)), getattr(torch, dtype), torch.device(device)))

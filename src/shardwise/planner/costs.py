@@ -9,6 +9,7 @@ from shardwise.graph.ir import TensorType
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Axes, Mesh, rank_groups, ranks_along
 from shardwise.layout.route import Move, given_elements, route, traffic
+from shardwise.layout.sizes import elements
 from shardwise.planner.hardware import Hardware
 
 # Light operators are fused, so on average one costs only this share of a pass over its largest tensor.
@@ -61,7 +62,7 @@ class Costs:
         return math.inf if moves is None else sum([self._move(move, shape, itemsize, bucketed) for move in moves])
 
     def _price_move(self, move: Move, shape: Shape, itemsize: int, bucketed: bool) -> float:
-        after = math.prod(move.after.local_shape(shape)) * itemsize
+        after = elements(move.after.local_shape(shape)) * itemsize
         interleaves = any(split.dim or split.outer > 1 for split in set(move.before.splits) ^ set(move.after.splits))
         if move.kind == "slice":
             return self.memory_pass(after) if interleaves else self.compute(0, [after])

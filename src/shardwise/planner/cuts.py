@@ -5,13 +5,13 @@ views carry it to from a dimension that a heavy operator, an input or a pin woul
 """
 
 import itertools
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.layout.layout import Layout, Shape, Split, even_split
 from shardwise.layout.mesh import Mesh, wide_axes
+from shardwise.layout.sizes import gcd
 from shardwise.rules.factors import Factors
 
 Cut = tuple[int, int]  # The number of outer blocks, and the length of the runs that stay together.
@@ -66,7 +66,7 @@ class Cuts:
 
 
 def cut_of(split: Split, shape: Shape) -> Cut:
-    return split.outer, math.gcd(split.inner, split.period(shape))
+    return split.outer, gcd(split.inner, split.period(shape))
 
 
 def layouts_from(cuts: Sequence[tuple[int, Cut]], shape: Shape, mesh: Mesh, may_pend: bool) -> list[Layout]:

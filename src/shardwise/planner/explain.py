@@ -28,6 +28,8 @@ def explain(plan: Prediction) -> str:
 
 def caveats(plan: Prediction) -> list[str]:
     lines = []
+    if plan.sizes:
+        lines.append(f"Sizes vary. The figures are for {', '.join(f'{name} = {n}' for name, n in plan.sizes.items())}.")
     if plan.recomputed_flops:
         lines.append(f"To save memory, {plan.recomputed_flops / plan.flops:.0%} of the arithmetic is recomputation.")
     if plan.fallbacks:

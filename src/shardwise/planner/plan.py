@@ -11,6 +11,8 @@ from shardwise.cache import replace_file
 from shardwise.errors import FormatError, PlanError
 from shardwise.layout.layout import Layout, Split
 from shardwise.layout.mesh import Mesh
+from shardwise.layout.size_text import is_symbols_name, parse_size
+from shardwise.layout.sizes import Symbol, map_sizes
 from shardwise.paths import local_path
 from shardwise.planner.explain import explain
 from shardwise.planner.hardware import Hardware, parse_bytes
@@ -20,7 +22,7 @@ from shardwise.planner.task import Sharding
 from shardwise.planner.verify import EDIT_REMEDY
 
 FORMAT = "shardwise plan"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds variable sizes. A plan without them is written as version 1.
 MAX_FILE_BYTES = 2**28
 
 
@@ -38,6 +40,10 @@ class Plan(Prediction):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {symbol.name: symbol.planned for symbol in self._sharding.symbols}
 
     def __str__(self) -> str:
         return explain(self)
@@ -107,24 +113,32 @@ def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
     mesh, lists = sharding.mesh, [getattr(sharding, name) for name in _LAYOUT_LISTS]
     table = {layout: index for index, layout in enumerate(dict.fromkeys(x for layouts in lists for x in layouts))}
     indices = {name: [table[x] for x in layouts] for name, layouts in zip(_LAYOUT_LISTS, lists, strict=True)}
-    return {"mesh": mesh.shape, "axis_names": mesh.names, "table": list(table), **indices}
+    data = {"mesh": mesh.shape, "axis_names": mesh.names, "table": map_sizes(list(table), str), **indices}
+    return data | ({"symbols": sharding.symbols} if sharding.symbols else {})
 
 
-def sharding_from_json(data: dict[str, Any]) -> Sharding:
+def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None = None) -> Sharding:
+    """`symbols` take the place of the file's own."""
+    own = {name: Symbol(name, int(seen), int(planned)) for name, seen, planned in data.get("symbols", ())}
+    if not all(map(is_symbols_name, own)):
+        raise ValueError(f"{list(own)} are not the names of sizes")
+
+    def split(dim: int, outer: int | str, inner: int | str, axes: list[int]) -> Split:
+        return Split(
+            int(dim), parse_size(outer, symbols or own), parse_size(inner, symbols or own), tuple(map(int, axes))
+        )
+
     names = data["axis_names"]
     mesh = Mesh(**dict(zip(names, data["mesh"], strict=True))) if names else Mesh(*data["mesh"])
-    table = [
-        Layout.of([Split(*map(int, numbers), tuple(map(int, axes))) for *numbers, axes in splits], map(int, pending))  # type: ignore[call-arg, arg-type]
-        for splits, pending in data["table"]
-    ]
+    table = [Layout.of([split(*fields) for fields in splits], map(int, pending)) for splits, pending in data["table"]]
     arriving, held, strategies, outputs = ([table[index] for index in data[name]] for name in _LAYOUT_LISTS)
-    return Sharding(mesh, arriving, held, strategies, outputs)
+    return Sharding(mesh, arriving, held, strategies, outputs, symbols=tuple(own.values()))
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "version": FORMAT_VERSION,
+        "version": FORMAT_VERSION if plan.sizes else 1,
         "fingerprint": plan.fingerprint,
         **{
             name: getattr(plan, name)

@@ -60,3 +60,8 @@ class Prediction:
     """What holds the bytes at the peak, largest first."""
     _memory_curve: list[tuple[float, int]]  # Seconds into the step, and the most bytes held until the next entry.
     _types: dict[str, str]  # Of the tensors in `layouts`.
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """For each variable size, by its name in the printed plan, the value that the figures are for."""
+        return {}

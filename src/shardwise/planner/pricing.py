@@ -1,6 +1,5 @@
 """Turning the choices and the cost model into the solver's arrays."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from shardwise.capture.walk import STATE
 from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.layout import Layout
+from shardwise.layout.sizes import elements
 from shardwise.planner.choices import Choices, Options, Placed
 from shardwise.planner.costs import Costs
 from shardwise.planner.problem import Link, Problem, Reader
@@ -152,7 +152,7 @@ class Pricer:
 
 
 def _bytes(layout: Layout, type: TensorType) -> int:
-    return math.prod(layout.local_shape(type.shape)) * type.dtype.itemsize
+    return elements(layout.local_shape(type.shape)) * type.dtype.itemsize
 
 
 def _node_cost(factors: Factors, strategy: Layout, types: tuple[TensorType, ...], costs: Costs) -> float:
@@ -161,7 +161,7 @@ def _node_cost(factors: Factors, strategy: Layout, types: tuple[TensorType, ...]
     layouts = factors.operand_layouts(strategy) + factors.result_layouts(strategy)
     sizes = [_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
     result_sizes = sizes[len(factors.operands) :]
-    share = math.prod(strategy.local_shape(factors.sizes)) / max(math.prod(factors.sizes), 1)
+    share = elements(strategy.local_shape(factors.sizes)) / max(elements(factors.sizes), 1)
     cost = costs.compute(factors.rule.flops * share, result_sizes if factors.rule.lookup else sizes, types)
     for index, size in enumerate(result_sizes):
         if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):

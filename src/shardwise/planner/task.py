@@ -10,8 +10,9 @@ from shardwise._torch.tracing import schema_of
 from shardwise.capture.captured import Input, Output
 from shardwise.capture.walk import STATE, Role
 from shardwise.graph.ir import Graph, Node, Value
-from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.mesh import Mesh
+from shardwise.layout.layout import REPLICATED, Layout, Shape, even_split
+from shardwise.layout.mesh import Mesh, wide_axes
+from shardwise.layout.sizes import Symbol
 from shardwise.layout.text import parse_layout
 
 _TRAINED = (Role.PARAMETER, Role.COMPANION)
@@ -27,8 +28,8 @@ class Task:
     pins: dict[str, str] = field(default_factory=dict)
     # Inputs that are already laid out, as layout text: state sharded by an earlier program, and parts of a batch.
     given: dict[str, str] = field(default_factory=dict)
-    # For each output that is not simply whole, the layouts that it may have, as text. None is any plain split.
-    wanted: dict[int, str | None] = field(default_factory=dict)
+    # For each output that is not simply whole: its split's dimension, blocks and unit, or None for any plain split.
+    wanted: dict[int, tuple[int, int, int] | None] = field(default_factory=dict)
     reduce_dtype: torch.dtype | None = None
 
     @cached_property
@@ -68,8 +69,12 @@ class Task:
         }
 
     def wanted_layout(self, output: int, mesh: Mesh) -> Layout | None:
-        text = self.wanted.get(output, "R")
-        return None if text is None else _parse(text, self.graph.outputs[output].shape, mesh)
+        if (wanted := self.wanted.get(output, ())) is None:
+            return None
+        if not wanted or mesh.size == 1:
+            return REPLICATED
+        dim, outer, unit = wanted
+        return Layout.of([even_split(dim, self.graph.outputs[output].shape[dim], wide_axes(mesh), mesh, outer, unit)])
 
 
 def _same_elements(node: Node) -> list[Value]:
@@ -93,3 +98,4 @@ class Sharding(NamedTuple):
     strategies: list[Layout]  # For each node, a layout of its rule's factors.
     outputs: list[Layout]
     shown: dict[str, str] | None = None  # The `layouts` of the Plan that holds it, which people may have edited.
+    symbols: tuple[Symbol, ...] = ()  # Of the graph, if a Plan holds it.

@@ -7,10 +7,11 @@ import torch
 from shardwise.capture.walk import Role
 from shardwise.errors import PlanError
 from shardwise.graph.ir import Node, Value
-from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.layout import Layout, Shape, Split, even_split
 from shardwise.layout.mesh import Mesh, ranks_along, wide_axes
 from shardwise.layout.text import format_layout
 from shardwise.planner.choices import through_permute
+from shardwise.planner.cuts import cut_of
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
 
@@ -81,9 +82,17 @@ def _fits(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
         and shape[split.dim] % split.outer == 0
         and 0 < split.inner <= split.period(shape) <= split.inner * ranks_along(mesh, split.axes)
         and bool(split.axes)
+        and _fits_at_all_sizes(split, shape, mesh)
         and list(split.axes) == sorted(split.axes)
         for split in layout.splits
     ) and layout.nests(shape)
+
+
+def _fits_at_all_sizes(split: Split, shape: Shape, mesh: Mesh) -> bool:
+    period = split.period(shape)
+    if type(period) is type(split.inner) is int or not split.is_padded(shape, mesh):
+        return True
+    return split == even_split(split.dim, shape[split.dim], split.axes, mesh, split.outer, cut_of(split, shape)[1])
 
 
 def _require(holds: bool, what: str) -> None:

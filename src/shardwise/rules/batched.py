@@ -45,7 +45,8 @@ def _batched(node: Node, operand_items: str, result_items: str) -> Rule | None:
         return aligned(batch, value.ndim - item) + WHOLE * item if value.numel() else "*"
 
     # A result that does not span the batch, as the factors of a broadcast matrix do not, is not a sum over it.
-    spanned = torch.broadcast_shapes(*(value.shape[: value.ndim - item] for value, item in sides[0]))
+    batches = [(1,) * (len(batch) - value.ndim + item) + value.shape[: value.ndim - item] for value, item in sides[0]]
+    spanned = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*batches, strict=True))
     if any(value.numel() and value.shape[: value.ndim - item] != spanned for value, item in sides[1]):
         return None
     rows, columns = node.operands[0].shape[-2:]

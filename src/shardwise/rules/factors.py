@@ -8,6 +8,7 @@ from typing import Any
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.errors import PlanError
 from shardwise.graph.ir import Node, Value, freeze
+from shardwise.layout.conditions import Condition, equated
 from shardwise.layout.layout import Layout, Shape, Split
 from shardwise.layout.mesh import Axes
 from shardwise.rules.pointwise import general_rule
@@ -17,6 +18,13 @@ Term = tuple[tuple[int, ...], ...]  # For each dimension, its factors from the o
 Strategy = Layout
 
 _DIMENSION = re.compile(r"\(([A-Za-z_]+)\)|([A-Za-z_])")
+
+
+class SizesMustAgree(Exception):
+    """Two symbolic sizes are one factor, so the graph must give them one form."""
+
+    def __init__(self, conditions: list[Condition]) -> None:
+        self.conditions = conditions
 
 
 class Factors:
@@ -76,7 +84,7 @@ class Factors:
             outside, inside = self.around(factors, factor)
             if factor in self.splittable and outer % outside == 0 and unit % inside == 0:
                 blocks = outer // outside
-                if self.sizes[factor] % blocks == 0 and self.sizes[factor] > blocks:
+                if self.sizes[factor] % blocks == 0 and self.sizes[factor] not in (0, blocks):
                     return factor, blocks, unit // inside
         return None
 
@@ -97,6 +105,7 @@ class Factors:
         for term, value in zip(terms, values, strict=True):
             for names, size in zip(term, value.shape, strict=True):
                 if len(names) == 1 and names != WHOLE and known.setdefault(names, size) != size:
+                    _require_equal(known[names], size, node)
                     raise ValueError(f"{names} is both {known[names]} and {size} long")
 
         self.letters: dict[str, int] = {}
@@ -105,12 +114,13 @@ class Factors:
         def bind(names: str, size: int) -> tuple[int, ...]:
             unknown = [name for name in names if name not in known]
             product = math.prod(known.get(name, 1) for name in names)
-            if len(unknown) > 1 or (size % max(product, 1) if unknown else size != product):
+            if len(unknown) > 1 or (size % (product or 1) if unknown else size != product):
+                _require_equal(size, size // (product or 1) * product if unknown else product, node)
                 raise ValueError(f"({names}) does not make a dimension of {size}; give the factors' sizes")
             factors = []
             for name in names:
                 if name not in self.letters:
-                    sizes.append(known.get(name, size // max(product, 1)))
+                    sizes.append(known.get(name, size // (product or 1)))
                     if name != WHOLE:
                         self.letters[name], known[name] = len(sizes) - 1, sizes[-1]
                 factors.append(self.letters.get(name, len(sizes) - 1))
@@ -126,7 +136,9 @@ class Factors:
         self.splittable = [
             factor
             for factor in self.letters.values()
-            if sizes[factor] > 1 and factor not in in_empty and all(factors.count(factor) < 2 for factors in flat)
+            if sizes[factor] not in (0, 1)
+            and factor not in in_empty
+            and all(factors.count(factor) < 2 for factors in flat)
         ]
         self.terms = bound
         # The operands that have every factor: the layout of one says all about a strategy.
@@ -142,6 +154,11 @@ class Factors:
         ][len(node.operands) :]
 
 
+def _require_equal(first: int, second: int, node: Node) -> None:
+    if conditions := equated(first, second, node.source):
+        raise SizesMustAgree(conditions)
+
+
 def _parse(text: str, value: Value) -> list[str]:
     if text == "*":
         return [WHOLE] * value.ndim
@@ -155,7 +172,7 @@ def rule_of(node: Node) -> Rule | None:
     name = str(node.op)
     found = _registered_rule(node) if name in RULES else NODE_RULES.get(name, general_rule)(node)
     tensors = node.operands + node.values
-    has_nothing_to_split = all(v.numel() <= 1 for v in tensors) or all(v.numel() == 0 for v in node.values)
+    has_nothing_to_split = all(v.numel() in (0, 1) for v in tensors) or all(v.numel() == 0 for v in node.values)
     return _whole_rule(node) if found is None and node.values and has_nothing_to_split else found
 
 

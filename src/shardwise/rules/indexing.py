@@ -33,8 +33,9 @@ aten = torch.ops.aten
 
 def _checked(index: Tensor, size: int, what: str, may_be_negative: bool = False) -> Tensor:
     low = -size if may_be_negative else 0
-    require((index >= low) & (index < size), IndexError, f"an index is out of range for {what} of size {size}")
-    return index.clamp(low, max(size - 1, 0))
+    what += f" of size {size}" if type(size) is int else ""
+    require((index >= low) & (index < size), IndexError, f"an index is out of range for {what}")
+    return index.clamp(low, size - 1 if size else 0)
 
 
 def _length(tensor: Tensor, dim: int) -> int:
@@ -47,7 +48,7 @@ def _zero_unless(here: Tensor, tensor: Tensor) -> Tensor:
 
 @rewrite(aten.embedding.default)
 def _checked_embedding(table: Tensor, ids: Tensor, *_: object) -> Any:
-    return aten.embedding(table, _checked(ids, len(table), "an embedding table"))
+    return aten.embedding(table, _checked(ids, table.shape[0], "an embedding table"))
 
 
 @rule(aten.embedding.default)

@@ -1,6 +1,7 @@
 """Rewriting a captured graph into the operators that have rules."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from shardwise.errors import CaptureError
 from shardwise.graph.builder import Builder, template_of
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, Node, TensorType, Value
-from shardwise.rules.factors import call_key, rule_of
+from shardwise.layout.conditions import Equations, equated, fixes_a_size
+from shardwise.layout.sizes import map_sizes, seen
+from shardwise.rules.factors import SizesMustAgree, call_key, factor_finder, rule_of
 from shardwise.rules.rule import RANDOM_REWRITES, REWRITES, named_arguments
 from shardwise.source import refusal
 from shardwise.trees import leaves
@@ -26,7 +29,29 @@ class Normalised(NamedTuple):
 
 
 def normalise(graph: Graph) -> Normalised:
-    normaliser = _Normaliser()
+    """Symbolic sizes that must be equal come out in one form. Rewriting may find more, and then it starts again."""
+    if not graph.conditions and not graph.sizes():
+        return _normalised(graph, _Normaliser())
+    equations = Equations()
+    equations.assume(graph.conditions)
+    while True:
+        normaliser = _Normaliser()
+        try:
+            normal, has_random_key = _normalised(graph.resized(equations), normaliser)
+            for node in normal.nodes:
+                normaliser.factors_of(node)
+            written = [sizes for x, y in normal.writes.items() for sizes in zip(x.shape, y.shape, strict=True)]
+            if unequal := [condition for sizes in written for condition in equated(*sizes, "a write")]:
+                raise SizesMustAgree(unequal)
+        except SizesMustAgree as found:
+            if not equations.assume(found.conditions, must_solve=True):
+                raise
+        else:
+            if not equations.assume(normaliser.builder.graph.conditions):
+                return Normalised(replace(normal, conditions=equations.conditions), has_random_key)
+
+
+def _normalised(graph: Graph, normaliser: "_Normaliser") -> Normalised:
     builder = normaliser.builder
     inputs = [builder.new_input(value.type) for value in graph.inputs]
 
@@ -45,6 +70,7 @@ class _Normaliser:
     def __init__(self) -> None:
         self.builder = Builder()
         self.key: Value | None = None
+        self.factors_of = factor_finder()
         self._expansions: dict[Any, tuple[Graph, Any] | None] = {}
 
     def append(self, node: Node, args: Any, kwargs: dict[str, Any], within: tuple[Any, ...]) -> list[Value | None]:
@@ -76,6 +102,9 @@ class _Normaliser:
             value = self.builder.emit(
                 aten._to_copy.default, value.type._replace(dtype=wanted.dtype), value, dtype=wanted.dtype
             )
+        if map_sizes(value.shape, seen) == map_sizes(wanted.shape, seen):
+            for sizes in zip(value.shape, wanted.shape, strict=True):
+                self.builder.graph.conditions += equated(*sizes, self.builder.source)
         return self.builder.reshape(value, wanted.shape)
 
     def _seed(self, node: Node) -> Value:
@@ -114,6 +143,8 @@ class _Normaliser:
             found = self._traced(decomposition, node) if decomposition else None
         except Exception:  # Torch's decompositions do not cover every call. Running whole is always right.
             return None
+        if found and fixes_a_size(found[0].conditions):
+            return None
         if found and len(found[0].nodes) <= MAX_DECOMPOSED_NODES and self._has_rules(found[0], (*within, node.op)):
             return found
         return None
@@ -122,7 +153,7 @@ class _Normaliser:
         template, returned = template_of(function, node.args, node.kwargs)
         results = list(leaves(returned)) if node.results else []
         fits = len(results) == len(node.results) and all(
-            old is None or (isinstance(new, Value) and new.numel() == old.numel())
+            old is None or (isinstance(new, Value) and seen(new.numel()) == seen(old.numel()))
             for old, new in zip(node.results, results, strict=True)
         )
         return (template, returned) if fits and returned is not NotImplemented else None

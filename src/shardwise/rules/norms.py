@@ -65,7 +65,7 @@ def _nll_loss(scores: Tensor, labels: Tensor, weight: Tensor | None, reduction: 
     labels = labels.long().reshape(scores.shape[:dim] + scores.shape[dim + 1 :])
     counts, classes = labels != ignored, scores.shape[dim]
     valid = ~counts | ((labels >= 0) & (labels < classes))
-    require(valid, IndexError, f"a target is out of bounds for {classes} classes")
+    require(valid, IndexError, f"a target is out of bounds for {classes if type(classes) is int else 'the'} classes")
     labels = torch.where(valid, labels, ignored)
     weights = _label_weights(scores, labels, weight, ignored)
     picked = scores.gather(dim, (labels * counts * valid).unsqueeze(dim)).squeeze(dim)

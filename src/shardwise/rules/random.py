@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _LOW_BITS = 0xFFFF_FFFF
 
 _library = torch.library.Library("shardwise", "FRAGMENT")
-_library.define("uniform(Tensor seed, int[] shape, ScalarType dtype) -> Tensor")
+_library.define("uniform(Tensor seed, SymInt[] shape, ScalarType dtype) -> Tensor")
 
 
 def _mix(bits: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ torch.library.register_fake("shardwise::uniform", lambda seed, size, t: seed.new
 def _uniform_rule(seed: Value, shape: list[int], dtype: torch.dtype) -> Rule:
     term = letters(len(shape))
 
-    def local(shard: Shard, seed: Tensor, *_: object) -> Tensor:
+    def local(shard: Shard, seed: Tensor, shape: list[int], _: object) -> Tensor:
         along = [shard.positions(f).to(seed.device)[: shard.shape[dim]] for dim, f in enumerate(term)]
         return _uniform_at(seed, along, shape, dtype)
 

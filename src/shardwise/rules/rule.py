@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from shardwise._torch.tracing import overloads_of, schema_of
 from shardwise.graph.ir import Node
+from shardwise.layout.sizes import planned
 
 LETTERS = string.ascii_letters
 WHOLE = "_"
@@ -43,6 +44,7 @@ class Rule:
     def __post_init__(self) -> None:
         if not isinstance(self.equation, str):
             raise TypeError(f"a Rule's equation is text such as 'mk,kn->mn', not {self.equation!r}")
+        object.__setattr__(self, "flops", planned(self.flops))
         if self.reduce not in ("sum", "max", "min"):
             raise ValueError(f"reduce must be 'sum', 'max' or 'min', not {self.reduce!r}")
         if self.linear not in (True, False) or (self.linear and self.reduce != "sum"):

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.symbols import traced
 from shardwise.graph.ir import Value
+from shardwise.graph.views import slice_bounds
+from shardwise.layout.sizes import gcd
 from shardwise.rules.rule import LETTERS, WHOLE, Rule, aligned, equation, letters, replace_at, rewrite, rule
 from shardwise.rules.shard import Shard
 
@@ -28,9 +31,9 @@ def _reshape(tensor: Value, shape: list[int]) -> Rule:
     parts = [[""] * tensor.ndim, [""] * len(shape)]
     sizes: dict[str, int] = {}
     for (i, source), (j, result) in itertools.product(*map(enumerate, stretches)):
-        start, stop = max(source[0], result[0]), math.gcd(source[1], result[1])
+        start, stop = max(source[0], result[0]), gcd(source[1], result[1])
         reached = (source[0] * _product(parts[0][i], sizes), result[0] * _product(parts[1][j], sizes))
-        if reached == (start, start) and stop > start and stop % start == 0:
+        if reached == (start, start) and stop != start and stop % start == 0:
             name = LETTERS[len(sizes)]
             sizes[name] = stop // start
             parts[0][i] += name
@@ -56,7 +59,7 @@ def _expand(tensor: Value, shape: list[int]) -> Rule:
 
 def _blocks(ndim: int, dim: int, *lengths: int) -> tuple[str, int]:
     """A term whose dimension `dim` is whole blocks of the factor Z, and Z's size: what all `lengths` share."""
-    return replace_at(letters(ndim), dim, f"({WHOLE}Z)"), math.gcd(*lengths) or 1
+    return replace_at(letters(ndim), dim, f"({WHOLE}Z)"), gcd(*lengths) or 1
 
 
 @rule(aten.slice.Tensor, aten.slice_scatter.default)
@@ -66,8 +69,8 @@ def _slice(tensor: Value, *args: Any) -> Rule:
     term, block = _blocks(tensor.ndim, dim, tensor.shape[dim], start, stop, 0 if step == 1 else 1)
 
     def local(shard: Shard, *args: Any) -> Any:
-        bounds = (bound // block * shard.size("Z", block) for bound in (start, stop))
-        return (aten.slice_scatter if written else aten.slice)(*args[:-3], *bounds, step)
+        bounds = (traced(bound // block) * shard.size("Z", block) for bound in (start, stop))
+        return (aten.slice_scatter if written else aten.slice)(*args[:-3], *bounds, args[-1])
 
     return _moves([term] * (1 + len(written)), term, sizes={"Z": block}, local=local)
 
@@ -76,14 +79,14 @@ def _slice(tensor: Value, *args: Any) -> Rule:
 def _slice_scatter(
     tensor: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    return aten.slice_scatter(tensor, source, dim % tensor.ndim, *slice(start, end, step).indices(tensor.shape[dim]))
+    return aten.slice_scatter(tensor, source, dim % tensor.ndim, *slice_bounds(tensor.shape[dim], start, end, step))
 
 
 @rewrite(aten.slice_backward.default)
 def _slice_backward(grad: Tensor, shape: list[int], dim: int, start: int, end: int, step: int) -> Tensor:
     if step != 1:
         return _slice_scatter(grad.new_zeros(shape), grad, dim, start, end, step)
-    before = slice(start, end).indices(shape[dim])[0]
+    before = slice_bounds(shape[dim], start, end, step)[0]
     widths = [0, 0] * (grad.ndim - 1 - dim % grad.ndim) + [before, shape[dim] - before - grad.shape[dim]]
     return torch.constant_pad_nd(grad, widths)
 
@@ -92,12 +95,14 @@ def _slice_backward(grad: Tensor, shape: list[int], dim: int, start: int, end: i
 def _pad(tensor: Value, widths: list[int], value: Any = 0) -> Rule:
     dims = letters(tensor.ndim)
     pairs = {dims[-1 - i]: widths[2 * i : 2 * i + 2] for i in range(len(widths) // 2)}
-    sizes = {name: math.gcd(size, *pairs.get(name, ())) or 1 for name, size in zip(dims, tensor.shape, strict=True)}
+    sizes = {name: gcd(size, *pairs.get(name, ())) or 1 for name, size in zip(dims, tensor.shape, strict=True)}
     term = "".join(f"({WHOLE}{name})" for name in dims)
 
     def local(shard: Shard, tensor: Tensor, *_: object) -> Tensor:
-        scaled = [w // sizes[name] * shard.size(name, sizes[name]) for name, pair in pairs.items() for w in pair]
-        return torch.constant_pad_nd(tensor, scaled, value)
+        scaled = [
+            traced(w // sizes[name]) * shard.size(name, sizes[name]) for name, pair in pairs.items() for w in pair
+        ]
+        return torch.constant_pad_nd(tensor, scaled, traced(value))
 
     return Rule(f"{term}->{term}", sizes=sizes, linear=value == 0, fill=None, local=local)
 
@@ -136,7 +141,7 @@ def _select_scatter(tensor: Value, source: Value, dim: int, index: int) -> Rule:
 
 @rewrite(aten.select_backward.default)
 def _select_backward(grad: Tensor, shape: list[int], dim: int, index: int) -> Tensor:
-    return _slice_backward(grad.unsqueeze(dim % len(shape)), shape, dim, index % shape[dim], shape[dim], 1)
+    return _slice_backward(grad.unsqueeze(dim % len(shape)), shape, dim, index, shape[dim], 1)
 
 
 @rewrite(aten.repeat.default)

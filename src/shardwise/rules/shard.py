@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.symbols import traced
 from shardwise.layout.layout import Layout, Shape, Split
 from shardwise.layout.mesh import Mesh, position, ranks_along
 from shardwise.rules.factors import Factors
@@ -22,12 +23,13 @@ class Shard:
     @property
     def shape(self) -> list[int]:
         """The shape of this rank's part of the first result."""
-        return list(self._factors.result_layouts(self._strategy)[0].local_shape(self._factors.result_shapes[0]))
+        layout = self._factors.result_layouts(self._strategy)[0]
+        return list(traced(layout.local_shape(self._factors.result_shapes[0])))
 
     def size(self, factor: str, whole: int = 1) -> int:
         """A factor's length here, padding included. `whole` is the answer for a factor that was dropped as size 1."""
         index = self._factors.letters.get(factor)
-        return whole if index is None else self._strategy.local_shape(self._factors.sizes)[index]
+        return traced(whole if index is None else self._strategy.local_shape(self._factors.sizes)[index])
 
     def is_split(self, factor: str) -> bool:
         return bool(self._splits(factor))
@@ -44,11 +46,11 @@ class Shard:
         """For indices into the whole factor: where they are here (0 if elsewhere), and whether they are."""
         here = torch.ones_like(index, dtype=torch.bool)
         for split in self._splits(factor):
-            period = split.period(self._factors.sizes)
+            period, inner = traced((split.period(self._factors.sizes), split.inner))
             within = index if split.outer == 1 else index % period
-            within = within - position(self._mesh, split.axes, self._rank) * split.inner
-            here = here & (within >= 0) & (within < split.inner)
-            index = within if split.outer == 1 else index // period * split.inner + within
+            within = within - position(self._mesh, split.axes, self._rank) * inner
+            here = here & (within >= 0) & (within < inner)
+            index = within if split.outer == 1 else index // period * inner + within
         return torch.where(here, index, 0), here
 
     def _places(self, factor: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,14 +67,15 @@ def whole_positions(
     layout: Layout, shape: Shape, dim: int, mesh: Mesh, rank: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Along one dimension of a rank's shard: each element's index in the whole, and whether it is not padding."""
-    index = torch.arange(layout.local_shape(shape)[dim], device=rank.device)
+    index = torch.arange(traced(layout.local_shape(shape)[dim]), device=rank.device)
     real = torch.ones_like(index, dtype=torch.bool)
     for split in reversed(layout.splits):
         if split.dim == dim:
-            within = index if split.outer == 1 else index % split.inner
-            within = within + position(mesh, split.axes, rank) * split.inner
-            real = real & (within < split.period(shape))
-            index = within if split.outer == 1 else index // split.inner * split.period(shape) + within
+            period, inner = traced((split.period(shape), split.inner))
+            within = index if split.outer == 1 else index % inner
+            within = within + position(mesh, split.axes, rank) * inner
+            real = real & (within < period)
+            index = within if split.outer == 1 else index // inner * period + within
     return index, real
 
 
@@ -121,7 +124,7 @@ def _depth_without_padding(factors: Factors, strategy: Layout, mesh: Mesh) -> in
         return 0
     split, *nested = (split for split in strategy.splits if split.dim == factors.letters["k"])
     depth = split.period(factors.sizes) - (ranks_along(mesh, split.axes) - 1) * split.inner
-    return depth if split.outer == 1 and not nested and depth >= _NEARLY_ALL * split.inner else 0
+    return depth if split.outer == 1 and not nested and type(depth) is int and depth >= _NEARLY_ALL * split.inner else 0
 
 
 def _product_with_masked_end(op: Any, a: torch.Tensor, b: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:

@@ -39,10 +39,15 @@ class Binding:
             if target is Target.HISTORY and build
         ]
 
+    def serves(self, call: Call) -> bool:
+        """Given that it is for the call's trace."""
+        return self.standing is call.signature.standing and self.compilation.holds_at(call.sizes)
+
     def run(self, call: Call) -> object:
         given = self.shards.given(call)
         with plain_operators():
-            outputs = self._outputs(given, self.compilation.executable.run(given.dense.copy(), self._begin_update))
+            results = self.compilation.executable.run(given.dense.copy(), given.sizes, self._begin_update)
+            outputs = self._outputs(given, results)
         return self._finish(call, given, outputs)
 
     def _begin_update(self) -> None:
@@ -58,7 +63,7 @@ class Binding:
             # So that autograd notices, in a graph that saved one of them.
             torch.autograd.graph.increment_version([t for i in shards.written if (t := tensors[i]) is not None])
             shards.replicas.accept_writes()
-        return [shards.output(index, results[index], tensors) for index in self._given_at_once]
+        return [shards.output(index, results[index], tensors, given.sizes) for index in self._given_at_once]
 
     def _finish(self, call: Call, given: Given, outputs: list[Tensor], continues_backward: bool = True) -> object:
         made = {}
@@ -95,8 +100,8 @@ class PausingBinding(Binding):
         assert isinstance(executable, Pausing)
         deferred, has_grad, returned = self._deferred([], given), torch.is_grad_enabled(), []
         with plain_operators():
-            ready, resume = executable.begin(given.dense.copy(), self._begin_update)
-            gradients = {index: self.shards.output(index, ready[index], given.tensors) for index in self._leaving}
+            ready, resume = executable.begin(given.dense.copy(), given.sizes, self._begin_update)
+            gradients = {i: self.shards.output(i, ready[i], given.tensors, given.sizes) for i in self._leaving}
 
         def finish() -> tuple[()]:
             with plain_operators():

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise._torch.profiler import named
 from shardwise.backends.allocator import keep_freed_memory
 from shardwise.backends.executable import Pausing
+from shardwise.capture.live import size_name
 from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
@@ -20,6 +21,7 @@ from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.errors import CaptureError, Error
 from shardwise.layout.mesh import rank_groups
+from shardwise.layout.sizes import at
 from shardwise.runtime.arguments.forms import form_of, input_forms
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.autograd.module import ModuleBinding
@@ -30,6 +32,10 @@ from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs
 from shardwise.state import replicas
 from shardwise.state.place import is_agreed, is_placed, place
 from shardwise.state.sharded import ShardedTensor, placement_of
+
+
+class SizesFixed(Exception):
+    """A table has found, on every rank, that it needs a trace for each shape. Ask it again."""
 
 
 class ProgramTable(ABC):
@@ -53,6 +59,9 @@ class ProgramTable(ABC):
         """After `lookup` has found nothing on any rank."""
         raise Error(f"{self.name} has no program for this call")
 
+    def note_call(self) -> None:  # noqa: B027
+        """For a table that counts."""
+
     def note_use(self, compilation: Compilation) -> None:  # noqa: B027
         """For a table that evicts."""
 
@@ -74,9 +83,12 @@ class Dispatcher:
         args, kwargs = with_remote_values(args, kwargs)
         with one_at_a_time, interrupts.held():
             job = table.job()
+            table.note_call()
             with named("check the call of", table.name):
-                call = table.find(args, kwargs, job)
-                binding = self._binding_for(call, job)
+                try:
+                    binding = self._binding_for(call := table.find(args, kwargs, job), job)
+                except SizesFixed:
+                    binding = self._binding_for(call := table.find(args, kwargs, job), job)
                 table.note_use(binding.compilation)
                 if job.size > 1:
                     self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
@@ -87,7 +99,7 @@ class Dispatcher:
 
     def _binding_for(self, call: Call, job: Job) -> Binding:
         binding = self._bindings.pop(key := _key(call, job), None)
-        if binding is None or binding.standing is not call.signature.standing:
+        if binding is None or not binding.serves(call):
             binding, key = self._bind(call, job), _key(call, job)
             # Bindings hold shards, so those of outdated state must go.
             current = [entry for entry in self._bindings.items() if entry[0][:2] == key[:2]]
@@ -127,6 +139,7 @@ class Dispatcher:
     def _agree(self, call: Call, job: Job, token: bytes, touched: Sequence[str] = (), is_miss: bool = False) -> None:
         """One small exchange, so that no rank compiles while another communicates."""
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
+        numbers += [size for symbol, size in call.sizes.items() if symbol[0] == "s"]  # Strides may differ.
 
         def describe() -> dict[str, str]:
             changed = dict.fromkeys((f"eager code's change to {name}" for name in touched), "a write")
@@ -172,7 +185,7 @@ def _parameters(call: Call) -> dict[str, Tensor]:
 def _description(call: Call) -> dict[str, str]:
     """What to show when ranks disagree."""
     tensors = {
-        input.name: f"{value.type}{_form_text(x)}"
+        input.name: f"{at(value.type, call.sizes)}{_form_text(x)}"
         for input, value, x in zip(call.trace.inputs, call.trace.graph.inputs, call.inputs(), strict=True)
         if input.role not in (Role.NUMBER, Role.RANDOM_KEY)
     }
@@ -181,7 +194,8 @@ def _description(call: Call) -> dict[str, str]:
         for name, guard in call.signature.guards
         if type(guard) is tuple and guard[:1] in ((bool,), (int,), (str,))
     }
-    numbers = {name: repr(value) for name, value in call.signature.call.numbers.items()}
+    sizes = set(map(size_name, call.sizes))
+    numbers = {name: repr(value) for name, value in call.signature.call.numbers.items() if name not in sizes}
     serials = {name: replicas.serial_of(tensor) for name, tensor in _parameters(call).items()}
     which = {f"which tensor {name} is": "a new one" if n is None else f"parameter {n}" for name, n in serials.items()}
     return tensors | plain | numbers | which

@@ -11,6 +11,7 @@ from shardwise.capture.counters import write_counts
 from shardwise.capture.settings import apply_setting
 from shardwise.capture.walk import Role
 from shardwise.errors import CaptureError, Error
+from shardwise.layout.sizes import at
 from shardwise.runtime.traces import Call
 
 
@@ -27,7 +28,7 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
         value = 0
     else:
         value = call.numbers[captured.registers[name]] if role is Role.NUMBER else captured.fills[name]
-    return torch.full(shape, value, dtype=dtype, device=device)
+    return torch.full(at(shape, call.sizes), value, dtype=dtype, device=device)
 
 
 def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> object:
@@ -44,16 +45,23 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> o
             outputs[place] if isinstance(place, int) else signature.tensor(place), attribute, setting(tensors, numbers)
         )
     namespaces = signature.namespaces if captured.effects else []
+    totals, terms = [], []
     for target, place, key, build in captured.effects:
         value = build(tensors, numbers) if build else None
         if target is Target.GRAD:
             signature.tensor(place).grad = value
+        elif target is Target.ADDED_TO_GRAD:
+            totals.append(signature.tensor(place).grad)
+            terms.append(value)
         elif target is not Target.HISTORY:
             namespace = namespaces[place][1] if target is Target.HOLDER else _state_of(call, *place)
             if build:
                 namespace[key] = value
             else:
                 del namespace[key]
+    if totals:
+        with torch.no_grad():
+            torch.ops.aten._foreach_add_.List(totals, terms)
     return captured.result(tensors, numbers)
 
 

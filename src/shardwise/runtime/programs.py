@@ -1,7 +1,8 @@
 """The tables of a compiled function, which trace and compile when a call misses."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import torch
@@ -13,23 +14,26 @@ from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job, current_job, job_size
 from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.options import Options
-from shardwise.compiler.planning import Planned, plan_step
-from shardwise.errors import PlanError
+from shardwise.compiler.planning import Misfit, Planned, plan_step
+from shardwise.errors import PlanError, RankError
+from shardwise.layout.conditions import broken
 from shardwise.rules.rule import rules_version
 from shardwise.runtime.arguments.forms import spec_of
 from shardwise.runtime.arguments.parts import count_as_equal, exchange_counts
 from shardwise.runtime.arguments.real import RankShards
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.arguments.simulated import SimulatedShards
-from shardwise.runtime.dispatch import ProgramTable, prepare_to_run
+from shardwise.runtime.dispatch import ProgramTable, SizesFixed, prepare_to_run
 from shardwise.runtime.lookalikes import refuse_other_lookalike
 from shardwise.runtime.measure import job_hardware, local_hardware
+from shardwise.runtime.reasons import condition_text
 from shardwise.runtime.stats import Stats
 from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs, Traces
+from shardwise.stages import stage
 from shardwise.state import gradients
 from shardwise.state.gather import is_split
 
-_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype")
+_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype", "dynamic")
 
 
 class Programs(ProgramTable):
@@ -41,7 +45,8 @@ class Programs(ProgramTable):
         self._options, self.stats, self._alone = options, Stats(), Job(alone=True)
         self._module = function if isinstance(function, torch.nn.Module) else None
         device = options.hardware.device if options.hardware else "cpu"
-        self._new_traces = partial(Traces, function, self.stats, device, self._module is not None and not then, then)
+        with_backward = self._module is not None and not then
+        self._new_traces = partial(Traces, function, self.stats, device, with_backward, then, options.variables)
         self._job: Job | None = None
         self._start_afresh()
         self.name = self._traces.name
@@ -72,43 +77,87 @@ class Programs(ProgramTable):
             self._job, self._compilations = job, compilations if left is job else []
         return job
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+    def note_call(self) -> None:
         self.stats.calls += 1
-        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, fills_meta=True)
 
-    def find_alone(self, args: Args, kwargs: Kwargs, fills_meta: bool = False) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, runs=True)
+
+    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False) -> Call:
         """Without the other ranks."""
         count_rows = partial(count_as_equal, ranks=self._options.ranks(job_size()))
-        return self.traces.find(args, kwargs, count_rows, nullcontext, fills_meta)
+        return self.traces.find(args, kwargs, count_rows, nullcontext, runs)
 
     def lookup(self, call: Call) -> Compilation | None:
-        spec = spec_of(call, self._options, job_size())
+        with self._or_fixed_sizes(call):
+            spec = spec_of(call, self._options, job_size())
         if self._options.plan is not None:  # A saved plan decides all layouts, whatever they are now.
             spec = spec._replace(task=spec.task.with_state_unbound())
-        return next((compilation for compilation in self._compilations if compilation.serves(spec)), None)
+        return next((known for known in self._compilations if known.serves(spec) and known.holds_at(call.sizes)), None)
 
     def compile(self, call: Call, job: Job) -> Compilation:
         if self._module is not None and job.size > 1:
             refuse_other_lookalike(self._module, job)
-        spec = spec_of(call, self._options, job.size)
-        measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
-        compilation = compile_step(call.trace, spec, self._options, measure, job)
+        call = _at_its_sizes(call)
+        with self._or_fixed_sizes(call):
+            spec = spec_of(call, self._options, job.size)
+            measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
+            again = partial(self._compiling_again, job)
+            compilation = compile_step(call.trace, spec, self._options, measure, job, again)
         prepare_to_run(compilation, job)
         self.stats.plans += self._options.plan is None
-        self.stats.programs += 1
+        self._note_program(call, compilation)
         return compilation
+
+    def planned_call(self, args: Args, kwargs: Kwargs) -> tuple[Call, Planned]:
+        """Without the other ranks."""
+        with suppress(SizesFixed):
+            return (call := self.find_alone(args, kwargs)), self.plan_alone(call)
+        return (call := self.find_alone(args, kwargs)), self.plan_alone(call)
 
     def plan_alone(self, call: Call) -> Planned:
         """The plan of the program that would run, if there is one."""
         if (compilation := self.lookup(call)) is not None:
             return compilation.planned
+        call = _at_its_sizes(call)
         spec = spec_of(call, self._options, job_size())
-        key = repr((spec.key, spec.task.given, spec.meshes))
+        key = repr((spec.key, spec.task.given, spec.meshes, call.signature.symbols()))
         if key not in self._planned_alone:
-            planned = plan_step(call.trace, spec, self._options, local_hardware, self._alone)
+            with self._or_fixed_sizes(call):
+                planned = plan_step(call.trace, spec, self._options, local_hardware, self._alone)
             self._planned_alone = dict([*self._planned_alone.items(), (key, planned)][-MOST_TRACES:])
             self.stats.plans += self._options.plan is None
         return self._planned_alone[key]
+
+    @contextmanager
+    def _or_fixed_sizes(self, call: Call) -> Iterator[None]:
+        """What fails for symbols, such as a pin or a user's rule, may well work for numbers."""
+        try:
+            yield
+        except Exception as error:
+            if not call.sizes or isinstance(error, (RankError, Misfit)) or self._options.plan is not None:
+                raise
+            self.traces.fix_sizes(error)
+            raise SizesFixed from error
+
+    @contextmanager
+    def _compiling_again(self, job: Job, reason: str) -> Iterator[None]:
+        self.stats.programs += 1
+        self.stats.reasons.append(reason)
+        with job.busy(), stage(f"compiling {self.name} for other sizes"):
+            yield
+
+    def _note_program(self, call: Call, compilation: Compilation) -> None:
+        self.stats.programs += 1
+        planned = compilation.planned
+        alike = (known.planned for known in self._compilations if known.planned.spec.key == planned.spec.key)
+        if outgrown := next(filter(None, (broken(known.program.conditions, call.sizes) for known in alike)), None):
+            self.stats.reasons.append(f"a change in {condition_text(outgrown, call.signature)}")
+        # If there is room for a second set of gradients, this program can serve the calls that add to the first.
+        leaving = zip(planned.spec.task.outputs, planned.program.graph.outputs, strict=False)
+        if size := sum(value.nbytes for output, value in leaving if output.owner):
+            has_room = planned.plan.peak_bytes + size <= (planned.plan.memory or math.inf)
+            self.traces.adds_gradients_apart = has_room and self._module is None
 
     def note_use(self, compilation: Compilation) -> None:
         if not self._compilations or self._compilations[0] is not compilation:
@@ -137,13 +186,17 @@ class SimulatedPrograms(Programs):
         return self._alone
 
     def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
-        self.stats.calls += 1
-        return self.find_alone(args, kwargs, fills_meta=True)
+        return self.find_alone(args, kwargs, runs=True)
 
     def compile(self, call: Call, job: Job) -> Compilation:
         compilation = Compilation(self.name, self.plan_alone(call), Simulation, job)
-        self.stats.programs += 1
+        self._note_program(call, compilation)
         return compilation
 
     def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
         return SimulatedShards(call, compilation)
+
+
+def _at_its_sizes(call: Call) -> Call:
+    """Ranks may have traced at different calls, but must plan and lower for the same sizes."""
+    return call._replace(trace=call.trace.with_symbols(call.signature.symbols()))

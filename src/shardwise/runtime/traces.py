@@ -2,30 +2,33 @@
 
 import inspect
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.capture.accumulation import adding_gradients_apart
 from shardwise.capture.captured import Captured
-from shardwise.capture.guards import EntryGuard, Guard
-from shardwise.capture.signature import Signature, SignatureKey, SignatureReader, guard_text
+from shardwise.capture.guards import EntryGuard
+from shardwise.capture.signature import Signature, SignatureKey, SignatureReader
 from shardwise.capture.trace import SignatureTooNarrow, capture
+from shardwise.capture.variables import Dynamic, Variables
 from shardwise.compiler.trace import Trace
 from shardwise.errors import CaptureError
+from shardwise.layout.conditions import broken
+from shardwise.layout.sizes import Sizes
 from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.reasons import Reasons
 from shardwise.runtime.stats import Stats
 from shardwise.source import refusal, user_line
 from shardwise.stages import stage
 from shardwise.state.materialize import fill_state
 
 MOST_TRACES = 64
-WARN_AT_TRACES = 8
 _MOST_WIDENINGS = 16
-_MOST_CAUSES = 4
-_LONGEST_VALUE = 48
+_ADDS_APART = "adding to gradients", "outside the graph"
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -39,6 +42,10 @@ class Call(NamedTuple):
     trace: Trace
     numbers: list[Any]  # The results of the trace's live arithmetic.
     invoke: Callable[[], object]  # Runs the plain function on whatever the signature's objects then hold.
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.signature.sizes
 
     def inputs(self) -> list[Any]:
         """For each input of the trace, the caller's tensor or what stands for one, or None if it is yet to be made."""
@@ -87,8 +94,10 @@ class Traces:
         meta_device: str = "cpu",
         with_backward: bool = False,
         then: Callable[[object, Signature], None] | None = None,
+        dynamic: Dynamic = False,
     ) -> None:
-        self._stats, self._with_backward, self._then = stats, with_backward, then
+        self._variables, self.adds_gradients_apart = Variables(dynamic), False
+        self._reasons, self._with_backward, self._then = Reasons(stats), with_backward, then
         self._function, self._meta_device = function, _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
         body = inspect.unwrap(function.forward if is_module else function)  # type: ignore[attr-defined]
@@ -99,50 +108,95 @@ class Traces:
         self._reader = SignatureReader(function, "" if is_module else "self")
         self._by_key: dict[SignatureKey, list[Trace]] = {}  # The latest used first.
         self._by_use: dict[Trace, SignatureKey] = {}  # The latest used last.
-        self._last_guards: dict[str, Hashable] | None = None
 
     def find(
         self,
         args: Args,
         kwargs: Kwargs,
-        count_rows: Callable[[list[Part]], None],
+        count_rows: Callable[[dict[str, Part]], None],
         busy: Busy,
-        fills_meta: bool = False,
+        runs: bool = False,
     ) -> Call:
-        """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`."""
+        """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`.
+
+        A call that `runs` fills a meta model, and may make sizes variables.
+        """
         bound, keywords = self._bind(args, kwargs)
 
         def invoke() -> object:
             named = bound.arguments | bound.arguments.get(keywords or "", {})
             returned = self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
             if self._then is not None:
-                self._then(returned, signature)
+                self._then(returned, plain)
             return returned
 
-        signature = self._reader.read(bound.arguments, keywords)
-        if parts := [tensor for tensor in signature.call.tensors.values() if type(tensor) is Part]:
+        plain = self._reader.read(bound.arguments, keywords)
+        if parts := {name: tensor for name, tensor in plain.call.tensors.items() if type(tensor) is Part}:
             count_rows(parts)
-            signature = self._reader.read(bound.arguments, keywords)
+            plain = self._reader.read(bound.arguments, keywords)
         for _ in range(_MOST_WIDENINGS):
-            if fills_meta and signature.standing.has_meta:
-                fill_state(signature.standing.walk.modules, signature.tensors.values())
-                signature = self._reader.read(bound.arguments, keywords)
+            if runs and plain.standing.has_meta:
+                fill_state(plain.standing.walk.modules, plain.tensors.values())
+                plain = self._reader.read(bound.arguments, keywords)
             try:
-                trace, numbers = self._known(signature) or self._new(signature, invoke, busy)
+                call = self._with_most_variables(plain, invoke, busy, runs)
             except SignatureTooNarrow as narrow:
                 self._reader.widen(narrow.entries)
-                signature = self._reader.read(bound.arguments, keywords)
+                plain = self._reader.read(bound.arguments, keywords)
                 continue
-            if fills_meta and trace.captured.settings and trace.captured.first_gradient is not None:
-                _thaw(trace.captured, signature)
-            return Call(signature, trace, numbers, invoke)
+            if runs and call.trace.captured.settings and call.trace.captured.first_gradient is not None:
+                _thaw(call.trace.captured, plain)
+            return call
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
         raise CaptureError(refusal(reason, [self._definition]))
+
+    def fix_sizes(self, error: Exception) -> None:
+        """From now on there is a trace for each shape, since that error came of symbolic ones."""
+        self._variables.allows_sizes = False
+        self._reasons.note_fixed("sizes", error)
+
+    def _with_most_variables(self, plain: Signature, invoke: Callable[[], object], busy: Busy, runs: bool) -> Call:
+        """If the function cannot be traced with its variables but can with fewer, it has fewer from then on."""
+        variables = self._variables
+        signature = variables.applied(plain, runs)
+        try:
+            return self._call(signature, invoke, busy, runs)
+        except SignatureTooNarrow:
+            raise
+        except Exception as error:
+            if signature is plain:
+                raise
+            first = error
+        had = variables.allows_sizes, variables.allows_integers
+        tried, last = {signature.key}, first
+        for sizes, integers in ((had[0], False), (False, had[1]), (False, False)):
+            variables.allows_sizes, variables.allows_integers = sizes, integers
+            if (signature := variables.applied(plain, False)).key not in tried:
+                tried.add(signature.key)
+                self._reasons.note_fixed("int arguments" if sizes == had[0] else "sizes", first)
+                try:
+                    return self._call(signature, invoke, busy, runs)
+                except BaseException as error:
+                    variables.allows_sizes, variables.allows_integers = had
+                    self._reasons.note_fixed("", None)
+                    if isinstance(error, SignatureTooNarrow) or not isinstance(error, Exception):
+                        raise
+                    last = error
+        variables.allows_sizes, variables.allows_integers = had
+        raise last
+
+    def _call(self, signature: Signature, invoke: Callable[[], object], busy: Busy, runs: bool) -> Call:
+        adds_apart = runs and self.adds_gradients_apart and bool(signature.owners)
+        if adds_apart:
+            signature = replace(signature, key=(signature.key[0], (*signature.key[1], _ADDS_APART)))
+        return Call(signature, *(self._known(signature) or self._new(signature, invoke, busy, adds_apart)), invoke)
 
     def _known(self, signature: Signature) -> tuple[Trace, list[Any]] | None:
         traces = self._by_key.get(signature.key, [])
         for trace in traces:
             captured = trace.captured
+            if signature.sizes and broken(trace.graph.conditions, signature.sizes):
+                continue
             numbers = captured.arithmetic.evaluate(signature.call.numbers)
             if numbers is not None and captured.guards is not None and captured.guards.broken() is None:
                 self._by_use[trace] = self._by_use.pop(trace)
@@ -159,48 +213,25 @@ class Traces:
         signature, keywords = self._parameter_lists[-1]
         return signature.bind(*args, **kwargs), keywords
 
-    def _new(self, signature: Signature, invoke: Callable[[], object], busy: Busy) -> tuple[Trace, list[Any]]:
-        if isinstance(guard := self._broken_guard(signature), EntryGuard) and guard.entry is not None:
+    def _new(
+        self, signature: Signature, invoke: Callable[[], object], busy: Busy, adds_apart: bool
+    ) -> tuple[Trace, list[Any]]:
+        latest = next(iter(self._by_key.get(signature.key, ())), None)
+        guard = latest.captured.guards.broken() if latest and latest.captured.guards else None
+        if isinstance(guard, EntryGuard) and guard.entry is not None:
             raise SignatureTooNarrow([guard.entry])
         with busy(), stage(f"tracing {self.name}"):
             with running_plainly():
                 captured = capture(invoke, signature, self._meta_device, self._definition, self._with_backward)
+            if adds_apart and captured.first_gradient is None:
+                captured = adding_gradients_apart(captured)
             trace = Trace.of(self.name, captured, signature.key)
-        self._note_trace(signature, trace)
-        self._last_guards = dict(signature.guards)
+        self._reasons.note_trace(signature, trace, latest, guard)
         if captured.guards is not None:
             self._remember(signature.key, trace)
         numbers = captured.arithmetic.evaluate(signature.call.numbers)
         assert numbers is not None
         return trace, numbers
-
-    def _note_trace(self, signature: Signature, trace: Trace) -> None:
-        stats = self._stats
-        stats.traces += 1
-        if stats.traces > 1:
-            causes = self._causes(signature, trace)
-            more = f" and {len(causes) - _MOST_CAUSES} more" * (len(causes) > _MOST_CAUSES)
-            stats.reasons.append(f"a change in {', '.join(causes[:_MOST_CAUSES])}{more}")
-        if stats.traces == WARN_AT_TRACES:
-            warnings.warn(
-                f"sw.compile has traced {self.name} {stats.traces} times, most recently because of "
-                f"{stats.reasons[-1]}. Pad batches to a few shapes, and pass a number that changes as a tensor "
-                "argument, or as a float argument that is used only in arithmetic.",
-                stacklevel=8,
-            )
-
-    def _causes(self, signature: Signature, trace: Trace) -> list[str]:
-        if self._last_guards is None:
-            return ["the sharding rules"]
-        if guard := self._broken_guard(signature):
-            return [guard.name]
-        before, now = self._last_guards, dict(signature.guards)
-        changed = [_change(name, before, now) for name in now | before if before.get(name, self) != now.get(name, self)]
-        return changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
-
-    def _broken_guard(self, signature: Signature) -> Guard | None:
-        latest = [trace.captured.guards for trace in self._by_key.get(signature.key, [])[:1]]
-        return latest[0].broken() if latest and latest[0] is not None else None
 
     def _remember(self, key: SignatureKey, trace: Trace) -> None:
         self._by_key.setdefault(key, []).insert(0, trace)
@@ -210,11 +241,6 @@ class Traces:
             self._by_key[key].remove(oldest)
             if not self._by_key[key]:
                 del self._by_key[key]
-
-
-def _change(name: str, *guards: dict[str, Hashable]) -> str:
-    old, new = (guard_text(values[name]) if name in values else "nothing" for values in guards)
-    return f"{name} (from {old} to {new})" if old != new and max(len(old), len(new)) <= _LONGEST_VALUE else name
 
 
 def _thaw(captured: Captured, signature: Signature) -> None:

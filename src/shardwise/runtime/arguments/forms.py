@@ -1,8 +1,11 @@
 """Looking at a call's live tensors, to tell the compiler how they come."""
 
+from dataclasses import replace
+
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise.capture.signature import Pattern, Signature
 from shardwise.capture.trace import capture
 from shardwise.compiler.io_spec import Form, IOSpec, io_spec
 from shardwise.compiler.options import Options
@@ -42,7 +45,7 @@ def input_forms(call: Call) -> list[Form]:
 
 
 def spec_of(call: Call, options: Options, job_size: int) -> IOSpec:
-    return io_spec(call.trace, input_forms(call), options, job_size, lambda: _with_doubled_rows(call))
+    return io_spec(call.trace, input_forms(call), call.sizes, options, job_size, lambda: _with_doubled_rows(call))
 
 
 def _with_doubled_rows(call: Call) -> Trace:
@@ -51,7 +54,16 @@ def _with_doubled_rows(call: Call) -> Trace:
         for part, counts in before:
             part.counts = [2 * count for count in counts]
         with running_plainly():
-            return Trace.of(call.trace.name, capture(call.invoke, call.signature, torch.device("cpu"), ""))
+            return Trace.of(call.trace.name, capture(call.invoke, _with_new_shapes(call), torch.device("cpu"), ""))
     finally:
         for part, counts in before:
             part.counts = counts
+
+
+def _with_new_shapes(call: Call) -> Signature:
+    patterns, sizes = dict(call.signature.patterns), dict(call.sizes)
+    for name, (shape, strides) in call.signature.patterns.items():
+        now = list(zip(shape, call.signature.tensor(name).shape, strict=True))
+        sizes |= {symbol: size for symbol, size in now if isinstance(symbol, str)}
+        patterns[name] = Pattern(tuple(symbol if isinstance(symbol, str) else size for symbol, size in now), strides)
+    return replace(call.signature, patterns=patterns, sizes=sizes)

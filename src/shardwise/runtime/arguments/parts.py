@@ -1,6 +1,9 @@
 """`sw.from_local`: a batch of which each rank holds its own part."""
 
 import itertools
+import math
+import numbers
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,63 +14,149 @@ from shardwise.capture.walk import TensorLike
 from shardwise.comm import ops
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
+from shardwise.errors import RankError
+from shardwise.runtime.arguments.in_flight import waited
 from shardwise.source import user_line
 from shardwise.state.dtensors import padded
-from shardwise.trees import map_tree
+from shardwise.trees import KeyPath, map_tree
+
+_MOST_SHOWN = 16
+_ROW_BITS = 32
+
+Number = bool | int | float
 
 
 class Part(TensorLike):
     """This rank's rows of a tensor. `shape` is the whole tensor's once `counts`, every rank's rows, is known."""
 
-    def __init__(self, tensor: Any, dim: int) -> None:
-        self.tensor, self.dim = tensor, dim
+    def __init__(self, tensor: Any, dim: int, pad: Any = None, pad_side: str = "right") -> None:
+        self.tensor = self.unpadded = tensor
+        self.dim, self.pad, self.pad_side = dim, pad, pad_side
         self.dtype, self.device, self.requires_grad = tensor.dtype, tensor.device, tensor.requires_grad
         self.counts: list[int] = [tensor.shape[dim]]
+        self.is_all_rows = False  # For an export, which tries totals that equal parts cannot make.
 
     @property
     def shape(self) -> torch.Size:
         sizes = self.tensor.shape
         return torch.Size([*sizes[: self.dim], sum(self.counts), *sizes[self.dim + 1 :]])
 
+    def pad_to(self, shape: Sequence[int]) -> None:
+        """In all its other dimensions."""
+        lacking = [
+            (wanted - size) * (dim != self.dim)
+            for dim, (wanted, size) in enumerate(zip(shape, self.unpadded.shape, strict=True))
+        ]
+        widths = [width for n in reversed(lacking) for width in ((n, 0) if self.pad_side == "left" else (0, n))]
+        self.tensor = torch.constant_pad_nd(waited(self.unpadded), widths, self.pad) if any(widths) else self.unpadded
+
     def __repr__(self) -> str:
-        return f"from_local({self.tensor!r}, dim={self.dim})"
+        return f"from_local({self.unpadded!r}, dim={self.dim})"
 
 
-def from_local(tensor: object, dim: int = 0) -> Any:
+def from_local(
+    tensor: object, dim: int = 0, *, pad: Number | Mapping[Any, Number] | None = None, pad_side: str = "right"
+) -> Any:
     """Mark a tensor, or a `Pending`, as this rank's part of the batch. The whole is the parts joined in rank order.
 
-    Parts may differ in size along `dim` only. In a dict, list or tuple, every tensor is marked.
+    In a dict, list or tuple, every tensor is marked.
+
+    Args:
+        dim: Parts may differ in size along this.
+        pad: With it they may differ in their other dimensions too, and are padded to the largest. It is one value, or
+            a dict by key: `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
+        pad_side: "right" or "left".
     """
+    if pad_side not in ("right", "left"):
+        raise ValueError(f'pad_side must be "right" or "left", not {pad_side!r}')
     if isinstance(tensor, (Mapping, list, tuple)):
+
+        def marked(path: KeyPath, item: object) -> object:
+            own: Any = pad
+            for key in path if isinstance(pad, Mapping) else ():  # The innermost key that it has counts.
+                own = pad.get(key, own)  # type: ignore[union-attr]
+            if isinstance(item, (Tensor, TensorLike)):
+                return from_local(item, dim, pad=None if isinstance(own, Mapping) else own, pad_side=pad_side)
+            return from_local(item, dim, pad=own, pad_side=pad_side) if isinstance(item, Mapping) else item
+
         return map_tree(
             dict(tensor) if isinstance(tensor, Mapping) else tensor,
-            lambda _, item: from_local(item, dim) if isinstance(item, (Tensor, TensorLike, Mapping)) else item,
+            marked,
             lambda value: type(value) is dict or isinstance(value, (list, tuple)),
         )
     if isinstance(tensor, Part) or not isinstance(tensor, (Tensor, TensorLike)):
         raise TypeError(f"from_local takes a tensor or a Pending, not {type(tensor).__name__}")
+    if not (pad is None or isinstance(pad, numbers.Real)):
+        raise TypeError(f"pad must be a number, or for a dict of tensors a dict of numbers, not {pad!r}")
     shape = tensor.shape  # type: ignore[union-attr]
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"from_local joins parts along dimension {dim}, which shape {list(shape)} does not have")
-    return Part(tensor, dim % len(shape))
+    if pad is not None and len(shape) > 1:
+        _refuse_unless_held(pad, tensor.dtype)  # type: ignore[union-attr]
+    return Part(tensor, dim % len(shape), pad, pad_side)
 
 
-def count_as_equal(parts: list[Part], ranks: int) -> None:
+def _refuse_unless_held(pad: Any, dtype: torch.dtype) -> None:
+    """On every rank at once, and not only on those that turn out to need padding."""
+    if dtype.is_floating_point or dtype.is_complex:
+        is_held = not math.isfinite(pad) or abs(pad) <= torch.finfo(dtype).max
+    else:
+        low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        is_held = low <= pad <= high and pad == int(pad)
+    if not is_held:
+        raise ValueError(f"a tensor of {dtype} cannot hold pad={pad!r}. Give each tensor its own, in a dict by key.")
+
+
+def count_as_equal(parts: dict[str, Part], ranks: int) -> None:
     """With no job to ask, every rank is taken to have as many rows as this one."""
-    for part in parts:
-        part.counts = [part.tensor.shape[part.dim]] * ranks
+    for part in parts.values():
+        rows = part.tensor.shape[part.dim]
+        part.counts = even_counts([rows, *[0] * (ranks - 1)]) if part.is_all_rows else [rows] * ranks
 
 
-def exchange_counts(parts: list[Part], job: Job) -> None:
-    own, what = [part.tensor.shape[part.dim] for part in parts], "the sizes of from_local parts"
-    description = {"the number of from_local parts": str(len(parts))}
-    shared = job.agree(token_of(description), lambda: description, what, own[0] if len(set(own)) == 1 else -1)
-    by_part = [shared] * len(parts)
-    if min(shared) < 0:
-        spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=what)
-        by_part = ops.finish(ops.begin([torch.tensor(own, device="cpu")], spec))[0].t().tolist()
-    for part, counts in zip(parts, by_part, strict=True):
-        part.counts = counts
+def exchange_counts(parts: dict[str, Part], job: Job) -> None:
+    """And pad the parts. If they have one count of rows on each rank and need no padding, one number says it all."""
+    shapes, what = [list(part.unpadded.shape) for part in parts.values()], "the sizes of from_local parts"
+    rows = {shape[part.dim] for shape, part in zip(shapes, parts.values(), strict=True)}
+    others = [_without(shape, part.dim) for shape, part in zip(shapes, parts.values(), strict=True)]
+    summary = zlib.crc32(repr(others).encode()) >> 1 << _ROW_BITS | min(rows)
+    kinds = [(len(part.unpadded.shape), part.dim, part.pad is None, part.pad_side) for part in parts.values()]
+
+    def describe() -> dict[str, str]:
+        return {"the number of from_local parts": str(len(parts))} | {
+            name: f"{ndim} dimensions, joined along {dim}, {'no pad' if is_plain else f'padded on the {side}'}"
+            for name, (ndim, dim, is_plain, side) in zip(parts, kinds, strict=True)
+        }
+
+    shared = job.agree(
+        token_of(kinds), describe, what, summary if len(rows) == 1 and not max(rows) >> _ROW_BITS else -1
+    )
+    if min(shared) >= 0 and min(shared) >> _ROW_BITS == max(shared) >> _ROW_BITS:
+        counts = [number % 2**_ROW_BITS for number in shared]
+        for part in parts.values():
+            part.tensor, part.counts = part.unpadded, counts
+        return
+    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=what)
+    gathered = ops.finish(ops.begin([torch.tensor(shape, device="cpu") for shape in shapes], spec))
+    for (name, part), by_rank in zip(parts.items(), (tensor.tolist() for tensor in gathered), strict=True):
+        if part.pad is None and len({_without(shape, part.dim) for shape in by_rank}) > 1:
+            raise RankError(_unequal_parts(name, part.dim, by_rank))
+        part.counts = [shape[part.dim] for shape in by_rank]
+        part.pad_to(list(map(max, zip(*by_rank, strict=True))))
+
+
+def _without(shape: list[int], dim: int) -> tuple[int, ...]:
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
+def _unequal_parts(name: str, dim: int, by_rank: list[list[int]]) -> str:
+    shown = [f"{shape} on rank {rank}" for rank, shape in enumerate(by_rank)]
+    if len(shown) > _MOST_SHOWN:  # The first rank with each shape.
+        shown = [f"{list(shape)} on rank {by_rank.index(list(shape))}" for shape in dict.fromkeys(map(tuple, by_rank))]
+    return (
+        f"the parts of {name} differ beyond dimension {dim}: {', '.join(shown[:_MOST_SHOWN])}. To pad them to the "
+        "largest, pass sw.from_local(..., pad=value), or a dict of values by key."
+    )
 
 
 def even_counts(counts: Sequence[int]) -> list[int]:

@@ -16,6 +16,7 @@ from shardwise.graph.execute import plain_operators
 from shardwise.graph.views import memory_order
 from shardwise.layout.layout import REPLICATED, Shape
 from shardwise.layout.mesh import Mesh
+from shardwise.layout.sizes import Sizes, at
 from shardwise.lowering.arrival import only_read, ticket_for
 from shardwise.runtime.arguments import parts
 from shardwise.runtime.arguments.forms import form_of, keep_layout
@@ -69,20 +70,19 @@ class RankShards(Shards):
         shards = self._shards.copy()
         with plain_operators():
             for index in self._converted:
-                shards[index] = self._shard_of(index, tensors[index])
+                shards[index] = self._shard_of(index, tensors[index], call.sizes)
             for index in self.made:
                 shards[index] = made_input(call, index, self._local_shapes[index], self._job.rank)
-            return Given(tensors, shards, list(map(self._dense, shards)))
+            return Given(tensors, shards, list(map(self._dense, shards)), call.sizes)
 
     def write_back(self, given: Given) -> None:
         for index in self.written:
             if given.dense[index] is not given.shards[index]:
                 given.shards[index].copy_(given.dense[index])
 
-    def output(self, index: int, shard: Tensor, tensors: list[Any]) -> Tensor:
+    def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
         task, sharding, job = self._task, self._sharding, self._job
-        (owner, is_returned), layout = task.outputs[index], sharding.outputs[index]
-        shape, strides = task.graph.outputs[index].shape, self._strides.get(index)
+        (owner, is_returned), (shape, layout, strides) = task.outputs[index], self._output_form(index, sizes)
         if is_returned and self._options.outputs == "dtensor" and torch.distributed.is_initialized():
             return dtensors.to_dtensor(shard, shape, sharding.mesh, layout, job.rank, self._options.device_mesh)
         if is_returned and layout == REPLICATED:
@@ -90,7 +90,7 @@ class RankShards(Shards):
         owner_index = None if owner is None else self.indices[owner]
         holder: Any = None if owner_index is None else tensors[owner_index]
         if is_returned or type(holder) is parts.Part:
-            rows = self._spec.local_outputs[index] if is_returned else Rows(holder.dim, 1, owner_index)
+            rows = at(self._spec.local_outputs[index], sizes) if is_returned else Rows(holder.dim, 1, owner_index)
             own = parts.from_shard(shard, rows.dim, *self._row_counts(rows, shape, tensors), job, rows.outer)
             return with_strides(own, strides and strides_in_order(own.shape, memory_order(shape, strides) or ()))
         if dtensors.is_dtensor(holder):
@@ -102,11 +102,11 @@ class RankShards(Shards):
         shape = self._task.graph.inputs[index].shape
         return self._as_state(given.shards[index], shape, strides, self._placements[index])
 
-    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any]) -> Tensor:
-        rows = self._spec.local_outputs.get(output)
+    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
+        rows = at(self._spec.local_outputs.get(output), sizes)
         if rows is None or self._job.size == 1:
-            return self._dense(self._shard_of(index, grad))
-        counts = self._row_counts(rows, self._task.graph.outputs[output].shape, tensors)
+            return self._dense(self._shard_of(index, grad, sizes))
+        counts = self._row_counts(rows, tuple(at(self._task.graph.outputs[output].shape, sizes)), tensors)
         return self._dense(parts.to_shard(grad, rows.dim, *counts, self._job, rows.outer))
 
     def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
@@ -118,18 +118,19 @@ class RankShards(Shards):
         tensor = waited(argument)
         return tensor, 1 if collective_behind(tensor) is None else self._job.size
 
-    def _shard_of(self, index: int, tensor: object) -> Tensor:
+    def _shard_of(self, index: int, tensor: object, sizes: Sizes) -> Tensor:
         if index in self._spec.in_flight:
-            return ticket_for(lambda: self._arrived_shard(index, tensor), index in self._only_read)
+            return ticket_for(lambda: self._arrived_shard(index, tensor, sizes), index in self._only_read)
         if type(tensor) is Tensor and self._placements[index] is None:
             return tensor
-        return self._arrived_shard(index, tensor)
+        return self._arrived_shard(index, tensor, sizes)
 
-    def _arrived_shard(self, index: int, tensor: Any) -> Tensor:
-        placement = self._placements[index]
+    def _arrived_shard(self, index: int, tensor: Any, sizes: Sizes) -> Tensor:
+        placement = at(self._placements[index], sizes)
         if type(tensor) is parts.Part:
-            given = waited(tensor.tensor)
-            shard = parts.to_shard(given, tensor.dim, tensor.counts, parts.even_counts(tensor.counts), self._job)
+            rows = waited(tensor.tensor)
+            given = rows if tensor.tensor is tensor.unpadded else None
+            shard = parts.to_shard(rows, tensor.dim, tensor.counts, parts.even_counts(tensor.counts), self._job)
         elif placement is not None and form_of(tensor).placement == placement:
             given = tensor.local if type(tensor) is ShardedTensor else waited(local_part(tensor))
             shard = dtensors.padded(given, placement.layout.local_shape(tuple(tensor.shape)))
@@ -139,7 +140,7 @@ class RankShards(Shards):
             shard = shard if placement is None else take_shard(shard, placement, self._job.rank)
         if index in self.written and (shard is not given or index in self._spec.in_flight):
             raise CaptureError(
-                f"the step changes {self.names[index]} in place, but it is in flight or split unevenly, so the "
+                f"the step changes {self.names[index]} in place, but it is in flight, padded or split unevenly, so the "
                 "change would be made to a copy. Use an operator that returns a new tensor."
             )
         return shard

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from shardwise.capture.walk import Role
 from shardwise.compiler.compilation import Compilation
-from shardwise.layout.layout import Shape
+from shardwise.layout.layout import Layout, Shape
+from shardwise.layout.sizes import Sizes, at
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.traces import Call
 from shardwise.state.replicas import Replicas
@@ -20,6 +21,7 @@ class Given(NamedTuple):
     tensors: list[Any]
     shards: list[Tensor]
     dense: list[Tensor]
+    sizes: Sizes
 
 
 class Shards(ABC):
@@ -40,10 +42,7 @@ class Shards(ABC):
         self.standing: list[Any] = [
             None if name in call.signature.call.tensors else x for name, x in zip(self.names, tensors, strict=True)
         ]
-        self._strides = {
-            index: strides_in_order(task.graph.outputs[index].shape, order)
-            for index, order in call.trace.captured.orders.items()
-        }
+        self._orders = call.trace.captured.orders
 
     def given(self, call: Call) -> Given:
         tensors = self.standing.copy()
@@ -53,6 +52,11 @@ class Shards(ABC):
             refuse_shared_memory(call, tensors)
         return self._cut(call, tensors)
 
+    def _output_form(self, index: int, sizes: Sizes) -> tuple[Shape, Layout, Shape | None]:
+        """An output's shape and layout in one call, and its strides unless it is contiguous."""
+        shape, layout = at((self._task.graph.outputs[index].shape, self._sharding.outputs[index]), sizes)
+        return shape, layout, strides_in_order(shape, self._orders[index]) if index in self._orders else None
+
     @abstractmethod
     def _cut(self, call: Call, tensors: list[Any]) -> Given: ...
 
@@ -61,14 +65,14 @@ class Shards(ABC):
         """What the program wrote to copies is written to the caller's tensors."""
 
     @abstractmethod
-    def output(self, index: int, shard: Tensor, tensors: list[Any]) -> Tensor: ...
+    def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor: ...
 
     @abstractmethod
     def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
         """For an input that was made for this run, and is kept from now on."""
 
     @abstractmethod
-    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any]) -> Tensor:
+    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
         """The input at `index`, from the gradient that backward brings to a module's `output`."""
 
     def gradient_target(self, argument: Any) -> tuple[Tensor, int]:

@@ -10,6 +10,7 @@ from shardwise.errors import Error, MismatchError
 from shardwise.graph.execute import plain_operators
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.mesh import Mesh
+from shardwise.layout.sizes import Sizes, at
 from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.effects import made_input
@@ -26,25 +27,25 @@ class SimulatedShards(Shards):
     def _cut(self, call: Call, tensors: list[Any]) -> Given:
         wholes, mesh = whole_inputs(call), self._sharding.mesh
         with plain_operators():
-            pairs = zip(wholes, self._sharding.arriving, strict=True)
+            pairs = zip(wholes, at(self._sharding.arriving, call.sizes), strict=True)
             shards = [torch.stack(cut(whole, mesh, layout)) for whole, layout in pairs]
-        return Given(wholes, shards, shards)
+        return Given(wholes, shards, shards, call.sizes)
 
     def write_back(self, given: Given) -> None:
-        mesh, layouts = self._sharding.mesh, self._sharding.arriving
+        mesh, layouts = self._sharding.mesh, at(self._sharding.arriving, given.sizes)
         new = {i: joined(given.shards[i].unbind(), given.tensors[i].shape, mesh, layouts[i]) for i in self.written}
         for index, whole in new.items():
             given.tensors[index].copy_(whole)
 
-    def output(self, index: int, shard: Tensor, tensors: list[Any]) -> Tensor:
-        shape, layout = self._task.graph.outputs[index].shape, self._sharding.outputs[index]
-        return with_strides(joined(shard.unbind(), shape, self._sharding.mesh, layout), self._strides.get(index))
+    def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
+        shape, layout, strides = self._output_form(index, sizes)
+        return with_strides(joined(shard.unbind(), shape, self._sharding.mesh, layout), strides)
 
     def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
         return with_strides(given.tensors[index], strides)
 
-    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any]) -> Tensor:
-        return torch.stack(cut(grad, self._sharding.mesh, self._sharding.outputs[output]))
+    def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
+        return torch.stack(cut(grad, self._sharding.mesh, at(self._sharding.outputs[output], sizes)))
 
 
 def whole_inputs(call: Call) -> list[Tensor]:

@@ -15,6 +15,7 @@ from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.graph.execute import plain_operators
+from shardwise.layout.sizes import Sizes
 from shardwise.runtime.arguments.in_flight import summing_copies
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.autograd.attach import Forward, attached
@@ -53,12 +54,12 @@ class ModuleBinding(Binding):
 
     def run(self, call: Call) -> object:
         given, deferred = self.shards.given(call), None
-        tensors, first, last = given.tensors, self._first, self._last
+        tensors, sizes, first, last = given.tensors, given.sizes, self._first, self._last
         if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
             deferred = self._deferred([tensors[self._owners[output]] for output in last], given)
         put_off = deferred.work if deferred else None
         with plain_operators():
-            results = self.compilation.executable.run(given.dense.copy(), self._begin_update)
+            results = self.compilation.executable.run(given.dense.copy(), sizes, self._begin_update)
             outputs = self._outputs(given, results)
 
         def find_targets() -> list[tuple[Tensor, int]]:
@@ -68,7 +69,7 @@ class ModuleBinding(Binding):
         shares = [share for _, share in targets]
 
         def gradients(outputs: list[int], shards: ByOutput) -> list[Tensor | None]:
-            grads = {i: self.shards.output(i, shards[i], tensors) for i in outputs if i in shards}
+            grads = {i: self.shards.output(i, shards[i], tensors, sizes) for i in outputs if i in shards}
             return [past_the_sum(tensors[self._owners[i]], grads.get(i)) for i in outputs]
 
         def backward(saved: list[Tensor], grads: ByOutput) -> Gradients:
@@ -77,7 +78,7 @@ class ModuleBinding(Binding):
             # A device's backward has a thread of its own, for which the thread that holds the lock may be waiting.
             lock = one_at_a_time if self._device.type == "cpu" else nullcontext()
             with lock, interrupts.held(), named("run the backward of", self.compilation.name):
-                ready, resume = self._backward(saved, grads, tensors)
+                ready, resume = self._backward(saved, grads, tensors, sizes)
             if put_off is not None:
                 put_off[:] = [plain_operators()(lambda: gradients(last, resume()))]
             divisors = [share for _, share in find_targets()] if summing_copies.get() else shares
@@ -92,20 +93,24 @@ class ModuleBinding(Binding):
         return self._finish(call, given, attached(forward))
 
     def _backward(
-        self, saved: list[Tensor], grads: ByOutput, tensors: list[Any]
+        self, saved: list[Tensor], grads: ByOutput, tensors: list[Any], sizes: Sizes
     ) -> tuple[ByOutput, Callable[[], ByOutput]]:
         """The shards of the gradients that are ready, and what gives them all."""
         outputs, program = tuple(grads), self.token.hex()
         description = {"the outputs that have a gradient": str(list(outputs)), "the program": program}
-        self._job.agree(token_of(program, outputs), lambda: description, f"the backward of {self.compilation.name}")
+        shapes = [size for symbol, size in sizes.items() if symbol[0] == "s"]  # Two forwards may be waiting.
+        description["the sizes of its forward"] = str(shapes)
+        self._job.agree(
+            token_of(program, outputs, shapes), lambda: description, f"the backward of {self.compilation.name}"
+        )
         executable, gives = self.compilation.backward(outputs)
-        saved += [self.shards.gradient_shard(i, self._brought[i], grad, tensors) for i, grad in grads.items()]
+        saved += [self.shards.gradient_shard(i, self._brought[i], grad, tensors, sizes) for i, grad in grads.items()]
         if not isinstance(executable, Pausing):
-            shards = dict(zip(gives, executable.run(saved), strict=False))
+            shards = dict(zip(gives, executable.run(saved, sizes), strict=False))
             return shards, lambda: shards
 
         def by_output(by_place: dict[int, Tensor]) -> ByOutput:
             return {output: by_place[place] for place, output in enumerate(gives) if place in by_place}
 
-        ready, resume = executable.begin(saved)
+        ready, resume = executable.begin(saved, sizes)
         return by_output(ready), lambda: by_output(resume())

@@ -26,6 +26,7 @@ from shardwise.errors import MismatchError
 from shardwise.graph.execute import last_uses, plain_operators, run_node
 from shardwise.graph.ir import Node, Value
 from shardwise.layout.mesh import rank_groups
+from shardwise.layout.sizes import Sizes, at, elements
 from shardwise.lowering.program import Program
 from shardwise.planner.plan import Plan
 from shardwise.planner.task import Task
@@ -45,7 +46,7 @@ _INDUCTORS_FAULT = (
 )
 
 
-Play = Callable[[Program, list[list[Tensor]]], list[Sequence[Tensor]]]  # Each rank's outputs, from its inputs.
+Play = Callable[[Program, list[list[Tensor]], Sizes], list[Sequence[Tensor]]]  # Each rank's outputs, from its inputs.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
 
     def compare(play: Play, diagnosis: Callable[[], str]) -> None:
         try:
-            found = _outcome(call, wholes, *_played(planned, wholes, play))
+            found = _outcome(call, wholes, *_played(planned, wholes, call.sizes, play))
         except MismatchError as error:
             raise MismatchError(f"{error}. {diagnosis()}") from None
         for name in expected | found:
@@ -94,20 +95,21 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
                 )
             errors[name] = max(difference, errors.get(name, 0.0))
 
-    compare(simulate, lambda: _first_difference(planned, wholes))
+    compare(simulate, lambda: _first_difference(planned, wholes, call.sizes))
     if backend == "inductor" and (any(device.type != "cpu" for device in planned.program.devices) or can_compile()):
         compare(run_compiled, lambda: _INDUCTORS_FAULT)
     return CheckReport(planned.plan, errors)
 
 
-def _played(planned: Planned, wholes: list[Tensor], play: Play) -> tuple[list[Tensor], dict[int, Tensor]]:
+def _played(planned: Planned, wholes: list[Tensor], sizes: Sizes, play: Play) -> tuple[list[Tensor], dict[int, Tensor]]:
     """The whole outputs, and the new value of each input that is written. `wholes` are left as they are."""
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
-    arriving, leaving = planned.sharding.arriving, planned.sharding.outputs
+    arriving, leaving = at((planned.sharding.arriving, planned.sharding.outputs), sizes)
+    shapes = at([value.shape for value in graph.outputs], sizes)
     with plain_operators():
         inputs = [cut(whole, mesh, layout) for whole, layout in zip(wholes, arriving, strict=True)]
-        results = play(planned.program, [[shards[rank] for shards in inputs] for rank in range(mesh.size)])
-        outputs = [joined([own[i] for own in results], v.shape, mesh, leaving[i]) for i, v in enumerate(graph.outputs)]
+        results = play(planned.program, [[shards[rank] for shards in inputs] for rank in range(mesh.size)], sizes)
+        outputs = [joined([own[i] for own in results], shape, mesh, leaving[i]) for i, shape in enumerate(shapes)]
         return outputs, {i: joined(inputs[i], wholes[i].shape, mesh, arriving[i]) for i in graph.written_inputs()}
 
 
@@ -133,23 +135,25 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
 
 def _whole_outcome(call: Call, task: Task, wholes: list[Tensor], seed: int) -> Outcome:
     graph = task.graph
-    values = _run_whole(task, wholes, seed, last_uses(graph))
+    values = _run_whole(task, wholes, call.sizes, seed, last_uses(graph))
     written = {index: values[graph.writes[graph.inputs[index]]] for index in graph.written_inputs()}
     return _outcome(call, wholes, [values[value] for value in graph.outputs], written)
 
 
-def _run_whole(task: Task, wholes: list[Tensor], seed: int, dying: dict[Node, list[Value]]) -> dict[Value, Tensor]:
+def _run_whole(
+    task: Task, wholes: list[Tensor], sizes: Sizes, seed: int, dying: dict[Node, list[Value]]
+) -> dict[Value, Tensor]:
     """The values that do not die, on one rank. Any seed but 0 disturbs each result about as much as rounding."""
     graph, generator = task.graph, torch.Generator().manual_seed(seed)
     with plain_operators():
         values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
         for node in graph.nodes:
             if node.results:
-                run_node(node, values)
+                run_node(node, values, sizes)
             # Made tensors and random numbers are exact on every rank.
             for value in node.values if seed and not schema_of(node.op).is_view and _reads_floats(node) else ():
                 if _is_inexact(value.dtype):
-                    noise = torch.randn(value.shape, generator=generator, device="cpu").to(value.device)
+                    noise = torch.randn(values[value].shape, generator=generator, device="cpu").to(value.device)
                     shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8 * _growth(node, value))
                     if task.reduce_dtype and value in task.sum_dtypes and value.numel():  # Its terms may be larger.
                         shaken += noise * values[value].abs().max() * torch.finfo(task.reduce_dtype).eps / 2
@@ -162,7 +166,7 @@ def _run_whole(task: Task, wholes: list[Tensor], seed: int, dying: dict[Node, li
 def _growth(node: Node, value: Value) -> float:
     """Rounding grows with the length of a product's sums, unless they are kept in a wider type."""
     rule = rule_of(node)
-    terms = rule.flops / 2 / max(value.numel(), 1) if rule and value.dtype.itemsize >= 4 else 0
+    terms = rule.flops / 2 / max(elements(value.shape), 1) if rule and value.dtype.itemsize >= 4 else 0
     return max(1.0, math.sqrt(terms / _SHORT_SUM))
 
 
@@ -205,9 +209,9 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _first_difference(planned: Planned, wholes: list[Tensor]) -> str:
+def _first_difference(planned: Planned, wholes: list[Tensor], sizes: Sizes) -> str:
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
-    plain, *noisy = (_run_whole(planned.spec.task, wholes, seed, {}) for seed in range(1 + _NOISY_RUNS))
+    plain, *noisy = (_run_whole(planned.spec.task, wholes, sizes, seed, {}) for seed in range(1 + _NOISY_RUNS))
     wrong: set[Value] = set()
 
     def compare(node: Node, tensors: list[dict[Value, Tensor]]) -> None:
@@ -216,12 +220,13 @@ def _first_difference(planned: Planned, wholes: list[Tensor]) -> str:
                 groups = {rank: group for group in rank_groups(mesh, layout.pending) for rank in group}
                 ordered = [reduce(torch.add, (tensors[o][local] for o in groups[rank])) for rank in range(mesh.size)]
                 allowed = _rounding_of(plain[value]) + _spread(plain[value], *(run[value] for run in noisy))
-                whole = assemble(dict(enumerate(ordered)), value.shape, Placement(mesh, layout)).to(value.dtype)
+                whole = assemble(dict(enumerate(ordered)), *at((value.shape, Placement(mesh, layout)), sizes))
+                whole = whole.to(value.dtype)
                 if _difference(whole, plain[value]) > allowed:
                     wrong.add(value)
 
     with suppress(MismatchError):
-        _played(planned, wholes, partial(simulate, observe=compare))
+        _played(planned, wholes, sizes, partial(simulate, observe=compare))
     for node in graph.nodes:
         if not wrong.isdisjoint(node.values):
             return (

@@ -1,0 +1,185 @@
+"""Which sizes of a function's data, and which of its int arguments, are variables in a call's trace.
+
+It depends only on the shapes of the calls so far, so ranks choose alike.
+"""
+
+import difflib
+import fnmatch
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from shardwise.capture.live import size_name
+from shardwise.capture.signature import Pattern, Signature
+from shardwise.capture.walk import Role
+
+Bounds = Mapping[str, Mapping[int, int | None]]  # A glob on a name, to dimensions and their largest sizes.
+Dynamic = bool | Bounds | None
+Shapes = dict[str, tuple[int | None, ...]]  # By name. None is a variable.
+
+_STEADY_CALLS = 8  # Shapes that served this many calls keep their programs when others come, such as a last batch.
+
+
+def checked_dynamic(dynamic: Any) -> Dynamic:
+    if dynamic is None or isinstance(dynamic, bool):
+        return dynamic
+    example = '{"batch.*": {1: 2048}}'
+    if not isinstance(dynamic, Mapping):
+        raise TypeError(f"dynamic must be None, True, False or a dict such as {example}, not {dynamic!r}")
+    for pattern, bounds in dynamic.items():
+        if not (isinstance(pattern, str) and isinstance(bounds, Mapping) and all(type(dim) is int for dim in bounds)):
+            raise TypeError(f"dynamic maps names to dimensions' largest sizes, as {example} does; got {dynamic!r}")
+        for dim, bound in bounds.items():
+            if bound is not None and not (type(bound) is int and bound > 0):
+                raise ValueError(f"the largest size of dimension {dim} of {pattern!r} must be a positive int or None")
+    return {pattern: dict(bounds) for pattern, bounds in dynamic.items()}
+
+
+def variables_of(signature: Signature) -> Dynamic:
+    """The option that gives a call those variables from the start."""
+    return {
+        name: {dim: signature.bounds.get(size) for dim, size in enumerate(shape) if isinstance(size, str)}
+        for name, (shape, _) in signature.patterns.items()
+    } or False
+
+
+@dataclass
+class _Family:
+    """The calls whose data has these shapes."""
+
+    shapes: Shapes = field(default_factory=dict)
+    calls: int = 0
+
+    def covers(self, shapes: Shapes) -> bool:
+        known = ((self.shapes.get(name, shape), name, shape) for name, shape in shapes.items())
+        return all(own == shape or own == self.widened(name, shape) for own, name, shape in known)
+
+    def widened(self, name: str, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        known = self.shapes.get(name, shape)
+        return tuple(a if a == b else None for a, b in zip(known, shape, strict=True))
+
+
+class Variables:
+    def __init__(self, dynamic: Dynamic = False) -> None:
+        self._dynamic, self._bounds = dynamic, cache(self._find_bounds)
+        self._families = [_Family()]  # The widest last.
+        self._integers: dict[str, int | None] = {}  # Each argument's value, or None once it has changed.
+        self._is_checked = False
+        self.allows_sizes, self.allows_integers = dynamic is not False, True
+
+    def applied(self, signature: Signature, remembers: bool = True) -> Signature:
+        """The signature with its variables left open. Only if it `remembers` does the call lead to new ones."""
+        call = signature.call
+        names = [name for name in call.tensors if call.roles[name] is Role.DATA or _is_datas_grad(name, signature)]
+        shapes = self._shapes({name: call.tensors[name] for name in names}, remembers)
+        has_variables = self._dynamic or any(None in shape for shape in shapes.values())
+        integers = {}
+        for name, value in call.integers.items():
+            # Where sizes vary a new program is made anyway, and should not be made again when a count changes.
+            has_changed = self._integers.get(name, value) != value
+            if remembers:
+                self._integers[name] = None if has_changed else value
+            if self.allows_integers and (has_variables or (has_changed and self._integers[name] is None)):
+                integers[name] = value
+        return _opened(signature, shapes, integers, self._bounds) if has_variables or integers else signature
+
+    def _shapes(self, tensors: dict[str, Any], remembers: bool) -> Shapes:
+        shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if isinstance(self._dynamic, Mapping):
+            self._refuse_beyond_bounds(tensors)
+        if not self.allows_sizes:
+            return shapes
+        for name, shape in shapes.items() if self._dynamic else ():
+            declared = range(len(shape)) if self._dynamic is True else self._bounds(name, len(shape))
+            shapes[name] = tuple(None if dim in declared else size for dim, size in enumerate(shape))
+        keyed = {f"{len(shape)} {name}": shape for name, shape in shapes.items()}
+        family = next((family for family in self._families if family.covers(keyed)), None)
+        if family is None and not remembers:
+            return shapes
+        if family is None:
+            last = self._families[-1]
+            family = _Family(last.shapes | {key: last.widened(key, shape) for key, shape in keyed.items()})
+            self._families = [*(old for old in self._families if old.calls >= _STEADY_CALLS), family]
+        if remembers:
+            family.calls += 1
+            family.shapes = keyed | family.shapes
+        return {name: family.shapes.get(key, keyed[key]) for name, key in zip(shapes, keyed, strict=True)}
+
+    def _find_bounds(self, name: str, ndim: int) -> dict[int, int | None]:
+        """The last pattern that matches decides."""
+        patterns = self._dynamic.items() if isinstance(self._dynamic, Mapping) else ()
+        matching = [bounds for pattern, bounds in patterns if _matches(name, pattern)]
+        return {dim % ndim: bound for bounds in matching for dim, bound in bounds.items() if -ndim <= dim < ndim}
+
+    def _refuse_beyond_bounds(self, tensors: dict[str, Any]) -> None:
+        assert isinstance(self._dynamic, Mapping)
+        for pattern, bounds in () if self._is_checked else self._dynamic.items():
+            if not (ndims := [len(tensor.shape) for name, tensor in tensors.items() if _matches(name, pattern)]):
+                nearest = difflib.get_close_matches(pattern, tensors, n=4, cutoff=0) or ["(there are none)"]
+                raise ValueError(f"dynamic's {pattern!r} matches no data. The nearest names are {', '.join(nearest)}.")
+            if lacking := [dim for dim in bounds if not -max(ndims) <= dim < max(ndims)]:
+                raise ValueError(f"no tensor that dynamic's {pattern!r} matches has a dimension {lacking[0]}")
+        self._is_checked = True
+        for name, tensor in tensors.items():
+            for dim, bound in self._bounds(name, len(tensor.shape)).items():
+                if tensor.shape[dim] > (bound or math.inf):
+                    raise ValueError(
+                        f"dimension {dim} of {name} has size {tensor.shape[dim]}, but dynamic= allows at most {bound}. "
+                        "Shorten the data, or raise that bound. No state was changed."
+                    )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _is_datas_grad(name: str, signature: Signature) -> bool:
+    return signature.call.roles.get(signature.owners.get(name, "")) is Role.DATA
+
+
+def _opened(signature: Signature, shapes: Shapes, integers: dict[str, int], bounds_of: Any) -> Signature:
+    """Symbols are numbered by place, so that a graph does not depend on which others were variables too."""
+    call, patterns, sizes, bounds, count = signature.call, {}, {}, {}, 0
+    for name, shape in shapes.items():
+        tensor, largest = call.tensors[name], bounds_of(name, len(shape))
+        dims: list[int | str] = list(tensor.shape)
+        for dim, size in enumerate(tensor.shape):
+            if shape[dim] is None and size >= 2:  # Smaller ones broadcast, or are empty.
+                dims[dim] = symbol = f"s{count + dim}"
+                sizes[symbol] = size
+                bounds.update({symbol: largest[dim]} if largest.get(dim) else {})
+        if str in map(type, dims):
+            patterns[name] = Pattern(tuple(dims), _stride_pattern(tensor, count, sizes))
+        count += 10 * (1 + len(shape) // 10)
+
+    def opened(name: str, guard: Any) -> Hashable:
+        if name in patterns and type(guard) is tuple and type(guard[0]) is torch.Size:
+            return patterns[name], *guard[1:-1], None
+        return int if name in integers and guard == (int, integers[name]) else guard
+
+    guards = [
+        (name, opened(name, guard) if name in patterns or name in integers else guard) for name, guard in call.guards
+    ]
+    call = replace(call, guards=guards, numbers=call.numbers | integers | {size_name(s): n for s, n in sizes.items()})
+    key = signature.key[0], tuple(guards)
+    return replace(signature, call=call, key=key, patterns=patterns, sizes=sizes, bounds=bounds)
+
+
+def _stride_pattern(tensor: Any, first: int, sizes: dict[str, int]) -> tuple[tuple[int, int | str | None], ...]:
+    """Strides that leave gaps, as those of `tokens[:, :n]` do, are symbols too, and are added to `sizes`."""
+    if not isinstance(tensor, torch.Tensor) or tensor.is_contiguous():
+        return ()
+    pattern, dense = list[tuple[int, int | str | None]](), 1
+    for dim in sorted(range(tensor.ndim), key=lambda dim: (tensor.stride(dim), -dim)):
+        stride = tensor.stride(dim)
+        if stride == dense or stride < 2:
+            pattern.append((dim, None if stride == dense else stride))
+        else:
+            pattern.append((dim, f"t{first + dim}"))
+            sizes[f"t{first + dim}"] = stride
+        dense = stride * tensor.shape[dim] if stride else dense
+    return tuple(pattern)

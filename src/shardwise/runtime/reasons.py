@@ -1,0 +1,73 @@
+"""Saying why a function was traced again."""
+
+import warnings
+from collections.abc import Hashable
+
+from shardwise.capture.guards import Guard
+from shardwise.capture.signature import Signature, guard_text
+from shardwise.compiler.trace import Trace
+from shardwise.layout.conditions import Condition, broken, replaced
+from shardwise.layout.sizes import Atom, Size, Symbol
+from shardwise.runtime.stats import Stats
+
+WARN_AT_TRACES = 8
+_MOST_CAUSES = 4
+_LONGEST_VALUE = 48
+_LONGEST_ERROR = 400
+
+
+class Reasons:
+    def __init__(self, stats: Stats) -> None:
+        self._stats, self._fixed = stats, ""
+        self._last_guards: dict[str, Hashable] | None = None
+
+    def note_fixed(self, what: str, error: Exception | None) -> None:
+        """`what` cannot be variables, because of the error. With none, they can again."""
+        text = " ".join(str(error).removeprefix("cannot capture the step: ").split())[:_LONGEST_ERROR]
+        self._fixed = "" if error is None else f"; its {what} cannot be variables, because then {text}"
+
+    def note_trace(self, signature: Signature, trace: Trace, latest: Trace | None, guard: Guard | None) -> None:
+        """`latest` is the last trace with the same key, and `guard` the one of its own that broke."""
+        stats = self._stats
+        stats.traces += 1
+        if stats.traces > 1:
+            condition = latest and broken(latest.graph.conditions, signature.sizes)
+            causes = [guard.name] if guard else [condition_text(condition, signature)] if condition else []
+            causes = causes or self._changes(signature, trace)
+            more = f" and {len(causes) - _MOST_CAUSES} more" * (len(causes) > _MOST_CAUSES)
+            stats.reasons.append(f"a change in {', '.join(causes[:_MOST_CAUSES])}{more}{self._fixed}")
+        self._last_guards = dict(signature.guards)
+        if stats.traces == WARN_AT_TRACES:
+            warnings.warn(
+                f"sw.compile has traced {trace.name} {stats.traces} times, most recently because of "
+                f"{stats.reasons[-1]}. Use a number or a size that changes only in arithmetic and as an argument of "
+                "tensors' operators, or pad batches to a few shapes.",
+                stacklevel=10,
+            )
+
+    def _changes(self, signature: Signature, trace: Trace) -> list[str]:
+        if self._last_guards is None:
+            return ["the sharding rules"]
+        before, now = self._last_guards, dict(signature.guards)
+        changed = [_change(name, before, now) for name in now | before if before.get(name, self) != now.get(name, self)]
+        return changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
+
+
+def condition_text(condition: Condition, signature: Signature) -> str:
+    """With each symbol as the user would write it."""
+    names: dict[object, str] = {}
+    for name, (shape, strides) in signature.patterns.items():
+        names |= {size: f"{name}.shape[{dim}]" for dim, size in enumerate(shape)}
+        names |= {stride: f"{name}.stride({dim})" for dim, stride in strides}
+    symbols = condition.test.symbols
+    named: dict[Atom, Size] = {s: Size.of(Symbol(names.get(s.name, s.name), s.seen, s.seen)) for s in symbols}
+    function, sides = condition.relation
+    texts = [str(replaced(side, named)) for side in sides]
+    test = f" {function} ".join(texts) if function not in ("either", "both") else str(replaced(condition.test, named))
+    changed = " or ".join(map(str, named.values()))
+    return f"{changed}, since {condition.source or 'the step'} was traced for {test}"
+
+
+def _change(name: str, *guards: dict[str, Hashable]) -> str:
+    old, new = (guard_text(values[name]) if name in values else "nothing" for values in guards)
+    return f"{name} (from {old} to {new})" if old != new and max(len(old), len(new)) <= _LONGEST_VALUE else name
