@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from shaped_link import run_in, shaped_link
+from systems import batches_of
 
 import shardwise as sw
 
@@ -62,11 +63,12 @@ class Contender:
         results, plans = zip(*self._replies(), strict=True)
         self.results, self.plan = torch.tensor(results).mean(0), plans[0]
 
-    def run(self, count):
+    def run(self, count, as_mean=False):
         for rank in self._ranks:
             rank.send(count)
         times, peaks, residents = zip(*self._replies(), strict=True)
-        self.times += map(statistics.mean, zip(*times, strict=True))
+        times = list(map(statistics.mean, zip(*times, strict=True)))
+        self.times += [statistics.mean(times)] if as_mean else times
         self.peak, self.resident = max(self.peak, *peaks), max(residents)
 
     @property
@@ -110,7 +112,7 @@ class Contest:
         with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1", "LD_PRELOAD": preload, **system.environment}):
             contender = Contender(system, launch, listener, self._stack)
         self.contenders.append(contender)
-        first = self.contenders[0]
+        first = self.contenders[0] if system.agrees else contender
         torch.testing.assert_close(
             contender.results,
             first.results,
@@ -121,9 +123,11 @@ class Contest:
         return contender
 
     def run(self, rounds):
+        """If lengths vary, a round has one step of each, and gives their mean."""
+        lengths = len(batches_of(self._workload))
         for _ in range(rounds):
             for contender in self.contenders:
-                contender.run(2 if self._workload.train else 30)
+                contender.run(lengths if lengths > 1 else 2 if self._workload.train else 30, as_mean=lengths > 1)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Seconds from the end of `import torch` to the end of the first step, in new processes under torchrun.
 
-That covers importing the rest, joining the job, and building the model. Cold runs begin with empty caches.
+That covers importing the rest, joining the job, and building the model. If lengths vary it covers a second step
+too, after which nothing more is compiled. Cold runs begin with empty caches.
 """
 
 import argparse
@@ -19,10 +20,12 @@ NAMES = ["DDP, eager", "DDP, compiled", "shardwise"]
 def first_step(name, workload):
     import torch.distributed as dist
     from steps import WORKLOADS
-    from systems import SYSTEMS
+    from systems import SYSTEMS, varies
 
     dist.init_process_group("gloo")
-    next(system for system in SYSTEMS if system.name == name).build(WORKLOADS[workload])()
+    step = next(system for system in SYSTEMS if system.name == name).build(WORKLOADS[workload])
+    for _ in range(1 + varies(WORKLOADS[workload])):
+        step()
     dist.barrier()
     if dist.get_rank() == 0:
         print(time.perf_counter() - IMPORTED, flush=True)

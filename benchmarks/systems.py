@@ -1,5 +1,6 @@
 """Each way to run a workload. A system's `build` gives a step that returns the loss, or for inference the logits."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +23,7 @@ class System:
     is_peer: bool = True
     takes: Callable = bool  # Whether it can run a workload.
     environment: dict = field(default_factory=dict)
+    agrees: bool = True  # Whether it takes the same steps as the others.
 
 
 class WithLoss(nn.Module):
@@ -40,16 +42,25 @@ def new_model(workload):
     return workload.new_model()
 
 
-def by_hand(module, workload, batch):
+def varies(workload):
+    return getattr(workload, "shortest", None) is not None
+
+
+def batches_of(workload):
+    return workload.new_batches() if varies(workload) else [workload.new_batch()]
+
+
+def by_hand(module, workload, batches):
+    batches = itertools.cycle(batches)
     if not workload.train:
-        return torch.no_grad()(lambda: module(**batch))
+        return torch.no_grad()(lambda: module(**next(batches)))
     # The fused kernel cannot mix DTensors with plain tensors in one group.
     kinds = dict.fromkeys(map(type, module.parameters()))
     groups = [{"params": [p for p in module.parameters() if type(p) is kind]} for kind in kinds]
     optimizer = torch.optim.AdamW(groups, fused=True)
 
     def step():
-        loss = module(**batch)
+        loss = module(**next(batches))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -59,7 +70,8 @@ def by_hand(module, workload, batch):
 
 
 def own_rows(workload):
-    return {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in workload.new_batch().items()}
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    return [{name: x.chunk(ranks)[rank] for name, x in batch.items()} for batch in batches_of(workload)]
 
 
 def device_mesh():
@@ -68,7 +80,7 @@ def device_mesh():
 
 def one_rank(workload, compiled):
     module = WithLoss(new_model(workload), workload)
-    return by_hand(torch.compile(module) if compiled else module, workload, workload.new_batch())
+    return by_hand(torch.compile(module) if compiled else module, workload, batches_of(workload))
 
 
 def ddp(workload, compiled):
@@ -96,7 +108,7 @@ def tensor_parallel(workload, compiled):
     kinds = ColwiseParallel, RowwiseParallel, partial(ColwiseParallel, output_layouts=Replicate())
     styles = {name: kind() for kind, names in zip(kinds, workload.parallel_layers(), strict=True) for name in names}
     module = WithLoss(parallelize_module(new_model(workload), device_mesh(), styles), workload)
-    return by_hand(torch.compile(module) if compiled else module, workload, workload.new_batch())
+    return by_hand(torch.compile(module) if compiled else module, workload, batches_of(workload))
 
 
 def shardwise(workload, onednn=True, **options):
@@ -107,14 +119,21 @@ def shardwise(workload, onednn=True, **options):
         optimizer.zero_grad()
         return loss
 
-    model, batch = new_model(workload), workload.new_batch()
+    model, batches = new_model(workload), itertools.cycle(batches_of(workload))
     torch.backends.mkldnn.enabled = onednn
     torch.set_grad_enabled(workload.train)
     compiled = sw.compile(train_step if workload.train else workload.result, **options)
     state = (model, torch.optim.AdamW(model.parameters(), fused=True)) if workload.train else (model,)
-    step = partial(compiled, *state, **batch)
-    step.plan = partial(compiled.plan, *state, **batch)
+
+    def step():
+        return compiled(*state, **next(batches))
+
+    step.plan = partial(compiled.plan, *state, **workload.new_batch())
     return step
+
+
+def at_mean_length(workload):
+    return shardwise(workload.at_mean_length())
 
 
 def jax(workload, split):
@@ -124,7 +143,7 @@ def jax(workload, split):
 
 
 def own_loop(workload):
-    return by_hand(sw.compile(WithLoss(new_model(workload), workload)), workload, workload.new_batch())
+    return by_hand(sw.compile(WithLoss(new_model(workload), workload)), workload, batches_of(workload))
 
 
 def ours(name, **options):
@@ -156,9 +175,14 @@ def trains_decoder(workload):
     return is_decoder(workload) and workload.train
 
 
+def _with_one_shape(takes, workload):
+    return takes(workload) and not varies(workload)
+
+
 def _jax(name, split, takes):
     two_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
-    return System(f"JAX, {name}", partial(jax, split=split), 1, is_peer=False, takes=takes, environment=two_devices)
+    options = {"is_peer": False, "takes": partial(_with_one_shape, takes), "environment": two_devices}
+    return System(f"JAX, {name}", partial(jax, split=split), 1, **options)
 
 
 JAX_SYSTEMS = [_jax("data parallel", "batch", trains_decoder), _jax("tensor parallel", "weights", is_decoder)]
@@ -171,5 +195,7 @@ SYSTEMS = [
     replace(ours("shardwise over gloo"), takes=is_decoder, environment={"SHARDWISE_TRANSPORT": "c10d"}),
     replace(ours("shardwise without oneDNN", onednn=False), takes=gains_from_onednn),
     System("shardwise, own loop", own_loop, is_peer=False, takes=trains_decoder),
+    System("shardwise at the mean length", at_mean_length, is_peer=False, takes=varies, agrees=False),
+    replace(ours("shardwise, dynamic=True", dynamic=True), takes=varies),
     ours("shardwise"),
 ]

@@ -35,9 +35,9 @@ def simulated(fn, mesh=2, **options):
     return sw.compile(fn, mesh, backend="simulator", hardware=FREE_LINKS, **options)
 
 
-def split_rows(fn, *args):
+def split_rows(fn, *args, **options):
     """On simulated ranks, with the argument `x` split by rows. `args` are a call on which to assert that."""
-    step = simulated(fn, pins={"x": "S0"})
+    step = simulated(fn, pins={"x": "S0"}, **options)
     assert is_split(step.plan(*args))
     return step
 

@@ -97,7 +97,7 @@ def test_both_halves_of_a_module_keep_their_results_apart():
 def test_only_the_first_call_looks_and_only_shared_results_are_copied():
     constant, made = torch.ones(2), []
 
-    def code(inputs):
+    def code(inputs, sizes):
         made.append(inputs.pop() + 1)  # Frees the input, whose address the next result may get.
         return made[-1], torch.ones(2), made[-1][:1], constant, torch.ones(()).expand(2), inputs.pop()
 

@@ -344,8 +344,8 @@ def test_a_compiled_function_inside_another_is_part_of_it():
 
 
 def test_repeated_tracing_warns_once_with_the_cause():
-    step = split_rows(lambda x, count: x * count, X, 0)
-    with pytest.warns(UserWarning, match="8 times.*change in count.*tensor argument") as caught:
+    step = split_rows(lambda x, count: x * len(range(count)), X, 0)
+    with pytest.warns(UserWarning, match="8 times.*change in count.*only in arithmetic") as caught:
         for count in range(12):
             step(X, count)
     assert len(caught) == 1 and caught[0].filename == __file__

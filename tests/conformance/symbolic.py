@@ -1,5 +1,6 @@
 """Judging one OpInfo entry with its tensors' sizes as symbols: at a sample's own sizes, and then at others."""
 
+import functools
 import warnings
 from typing import NamedTuple
 from unittest import mock

@@ -79,7 +79,7 @@ def test_code_for_another_target_is_refused_and_its_weights_still_open(path, cha
 
 
 def test_a_later_format_is_refused_and_its_weights_still_open(path):
-    with mock.patch.object(file, "FORMAT_VERSION", 99):
+    with mock.patch.object(file, "FIXED_SIZES_VERSION", 99):
         write(path)
     with pytest.raises(sw.FormatError, match=r"format version 99, .* Upgrade shardwise"):
         sw.load_program(path)

@@ -85,7 +85,7 @@ def test_inductors_code_is_checked_too(monkeypatch):
 
     def miscompiled(*args, real=inductor.compiler, **kwargs):
         run = real(*args, **kwargs)
-        return lambda inputs: [result * 1.001 for result in run(inputs)]
+        return lambda *given: [result * 1.001 for result in run(*given)]
 
     monkeypatch.setattr(inductor, "compiler", miscompiled)
     with pytest.raises(sw.MismatchError, match=r"differs from eager.*Inductor's code"):

@@ -247,7 +247,7 @@ def test_calls_from_several_threads(ranks):
 def test_the_commonest_program_is_never_evicted():
     model, plain = mlp(), mlp()
     ours, theirs = ((each, torch.optim.SGD(each.parameters(), 0.1)) for each in (model, plain))
-    step = eager_ranks(regression_step)
+    step = eager_ranks(regression_step, dynamic=False)
     with mock.patch("shardwise.runtime.programs.MOST_TRACES", 2):
         for rows in (8, 1, 8, 2, 8, 3, 8):
             assert_close(step(*ours, batch(0, rows)), regression_step(*theirs, batch(0, rows)))

@@ -22,15 +22,16 @@ def counts(compiled):
 
 
 def test_stats_count_each_stage_and_say_why():
-    step = simulated(lambda x, k: x.sum() * k, pins={"x": "S0"})
+    step = simulated(lambda x, k: x.sum() * k, pins={"x": "S0"}, dynamic=False)
     before = sw.stats(step)
     assert is_split(step.plan(batch(0), 2)) and counts(step) == (0, 1, 1, 0)
     for rows, k in [(8, 2), (8, 2), (4, 2), (4, 3), (8, 2)]:
         assert_close(step(batch(0, rows), k), batch(0, rows).sum() * k)
-    assert counts(step) == (5, 3, 3, 3) and before.calls == 0
+    assert counts(step) == (5, 4, 4, 4) and before.calls == 0
     assert sw.stats(step).reasons == [
         "a change in x (from float32[8, 6] to float32[4, 6])",
-        "a change in k (from 2 to 3)",
+        "a change in k (from 2 to an int)",
+        "a change in x (from float32[4, 6] to float32[8, 6])",
     ]
     with pytest.raises(TypeError, match=r"what sw\.compile returned"):
         sw.stats(mlp())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -79,6 +80,7 @@ def compiling(
     with (
         torch.no_grad(),
         symbols.current(),
+        _summing_accurately(),
         tracing(TracingContext(fake_mode)),
         config.patch(settings | {"_pre_fusion_custom_pass": mark_borders, "post_grad_custom_post_pass": _read_first}),
         autograd_config.patch(enable_autograd_cache=False),
@@ -172,6 +174,20 @@ def _name_of(op: OpOverload) -> str:
 
 def _output_count(module: torch.fx.GraphModule) -> int:
     return len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+@contextmanager
+def _summing_accurately() -> Iterator[None]:
+    """A sum of any length is made in chunks. Inductor would assume that it stays short, if it is so now."""
+    from torch._inductor.codegen.cpp import CppKernel
+
+    def needs_chunks(kernel: Any, reduction: str, dtype: torch.dtype, *rest: object) -> bool:
+        varies = any(getattr(size, "free_symbols", None) for size in kernel.call_ranges[kernel.reduction_depth :])
+        return (varies and (reduction, dtype) == ("sum", torch.float32)) or decide(kernel, reduction, dtype, *rest)
+
+    decide: Any = CppKernel.need_use_acc_helper
+    with mock.patch.object(CppKernel, "need_use_acc_helper", needs_chunks):
+        yield
 
 
 def _read_first(graph: torch.fx.Graph) -> None:

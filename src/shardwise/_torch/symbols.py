@@ -118,6 +118,7 @@ class Symbols:
         return applied("float", size) if type(number) is torch.SymFloat and type(seen(size)) is not float else size
 
     def _conditions(self, expression: Any, source: str) -> list[Condition]:
+        expression = expression.to_nnf(simplify=False)
         if type(expression).__name__ == "And":
             return [condition for part in expression.args for condition in self._conditions(part, source)]
         try:

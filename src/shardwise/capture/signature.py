@@ -149,9 +149,10 @@ class Signature:
     patterns: dict[str, Pattern] = field(default_factory=dict)  # Of the tensors with variable sizes.
     sizes: Sizes = field(default_factory=dict)
     bounds: Sizes = field(default_factory=dict)
+    planned: Sizes = field(default_factory=dict)  # What to plan for, where that is not this call's size.
 
     def symbols(self) -> dict[str, Symbol]:
-        return {name: Symbol(name, size, self.bounds.get(name, size)) for name, size in self.sizes.items()}
+        return {name: Symbol(name, size, self.planned.get(name, size)) for name, size in self.sizes.items()}
 
     def layout_of(self, name: str) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
         """A variable tensor's symbolic shape, and its strides unless it is contiguous."""

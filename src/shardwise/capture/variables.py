@@ -6,10 +6,10 @@ It depends only on the shapes of the calls so far, so ranks choose alike.
 import difflib
 import fnmatch
 import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,67 +47,77 @@ def variables_of(signature: Signature) -> Dynamic:
     } or False
 
 
-@dataclass
-class _Family:
-    """The calls whose data has these shapes."""
+class _Family(NamedTuple):
+    """The calls whose data has these shapes. Tensors are known by their number of dimensions and their name."""
 
-    shapes: Shapes = field(default_factory=dict)
-    calls: int = 0
+    shapes: Shapes
+    calls: int = 0  # Counted only until it is steady.
 
-    def covers(self, shapes: Shapes) -> bool:
-        known = ((self.shapes.get(name, shape), name, shape) for name, shape in shapes.items())
-        return all(own == shape or own == self.widened(name, shape) for own, name, shape in known)
+    def widened(self, shapes: Shapes) -> Shapes:
+        """What it would have to be to take in a call."""
+        widened = dict(self.shapes)
+        for key, shape in shapes.items():
+            if (own := widened.setdefault(key, shape)) != shape:
+                widened[key] = tuple(size if size == other else None for size, other in zip(own, shape, strict=True))
+        return widened
 
-    def widened(self, name: str, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        known = self.shapes.get(name, shape)
-        return tuple(a if a == b else None for a, b in zip(known, shape, strict=True))
+
+class _History(NamedTuple):
+    families: tuple[_Family, ...]  # The widest last.
+    integers: dict[str, int | None]  # Each argument's value, or None once it has changed.
+    largest: dict[str, torch.Size]  # The shapes of the call with most elements.
 
 
 class Variables:
     def __init__(self, dynamic: Dynamic = False) -> None:
         self._dynamic, self._bounds = dynamic, cache(self._find_bounds)
-        self._families = [_Family()]  # The widest last.
-        self._integers: dict[str, int | None] = {}  # Each argument's value, or None once it has changed.
+        self._history = self._with_last_call = _History((_Family({}),), {}, {})
         self._is_checked = False
         self.allows_sizes, self.allows_integers = dynamic is not False, True
 
-    def applied(self, signature: Signature, remembers: bool = True) -> Signature:
-        """The signature with its variables left open. Only if it `remembers` does the call lead to new ones."""
-        call = signature.call
-        names = [name for name in call.tensors if call.roles[name] is Role.DATA or _is_datas_grad(name, signature)]
-        shapes = self._shapes({name: call.tensors[name] for name in names}, remembers)
-        has_variables = self._dynamic or any(None in shape for shape in shapes.values())
-        integers = {}
-        for name, value in call.integers.items():
-            # Where sizes vary a new program is made anyway, and should not be made again when a count changes.
-            has_changed = self._integers.get(name, value) != value
-            if remembers:
-                self._integers[name] = None if has_changed else value
-            if self.allows_integers and (has_variables or (has_changed and self._integers[name] is None)):
-                integers[name] = value
-        return _opened(signature, shapes, integers, self._bounds) if has_variables or integers else signature
-
-    def _shapes(self, tensors: dict[str, Any], remembers: bool) -> Shapes:
-        shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    def applied(self, signature: Signature, runs: bool) -> Signature:
+        """The signature with its variables left open. Only a call that `runs` leads to new ones."""
+        call, (families, known, largest) = signature.call, self._history
+        data = _data_of(signature)
         if isinstance(self._dynamic, Mapping):
-            self._refuse_beyond_bounds(tensors)
-        if not self.allows_sizes:
-            return shapes
+            self._refuse_beyond_bounds(data)
+        shapes, families = self._shapes(data, families, runs) if self.allows_sizes else ({}, families)
+        if runs:
+            known = known | {
+                name: value if known.get(name, value) == value else None for name, value in call.integers.items()
+            }
+            largest = max(largest, {name: tensor.shape for name, tensor in data.items()}, key=_elements)
+            self._with_last_call = _History(families, known, largest)
+        # Where sizes vary a new program is made anyway, and it should not be made again when a count changes.
+        are_all_live = bool(self._dynamic) or any(None in shape for shape in shapes.values())
+        integers = {name: n for name, n in call.integers.items() if are_all_live or known.get(name, n) is None}
+        integers = integers if self.allows_integers else {}
+        return _opened(signature, shapes, integers, self._bounds, largest) if are_all_live or integers else signature
+
+    def remember_call(self) -> None:
+        """Once the ranks have agreed on it. Otherwise a call that failed would leave them with different histories."""
+        self._history = self._with_last_call
+
+    def _shapes(
+        self, data: dict[str, Any], families: tuple[_Family, ...], runs: bool
+    ) -> tuple[Shapes, tuple[_Family, ...]]:
+        """Those of the first family that takes the call in, which may be a new one; and the families after it."""
+        shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in data.items()}
         for name, shape in shapes.items() if self._dynamic else ():
             declared = range(len(shape)) if self._dynamic is True else self._bounds(name, len(shape))
             shapes[name] = tuple(None if dim in declared else size for dim, size in enumerate(shape))
         keyed = {f"{len(shape)} {name}": shape for name, shape in shapes.items()}
-        family = next((family for family in self._families if family.covers(keyed)), None)
-        if family is None and not remembers:
-            return shapes
-        if family is None:
-            last = self._families[-1]
-            family = _Family(last.shapes | {key: last.widened(key, shape) for key, shape in keyed.items()})
-            self._families = [*(old for old in self._families if old.calls >= _STEADY_CALLS), family]
-        if remembers:
-            family.calls += 1
-            family.shapes = keyed | family.shapes
-        return {name: family.shapes.get(key, keyed[key]) for name, key in zip(shapes, keyed, strict=True)}
+        for place, family in enumerate(families):
+            widened = family.widened(keyed)
+            if widened.items() >= family.shapes.items():
+                family = _Family(widened, min(family.calls + 1, _STEADY_CALLS))
+                families = (*families[:place], family, *families[place + 1 :])
+                break
+        else:
+            if not runs:
+                return shapes, families
+            families = (*(old for old in families if old.calls == _STEADY_CALLS), _Family(widened, 1))
+        return dict(zip(shapes, map(widened.__getitem__, keyed), strict=True)), families
 
     def _find_bounds(self, name: str, ndim: int) -> dict[int, int | None]:
         """The last pattern that matches decides."""
@@ -133,28 +143,46 @@ class Variables:
                     )
 
 
+def _elements(shapes: dict[str, torch.Size]) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
 def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _is_datas_grad(name: str, signature: Signature) -> bool:
-    return signature.call.roles.get(signature.owners.get(name, "")) is Role.DATA
+def _data_of(signature: Signature) -> dict[str, Any]:
+    """With its gradients, which have its shapes."""
+    roles, owners = signature.call.roles, signature.owners
+    return {name: x for name, x in signature.call.tensors.items() if roles.get(owners.get(name, name)) is Role.DATA}
 
 
-def _opened(signature: Signature, shapes: Shapes, integers: dict[str, int], bounds_of: Any) -> Signature:
+def _opened(
+    signature: Signature,
+    shapes: Shapes,
+    integers: dict[str, int],
+    bounds_of: Callable[[str, int], dict[int, int | None]],
+    largest: dict[str, torch.Size],
+) -> Signature:
     """Symbols are numbered by place, so that a graph does not depend on which others were variables too."""
     call, patterns, sizes, bounds, count = signature.call, {}, {}, {}, 0
+    planned = {}
     for name, shape in shapes.items():
-        tensor, largest = call.tensors[name], bounds_of(name, len(shape))
+        tensor, limits = call.tensors[name], bounds_of(name, len(shape))
         dims: list[int | str] = list(tensor.shape)
         for dim, size in enumerate(tensor.shape):
             if shape[dim] is None and size >= 2:  # Smaller ones broadcast, or are empty.
                 dims[dim] = symbol = f"s{count + dim}"
                 sizes[symbol] = size
-                bounds.update({symbol: largest[dim]} if largest.get(dim) else {})
+                planned[symbol] = largest[name][dim] if len(largest.get(name, ())) == len(shape) else size
+                if bound := limits.get(dim):
+                    bounds[symbol] = bound
         if str in map(type, dims):
             patterns[name] = Pattern(tuple(dims), _stride_pattern(tensor, count, sizes))
         count += 10 * (1 + len(shape) // 10)
+
+    # A last, short batch is a poor one to plan for. But two sizes that were never large together might not fit.
+    planned = planned if all(size >= sizes[symbol] for symbol, size in planned.items()) else {}
 
     def opened(name: str, guard: Any) -> Hashable:
         if name in patterns and type(guard) is tuple and type(guard[0]) is torch.Size:
@@ -166,7 +194,9 @@ def _opened(signature: Signature, shapes: Shapes, integers: dict[str, int], boun
     ]
     call = replace(call, guards=guards, numbers=call.numbers | integers | {size_name(s): n for s, n in sizes.items()})
     key = signature.key[0], tuple(guards)
-    return replace(signature, call=call, key=key, patterns=patterns, sizes=sizes, bounds=bounds)
+    return replace(
+        signature, call=call, key=key, patterns=patterns, sizes=sizes, bounds=bounds, planned=planned | bounds
+    )
 
 
 def _stride_pattern(tensor: Any, first: int, sizes: dict[str, int]) -> tuple[tuple[int, int | str | None], ...]:

@@ -38,6 +38,13 @@ class IOSpec(NamedTuple):
         return self.task.graph.device
 
     @property
+    def trains(self) -> bool:
+        """Whether it gives gradients, or writes anything but buffers and data."""
+        task = self.task
+        written = {task.inputs[index].role for index in task.graph.written_inputs()}
+        return any(output.owner for output in task.outputs) or not written.isdisjoint((Role.PARAMETER, Role.COMPANION))
+
+    @property
     def leaving(self) -> list[int]:
         """If an argument in flight gets a gradient, the outputs that are arguments' gradients: wanted early."""
         data = {input.name: index for index, input in enumerate(self.task.inputs) if input.role is Role.DATA}

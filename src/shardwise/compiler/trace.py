@@ -7,7 +7,7 @@ from shardwise.capture.signature import SignatureKey
 from shardwise.capture.walk import Role
 from shardwise.compiler.rows import Rows
 from shardwise.graph.ir import Graph
-from shardwise.layout.conditions import renamed
+from shardwise.layout.conditions import renamed, sharing_bounds
 from shardwise.layout.sizes import Symbol
 from shardwise.rules.normalise import normalise
 
@@ -25,9 +25,11 @@ class Trace:
 
     def with_symbols(self, symbols: dict[str, Symbol]) -> "Trace":
         """For planning at another call's sizes than those that were traced."""
+        symbols = sharing_bounds(symbols, self.graph.conditions)
         if not symbols or all(symbols.get(name) == symbol for name, symbol in self.graph.symbols().items()):
             return self
-        return replace(self, graph=self.graph.resized(lambda size: renamed(size, symbols)), local_outputs={})
+        graph = replace(self.graph.resized(lambda size: renamed(size, symbols)), conditions=self.graph.conditions)
+        return replace(self, graph=graph, local_outputs={})
 
     @staticmethod
     def of(name: str, captured: Captured, key: SignatureKey | None = None) -> "Trace":

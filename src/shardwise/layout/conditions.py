@@ -56,6 +56,17 @@ def renamed(size: Size, symbols: Mapping[str, Symbol]) -> Any:
     return replaced(size, {old: Size.of(symbols.get(old.name, old)) for old in size.symbols})
 
 
+def sharing_bounds(symbols: Mapping[str, Symbol], conditions: Iterable[Condition]) -> dict[str, Symbol]:
+    """A graph has only one of several equal symbols, and must be planned for a bound on any of them."""
+    shared = dict(symbols)
+    equal = [condition.relation.operands for condition in conditions if condition.relation.function == "=="]
+    for sides in equal * 2:  # Twice, for chains of them.
+        if all(str(side) in shared for side in sides):
+            most = max(shared[str(side)].planned for side in sides)
+            shared |= {str(side): shared[str(side)]._replace(planned=most) for side in sides}
+    return shared
+
+
 class Equations:
     """Called with a size, it gives the form that every size has which the equations make equal to it."""
 
@@ -116,7 +127,6 @@ def _likely_solution(difference: Size, must_solve: bool) -> tuple[Atom, Any] | N
     return None
 
 
-def _staying_power(symbol: Symbol) -> tuple[int, ...]:
-    """Of equal symbols, the one that stays is a size and no stride; that with the tightest bound; or else the first."""
-    is_bounded = symbol.planned > symbol.seen
-    return symbol.name[0] == "s", is_bounded, -symbol.planned * is_bounded, -int(symbol.name[1:])
+def _staying_power(symbol: Symbol) -> tuple[bool, int]:
+    """Of equal symbols, the one that stays is a size and no stride, and then the first."""
+    return symbol.name[0] == "s", -int(symbol.name[1:])

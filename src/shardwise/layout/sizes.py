@@ -35,7 +35,7 @@ _SCOPE = {"__builtins__": {}, **FUNCTIONS}
 class Symbol(NamedTuple):
     name: str  # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride.
     seen: int  # In the call that was traced.
-    planned: int  # Its bound, or else what was seen.
+    planned: int  # Its bound, or else a large value that was seen.
 
     @property
     def dim(self) -> int:

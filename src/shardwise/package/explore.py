@@ -114,7 +114,7 @@ class Exploration:
     def _record(self, step: "_Step") -> Explored:
         if len(self.found) == MOST_VARIANTS:
             raise _refusal(f"these calls need over {MOST_VARIANTS} variants. Put fewer in one package.")
-        call = step.call
+        call = step.call.for_planning()
         names, tensors = [input.name for input in call.trace.inputs], call.inputs()
         refuse_shared_memory(call, tensors)
         for index, tensor in enumerate(tensors):  # Each trace numbers its adopted tensors from zero.

@@ -61,7 +61,8 @@ class Binding:
             self._begin_update()
             shards.write_back(given)
             # So that autograd notices, in a graph that saved one of them.
-            torch.autograd.graph.increment_version([t for i in shards.written if (t := tensors[i]) is not None])
+            written = [tensor for index in shards.written if (tensor := tensors[index]) is not None]
+            torch.autograd.graph.increment_version([x.tensor if type(x) is Part else x for x in written])
             shards.replicas.accept_writes()
         return [shards.output(index, results[index], tensors, given.sizes) for index in self._given_at_once]
 

@@ -63,7 +63,7 @@ class ProgramTable(ABC):
         """For a table that counts."""
 
     def note_use(self, compilation: Compilation) -> None:  # noqa: B027
-        """For a table that evicts."""
+        """After the ranks have agreed on a call."""
 
     @abstractmethod
     def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards: ...
@@ -89,11 +89,11 @@ class Dispatcher:
                     binding = self._binding_for(call := table.find(args, kwargs, job), job)
                 except SizesFixed:
                     binding = self._binding_for(call := table.find(args, kwargs, job), job)
-                table.note_use(binding.compilation)
                 if job.size > 1:
                     self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
                     if touched:
                         binding.shards.replicas.settle(touched, job)
+                table.note_use(binding.compilation)
             with named("run", table.name):
                 return binding.run(call)
 
@@ -125,6 +125,7 @@ class Dispatcher:
             self._agree(call, job, token_of(self._token(call, compilation), moves), is_miss=True)
             with interrupts.allowed():
                 compilation = compilation or table.compile(call, job)
+            table.note_use(compilation)
             place([(tensors[index], compilation.placements[index]) for index in state], job)
             replicas.number(parameters if are_new else [], job)
         pauses = isinstance(compilation.executable, Pausing)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from shardwise.capture.walk import Role
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job, current_job, job_size
 from shardwise.compiler.compilation import Compilation, compile_step
+from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
 from shardwise.errors import PlanError, RankError
@@ -98,9 +100,9 @@ class Programs(ProgramTable):
     def compile(self, call: Call, job: Job) -> Compilation:
         if self._module is not None and job.size > 1:
             refuse_other_lookalike(self._module, job)
-        call = _at_its_sizes(call)
+        call = call.for_planning()
         with self._or_fixed_sizes(call):
-            spec = spec_of(call, self._options, job.size)
+            spec = self._leaving_state_alone(spec_of(call, self._options, job.size))
             measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
             again = partial(self._compiling_again, job)
             compilation = compile_step(call.trace, spec, self._options, measure, job, again)
@@ -119,8 +121,8 @@ class Programs(ProgramTable):
         """The plan of the program that would run, if there is one."""
         if (compilation := self.lookup(call)) is not None:
             return compilation.planned
-        call = _at_its_sizes(call)
-        spec = spec_of(call, self._options, job_size())
+        call = call.for_planning()
+        spec = self._leaving_state_alone(spec_of(call, self._options, job_size()))
         key = repr((spec.key, spec.task.given, spec.meshes, call.signature.symbols()))
         if key not in self._planned_alone:
             with self._or_fixed_sizes(call):
@@ -128,6 +130,15 @@ class Programs(ProgramTable):
             self._planned_alone = dict([*self._planned_alone.items(), (key, planned)][-MOST_TRACES:])
             self.stats.plans += self._options.plan is None
         return self._planned_alone[key]
+
+    def _leaving_state_alone(self, spec: IOSpec) -> IOSpec:
+        """A program for further sizes keeps all of the state's layouts, even where that is whole."""
+        earlier = [known.planned for known in self._compilations if known.planned.spec.trains == spec.trains]
+        if not earlier or not spec.task.graph.sizes():
+            return spec
+        layouts = zip(earlier[0].spec.task.inputs, earlier[0].sharding.arriving, strict=True)
+        whole = {input.name: "R" for input, layout in layouts if input.role is Role.PARAMETER and not layout.splits}
+        return spec._replace(task=replace(spec.task, given=whole | spec.task.given))
 
     @contextmanager
     def _or_fixed_sizes(self, call: Call) -> Iterator[None]:
@@ -160,6 +171,7 @@ class Programs(ProgramTable):
             self.traces.adds_gradients_apart = has_room and self._module is None
 
     def note_use(self, compilation: Compilation) -> None:
+        self._traces.remember_call()
         if not self._compilations or self._compilations[0] is not compilation:
             self._compilations = [compilation, *(c for c in self._compilations if c is not compilation)][:MOST_TRACES]
 
@@ -195,8 +207,3 @@ class SimulatedPrograms(Programs):
 
     def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
         return SimulatedShards(call, compilation)
-
-
-def _at_its_sizes(call: Call) -> Call:
-    """Ranks may have traced at different calls, but must plan and lower for the same sizes."""
-    return call._replace(trace=call.trace.with_symbols(call.signature.symbols()))

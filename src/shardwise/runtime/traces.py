@@ -47,6 +47,10 @@ class Call(NamedTuple):
     def sizes(self) -> Sizes:
         return self.signature.sizes
 
+    def for_planning(self) -> "Call":
+        """Ranks may have traced at different calls, but must plan and lower for the same sizes."""
+        return self._replace(trace=self.trace.with_symbols(self.signature.symbols()))
+
     def inputs(self) -> list[Any]:
         """For each input of the trace, the caller's tensor or what stands for one, or None if it is yet to be made."""
         tensors = self.signature.tensors | self.trace.captured.adopted
@@ -150,6 +154,9 @@ class Traces:
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
         raise CaptureError(refusal(reason, [self._definition]))
 
+    def remember_call(self) -> None:
+        self._variables.remember_call()
+
     def fix_sizes(self, error: Exception) -> None:
         """From now on there is a trace for each shape, since that error came of symbolic ones."""
         self._variables.allows_sizes = False
@@ -171,7 +178,7 @@ class Traces:
         tried, last = {signature.key}, first
         for sizes, integers in ((had[0], False), (False, had[1]), (False, False)):
             variables.allows_sizes, variables.allows_integers = sizes, integers
-            if (signature := variables.applied(plain, False)).key not in tried:
+            if (signature := variables.applied(plain, runs)).key not in tried:
                 tried.add(signature.key)
                 self._reasons.note_fixed("int arguments" if sizes == had[0] else "sizes", first)
                 try:

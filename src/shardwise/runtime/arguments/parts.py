@@ -29,12 +29,19 @@ Number = bool | int | float
 class Part(TensorLike):
     """This rank's rows of a tensor. `shape` is the whole tensor's once `counts`, every rank's rows, is known."""
 
+    pad: Any = None
+    pad_side = "right"
+    is_ragged = False  # Whether any rank's is padded.
+    is_all_rows = False  # For an export, which tries totals that equal parts cannot make.
+
     def __init__(self, tensor: Any, dim: int, pad: Any = None, pad_side: str = "right") -> None:
         self.tensor = self.unpadded = tensor
         self.dim, self.pad, self.pad_side = dim, pad, pad_side
         self.dtype, self.device, self.requires_grad = tensor.dtype, tensor.device, tensor.requires_grad
         self.counts: list[int] = [tensor.shape[dim]]
-        self.is_all_rows = False  # For an export, which tries totals that equal parts cannot make.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"unpadded": state["tensor"]} | state)  # The first release's have no padding.
 
     @property
     def shape(self) -> torch.Size:
@@ -134,12 +141,13 @@ def exchange_counts(parts: dict[str, Part], job: Job) -> None:
     if min(shared) >= 0 and min(shared) >> _ROW_BITS == max(shared) >> _ROW_BITS:
         counts = [number % 2**_ROW_BITS for number in shared]
         for part in parts.values():
-            part.tensor, part.counts = part.unpadded, counts
+            part.tensor, part.counts, part.is_ragged = part.unpadded, counts, False
         return
     spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=what)
     gathered = ops.finish(ops.begin([torch.tensor(shape, device="cpu") for shape in shapes], spec))
     for (name, part), by_rank in zip(parts.items(), (tensor.tolist() for tensor in gathered), strict=True):
-        if part.pad is None and len({_without(shape, part.dim) for shape in by_rank}) > 1:
+        part.is_ragged = len({_without(shape, part.dim) for shape in by_rank}) > 1
+        if part.is_ragged and part.pad is None:
             raise RankError(_unequal_parts(name, part.dim, by_rank))
         part.counts = [shape[part.dim] for shape in by_rank]
         part.pad_to(list(map(max, zip(*by_rank, strict=True))))

@@ -129,7 +129,7 @@ class RankShards(Shards):
         placement = at(self._placements[index], sizes)
         if type(tensor) is parts.Part:
             rows = waited(tensor.tensor)
-            given = rows if tensor.tensor is tensor.unpadded else None
+            given = None if tensor.is_ragged or len(set(tensor.counts)) > 1 else rows  # All ranks must refuse alike.
             shard = parts.to_shard(rows, tensor.dim, tensor.counts, parts.even_counts(tensor.counts), self._job)
         elif placement is not None and form_of(tensor).placement == placement:
             given = tensor.local if type(tensor) is ShardedTensor else waited(local_part(tensor))
