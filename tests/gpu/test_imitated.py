@@ -135,8 +135,8 @@ def test_replicas_agree_under_any_plan_on_two_axes(gpu_ranks, seed):
         from shardwise.graph.execute import run_node
         from shardwise.lowering.replicas import _is_exact
 
-        def inexactly(node, tensors):
-            run_node(node, tensors)
+        def inexactly(node, tensors, sizes):
+            run_node(node, tensors, sizes)
             for value in node.values if not _is_exact(node) else ():
                 if value.dtype.is_floating_point:
                     tensors[value] = tensors[value] * (1 + 2**-22 * torch.randn_like(tensors[value]))

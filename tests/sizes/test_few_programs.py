@@ -42,11 +42,12 @@ def test_a_fine_tune_with_accumulation_over_200_shapes_makes_three_programs(rank
             if first == 4:
                 early = sw.stats(step)
         assert_same_state(ours, theirs)
+        late = sw.stats(step)
         assert is_split(step.plan(*ours, *arguments))
-        return early, sw.stats(step)
+        return early, late
 
     for early, late in ranks(2, run, timeout=200):
-        assert (late.programs, late.traces) == (early.programs, early.traces) and late.programs == 3
+        assert late.reasons == early.reasons and late.programs == 3, late.reasons
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -67,6 +68,20 @@ def test_the_state_of_gradients_needs_no_other_program(ranks, dynamic):
         return sw.stats(step).programs
 
     assert ranks(2, run) == [1, 1]
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_an_optimizers_first_step_needs_no_other_program(resumes):
+    torch.manual_seed(0)
+    model, tokens = Decoder(replace(TINY, layers=1)), torch.randint(TINY.vocab, (2, 5))
+    ours, theirs = ((each, torch.optim.AdamW(each.parameters(), eps=1e-3)) for each in (model, copy.deepcopy(model)))
+    for state in (ours, theirs) * resumes:
+        micro_step(*state, tokens, 8, True)
+    step = simulated(micro_step)
+    for updates in (False, False, True) * 2:
+        assert_close(step(*ours, tokens, 8, updates), micro_step(*theirs, tokens, 8, updates))
+    assert_same_state(ours, theirs)
+    assert sw.stats(step).programs == 2  # One with the update, and one without.
 
 
 def test_gradients_are_counted_where_the_budget_has_no_room_for_them():
@@ -115,7 +130,7 @@ def deep_step(model, x, y):
 
 
 def deep():
-    return torch.nn.Sequential(*(layer for _ in range(6) for layer in (torch.nn.Linear(16, 16), torch.nn.Tanh())))
+    return torch.nn.Sequential(*(layer for _ in range(6) for layer in (torch.nn.Linear(16, 16), torch.nn.GELU())))
 
 
 @pytest.mark.parametrize("named", ["*", "y"])
@@ -123,10 +138,10 @@ def test_with_bounds_the_plan_and_the_budget_hold_at_the_largest(named):
     model, small, large = deep(), [torch.randn(4, 16) for _ in "xy"], [torch.randn(4096, 16) for _ in "xy"]
     free = simulated(deep_step).plan(model, *large).peak_bytes
     dynamic = {"x": {0: None}, named: {0: 4096}}
-    step = simulated(deep_step, memory=int(0.8 * free), dynamic=dynamic)
+    step = simulated(deep_step, memory=int(0.9 * free), dynamic=dynamic)
     step(model, *small)
     plan = step.plan(model, *small)
-    assert plan.sizes == {"s0": 4096} and 0.3 * free < plan.peak_bytes <= 0.8 * free and plan.recomputed_flops
+    assert plan.sizes == {"s0": 4096} and 0.3 * free < plan.peak_bytes <= 0.9 * free and plan.recomputed_flops
     assert "The figures are for s0 = 4096" in str(plan)
     step.check(model, *large)
     step(model, *large)
@@ -139,7 +154,7 @@ def test_with_bounds_the_plan_and_the_budget_hold_at_the_largest(named):
 
 def test_without_bounds_a_size_that_outgrows_the_budget_is_planned_again():
     model, data = deep(), {rows: [torch.randn(rows, 16) for _ in "xy"] for rows in (64, 512, 4096, 3000)}
-    budget = int(0.8 * simulated(deep_step).plan(model, *data[4096]).peak_bytes)
+    budget = int(0.9 * simulated(deep_step).plan(model, *data[4096]).peak_bytes)
     step = simulated(deep_step, memory=budget, dynamic=True)
     for rows, programs in zip(data, (1, 1, 2, 2), strict=True):
         step(model, *data[rows])

@@ -1,16 +1,27 @@
-"""Adding to existing gradients outside the graph, so that one program serves a first backward and those that follow."""
+"""Keeping gradients and optimizer state out of a graph, so that the program of a first backward serves later ones."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from shardwise.capture.captured import Captured, Effect, Output, Target
 from shardwise.capture.results import Build
-from shardwise.capture.walk import Role
+from shardwise.capture.walk import STATE, Role
 
 
-def adding_gradients_apart(captured: Captured) -> Captured:
-    """A `.grad` that the step only adds to is no input any more. The graph gives the term, as if it had been None."""
+class Room(NamedTuple):
+    """What a program leaves of its budget, for state that it was not planned with."""
+
+    inputs: frozenset[str]
+    nbytes: float  # Of whole tensors that are split as its gradients are.
+
+
+def without_later_state(captured: Captured, room: Room) -> Captured:
+    """New state that the step does not read is no input any more, if there is room for it.
+
+    Nor is a `.grad` that the step only adds to. The graph gives the term, as if that had been None.
+    """
     graph, users = captured.graph, captured.graph.users()
     leaving = [*graph.outputs, *graph.writes.values()]
     by_name = {input.name: value for input, value in zip(captured.inputs, graph.inputs, strict=True)}
@@ -25,7 +36,11 @@ def adding_gradients_apart(captured: Captured) -> Captured:
         is_sum = add.op is torch.ops.aten.add.Tensor and not add.kwargs and users.get(grad) == [add]
         if is_sum and [x.type for x in add.operands] == [grad.type] * 2 and total not in users:
             terms.update({name: add.operands[add.operands[0] is grad]} if leaving.count(total) == 1 else {})
-    gone, first = {by_name[f"{name}.grad"] for name in terms}, len(graph.outputs)
+    new = {by_name[input.name] for input in captured.inputs if input.role in STATE and input.name not in room.inputs}
+    gone = {by_name[f"{name}.grad"] for name in terms} | new.difference(users, leaving, graph.writes)
+    if sum(value.nbytes for value in gone) > room.nbytes:
+        return captured
+    first = len(graph.outputs)
     graph = replace(
         graph,
         inputs=[value for value in graph.inputs if value not in gone],

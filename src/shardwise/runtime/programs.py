@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from shardwise.backends.simulator import Simulation
+from shardwise.capture.accumulation import Room
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import Role
 from shardwise.comm.devices import device_sharers
@@ -164,11 +165,12 @@ class Programs(ProgramTable):
         alike = (known.planned for known in self._compilations if known.planned.spec.key == planned.spec.key)
         if outgrown := next(filter(None, (broken(known.program.conditions, call.sizes) for known in alike)), None):
             self.stats.reasons.append(f"a change in {condition_text(outgrown, call.signature)}")
-        # If there is room for a second set of gradients, this program can serve the calls that add to the first.
-        leaving = zip(planned.spec.task.outputs, planned.program.graph.outputs, strict=False)
-        if size := sum(value.nbytes for output, value in leaving if output.owner):
-            has_room = planned.plan.peak_bytes + size <= (planned.plan.memory or math.inf)
-            self.traces.adds_gradients_apart = has_room and self._module is None
+        task, plan = planned.spec.task, planned.plan
+        leaving = zip(task.outputs, task.graph.outputs, planned.program.graph.outputs, strict=False)
+        gradients = [(whole.nbytes, local.nbytes) for output, whole, local in leaving if output.owner]
+        if self._module is None and (local := sum(local for _, local in gradients)):
+            spare = ((plan.memory or math.inf) - plan.peak_bytes) * sum(whole for whole, _ in gradients) / local
+            self.traces.room = Room(frozenset(input.name for input in task.inputs), spare)
 
     def note_use(self, compilation: Compilation) -> None:
         self._traces.remember_call()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.capture.accumulation import adding_gradients_apart
+from shardwise.capture.accumulation import Room, without_later_state
 from shardwise.capture.captured import Captured
 from shardwise.capture.guards import EntryGuard
 from shardwise.capture.signature import Signature, SignatureKey, SignatureReader
@@ -28,7 +28,7 @@ from shardwise.state.materialize import fill_state
 
 MOST_TRACES = 64
 _MOST_WIDENINGS = 16
-_ADDS_APART = "adding to gradients", "outside the graph"
+_STATE_APART = "gradients and new state", "outside the graph"
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -100,7 +100,8 @@ class Traces:
         then: Callable[[object, Signature], None] | None = None,
         dynamic: Dynamic = False,
     ) -> None:
-        self._variables, self.adds_gradients_apart = Variables(dynamic), False
+        self._variables = Variables(dynamic)
+        self.room: Room | None = None
         self._reasons, self._with_backward, self._then = Reasons(stats), with_backward, then
         self._function, self._meta_device = function, _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
@@ -193,10 +194,12 @@ class Traces:
         raise last
 
     def _call(self, signature: Signature, invoke: Callable[[], object], busy: Busy, runs: bool) -> Call:
-        adds_apart = runs and self.adds_gradients_apart and bool(signature.owners)
-        if adds_apart:
-            signature = replace(signature, key=(signature.key[0], (*signature.key[1], _ADDS_APART)))
-        return Call(signature, *(self._known(signature) or self._new(signature, invoke, busy, adds_apart)), invoke)
+        room = self.room if runs else None
+        if room and (signature.owners or not room.inputs.issuperset(signature.standing.owners)):
+            signature = replace(signature, key=(signature.key[0], (*signature.key[1], _STATE_APART)))
+        else:
+            room = None
+        return Call(signature, *(self._known(signature) or self._new(signature, invoke, busy, room)), invoke)
 
     def _known(self, signature: Signature) -> tuple[Trace, list[Any]] | None:
         traces = self._by_key.get(signature.key, [])
@@ -221,7 +224,7 @@ class Traces:
         return signature.bind(*args, **kwargs), keywords
 
     def _new(
-        self, signature: Signature, invoke: Callable[[], object], busy: Busy, adds_apart: bool
+        self, signature: Signature, invoke: Callable[[], object], busy: Busy, room: Room | None
     ) -> tuple[Trace, list[Any]]:
         latest = next(iter(self._by_key.get(signature.key, ())), None)
         guard = latest.captured.guards.broken() if latest and latest.captured.guards else None
@@ -230,8 +233,8 @@ class Traces:
         with busy(), stage(f"tracing {self.name}"):
             with running_plainly():
                 captured = capture(invoke, signature, self._meta_device, self._definition, self._with_backward)
-            if adds_apart and captured.first_gradient is None:
-                captured = adding_gradients_apart(captured)
+            if room and captured.first_gradient is None:
+                captured = without_later_state(captured, room)
             trace = Trace.of(self.name, captured, signature.key)
         self._reasons.note_trace(signature, trace, latest, guard)
         if captured.guards is not None:
