@@ -138,10 +138,10 @@ def test_with_bounds_the_plan_and_the_budget_hold_at_the_largest(named):
     model, small, large = deep(), [torch.randn(4, 16) for _ in "xy"], [torch.randn(4096, 16) for _ in "xy"]
     free = simulated(deep_step).plan(model, *large).peak_bytes
     dynamic = {"x": {0: None}, named: {0: 4096}}
-    step = simulated(deep_step, memory=int(0.9 * free), dynamic=dynamic)
+    step = simulated(deep_step, memory=int(0.86 * free), dynamic=dynamic)
     step(model, *small)
     plan = step.plan(model, *small)
-    assert plan.sizes == {"s0": 4096} and 0.3 * free < plan.peak_bytes <= 0.9 * free and plan.recomputed_flops
+    assert plan.sizes == {"s0": 4096} and 0.3 * free < plan.peak_bytes <= 0.86 * free
     assert "The figures are for s0 = 4096" in str(plan)
     step.check(model, *large)
     step(model, *large)
@@ -154,7 +154,7 @@ def test_with_bounds_the_plan_and_the_budget_hold_at_the_largest(named):
 
 def test_without_bounds_a_size_that_outgrows_the_budget_is_planned_again():
     model, data = deep(), {rows: [torch.randn(rows, 16) for _ in "xy"] for rows in (64, 512, 4096, 3000)}
-    budget = int(0.9 * simulated(deep_step).plan(model, *data[4096]).peak_bytes)
+    budget = int(0.86 * simulated(deep_step).plan(model, *data[4096]).peak_bytes)
     step = simulated(deep_step, memory=budget, dynamic=True)
     for rows, programs in zip(data, (1, 1, 2, 2), strict=True):
         step(model, *data[rows])

@@ -38,7 +38,8 @@ def explain_package(path: PathLike) -> str:
         first, *others = programs.values()
         lines += ["", f"Call {count} of {len(calls)} takes:" if inputs else "The call takes no arguments."]
         lines += [*filter(None, [inputs]), str(first.plan)]
-        lines += [f"For later forms of the state, this call has {len(others)} more."] * bool(others)
+        causes = "other sizes or later forms of the state" if first.variables else "later forms of the state"
+        lines += [f"For {causes}, this call has {len(others)} more."] * bool(others)
     return "\n".join(lines)
 
 
