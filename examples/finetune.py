@@ -1,7 +1,10 @@
-"""Fine-tune an unmodified Hugging Face language model on a text file.
+"""Fine-tune an unmodified Hugging Face language model on a text file, or on samples in JSON Lines.
 
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/finetune.py \\
         HuggingFaceTB/SmolLM2-135M-Instruct book.txt --output tuned
+
+A file whose name ends in .jsonl has a sample on each line: {"text": ...}, {"messages": [...]} for the model's chat
+template, or {"prompt": ..., "completion": ...}, of which only the completion is learnt. Lengths may differ.
 
 Each rank reads only its share of the weights. A checkpoint goes to tuned/checkpoint every --save-every steps, and
 the same command resumes from it, on any number of ranks. At the end, `from_pretrained("tuned")` opens the result.
@@ -10,9 +13,7 @@ With --plain it runs in ordinary PyTorch on one device. With --no-dropout as wel
 """
 
 import argparse
-import functools
 import hashlib
-import json
 import math
 import os
 import sys
@@ -22,21 +23,20 @@ from pathlib import Path
 
 import torch
 import transformers
+from finetune_data import JSON_SUFFIXES, Batches, labels_in, read_text, samples_of, sequences_of
 
 import shardwise as sw
 
-MAX_TEXT_BYTES = 2**26  # The whole file is tokenised in memory.
-HELD_OUT = 0.1  # At most this part of the text, at its end, is kept for evaluation.
+
+def loss_on(model, batch, num_items_in_batch, bf16):
+    """The batch's share of the mean over that many tokens, so that every token weighs the same in whichever batch."""
+    with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=bf16):
+        return model(**batch, use_cache=False).loss * labels_in(batch) / num_items_in_batch
 
 
-def loss_on(model, ids, bf16):
-    with torch.autocast(ids.device.type, torch.bfloat16, enabled=bf16):
-        return model(input_ids=ids, labels=ids, use_cache=False).loss
-
-
-def train_step(model, optimizer, ids, bf16, parts, is_last):
-    """One of the `parts` batches of a step. Gradients add up until the last."""
-    loss = loss_on(model, ids, bf16) / parts
+def train_step(model, optimizer, batch, num_items_in_batch, bf16, is_last):
+    """One of the batches of a step. Gradients add up until the last."""
+    loss = loss_on(model, batch, num_items_in_batch, bf16)
     loss.backward()
     if is_last:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -45,53 +45,13 @@ def train_step(model, optimizer, ids, bf16, parts, is_last):
     return loss.detach()
 
 
-def read_text(path, encoding=None):
-    """The file's text with plain line ends. Without `encoding` it is UTF-8, or what its byte order mark says."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        sys.exit(f"cannot read {path}: {error.strerror}")
-    if len(data) > MAX_TEXT_BYTES:
-        sys.exit(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, the most that this example reads. Pass a part of it.")
-    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
-    try:
-        text = data.decode(encoding or json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        sys.exit(f"{path}, line {line}, is not {error.encoding} text. {remedy}")
-    except LookupError:
-        sys.exit(f"there is no encoding called {encoding!r}. {remedy}")
-    if "\0" in text:
-        sys.exit(f"{path} holds zero bytes, so it is not plain text. {remedy}")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").strip()
-
-
-class Batches:
-    """The text as sequences, shuffled anew in each epoch. A batch depends only on its number, so runs can resume."""
-
-    def __init__(self, tokens, arguments, device):
-        sequences = tokens[: len(tokens) // arguments.seq * arguments.seq].view(-1, arguments.seq)
-        self.size, self.seed, self.device = arguments.batch, arguments.seed, device
-        held_out = min(arguments.eval_batches, max(int(HELD_OUT * len(sequences) / self.size), 1))
-        if len(sequences) < (held_out + 1) * self.size:
-            sys.exit(
-                f"{arguments.text} has {len(tokens)} tokens, but {held_out + 1} batches of {self.size} x "
-                f"{arguments.seq} are needed. Lower --batch or --seq, pass --eval-batches 0, or add text."
-            )
-        self.training, rest = sequences.tensor_split([len(sequences) - held_out * self.size])
-        self.evaluation = rest.view(held_out, self.size, arguments.seq).to(device)
-
-    def __getitem__(self, number):
-        """The global batch, which every rank passes."""
-        epoch, place = divmod(number, len(self.training) // self.size)
-        order = shuffled(len(self.training), self.seed + epoch)
-        return self.training[order[place * self.size :][: self.size]].to(self.device)
-
-
-@functools.lru_cache(1)
-def shuffled(count, seed):
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+def build_batches(text, tokenizer, arguments, device):
+    if arguments.text.suffix.lower() not in JSON_SUFFIXES:
+        return Batches(sequences_of(text, tokenizer, arguments.seq), arguments, device)
+    samples, empty = samples_of(text, tokenizer, arguments.seq, arguments.text)
+    if empty:
+        report(f"left out {empty} samples that have nothing to learn in their first {arguments.seq} tokens (--seq)")
+    return Batches(samples, arguments, device)
 
 
 def build_model(arguments):
@@ -142,7 +102,8 @@ def evaluate(compiled_loss, model, batches, bf16):
     if len(batches):
         model.eval()
         with torch.no_grad():
-            loss = torch.stack([compiled_loss(model, ids, bf16) for ids in batches]).mean()
+            count = int(sum(map(labels_in, batches)))
+            loss = sum(compiled_loss(model, batch, count, bf16) for batch in batches)
         report(f"evaluation loss {loss:.5f}  perplexity {loss.exp():.2f}")
         model.train()
 
@@ -170,12 +131,12 @@ def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, or a folder")
-    add("text", type=Path, help="a text file")
+    add("text", type=Path, help="a text file, or a .jsonl file of samples")
     add("--encoding", help="of the text file, if it is not UTF-8 and has no byte order mark")
     add("--output", type=Path, help="a folder for checkpoints and the tuned model; without it nothing is saved")
     add("--steps", type=at_least(1), default=50, help="updates of the weights (default: 50)")
     add("--batch", type=at_least(1), default=4, help="sequences in a batch, over all ranks (default: 4)")
-    add("--seq", type=at_least(2), default=128, help="tokens in a sequence (default: 128)")
+    add("--seq", type=at_least(2), default=128, help="tokens in a sequence; a longer sample is cut (default: 128)")
     add("--accumulate", type=at_least(1), default=1, help="batches in a step (default: 1)")
     add("--lr", type=at_least(0, float), default=5e-5, help="the highest learning rate (default: 5e-5)")
     add("--warmup", type=at_least(0), help="steps in which the rate rises from 0 (default: a tenth)")
@@ -202,7 +163,7 @@ def main(argv=None):
         transformers.logging.disable_progress_bar()
     text = read_text(arguments.text, arguments.encoding)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    batches = Batches(torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.int64), arguments, device)
+    batches = build_batches(text, tokenizer, arguments, device)
 
     torch.manual_seed(arguments.seed)
     model, weights = build_model(arguments)
@@ -212,7 +173,7 @@ def main(argv=None):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     fixed = ("model", "steps", "batch", "seq", "accumulate", "lr", "warmup", "weight_decay", "seed", "eval_batches")
     recipe = {key: vars(arguments)[key] for key in fixed}
-    recipe["text_hash"] = hashlib.sha256(text.encode()).hexdigest()[:12]
+    recipe["text_hash"] = hashlib.sha256(text.strip().encode()).hexdigest()[:12]
     checkpoint = arguments.output and arguments.output / "checkpoint"
     done = 0
     with device:  # Where tensors go when they leave the meta device.
@@ -221,22 +182,26 @@ def main(argv=None):
         elif weights is not None:
             sw.load(weights, model=model)
 
+    # Lengths are found to vary at the second batch anyway. Saying so saves a compilation, and plans for the longest.
+    dynamic = {"batch.*": {1: arguments.seq}} if batches.vary else None
     step, eval_loss = (
-        f if arguments.plain else sw.compile(f, backend=arguments.backend) for f in (train_step, loss_on)
+        f if arguments.plain else sw.compile(f, backend=arguments.backend, dynamic=dynamic)
+        for f in (train_step, loss_on)
     )
     parts, last = arguments.accumulate, arguments.steps
     for number in range(done + 1, last + 1):
         began, rate, loss = time.perf_counter(), scheduler.get_last_lr()[0], 0.0
-        for part in range(parts):
-            ids = batches[(number - 1) * parts + part]
-            loss += step(model, optimizer, ids, arguments.bf16, parts, part == parts - 1).item()
+        group = [batches[(number - 1) * parts + part] for part in range(parts)]
+        count = int(sum(map(labels_in, group)))
+        for batch in group:
+            loss += step(model, optimizer, batch, count, arguments.bf16, batch is group[-1]).item()
         scheduler.step()
         seconds = time.perf_counter() - began
         if not math.isfinite(loss):  # Before a checkpoint could replace the last good one.
             sys.exit(f"the loss is {loss} at step {number}. Lower --lr.")
         if number == done + 1 and is_first() and not arguments.plain:
-            print(step.plan(model, optimizer, ids, arguments.bf16, parts, parts == 1))
-        speed = f"{seconds:.2f} s  {parts * ids.numel() / seconds:.0f} tokens/s"
+            print(step.plan(model, optimizer, group[0], count, arguments.bf16, parts == 1))
+        speed = f"{seconds:.2f} s  {count / seconds:.0f} tokens/s"
         left = f"  {(last - number) * seconds / 60:.1f} min left" if number > done + 1 else ""
         report(f"step {number}/{last}  loss {loss:.5f}  lr {rate:.2e}  {speed}{left}")
         if number % arguments.eval_every == 0 or number == last:
