@@ -118,7 +118,8 @@ class Attention(nn.Module):
     def forward(self, x):
         query, key, value = self.qkv(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
         attend = getattr(aten, f"_scaled_dot_product_{self.kernel}_attention")
-        options = {"efficient": (self.bias.expand(len(x), 4, -1, -1), True), "cudnn": (None, True, 0.0, True)}
+        bias = self.bias[..., : x.shape[1], : x.shape[1]].expand(x.shape[0], 4, -1, -1)
+        options = {"efficient": (bias, True), "cudnn": (None, True, 0.0, True)}
         heads = attend(query, key, value, *options.get(self.kernel, (0.0, True)))[0]
         return self.out(heads.transpose(1, 2).flatten(2))
 
@@ -140,7 +141,26 @@ def attention(kernel, backend):
     assert_splits(module.plan(own_rows(x)))
 
 
+def attention_at_every_length(kernel, backend):
+    def backward(model, x):
+        model(x).square().mean(0).sum().backward()
+
+    dtype, tolerance = (torch.float32, 1e-4) if IS_IMITATED else (torch.float16, 1e-2)
+    model, plain = twins(lambda: Attention(kernel).to(dtype))
+    step, ranks = compiled(backward, backend, dynamic={"x": {0: None, 1: 23}}), dist.get_world_size()
+    for rows, length in [(2, 9), (3, 16), (2, 23)]:
+        x = data(rows * ranks, length, 16).to(dtype)
+        x[:rows, -1] = 0  # The first rank's part is shorter.
+        own = x.tensor_split(ranks)[dist.get_rank()][:, : length - (dist.get_rank() == 0 < ranks - 1)]
+        step(model, part := sw.from_local(own, pad=0))
+        backward(plain, x)
+        assert_close(gradients(model), gradients(plain), rtol=tolerance, atol=tolerance)
+    assert sw.stats(step).programs == 1, sw.stats(step).reasons
+    assert_splits(step.plan(model, part))
+
+
 for _kernel in ("flash", "efficient", "cudnn"):
+    CASES[f"{_kernel}_attention_at_every_length"] = partial(attention_at_every_length, _kernel)
     CASES[f"{_kernel}_attention"] = partial(attention, _kernel)
 
 

@@ -1,0 +1,53 @@
+"""What _torch/symbols.py relies on. If a new torch breaks one of these, that file is the place to mend."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from shardwise._torch.symbols import Symbols, always_holds, hint_of, passing_for_numbers
+from shardwise.layout.conditions import broken
+from shardwise.layout.sizes import Size, Symbol, at
+
+LENGTH = Size.of(Symbol("s0", 12, 12))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: (n * n - 3) // 5 % 7,
+        lambda n: torch.sym_max(n, 9) - torch.sym_min(n, 20),
+        lambda n: n / 8 + torch.sym_float(n) ** 0.5,
+    ],
+)
+def test_arithmetic_comes_back_as_ours_and_assumes_nothing(function):
+    symbols = Symbols()
+    size = symbols.untraced(function(symbols.traced(LENGTH)))
+    assert [at(size, {"s0": n}) for n in (2, 12, 31)] == list(map(function, (2, 12, 31)))
+    assert not symbols.conditions()
+
+
+def test_a_comparison_leaves_a_condition_with_its_line():
+    symbols = Symbols(lambda: "here")
+    length = symbols.traced(LENGTH)
+    assert hint_of(length) == 12 and always_holds(length >= 2) and not always_holds(length > 5)
+    assert not symbols.conditions()
+    assert length != 7
+    conditions = symbols.conditions(only_for_values=True)
+    assert broken(conditions, {"s0": 8}) is None and broken(conditions, {"s0": 7}).source == "here"
+
+
+def test_a_convolution_assumes_nothing_for_the_choice_of_its_kernel():
+    symbols = Symbols()
+    with symbols.current(), FakeTensorMode(shape_env=symbols.env):
+        result = torch.conv2d(torch.empty(symbols.traced(LENGTH), 3, 8, 8), torch.empty(4, 3, 1, 1))
+    assert symbols.untraced(tuple(result.shape)) == (LENGTH, 4, 8, 8)
+    assert all(broken(symbols.conditions(True), {"s0": n}) is None for n in (2, 16, 10**6))
+
+
+def test_a_symbol_passes_for_an_int_only_where_it_is_watched():
+    length = Symbols().traced(LENGTH)
+    with passing_for_numbers(__file__.__eq__):
+        assert isinstance(length, int) and f"{length}" == "12"
+    with passing_for_numbers(__file__.__ne__):
+        assert not isinstance(length, int)
+    assert not isinstance(length, int)
