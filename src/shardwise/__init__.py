@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise import comm
 from shardwise.api import compile, stats
+from shardwise.capture.callbacks import callback
+from shardwise.capture.opaque import opaque
 from shardwise.comm.devices import device
 from shardwise.comm.preemption import should_stop
 from shardwise.comm.spawn import spawn
@@ -40,6 +42,7 @@ __all__ = [
     "RankError",
     "Rule",
     "build_sharded",
+    "callback",
     "comm",
     "compile",
     "device",
@@ -50,6 +53,7 @@ __all__ = [
     "load",
     "load_program",
     "materialize",
+    "opaque",
     "read_weights",
     "remote",
     "rule",

@@ -12,11 +12,12 @@ import torch
 
 from shardwise._torch.autograd import is_transformed
 from shardwise._torch.tracing import MODULE_CONTENTS
+from shardwise.capture.decisions import WrongGuess
 from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.variables import Dynamic, variables_of
 from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
-from shardwise.errors import Error
+from shardwise.errors import Error, MismatchError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
@@ -25,9 +26,10 @@ from shardwise.runtime.checking.check import CheckReport, check
 from shardwise.runtime.dispatch import Dispatcher
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.lookalikes import note_compiled
+from shardwise.runtime.paths import MOST_GUESSES
 from shardwise.runtime.programs import Programs, SimulatedPrograms
 from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import Args, Kwargs, runs_plainly
+from shardwise.runtime.traces import Args, Attempts, Kwargs, runs_plainly
 from shardwise.trees import leaves
 
 
@@ -142,13 +144,28 @@ class Compiled(_Exports):
     def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         with one_at_a_time:
-            return self._programs.planned_call(*with_remote_values(args, kwargs))[1].plan
+            call, planned = self._programs.planned_call(*with_remote_values(args, kwargs))
+        path, assumed = call.trace.captured.arithmetic.path, sorted(call.trace.captured.ordinary)
+        if not assumed or self._programs.paths.was_taken(path):
+            return planned.plan
+        return replace(
+            planned.plan, assumed=list(dict.fromkeys(f"{path[i].outcome} at {path[i].line}" for i in assumed))
+        )
 
     def check(self, /, *args: object, **kwargs: object) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
-        arguments, programs = with_remote_values(args, kwargs), self._programs
+        arguments, attempts = with_remote_values(args, kwargs), Attempts(follows_values=True)
+        for _ in range(MOST_GUESSES):
+            try:
+                return self._check(*arguments, attempts)
+            except WrongGuess as wrong:  # Sharding has rounded a value to the other side of a branch.
+                attempts.known = wrong.known
+        raise MismatchError("the sharded step never takes the path that it takes on one device")
+
+    def _check(self, args: Args, kwargs: Kwargs, attempts: Attempts) -> CheckReport:
+        arguments = args, kwargs, attempts
         with one_at_a_time:
-            call, planned = programs.planned_call(*arguments)
+            call, planned = self._programs.planned_call(*arguments)
             if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
                 options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
                 options = replace(options, dynamic=variables_of(call.signature))

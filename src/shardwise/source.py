@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from functools import cache
 from types import FrameType
 
@@ -17,6 +18,7 @@ def _package_folder(name: str) -> str:
 
 ALGEBRA = _package_folder("sympy"), _package_folder("mpmath")  # Torch reasons about symbolic sizes with these.
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), *ALGEBRA, "<frozen ")
+_PASSING_ON = _LIBRARIES[0], *(_LIBRARIES[1] + name for name in ("overrides.py", "_tensor.py", "utils/_device.py"))
 _COMMANDS_STEP = os.path.join(os.path.dirname(__file__), "cli", "language_model.py")  # Stands for the user's.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -37,6 +39,22 @@ def user_line() -> str:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def calling_frame() -> FrameType:
+    """The innermost one that is neither ours nor part of torch's way of passing a call on to us."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PASSING_ON):
+        if frame.f_code.co_filename == _COMMANDS_STEP:
+            break
+        frame = frame.f_back
+    return frame
+
+
+def levels_to_the_caller() -> int:
+    """The `stacklevel` of a warning that is for the user's line."""
+    names = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return next((level for level, name in enumerate(names, 1) if is_user_file(name)), 1)
 
 
 def refusal(reason: str, places: list[str]) -> str:

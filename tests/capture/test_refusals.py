@@ -10,17 +10,15 @@ from toys import batch, mlp, regression_step, simulated
 
 import shardwise as sw
 
-LOSSES = []
+SEEN = set()
 
 
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda loss, _: loss.item(), "Return the tensor"),
-        (lambda loss, _: 1 if loss > 0 else 0, "torch.where"),
-        (lambda loss, _: loss.detach().numpy(), "Return the tensor"),
-        (lambda loss, _: loss.reshape(1).tolist(), "Return the tensor"),
-        (lambda loss, _: loss.reshape(1).nonzero(), "depends on the data"),
+        (lambda loss, _: loss.detach().numpy(), "needs a tensor's memory"),
+        (lambda loss, _: loss.reshape(1).unique(), "depends on the data"),
+        (lambda loss, _: loss.reshape(1).nonzero()[0], "depends on the data"),
         (lambda loss, _: copy.deepcopy(loss.detach()), "Use clone"),
         (lambda loss, _: loss.reshape(2), "raised RuntimeError"),
         (lambda loss, _: torch.rand(1, generator=torch.Generator()), "generator="),
@@ -36,15 +34,15 @@ def test_a_refusal_names_the_line_and_changes_nothing(action, message):
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda loss, _: LOSSES.append(loss), "length of the list LOSSES"),
+        (lambda loss, _: SEEN.add(1), "changes a Python set"),
         (lambda loss, _: random.random(), "drawn only once"),
         (lambda loss, _: torch.manual_seed(1), "Seed before"),
-        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5), "scheduler.step"),
+        (lambda _, optimizer: optimizer.param_groups.append({}), "changes the groups"),
     ],
 )
 def test_side_effects_that_cannot_be_repeated_are_refused(action, message):
     assert __file__ in str(refused(action, message))
-    assert LOSSES == []
+    SEEN.clear()
 
 
 def refused(action, message):

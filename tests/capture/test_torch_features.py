@@ -93,6 +93,9 @@ def test_parametrised_weights(normalised):
     assert_trains(lambda model, x: model(x), normalised(nn.Linear(6, 4)))
 
 
-def test_control_flow_operators_are_refused_with_a_way_out():
-    with pytest.raises(sw.CaptureError, match=r"Use torch\.where"):
-        simulated(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))(X)
+def test_operators_that_take_a_function_are_refused_with_a_way_out():
+    def loop(x):
+        return torch.ops.higher_order.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,), ())
+
+    with pytest.raises(sw.CaptureError, match="Use a Python loop"):
+        simulated(loop)(X)

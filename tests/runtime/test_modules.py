@@ -1,6 +1,7 @@
 """A compiled module is still the user's module."""
 
 import copy
+import gc
 import inspect
 import pickle
 import threading
@@ -198,6 +199,7 @@ def test_the_gradient_of_an_output_that_feeds_another_is_right_or_refused(ranks,
 
 def test_ranks_that_call_different_experts_are_told(ranks):
     def run():
+        gc.collect()  # Earlier tests' modules would count, on the ranks that still have them.
         rank, plain = dist.get_rank(), [mlp(seed) for seed in range(3)]
         experts = [eager_ranks(copy.deepcopy(model), pins=PINS) for model in plain]
         with pytest.raises(sw.RankError, match=r"which of \d+ compiled Sequential modules"):

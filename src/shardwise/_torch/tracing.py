@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -107,6 +108,9 @@ def forget_constant(fake: Any) -> None:
 
 
 PARAMETER_MARK = "_is_param"
+# What GradScaler asks of an optimizer, and its two kernels.
+SCALES_BY_ITSELF = "_step_supports_amp_scaling"
+UNSCALE, UPDATE_SCALE = torch._amp_foreach_non_finite_check_and_unscale_, torch._amp_update_scale_
 
 
 def mark_like(tensor: torch.Tensor, original: torch.Tensor) -> None:
@@ -130,11 +134,12 @@ def outside_tracing() -> Iterator[None]:
 class _InThisThread:
     """True in the thread that made it, until it is switched off. Torch has one flag for all threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_told: Callable[[], bool]) -> None:
         self.thread: int | None = threading.get_ident()
+        self._is_told = is_told
 
     def __bool__(self) -> bool:
-        return threading.get_ident() == self.thread
+        return threading.get_ident() == self.thread and self._is_told()
 
     def __eq__(self, other: object) -> bool:
         return bool(self) == other
@@ -155,9 +160,61 @@ class _InThisThread:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true in this thread, so that libraries take their traceable paths."""
-    settings, flag = vars(torch.compiler), _InThisThread()
+def compiling(is_told: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true in this thread. Code that is not told sees no fakes either."""
+    with _hiding_fakes(is_told), _cond_as_a_branch(), _flagged(is_told):
+        yield
+
+
+@contextmanager
+def _hiding_fakes(is_told: Callable[[], bool]) -> Iterator[None]:
+    """Under the name by which libraries know the class."""
+    thread = threading.get_ident()
+
+    class Hiding(type):
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, FakeTensor) and (threading.get_ident() != thread or is_told())
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return FakeTensor(*args, **kwargs)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(FakeTensor, name)
+
+    with mock.patch.object(torch._subclasses, "FakeTensor", Hiding("FakeTensor", (), {})):
+        yield
+
+
+@contextmanager
+def showing_tolist(mode: object) -> Iterator[None]:
+    """A fake tensor's would take each element by itself, and no function mode would see the whole call."""
+
+    def tolist(fake: torch.Tensor) -> Any:
+        is_seen = mode in torch.overrides._get_current_function_mode_stack()
+        return torch.Tensor.tolist(fake) if is_seen else one_by_one(fake)
+
+    one_by_one: Any = FakeTensor.tolist
+    with mock.patch.object(FakeTensor, "tolist", tolist):
+        yield
+
+
+def _cond(pred, true_fn, false_fn, operands=()):  # type: ignore[no-untyped-def]
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
+@contextmanager
+def _cond_as_a_branch() -> Iterator[None]:
+    """`torch.cond` would compile its functions, even in eager code. What it means is this, in any thread."""
+    code, torch.cond.__code__ = torch.cond.__code__, _cond.__code__
+    try:
+        yield
+    finally:
+        torch.cond.__code__ = code
+
+
+@contextmanager
+def _flagged(is_told: Callable[[], bool]) -> Iterator[None]:
+    settings, flag = vars(torch.compiler), _InThisThread(is_told)
     if not isinstance(before := settings.get("_is_compiling_flag"), (bool, _InThisThread)):
         with settings["_compile_session_context"]():
             yield

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,16 +13,23 @@ from shardwise.graph.ir import Graph
 from shardwise.layout.sizes import FIXED, Sizes
 from shardwise.lowering.partition import Paused
 from shardwise.lowering.program import Program
-from shardwise.lowering.runtime_checks import enforce
+from shardwise.lowering.runtime_checks import Verify, enforce
 
 # Gives a graph's runner. The flag says that the graph is an update kernel, which must take vectors of any length.
 Compiler = Callable[[Graph, bool], Runner]
 ByPlace = Sequence[Tensor] | Mapping[int, Tensor]
-Notice = Callable[[], object]
+
+
+class Hooks(NamedTuple):
+    verify: Verify = len  # Gets the numbers that the run has read. It may raise, and then nothing has changed.
+    before_updates: Callable[[], object] = bool
+
+
+NO_HOOKS = Hooks()
 
 
 class Runnable(Protocol):
-    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = ...) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, hooks: Hooks = ...) -> Sequence[Tensor]:
         """From contiguous shards, with autograd and autocast off. It may empty `inputs`, to free each when it can."""
 
 
@@ -42,23 +49,23 @@ class Executable:
         self._updated_inputs = [place for place in updated if place < count]
         self._updated_outputs = [(place, place - count) for place in updated if place >= count]
 
-    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, hooks: Hooks = NO_HOOKS) -> Sequence[Tensor]:
         inputs += self.fixed_inputs
         kept = {place: inputs[place] for place in self._updated_inputs}
         outputs = self._main(inputs, sizes)
-        self.commit(kept, outputs, sizes, before_updates)
+        self.commit(kept, outputs, sizes, hooks)
         return outputs
 
-    def commit(self, inputs: ByPlace, outputs: Sequence[Tensor], sizes: Sizes, before_updates: Notice) -> None:
+    def commit(self, inputs: ByPlace, outputs: Sequence[Tensor], sizes: Sizes, hooks: Hooks) -> None:
         """Nothing has changed until the checks pass."""
         if (checks := self._program.checks) is not None:
-            enforce(checks, outputs[checks.output])
+            enforce(checks, outputs[checks.output], hooks.verify)
         if self._updates:
             # All at once, since each kernel pushes the interpreter out of the caches.
             flat = {place: _flat(inputs[place]) for place in self._updated_inputs}
             flat |= {place: _flat(outputs[index]) for place, index in self._updated_outputs}
             with named("update the state"):
-                before_updates()
+                hooks.before_updates()
                 for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
                     run(operands, sizes)
 
@@ -79,15 +86,15 @@ class Pausing:
         self._parts, self._first, self._rest = parts, build(parts.first), build(parts.rest)
 
     def begin(
-        self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool
+        self, inputs: list[Tensor], sizes: Sizes = FIXED, hooks: Hooks = NO_HOOKS
     ) -> tuple[dict[int, Tensor], Callable[[], dict[int, Tensor]]]:
         """The outputs that are ready, by place, and what runs the rest and gives them all."""
         parts, count = self._parts, len(inputs)
         kept = {place: inputs[place] for place in parts.carried if place < count}
-        made = self._first.run(inputs, sizes)
+        made = self._first.run(inputs, sizes, hooks)
         carried, ready = picked(parts.carried, kept, count, made), dict(zip(parts.early, made, strict=False))
-        rest = partial(self._rest.run, carried, sizes, before_updates)
+        rest = partial(self._rest.run, carried, sizes, hooks)
         return ready, lambda: ready | dict(zip(parts.late, rest(), strict=False))
 
-    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool) -> Sequence[Tensor]:
-        return [output for _, output in sorted(self.begin(inputs, sizes, before_updates)[1]().items())]
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, hooks: Hooks = NO_HOOKS) -> Sequence[Tensor]:
+        return [output for _, output in sorted(self.begin(inputs, sizes, hooks)[1]().items())]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.eager import bound_inputs, finish, interpreter
-from shardwise.backends.executable import Executable, Notice
+from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
 from shardwise.graph.execute import last_uses, run_node, store_results
 from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.mesh import rank_groups
@@ -25,16 +25,20 @@ class Simulation:
     def __init__(self, program: Program) -> None:
         self._program = program
 
-    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, before_updates: Notice = bool) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, hooks: Hooks = NO_HOOKS) -> Sequence[Tensor]:
         by_rank = [[shards[rank].clone() for shards in inputs] for rank in range(self._program.mesh.size)]
-        outputs = simulate(self._program, by_rank, sizes)
+        outputs = simulate(self._program, by_rank, sizes, hooks)
         for place in self._program.written_inputs():
             inputs[place].copy_(torch.stack([own[place] for own in by_rank]))
         return [torch.stack(shards) for shards in zip(*outputs, strict=True)]
 
 
 def simulate(
-    program: Program, inputs: list[list[Tensor]], sizes: Sizes = FIXED, observe: Observer | None = None
+    program: Program,
+    inputs: list[list[Tensor]],
+    sizes: Sizes = FIXED,
+    hooks: Hooks = NO_HOOKS,
+    observe: Observer | None = None,
 ) -> list[Sequence[Tensor]]:
     """Each rank's outputs, from each rank's inputs, which are updated in place.
 
@@ -66,7 +70,7 @@ def simulate(
                 del own[value]
     outputs: list[Sequence[Tensor]] = [finish(graph, own) for own in tensors]
     for rank, own_inputs, own_outputs in zip(ranks, inputs, outputs, strict=True):
-        rank.commit(own_inputs + rank.fixed_inputs, own_outputs, sizes, bool)
+        rank.commit(own_inputs + rank.fixed_inputs, own_outputs, sizes, hooks)
     return outputs
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.backends import inductor
 from shardwise.backends.aliasing import shared_places
-from shardwise.backends.executable import Executable
+from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
 from shardwise.backends.products import prefers_onednn
 from shardwise.backends.simulator import received
 from shardwise.comm.spec import parse_spec
@@ -21,7 +21,9 @@ from shardwise.lowering.program import Program
 _Ticket = tuple[list[Tensor], str]
 
 
-def run_compiled(program: Program, inputs: list[list[Tensor]], sizes: Sizes = FIXED) -> list[Sequence[Tensor]]:
+def run_compiled(
+    program: Program, inputs: list[list[Tensor]], sizes: Sizes = FIXED, hooks: Hooks = NO_HOOKS
+) -> list[Sequence[Tensor]]:
     """As `simulate`. Results that share memory are a `MismatchError`, since their values would not show it."""
     links, is_inference = _Links(program.mesh.size), torch.is_inference_mode_enabled()
     use_onednn = all(device.type == "cpu" for device in program.devices) and prefers_onednn()
@@ -33,7 +35,7 @@ def run_compiled(program: Program, inputs: list[list[Tensor]], sizes: Sizes = FI
         links.own.rank = rank
         try:
             with torch.inference_mode(is_inference), torch.no_grad():
-                return ranks[rank].run(inputs[rank].copy(), sizes)
+                return ranks[rank].run(inputs[rank].copy(), sizes, hooks)
         except BaseException:
             links.meeting.abort()
             raise

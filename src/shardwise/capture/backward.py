@@ -4,6 +4,7 @@ import torch
 
 from shardwise.capture.captured import Input
 from shardwise.capture.stand_ins import StandIns
+from shardwise.graph import ops
 from shardwise.graph.execute import plain_operators
 from shardwise.graph.ir import Graph, Value
 from shardwise.graph.recorder import Untraceable
@@ -27,9 +28,11 @@ def trace_backward(stand_ins: StandIns) -> dict[str, torch.Tensor]:
 def finish_joint_graph(graph: Graph, inputs: list[Input], first_gradient: int) -> list[Input]:
     """Drop the unread `.grad` inputs, so that one program serves a first backward and those that accumulate."""
     brought = [value for value, input in zip(graph.inputs, inputs, strict=True) if input.gradient_of is not None]
-    if not dependents(graph, brought).isdisjoint([*graph.outputs[:first_gradient], *graph.writes.values()]):
+    read = [node.operands[0] for node in graph.nodes if node.op is ops.read]
+    if not dependents(graph, brought).isdisjoint([*graph.outputs[:first_gradient], *graph.writes.values(), *read]):
         raise Untraceable(
-            "its backward changes or stores a tensor, as a hook may. Compile a whole step, with backward() inside it."
+            "its backward reads, changes or stores a tensor, as a hook may. Compile a whole step, with backward() "
+            "inside it."
         )
     used = {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
     kept = {v: i for v, i in zip(graph.inputs, inputs, strict=True) if v in used or not i.name.endswith(".grad")}

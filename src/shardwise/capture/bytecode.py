@@ -4,8 +4,9 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType, FunctionType, MemberDescriptorType
-from typing import NamedTuple
+from itertools import takewhile
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType
+from typing import Any, NamedTuple
 
 Path = tuple[str, ...]  # Attributes, each taken of the one before. What the last gives may be used in any way.
 
@@ -132,3 +133,56 @@ def attributes_read(code: CodeType, variable: str, kind: type) -> tuple[str, ...
                     return None
                 waiting.append((method.__code__, method.__code__.co_varnames[0]))
     return tuple(names)
+
+
+@lru_cache(maxsize=256)
+def own_instructions(code: CodeType) -> list[dis.Instruction]:
+    return [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+
+
+def _around(frame: FrameType) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
+    """The instructions up to the running one, which comes first, and those after it."""
+    ops = own_instructions(frame.f_code)
+    count = sum(op.offset <= frame.f_lasti for op in ops)
+    return ops[:count][::-1], ops[count:]
+
+
+def is_calling(frame: FrameType) -> bool:
+    return "CALL" in _around(frame)[0][0].opname
+
+
+def statement_of(frame: FrameType) -> str:
+    """Whether the running code leads straight to a "raise", or is part of a "print"; or else ""."""
+
+    def goes_on(op: dis.Instruction) -> bool:
+        return not op.opname.startswith(("POP_TOP", "STORE_", "RETURN_", "RAISE_"))
+
+    before, after = _around(frame)
+    ends = (op.opname for op in after if op.opname.startswith(("POP_TOP", "RETURN_", "RAISE_")) or "JUMP" in op.opname)
+    if next(ends, "") == "RAISE_VARARGS":
+        return "raise"
+    own = [op for op in takewhile(goes_on, before) if op.opname == "LOAD_GLOBAL" and op.argval == "print"]
+    return "print" if own else ""
+
+
+def is_raising(code: CodeType, offset: int) -> bool:
+    return any(op.offset == offset and op.opname == "RAISE_VARARGS" for op in own_instructions(code))
+
+
+def is_in_while_loop(frame: FrameType) -> bool:
+    ops = own_instructions(frame.f_code)
+    jumps = (op for op in ops if "JUMP" in op.opname and op.argval <= frame.f_lasti <= op.offset)
+    return any(next(op for op in ops if op.offset >= jump.argval).opname != "FOR_ITER" for jump in jumps)
+
+
+def container_searched(frame: FrameType) -> Any:
+    """If the frame is at an `in`, its right side, provided that this is a constant or a name with attributes."""
+    running, *before = _around(frame)[0]
+    attributes = [op.argval for op in takewhile(lambda op: op.opname == "LOAD_ATTR", before)]
+    if running.opname != "CONTAINS_OP" or not (load := before[len(attributes)]).opname.startswith("LOAD_"):
+        return None
+    name = load.argval[-1] if load.opname.startswith("LOAD_FAST") and type(load.argval) is tuple else load.argval
+    found = name if load.opname == "LOAD_CONST" else (frame.f_globals | dict(frame.f_locals)).get(name)
+    for attribute in reversed(attributes):
+        found = getattr(found, "__dict__", {}).get(attribute)
+    return found if isinstance(found, (dict, set, frozenset)) else None

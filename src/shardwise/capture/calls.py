@@ -1,6 +1,6 @@
 """Rewriting calls of torch functions, before autograd sees them, into forms that can be traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,18 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from shardwise._torch.tracing import is_traced, run_backward
-from shardwise.capture.live import LIVE, Live
+from shardwise._torch.tracing import DynamicOutputShapeException, is_traced, run_backward
+from shardwise.capture import interception
+from shardwise.capture.live import Counter, Live
 from shardwise.capture.recurrent import is_flattening_weights
-from shardwise.capture.rewritten import REWRITTEN
+from shardwise.capture.rewritten import REWRITTEN, WITH_TENSORS_FOR_NUMBERS
+from shardwise.capture.selection import Selection, Selections, selected
+from shardwise.capture.stand_ins import StandIns
+from shardwise.capture.texts import Texts
+from shardwise.capture.values import Values
 from shardwise.comm import interrupts
 from shardwise.graph.recorder import Untraceable
+from shardwise.source import calling_frame
 from shardwise.trees import leaves, map_leaves
 
 # Functions that take a tensor wherever they take a number.
@@ -33,33 +39,30 @@ _FORMULAS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
     "addcdiv": ("value", lambda input, tensor1, tensor2, value: input + value * tensor1 / tensor2),
     "lerp": ("weight", lambda input, end, weight: input + weight * (end - input)),
 }
-_READS_VALUES = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
+_READS_MEMORY = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
+_CONVERSIONS = {torch.Tensor.__bool__: bool, torch.Tensor.__float__: float, torch.Tensor.__int__: int}
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
-READS_A_VALUE = (
-    "Python needs a tensor's value here (as in item(), tolist(), numpy() or `if tensor:`), but the step is traced "
-    "once, without data. Return the tensor and read it outside, or choose between tensors with torch.where."
+READS_MEMORY = (
+    "it needs a tensor's memory here, as numpy() does, but the step is traced without data. Use torch's operators, "
+    "item() or tolist(), or pass the tensor to a function with sw.callback."
 )
 
 
+class TraceAgain(Exception):
+    """A function has been noted for interception."""
+
+
 class CallRewriter(TorchFunctionMode):
-    """`scalar` gives a live number as a 0-d graph input, and `adopt` a real tensor's stand-in.
+    """It is also the live numbers' `Tracer`. `for_meta` is the device that stand-ins of meta tensors are on, if any."""
 
-    `redirect` makes one traced tensor share another's memory. `for_meta` is the device that stand-ins of meta tensors
-    are on, if there are any.
-    """
-
-    def __init__(
-        self,
-        scalar: Callable[[Live, torch.dtype, torch.device], torch.Tensor],
-        adopt: Callable[[torch.Tensor], torch.Tensor],
-        redirect: Callable[[torch.Tensor, torch.Tensor], None],
-        for_meta: torch.device | None,
-    ) -> None:
+    def __init__(self, stand_ins: StandIns, values: Values, texts: Texts, for_meta: torch.device | None) -> None:
         super().__init__()
-        self._scalar = scalar
-        self._adopt = adopt
-        self._redirect = redirect
+        self._scalar, self._adopt, self._redirect = values.tensor_for, stand_ins.adopt, stand_ins.recorder.redirect
+        self._values, self._selections = values, Selections(self.torch_call, values.key_of)
+        self.decide, self.check, self.text_of = values.decide, values.check, texts.of
+        self.reached: Callable[[], list[object]] | None = None  # Without it, no function is noted for interception.
+        self.noted_any = False
         self._for_meta = for_meta
         self.ran_backward = False
         self.retaining: list[torch.Tensor] = []  # Those whose `retain_grad` was called.
@@ -68,10 +71,20 @@ class CallRewriter(TorchFunctionMode):
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         interrupts.deliver()
-        return self.call(function, args, kwargs or {})
+        return self.torch_call(function, args, kwargs or {})
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def note_conversion(self) -> None:
+        if self.reached and interception.note(calling_frame(), self.reached):
+            self.noted_any = True
+            raise TraceAgain
+
+    def torch_call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         given = list(leaves((args, kwargs)))
+        if any(type(leaf) is Selection for leaf in given):
+            return self._selections(function, args, kwargs)
+        if function in (torch.Tensor.__repr__, torch.Tensor.__format__):
+            shown = args[0].number if type(args[0]) is Counter else self._adopt(args[0])
+            return self.text_of(shown, repr if len(args) == 1 else f"{{:{args[1]}}}".format)
         if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in given):
             args, kwargs = map_leaves((args, kwargs), torch.Tensor, lambda t: t if is_traced(t) else self._adopt(t))
         if self._for_meta is not None and any(map(_is_meta_device, given)):  # As an object noted it before the call.
@@ -79,8 +92,14 @@ class CallRewriter(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if function is torch.Tensor.data_ptr and is_flattening_weights():
             return 0
-        if function in _READS_VALUES:
-            raise Untraceable(READS_A_VALUE)
+        if function is torch.Tensor.tolist and self._values.is_constant(args[0]):
+            return args[0].tolist()
+        if function in _READS_MEMORY:
+            raise Untraceable(READS_MEMORY)
+        if function in (torch.Tensor.item, torch.Tensor.tolist, *_CONVERSIONS) and not self._values.is_constant(
+            args[0]
+        ):
+            return self._read(function, args[0])
         if function is torch.Tensor.backward or function is torch.autograd.backward:
             return self._backward(*args, **kwargs)
         if function is torch.Tensor.__deepcopy__:
@@ -97,17 +116,36 @@ class CallRewriter(TorchFunctionMode):
             is_tensor = isinstance(factor, torch.Tensor) and factor.ndim == 0
             is_int = type(factor) is Live and type(factor.traced) is int
             if is_int and not any(map(_is_inexact, given)):
-                return self.call(function, *_map_live((args, kwargs), Live.fixed))
-            if type(factor) in LIVE or (is_tensor and any(map(_is_inexact, given))):
+                return self.torch_call(function, *_map_live((args, kwargs), Live.fixed))
+            if type(factor) is Live or (is_tensor and any(map(_is_inexact, given))):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
-        if any(type(leaf) in LIVE for leaf in given):
+        if any(type(leaf) is Live for leaf in given):
             return self._with_live_numbers(function, name, args, kwargs)
         if function in REWRITTEN and (result := REWRITTEN[function](*args, **kwargs)) is not NotImplemented:
             return result
         if _attention_dropout(function, args, kwargs):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except DynamicOutputShapeException:
+            if (result := selected(name, args, kwargs)) is NotImplemented:
+                raise
+            return result
+
+    def needed_by_an_operator(self, tensor: torch.Tensor) -> Any:
+        """The value of a tensor that is a size, an index or another plain argument."""
+        return self._values.read(tensor)[0].fixed()
+
+    def _read(self, function: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        if function is torch.Tensor.tolist:
+            return _nested(self._values.read(tensor), tensor.shape)
+        if tensor.numel() != 1:
+            raise RuntimeError(f"a tensor of shape {list(tensor.shape)} is not one number, and has no truth value")
+        (number,) = self._values.read(tensor)
+        if function in _CONVERSIONS:
+            return _CONVERSIONS[function](number)
+        return number.fixed() if tensor.dtype == torch.bool else number
 
     def _off_meta(self, value: object) -> object:
         return self._for_meta if _is_meta_device(value) else value
@@ -143,7 +181,7 @@ class CallRewriter(TorchFunctionMode):
         for index in range(count):
             own = [arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args]
             factor = {"value": own.pop()} if name.startswith("addc") and len(own) == 4 else {}
-            results.append(self.call(function, own, kwargs | factor))
+            results.append(self.torch_call(function, own, kwargs | factor))
         return None if name.endswith("_") else results
 
     def _by_formula(
@@ -159,7 +197,9 @@ class CallRewriter(TorchFunctionMode):
     def _with_live_numbers(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = list(leaves((args, kwargs)))
         tensors = list(filter(torch.is_tensor, given))
-        are_ints = all(type(x.traced) is int for x in given if type(x) is Live) and not any(map(_is_inexact, tensors))
+        are_ints = all(type(x.traced) is not float for x in given if type(x) is Live) and not any(
+            map(_is_inexact, tensors)
+        )
         if are_ints and name.strip("_") in _TAKES_TENSORS | _TAKES_INTEGERS and tensors:
             # Narrower tensors treat a number and a tensor differently, where that does not fit.
             if tensors[-1].dtype == torch.int64 and "clamp" not in name and "clip" not in name:
@@ -176,13 +216,33 @@ class CallRewriter(TorchFunctionMode):
                 )
             result = function(*args, **kwargs)
             return result.to(dtype) if result.dtype == wide and result is not args[0] else result
+        if function in WITH_TENSORS_FOR_NUMBERS and any(type(x) is Live and x.is_late for x in given):
+            device = tensors[0].device if tensors else torch.device("cpu")
+            wide = _map_live((args, kwargs), lambda number: self._scalar(number, _widest(number), device))
+            if (result := WITH_TENSORS_FOR_NUMBERS[function](*wide[0], **wide[1])) is not NotImplemented:
+                return result
+        if function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], (list, tuple)):
+            dtype = kwargs.get("dtype") or (torch.int64 if are_ints else torch.get_default_dtype())
+            data = _map_live(args[0], lambda number: self._scalar(number, dtype, torch.device("cpu")))
+            return self.torch_call(function, (data, *args[1:]), kwargs)
         if function in (torch.tensor, torch.as_tensor) and args and type(args[0]) is Live:
             like = function(args[0].traced, *args[1:], **kwargs)
             is_whole = type(args[0].traced) is int and like.dtype == torch.int64
             if (like.is_floating_point() or is_whole) and not like.requires_grad:
                 return self._scalar(args[0], like.dtype, like.device).clone()
         args, kwargs = _map_live((args, kwargs), Live.fixed)
-        return self.call(function, args, kwargs)
+        return self.torch_call(function, args, kwargs)
+
+
+def _nested(items: list[Any], shape: Sequence[int]) -> Any:
+    if not shape:
+        return items[0]
+    length = len(items) // max(int(shape[0]), 1)
+    return [_nested(items[i * length :][:length], shape[1:]) for i in range(shape[0])]
+
+
+def _widest(number: Live) -> torch.dtype:
+    return {float: torch.float64, int: torch.int64, bool: torch.bool}[type(number.traced)]
 
 
 def _is_meta_device(value: object) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.types import Number
 
+from shardwise.capture.arithmetic import Arithmetic
 from shardwise.capture.guards import Guards
-from shardwise.capture.live import Arithmetic
 from shardwise.capture.results import Build
 from shardwise.capture.walk import Role
 from shardwise.graph.ir import Graph
@@ -38,6 +38,8 @@ class Target(enum.Enum):
     ADDED_TO_GRAD = enum.auto()  # Likewise. The value is added to the gradient that is there.
     HISTORY = enum.auto()  # `place` names an argument, into whose eager history a gradient flows.
     OPTIMIZER_STATE = enum.auto()  # `place` is an optimizer's name and a parameter's.
+    OPTIMIZER_SETTING = enum.auto()  # `place` is an optimizer's name and the index of a group.
+    CALL = enum.auto()  # The value is a function with its arguments. `place` is the line, and `key` the kind of call.
 
 
 class Effect(NamedTuple):
@@ -74,4 +76,5 @@ class Captured:
     orders: dict[int, list[int]] = field(default_factory=dict)  # For an output that eager lays out in another order.
     settings: list[Setting] = field(default_factory=list)
     dropped: frozenset[str] = frozenset()  # Inputs that the step replaces without looking at them.
+    ordinary: frozenset[int] = frozenset()  # The places of the decisions that were guessed for ordinary values.
     guards: Guards | None = field(default_factory=Guards)  # None if the trace holds only for the call that made it.

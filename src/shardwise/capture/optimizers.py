@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from shardwise.capture import adafactor
+from shardwise._torch.tracing import SCALES_BY_ITSELF
 from shardwise.capture.captured import Effect, Target
 from shardwise.capture.live import Counter
-from shardwise.capture.signature import counts_in_tensors, is_counter, is_live_setting, state_name
+from shardwise.capture.namespaces import changed_keys
+from shardwise.capture.signature import counts_in_tensors, is_counter, state_name
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.swap import lent_attributes
 from shardwise.graph.recorder import Untraceable
@@ -41,6 +42,7 @@ class LentOptimizer:
     def __init__(self, name: str, optimizer: torch.optim.Optimizer, stand_ins: StandIns) -> None:
         self._name, self._optimizer, self._stand_ins = name, optimizer, stand_ins
         self._groups = [self._lend_group(index, group) for index, group in enumerate(optimizer.param_groups)]
+        self.counts: list[str] = []  # The settings that the step gives other ints.
         self._settings = [dict(group) for group in self._groups]
         self._state: dict[torch.Tensor, _ParameterState] = {}
         self._before: dict[torch.Tensor, dict[Any, Any]] = {}
@@ -50,20 +52,22 @@ class LentOptimizer:
                 self._lend_state(parameter, group, lent)
 
     def lent(self) -> AbstractContextManager[None]:
-        lent: dict[str, Any] = {"state": self._state, "param_groups": self._groups}
-        if type(self._optimizer).step is torch.optim.Adafactor.step:
-            lent["step"] = adafactor.traceable_step(self._optimizer)
+        # A fused kernel would take GradScaler's verdict as a tensor. The plain loop leaves the branch to the scaler.
+        lent = {"state": self._state, "param_groups": self._groups, SCALES_BY_ITSELF: False}
         return lent_attributes(self._optimizer, lent)
 
     def effects(self, counters: dict[str, int]) -> Iterator[Effect]:
         """What the step did to the state. New values of existing step tensors go to `counters`."""
-        for group, settings in zip(self._groups, self._settings, strict=True):
-            for key in group:
-                if key not in settings or group[key] is not settings[key]:
-                    raise Untraceable(
-                        f"it sets {self._name}'s {key!r}. Call scheduler.step(), or set the value, outside the "
-                        "compiled function; the next call uses it without recompiling."
-                    )
+        if len(self._groups) != len(self._settings):
+            raise Untraceable(f"it changes the groups of {self._name}. Do that between calls.")
+        for index, (group, settings) in enumerate(zip(self._groups, self._settings, strict=True)):
+            for key in changed_keys(settings, group):
+                if key == "params":
+                    raise Untraceable(f"it changes the parameters of {self._name}. Do that between calls.")
+                if type(group.get(key)) is int and key != "lr":
+                    self.counts.append(f"{self._name}.param_groups.{index}.{key}")
+                build = self._stand_ins.build_for(group[key]) if key in group else None
+                yield Effect(Target.OPTIMIZER_SETTING, (self._name, index), key, build)
         for parameter, state in self._state.items():
             owner = self._stand_ins.name_of(parameter)
             before = self._before[parameter]
@@ -87,7 +91,7 @@ class LentOptimizer:
                 return type(value)(lend(f"{name}.{part}", key, item) for part, item in enumerate(value))
             if key in _KERNEL_CHOICES:
                 return key == "capturable" and counts_in_tensors(self._optimizer)
-            return self._stand_ins.number(name) if is_live_setting(key, value) else value
+            return self._stand_ins.number(name) if name in self._stand_ins.signature.call.numbers else value
 
         return {key: lend(f"{self._name}.param_groups.{index}.{key}", key, value) for key, value in group.items()}
 
@@ -99,14 +103,14 @@ class LentOptimizer:
         def start(key: Hashable, value: Any) -> Any:
             entry = state_name(self._name, owner, key)
             if type(value) in (int, float):
-                return stand_ins.arithmetic.apply(type(value), value)
+                return stand_ins.numbers.apply(type(value), value)
             fill = stand_ins.constant_fill(value) if isinstance(value, torch.Tensor) else None
             if fill is None:
                 return value
             on_device = group.get("fused") or group.get("capturable")
             if is_counter(self._optimizer, key, value):
                 self._made_counters[entry] = (value.dtype, parameter.device if on_device else value.device)
-                return Counter(stand_ins.arithmetic.apply(float, fill), value)
+                return Counter(stand_ins.numbers.apply(float, fill), value)
             return stand_ins.new_state(entry, owner, value, fill)
 
         state = _ParameterState(start)

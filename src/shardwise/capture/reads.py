@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +25,7 @@ import torch
 from shardwise._torch.tracing import OpOverload, is_traced
 from shardwise.capture.bytecode import Path, names_in, uses_of
 from shardwise.capture.guards import EntryGuard, Guard, Guards, SizeGuard, ValueGuard, is_same
+from shardwise.capture.interception import original
 from shardwise.capture.namespaces import (
     MISSING,
     Attributes,
@@ -37,6 +39,7 @@ from shardwise.capture.namespaces import (
     slots_of,
 )
 from shardwise.capture.observer import Observer, Watch
+from shardwise.capture.opaque import is_opaque_id
 from shardwise.capture.results import holds_traced
 from shardwise.capture.signature import Signature
 from shardwise.capture.snapshot import tensor_form
@@ -105,6 +108,8 @@ class Reads:
         self._bound: set[int] = set()  # The ids of the objects whose built-in methods were within reach.
         self.needed: list[Entry] = []  # What the signature must take in before a trace can be right.
         self.tensors: list[tuple[torch.Tensor, Entry]] = []  # Those within reach that the signature lacks.
+        self.opaque = [item for item in signature.objects if is_opaque_id(id(item))]
+        self._sequences: list[tuple[Any, Any]] = []  # Deques and long lists, each with a copy.
         self._reaches: dict[tuple[int, bool], _Reach] = {}
         self._open: list[_Reach] = []
         self._probes: list[tuple[ValueGuard, Entry | None]] = []
@@ -124,6 +129,9 @@ class Reads:
         """Whether code that ran could call this, or a built-in method of it."""
         return id(value) in self._bound or (id(value), True) in self._done or (id(value), False) in self._done
 
+    def objects(self) -> list[object]:
+        return list(self._done.values())
+
     def follow_imports(self) -> None:
         """Again, after the run: a module may not have existed before it."""
         for follow in self._imports:
@@ -142,6 +150,10 @@ class Reads:
                 guards.append(guard)
             elif entry is not None:
                 self.needed.append(entry)
+        for sequence, before in self._sequences:
+            if sequence and holds_traced(sequence[-1]):
+                sequence.clear()
+                sequence.extend(before)
         for reach in self._reaches.values():
             guards += self._guards_of(reach, by_step)
         return guards
@@ -195,12 +207,12 @@ class Reads:
         return _is_used(key, value)
 
     def _ran(self, frame: FrameType) -> None:
-        code, scope = frame.f_code, frame.f_globals
+        code, scope = original(frame.f_code), frame.f_globals
         if str(scope.get("__name__")).startswith("shardwise.") and not is_user_file(code.co_filename):
             return
         if code.co_filename.startswith(ALGEBRA):
             return
-        self.codes[id(code)] = code
+        self.codes[id(code)] = self.codes[id(frame.f_code)] = code
         if new := names_in(code) - self.names:
             self.names |= new
             for reach in list(self._open):
@@ -219,7 +231,7 @@ class Reads:
             if is_own and ("__import__" in uses.globals or ("modules",) in uses.globals.get("sys", ())):
                 for name in names_in(code).difference(code.co_names):
                     self._use_module(sys.modules.get(name))
-        for follow in self._waiting.pop(id(code), ()):
+        for follow in self._waiting.pop(id(code), []) + self._waiting.pop(id(frame.f_code), []):
             follow()
 
     def _read_environment(self, frame: FrameType) -> None:
@@ -256,6 +268,9 @@ class Reads:
     def _follow(self, value: object, path: Path, way: _Way) -> None:
         """Code takes the attributes in `path` of `value`."""
         kind = type(value)
+        if is_opaque_id(id(value)):
+            self.opaque.append(value)
+            return
         if way.entry is not None and way.by_own_code and is_advancing(value):
             self.needed.append(way.entry)
         is_module = issubclass(kind, ModuleType)
@@ -292,6 +307,9 @@ class Reads:
     def _use(self, value: Any, way: _Way) -> None:
         """Code may do anything with `value`."""
         kind = type(value)
+        if is_opaque_id(id(value)):
+            self.opaque.append(value)
+            return
         if way.entry is not None and id(value) in self._replaceable:
             self.needed.append(way.entry)
         if kind in PLAIN or kind is float or way.depth > _DEEPEST or not self._is_new(value, way.by_own_code):
@@ -334,6 +352,7 @@ class Reads:
             return
         elif issubclass(kind, VOLATILE) or (issubclass(kind, (list, dict)) and len(value) > most):
             self._probe(way, partial(digest, value))
+            self._sequences += [(value, value.copy())] if kind in (list, deque) and way.by_own_code else []
         elif issubclass(kind, (list, dict)):
             reach = self._reach(value, Items(value) if isinstance(value, list) else value, way, way.by_own_code)
             reach.is_container = True
@@ -358,7 +377,7 @@ class Reads:
         code = function.__code__
         is_own = is_own_file(code.co_filename)
         if is_own and id(function) not in self._walked:
-            self._probe(way._replace(entry=None), lambda: (function.__code__, function.__defaults__))
+            self._probe(way._replace(entry=None), lambda: (original(function.__code__), function.__defaults__))
             self._use((function.__defaults__, function.__kwdefaults__), way._replace(entry=None))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             namespace = Attributes(cell, ["cell_contents"])

@@ -11,7 +11,8 @@ import torch
 
 from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import is_traced
-from shardwise.capture.live import LIVE
+from shardwise.capture.habits import Appending
+from shardwise.capture.live import Live
 from shardwise.capture.namespaces import attributes_of
 from shardwise.graph.recorder import Untraceable
 from shardwise.trees import maker_of
@@ -23,6 +24,7 @@ Build = Callable[[Sequence[Any], Sequence[Any]], Any]
 _MUTABLE = (list, dict, set, OrderedDict, defaultdict)  # Made afresh even with no tensor: the caller may change them.
 # What these hold is not in their attributes, so they cannot be rebuilt around other tensors.
 _OPAQUE = (FunctionType, MethodType, BuiltinMethodType, partial, MappingView, MappingProxyType, deque)
+_LONG = 4096  # Of a longer list, only the ends are looked at.
 
 
 class Rebuilder:
@@ -43,10 +45,12 @@ class Rebuilder:
         self._traced_leaves = 0
 
     def build_for(self, value: Any) -> Build:
+        if type(value) is Appending:
+            value = value.copy()  # That is a read, so the next trace has the list itself.
         if type(value) in SYMBOLIC:
             self._traced_leaves += 1
             value = self._live(value)
-        if type(value) in LIVE:
+        if type(value) is Live:
             self._traced_leaves += 1
             register = value.index
             return lambda outputs, numbers: numbers[register]
@@ -99,9 +103,11 @@ class Rebuilder:
 
 def holds_traced(value: object, is_skipped: Callable[[int], bool] = lambda _: False, depth: int = 4) -> bool:
     """Whether an object is, or refers to, a traced tensor or a live number. `is_skipped` takes ids."""
-    if type(value) in (*LIVE, *SYMBOLIC) or isinstance(value, torch.Tensor):
+    if type(value) in (Live, *SYMBOLIC) or isinstance(value, torch.Tensor):
         return not isinstance(value, torch.Tensor) or is_traced(value)
     if not depth or isinstance(value, (type, ModuleType)):
         return False
+    if type(value) in (list, deque) and len(value) > _LONG:  # type: ignore[arg-type]
+        value = [value[0], value[-1]]  # type: ignore[index]
     held = (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
     return any(holds_traced(item, is_skipped, depth - 1) for item in held if not is_skipped(id(item)))

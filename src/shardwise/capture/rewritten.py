@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise._torch.tracing import UNSCALE, UPDATE_SCALE
 from shardwise.capture.recurrent import RECURRENT
 from shardwise.trees import leaves
 
@@ -52,11 +53,77 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     return result if bias is None else result + bias
 
 
+def _equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool((input == other).all())
+
+
+def _unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    faults = torch.stack([(~grad.isfinite()).sum() for grad in grads]).sum()
+    found_inf.masked_fill_(faults > 0, 1)
+    for grad in grads:
+        grad.mul_(inverse_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, every: int
+) -> Tensor:
+    failed, grown = found_inf.reshape(()) != 0, (scale.double() * growth).float()
+    grows = streak + 1 == every
+    kept = torch.where(grows & grown.isfinite(), grown, scale)
+    scale.copy_(torch.where(failed, (scale.double() * backoff).float(), kept))
+    streak.copy_(torch.where(failed | grows, 0, streak + 1))
+    return scale
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Any:
+    if isinstance(eps, Tensor):
+        return NotImplemented
+    if not training or running_mean is None or running_var is None:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, eps=eps)
+    mean, variance = torch.zeros_like(running_mean), torch.zeros_like(running_var)
+    result = F.batch_norm(input, mean, variance, weight, bias, True, 1.0, eps)
+    with torch.no_grad():
+        running_mean.lerp_(mean, momentum.to(mean.dtype))
+        running_var.lerp_(variance, momentum.to(mean.dtype))
+    return result
+
+
+def _filling(function: Callable[..., Tensor], place: int) -> Callable[..., Any]:
+    def filled(*args: Any, **kwargs: Any) -> Any:
+        sizes = leaves(args[place - 1]) if len(args) == place + 1 and function is not torch.full_like else ()
+        if len(args) != place + 1 or any(map(torch.is_tensor, sizes)) or not torch.is_tensor(number := args[place]):
+            return NotImplemented
+        made = function(*args[:place], 0.0 if number.is_floating_point() else 0, **kwargs)
+        return NotImplemented if made.requires_grad else made.copy_(number)
+
+    return filled
+
+
 # Each takes the function's own arguments, and may return NotImplemented.
 REWRITTEN: dict[Any, Callable[..., Any]] = {
     **RECURRENT,
+    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
+    **dict.fromkeys(
+        (torch.allclose, Tensor.allclose), lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all())
+    ),
+    UNSCALE: _unscale,
+    UPDATE_SCALE: _update_scale,
     F.bilinear: _bilinear,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     torch.tensor: _from_tensors,
     torch.as_tensor: _from_tensors,
+}
+# Likewise, for calls with numbers that were read from tensors, which they get as 0-d tensors.
+WITH_TENSORS_FOR_NUMBERS: dict[Any, Callable[..., Any]] = {
+    F.batch_norm: _batch_norm,
+    **{f: _filling(f, place) for f, place in ((torch.full, 1), (torch.full_like, 1), (Tensor.new_full, 2))},
 }

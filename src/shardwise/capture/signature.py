@@ -1,7 +1,7 @@
 """A call's signature: its tensors, and guards on all else that it leads to. It is read at every step."""
 
 import textwrap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from types import FunctionType
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise._torch.tracing import global_switches
+from shardwise._torch.tracing import SCALES_BY_ITSELF, global_switches
 from shardwise.capture.counters import read_counts
+from shardwise.capture.habits import Habit, Habits
 from shardwise.capture.namespaces import Entries, Namespace
 from shardwise.capture.snapshot import Snapshot
 from shardwise.capture.walk import PLAIN, Identity, Role, Walk, join
@@ -67,10 +68,10 @@ def guard_text(value: object) -> str:
 class Standing:
     """The part of a signature that usually outlasts a call: modules, optimizers, and what functions refer to."""
 
-    def __init__(self, roots: list[tuple[str, object]], found: Sequence[tuple[str, Namespace]] = ()) -> None:
+    def __init__(self, roots: list[tuple[str, object]], found: Sequence[tuple[str, Namespace]], habits: Habits) -> None:
         """`found` are entries that traces have shown the step to use, though no root leads to them."""
         self.roots = roots
-        self.walk = walk = Walk()
+        self.walk = walk = Walk(habits=habits)
         self.owners: dict[str, str] = {}  # Optimizer state, to its parameter.
         self.counters: dict[str, Any] = {}
         self._watched: list[Namespace] = []  # Looked at for changes, but not walked.
@@ -94,7 +95,9 @@ class Standing:
 
     def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
         walk = self.walk
-        own = [key for key in vars(optimizer) if key not in ("state", "param_groups", "defaults", "step")]
+        own = [
+            key for key in vars(optimizer) if key not in ("state", "param_groups", "defaults", "step", SCALES_BY_ITSELF)
+        ]
         walk.add_namespace(name, Entries(vars(optimizer), dict.fromkeys([*own, "_opt_called"])), Role.BUFFER)
         walk.visit(join(name, "__class__"), type(optimizer))
         self._watched += [Entries(vars(optimizer), ["state"]), optimizer.state, *optimizer.state.values()]
@@ -117,7 +120,7 @@ def state_name(optimizer: str, parameter: str, key: Hashable) -> str:
 
 
 def counts_in_tensors(optimizer: torch.optim.Optimizer) -> bool:
-    """ASGD's plain form reads a tensor's value, so its `capturable` form is traced."""
+    """ASGD's `capturable` form is traced. Packages hold its count as a tensor."""
     return isinstance(optimizer, torch.optim.ASGD)
 
 
@@ -146,6 +149,9 @@ class Signature:
     owners: dict[str, str]  # A gradient, to its tensor.
     counter_names: dict[str, str]  # Counters that are equal now share one live number.
     key: SignatureKey
+    changing: dict[
+        tuple[int, object], str
+    ]  # By its namespace's id and its key, the name of an entry with live numbers.
     patterns: dict[str, Pattern] = field(default_factory=dict)  # Of the tensors with variable sizes.
     sizes: Sizes = field(default_factory=dict)
     bounds: Sizes = field(default_factory=dict)
@@ -175,6 +181,10 @@ class Signature:
         return self.call.namespaces + self.standing.walk.namespaces
 
     @property
+    def objects(self) -> list[object]:
+        return self.call.objects + self.standing.walk.objects
+
+    @property
     def guards(self) -> list[tuple[str, Hashable]]:
         return self.standing.walk.guards + self.call.guards
 
@@ -188,22 +198,31 @@ class SignatureReader:
         self._code = function.__code__ if is_bare else None
         self._recent: list[Standing] = []
         self._found: list[tuple[str, Namespace]] = []
+        self.habits = Habits()
 
-    def widen(self, entries: Sequence[tuple[str, Namespace]]) -> None:
+    def widen(self, entries: Sequence[tuple[str, Namespace]], habits: Mapping[str, Habit]) -> None:
         """Later signatures take in these too."""
         self._found += entries
+        self.habits.update(habits)
         self._recent = []
 
     def read(self, arguments: dict[str, Any], keywords: str | None) -> Signature:
         """`arguments` are the call's, by name; `keywords` names the one that holds `**kwargs`."""
         roots: list[tuple[str, object]] = []
-        call = Walk(deferred=roots)
+        call = Walk(deferred=roots, habits=self.habits)
         call.namespaces.append(("", arguments))
         for name, value in arguments.items():
             call.visit("" if name == keywords else name, value, reader=self._code and (self._code, name))
         integers = call.integers.copy()
         standing = self._standing([*roots, self._root])
         _merge_shared_tensors(call, standing.walk)
+        changing: dict[tuple[int, object], str] = {}
+        for name, namespace, key in call.changing + standing.walk.changing:
+            if (id(namespace), key) not in changing:
+                while name in call.numbers or name in integers or name in changing.values():
+                    name += "'"
+                changing[id(namespace), key] = name
+                call.visit_changing(name, namespace[key])
 
         owners = {}
         trainable = [(name, t) for name, t in call.tensors.items() if takes_grad(t, Role.DATA)]
@@ -216,7 +235,7 @@ class SignatureReader:
         call.integers = integers  # Without the optimizers' settings.
         counter_names = _add_counters(call, standing.counters)
         call.guards.append(("torch's grad mode, autocast, defaults or choice of kernels", _modes()))
-        return Signature(standing, call, owners, counter_names, (standing.guards, tuple(call.guards)))
+        return Signature(standing, call, owners, counter_names, (standing.guards, tuple(call.guards)), changing)
 
     def _standing(self, roots: list[tuple[str, object]]) -> Standing:
         for standing in self._recent:
@@ -224,7 +243,7 @@ class SignatureReader:
                 return standing
         # One outdated signature of these objects would keep replaced tensors alive; two models in turn need two.
         others = [old for old in self._recent if [id(r) for _, r in old.roots] != [id(r) for _, r in roots]]
-        self._recent = [Standing(roots, self._found), *others[:1]]
+        self._recent = [Standing(roots, self._found, self.habits), *others[:1]]
         return self._recent[0]
 
 
@@ -248,9 +267,9 @@ def _add_settings(call: Walk, name: str, optimizer: torch.optim.Optimizer) -> No
             entry = f"{name}.param_groups.{index}.{key}"
             for part, item in enumerate(value) if isinstance(value, (tuple, list)) else [(None, value)]:
                 item_name = entry if part is None else join(entry, part)
-                if is_live_setting(key, item):
+                if is_live_setting(key, item) or (type(item) is int and call.habits.get(item_name) is Habit.CHANGES):
                     call.numbers[item_name] = item
-                    call.guards.append((item_name, float))
+                    call.guards.append((item_name, float if is_live_setting(key, item) else int))
                 elif item is None or isinstance(item, (bool, int, str, torch.Tensor)):
                     call.visit(item_name, item)
                 else:

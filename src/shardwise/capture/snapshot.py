@@ -3,12 +3,14 @@
 import gc
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 
 import torch
 
 from shardwise._torch.tracing import autograd_settings, tensor_hooks
 from shardwise.capture.guards import Objects
+from shardwise.capture.habits import holds_only_numbers
 from shardwise.capture.namespaces import BareTensors, Namespace, TensorAttributes
 from shardwise.capture.walk import Role, Walk, digest
 
@@ -28,10 +30,15 @@ class Snapshot:
             namespace for _, namespace in walk.namespaces if namespace or not isinstance(namespace, TensorAttributes)
         ] + watched
         namespaces += [hooks for leaf in leaves for hooks in tensor_hooks(leaf) if hooks is not None]
+        left_out: dict[int, set[object]] = {}
+        for _, namespace, key in walk.changing:
+            left_out.setdefault(id(namespace), set()).add(key)
+        partly = [partial(_values_but, own, left_out[id(own)]) for own in namespaces if id(own) in left_out]
+        namespaces = [namespace for namespace in namespaces if id(namespace) not in left_out]
         dicts = [namespace for namespace in namespaces if isinstance(namespace, dict)]
         self._empty, self._filled = [d for d in dicts if not d], [d for d in dicts if d and _is_collected(d)]
         self._readers: list[Callable[[], Iterable[object]]] = [h.values for h in namespaces if not _is_collected(h)]
-        self._readers += [entries.keys for entries in walk.dicts if entries]
+        self._readers += [*partly, *(entries.keys for entries in walk.dicts if entries)]
         sets = [(value, before.contents) for value, before in walk.volatile if type(before.contents) is frozenset]
         self._sets, self._members = [value for value, _ in sets], [members for _, members in sets]
         self._digests = [(value, before) for value, before in walk.volatile if type(before.contents) is not frozenset]
@@ -57,6 +64,11 @@ class Snapshot:
         for optimizer in self._walk.optimizers.values():
             contents += chain(*(group["params"] for group in optimizer.param_groups))
         return tuple(contents)
+
+
+def _values_but(namespace: Namespace, keys: set[object]) -> list[object]:
+    """Those keys may hold any numbers."""
+    return [keys if key in keys and holds_only_numbers(value) else value for key, value in list(namespace.items())]
 
 
 def _is_collected(namespace: Namespace) -> bool:

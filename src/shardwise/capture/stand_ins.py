@@ -1,5 +1,6 @@
 """The fake tensors and live numbers that take the place of a call's real ones, and become the graph's border."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,12 @@ from torch.types import Number
 
 from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, share_with_threads
+from shardwise.capture.callbacks import CallRebuilder
 from shardwise.capture.captured import Input, Output
-from shardwise.capture.live import Arithmetic, Counter, Live
+from shardwise.capture.live import Counter, Live, Numbers
 from shardwise.capture.randomness import Draws
 from shardwise.capture.results import Build, Rebuilder
+from shardwise.capture.selection import Selection, refuse
 from shardwise.capture.signature import Signature
 from shardwise.capture.swap import Swap, copy_autograd_settings
 from shardwise.capture.walk import Role
@@ -27,8 +30,8 @@ class StandIns:
         self.draws = Draws()
         self.recorder = Recorder(user_line, self.draws, self.adopt, Symbols(user_line) if signature.sizes else None)
         self.read_by_other_threads: set[str] = set()
-        self.arithmetic = Arithmetic()
-        self.arithmetic.untraced = self.recorder.untraced if signature.sizes else None
+        self.numbers = Numbers()
+        self.numbers.untraced = self.recorder.untraced if signature.sizes else None
         self.swap = Swap(signature, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}
         self.registers: dict[str, int] = {}
@@ -60,6 +63,8 @@ class StandIns:
         """The stand-in for a tensor. One that the signature lacks is followed by identity from here on."""
         if isinstance(tensor, FakeTensor):
             return tensor
+        if type(tensor) is Selection:
+            refuse("a result of the step")
         if type(tensor) is Counter:
             with outside_tracing():
                 return self.scalar(tensor.number, tensor.dtype, tensor.device)
@@ -78,8 +83,27 @@ class StandIns:
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._names[id(tensor)]
 
+    def contents_of(self, value: Value) -> object:
+        """What the call has for an input of the graph: a tensor or a number."""
+        name, role, *_ = self._inputs[value]
+        if role is Role.NUMBER:
+            return self.numbers.all[self.registers[name]].traced
+        return self.fills[name] if name in self.fills else (self.adopted | self.signature.tensors).get(name)
+
+    def identity_of(self, value: Value, constant: torch.Tensor | None) -> object:
+        """Of an input or a constant, what is the same in another trace for this call."""
+        if constant is not None:
+            with outside_tracing():
+                return constant.tolist()
+        if value not in self._inputs:  # An empty tensor that is about to be written.
+            return None
+        name, role, *_ = self._inputs[value]
+        return (
+            self.contents_of(value) if role is Role.NUMBER else id(self.adopted[name]) if name in self.adopted else name
+        )
+
     def number(self, name: str) -> Live:
-        return self.arithmetic.input(name, self.signature.call.numbers[name])
+        return self.numbers.input(name, self.signature.call.numbers[name])
 
     def scalar(self, number: Live, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         key = (number.index, dtype, device)
@@ -116,23 +140,33 @@ class StandIns:
     def build_for(self, value: object, owner: str | None = None, is_returned: bool = False) -> Build:
         """How to make `value` after a run. Its tensors become outputs, laid out like `owner` if they have its shape."""
 
-        def output_index(tensor: torch.Tensor) -> int:
-            tensor = self.adopt(tensor)
-            shares_layout = owner is not None and tensor.shape == self.fakes[owner].shape
-            output = Output(owner if shares_layout else None, is_returned)
-            if (id(tensor), output) not in self._output_indices:
-                self._output_indices[id(tensor), output] = len(self.outputs)
-                self.outputs.append(output)
-                self.output_fakes.append(tensor)
-                self.recorder.graph.outputs.append(self.recorder.value_of(tensor))
-            return self._output_indices[id(tensor), output]
-
         if not is_returned and (name := self._names.get(id(value))) in self.fills:
             index = ~list(self.fills).index(name)
             return lambda outputs, numbers: outputs[index]
-        return Rebuilder(output_index, self.signature.standing.walk.visited, self.arithmetic.of_size).build_for(value)
+        output_index = partial(self._output_index, owner=owner, is_returned=is_returned)
+        return Rebuilder(output_index, self.signature.standing.walk.visited, self.numbers.of_size).build_for(value)
 
-    def finished_graph(self) -> tuple[Graph, list[Input]]:
+    def build_for_call(self, parts: object, detaches: bool, is_lasting: Callable[[object], bool]) -> Build:
+        """As `build_for`, in the middle of a step. The tensors are taken as they are now."""
+
+        def output_index(tensor: torch.Tensor) -> int:
+            tensor = self.adopt(tensor)
+            return self._output_index(tensor.detach() if detaches else tensor.view_as(tensor))
+
+        return CallRebuilder(self.signature, is_lasting, output_index, (), self.numbers.of_size).build_for(parts)
+
+    def _output_index(self, tensor: torch.Tensor, owner: str | None = None, is_returned: bool = False) -> int:
+        tensor = self.adopt(tensor)
+        shares_layout = owner is not None and tensor.shape == self.fakes[owner].shape
+        output = Output(owner if shares_layout else None, is_returned)
+        if (id(tensor), output) not in self._output_indices:
+            self._output_indices[id(tensor), output] = len(self.outputs)
+            self.outputs.append(output)
+            self.output_fakes.append(tensor)
+            self.recorder.graph.outputs.append(self.recorder.value_of(tensor))
+        return self._output_indices[id(tensor), output]
+
+    def finished_graph(self, with_writes: bool = True) -> tuple[Graph, list[Input]]:
         """Inputs are in an order that is the same before and after the optimizer has made its state."""
         graph = self.recorder.graph
         order = {Role.COMPANION: 1, Role.NUMBER: 2}
@@ -142,7 +176,7 @@ class StandIns:
             return order.get(role, 0), name if role is Role.COMPANION else ""
 
         graph.inputs.sort(key=place)
-        for value in graph.inputs:
+        for value in graph.inputs if with_writes else ():
             final = self.recorder.value_of(self.fakes[self._inputs[value].name])
             if final is not value and self._inputs[value].role is Role.NUMBER:
                 raise Untraceable("an optimizer changes its step count in an unusual way. Write state['step'] += 1.")

@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import BuiltinMethodType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 from shardwise._torch.autograd import has_users_hooks
 from shardwise._torch.tracing import outside_tracing, share_hooks
+from shardwise.capture.habits import Appending
 from shardwise.capture.live import Live
 from shardwise.capture.namespaces import Namespace, TensorAttributes, changed_keys, contents_of, restore
 from shardwise.capture.signature import Signature
@@ -30,6 +32,9 @@ class Swap:
     """`tensor` gives a tensor's substitute, and `number` that of the live number of a name."""
 
     def __init__(self, signature: Signature, tensor: Callable[[Any], Any], number: Callable[[str], Any]) -> None:
+        self.on_append: Callable[[Any, Any], None] = lambda method, item: None
+        self.appending: dict[int, Appending] = {}
+        self._growing = signature.call.growing | signature.standing.walk.growing
         self._signature, self._tensor, self._number = signature, tensor, number
         self.by_step: Callable[[Namespace, object], bool] = lambda namespace, key: True  # Only its changes are undone.
 
@@ -38,6 +43,11 @@ class Swap:
             return self._tensor(value)
         if type(value) in (float, int) and name in self._signature.call.numbers:
             return self._number(name)
+        if id(value) in self._growing:
+            stand_in = Appending(self._growing[id(value)], value, lambda *call: self.on_append(*call))
+            return self.appending.setdefault(id(value), stand_in)
+        if type(value) is BuiltinMethodType and id(value.__self__) in self._growing:
+            return getattr(self.substitute(value.__self__), value.__name__)
         if isinstance(value, tuple):
             return map_tree(
                 value,
@@ -68,7 +78,8 @@ class Swap:
                 undo.callback(self._restore, namespace, contents, swapped := dict(contents))
                 is_argument = index < len(self._signature.call.namespaces)
                 for key, value in contents.items():
-                    substitute = self.substitute(value, join(name, key) if is_argument else None)
+                    own = self._signature.changing.get((id(namespace), key), join(name, key) if is_argument else None)
+                    substitute = self.substitute(value, own)
                     if substitute is not value:
                         namespace[key] = swapped[key] = substitute
             yield [contents_of(namespace) for _, namespace in namespaces]

@@ -1,77 +1,92 @@
 """Running a step once on stand-ins, and leaving everything as it was."""
 
 import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 
 from shardwise._torch import tracing
 from shardwise._torch.symbols import passing_for_numbers
 from shardwise.capture.backward import finish_joint_graph, trace_backward
-from shardwise.capture.calls import READS_A_VALUE, CallRewriter
+from shardwise.capture.callbacks import deferring
+from shardwise.capture.calls import CallRewriter
 from shardwise.capture.captured import Captured, Effect, Input, Target
-from shardwise.capture.namespaces import Entry, Items, changed_keys, contents_of, is_own_file
+from shardwise.capture.decisions import Guide
+from shardwise.capture.habits import Habit, holds_only_numbers
+from shardwise.capture.namespaces import Entry, Items, Namespace, changed_keys, contents_of, is_own_file
 from shardwise.capture.optimizers import LentOptimizer
 from shardwise.capture.randomness import refusing_other_generators
 from shardwise.capture.reads import Reads, guards_for
+from shardwise.capture.results import holds_traced
 from shardwise.capture.settings import TensorSettings
 from shardwise.capture.signature import Signature
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.swap import Contents
-from shardwise.capture.walk import digest
+from shardwise.capture.texts import Texts
+from shardwise.capture.values import Values
+from shardwise.capture.walk import digest, join
 from shardwise.capture.writes import Writes
-from shardwise.comm import interrupts
-from shardwise.errors import CaptureError
 from shardwise.graph.ir import Graph
 from shardwise.graph.recorder import Untraceable
 from shardwise.graph.views import memory_order
-from shardwise.source import is_user_file, refusal
+from shardwise.source import calling_frame, is_user_file, user_line
 
 
 class SignatureTooNarrow(Exception):
-    """The step uses state that its signature lacks. Read it again with `entries`, and capture it again."""
+    """The step uses state that its signature lacks, or in a new way. Read it with these, and capture it again."""
 
-    def __init__(self, entries: list[Entry]) -> None:
-        self.entries = entries
-
-
-def capture(
-    call: Callable[[], object],
-    signature: Signature,
-    meta_device: torch.device,
-    definition: str,
-    with_backward: bool = False,
-) -> Captured:
-    """Trace `call`, which reads its arguments from the signature's objects. `definition` is the function's `file:line`.
-
-    `with_backward` adds the backward from its outputs, unless it runs one itself.
-    """
-    try:
-        grad_enabled = torch.is_grad_enabled()
-        # torch aborts if an exception leaves some of its callbacks. A second Ctrl-C ends a loop that calls no torch.
-        with interrupts.held(most=1), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            captured = _Attempt(signature, meta_device, True).run(call) if with_backward and grad_enabled else None
-            captured = captured or _Attempt(signature, meta_device, False).run(call)
-    except SignatureTooNarrow:
-        raise
-    except Exception as error:
-        raise CaptureError(_explain(error, signature, definition)) from error
-    assert captured is not None
-    return captured
+    def __init__(self, entries: list[Entry], habits: Mapping[str, Habit] = {}) -> None:
+        self.entries, self.habits = entries, habits
 
 
-class _Attempt:
+class Manner(NamedTuple):
+    """How hard an attempt tries to be like eager code."""
+
+    intercepts: bool = True
+    tells_libraries: bool = (
+        False  # That they are traced, whereupon they avoid reading values, and lose their fast paths.
+    )
+
+
+class Attempt:
+    """`with_backward` adds the backward from the outputs."""
+
     _reads: Reads
     _writes: Writes
 
-    def __init__(self, signature: Signature, meta_device: torch.device, with_backward: bool) -> None:
-        self._signature, self._with_backward = signature, with_backward
+    def __init__(
+        self, signature: Signature, meta_device: torch.device, with_backward: bool, guide: Guide, manner: Manner
+    ) -> None:
+        self._signature, self._with_backward, self._manner = signature, with_backward, manner
         # With backward traced apart, it is the caller's backward that runs the hooks.
         self._stand_ins = stand_ins = StandIns(signature, meta_device, runs_hooks=not with_backward)
         self._for_meta = meta_device if any(t.device.type == "meta" for t in signature.tensors.values()) else None
-        self._rewriter = CallRewriter(stand_ins.scalar, stand_ins.adopt, stand_ins.recorder.redirect, self._for_meta)
+        self.values, self.arithmetic = Values(stand_ins, guide), stand_ins.numbers.arithmetic
+        self.texts = Texts(self.values, self._defer, lambda: bool(self.arithmetic.decisions))
+        self.rewriter = CallRewriter(stand_ins, self.values, self.texts, self._for_meta)
+        stand_ins.recorder.read = self.rewriter.needed_by_an_operator
+        stand_ins.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
+        self._codes: dict[int, CodeType] = {}
+        self._calls: list[Effect] = []
+        self._habits: dict[str, Habit] = {}
+        self._is_in_backward = self.misled_a_library = False
+
+    @property
+    def was_intercepted(self) -> bool:
+        return any(id(code) != identity for identity, code in self._codes.items())
+
+    def unfinished(self) -> Captured:
+        """After the step has failed: a graph that only gives the numbers that it had read by then."""
+        stand_ins = self._stand_ins
+        stand_ins.recorder.graph.outputs.clear()
+        graph, inputs = stand_ins.finished_graph(with_writes=False)
+        graph.conditions = symbols.conditions() if (symbols := stand_ins.recorder.symbols) else []
+        self.arithmetic.is_unfinished = True
+        known = {"registers": stand_ins.registers, "fills": stand_ins.fills, "adopted": stand_ins.adopted}
+        return Captured(graph, inputs, [], lambda outputs, numbers: None, self.arithmetic, guards=None, **known)  # type: ignore[arg-type]
 
     def run(self, call: Callable[[], object]) -> Captured | None:
         """None if backward was asked for, but the call runs its own."""
@@ -81,13 +96,17 @@ class _Attempt:
             for optimizer in optimizers:
                 lent.enter_context(optimizer.lent())
             self._reads = reads = Reads(signature)
+            self._codes = reads.codes
             self._writes = writes = Writes(signature, reads)
             stand_ins.swap.by_step, stand_ins.recorder.around_operators = writes.by_step, reads.observer.paused
             stand_ins.draws.follow(reads.observer)
+            self.rewriter.reached = reads.objects if self._manner.intercepts else None
             try:
                 captured = self._record(call, before, optimizers)
+                self._refuse_read_lists()
             except BaseException as error:
                 reads.finish(writes.by_step)
+                self._refuse_read_lists()
                 trainable = [entry for tensor, entry in reads.tensors if tensor.requires_grad]
                 if isinstance(error, Exception) and (wanted := reads.uncovered(reads.needed + trainable)):
                     raise SignatureTooNarrow(wanted) from None
@@ -95,12 +114,16 @@ class _Attempt:
             guards = reads.finish(writes.by_step)
         if wanted := reads.uncovered(reads.needed):
             raise SignatureTooNarrow(wanted)
+        if any(holds_traced(item, lambda held: held in signature.standing.walk.visited, 5) for item in reads.opaque):
+            raise Untraceable("it stores one of its values in an opaque object. Make that call with sw.callback.")
+        if self._habits:
+            raise SignatureTooNarrow([], self._habits)
         if captured is not None:
             captured.guards = guards_for(guards, stand_ins.adopted) if self._holds_for_later_calls() else None
         return captured
 
     def _record(self, call: Callable[[], object], before: Contents, optimizers: list[LentOptimizer]) -> Captured | None:
-        stand_ins, rewriter = self._stand_ins, self._rewriter
+        stand_ins, rewriter = self._stand_ins, self.rewriter
         grads = {name: fake.grad for name, fake in stand_ins.fakes.items()}
         settings = TensorSettings(stand_ins)
         with self._tracing():
@@ -111,6 +134,8 @@ class _Attempt:
         differentiable = [index for index, fake in enumerate(stand_ins.output_fakes) if fake.requires_grad]
         counters: dict[str, int] = {}
         effects = [effect for optimizer in optimizers for effect in optimizer.effects(counters)]
+        counts = (name for optimizer in optimizers for name in optimizer.counts)
+        self._habits |= {name: Habit.CHANGES for name in counts if name not in self._signature.call.habits}
         effects += self._namespace_effects(before)
         effects += _grad_effects(self._signature, stand_ins, grads)
         changed_settings = settings.changes(rewriter.retaining, rewriter.ran_backward)
@@ -125,8 +150,8 @@ class _Attempt:
             inputs,
             stand_ins.outputs,
             result,
-            stand_ins.arithmetic,
-            effects,
+            self.arithmetic,
+            effects + self._calls,
             stand_ins.registers,
             counters,
             stand_ins.fills,
@@ -140,14 +165,16 @@ class _Attempt:
             },
             changed_settings,
             self._dropped(graph, inputs, before),
+            frozenset(self.values.ordinary),
         )
         if (symbols := stand_ins.recorder.symbols) is not None:  # Last, since any look at a size may add one.
-            graph.conditions, stand_ins.arithmetic.untraced = symbols.conditions(), None
+            graph.conditions, stand_ins.numbers.untraced = symbols.conditions(), None
         return captured
 
     def _record_backward(self) -> int:
         """Gives the index of the first gradient among the outputs."""
         before = [contents_of(namespace) for _, namespace in self._signature.namespaces]
+        self._is_in_backward = True
         with self._tracing():
             gradients = trace_backward(self._stand_ins)
         list(self._namespace_effects(before))  # What backward stores becomes outputs, to be checked.
@@ -158,19 +185,22 @@ class _Attempt:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        recorder, arithmetic = self._stand_ins.recorder, self._stand_ins.arithmetic
-        arithmetic.torch_call = self._rewriter.call
+        recorder, numbers = self._stand_ins.recorder, self._stand_ins.numbers
+        numbers.tracer = self.rewriter
         torch.clear_autocast_cache()
         try:
             with (
                 refusing_other_generators(self._reads, self._writes),
-                tracing.compiling(),
+                deferring(self._defer),
+                self.texts.printing_later(),
+                tracing.compiling(self._is_told),
                 tracing.enable_python_dispatcher(),
                 torch.autograd.set_multithreading_enabled(False),  # Backward runs here, where it can be observed.
                 self._for_meta if self._for_meta and torch.get_default_device().type == "meta" else nullcontext(),
                 recorder.fake_mode,
                 recorder,
-                self._rewriter,
+                self.rewriter,
+                tracing.showing_tolist(self.rewriter),
                 recorder.symbols.current() if recorder.symbols else nullcontext(),
                 passing_for_numbers(is_own_file) if recorder.symbols else nullcontext(),
                 self._reads.observer.observing(),
@@ -178,22 +208,52 @@ class _Attempt:
                 yield
         finally:
             torch.clear_autocast_cache()
-            arithmetic.torch_call = None
+            numbers.tracer = None
+
+    def _is_told(self) -> bool:
+        """Whether the code that asks is told that it is traced."""
+        filename = calling_frame().f_code.co_filename
+        is_told = self._manner.tells_libraries or is_own_file(filename) or not is_user_file(filename)
+        self.misled_a_library |= not is_told
+        return is_told
+
+    def _defer(self, function: Callable[..., object], args: Any, kwargs: Any, kind: str = "callback") -> None:
+        if not self._is_in_backward:
+            build = self._stand_ins.build_for_call((function, args, kwargs), kind != "append", self._reads.reached)
+            self._calls.append(Effect(Target.CALL, user_line(), kind, build))
+        elif all(effect.place != user_line() for effect in self._calls):  # Or else a checkpointed block runs again.
+            raise Untraceable(f"its backward has a {kind}. Compile a whole step, with backward() inside it.")
+
+    def _refuse_read_lists(self) -> None:
+        if read := [own.name for own in self._stand_ins.swap.appending.values() if own.was_read]:
+            raise SignatureTooNarrow([], dict.fromkeys(read, Habit.NONE)) from None
+
+    def _note_habit(self, name: str, namespace: Namespace, key: object, before: dict[Any, Any], value: object) -> None:
+        habits, walks = self._signature.call.habits, (self._signature.call, self._signature.standing.walk)
+        if isinstance(namespace, Items) and key not in before:
+            name = next(
+                (walk.visited[id(namespace.owner)] for walk in walks if id(namespace.owner) in walk.visited), name
+            )
+            self._habits.update(
+                {name: Habit.GROWS}
+                if type(namespace.owner) is list and habits.get(name) in (None, Habit.CHANGES)
+                else {}
+            )
+        elif habits.learns_numbers and join(name, key) not in habits and holds_only_numbers(value):
+            self._habits[join(name, key)] = Habit.CHANGES
 
     def _namespace_effects(self, before: Contents) -> Iterator[Effect]:
         signature = self._signature
         for value, earlier in signature.call.volatile + signature.standing.walk.volatile:
             if digest(value) != earlier and self._writes.changed_items_of(value):
                 raise Untraceable(
-                    f"it changes a Python {type(value).__name__}. Return the value, and store it outside."
+                    f"it changes a Python {type(value).__name__}. Do that in a function that you pass to sw.callback."
                 )
         for index, ((name, namespace), contents) in enumerate(zip(signature.namespaces, before, strict=True)):
             now = contents_of(namespace)
             for key in (key for key in changed_keys(contents, now) if self._writes.by_step(namespace, key)):
-                if isinstance(namespace, Items) and len(now) != len(contents):
-                    raise Untraceable(
-                        f"it changes the length of the list {name}. Return the value, and append outside."
-                    )
+                if index:  # The first has the arguments themselves.
+                    self._note_habit(name, namespace, key, contents, now.get(key))
                 yield Effect(Target.HOLDER, index, key, self._stand_ins.build_for(now[key]) if key in now else None)
 
     def _dropped(self, graph: Graph, inputs: list[Input], before: Contents) -> frozenset[str]:
@@ -213,6 +273,8 @@ class _Attempt:
             if self._stand_ins.adopted:
                 raise Untraceable("it has another thread compute with its tensors. Do that work in the step's own.")
             return False
+        if self.values.raised is not None:
+            return False
         return not self._writes.disowned_any and self._signature.standing.is_current(self._signature.standing.roots)
 
 
@@ -224,34 +286,3 @@ def _grad_effects(
         if now is not grad:
             target = Target.GRAD if getattr(signature.tensor(name), "is_leaf", False) else Target.HISTORY
             yield Effect(target, name, None, stand_ins.build_for(now, name))
-
-
-def _explain(error: Exception, signature: Signature, definition: str) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
-    places = [f"{frame.filename}:{frame.lineno}" for frame in frames[:1] + frames[1:][-1:]] or [definition]
-    by_gpu = {tensor.device: name for name, tensor in signature.tensors.items() if tensor.device.type == "cuda"}
-    if isinstance(error, Untraceable):
-        reason = str(error)
-    elif len(by_gpu) > 1:
-        reason = (
-            f"{' and '.join(f'{name} is on {device}' for device, name in by_gpu.items())}. A rank has one GPU: move "
-            "the model and the data with .to(sw.device()), before you make the optimizer."
-        )
-    elif isinstance(error, tracing.DataDependentOutputException):
-        reason = READS_A_VALUE
-    elif isinstance(error, tracing.DynamicOutputShapeException):
-        reason = (
-            f"the shape of the result of {error.func} depends on the data, as with nonzero, unique or indexing by a "
-            "mask. Keep the shape fixed with torch.where or masked_fill, or do this part outside."
-        )
-    elif isinstance(error, tracing.UnsupportedOperatorException):
-        reason = (
-            f"{error.func} cannot run without data. Do this part outside, or, if the operator is your own, give it a "
-            "fake kernel with torch.library.register_fake."
-        )
-    else:
-        reason = (
-            f"it raised {type(error).__name__}: {error}\n"
-            "If the function runs without sw.compile, move this part out of it and pass the result in."
-        )
-    return refusal(reason, places)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.capture.live import size_name
+from shardwise.capture.arithmetic import size_name
 from shardwise.capture.signature import Pattern, Signature
 from shardwise.capture.walk import Role
 

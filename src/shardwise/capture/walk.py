@@ -19,13 +19,16 @@ import torch
 from shardwise._torch import tracing
 from shardwise._torch.autograd import has_users_hooks
 from shardwise.capture.bytecode import attributes_read, globals_in
+from shardwise.capture.habits import Habit, Habits, holds_only_numbers
 from shardwise.capture.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, is_own_file, slots_of
+from shardwise.capture.opaque import is_opaque_id
 from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
 MAX_ITEMS = 20_000  # Longer lists and dicts are data sets and vocabularies: they are known by identity and length.
 PLAIN = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
-OPEN_CLASSES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, torch.optim.lr_scheduler.LRScheduler)
+OPEN_CLASSES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
+OPEN_CLASSES += (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 VOLATILE = (set, frozenset, np.ndarray, collections.deque, bytearray, array.array)  # Known by their digests.
 
 Reader = tuple[types.CodeType, str]  # Code, and the variable through which it refers to a value.
@@ -90,6 +93,10 @@ class Walk:
     partly_visited: set[tuple[int, tuple[str, ...]]] = field(default_factory=set)
     # If not None, modules, optimizers and functions are noted here instead of walked, and floats are live.
     deferred: list[tuple[str, object]] | None = None
+    habits: Habits = field(default_factory=Habits)
+    changing: list[tuple[str, Namespace, Any]] = field(default_factory=list)  # Entries left for `visit_changing`.
+    growing: dict[int, str] = field(default_factory=dict)  # By id, the names of lists whose items are left out.
+    objects: list[object] = field(default_factory=list)  # Walks with equal guards have corresponding ones.
 
     def visit(self, name: str, value: Any, role: Role = Role.DATA, reader: Reader | None = None) -> None:
         kind: Any = type(value)
@@ -111,13 +118,26 @@ class Walk:
             self.unopened += [] if kind is tuple else [(name, kind)]
             for index, item in enumerate(value):
                 self.visit(join(name, index), item, role)
+        elif is_opaque_id(id(value)):
+            self.guards.append((name, Identity(value)))
+            self.objects.append(value)
         elif self.deferred is not None and isinstance(value, _STANDING):
             self.deferred.append((name, value))
         elif id(value) in self.visited:
             self.guards.append((name, self.visited[id(value)]))
         elif reader is None or not self._visit_partly(name, value, role, reader):
             self.visited[id(value)] = name
+            self.objects.append(value)
             self._visit_object(name, value, role)
+
+    def visit_changing(self, name: str, value: object) -> None:
+        """Its numbers are live, the ints too."""
+        integers, first, self.integers = self.integers, len(self.guards), {}
+        habits, self.habits = self.habits, Habits()
+        self.visit(name, value)
+        self.guards[first:] = [(own, int if own in self.integers else guard) for own, guard in self.guards[first:]]
+        self.numbers |= self.integers
+        self.integers, self.habits = integers, habits
 
     def add_tensor(self, name: str, tensor: Any, role: Role) -> None:
         first_name = self.visited.get(id(tensor))
@@ -154,7 +174,18 @@ class Walk:
             if isinstance(key, torch.Tensor):
                 self.visit(join(name, f"key {index}"), key, role)
                 key = index
-            self.visit(join(name, key), item, role, code and (code, key))
+            if not (self.habits and self._is_changing(name, namespace, key, item)):
+                self.visit(join(name, key), item, role, code and (code, key))
+
+    def _is_changing(self, name: str, namespace: Namespace, key: object, item: object) -> bool:
+        if is_changing := self.habits.get(join(name, key)) is Habit.CHANGES and holds_only_numbers(item):
+            self.changing.append((join(name, key), namespace, key))
+        return is_changing
+
+    def _only_grows(self, name: str, value: Any) -> bool:
+        """What a trace could not put back is taken to, until the step reads it."""
+        is_lasting = type(value) is collections.deque or (type(value) is list and len(value) > MAX_ITEMS)
+        return type(value) in (list, collections.deque) and self.habits.get(name, is_lasting) in (Habit.GROWS, True)
 
     def _visit_object(self, name: str, value: Any, role: Role) -> None:
         kind: Any = type(value)
@@ -163,6 +194,8 @@ class Walk:
             self._visit_module(name, value)
         elif isinstance(value, torch.optim.Optimizer):
             self.optimizers[name] = value  # Walked last, so that parameters get their names from modules.
+        elif self._only_grows(name, value):
+            self.growing[id(value)] = name
         elif isinstance(value, VOLATILE) or (isinstance(value, (list, dict)) and len(value) > MAX_ITEMS):
             self.volatile.append((value, digest(value)))
             self.guards.append((name, self.volatile[-1][1]))
@@ -178,6 +211,8 @@ class Walk:
             self.visit(name, value.__func__)
             code = getattr(value.__func__, "__code__", None)
             self.visit(name, value.__self__, role, (code, code.co_varnames[0]) if code and code.co_argcount else None)
+        elif kind is types.BuiltinMethodType and type(value.__self__) in (list, collections.deque):
+            self.visit(name, (value.__name__, value.__self__), role)
         elif isinstance(value, functools.partial):
             self.visit(name, (value.func, value.args, value.keywords), role)
         elif isinstance(value, type):
@@ -205,7 +240,8 @@ class Walk:
             self.add_namespace(name, attributes[key], roles.get(key, Role.BUFFER))
         self.namespaces.append((name, attributes))
         for key, item in list(attributes.items()):
-            if key not in (*roles, tracing.MODULE_CHILDREN) and key not in tracing.MODULE_BOOKKEEPING:
+            is_own = key not in (*roles, tracing.MODULE_CHILDREN) and key not in tracing.MODULE_BOOKKEEPING
+            if is_own and not (self.habits and self._is_changing(name, attributes, key, item)):
                 self.visit(join(name, key), item, Role.BUFFER)
         self.visit(join(name, "__class__"), type(module))
 
@@ -239,6 +275,7 @@ class Walk:
             return False
         if (id(value), names) not in self.partly_visited:
             self.partly_visited.add((id(value), names))
+            self.objects.append(value)
             self.guards.append((name, kind))
             known = len(self.unopened)
             self.add_namespace(name, Entries(vars(value), names), role)
@@ -259,7 +296,9 @@ class Walk:
             for item in namespace.values():
                 if own or isinstance(item, _STANDING):  # A library's decorator matters only for what it wraps.
                     self.namespaces.append((variable, namespace))
-                    self.visit(variable, item, Role.DATA, (code, variable))
+                    self.objects.append(cell)
+                    if not self._is_changing(variable, namespace, "cell_contents", item):
+                        self.visit(variable, item, Role.DATA, (code, variable))
                 elif type(item) in PLAIN or type(item) is float:
                     self.visit(variable, item)
         if own:

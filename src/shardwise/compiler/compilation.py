@@ -13,10 +13,12 @@ from shardwise.backends.executable import Executable, Pausing, Runnable
 from shardwise.backends.products import onednn_is_faster
 from shardwise.backends.translation import without_lines
 from shardwise.capture.walk import STATE, Role
+from shardwise.comm import interrupts
 from shardwise.compiler.dump import program_text
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, Team, plan_step
+from shardwise.compiler.probe import probe_of
 from shardwise.compiler.trace import Trace
 from shardwise.graph.ir import Graph
 from shardwise.layout.conditions import broken
@@ -28,6 +30,10 @@ from shardwise.planner.hardware import Hardware
 from shardwise.planner.pins import pinned_layouts
 from shardwise.stages import stage
 from shardwise.state.shards import Placement
+
+Build = Callable[[Program], Runnable]
+
+_WORTH_A_PAUSE = 0.25  # Of a step's time.
 
 
 def compile_step(
@@ -58,14 +64,17 @@ def compile_step(
         team.collect(lambda: made.append(Executable(program, team.rank, runner)))
         return made[0]
 
-    with stage(f"compiling {trace.name}"):
-        return Compilation(trace.name, planned, build, team)
+    def interpret(program: Program) -> Executable:
+        return Executable(program, team.rank, lambda graph, _: eager.interpreter(graph))
+
+    is_unfinished = trace.captured.arithmetic.is_unfinished
+    return Compilation(trace.name, planned, interpret if is_unfinished else build, team, interpret)
 
 
 class Compilation:
     """A planned step, ready to run. For a module, `program` and `executable` are only the forward."""
 
-    def __init__(self, name: str, planned: Planned, build: Callable[[Program], Runnable], team: Team) -> None:
+    def __init__(self, name: str, planned: Planned, build: Build, team: Team, interpret: Build | None = None) -> None:
         self.name, self.planned, self._build, self._team = name, planned, build, team
         spec, sharding = planned.spec, planned.sharding
         self.placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
@@ -76,7 +85,32 @@ class Compilation:
                 self.parts = ForwardBackward(planned.program, spec.task, spec.first_gradient, planned.work)
             self.program = self.parts.first
             planned.dump.write("forward", lambda: program_text(self.program))
-        self.executable = self._built(self.program, [] if self.parts else spec.leaving)
+        self.pauses = bool(not self.parts and spec.leaving and self.program.unscheduled is not None)
+        self.probe, self.is_built = probe_of(planned) if interpret else None, False
+        self.probing = interpret(self.probe.program) if interpret and self.probe else None
+        if self.probe is None:
+            self.executable  # noqa: B018
+
+    @cached_property
+    def executable(self) -> Runnable:
+        """With a probe it is built at the first run, so that a path which that rules out is never compiled."""
+        with interrupts.allowed(), stage(f"compiling {self.name}"):
+            executable, self.is_built = self._built(self.program, self.planned.spec.leaving * self.pauses), True
+        return executable
+
+    @cached_property
+    def cautious(self) -> Runnable:
+        """For a path that is often guessed wrongly. It stops for its checks, if much of its work can wait for them."""
+        if self.parts or self.program.unscheduled is None:
+            return self.executable
+        work = self.planned.work
+        with self._team.busy():
+            parts = paused(self.program, (), work)
+        before, after = (sum(map(work.seconds, part.graph.nodes)) for part in (parts.first, parts.rest))
+        if after < _WORTH_A_PAUSE * (before + after):
+            return self.executable
+        with interrupts.allowed(), stage(f"compiling {self.name} in two parts"):
+            return Pausing(parts, self._build)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -23,6 +23,10 @@ class Trace:
     key: SignatureKey | None = None  # Of the calls that it may serve.
     local_outputs: dict[tuple[tuple[int, int], ...], dict[int, Rows]] = field(default_factory=dict)  # By parts.
 
+    @property
+    def is_random(self) -> bool:
+        return bool(self.inputs) and self.inputs[-1].role is Role.RANDOM_KEY
+
     def with_symbols(self, symbols: dict[str, Symbol]) -> "Trace":
         """For planning at another call's sizes than those that were traced."""
         symbols = sharing_bounds(symbols, self.graph.conditions)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -115,6 +115,15 @@ class Graph:
                 live.update(node.operands)
         constants = {value: data for value, data in self.constants.items() if value in live}
         return Graph(self.inputs, constants, kept[::-1], self.outputs, self.writes, self.conditions)
+
+    def needed_for(self, values: Iterable[Value], at_hand: Container[Value] = ()) -> list[Node]:
+        """In running order."""
+        needed, waiting = set[Node](), list(values)
+        while waiting:
+            if (value := waiting.pop()) not in at_hand and (node := value.node) is not None and node not in needed:
+                needed.add(node)
+                waiting += node.operands
+        return [node for node in self.nodes if node in needed]
 
     def sizes(self) -> list[Size]:
         """The symbolic ones, in order of appearance."""

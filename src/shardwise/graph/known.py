@@ -19,23 +19,25 @@ def known_values(graph: Graph, values: list[Value], fix: Callable[[Size], Any]) 
 
     `fix` gives the value of a symbolic size that they depend on.
     """
-    needed: set[Node] = set()
-    waiting = list(values)
-    while waiting:
-        value = waiting.pop()
-        if value.node is None and value not in graph.constants:
-            return None
-        if value.node is not None and value.node not in needed:
-            if not _is_pure(value.node):
-                return None
-            needed.add(value.node)
-            waiting += value.node.operands
+    if not is_known(graph, values):
+        return None
     with outside_tracing(), plain_operators():
         tensors: dict[Value, Any] = {value: data.cpu() for value, data in graph.constants.items()}
-        for node in filter(needed.__contains__, graph.nodes):
+        for node in graph.needed_for(values):
             args, kwargs = map_sizes(node.arguments(tensors.__getitem__), fix)
             store_results(node, on_cpu(kernel(node.op), args, kwargs), tensors)
     return [tensors[value] for value in values]
+
+
+def is_known(graph: Graph, values: list[Value]) -> bool:
+    seen, waiting = set(values), list(values)
+    while waiting:
+        value = waiting.pop()
+        if not (_is_pure(value.node) if value.node else value in graph.constants):
+            return False
+        waiting += (new := set(value.node.operands if value.node else ()) - seen)
+        seen |= new
+    return True
 
 
 def on_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

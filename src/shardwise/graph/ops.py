@@ -5,6 +5,9 @@ import torch
 _library = torch.library.Library("shardwise", "FRAGMENT")
 
 _library.define("strided(Tensor flat, SymInt[] size, SymInt[] stride, SymInt offset) -> Tensor")
+_library.define(
+    "read(Tensor numbers) -> ()"
+)  # Gives Python a vector of float64, int64 or bool, once the graph has run.
 _library.define("check(Tensor faults, str error, str message) -> ()")
 
 
@@ -26,7 +29,9 @@ ERRORS: dict[str, type[Exception]] = {
 _library.impl("strided", _strided, "CompositeExplicitAutograd")
 _library.impl("check", _check, "CompositeExplicitAutograd")
 torch.library.register_fake("shardwise::strided", lambda flat, size, *_: flat.new_empty(size), lib=_library)
+torch.library.register_fake("shardwise::read", lambda _: None, lib=_library)
 torch.library.register_fake("shardwise::check", lambda *_: None, lib=_library)
 
 strided = torch.ops.shardwise.strided.default
 check = torch.ops.shardwise.check.default
+read = torch.ops.shardwise.read.default

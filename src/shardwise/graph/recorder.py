@@ -81,6 +81,7 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.around_operators: AbstractContextManager[object] = nullcontext()
+        self.read: Callable[[torch.Tensor], Any] | None = None  # Gives the value of one that an operator needs.
         self.graph = Graph()
         self.symbols, self.fake_mode = symbols, new_fake_mode(symbols and symbols.env)
         self._source = source
@@ -126,8 +127,8 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             raise Untraceable(
-                f"{op} runs a function of its own, which a graph cannot hold. Use torch.where for torch.cond, a Python "
-                "loop for a scan, or F.scaled_dot_product_attention for flex_attention."
+                f"{op} runs a function of its own, which a graph cannot hold. Use a Python loop for a scan, or "
+                "F.scaled_dot_product_attention for flex_attention."
             )
         schema = schema_of(op)
         if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
@@ -151,9 +152,12 @@ class Recorder(TorchDispatchMode):
         try:
             return self._record(op, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            if schema.is_mutating or (returned := self._fold(op, args, kwargs)) is None:
+            if not schema.is_mutating and (returned := self._fold(op, args, kwargs)) is not None:
+                return returned
+            if op is not aten._local_scalar_dense.default or self.read is None:
                 raise
-            return returned
+        with self:
+            return self.read(args[0])
 
     def _assume_true(self, holds: torch.Tensor) -> torch.Tensor:
         """Torch asks this only in order to raise otherwise, as distributions do. So the step checks it as it runs."""

@@ -19,7 +19,7 @@ from shardwise.lowering.arrival import arrive
 from shardwise.lowering.list_updates import in_lists
 from shardwise.lowering.program import TICKET, Cause, Program, RuntimeChecks, Transfer
 from shardwise.lowering.replicas import with_identical_replicas
-from shardwise.lowering.runtime_checks import SAME_LOSS, ballot, checksum, sketch_bits
+from shardwise.lowering.runtime_checks import READ_CODES, SAME_LOSS, ballot, checksum, sketch_bits
 from shardwise.lowering.scatter_sums import scatter_into_sums
 from shardwise.lowering.updates import split_off_updates
 from shardwise.planner.choices import through_permute
@@ -71,6 +71,7 @@ class _Lowering:
         self._made: dict[Value, Layout] = {}
         self._shards: dict[tuple[Value, Layout], Value] = {}
         self._faults: Faults = {}
+        self._reads: list[Value] = []
         self._sum_dtypes = task.sum_dtypes
         graph = task.graph
 
@@ -106,10 +107,11 @@ class _Lowering:
             builder.graph.outputs.append(self._fetch_last(value, layout))
         for target, value in graph.writes.items():
             builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
-        self.checks = self._add_checks({i.name: v for i, v in alike.items() if i.gradient_of is None}, self._faults)
+        batch = {i.name: v for i, v in alike.items() if i.gradient_of is None}
+        self.checks = self._add_checks(batch, self._faults, self._reads)
         # The caller's own backward made these, and on a GPU that need not give the same bits twice.
         brought = {i.name: v for i, v in alike.items() if i.gradient_of is not None}
-        checks = self._add_checks(brought, {}, allows_rounding=graph.device.type != "cpu")
+        checks = self._add_checks(brought, {}, [], allows_rounding=graph.device.type != "cpu")
         self.backward_checks = checks and checks._replace(remedy=SAME_LOSS)
 
     def _lower_node(self, node: Node, factors: Factors, strategy: Layout) -> None:
@@ -117,6 +119,9 @@ class _Lowering:
         args, kwargs = node.arguments(lambda operand: self._fetch(operand, next(layouts)))
         if node.op is ops.check:  # A count that is a pending sum is as good as the sum: any rank's fault fails all.
             self._faults.setdefault((args[1], args[2], node.source), []).append(args[0])
+            return
+        if node.op is ops.read:
+            self._reads.append(args[0])
             return
         result_layouts = factors.result_layouts(strategy)
         types = {value: _local(value, layout) for value, layout in zip(node.values, result_layouts, strict=True)}
@@ -193,19 +198,22 @@ class _Lowering:
         return self.builder.emit(transfer, given.type.reshaped(shape), given)
 
     def _add_checks(
-        self, batch: dict[str, Value], faults: Faults, allows_rounding: bool = False
+        self, batch: dict[str, Value], faults: Faults, reads: list[Value], allows_rounding: bool = False
     ) -> RuntimeChecks | None:
         builder = self.builder
         builder.source = ""
         terms = list(leaves([builder.inline(sketch_bits if allows_rounding else checksum, v) for v in batch.values()]))
         terms += [counts[0] if len(counts) == 1 else builder.inline(sum, counts) for counts in faults.values()]
-        if not terms:
+        if not terms and not reads:
             return None
-        ballots = builder.inline(ballot, terms, list(self.ranks)[-1])
+        ballots = builder.inline(ballot, terms, reads, list(self.ranks)[-1])
         if self.mesh.size > 1:
             ballots = self._transfer(Transfer("all_gather", wide_axes(self.mesh)), ballots)
         builder.graph.outputs.append(ballots)
-        return RuntimeChecks(len(builder.graph.outputs) - 1, list(batch), list(faults), allows_rounding=allows_rounding)
+        checks = RuntimeChecks(
+            len(builder.graph.outputs) - 1, list(batch), list(faults), allows_rounding=allows_rounding
+        )
+        return checks._replace(reads=[(READ_CODES[vector.dtype], vector.numel()) for vector in reads])
 
 
 def _local(value: Value, layout: Layout) -> TensorType:

@@ -62,6 +62,9 @@ class RuntimeChecks(NamedTuple):
         "pass sw.from_local({name})."
     )
     allows_rounding: bool = False  # Then each tensor has the two terms of a sketch, in place of a checksum.
+    reads: Sequence[
+        tuple[str, int]
+    ] = ()  # Last come the numbers that Python reads: each vector's `struct` code and length.
 
 
 @dataclass

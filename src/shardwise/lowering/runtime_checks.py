@@ -1,6 +1,8 @@
-"""The one agreed answer to "may this step change state?": checksums of the batch, and counts of failed checks."""
+"""The one agreed answer to "may this step change state?": checksums of the batch, counts of faults, and reads."""
 
 import struct
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,10 @@ SAME_LOSS = (
     "Every rank must compute the same loss from whole outputs. If each computes that of its own rows, compile with "
     'outputs="local", and the losses add up; such a loss takes a parameter from the module, not from a whole output.'
 )
+
+READ_CODES = {torch.float64: "d", torch.int64: "q", torch.bool: "?"}
+
+Verify = Callable[[list[Any]], object]
 
 _ROUNDING = 1e-2  # Of a norm. It allows for bfloat16.
 _PRIME = 32_749  # Its square fits the 32 bits in which Triton works out indices.
@@ -43,22 +49,30 @@ def sketch_bits(tensor: Tensor) -> tuple[Tensor, ...]:
     return sketch(tensor).double().view(torch.int64).unbind()
 
 
-def ballot(terms: list[Tensor], device: torch.device) -> Tensor:
-    return torch.stack([term.to(device) for term in terms])
+def ballot(terms: list[Tensor], reads: list[Tensor], device: torch.device) -> Tensor:
+    parts = [torch.stack([term.to(device) for term in terms])] if terms else []
+    parts += [(x.view(torch.int64) if x.is_floating_point() else x.long()).to(device) for x in reads]
+    return torch.cat(parts) if reads else parts[0]
 
 
-def enforce(checks: RuntimeChecks, ballots: Tensor) -> None:
-    """Raise what every other rank raises too, or nothing."""
+def enforce(checks: RuntimeChecks, ballots: Tensor, verify: Verify = len) -> None:
+    """Raise what every other rank raises too, or nothing. `verify` gets the numbers that were read, as rank 0 has them.
+
+    It comes before the faults, since those of a wrongly guessed path do not count.
+    """
     by_rank = ballots.reshape(-1, ballots.shape[-1]).tolist()
     count = len(checks.checksummed) * (2 if checks.allows_rounding else 1)
-    if by_rank.count(by_rank[0]) == len(by_rank) and not any(by_rank[0][count:]):
-        return
-    for index, name in enumerate(checks.checksummed):
+    is_unanimous = by_rank.count(by_rank[0]) == len(by_rank)
+    for index, name in enumerate(() if is_unanimous else checks.checksummed):
         if differing := [str(rank) for rank, terms in enumerate(by_rank) if _differ(checks, index, terms, by_rank[0])]:
             raise RankError(
                 f"{name} holds different data on rank {', '.join(differing[:8])} than on rank 0, in {user_line()}. "
                 f"{checks.remedy.format(name=name)} No state was changed."
             )
+    if checks.reads:
+        bits = by_rank[0][count + len(checks.assertions) :]
+        form = "".join(f"{length}{code}" if code != "?" else "?7x" * length for code, length in checks.reads)
+        verify(list(struct.unpack(f"<{form}", struct.pack(f"<{len(bits)}q", *bits))))
     for index, (error, message, source) in enumerate(checks.assertions, count):
         if any(terms[index] for terms in by_rank):
             raise ERRORS[error](f"{message} (at {source or user_line()}). No state was changed.")

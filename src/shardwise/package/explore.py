@@ -7,7 +7,7 @@ that steps assign to; a loaded program keeps only that number. Afterwards every 
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardwise.capture.captured import Effect, Target
+from shardwise.capture.habits import Habit
 from shardwise.capture.namespaces import Namespace, restore
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import join
@@ -33,7 +34,7 @@ from shardwise.runtime.arguments.forms import spec_of
 from shardwise.runtime.arguments.parts import Part, count_as_equal
 from shardwise.runtime.effects import finish_call, refuse_shared_memory
 from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import Call, Traces
+from shardwise.runtime.traces import Attempts, Call, Traces
 
 MOST_CALLS, MOST_VARIANTS, MOST_PHASES = 64, 256, 8
 _REPEATS = 16  # An optimizer may branch on its step count, as RAdam does at step 6.
@@ -53,10 +54,24 @@ class Explored(NamedTuple):
     python: dict[str, Any]
 
 
+class _NumbersChange(Exception):
+    """Phases will not do for the numbers that the step assigns."""
+
+
+def explore(function: Callable[..., Any], options: Options, examples: list[Example]) -> "Exploration":
+    with suppress(_NumbersChange):
+        return Exploration(function, options, examples, holds_numbers=False)
+    return Exploration(function, options, examples, holds_numbers=True)
+
+
 class Exploration:
-    def __init__(self, function: Callable[..., Any], options: Options, examples: list[Example]) -> None:
-        self._options, self._examples = options, examples
+    """If it `holds_numbers`, those that the step assigns are part of the package's state, and not of its phases."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, examples: list[Example], holds_numbers: bool):
+        self._options, self._examples, self._holds_numbers = options, examples, holds_numbers
         self._traces = [Traces(function, Stats(), dynamic=options.variables or False) for _ in examples]
+        for traces in () if holds_numbers else self._traces:
+            traces.keep_numbers_plain()
         self._phases: dict[Marks, int] = {frozenset(): 0}
         self._at_start: dict[str, str] = {}
         self._seen: set[Any] = set()
@@ -66,16 +81,20 @@ class Exploration:
         self.adopted: dict[str, Tensor] = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "sw.compile has traced")
-            calls = [self._find(index) for index in range(len(examples))]
+            calls = [self._find(index, follows_values=True) for index in range(len(examples))]
             self.start = calls[0].signature
             self.held = held_tensors(self.start, examples[0].leaves)
             for call, example in zip(calls, examples, strict=True):
                 self._refuse_other_state(call.signature, example)
             self._explore(frozenset())
 
-    def _find(self, index: int) -> Call:
+    def _find(self, index: int, follows_values: bool = False) -> Call:
+        """An example keeps the path that it takes with the state as it is now."""
         example, count_rows = self._examples[index], partial(count_as_equal, ranks=self._options.ranks(job_size()))
-        return self._traces[index].find(example.args, example.kwargs, count_rows, nullcontext)
+        traces, attempts = self._traces[index], Attempts(follows_values=follows_values)
+        call = traces.find(example.args, example.kwargs, count_rows, nullcontext, attempts=attempts)
+        traces.paths.note_guess((arithmetic := call.trace.captured.arithmetic).path)
+        return call._replace(numbers=[arithmetic.late.get(place, x) for place, x in enumerate(call.numbers)])
 
     def _refuse_other_state(self, signature: Signature, example: Example) -> None:
         def identities(signature: Signature, example: Example) -> Any:
@@ -131,11 +150,16 @@ class Exploration:
             if target is Target.HOLDER:
                 slot, namespace = join(namespaces[place][0], key), namespaces[place][1]
                 before = {slot: namespace[key]} if key in set(namespace) else {}
-                self._at_start.setdefault(slot, _mark(Leaves(before)))
                 after = Leaves({slot: build(step.tensors, step.markers)} if build else {})
-                if any(type(value) is Number for value in after.values.values()):
-                    raise _refusal(f"it stores a Python number that can change in {slot}. Store a tensor instead.")
-                now[slot] = _mark(after)
+                if is_held := step.holds(slot):
+                    after = Leaves({slot: build(step.tensors, step.call.numbers)} if build else {})
+                elif not self._holds_numbers and any(isinstance(x, (int, float)) for x in after.values.values()):
+                    if len(self._phases) > 2 or Number in map(type, after.values.values()):
+                        raise _NumbersChange
+                elif Number in map(type, after.values.values()):
+                    raise _refusal(f"it stores a Python number among other things in {slot}. Store it by itself.")
+                self._at_start.setdefault(slot, _mark(Leaves(before), is_held))
+                now[slot] = _mark(after, is_held)
         changed = frozenset((slot, text) for slot, text in now.items() if text != self._at_start[slot])
         if self._phases.setdefault(changed, len(self._phases)) == MOST_PHASES:
             slots = ", ".join(sorted({slot for slot, _ in changed ^ marks})[:4])
@@ -172,7 +196,13 @@ class _Step:
         self._argument_effects: list[Effect] = []
         self.state_effects: list[Effect] = []
         for effect in captured.effects:
-            if effect.target is Target.HOLDER and (path := self._argument_path(effect)) is not None:
+            if effect.target is Target.CALL:
+                if effect.key != "print":
+                    raise _refusal(
+                        f"a loaded program has no Python objects for the {effect.key} at {effect.place}. Return the "
+                        "values, and use them after the call."
+                    )
+            elif effect.target is Target.HOLDER and (path := self._argument_path(effect)) is not None:
                 self._argument_effects.append(effect._replace(place=path))
             elif effect.target in (Target.GRAD, Target.HISTORY) and effect.place in self.arguments.values():
                 self._argument_effects.append(effect)
@@ -180,6 +210,18 @@ class _Step:
                 raise _refusal(f"its gradients flow into the history of {effect.place}. Pass that as an argument.")
             elif effect.key != _SCHEDULER_FLAG:
                 self.state_effects.append(effect)
+
+    def holds(self, slot: str) -> bool:
+        """Whether the package keeps the numbers of that entry."""
+        return self.call.signature.call.habits.get(slot) is Habit.CHANGES
+
+    def _stored_numbers(self) -> dict[str, Any]:
+        namespaces, stored = self.call.signature.namespaces, dict[str, Any]()
+        for target, place, key, build in self.state_effects:
+            if target is Target.HOLDER and build and self.holds(slot := join(namespaces[place][0], key)):
+                leaves = Leaves({slot: build(self.tensors, self.markers)}).values.items()
+                stored |= {path: self._encoded(x, path) for path, x in leaves if type(x) in (int, float, Number)}
+        return stored
 
     def _argument_path(self, effect: Effect) -> str | None:
         """The path of the passed container that an effect changes. It is the one in which a change shows."""
@@ -215,6 +257,7 @@ class _Step:
                 [place, attribute, self._encoded(build(self.tensors, self.markers), f"a tensor's {attribute}")]
                 for place, attribute, build in captured.settings
             ],
+            **({"stored": stored} if (stored := self._stored_numbers()) else {}),
             "orders": list(captured.orders.items()),
             "result": self._encoded(captured.result(self.tensors, self.markers), "its result"),
         }
@@ -251,7 +294,9 @@ class _Step:
         return effects
 
 
-def _mark(leaves: Leaves) -> str:
+def _mark(leaves: Leaves, by_type: bool) -> str:
+    if by_type:
+        return repr({path: type(value) for path, value in leaves.values.items()})
     return repr([leaves.described(False), [value for value in leaves.values.values() if isinstance(value, float)]])
 
 
@@ -275,6 +320,7 @@ def _undone_afterwards(signature: Signature) -> Iterator[None]:
     namespaces = [
         *(namespace for _, namespace in signature.namespaces),
         *states,
+        *(group for optimizer in signature.standing.walk.optimizers.values() for group in optimizer.param_groups),
         *(own for state in states for own in state.values()),
     ]
     grads = [(t, t.grad) for t in signature.tensors.values() if isinstance(t, Tensor) and t.is_leaf]

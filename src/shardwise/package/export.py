@@ -25,7 +25,7 @@ from shardwise.layout.text import format_layout
 from shardwise.lowering.program import Program
 from shardwise.package import native
 from shardwise.package.examples import Example
-from shardwise.package.explore import MOST_CALLS, Exploration, Explored
+from shardwise.package.explore import MOST_CALLS, Exploration, Explored, explore
 from shardwise.package.file import PathLike, checksum, write_package
 from shardwise.package.sizes import for_other_sizes, variables_to_json
 from shardwise.package.state import describe_state
@@ -55,12 +55,16 @@ def export(
     examples = [Example(function, leading, args, kwargs, bool(options.variables)) for args, kwargs in calls]
     if options.variables:
         examples += for_other_sizes(function, options, examples, MOST_CALLS - len(examples))
-    exploration = Exploration(function, options, examples)
+    exploration = explore(function, options, examples)
     changed = {name for found in exploration.found for name in _changed_names(found)}
     tensors, keys, state = describe_state(
         exploration.start, exploration.held | exploration.adopted, examples[0].leaves, changed
     )
     state["devices"] = {name: tensor.device.type for name, tensor in tensors.items()}
+    stored = {name for found in exploration.found for name in found.python.get("stored", ())}
+    state |= (
+        {"numbers": {name: exploration.start.call.numbers.get(name, 0) for name in sorted(stored)}} if stored else {}
+    )
     job = current_job() if any(map(is_split, tensors.values())) else None  # Then every rank is here, to gather.
     wholes = {}
     for name, tensor in tensors.items():
@@ -106,8 +110,10 @@ def _write(
             open_ends = variables_to_json(found, conditions)
             arguments = found.example.leaves.described(follows_gradients, open_ends.get("variables", {}))
             variants.append({"arguments": arguments} | found.python | open_ends | program_to_json(found.names, planned))
-        if any("variables" in variant for variant in variants):
-            code.setdefault("unknowns", {})
+        sets = any(effect[0] == Target.OPTIMIZER_SETTING.name for variant in variants for effect in variant["effects"])
+        reads = any(found.trace.captured.arithmetic.late for found in exploration.found)
+        if sets or reads or "numbers" in state or any("variables" in variant for variant in variants):
+            code.setdefault("unknowns", {})  # That makes it version 2.
         state["shards"] = {
             name: _shard_checksums(tensors[name], placement)
             for name, placement in plans.placements.items()

@@ -22,7 +22,7 @@ from shardwise.errors import FormatError
 from shardwise.layout.sizes import Size
 
 # Of the program: its description, the operators that its code calls, and their arguments. Version 2 adds variable
-# sizes, and a package without them is written as version 1.
+# sizes and numbers that steps read or store, and a package without them is written as version 1.
 FORMAT_VERSION, FIXED_SIZES_VERSION = 2, 1
 MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardwise.capture.live import size_name
+from shardwise.capture.arithmetic import size_name
 from shardwise.capture.signature import Signature
 from shardwise.errors import Error
 from shardwise.layout.conditions import broken

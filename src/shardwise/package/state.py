@@ -21,7 +21,7 @@ from shardwise.state.gather import is_split, whole
 from shardwise.state.place import mark_agreed
 from shardwise.state.sharded import placement_of
 
-PHASE_KEY = "<phase>"
+PHASE_KEY, NUMBERS_KEY = "<phase>", "<numbers>"
 
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")
 
@@ -137,6 +137,9 @@ class State:
     def __init__(self, data: dict[str, Any], tensors: dict[str, Tensor], keys: dict[str, str]) -> None:
         self._keys, self._modules, self._assigned = keys, data["modules"], data["assigned"]
         self.phase, self.has_phases = 0, False
+        self.numbers: dict[str, float] = dict(
+            data.get("numbers", {})
+        )  # Those that steps assign, such as a scheduler's.
         parameters = {name: _as_parameter(tensors[name]) for name in data["parameters"]}
         tensors = tensors | parameters
         for name in data["requires_grad"]:
@@ -175,11 +178,12 @@ class State:
         detached = {id(tensor): tensor.detach() for tensor in tensors.values()}  # Tied weights stay one tensor.
         contents: dict[str, Any] = {key: detached[id(tensor)] for key, tensor in tensors.items()}
         contents |= {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        contents |= {NUMBERS_KEY: dict(self.numbers)} if self.numbers else {}
         return contents | ({PHASE_KEY: self.phase} if self.has_phases else {})
 
     def load_state_dict(self, given: Mapping[str, Any]) -> None:
         own = {key: tensor for key, tensor in self._by_key().items() if key not in self._assigned}
-        expected = {*own, *self.optimizers, *[PHASE_KEY] * self.has_phases}
+        expected = {*own, *self.optimizers, *[PHASE_KEY] * self.has_phases, *[NUMBERS_KEY] * bool(self.numbers)}
         faults = [f"{key} is missing" for key in expected - given.keys()]
         faults += [f"{key} is unexpected" for key in given.keys() - expected - set(self._assigned)]
         faults += [
@@ -207,6 +211,7 @@ class State:
             self.buffers.pop(name, None)
             self.buffers.update({name: _copy(given[name])} if name in given else {})
         self.phase = given.get(PHASE_KEY, 0)
+        self.numbers.update(given.get(NUMBERS_KEY, {}))
 
     def _by_key(self) -> dict[str, Tensor]:
         held = self._parameters | self.buffers

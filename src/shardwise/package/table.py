@@ -18,7 +18,8 @@ from shardwise.runtime.arguments.parts import Part, exchange_counts
 from shardwise.runtime.arguments.real import RankShards
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.dispatch import ProgramTable
-from shardwise.runtime.traces import Args, Call, Kwargs
+from shardwise.runtime.paths import Paths
+from shardwise.runtime.traces import Args, Attempts, Call, Kwargs
 
 Fitting = tuple[Variant, list[Any]]  # With the results of its live arithmetic.
 
@@ -36,6 +37,7 @@ class Variants(ProgramTable):
         self.name, self._selector, self._state, self._options = selector.name, selector, state, options
         self._checksum, self._place = checksum, (job.rank, job.size)
         self._by_trace = {variant.trace: (variant, compilation) for variant, compilation in compilations.items()}
+        self.paths = Paths()
         self._verified: dict[Variant, SignatureKey] = {}
 
     def job(self) -> Job:
@@ -44,14 +46,16 @@ class Variants(ProgramTable):
             raise Error(f"{self.name} was loaded as rank {rank} of {size} in another job. Load it again.")
         return job
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
         leaves, signature = self._selector.leaves(args, kwargs), self._state.signature()
         if parts := {path: part for path, part in sorted(leaves.values.items()) if type(part) is Part}:
             exchange_counts(parts, job)
+        signature.call.numbers.update(self._state.numbers)
         fitting = self._selector.fitting(leaves, signature, self._state.phase)
+        fitting = self._on_the_likeliest_path(fitting, attempts)
         variant, numbers = self._with_rows(fitting, parts) if parts else fitting[0]
         self._pass_arguments(variant, leaves, signature)
-        call = Call(signature, variant.trace, numbers, _no_source)
+        call = Call(signature, variant.trace, numbers, _no_source, attempts)
         if self._verified.get(variant) != signature.key:
             self._refuse_other_types(call)
             self._verified[variant] = signature.key
@@ -68,6 +72,19 @@ class Variants(ProgramTable):
         plain = {path: text for path, text in variant.arguments.items() if path not in variant.floats}
         plain |= {path: repr(value) for path, value in variant.fixed_floats.items()}
         return {"the package's checksum": self._checksum} | plain | {"the variant": str(variant.index)}
+
+    def _on_the_likeliest_path(self, fitting: list[Fitting], attempts: Attempts) -> list[Fitting]:
+        if not fitting[0][0].trace.captured.arithmetic.late:
+            return fitting
+        likely = {path: place for place, path in enumerate(self.paths.likely)}
+        paths = [(variant.trace.captured.arithmetic, (variant, numbers)) for variant, numbers in fitting]
+        paths.sort(key=lambda pair: likely.get(pair[0].path, len(likely)))
+        if not (left := [own for arithmetic, own in paths if arithmetic.outcomes(own[1], attempts.known) is not None]):
+            raise ValueError(
+                f"{self.name} has no code for the way that this call goes at {attempts.line}. Put a call that goes "
+                "this way in the package too, with export_many. No state was changed."
+            )
+        return left
 
     def _with_rows(self, fitting: list[Fitting], parts: dict[str, Part]) -> Fitting:
         rows = {path: sum(part.counts) for path, part in parts.items()}
@@ -90,7 +107,12 @@ class Variants(ProgramTable):
         signature.call.numbers.update({name: leaves.values[path] for path, name in variant.floats.items()})
         signature.sizes = variant.sizes_in(leaves.values)
         passed = [(path, leaves.namespaces[path]) for path in variant.namespaces]
-        signature.call.namespaces = [("", self._state.buffers), ("", vars(self._state)), *passed]
+        signature.call.namespaces = [
+            ("", self._state.buffers),
+            ("", vars(self._state)),
+            *passed,
+            ("", self._state.numbers),
+        ]
 
     def _refuse_other_types(self, call: Call) -> None:
         """Native code would read them as the types that it was compiled for."""

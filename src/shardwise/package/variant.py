@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shardwise.backends.eager import Runner
 from shardwise.backends.executable import Executable
+from shardwise.capture.arithmetic import Arithmetic
 from shardwise.capture.captured import Captured, Effect, Input, Output, Setting, Target
-from shardwise.capture.live import Arithmetic
 from shardwise.capture.walk import Role
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.io_spec import IOSpec
@@ -95,13 +95,15 @@ class Variant:
         graph.outputs = [_value(type) for *_, type in data["outputs"]]
         graph.writes = {value: value for value, input in zip(graph.inputs, data["inputs"], strict=True) if input[-1]}
         new_phase = Effect(Target.HOLDER, 1, "phase", builder(self.next_phase))
+        place = 2 + len(self.namespaces)
+        stored = [Effect(Target.HOLDER, place, name, builder(value)) for name, value in data.get("stored", {}).items()]
         captured = Captured(
             graph,
             self.inputs,
             [Output(owner, is_returned) for owner, is_returned, _ in data["outputs"]],
             builder(data["result"]),
             Arithmetic.from_data(data["arithmetic"]),
-            [*(self._effect(*effect) for effect in data["effects"]), new_phase],
+            [*(self._effect(*effect) for effect in data["effects"]), *stored, new_phase],
             data["registers"],
             data["counters"],
             {name: builder(fill)((), ()) for name, fill in data["fills"].items()},

@@ -30,6 +30,12 @@ def caveats(plan: Prediction) -> list[str]:
     lines = []
     if plan.sizes:
         lines.append(f"Sizes vary. The figures are for {', '.join(f'{name} = {n}' for name, n in plan.sizes.items())}.")
+    if plan.assumed:
+        more = f" and {len(plan.assumed) - 3} more" * (len(plan.assumed) > 3)
+        lines.append(
+            "The step branches on tensors. This is the default path, that of finite numbers and full masks: "
+            f"{', '.join(plan.assumed[:3])}{more}."
+        )
     if plan.recomputed_flops:
         lines.append(f"To save memory, {plan.recomputed_flops / plan.flops:.0%} of the arithmetic is recomputation.")
     if plan.fallbacks:

@@ -1,5 +1,6 @@
 """What a plan says of a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardwise.layout.mesh import Axes, Mesh
@@ -60,6 +61,8 @@ class Prediction:
     """What holds the bytes at the peak, largest first."""
     _memory_curve: list[tuple[float, int]]  # Seconds into the step, and the most bytes held until the next entry.
     _types: dict[str, str]  # Of the tensors in `layouts`.
+    assumed: Sequence[str] = field(default=(), compare=False, kw_only=True)
+    """The branches on tensors whose values were not there, each with the way that ordinary values would go."""
 
     @property
     def sizes(self) -> dict[str, int]:

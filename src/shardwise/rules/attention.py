@@ -28,4 +28,5 @@ def _attention(node: Node) -> Rule | None:
     operands = [term(value, name in _BY_QUERY) for name, value in given.items() if isinstance(value, Value)]
     results = [term(v, not is_backward or i not in (1, 2)) for i, v in enumerate(node.results) if v is not None]
     flops = 4 * query.numel() * key.shape[2] * (2.5 if is_backward else 1)
+    flops = flops / 2 if given.get("is_causal") else flops  # The kernels skip the blocks that are masked.
     return Rule(equation(operands, results), sizes={"h": key.shape[1]}, flops=flops, fill=None)

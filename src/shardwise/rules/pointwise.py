@@ -49,6 +49,11 @@ def _check(faults: Value, *_: object) -> Rule:
     return Rule("->", linear=True)
 
 
+@rule(ops.read)
+def _read(numbers: Value) -> Rule:
+    return Rule("_->")
+
+
 def require(holds: Tensor, error: type[Exception], message: str) -> None:
     """Make the step fail, before it changes any state, unless all of `holds` is true."""
     ops.check((~holds).sum(), error.__name__, message)

@@ -1,11 +1,14 @@
 """A compilation tied to one trace and one set of live state: the run that every repeated call makes."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.backends.executable import ByPlace, Pausing
+from shardwise.backends.executable import ByPlace, Hooks, Pausing
+from shardwise.capture.arithmetic import UNKNOWN
 from shardwise.capture.captured import Target
 from shardwise.capture.walk import STATE
 from shardwise.comm.job import Job
@@ -16,6 +19,7 @@ from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.autograd.deferred import Deferred
 from shardwise.runtime.effects import finish_call
+from shardwise.runtime.paths import Paths
 from shardwise.runtime.traces import Call
 from shardwise.state.shards import dense_strides
 
@@ -43,12 +47,27 @@ class Binding:
         """Given that it is for the call's trace."""
         return self.standing is call.signature.standing and self.compilation.holds_at(call.sizes)
 
-    def run(self, call: Call) -> object:
+    def run(self, call: Call, paths: Paths) -> object:
+        """Raises `WrongGuess` if the call takes another path."""
         given = self.shards.given(call)
         with plain_operators():
-            results = self.compilation.executable.run(given.dense.copy(), given.sizes, self._begin_update)
-            outputs = self._outputs(given, results)
+            outputs = self._outputs(given, self._execute(call, given, paths))
         return self._finish(call, given, outputs)
+
+    def _execute(self, call: Call, given: Given, paths: Paths) -> Sequence[Tensor]:
+        compilation, hooks, arithmetic = self.compilation, self._hooks(call), call.trace.captured.arithmetic
+        if not arithmetic.decisions:
+            return compilation.executable.run(given.dense.copy(), given.sizes, hooks)
+        if (probe := compilation.probe) and compilation.probing and (paths.was_wrong or not compilation.is_built):
+            verify = Hooks(lambda numbers: hooks.verify(probe.spread(numbers)))
+            compilation.probing.run(given.dense.copy(), given.sizes, verify)
+        is_open = any(call.numbers[index] is UNKNOWN for index in arithmetic.decisions) and not call.attempts.wrong
+        executable = compilation.cautious if is_open and paths.is_often_wrong else compilation.executable
+        return executable.run(given.dense.copy(), given.sizes, hooks)
+
+    def _hooks(self, call: Call) -> Hooks:
+        verify = partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known)
+        return Hooks(verify, self._begin_update)
 
     def _begin_update(self) -> None:
         if self._updates_state:
@@ -72,11 +91,12 @@ class Binding:
             name, _, owner, *_ = self._spec.task.inputs[index]
             strides = dense_strides(given.tensors[self.shards.indices[owner]]) if owner else None
             made[name] = self.shards.new_state(index, given, strides)
-        returned = finish_call(call, outputs, made)
+        returned, callbacks = finish_call(call, outputs, made)
         if continues_backward and self._histories:
             _backward(self._roots(call, given, outputs))
         if self._updates_state:
             self._job.progress.end_update()
+        call.attempts.callbacks = callbacks
         return returned
 
     def _roots(self, call: Call, given: Given, outputs: Any) -> Roots:
@@ -96,12 +116,12 @@ class Binding:
 class PausingBinding(Binding):
     """For a step whose backward reaches an argument in flight. Its gradient travels while the rest of the step runs."""
 
-    def run(self, call: Call) -> object:
+    def run(self, call: Call, paths: Paths) -> object:
         given, executable = self.shards.given(call), self.compilation.executable
         assert isinstance(executable, Pausing)
         deferred, has_grad, returned = self._deferred([], given), torch.is_grad_enabled(), []
         with plain_operators():
-            ready, resume = executable.begin(given.dense.copy(), given.sizes, self._begin_update)
+            ready, resume = executable.begin(given.dense.copy(), given.sizes, self._hooks(call))
             gradients = {i: self.shards.output(i, ready[i], given.tensors, given.sizes) for i in self._leaving}
 
         def finish() -> tuple[()]:

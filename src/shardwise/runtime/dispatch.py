@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardwise._torch.profiler import named
 from shardwise.backends.allocator import keep_freed_memory
-from shardwise.backends.executable import Pausing
-from shardwise.capture.live import size_name
+from shardwise.capture.arithmetic import size_name
+from shardwise.capture.decisions import WrongGuess
 from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
@@ -28,10 +28,13 @@ from shardwise.runtime.autograd.module import ModuleBinding
 from shardwise.runtime.binding import Binding, PausingBinding
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs
+from shardwise.runtime.paths import Paths
+from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs
 from shardwise.state import replicas
 from shardwise.state.place import is_agreed, is_placed, place
 from shardwise.state.sharded import ShardedTensor, placement_of
+
+_AGAIN = object()
 
 
 class SizesFixed(Exception):
@@ -42,6 +45,7 @@ class ProgramTable(ABC):
     """The programs of one function, and what says which of them serves a call."""
 
     name: str
+    paths: Paths
     shards_state = True  # Whether the caller's state is laid out as the programs take it.
 
     @abstractmethod
@@ -49,7 +53,7 @@ class ProgramTable(ABC):
         """The ranks that make this call."""
 
     @abstractmethod
-    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
         """The call with a trace whose guards hold for it. The function is traced if there is none."""
 
     @abstractmethod
@@ -84,18 +88,29 @@ class Dispatcher:
         with one_at_a_time, interrupts.held():
             job = table.job()
             table.note_call()
-            with named("check the call of", table.name):
-                try:
-                    binding = self._binding_for(call := table.find(args, kwargs, job), job)
-                except SizesFixed:
-                    binding = self._binding_for(call := table.find(args, kwargs, job), job)
-                if job.size > 1:
-                    self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
-                    if touched:
-                        binding.shards.replicas.settle(touched, job)
-                table.note_use(binding.compilation)
-            with named("run", table.name):
-                return binding.run(call)
+            attempts = Attempts()
+            while (returned := self._attempt(args, kwargs, job, attempts)) is _AGAIN:
+                pass
+        for function, own, keywords in attempts.callbacks:
+            function(*own, **keywords)
+        return returned
+
+    def _attempt(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> object:
+        table = self._table
+        with named("check the call of", table.name):
+            try:
+                binding = self._binding_for(call := table.find(args, kwargs, job, attempts), job)
+            except SizesFixed:
+                binding = self._binding_for(call := table.find(args, kwargs, job, attempts), job)
+            if job.size > 1:
+                self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
+                if touched:
+                    binding.shards.replicas.settle(touched, job)
+            table.note_use(binding.compilation)
+        with named("run", table.name):
+            if attempts.wrong or call.trace.captured.arithmetic.late:
+                return _guessed(binding, call, table.paths)
+            return binding.run(call, table.paths)
 
     def _binding_for(self, call: Call, job: Job) -> Binding:
         binding = self._bindings.pop(key := _key(call, job), None)
@@ -128,8 +143,7 @@ class Dispatcher:
             table.note_use(compilation)
             place([(tensors[index], compilation.placements[index]) for index in state], job)
             replicas.number(parameters if are_new else [], job)
-        pauses = isinstance(compilation.executable, Pausing)
-        kind = ModuleBinding if compilation.parts else PausingBinding if pauses else Binding
+        kind = ModuleBinding if compilation.parts else PausingBinding if compilation.pauses else Binding
         return kind(call, compilation, table.shards(call, compilation, job), job, self._token(call, compilation))
 
     def _token(self, call: Call, compilation: Compilation | None) -> bytes:
@@ -140,6 +154,11 @@ class Dispatcher:
     def _agree(self, call: Call, job: Job, token: bytes, touched: Sequence[str] = (), is_miss: bool = False) -> None:
         """One small exchange, so that no rank compiles while another communicates."""
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
+        if (arithmetic := call.trace.captured.arithmetic).decisions:
+            numbers += [
+                *map(call.numbers.__getitem__, arithmetic.deciding),
+                *(outcome for _, outcome in arithmetic.path),
+            ]
         numbers += [size for symbol, size in call.sizes.items() if symbol[0] == "s"]  # Strides may differ.
 
         def describe() -> dict[str, str]:
@@ -153,6 +172,26 @@ class Dispatcher:
             describe,
             f"the call of {self._table.name}",
         )
+
+
+def _guessed(binding: Binding, call: Call, paths: Paths) -> object:
+    """The result of a run that reads values, or _AGAIN if it finds that the call takes another path."""
+    attempts, arithmetic = call.attempts, call.trace.captured.arithmetic
+    path = () if arithmetic.is_unfinished else arithmetic.path
+    paths.note_guess(path)
+    if attempts.key is None and call.trace.is_random:
+        attempts.draw()
+    try:
+        returned = binding.run(call, paths)
+    except WrongGuess as wrong:
+        attempts.known, attempts.line, attempts.wrong = wrong.known, wrong.line, attempts.wrong + 1
+        paths.note_wrong(wrong, attempts.wrong)
+        return _AGAIN
+    if path:
+        paths.note_taken(path, bool(attempts.wrong))
+    if not call.trace.is_random:
+        attempts.undraw()
+    return returned
 
 
 def prepare_to_run(compilation: Compilation, job: Job) -> None:

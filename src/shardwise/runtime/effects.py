@@ -22,8 +22,9 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     captured = call.trace.captured
     value: float
     if role is Role.RANDOM_KEY:  # Every rank draws, so that generators which were seeded alike stay alike.
-        key = int(torch.randint(2**62, (), device="cpu"))
-        value = 0 if rank else key
+        if call.attempts.key is None:
+            call.attempts.key = int(torch.randint(2**62, (), device="cpu"))
+        value = 0 if rank else call.attempts.key
     elif role is Role.DATA:  # The gradient of an output, which forward does not read.
         value = 0
     else:
@@ -31,8 +32,11 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     return torch.full(at(shape, call.sizes), value, dtype=dtype, device=device)
 
 
-def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> object:
-    """Make the step's assignments, and give what it returns. `made` is the new optimizer state, by name."""
+def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> tuple[object, list[Any]]:
+    """Make the step's assignments. Gives what it returns, and its callbacks, each with its arguments and keywords.
+
+    `made` is the new optimizer state, by name.
+    """
     captured, signature, numbers = call.trace.captured, call.signature, call.numbers
     for index in captured.differentiable:
         outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
@@ -45,16 +49,18 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> o
             outputs[place] if isinstance(place, int) else signature.tensor(place), attribute, setting(tensors, numbers)
         )
     namespaces = signature.namespaces if captured.effects else []
-    totals, terms = [], []
+    totals, terms, callbacks = [], [], []
     for target, place, key, build in captured.effects:
-        value = build(tensors, numbers) if build else None
-        if target is Target.GRAD:
+        value = build(tensors, [*numbers, signature] if target is Target.CALL else numbers) if build else None
+        if target is Target.CALL:
+            callbacks.append(value)
+        elif target is Target.GRAD:
             signature.tensor(place).grad = value
         elif target is Target.ADDED_TO_GRAD:
             totals.append(signature.tensor(place).grad)
             terms.append(value)
         elif target is not Target.HISTORY:
-            namespace = namespaces[place][1] if target is Target.HOLDER else _state_of(call, *place)
+            namespace = namespaces[place][1] if target is Target.HOLDER else _of_optimizer(call, target, *place)
             if build:
                 namespace[key] = value
             else:
@@ -62,11 +68,13 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> o
     if totals:
         with torch.no_grad():
             torch.ops.aten._foreach_add_.List(totals, terms)
-    return captured.result(tensors, numbers)
+    return captured.result(tensors, numbers), callbacks
 
 
-def _state_of(call: Call, optimizer: str, parameter: str) -> Any:
-    return call.signature.standing.walk.optimizers[optimizer].state[call.signature.tensor(parameter)]
+def _of_optimizer(call: Call, target: Target, name: str, part: Any) -> Any:
+    optimizer = call.signature.standing.walk.optimizers[name]
+    is_setting = target is Target.OPTIMIZER_SETTING
+    return optimizer.param_groups[part] if is_setting else optimizer.state[call.signature.tensor(part)]
 
 
 class _NoBackward(torch.autograd.Function):

@@ -31,7 +31,7 @@ from shardwise.runtime.lookalikes import refuse_other_lookalike
 from shardwise.runtime.measure import job_hardware, local_hardware
 from shardwise.runtime.reasons import condition_text
 from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import MOST_TRACES, Args, Call, Kwargs, Traces
+from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs, Traces
 from shardwise.stages import stage
 from shardwise.state import gradients
 from shardwise.state.gather import is_split
@@ -56,6 +56,7 @@ class Programs(ProgramTable):
 
     def _start_afresh(self) -> None:
         self._rules, self._traces = rules_version(), self._new_traces()
+        self.paths = self._traces.paths
         self._compilations: list[Compilation] = []  # The latest used first.
         self._planned_alone: dict[str, Planned] = {}
         # A remote worker goes back and forth between its cluster's job and one of its own, and must not forget alone.
@@ -83,13 +84,13 @@ class Programs(ProgramTable):
     def note_call(self) -> None:
         self.stats.calls += 1
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
-        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, runs=True)
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
+        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, True, attempts)
 
-    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False) -> Call:
+    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False, attempts: Attempts | None = None) -> Call:
         """Without the other ranks."""
         count_rows = partial(count_as_equal, ranks=self._options.ranks(job_size()))
-        return self.traces.find(args, kwargs, count_rows, nullcontext, runs)
+        return self.traces.find(args, kwargs, count_rows, nullcontext, runs, attempts)
 
     def lookup(self, call: Call) -> Compilation | None:
         with self._or_fixed_sizes(call):
@@ -112,11 +113,11 @@ class Programs(ProgramTable):
         self._note_program(call, compilation)
         return compilation
 
-    def planned_call(self, args: Args, kwargs: Kwargs) -> tuple[Call, Planned]:
+    def planned_call(self, args: Args, kwargs: Kwargs, attempts: Attempts | None = None) -> tuple[Call, Planned]:
         """Without the other ranks."""
         with suppress(SizesFixed):
-            return (call := self.find_alone(args, kwargs)), self.plan_alone(call)
-        return (call := self.find_alone(args, kwargs)), self.plan_alone(call)
+            return (call := self.find_alone(args, kwargs, False, attempts)), self.plan_alone(call)
+        return (call := self.find_alone(args, kwargs, False, attempts)), self.plan_alone(call)
 
     def plan_alone(self, call: Call) -> Planned:
         """The plan of the program that would run, if there is one."""
@@ -199,11 +200,11 @@ class SimulatedPrograms(Programs):
     def job(self) -> Job:
         return self._alone
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job) -> Call:
-        return self.find_alone(args, kwargs, runs=True)
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
+        return self.find_alone(args, kwargs, True, attempts)
 
     def compile(self, call: Call, job: Job) -> Compilation:
-        compilation = Compilation(self.name, self.plan_alone(call), Simulation, job)
+        compilation = Compilation(self.name, self.plan_alone(call), Simulation, job, Simulation)
         self._note_program(call, compilation)
         return compilation
 

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Hashable
 
+from shardwise.capture.decisions import Path
 from shardwise.capture.guards import Guard
 from shardwise.capture.signature import Signature, guard_text
 from shardwise.compiler.trace import Trace
 from shardwise.layout.conditions import Condition, broken, replaced
 from shardwise.layout.sizes import Atom, Size, Symbol
 from shardwise.runtime.stats import Stats
+from shardwise.source import levels_to_the_caller
 
 WARN_AT_TRACES = 8
 _MOST_CAUSES = 4
@@ -20,6 +22,7 @@ class Reasons:
     def __init__(self, stats: Stats) -> None:
         self._stats, self._fixed = stats, ""
         self._last_guards: dict[str, Hashable] | None = None
+        self._last_path: Path = ()
 
     def note_fixed(self, what: str, error: Exception | None) -> None:
         """`what` cannot be variables, because of the error. With none, they can again."""
@@ -36,13 +39,13 @@ class Reasons:
             causes = causes or self._changes(signature, trace)
             more = f" and {len(causes) - _MOST_CAUSES} more" * (len(causes) > _MOST_CAUSES)
             stats.reasons.append(f"a change in {', '.join(causes[:_MOST_CAUSES])}{more}{self._fixed}")
-        self._last_guards = dict(signature.guards)
+        self._last_guards, self._last_path = dict(signature.guards), trace.captured.arithmetic.path
         if stats.traces == WARN_AT_TRACES:
             warnings.warn(
                 f"sw.compile has traced {trace.name} {stats.traces} times, most recently because of "
                 f"{stats.reasons[-1]}. Use a number or a size that changes only in arithmetic and as an argument of "
                 "tensors' operators, or pad batches to a few shapes.",
-                stacklevel=10,
+                stacklevel=levels_to_the_caller(),
             )
 
     def _changes(self, signature: Signature, trace: Trace) -> list[str]:
@@ -50,6 +53,12 @@ class Reasons:
             return ["the sharding rules"]
         before, now = self._last_guards, dict(signature.guards)
         changed = [_change(name, before, now) for name in now | before if before.get(name, self) != now.get(name, self)]
+        path = trace.captured.arithmetic.path
+        if not changed and path != self._last_path:
+            forks = (
+                [new for new, old in zip(path, self._last_path, strict=False) if new != old] or path or self._last_path
+            )
+            return [f"the way that the step goes at {forks[0].line}"]
         return changed or trace.captured.arithmetic.guarded_inputs() or ["what another thread shares with it"]
 
 

@@ -10,16 +10,23 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise.capture.accumulation import Room, without_later_state
-from shardwise.capture.captured import Captured
+from shardwise.capture.attempts import StepRaised, capture
+from shardwise.capture.captured import Captured, Target
+from shardwise.capture.decisions import NOTHING_KNOWN, Guide, Known
 from shardwise.capture.guards import EntryGuard
+from shardwise.capture.habits import Habit
+from shardwise.capture.namespaces import Items
 from shardwise.capture.signature import Signature, SignatureKey, SignatureReader
-from shardwise.capture.trace import SignatureTooNarrow, capture
+from shardwise.capture.trace import SignatureTooNarrow
 from shardwise.capture.variables import Dynamic, Variables
+from shardwise.capture.walk import join
 from shardwise.compiler.trace import Trace
 from shardwise.errors import CaptureError
 from shardwise.layout.conditions import broken
 from shardwise.layout.sizes import Sizes
 from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.oracle import Oracle
+from shardwise.runtime.paths import Paths
 from shardwise.runtime.reasons import Reasons
 from shardwise.runtime.stats import Stats
 from shardwise.source import refusal, user_line
@@ -37,11 +44,32 @@ Busy = Callable[[], AbstractContextManager[object]]
 _current = threading.local()
 
 
+class Attempts:
+    """What the runs of one call have in common. There are several if it guesses its path wrongly."""
+
+    def __init__(self, known: Known = NOTHING_KNOWN, follows_values: bool = False) -> None:
+        self.known, self.wrong, self.line = known, 0, ""
+        self.follows_values = follows_values  # Then the path is found beforehand, by running the step whole.
+        self.key: int | None = None  # Of the random numbers, once it is drawn.
+        self.callbacks: list[Any] = []  # Of the run that succeeded.
+        self._states: list[torch.Tensor] = []
+
+    def draw(self) -> None:
+        before, self.key = torch.get_rng_state(), int(torch.randint(2**62, (), device="cpu"))
+        self._states = [before, torch.get_rng_state()]
+
+    def undraw(self) -> None:
+        """If only a wrong guess needed the key, and no other thread has drawn since."""
+        if self._states and torch.equal(self._states[1], torch.get_rng_state()):
+            torch.set_rng_state(self._states[0])
+
+
 class Call(NamedTuple):
     signature: Signature
     trace: Trace
     numbers: list[Any]  # The results of the trace's live arithmetic.
     invoke: Callable[[], object]  # Runs the plain function on whatever the signature's objects then hold.
+    attempts: Attempts
 
     @property
     def sizes(self) -> Sizes:
@@ -55,6 +83,13 @@ class Call(NamedTuple):
         """For each input of the trace, the caller's tensor or what stands for one, or None if it is yet to be made."""
         tensors = self.signature.tensors | self.trace.captured.adopted
         return [tensors.get(input.name) for input in self.trace.inputs]
+
+
+class _Request(NamedTuple):
+    invoke: Callable[[], object]
+    busy: Busy
+    runs: bool
+    attempts: Attempts
 
 
 @contextmanager
@@ -102,6 +137,8 @@ class Traces:
     ) -> None:
         self._variables = Variables(dynamic)
         self.room: Room | None = None
+        self.paths, self._calls_back = Paths(), False
+        self._outside: dict[str, object] = {}
         self._reasons, self._with_backward, self._then = Reasons(stats), with_backward, then
         self._function, self._meta_device = function, _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
@@ -121,12 +158,13 @@ class Traces:
         count_rows: Callable[[dict[str, Part]], None],
         busy: Busy,
         runs: bool = False,
+        attempts: Attempts | None = None,
     ) -> Call:
         """`count_rows` completes the shapes of `from_local` parts. Tracing, if it is needed, runs inside `busy()`.
 
         A call that `runs` fills a meta model, and may make sizes variables.
         """
-        bound, keywords = self._bind(args, kwargs)
+        (bound, keywords), attempts = self._bind(args, kwargs), attempts or Attempts()
 
         def invoke() -> object:
             named = bound.arguments | bound.arguments.get(keywords or "", {})
@@ -139,21 +177,34 @@ class Traces:
         if parts := {name: tensor for name, tensor in plain.call.tensors.items() if type(tensor) is Part}:
             count_rows(parts)
             plain = self._reader.read(bound.arguments, keywords)
+        learnt: list[str] = []
         for _ in range(_MOST_WIDENINGS):
             if runs and plain.standing.has_meta:
                 fill_state(plain.standing.walk.modules, plain.tensors.values())
                 plain = self._reader.read(bound.arguments, keywords)
             try:
-                call = self._with_most_variables(plain, invoke, busy, runs)
+                call = self._with_most_variables(plain, _Request(invoke, busy, runs, attempts))
             except SignatureTooNarrow as narrow:
-                self._reader.widen(narrow.entries)
-                plain = self._reader.read(bound.arguments, keywords)
-                continue
-            if runs and call.trace.captured.settings and call.trace.captured.first_gradient is not None:
-                _thaw(call.trace.captured, plain)
-            return call
+                self._reader.widen(narrow.entries, narrow.habits)
+                learnt += [name for name, habit in narrow.habits.items() if habit is Habit.CHANGES]
+            except StepRaised as raised:
+                raise raised.error from raised.error.__cause__
+            except CaptureError:
+                if not learnt:
+                    raise
+                self._reader.widen([], dict.fromkeys(learnt, Habit.NONE))  # It was traced while those were plain.
+                learnt = []
+            else:
+                if runs and call.trace.captured.settings and call.trace.captured.first_gradient is not None:
+                    _thaw(call.trace.captured, plain)
+                return call
+            plain = self._reader.read(bound.arguments, keywords)
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
         raise CaptureError(refusal(reason, [self._definition]))
+
+    def keep_numbers_plain(self) -> None:
+        """Those that the step assigns."""
+        self._reader.habits.learns_numbers = False
 
     def remember_call(self) -> None:
         self._variables.remember_call()
@@ -163,13 +214,13 @@ class Traces:
         self._variables.allows_sizes = False
         self._reasons.note_fixed("sizes", error)
 
-    def _with_most_variables(self, plain: Signature, invoke: Callable[[], object], busy: Busy, runs: bool) -> Call:
+    def _with_most_variables(self, plain: Signature, request: _Request) -> Call:
         """If the function cannot be traced with its variables but can with fewer, it has fewer from then on."""
-        variables = self._variables
+        variables, runs = self._variables, request.runs
         signature = variables.applied(plain, runs)
         try:
-            return self._call(signature, invoke, busy, runs)
-        except SignatureTooNarrow:
+            return self._call(signature, request)
+        except (SignatureTooNarrow, StepRaised):
             raise
         except Exception as error:
             if signature is plain:
@@ -183,31 +234,35 @@ class Traces:
                 tried.add(signature.key)
                 self._reasons.note_fixed("int arguments" if sizes == had[0] else "sizes", first)
                 try:
-                    return self._call(signature, invoke, busy, runs)
+                    return self._call(signature, request)
                 except BaseException as error:
                     variables.allows_sizes, variables.allows_integers = had
                     self._reasons.note_fixed("", None)
-                    if isinstance(error, SignatureTooNarrow) or not isinstance(error, Exception):
+                    if isinstance(error, (SignatureTooNarrow, StepRaised)) or not isinstance(error, Exception):
                         raise
                     last = error
         variables.allows_sizes, variables.allows_integers = had
         raise last
 
-    def _call(self, signature: Signature, invoke: Callable[[], object], busy: Busy, runs: bool) -> Call:
-        room = self.room if runs else None
+    def _call(self, signature: Signature, request: _Request) -> Call:
+        room = self.room if request.runs else None
         if room and (signature.owners or not room.inputs.issuperset(signature.standing.owners)):
             signature = replace(signature, key=(signature.key[0], (*signature.key[1], _STATE_APART)))
         else:
             room = None
-        return Call(signature, *(self._known(signature) or self._new(signature, invoke, busy, room)), invoke)
+        found = self._known(signature, request.attempts) or self._new(signature, request, room)
+        return Call(signature, *found, request.invoke, request.attempts)
 
-    def _known(self, signature: Signature) -> tuple[Trace, list[Any]] | None:
+    def _known(self, signature: Signature, attempts: Attempts) -> tuple[Trace, list[Any]] | None:
         traces = self._by_key.get(signature.key, [])
         for trace in traces:
             captured = trace.captured
             if signature.sizes and broken(trace.graph.conditions, signature.sizes):
                 continue
             numbers = captured.arithmetic.evaluate(signature.call.numbers)
+            if numbers is not None and captured.arithmetic.late:
+                is_unsure = attempts.follows_values and captured.arithmetic.decisions
+                numbers = numbers if not is_unsure and self.paths.fits(captured, numbers, attempts.known) else None
             if numbers is not None and captured.guards is not None and captured.guards.broken() is None:
                 self._by_use[trace] = self._by_use.pop(trace)
                 if trace is not traces[0]:
@@ -223,25 +278,36 @@ class Traces:
         signature, keywords = self._parameter_lists[-1]
         return signature.bind(*args, **kwargs), keywords
 
-    def _new(
-        self, signature: Signature, invoke: Callable[[], object], busy: Busy, room: Room | None
-    ) -> tuple[Trace, list[Any]]:
+    def _new(self, signature: Signature, request: _Request, room: Room | None) -> tuple[Trace, list[Any]]:
         latest = next(iter(self._by_key.get(signature.key, ())), None)
         guard = latest.captured.guards.broken() if latest and latest.captured.guards else None
         if isinstance(guard, EntryGuard) and guard.entry is not None:
             raise SignatureTooNarrow([guard.entry])
-        with busy(), stage(f"tracing {self.name}"):
+        if self._calls_back and (habits := self._habits_of_callbacks(signature)):
+            raise SignatureTooNarrow([], habits)
+        attempts, how = request.attempts, (self._meta_device, self._definition, self._with_backward)
+        likely = () if attempts.follows_values else self.paths.likely
+        guide = Guide(attempts.known, likely, Oracle(signature, attempts.follows_values))
+        with request.busy(), stage(f"tracing {self.name}"):
             with running_plainly():
-                captured = capture(invoke, signature, self._meta_device, self._definition, self._with_backward)
+                captured = capture(request.invoke, signature, *how, guide, request.runs)
             if room and captured.first_gradient is None:
                 captured = without_later_state(captured, room)
             trace = Trace.of(self.name, captured, signature.key)
+        if any(effect.key == "callback" for effect in captured.effects if effect.target is Target.CALL):
+            self._calls_back, self._outside = True, _lengths_and_numbers(signature)
         self._reasons.note_trace(signature, trace, latest, guard)
         if captured.guards is not None:
             self._remember(signature.key, trace)
         numbers = captured.arithmetic.evaluate(signature.call.numbers)
         assert numbers is not None
         return trace, numbers
+
+    def _habits_of_callbacks(self, signature: Signature) -> dict[str, Habit]:
+        """What has changed since the last trace may well be what its callbacks keep."""
+        now, known = _lengths_and_numbers(signature), self._reader.habits
+        changed = (name for name in now if name not in known and now[name] != self._outside.get(name, now[name]))
+        return {name: Habit.GROWS if type(now[name]) is range else Habit.CHANGES for name in changed}
 
     def _remember(self, key: SignatureKey, trace: Trace) -> None:
         self._by_key.setdefault(key, []).insert(0, trace)
@@ -251,6 +317,16 @@ class Traces:
             self._by_key[key].remove(oldest)
             if not self._by_key[key]:
                 del self._by_key[key]
+
+
+def _lengths_and_numbers(signature: Signature) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name, namespace in signature.namespaces[1:]:
+        if isinstance(namespace, Items):
+            found[name] = range(len(namespace))
+        else:
+            found |= {join(name, key): x for key, x in list(namespace.items()) if type(x) in (int, float)}
+    return found
 
 
 def _thaw(captured: Captured, signature: Signature) -> None:

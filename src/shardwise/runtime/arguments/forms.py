@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise.capture.attempts import capture
+from shardwise.capture.decisions import Guide
 from shardwise.capture.signature import Pattern, Signature
-from shardwise.capture.trace import capture
 from shardwise.compiler.io_spec import Form, IOSpec, io_spec
 from shardwise.compiler.options import Options
 from shardwise.compiler.trace import Trace
@@ -54,7 +55,9 @@ def _with_doubled_rows(call: Call) -> Trace:
         for part, counts in before:
             part.counts = [2 * count for count in counts]
         with running_plainly():
-            return Trace.of(call.trace.name, capture(call.invoke, _with_new_shapes(call), torch.device("cpu"), ""))
+            guide = Guide(likely=[call.trace.captured.arithmetic.path])
+            captured = capture(call.invoke, _with_new_shapes(call), torch.device("cpu"), "", guide=guide)
+        return Trace.of(call.trace.name, captured)
     finally:
         for part, counts in before:
             part.counts = counts

@@ -23,6 +23,7 @@ from shardwise.runtime.autograd.deferred import Gradients
 from shardwise.runtime.autograd.incomplete import feeding_outputs
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.paths import Paths
 from shardwise.runtime.traces import Call
 from shardwise.state.gradients import note_local_loss, past_the_sum
 
@@ -52,14 +53,14 @@ class ModuleBinding(Binding):
             if self._spec.local_outputs and tensor.requires_grad and not has_users_hooks(tensor)
         ]
 
-    def run(self, call: Call) -> object:
+    def run(self, call: Call, paths: Paths) -> object:
         given, deferred = self.shards.given(call), None
         tensors, sizes, first, last = given.tensors, given.sizes, self._first, self._last
         if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
             deferred = self._deferred([tensors[self._owners[output]] for output in last], given)
         put_off = deferred.work if deferred else None
         with plain_operators():
-            results = self.compilation.executable.run(given.dense.copy(), sizes, self._begin_update)
+            results = self._execute(call, given, paths)
             outputs = self._outputs(given, results)
 
         def find_targets() -> list[tuple[Tensor, int]]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardwise._torch.tracing import schema_of
 from shardwise.backends.eager import bound_inputs, placed_constants
+from shardwise.backends.executable import NO_HOOKS, Hooks
 from shardwise.backends.inductor import can_compile
 from shardwise.backends.simulator import simulate
 from shardwise.backends.threaded import run_compiled
@@ -46,7 +47,9 @@ _INDUCTORS_FAULT = (
 )
 
 
-Play = Callable[[Program, list[list[Tensor]], Sizes], list[Sequence[Tensor]]]  # Each rank's outputs, from its inputs.
+Play = Callable[
+    [Program, list[list[Tensor]], Sizes, Hooks], list[Sequence[Tensor]]
+]  # Each rank's outputs, from its inputs.
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,11 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
         lambda: [_whole_outcome(call, planned.spec.task, wholes, seed) for seed in range(1 + _NOISY_RUNS)]
     )
     errors: dict[str, float] = {}
+    hooks = Hooks(partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known))
 
     def compare(play: Play, diagnosis: Callable[[], str]) -> None:
         try:
-            found = _outcome(call, wholes, *_played(planned, wholes, call.sizes, play))
+            found = _outcome(call, wholes, *_played(planned, wholes, call.sizes, play, hooks))
         except MismatchError as error:
             raise MismatchError(f"{error}. {diagnosis()}") from None
         for name in expected | found:
@@ -101,14 +105,18 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
     return CheckReport(planned.plan, errors)
 
 
-def _played(planned: Planned, wholes: list[Tensor], sizes: Sizes, play: Play) -> tuple[list[Tensor], dict[int, Tensor]]:
+def _played(
+    planned: Planned, wholes: list[Tensor], sizes: Sizes, play: Play, hooks: Hooks = NO_HOOKS
+) -> tuple[list[Tensor], dict[int, Tensor]]:
     """The whole outputs, and the new value of each input that is written. `wholes` are left as they are."""
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
     arriving, leaving = at((planned.sharding.arriving, planned.sharding.outputs), sizes)
     shapes = at([value.shape for value in graph.outputs], sizes)
     with plain_operators():
         inputs = [cut(whole, mesh, layout) for whole, layout in zip(wholes, arriving, strict=True)]
-        results = play(planned.program, [[shards[rank] for shards in inputs] for rank in range(mesh.size)], sizes)
+        results = play(
+            planned.program, [[shards[rank] for shards in inputs] for rank in range(mesh.size)], sizes, hooks
+        )
         outputs = [joined([own[i] for own in results], shape, mesh, leaving[i]) for i, shape in enumerate(shapes)]
         return outputs, {i: joined(inputs[i], wholes[i].shape, mesh, arriving[i]) for i in graph.written_inputs()}
 
@@ -124,6 +132,8 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
     for name, register in captured.counters.items():
         outcome[name] = torch.full_like(call.signature.standing.counters[name], numbers[register])
     for target, place, key, build in captured.effects:
+        if target in (Target.CALL, Target.OPTIMIZER_SETTING):
+            continue
         if target is Target.HOLDER:
             name = f"the new {join(call.signature.namespaces[place][0], key)}"
         else:

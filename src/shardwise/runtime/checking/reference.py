@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._torch.tracing import OpOverload, TorchDispatchMode, schema_of
+from shardwise.capture.callbacks import deferring
 from shardwise.capture.captured import Target
 from shardwise.capture.randomness import Draws
 from shardwise.capture.reads import Reads
@@ -54,6 +55,7 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
         with ExitStack() as running:
             running.enter_context(reads.observer.observing())
             running.enter_context(running_plainly())
+            running.enter_context(deferring(lambda *call: None))
             running.enter_context(_AccurateNorms())
             if key is not None:
                 running.enter_context(_OurRandomNumbers(key, draws))
