@@ -64,20 +64,6 @@ def refused(action, message):
     return caught.value
 
 
-def test_lbfgs_is_refused():
-    def step(model, optimizer, x):
-        def closure():
-            loss = model(x).sum()
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
-
-    model = mlp()
-    with pytest.raises(sw.CaptureError, match="tensor's value"):
-        simulated(step)(model, torch.optim.LBFGS(model.parameters()), batch(0))
-
-
 def test_overlapping_arguments_are_refused_only_if_one_is_written():
     x = batch(0)
     assert simulated(lambda a, b: a + b)(x[:4], x[2:6]).shape == (4, 6)

@@ -90,6 +90,26 @@ def training_steps(backend):
 
 
 @case
+def values_and_a_grad_scaler(backend):
+    def step(model, optimizer, scaler, x):
+        y = model(x)
+        scaler.scale(loss := y[x[:, 0] != 0].square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.item(), scaler.get_scale(), y.detach() / max(loss.item(), 1.0)
+
+    sides = [(m, torch.optim.SGD(m.parameters(), 0.1), torch.amp.GradScaler()) for m in twins(lambda: nn.Linear(8, 8))]
+    compiled_step, x = compiled(step, backend, pins={"model.weight": "S0"}), data(8, 8)
+    for batch in (x, x * torch.nan, x):
+        assert_close(
+            compiled_step(*sides[0], own_rows(batch)), step(*sides[1], batch), equal_nan=True, rtol=1e-5, atol=1e-5
+        )
+    assert_close(sw.gather(sides[0][0]), sides[1][0].state_dict())
+    assert_splits(compiled_step.plan(*sides[0], own_rows(x)))
+
+
+@case
 def own_loop(backend):
     def make():
         return nn.Sequential(nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.GELU(), nn.LayerNorm(6), nn.Linear(6, 8))

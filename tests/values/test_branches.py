@@ -282,6 +282,28 @@ def test_check_follows_the_real_path_and_plan_says_what_it_assumes():
     assert not step.plan(*state, batch(0)).assumed
 
 
+def test_a_saved_plan_gives_its_layouts_to_the_other_paths():
+    plan = simulated(returning_early, pins=PINS).plan(model := mlp(), sgd(model), batch(0))
+    assert (
+        follow(returning_early, MIXED, compiled=lambda f, pins: sw.compile(f, backend="simulator", plan=plan))[
+            0
+        ].programs
+        == 2
+    )
+
+
+def test_a_path_that_the_data_rules_out_is_never_compiled(ranks):
+    def run():
+        x, step = torch.zeros(64, 64), eager_ranks(on_the_data, pins=PINS)
+        x[0, 0], ours, theirs = 10, *((m, plain_sgd(m)) for m in (heavy(), heavy()))
+        step(*ours, sw.from_local(x.chunk(2)[dist.get_rank()]))
+        on_the_data(*theirs, x)
+        assert_same_state(ours, theirs)
+        return [compilation.is_built for compilation in step._programs._compilations]
+
+    assert ranks(2, run) == [[True, False]] * 2
+
+
 def test_a_package_holds_the_paths_that_it_was_shown(ranks):
     def run():
         ours, theirs = ((m, sgd(m)) for m in (mlp(), mlp()))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 from torch.testing import assert_close
-from toys import batch, simulated
+from toys import batch, mlp, simulated
 from values.twins import follow, loss_of, sgd, update
 
 import shardwise as sw
@@ -46,6 +46,18 @@ def test_a_number_needs_no_trace_for_each_value(name):
     assert (stats.traces, stats.programs) == (1, 1)
 
 
+def test_a_number_as_a_key_is_plain():
+    def step(x, log, n):
+        log[n] = x.sum().item()
+        return {(n, int(x.sum())): x}
+
+    compiled, log = simulated(step), {}
+    for n in (1, 2, 3):
+        ((first, second),) = compiled(torch.ones(2), log, n)
+        assert (type(first), type(second)) == (int, int) and (first, second) == (n, 2)
+    assert json.dumps(log) == '{"1": 2.0, "2": 2.0, "3": 2.0}'
+
+
 def test_a_ufunc_takes_a_number():
     step = simulated(lambda x: np.exp(x.sum().item()) * 2)
     assert [step(torch.ones(4) * n) for n in (0, 1)] == pytest.approx([2, 2 * math.exp(4)])
@@ -70,6 +82,8 @@ def test_an_error_of_arithmetic_is_raised_or_caught_as_in_eager():
 def test_a_float_for_code_that_needs_a_plain_one_is_refused():
     with pytest.raises(sw.CaptureError, match=r"only plain ones.*sw\.callback"):
         simulated(lambda x: math.fsum([x.sum().item()]))(torch.ones(2))
+    with pytest.raises(sw.CaptureError, match="only plain ones"):
+        simulated(lambda x: np.array([x.sum().item()]))(torch.ones(2))
     with pytest.raises(sw.CaptureError, match="over 16,384 at once"):
         simulated(lambda x: x.tolist())(torch.ones(2**14 + 1))
 
@@ -209,6 +223,22 @@ def test_optimizers_that_compute_in_python(kind):
 
     stats = follow(step, BATCHES, lambda model: kind(model.parameters()))[0]
     assert stats.traces <= 2, stats.reasons
+
+
+@pytest.mark.filterwarnings("ignore:sw.compile has traced")
+def test_an_optimizer_that_searches():
+    def step(model, optimizer, x):
+        def closure():
+            optimizer.zero_grad()
+            (loss := loss_of(model, x)).backward()
+            return loss
+
+        return optimizer.step(closure).item()
+
+    compiled = simulated(step, pins={"model.0.weight": "S0"})
+    ours, theirs = ((m, torch.optim.LBFGS(m.parameters(), max_iter=2)) for m in (mlp(), mlp()))
+    for _ in range(3):
+        assert compiled(*ours, BATCHES[0]) == pytest.approx(step(*theirs, BATCHES[0]), rel=1e-4)
 
 
 def test_batch_norm_with_a_cumulative_average():

@@ -44,6 +44,11 @@ USES = {
     "accuracy": lambda x, w, labels, mask: (x[mask].argmax(-1) == labels[mask]).float().sum() * x[mask].sum(),
     "its length": lambda x, w, labels, mask: x[mask].sum() / (len(x[mask]) + x[mask].numel() + x[mask].size(0) + 1),
     "a product": lambda x, w, labels, mask: x[..., 0][mask] @ x[..., 1][mask],
+    "products over the rows": lambda x, w, labels, mask: (
+        (x[mask].T @ x[mask] * w).sum() + torch.einsum("ni,ij,nj->n", x[mask], w, x[mask]).sum()
+    ),
+    "joined": lambda x, w, labels, mask: torch.cat([x[mask], w, x[labels > 2]]).square().mean(),
+    "counted by label": lambda x, w, labels, mask: w.index_add(0, labels[mask], x[mask]).square().sum(),
     "twice": lambda x, w, labels, mask: x[mask][labels[mask] > 1].sum(),
     "assigned": assigned,
     "by places": by_places,
@@ -111,6 +116,7 @@ class Doubled(torch.autograd.Function):
         lambda x: x[x > 0].cumsum(0).sum(),
         lambda x: x[x > 0].softmax(0).max(),
         lambda x: x[x > 0][0],
+        lambda x: (x[x > 0][:, None] @ x[x > 0][:, None].T).sum(),
         lambda x: x[x > 0].argmax(),
         lambda x: (x[x > 0] + torch.ones(2)).sum(),
         lambda x: (x[x > 0] + x[x < 0]).sum(),

@@ -2,10 +2,12 @@
 
 import inspect
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -171,18 +173,20 @@ def _hiding_fakes(is_told: Callable[[], bool]) -> Iterator[None]:
     """Under the name by which libraries know the class."""
     thread = threading.get_ident()
 
-    class Hiding(type):
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, FakeTensor) and (threading.get_ident() != thread or is_told())
+    def fake_class(module: ModuleType) -> type:
+        is_import = sys._getframe(1).f_code.co_name == "<module>"  # It would keep what it gets.
+        return FakeTensor if threading.get_ident() != thread or is_import or is_told() else _Nothing
 
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return FakeTensor(*args, **kwargs)
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(FakeTensor, name)
-
-    with mock.patch.object(torch._subclasses, "FakeTensor", Hiding("FakeTensor", (), {})):
+    package, kind = torch._subclasses, type(torch._subclasses)
+    package.__class__ = type("module", (kind,), {"FakeTensor": property(fake_class)})
+    try:
         yield
+    finally:
+        package.__class__ = kind
+
+
+class _Nothing:
+    """It has no instances."""
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from shardwise._torch.symbols import SYMBOLIC
@@ -27,7 +28,7 @@ from shardwise.capture.arithmetic import (
 from shardwise.capture.bytecode import container_searched
 from shardwise.layout.sizes import Size
 from shardwise.source import calling_frame
-from shardwise.trees import leaves
+from shardwise.trees import leaves, map_leaves
 
 _MOST_SEARCHED = 256
 _UFUNCS = {function.__name__: function for function in MATH} | {"absolute": operator.abs}
@@ -114,6 +115,7 @@ class Live:
 
     def __init__(self, numbers: Numbers, index: int, traced: object) -> None:
         self.numbers, self.index, self.traced = numbers, index, traced
+        self.as_key = traced
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # So that isinstance(x, float) takes the branch that it takes in eager code.
@@ -135,6 +137,9 @@ class Live:
             return self.applied(function, *(x.item() if hasattr(type(x), "dtype") else x for x in operands))
         return getattr(ufunc, method)(*(x.fixed() if type(x) is Live else x for x in operands), **options)
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self.fixed(), *args, **kwargs)
+
     def fixed(self) -> Any:
         return self.numbers.fix(self)
 
@@ -152,7 +157,8 @@ class Live:
         """`step in milestones` is a few comparisons, not a trace for each step."""
         keys = container_searched(calling_frame())
         if keys is None or len(keys) > _MOST_SEARCHED:
-            return hash(self.fixed())
+            self.as_key = self.fixed()
+            return hash(self.as_key)
         return next((hash(key) for key in keys if self == key), id(self))
 
     def __repr__(self) -> str:
@@ -164,6 +170,11 @@ class Live:
     def _text(self, show: Callable[[Any], str]) -> str:
         tracer = self.numbers.tracer
         return tracer.text_of(self, show) if tracer else "<a traced number>" if self.is_late else show(self.traced)
+
+
+def plain_key(key: object) -> Any:
+    """Being hashed has fixed any live number in it."""
+    return map_leaves(key, Live, lambda number: number.as_key)
 
 
 class Counter(torch.Tensor):

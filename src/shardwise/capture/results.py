@@ -12,7 +12,7 @@ import torch
 from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import is_traced
 from shardwise.capture.habits import Appending
-from shardwise.capture.live import Live
+from shardwise.capture.live import Live, plain_key
 from shardwise.capture.namespaces import attributes_of
 from shardwise.graph.recorder import Untraceable
 from shardwise.trees import maker_of
@@ -23,7 +23,7 @@ Build = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 _MUTABLE = (list, dict, set, OrderedDict, defaultdict)  # Made afresh even with no tensor: the caller may change them.
 # What these hold is not in their attributes, so they cannot be rebuilt around other tensors.
-_OPAQUE = (FunctionType, MethodType, BuiltinMethodType, partial, MappingView, MappingProxyType, deque)
+_OPAQUE = (slice, FunctionType, MethodType, BuiltinMethodType, partial, MappingView, MappingProxyType, deque)
 _LONG = 4096  # Of a longer list, only the ends are looked at.
 
 
@@ -82,7 +82,9 @@ class Rebuilder:
             return None
         if isinstance(value, (type, ModuleType)):
             return None
-        entries = [(key, self.build_for(item)) for key, item in value.items()] if isinstance(value, dict) else []
+        entries = (
+            [(plain_key(key), self.build_for(item)) for key, item in value.items()] if isinstance(value, dict) else []
+        )
         attributes = [(name, self.build_for(object.__getattribute__(value, name))) for name in attributes_of(value)]
         # Subclasses such as ModelOutput override __init__ and __setitem__, so the parts are put in place directly.
         set_item: Any = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__

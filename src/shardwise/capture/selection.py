@@ -55,6 +55,7 @@ class Selection(Tensor):
     rows: Tensor
     keep: Tensor
     is_aliased: bool  # Whether eager would have a view of it, or it would be one.
+    is_transposed = False
 
     @staticmethod
     def __new__(cls: Any, rows: Tensor, keep: Tensor) -> "Selection":
@@ -99,8 +100,19 @@ class Selections:
     def __call__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         first = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is Selection)
-        if name in _AS_THE_ROWS:
-            return function(first.rows)
+        if name in _AS_THE_ROWS or (name.startswith("new_") and first is args[0]):
+            return self._call(function, (first.rows, *args[1:]), kwargs)
+        if name.strip("_") in ("matmul", "mm", "dot") and all(type(x) is Selection for x in args):
+            return self._product(*args)
+        if any(type(leaf) is Selection and leaf.is_transposed for leaf in leaves((args, kwargs))):
+            refuse("a transpose that is not multiplied by a selection")
+        if first.rows.ndim == 2 and (name in ("T", "mT", "t") or (name == "transpose" and sum(args[1:]) % 2)):
+            transposed = Selection(first.rows, first.keep)
+            first.is_aliased = transposed.is_transposed = True
+            return transposed
+        if name == "cat" and args[1:] in ((), (0,)) and not kwargs.get("dim"):
+            parts = [x if type(x) is Selection else Selection(x, first.keep.new_ones(x.shape[0])) for x in args[0]]
+            return Selection(torch.cat([part.rows for part in parts]), torch.cat([part.keep for part in parts]))
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             shape = (self._call(Tensor.item, (first.keep.sum(),), {}), *first.rows.shape[1:])
             dim = 0 if name == "__len__" else next(iter([*args[1:], *kwargs.values()]), slice(None))
@@ -114,8 +126,14 @@ class Selections:
             return self._indexed(args[0], first)
         if name in ("view", "reshape", "flatten", "ravel"):
             return self._reshaped(function, first, args, kwargs)
-        if stem in ("dot", "matmul") and all(type(x) is Selection and x.rows.ndim == 1 for x in args):
-            return self(torch.sum, (self(torch.mul, args, {}),), {})
+        if (
+            stem == "index_add"
+            and args[1:2] == (0,)
+            and [type(x) is Selection for x in args] == [False, False, True, True]
+        ):
+            return function(*map_leaves(args, Selection, lambda selection: _filled(selection, 0)), **kwargs)
+        if name == "einsum":
+            return self._einsum(args[0], list(leaves(args[1:])), keep)
         is_pairwise = stem in ("max", "min") and len(args) > 1 and isinstance(args[1], Tensor)
         if name in (*_NEUTRAL, *_EXTREMES, *_NORMS, *_MOMENTS, *_ALONG) and not is_pairwise:
             return self._along(function, first, args, kwargs)
@@ -137,6 +155,23 @@ class Selections:
             if other.shape != keep.shape or not self._call(Tensor.item, ((other == keep).all(),), {}):
                 refuse("work with another, whose mask differs")
         return keep
+
+    def _product(self, left: Selection, right: Selection) -> Tensor:
+        """A sum over the rows."""
+        if not (left.is_transposed or left.rows.ndim == 1) or right.is_transposed or right.rows.ndim > 2:
+            refuse("a product with a row or a column for each selected one")
+        self._common((left, right))
+        return _filled(left, 0).t() @ _filled(right, 0)
+
+    def _einsum(self, equation: str, operands: list[Any], keep: Tensor) -> Any:
+        given, arrow, result = equation.replace(" ", "").partition("->")
+        terms = list(zip(given.split(","), operands, strict=True))
+        row = next(term[0] for term, x in terms if type(x) is Selection)
+        fits = all(row not in term[1:] and term.startswith(row) == (type(x) is Selection) for term, x in terms)
+        if not (fits and arrow and row != "." and row not in result[1:]):
+            refuse("an einsum in which its rows are not the first index")
+        made = torch.einsum(equation, *map_leaves(operands, Selection, lambda selection: _filled(selection, 0)))
+        return Selection(made, keep) if result.startswith(row) else made
 
     def _by_row(self, function: Any, args: Any, kwargs: dict[str, Any], keep: Tensor) -> Any:
         divides = any(word in function.__name__ for word in ("div", "mod", "remainder"))

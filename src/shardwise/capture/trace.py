@@ -16,6 +16,7 @@ from shardwise.capture.calls import CallRewriter
 from shardwise.capture.captured import Captured, Effect, Input, Target
 from shardwise.capture.decisions import Guide
 from shardwise.capture.habits import Habit, holds_only_numbers
+from shardwise.capture.live import plain_key
 from shardwise.capture.namespaces import Entry, Items, Namespace, changed_keys, contents_of, is_own_file
 from shardwise.capture.optimizers import LentOptimizer
 from shardwise.capture.randomness import refusing_other_generators
@@ -254,7 +255,9 @@ class Attempt:
             for key in (key for key in changed_keys(contents, now) if self._writes.by_step(namespace, key)):
                 if index:  # The first has the arguments themselves.
                     self._note_habit(name, namespace, key, contents, now.get(key))
-                yield Effect(Target.HOLDER, index, key, self._stand_ins.build_for(now[key]) if key in now else None)
+                yield Effect(
+                    Target.HOLDER, index, plain_key(key), self._stand_ins.build_for(now[key]) if key in now else None
+                )
 
     def _dropped(self, graph: Graph, inputs: list[Input], before: Contents) -> frozenset[str]:
         """As spectral_norm drops the alias of its weight that it starts with."""

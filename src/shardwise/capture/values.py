@@ -111,7 +111,8 @@ class Values:
             if schema_of(node.op).name in _ONLY_RESHAPE and node.values[0].type == node.operands[0].type:
                 keys[node.values[0]] = key(node.operands[0])
             else:
-                call = node.op, freeze(node.arguments(key)), node.draw
+                is_pure = node.op.namespace == "aten"  # A custom operator may give something else each time.
+                call = node.op, freeze(node.arguments(key)), node.draw if is_pure else len(keys)
                 keys |= {result: _digest(call, place, result.type) for place, result in enumerate(node.values)}
         self._keyed_nodes = len(self._graph.nodes)
         return key(value)

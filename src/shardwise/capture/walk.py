@@ -133,7 +133,10 @@ class Walk:
     def visit_changing(self, name: str, value: object) -> None:
         """Its numbers are live, the ints too."""
         integers, first, self.integers = self.integers, len(self.guards), {}
-        habits, self.habits = self.habits, Habits()
+        habits, self.habits = (
+            self.habits,
+            Habits({name: habit for name, habit in self.habits.items() if habit is Habit.GROWS}),
+        )
         self.visit(name, value)
         self.guards[first:] = [(own, int if own in self.integers else guard) for own, guard in self.guards[first:]]
         self.numbers |= self.integers

@@ -16,6 +16,7 @@ from shardwise.compiler.options import Options
 from shardwise.compiler.report import Report
 from shardwise.compiler.trace import Trace
 from shardwise.errors import PlanError
+from shardwise.graph import ops
 from shardwise.layout.conditions import renamed
 from shardwise.layout.sizes import map_sizes
 from shardwise.lowering.fit import fit, room_to_grow
@@ -120,12 +121,13 @@ def plan_step(
 
 
 def _only_its_layouts_fit(plan: Plan, spec: IOSpec) -> bool:
-    """Whether it is for these tensors on this kind of GPU, but was traced elsewhere. A GPU runs other operators."""
+    """Whether it is for these tensors, but may be for another path, or was traced without this kind of GPU."""
     graph = spec.task.graph
     named = zip(spec.task.inputs, graph.inputs, strict=True)
     types = {name: str(v.type) for input, v in named if input.is_named for name in (input.name, *input.aliases)}
     is_for_gpu = plan.hardware.device == spec.device.type != "cpu"
-    return is_for_gpu and plan.fingerprint != graph.fingerprint and plan._types == types
+    reads = any(node.op is ops.read for node in graph.nodes)
+    return (is_for_gpu or reads) and plan.fingerprint != graph.fingerprint and plan._types == types
 
 
 class Planner:

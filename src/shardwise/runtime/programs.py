@@ -10,6 +10,7 @@ import torch
 
 from shardwise.backends.simulator import Simulation
 from shardwise.capture.accumulation import Room
+from shardwise.capture.captured import Target
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import Role
 from shardwise.comm.devices import device_sharers
@@ -169,7 +170,10 @@ class Programs(ProgramTable):
         task, plan = planned.spec.task, planned.plan
         leaving = zip(task.outputs, task.graph.outputs, planned.program.graph.outputs, strict=False)
         gradients = [(whole.nbytes, local.nbytes) for output, whole, local in leaving if output.owner]
-        if self._module is None and (local := sum(local for _, local in gradients)):
+        leaves_grads = any(
+            effect.target in (Target.GRAD, Target.ADDED_TO_GRAD) for effect in call.trace.captured.effects
+        )
+        if self._module is None and leaves_grads and (local := sum(local for _, local in gradients)):
             spare = ((plan.memory or math.inf) - plan.peak_bytes) * sum(whole for whole, _ in gradients) / local
             self.traces.room = Room(frozenset(input.name for input in task.inputs), spare)
 
