@@ -75,7 +75,7 @@ class LongLlama(Workload):
         import transformers
 
         sizes = {"hidden_size": self.dim, "intermediate_size": 2 * self.dim, "num_hidden_layers": self.layers}
-        config = transformers.LlamaConfig(self.vocab, **sizes, num_attention_heads=self.dim // self.head_dim)
+        config = transformers.LlamaConfig(vocab_size=self.vocab, **sizes, num_attention_heads=self.dim // self.head_dim)
         return transformers.LlamaForCausalLM(config)
 
     def new_batch(self):

@@ -206,7 +206,7 @@ def test_export_refuses_what_a_package_cannot_hold():
         (lambda model, x: model(x), [(model, model[0].weight)], sw.CaptureError, "x is also model.0.weight"),
         (lambda model, x: model(x), [(model, x), (mlp(), x)], ValueError, "pass the same modules"),
         (lambda model, x: model(x), [(empty, x.to("meta"))], sw.CaptureError, "on the meta device"),
-        (lambda x: x.sum().item(), [x], sw.CaptureError, "needs a tensor's value"),
+        (lambda x: x.numpy(), [x], sw.CaptureError, "needs a tensor's memory"),
         (torch.sin, [], ValueError, "1 to 64 calls, not 0"),
     ]:
         with pytest.raises(error, match=message):

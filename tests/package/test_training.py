@@ -223,16 +223,20 @@ def test_attributes_that_a_step_assigns_carry_over(ranks):
     ranks(2, run)
 
 
-def test_python_state_that_never_settles_is_refused():
+def test_a_count_is_held_and_other_python_state_that_never_settles_is_refused():
     def step(model, x):
-        model.calls += 1
-        return model(x) * model.calls
+        model.calls += model.each
+        return model(x) * (model.calls if model.each == 1 else 1)
 
     model = mlp()
-    model.calls = 0
+    model.calls, model.each = 0, 1
+    program = program_for(step, (model, batch(0)))
+    for count in range(1, 20):
+        torch.testing.assert_close(program(batch(0)), model(batch(0)) * count)
+    assert model.calls == 0
+    model.calls, model.each = "", "a"
     with pytest.raises(sw.CaptureError, match=r"every call gives model.calls a new Python value"):
         program_for(step, (model, batch(0)))
-    assert model.calls == 0
 
 
 def test_a_method_holds_its_object():

@@ -72,11 +72,15 @@ class Variables:
     def __init__(self, dynamic: Dynamic = False) -> None:
         self._dynamic, self._bounds = dynamic, cache(self._find_bounds)
         self._history = self._with_last_call = _History((_Family({}),), {}, {})
+        self._steady: tuple[_History | None, object] = None, None  # A call with no variables, which changes nothing.
         self._is_checked = False
         self.allows_sizes, self.allows_integers = dynamic is not False, True
 
     def applied(self, signature: Signature, runs: bool) -> Signature:
         """The signature with its variables left open. Only a call that `runs` leads to new ones."""
+        if self._history is self._steady[0] and signature.key[1] == self._steady[1]:
+            self._with_last_call = self._history if runs else self._with_last_call
+            return signature
         call, (families, known, largest) = signature.call, self._history
         data = _data_of(signature)
         if isinstance(self._dynamic, Mapping):
@@ -92,7 +96,11 @@ class Variables:
         are_all_live = bool(self._dynamic) or any(None in shape for shape in shapes.values())
         integers = {name: n for name, n in call.integers.items() if are_all_live or known.get(name, n) is None}
         integers = integers if self.allows_integers else {}
-        return _opened(signature, shapes, integers, self._bounds, largest) if are_all_live or integers else signature
+        if are_all_live or integers:
+            return _opened(signature, shapes, integers, self._bounds, largest)
+        if runs and self._with_last_call == self._history:
+            self._with_last_call, self._steady = self._history, (self._history, signature.key[1])
+        return signature
 
     def remember_call(self) -> None:
         """Once the ranks have agreed on it. Otherwise a call that failed would leave them with different histories."""
