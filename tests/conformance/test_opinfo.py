@@ -10,10 +10,10 @@ from shardwise.rules.rule import RULES, Rule
 SLICE = 60
 # Their shapes depend on data, they are sparse, they depend on memory, or torch has no fake kernel for them.
 REFUSED = set(
-    """argwhere as_strided as_strided.partial_views as_strided_copy as_strided_scatter geqrf
+    """argwhere as_strided as_strided.partial_views as_strided_copy as_strided_scatter cov geqrf
     histogram histogramdd linalg.lstsq linalg.lstsq.grad_oriented masked_select nn.functional.ctc_loss
     nn.functional.fractional_max_pool3d nonzero resize_ resize_as_ sparse.mm.reduce
-    sparse.sampled_addmm tensor_split to_sparse unique unique_consecutive combinations""".split()  # noqa: SIM905
+    sparse.sampled_addmm to_sparse unique unique_consecutive combinations""".split()  # noqa: SIM905
 )
 
 

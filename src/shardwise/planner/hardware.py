@@ -75,7 +75,7 @@ class Hardware:
 
 
 # docs/clusters.md says where each figure comes from.
-_PRESETS = {"a100": (195e12, 17.5e12, 1630e9, 230e9, 20e9), "h100": (505e12, 45e12, 1920e9, 340e9, 40e9)}
+_PRESETS = {"a100": (171e12, 17.5e12, 1630e9, 230e9, 20e9), "h100": (442e12, 45e12, 1920e9, 340e9, 40e9)}
 
 
 def parse_bytes(size: object) -> int | None:
