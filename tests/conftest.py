@@ -19,6 +19,8 @@ os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
 FIRST = [
     "package/test_native.py",
     "comm/test_compiled.py",
+    "frameworks/",
+    "sizes/",
     "examples/",
     "backends/",
     "gpu/",

@@ -11,7 +11,7 @@ PACKAGE = Path(shardwise.__file__).parent
 ORDER = [
     *("errors", "source", "cache", "paths", "trees", "layout", "_torch", "comm", "stages", "graph", "capture", "rules"),
     *("planner", "lowering", "backends", "state", "checkpoint", "compiler", "runtime", "package", "api", "embedding"),
-    *("remote", "testing", "cli", "__main__", "__init__"),
+    *("remote", "testing", "loaders", "hf", "lightning", "cli", "__main__", "__init__"),
 ]
 
 

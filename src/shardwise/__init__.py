@@ -25,6 +25,8 @@ from shardwise.state.materialize import materialize
 
 if TYPE_CHECKING:
     from shardwise import embedding, remote, testing
+    from shardwise import hf as hf
+    from shardwise import lightning as lightning
     from shardwise.checkpoint import load, save, save_async
     from shardwise.package import load_program, read_weights
 
@@ -76,7 +78,7 @@ _LATER |= dict.fromkeys(["load_program", "read_weights"], "package")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("embedding", "remote", "testing"):
+    if name in ("embedding", "hf", "lightning", "remote", "testing"):
         return importlib.import_module(f"shardwise.{name}")
     if name not in _LATER:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")

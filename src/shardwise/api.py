@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.autograd import is_transformed
+from shardwise._torch.distributed import running_ddp
 from shardwise._torch.tracing import MODULE_CONTENTS
 from shardwise.capture.decisions import WrongGuess
 from shardwise.capture.remote_args import with_remote_values
@@ -238,7 +239,16 @@ class CompiledModule(torch.nn.Module, _Exports):
 
     @_WithOriginalSignature
     def forward(self, /, *args: object, **kwargs: object) -> Any:
+        if (wrapper := running_ddp()) is not None and torch.distributed.get_world_size() > 1:
+            self._refuse(wrapper)
         return self._compiled(*args, **kwargs)
+
+    def _refuse(self, wrapper: torch.nn.Module) -> None:
+        if not set(map(id, wrapper.parameters())).isdisjoint(id(p) for p in self.parameters() if p.requires_grad):
+            raise Error(
+                "a compiled module is wrapped in DistributedDataParallel, but it sums its own gradients. Remove the "
+                "wrapper. If a trainer added that, remove sw.compile, and use sw.hf or sw.lightning.Strategy."
+            )
 
     def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan for a call with these arguments. Needs no job, and changes no state."""

@@ -75,3 +75,8 @@ def outside_tracing() -> Iterator[None]:
     """Tensors made in this block are real, whatever fake or tracing mode is on."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def running_ddp() -> torch.nn.Module | None:
+    """The DistributedDataParallel whose forward is running, if any."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

@@ -1,0 +1,145 @@
+"""TRL's SFTTrainer on SmolLM2-135M under DDP, FSDP2 and shardwise; and the memory of loading and saving it.
+
+The samples are the paragraphs of `pydoc_data.topics`, cut at 128 tokens. Systems take turns, a few steps at a time, and
+see the same global batches. Accelerate has no FSDP for CPUs, so there `fully_shard` is applied by hand.
+"""
+
+import argparse
+import ctypes
+import os
+import queue
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from functools import partial
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from contest import contest, print_table, print_times
+from systems import System, device_mesh
+
+import shardwise as sw
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    lora: bool
+
+
+def as_launched():
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+
+
+def with_fsdp2(kind):
+    from torch.distributed.fsdp import fully_shard
+
+    class Trainer(kind):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            shard = partial(fully_shard, mesh=device_mesh(), reshard_after_forward=False)
+            for block in (module for module in self.model.modules() if type(module).__name__.endswith("DecoderLayer")):
+                shard(block)
+            shard(self.model)
+            self.model._is_accelerate_prepared = True  # So that it gets no DDP.
+
+    return Trainer
+
+
+def build(workload, make):
+    """The trainer runs in a thread, and takes one step each time that it is asked to."""
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    began, asked, losses = time.perf_counter(), threading.Semaphore(0), queue.Queue()
+
+    class Pacing(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            losses.put(logs["loss"])
+            asked.acquire()
+
+    as_launched()
+    datasets.disable_progress_bars()
+    paragraphs = [
+        " ".join(words) for text in topics.values() for part in text.split("\n\n") if len(words := part.split()) > 7
+    ]
+    settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "ddp_find_unused_parameters": False}
+    settings |= {"per_device_train_batch_size": 2, "max_length": 128, "logging_steps": 1, "save_strategy": "no"}
+    config = trl.SFTConfig(tempfile.gettempdir(), **settings, disable_tqdm=True, report_to="none")
+    torch.manual_seed(0)
+    adapter = peft.LoraConfig(target_modules="all-linear") if workload.lora else None
+    data = datasets.Dataset.from_dict({"text": paragraphs})
+    trainer = make(trl.SFTTrainer)(NAME, config, train_dataset=data, peft_config=adapter, callbacks=[Pacing()])
+    trainer.remove_callback(transformers.PrinterCallback)
+
+    def train():
+        try:
+            trainer.train()
+        except BaseException as error:
+            losses.put(error)
+
+    def step():
+        asked.release()
+        return finished()
+
+    def finished():
+        if isinstance(loss := losses.get(), BaseException):
+            raise loss
+        return torch.tensor(loss)
+
+    threading.Thread(target=train, daemon=True).start()
+    finished()
+    if dist.get_rank() == 0:
+        print(f"{make.__name__}: {time.perf_counter() - began:.0f} s to load and take the first step", flush=True)
+    return step
+
+
+def ddp(kind):
+    return kind
+
+
+def shardwise(kind):
+    return sw.hf.sharded(kind)
+
+
+SYSTEMS = [
+    System("DDP", partial(build, make=ddp)),
+    System("FSDP2", partial(build, make=with_fsdp2)),
+    System("shardwise", partial(build, make=shardwise), is_peer=False),
+]
+
+
+def loading_and_saving(workload):
+    """Prints the peak of each, beside the model's size."""
+    held, peak = (ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in ("tensor_bytes", "peak_tensor_bytes"))
+    peak.value = held.value
+    model = sw.hf.from_pretrained(NAME)
+    sizes = [sum(p.numel() * p.element_size() for p in model.parameters()), held.value, peak.value]
+    with tempfile.TemporaryDirectory() as folder:
+        peak.value = held.value
+        sw.hf.save_pretrained(model, folder)
+    if dist.get_rank() == 0:
+        row = [f"{size / 2**20:.0f}" for size in (*sizes, peak.value)]
+        print_table("MiB of tensors on rank 0 of 4", ["The model", "Share", "Peak in loading", "Peak in saving"], [row])
+    return partial(torch.zeros, ())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["memory", "full", "lora"], help="of memory, full and lora")
+    parser.add_argument("--rounds", type=int, default=4)
+    options = parser.parse_args()
+    for part in options.parts:
+        with contest(Tuning(lora=part == "lora")) as turns:
+            for system in [System("memory", loading_and_saving, ranks=4)] if part == "memory" else SYSTEMS:
+                turns.enter(system)
+            for contender in turns.contenders * options.rounds * (part != "memory"):
+                contender.run(4, as_mean=True)
+        if part != "memory":
+            print_times(part, turns.contenders)

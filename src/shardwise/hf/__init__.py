@@ -1,0 +1,23 @@
+"""Hugging Face's Trainer, TRL and Accelerate, sharded. Each library is imported only when it is used."""
+
+from typing import TYPE_CHECKING, Any
+
+from shardwise.hf.pretrained import from_pretrained, save_pretrained
+
+if TYPE_CHECKING:
+    from shardwise.hf.accelerator import Accelerator
+    from shardwise.hf.trainer import Trainer, sharded
+
+__all__ = ["Accelerator", "Trainer", "from_pretrained", "save_pretrained", "sharded"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Accelerator":
+        from shardwise.hf.accelerator import Accelerator
+
+        return Accelerator
+    if name in ("Trainer", "sharded"):
+        from shardwise.hf.trainer import Trainer, sharded
+
+        return Trainer if name == "Trainer" else sharded
+    raise AttributeError(f"module 'shardwise.hf' has no attribute {name!r}")

@@ -1,0 +1,215 @@
+"""`sw.hf.Trainer` and `sw.hf.sharded`.
+
+Every rank runs the trainer as one process would, on the global batches, and only the model is sharded. So any loss, and
+any way to lay out a batch, means what it means on one device.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import accelerate
+import torch
+import transformers
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader
+
+from shardwise.checkpoint import load, save
+from shardwise.comm.job import current_job
+from shardwise.compiler.options import Options
+from shardwise.hf.accelerator import STATE, refuse_conflicts
+from shardwise.hf.model import Prepared
+from shardwise.hf.pretrained import from_pretrained, is_peft, save_pretrained, unwrapped
+from shardwise.loaders import with_global_batches
+
+_CONFLICTS = ("fsdp", "deepspeed", "parallelism_config", "torch_compile", "auto_find_batch_size")
+
+
+class _AsOneProcess(accelerate.Accelerator):
+    """All ranks hold the same values, so there is nothing to gather."""
+
+    options: dict[str, Any]
+    scores_tokens = False
+
+    @property
+    def num_processes(self) -> int:
+        return 1
+
+    def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
+        if isinstance(model, Prepared):
+            return model
+        known: dict[int, Prepared] = vars(self).setdefault("_prepared", {})
+        super().prepare_model(model, device_placement, evaluation_mode=True)
+        if id(model) not in known:
+            known[id(model)] = Prepared(model, self.options, "whole")
+            known[id(model)].scores_tokens = self.scores_tokens
+        return known[id(model)]
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None, **_: Any) -> Any:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return data_loader
+        return prepare_data_loader(
+            with_global_batches(data_loader, 1 if self.split_batches else self.state.num_processes),
+            self.device,
+            num_processes=1,
+            process_index=0,
+            put_on_device=self.device_placement if device_placement is None else device_placement,
+            dispatch_batches=False,
+            use_seedable_sampler=self.use_seedable_sampler,
+            data_seed=self.dataloader_config.data_seed,
+            non_blocking=self.non_blocking,
+        )
+
+    def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        return super().unwrap_model(unwrapped(model), keep_fp32_wrapper, keep_torch_compile)
+
+    def gather(self, tensor: Any) -> Any:
+        return accelerate.utils.recursively_apply(torch.atleast_1d, tensor)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        has_objects = use_gather_object or not isinstance(input_data, (torch.Tensor, tuple, dict))
+        return input_data if has_objects and not torch.is_tensor(input_data) else super().gather_for_metrics(input_data)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return tensor
+
+    def pad_across_processes(self, tensor: Any, *_: Any, **__: Any) -> Any:
+        return tensor
+
+
+class _Sharding(transformers.Trainer):
+    """Goes before the trainer's own class."""
+
+    options: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(super().__init__).bind(*args, **kwargs)
+        given, settings = bound.arguments, bound.arguments.get("args")
+        if found := [f"{name}=" for name in _CONFLICTS if getattr(settings, name, None)]:
+            raise ValueError(
+                f"shardwise shards and compiles the model itself. Remove {', '.join(found)} from the arguments."
+            )
+        if getattr(settings, "train_sampling_strategy", None) == "batch_rebalance":
+            raise ValueError(
+                "all ranks share each batch, so there is nothing to rebalance. Remove train_sampling_strategy=."
+            )
+        if isinstance(name := given.get("model"), (str, os.PathLike)):
+            options = getattr(settings, "model_init_kwargs", None) or {}
+            loaded = functools.partial(from_pretrained, name, **options)
+            given["model"] = loaded()
+            has_reference = given.get("ref_model") or given.get("peft_config")
+            if "ref_model" in bound.signature.parameters and not has_reference:
+                given["ref_model"] = loaded()
+        super().__init__(*bound.args, **bound.kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        refuse_conflicts(self.accelerator)
+        self.accelerator.__class__ = _AsOneProcess  # Trainer has no way to be given another.
+        self.accelerator.options = {"dynamic": True} | self.options
+        self.accelerator.scores_tokens = any(
+            kind.__name__ in ("SFTTrainer", "DPOTrainer") for kind in type(self).__mro__
+        )
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._loss_only(model := self._prepared(model)):
+            return super().training_step(model, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        with self._loss_only(model := self._prepared(model), prediction_loss_only):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._global_size("per_device_eval_batch_size"):  # The mean of the losses counts on it.
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        with self._global_size("per_device_train_batch_size"):  # For grouping by length.
+            return super()._get_train_sampler(*args, **kwargs)
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        return super().floating_point_ops(inputs) / self.args.world_size  # The ranks' counts are added up.
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        self.accelerator.wait_for_everyone()  # Until rank 0 has finished the last checkpoint.
+        return output
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank calls it."""
+        folder = output_dir or self.args.output_dir
+        save_pretrained(self.model, folder)
+
+        def save_the_rest() -> None:
+            if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, Path(folder, transformers.trainer.TRAINING_ARGS_NAME))
+
+        current_job().share(save_the_rest)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save(Path(output_dir, STATE), optimizer=self.optimizer.optimizer, scheduler=self.lr_scheduler)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and Path(checkpoint, STATE).is_dir():
+            load(Path(checkpoint, STATE), optimizer=self.optimizer.optimizer, scheduler=self.lr_scheduler)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if is_peft(self.model) or not any(Path(resume_from_checkpoint).glob("model*.safetensors")):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            load(resume_from_checkpoint, model=self.model)
+
+    def _load_best_model(self) -> None:
+        if is_peft(self.model):
+            super()._load_best_model()
+        else:
+            self._load_from_checkpoint(self.state.best_model_checkpoint)
+        self.accelerator.wait_for_everyone()
+
+    def _prepared(self, model: Any) -> Any:
+        """Evaluation passes the bare model once training has prepared it."""
+        return self.accelerator.prepare_model(model)
+
+    @contextmanager
+    def _loss_only(self, model: Prepared, is_enough: bool = True) -> Iterator[None]:
+        """Trainer's own `compute_loss` looks at nothing else, so the logits need not be gathered."""
+        is_stock = type(self).compute_loss is transformers.Trainer.compute_loss
+        model.wants_only_the_loss = is_enough and is_stock and not (self.label_smoother or self.compute_loss_func)
+        try:
+            yield
+        finally:
+            model.wants_only_the_loss = False
+
+    @contextmanager
+    def _global_size(self, name: str) -> Iterator[None]:
+        own = getattr(self.args, name)
+        setattr(self.args, name, own * (1 if self.accelerator.split_batches else self.args.world_size))
+        try:
+            yield
+        finally:
+            setattr(self.args, name, own)
+
+
+def sharded(cls: type[transformers.Trainer], **options: Any) -> Any:
+    """A subclass of this trainer that shards its model. `options` are keywords of `sw.compile`."""
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise TypeError(f"sharded takes transformers.Trainer or a subclass of it, not {cls!r}")
+    if unknown := options.keys() - (Options.__dataclass_fields__.keys() - {"outputs", "device_mesh"}):
+        raise TypeError(f"sharded takes the keywords of sw.compile, but for outputs; got {', '.join(sorted(unknown))}")
+    bases = (cls,) if issubclass(cls, _Sharding) else (_Sharding,) if cls is transformers.Trainer else (_Sharding, cls)
+    return type(cls.__name__, bases, {"options": getattr(cls, "options", {}) | options, "__module__": __name__})
+
+
+Trainer = sharded(transformers.Trainer)
