@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 from shardwise.api import compile
+from shardwise.errors import PlanError
 from shardwise.loaders import InTurn
 from shardwise.state.gather import gather, is_split
 from shardwise.trees import map_tree
@@ -36,7 +37,11 @@ class Strategy(DDPStrategy):
 
     def setup(self, trainer: Any) -> None:
         module: Any = self.lightning_module
-        self.accelerator.setup(trainer)  # type: ignore[union-attr]
+        trainer._accelerator_connector.use_distributed_sampler = False  # It would shuffle, and repeat samples.
+        self.accelerator.setup(trainer)
+        names = list(module.state_dict())
+        if unused := [glob for glob in self._options.get("pins") or () if not fnmatch.filter(names, glob)]:
+            raise PlanError(f"the pin {unused[0]!r} matches no parameter or buffer of the LightningModule")
         self.precision_plugin.convert_module(module)
         self.model_to_device()
         with torch.no_grad():
@@ -50,11 +55,6 @@ class Strategy(DDPStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-
-    @property
-    def is_distributed(self) -> bool:
-        """Or else Lightning would replace the loaders' samplers."""
-        return False
 
     def process_dataloader(self, dataloader: object) -> object:
         return InTurn(dataloader) if isinstance(dataloader, DataLoader) and self.world_size > 1 else dataloader
@@ -105,20 +105,21 @@ class Strategy(DDPStrategy):
     @contextmanager
     def _compiled_modules(self) -> Iterator[None]:
         """They take the originals' places only during a step, so that hooks and callbacks see the user's own."""
-        places = list(_callable_modules(self.lightning_module, ""))  # type: ignore[arg-type]
+        places = list(_callable_modules(self.lightning_module, ""))
         try:
             for parent, key, name, module in places:
                 if name not in self.compiled or self.compiled[name].__wrapped__ is not module:
-                    self.compiled[name] = compile(module, **self._options | {"pins": self._pins_of(name, module)})
+                    self.compiled[name] = compile(module, **self._options_for(name, module))
                 setattr(parent, key, self.compiled[name])
             yield
         finally:
             for parent, key, _, module in places:
                 setattr(parent, key, module)
 
-    def _pins_of(self, name: str, module: nn.Module) -> dict[str, str]:
+    def _options_for(self, name: str, module: nn.Module) -> dict[str, Any]:
         own, pins = list(module.state_dict()), self._options.get("pins") or {}
-        return {key: pin for glob, pin in pins.items() for key in own if fnmatch.fnmatchcase(f"{name}.{key}", glob)}
+        pins = {key: pin for glob, pin in pins.items() for key in own if fnmatch.fnmatchcase(f"{name}.{key}", glob)}
+        return self._options | {"pins": pins}
 
 
 def _callable_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str, str, nn.Module]]:

@@ -78,7 +78,7 @@ class _Joined:
         return -(-len(self._batches) // self._count)
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = iter(self._batches)
+        batches = (batch for batch in self._batches)  # Lightning's starts again at each `iter`.
         while joined := list(itertools.chain(*itertools.islice(batches, self._count))):
             yield joined
 

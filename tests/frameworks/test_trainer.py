@@ -83,6 +83,7 @@ def test_accumulation_evaluation_checkpoints_and_the_best_model(ranks, tmp_path)
 
 class Weighted(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        assert model.training == self.model.training
         labels = inputs.pop("labels")
         outputs = model(**inputs)
         loss = F.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:]) * (1 + self.state.global_step)
@@ -220,6 +221,22 @@ def test_one_process_and_settings_that_conflict(tmp_path):
             sw.hf.Trainer(llama(), args)
     with pytest.raises(TypeError, match="the keywords of"):
         sw.hf.sharded(transformers.Trainer, memroy="1GiB")
+
+
+def test_logits_are_left_out_only_where_nothing_reads_them(tmp_path):
+    class Peeking(sw.hf.sharded(transformers.Trainer, backend="eager", dynamic=False)):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
+            assert outputs.logits.ndim == 3 and not model.training
+            return loss, outputs
+
+    args, losses = arguments(transformers.TrainingArguments, tmp_path), []
+    for kind, results in ((Peeking, 2), (Peeking.__base__, 1)):
+        trainer = kind(llama(), args, collator())
+        losses.append(trainer.evaluate(tokenised(4))["eval_loss"])
+        (compilation,) = trainer.model_wrapped.compiled._compiled._programs._compilations
+        assert len(compilation.planned.spec.task.outputs) == results
+    assert losses[0] == pytest.approx(losses[1])
 
 
 def test_a_compiled_module_in_ddp_is_an_error(ranks):

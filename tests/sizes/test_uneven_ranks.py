@@ -67,6 +67,15 @@ def test_parts_are_padded_to_the_longest(ranks, side):
     assert ranks(2, run) == [2, 2]
 
 
+def test_pairs_that_are_passed_apart_stay_pairs(ranks):
+    def run():
+        own = torch.tensor([1.0, 2, 11, 12]) + 2 * dist.get_rank()
+        step = eager_ranks(lambda *sides: torch.sub(*torch.cat(sides).chunk(2)))
+        return step(*sw.from_local(own.chunk(2))).tolist()
+
+    assert ranks(2, run) == [[-10] * 4] * 2
+
+
 def test_without_pad_the_error_has_the_true_shapes_and_the_remedy(ranks):
     def run():
         (ours, theirs), step = two_states(), eager_ranks(fine_tune)

@@ -100,7 +100,7 @@ class Accelerator(accelerate.Accelerator):
         models: list[Any] = self._models  # type: ignore[has-type]
         optimizers: list[Any] = self._optimizers  # type: ignore[has-type]
         objects = {f"model_{i}": _Trained(model) if is_peft(model) else model for i, model in enumerate(models)}
-        self._models, self._optimizers = [], []  # type: ignore[var-annotated]
+        self._models, self._optimizers = [], []
         try:
             yield objects | {f"optimizer_{i}": optimizer.optimizer for i, optimizer in enumerate(optimizers)}
         finally:

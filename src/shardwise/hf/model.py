@@ -18,7 +18,8 @@ class Prepared(torch.nn.Module):
         super().__init__()
         if "__wrapped__" in vars(module):
             raise Error("this model will be compiled here. Remove sw.compile, and pass its keywords instead.")
-        self.module, self.training = module, module.training
+        self.module = module
+        del vars(self)["training"]
         vars(self).update(__wrapped__=module, compiled=compile(_Traced(module), outputs=outputs, **options))
         self.wants_only_the_loss = self.scores_tokens = False
 
@@ -26,6 +27,10 @@ class Prepared(torch.nn.Module):
         if self.scores_tokens and kwargs.get("fused_lm_head"):
             return self.compiled(*args, **kwargs, _result="scores")
         return self.compiled(*args, **kwargs, _result="loss" if self.wants_only_the_loss else "all")
+
+    def train(self, mode: bool = True) -> "Prepared":
+        self.module.train(mode)
+        return self
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -44,7 +44,7 @@ def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: An
         model = cls.from_config(config, dtype=dtype, **trusts) if is_auto else cls(config).to(dtype)
     with suppress(OSError):  # Not every model has one.
         model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
-    folder = name if os.path.isdir(name) else snapshot_download(name, allow_patterns="model*.safetensors*", **hub)
+    folder = name if os.path.isdir(name) else snapshot_download(str(name), allow_patterns="model*.safetensors*", **hub)
     with device():
         load(folder, model=model)
     return model.eval()

@@ -5,7 +5,6 @@ any way to lay out a batch, means what it means on one device.
 """
 
 import functools
-import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ class _AsOneProcess(accelerate.Accelerator):
     """All ranks hold the same values, so there is nothing to gather."""
 
     options: dict[str, Any]
+    prepared: dict[int, Prepared]  # By the model's id.
     scores_tokens = False
 
     @property
@@ -42,7 +42,7 @@ class _AsOneProcess(accelerate.Accelerator):
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         if isinstance(model, Prepared):
             return model
-        known: dict[int, Prepared] = vars(self).setdefault("_prepared", {})
+        known = self.prepared
         super().prepare_model(model, device_placement, evaluation_mode=True)
         if id(model) not in known:
             known[id(model)] = Prepared(model, self.options, "whole")
@@ -85,10 +85,10 @@ class _Sharding(transformers.Trainer):
     """Goes before the trainer's own class."""
 
     options: ClassVar[dict[str, Any]] = {}
+    optimizer: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        bound = inspect.signature(super().__init__).bind(*args, **kwargs)
-        given, settings = bound.arguments, bound.arguments.get("args")
+        settings = next((x for x in (*args, *kwargs.values()) if isinstance(x, transformers.TrainingArguments)), None)
         if found := [f"{name}=" for name in _CONFLICTS if getattr(settings, name, None)]:
             raise ValueError(
                 f"shardwise shards and compiles the model itself. Remove {', '.join(found)} from the arguments."
@@ -97,34 +97,47 @@ class _Sharding(transformers.Trainer):
             raise ValueError(
                 "all ranks share each batch, so there is nothing to rebalance. Remove train_sampling_strategy=."
             )
-        if isinstance(name := given.get("model"), (str, os.PathLike)):
-            options = getattr(settings, "model_init_kwargs", None) or {}
-            loaded = functools.partial(from_pretrained, name, **options)
-            given["model"] = loaded()
-            has_reference = given.get("ref_model") or given.get("peft_config")
-            if "ref_model" in bound.signature.parameters and not has_reference:
-                given["ref_model"] = loaded()
-        super().__init__(*bound.args, **bound.kwargs)
+        if isinstance(name := args[0] if args else kwargs.get("model"), (str, os.PathLike)):
+            loaded = functools.partial(from_pretrained, name, **getattr(settings, "model_init_kwargs", None) or {})
+            args, kwargs = ((loaded(), *args[1:]), kwargs) if args else (args, kwargs | {"model": loaded()})
+            if (
+                _is_a(self, "DPOTrainer")
+                and len(args) < 2
+                and not (kwargs.get("ref_model") or kwargs.get("peft_config"))
+            ):
+                kwargs["ref_model"] = loaded()
+        self._drops_outputs = False
+        super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         refuse_conflicts(self.accelerator)
         self.accelerator.__class__ = _AsOneProcess  # Trainer has no way to be given another.
-        self.accelerator.options = {"dynamic": True} | self.options
-        self.accelerator.scores_tokens = any(
-            kind.__name__ in ("SFTTrainer", "DPOTrainer") for kind in type(self).__mro__
-        )
+        self.accelerator.options, self.accelerator.prepared = {"dynamic": True} | self.options, {}
+        self.accelerator.scores_tokens = _is_a(self, "SFTTrainer", "DPOTrainer")
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
 
-    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._loss_only(model := self._prepared(model)):
-            return super().training_step(model, *args, **kwargs)
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own looks at nothing but the loss, so the logits need not be gathered."""
+        compute, model = super().compute_loss, self.accelerator.prepare_model(model)
+        is_stock = compute.__func__ is transformers.Trainer.compute_loss  # type: ignore[attr-defined]
+        needs_more = (return_outputs and not self._drops_outputs) or self.label_smoother or self.compute_loss_func
+        model.wants_only_the_loss = is_stock and not needs_more
+        try:
+            return compute(model, inputs, return_outputs, *args, **kwargs)
+        finally:
+            model.wants_only_the_loss = False
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-        with self._loss_only(model := self._prepared(model), prediction_loss_only):
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        step = super().prediction_step
+        is_stock = step.__func__ is transformers.Trainer.prediction_step  # type: ignore[attr-defined]
+        self._drops_outputs = prediction_loss_only and is_stock and type(self).compute_loss is _Sharding.compute_loss
+        try:  # Evaluation passes the bare model, once training has prepared it.
+            return step(self.accelerator.prepare_model(model), inputs, prediction_loss_only, *args, **kwargs)
+        finally:
+            self._drops_outputs = False
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with self._global_size("per_device_eval_batch_size"):  # The mean of the losses counts on it.
@@ -144,7 +157,7 @@ class _Sharding(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls it."""
-        folder = output_dir or self.args.output_dir
+        folder = str(output_dir or self.args.output_dir)
         save_pretrained(self.model, folder)
 
         def save_the_rest() -> None:
@@ -175,22 +188,8 @@ class _Sharding(transformers.Trainer):
         if is_peft(self.model):
             super()._load_best_model()
         else:
-            self._load_from_checkpoint(self.state.best_model_checkpoint)
+            self._load_from_checkpoint(str(self.state.best_model_checkpoint))
         self.accelerator.wait_for_everyone()
-
-    def _prepared(self, model: Any) -> Any:
-        """Evaluation passes the bare model once training has prepared it."""
-        return self.accelerator.prepare_model(model)
-
-    @contextmanager
-    def _loss_only(self, model: Prepared, is_enough: bool = True) -> Iterator[None]:
-        """Trainer's own `compute_loss` looks at nothing else, so the logits need not be gathered."""
-        is_stock = type(self).compute_loss is transformers.Trainer.compute_loss
-        model.wants_only_the_loss = is_enough and is_stock and not (self.label_smoother or self.compute_loss_func)
-        try:
-            yield
-        finally:
-            model.wants_only_the_loss = False
 
     @contextmanager
     def _global_size(self, name: str) -> Iterator[None]:
@@ -200,6 +199,10 @@ class _Sharding(transformers.Trainer):
             yield
         finally:
             setattr(self.args, name, own)
+
+
+def _is_a(trainer: object, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(trainer).__mro__)
 
 
 def sharded(cls: type[transformers.Trainer], **options: Any) -> Any:
