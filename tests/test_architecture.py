@@ -10,8 +10,8 @@ PACKAGE = Path(shardwise.__file__).parent
 # Each imports only from those before it.
 ORDER = [
     *("errors", "source", "cache", "paths", "trees", "layout", "_torch", "comm", "stages", "graph", "capture", "rules"),
-    *("planner", "lowering", "backends", "state", "checkpoint", "compiler", "runtime", "package", "api", "embedding"),
-    *("remote", "testing", "loaders", "hf", "lightning", "cli", "__main__", "__init__"),
+    *("planner", "lowering", "backends", "state", "checkpoint", "compiler", "runtime", "package", "generation"),
+    *("api", "embedding", "remote", "testing", "loaders", "hf", "lightning", "cli", "__main__", "__init__"),
 ]
 
 

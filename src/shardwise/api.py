@@ -19,6 +19,7 @@ from shardwise.capture.variables import Dynamic, variables_of
 from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.errors import Error, MismatchError
+from shardwise.generation import Generate
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
@@ -132,6 +133,10 @@ class Compiled(_Exports):
         if is_transformed():
             return self._run_transformed(*with_remote_values(args, kwargs))
         return self._dispatch(args, kwargs)
+
+    @functools.cached_property
+    def _generate(self) -> Generate:
+        return Generate(self.__wrapped__, self._options, self._programs.stats)
 
     def _run_transformed(self, args: Args, kwargs: Kwargs) -> object:
         """A program would drop tangents and batch dimensions. Eager code on the sharded state keeps them."""
@@ -264,7 +269,8 @@ class CompiledModule(torch.nn.Module, _Exports):
     def __getattr__(self, name: str) -> Any:
         if "__wrapped__" not in vars(self):  # While it is being copied.
             raise AttributeError(name)
-        return getattr(vars(self)["__wrapped__"], name)
+        found = getattr(vars(self)["__wrapped__"], name)
+        return self._compiled._generate.in_place_of(found) if name == "generate" else found
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(vars(self)["__wrapped__"], name, value)

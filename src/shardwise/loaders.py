@@ -33,12 +33,13 @@ class InTurn(DataLoader[Any]):
         super().__init__(loader.dataset, **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        _from_rank(0, None)  # So that all shuffle alike.
+        from_rank(0, None)  # So that all shuffle alike.
         for number, batch in enumerate(super().__iter__()):
-            yield _from_rank(number % dist.get_world_size() if self._takes_turns else 0, batch)
+            yield from_rank(number % dist.get_world_size() if self._takes_turns else 0, batch)
 
 
-def _from_rank(source: int, batch: object) -> object:
+def from_rank(source: int, batch: object) -> object:
+    """Its batch, and the state of its generators."""
     sent: list[Any] = [batch, torch.get_rng_state(), random.getstate(), np.random.get_state()]
     dist.broadcast_object_list(sent, source)
     torch.set_rng_state(sent[1])

@@ -272,3 +272,35 @@ def test_a_failed_save_leaves_the_old_weights(tmp_path, monkeypatch):
 def test_the_private_methods_that_are_overridden_are_still_called(name, parameters, caller):
     assert list(inspect.signature(getattr(transformers.Trainer, name)).parameters)[1:] == parameters
     assert f"self.{name}" in inspect.getsource(getattr(transformers.Trainer, caller))
+
+
+@pytest.mark.filterwarnings("error:generate runs")
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_grpo_generates_and_trains_on_the_same_shards(ranks, tmp_path, has_lora):
+    import datasets
+    import peft
+    import trl
+
+    def reward(completions, **_):
+        return [float(text.count("a") + len(text) % 3) for text in completions]
+
+    def run(make, name):
+        settings = {"max_steps": 4, "num_generations": 2, "max_completion_length": 5, "temperature": 0.7}
+        settings |= {"gradient_accumulation_steps": 2, "num_iterations": 2, "beta": 0.1 * has_lora}
+        data = datasets.Dataset.from_dict({"prompt": texts(16)})
+        model = llama()
+        trainer = make(trl.GRPOTrainer)(
+            model,
+            reward,
+            arguments(trl.GRPOConfig, tmp_path / name, **settings),
+            data,
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear") if has_lora else None,
+        )
+        trainer.train()
+        if name == "ranks":
+            stats = sw.stats(trainer.model_wrapped.compiled)
+            assert 4 <= stats.programs <= 4 + has_lora, stats.reasons
+        return trainer
+
+    beside_one_process(ranks, run)

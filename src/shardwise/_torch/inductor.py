@@ -196,6 +196,8 @@ def _read_first(graph: torch.fx.Graph) -> None:
     Earlier passes drop what looks like a no-op, so that a swap of two inputs would read one after overwriting it.
     """
     writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    # A patch is made in place only if its result is written straight back.
+    writes = [write for write in writes if write.all_input_nodes[-1].target is not torch.ops.aten.index_put.default]
     for write in writes:
         graph.output_node().prepend(copy := graph.call_function(torch.ops.aten.clone.default, write.args[1:2]))
         copy.meta["val"] = write.all_input_nodes[-1].meta["val"].clone()

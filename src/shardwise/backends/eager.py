@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardwise.backends.aliasing import Runner, separated
+from shardwise.backends.attention import cache_attention
 from shardwise.graph.execute import last_uses, run_node
 from shardwise.graph.ir import Graph, Value
 from shardwise.layout.sizes import FIXED, Sizes
@@ -31,12 +32,12 @@ def finish(graph: Graph, tensors: dict[Value, torch.Tensor]) -> list[torch.Tenso
 
 def interpreter(graph: Graph) -> Runner:
     """A function of the graph's inputs followed by its constants."""
-    dying = last_uses(graph)
+    dying, kernels = last_uses(graph), {node: cache_attention(node) for node in graph.nodes}
 
     def run(inputs: list[torch.Tensor], sizes: Sizes = FIXED) -> list[torch.Tensor]:
         tensors = bound_inputs(graph, inputs)
         for node in graph.nodes:
-            run_node(node, tensors, sizes)
+            run_node(node, tensors, sizes, kernels[node])
             for value in dying[node]:
                 del tensors[value]
         return finish(graph, tensors)

@@ -47,19 +47,25 @@ class Executable:
         ]
         updated, count = {place for update in program.updates for place in update.operands}, len(main.inputs)
         self._updated_inputs = [place for place in updated if place < count]
+        self._kept_inputs = [*self._updated_inputs, *program.patched]
         self._updated_outputs = [(place, place - count) for place in updated if place >= count]
 
     def run(self, inputs: list[Tensor], sizes: Sizes = FIXED, hooks: Hooks = NO_HOOKS) -> Sequence[Tensor]:
         inputs += self.fixed_inputs
-        kept = {place: inputs[place] for place in self._updated_inputs}
+        kept = {place: inputs[place] for place in self._kept_inputs}
         outputs = self._main(inputs, sizes)
         self.commit(kept, outputs, sizes, hooks)
         return outputs
 
     def commit(self, inputs: ByPlace, outputs: Sequence[Tensor], sizes: Sizes, hooks: Hooks) -> None:
-        """Nothing has changed until the checks pass."""
+        """Unless the checks pass, nothing stays changed."""
         if (checks := self._program.checks) is not None:
-            enforce(checks, outputs[checks.output], hooks.verify)
+            try:
+                enforce(checks, outputs[checks.output], hooks.verify)
+            except BaseException:
+                for input, places, old in self._program.undos:
+                    inputs[input].index_put_(tuple(outputs[place] for place in places), outputs[old])
+                raise
         if self._updates:
             # All at once, since each kernel pushes the interpreter out of the caches.
             flat = {place: _flat(inputs[place]) for place in self._updated_inputs}

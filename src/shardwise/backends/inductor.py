@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise import cache
 from shardwise._torch import inductor
 from shardwise._torch.symbols import unknowns_in
-from shardwise.backends import aliasing, products
+from shardwise.backends import aliasing, attention, products
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
 from shardwise.backends.eager import interpreter
@@ -133,7 +133,7 @@ def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> 
 
 def _python_kernels(graph: Graph) -> inductor.PythonKernels:
     custom = {node.op for node in graph.nodes if aliasing.is_custom(node.op)}
-    return products.PYTHON_KERNELS | {op: aliasing.with_own_results(op) for op in custom}
+    return products.PYTHON_KERNELS | attention.PYTHON_KERNELS | {op: aliasing.with_own_results(op) for op in custom}
 
 
 def _target(devices: set[torch.device]) -> list[object]:

@@ -11,7 +11,7 @@ import torch
 
 from shardwise._torch.symbols import traced_from, unknowns_in
 from shardwise._torch.tracing import schema_of
-from shardwise.backends.attention import attention_kernel
+from shardwise.backends.attention import attention_kernel, cache_attention
 from shardwise.backends.products import product_kernel
 from shardwise.comm.spec import parse_spec
 from shardwise.graph.execute import kernel, memory_owner
@@ -46,7 +46,8 @@ def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
     unknowns = {size: fx.placeholder(f"size_{i}") for i, size in enumerate(unknowns_in(graph.sizes()))}
     computed = cache(lambda size: fx.call_function(_computing(size), tuple(map(unknowns.get, unknowns_in([size])))))
     for node in graph.nodes:
-        function = product_kernel(node, use_onednn) or attention_kernel(node) or kernel(node.op)
+        function = product_kernel(node, use_onednn) or attention_kernel(node) or cache_attention(node)
+        function = function or kernel(node.op)
         call = fx.call_function(function, *map_sizes(node.arguments(nodes.__getitem__), computed))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
         for index, value in enumerate(node.results):

@@ -81,6 +81,7 @@ class Arithmetic:
         self.guards: dict[int, Any] = {}
         self.decisions: dict[int, Decision] = {}  # In the order in which they were made, which is that of the steps.
         self.late: dict[int, Any] = {}  # With a number of the type of its result.
+        self.indices: set[str] = set()  # The inputs that a tensor's index or slice is made from.
         self.is_unfinished = False  # Then the trace failed on a guess, and its graph serves only to find the values.
 
     @property
@@ -130,6 +131,10 @@ class Arithmetic:
         if wrong is not None or (self.is_unfinished and UNKNOWN not in values):
             lines = (line for index, (line, _) in self.decisions.items() if index >= (wrong or 0))
             raise WrongGuess(known, next(lines, ""))
+
+    def note_index(self, register: int) -> None:
+        steps = map(self.steps.__getitem__, self.needed_for([register]))
+        self.indices.update(step.operands[0] for step in steps if step.function is None)
 
     def guarded_inputs(self) -> list[str]:
         """The inputs whose values the trace depends on."""

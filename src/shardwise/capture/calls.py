@@ -41,6 +41,7 @@ _FORMULAS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
 }
 _READS_MEMORY = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
 _CONVERSIONS = {torch.Tensor.__bool__: bool, torch.Tensor.__float__: float, torch.Tensor.__int__: int}
+_INDEXING = ("__getitem__", "__setitem__", "narrow", "select")
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 READS_MEMORY = (
@@ -108,6 +109,8 @@ class CallRewriter(TorchFunctionMode):
             self.retaining.append(args[0])
         if function == _SET_DATA:
             return self._set_data(*args)
+        if name in _INDEXING:
+            self._note_indices(args[1:2] if "item" in name else (args[1:], kwargs))
         if name.startswith("_foreach_"):
             return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if name.strip("_") in _FORMULAS and "out" not in kwargs:
@@ -193,6 +196,12 @@ class CallRewriter(TorchFunctionMode):
         wide_args, wide_kwargs = _map_live(widened, lambda number: self._scalar(number, wide, device))
         result: torch.Tensor = formula(*wide_args, **wide_kwargs).to(dtype)
         return args[0].copy_(result) if in_place else result
+
+    def _note_indices(self, indices: object) -> None:
+        for index in leaves(indices):
+            for number in (index.start, index.stop) if type(index) is slice else (index,):
+                if type(number) is Live and not number.is_late:
+                    number.numbers.arithmetic.note_index(number.index)
 
     def _with_live_numbers(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = list(leaves((args, kwargs)))

@@ -109,12 +109,30 @@ def _filling(function: Callable[..., Tensor], place: int) -> Callable[..., Any]:
 
 
 # Each takes the function's own arguments, and may return NotImplemented.
+def _selecting_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Indexing by a variable would fix its value."""
+
+    def index(tensor: Tensor, indices: Any, *values: object) -> Any:
+        entries = list(indices) if type(indices) is tuple else [indices]
+        if torch.SymInt not in map(type, entries) or any(type(entry) in (list, bool) for entry in entries):
+            return NotImplemented
+        widths = [x.ndim if torch.is_tensor(x) and x.dtype == torch.bool else int(x is not None) for x in entries]
+        widths = [tensor.ndim - sum(widths) + 1 if x is ... else n for x, n in zip(entries, widths, strict=True)]
+        for place in reversed(range(len(entries))):
+            if type(entries[place]) is torch.SymInt:
+                tensor = tensor.select(sum(widths[:place]), entries.pop(place))
+        return function(tensor, tuple(entries), *values)
+
+    return index
+
+
 REWRITTEN: dict[Any, Callable[..., Any]] = {
     **RECURRENT,
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     **dict.fromkeys(
         (torch.allclose, Tensor.allclose), lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all())
     ),
+    **{function: _selecting_first(function) for function in (Tensor.__getitem__, Tensor.__setitem__)},
     UNSCALE: _unscale,
     UPDATE_SCALE: _update_scale,
     F.bilinear: _bilinear,

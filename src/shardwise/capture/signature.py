@@ -156,6 +156,7 @@ class Signature:
     sizes: Sizes = field(default_factory=dict)
     bounds: Sizes = field(default_factory=dict)
     planned: Sizes = field(default_factory=dict)  # What to plan for, where that is not this call's size.
+    positions: dict[str, str] = field(default_factory=dict)  # The int arguments that are symbols, to their names.
 
     def symbols(self) -> dict[str, Symbol]:
         return {name: Symbol(name, size, self.planned.get(name, size)) for name, size in self.sizes.items()}

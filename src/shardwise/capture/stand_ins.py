@@ -21,6 +21,7 @@ from shardwise.capture.walk import Role
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, TensorType, Value
 from shardwise.graph.recorder import Recorder, Untraceable
+from shardwise.layout.sizes import Size
 from shardwise.source import user_line
 
 
@@ -102,7 +103,9 @@ class StandIns:
             self.contents_of(value) if role is Role.NUMBER else id(self.adopted[name]) if name in self.adopted else name
         )
 
-    def number(self, name: str) -> Live:
+    def number(self, name: str) -> Any:
+        if (symbol := self.signature.positions.get(name)) and self.recorder.symbols:
+            return self.recorder.symbols.traced(Size.of(self.signature.symbols()[symbol]))
         return self.numbers.input(name, self.signature.call.numbers[name])
 
     def scalar(self, number: Live, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -21,6 +21,7 @@ Bounds = Mapping[str, Mapping[int, int | None]]  # A glob on a name, to dimensio
 Dynamic = bool | Bounds | None
 Shapes = dict[str, tuple[int | None, ...]]  # By name. None is a variable.
 
+_FIRST_POSITION = 10**6  # Beyond the numbers of tensors' symbols.
 _STEADY_CALLS = 8  # Shapes that served this many calls keep their programs when others come, such as a last batch.
 
 
@@ -74,6 +75,7 @@ class Variables:
         self._history = self._with_last_call = _History((_Family({}),), {}, {})
         self._steady: tuple[_History | None, object] = None, None  # A call with no variables, which changes nothing.
         self._is_checked = False
+        self._positions: set[str] = set()
         self.allows_sizes, self.allows_integers = dynamic is not False, True
 
     def applied(self, signature: Signature, runs: bool) -> Signature:
@@ -97,10 +99,17 @@ class Variables:
         integers = {name: n for name, n in call.integers.items() if are_all_live or known.get(name, n) is None}
         integers = integers if self.allows_integers else {}
         if are_all_live or integers:
-            return _opened(signature, shapes, integers, self._bounds, largest)
+            opened = _opened(signature, shapes, integers, self._bounds, largest)
+            return _with_positions(opened, self._positions) if self._positions and self.allows_sizes else opened
         if runs and self._with_last_call == self._history:
             self._with_last_call, self._steady = self._history, (self._history, signature.key[1])
         return signature
+
+    def learns_positions(self, indices: set[str]) -> bool:
+        """Whether any int argument among these has changed, and from now on is a symbol, as a slice needs."""
+        changed = {name for name in indices if self._with_last_call.integers.get(name, 0) is None} - self._positions
+        self._positions |= changed
+        return bool(changed) and self.allows_sizes
 
     def remember_call(self) -> None:
         """Once the ranks have agreed on it. Otherwise a call that failed would leave them with different histories."""
@@ -205,6 +214,17 @@ def _opened(
     return replace(
         signature, call=call, key=key, patterns=patterns, sizes=sizes, bounds=bounds, planned=planned | bounds
     )
+
+
+def _with_positions(signature: Signature, names: set[str]) -> Signature:
+    call = signature.call
+    large = (name for name in sorted(names) if call.numbers.get(name, 0) >= 2 and name in call.integers)
+    positions = {name: f"s{_FIRST_POSITION + 10 * place}" for place, name in enumerate(large)}
+    sizes = {symbol: call.integers[name] for name, symbol in positions.items()}
+    guards = [(name, positions.get(name, guard)) for name, guard in call.guards]
+    call = replace(call, guards=guards, numbers=call.numbers | {size_name(s): n for s, n in sizes.items()})
+    key = signature.key[0], tuple(guards)
+    return replace(signature, call=call, key=key, sizes={**signature.sizes, **sizes}, positions=positions)
 
 
 def _stride_pattern(tensor: Any, first: int, sizes: dict[str, int]) -> tuple[tuple[int, int | str | None], ...]:

@@ -78,6 +78,7 @@ class Compilation:
         self.name, self.planned, self._build, self._team = name, planned, build, team
         spec, sharding = planned.spec, planned.sharding
         self.placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
+        self.idle = _idle_state(planned)
         self._backwards: dict[tuple[int, ...], tuple[Runnable, list[int]]] = {}
         self.program, self.parts = planned.program, None
         if spec.first_gradient is not None:
@@ -148,7 +149,7 @@ class Compilation:
         return all(
             given.get(index, REPLICATED) == layout or (input.role in STATE and (index in pinned or index not in given))
             for index, (input, layout) in enumerate(zip(task.inputs, arriving, strict=True))
-            if input.role is not Role.RANDOM_KEY and input.gradient_of is None
+            if input.role is not Role.RANDOM_KEY and input.gradient_of is None and index not in self.idle
         )
 
     def _built(self, program: Program, urgent: list[int]) -> Runnable:
@@ -160,3 +161,17 @@ class Compilation:
         self.planned.dump.write("before-the-pause", lambda: program_text(parts.first))
         self.planned.dump.write("after-the-pause", lambda: program_text(parts.rest))
         return Pausing(parts, self._build)
+
+
+def _idle_state(planned: Planned) -> frozenset[int]:
+    """The state that the step never looks at, and that has no pin. It may have any layout."""
+    task, graph = planned.spec.task, planned.spec.task.graph
+    if not graph.nodes:  # A package's.
+        return frozenset()
+    used = {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
+    owners, pinned = {output.owner for output in task.outputs}, pinned_layouts(task, planned.sharding.mesh)
+    return frozenset(
+        index
+        for index, (input, value) in enumerate(zip(task.inputs, graph.inputs, strict=True))
+        if input.role in STATE and value not in used and index not in pinned and input.name not in owners
+    )

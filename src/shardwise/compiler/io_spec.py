@@ -1,6 +1,8 @@
 """How a call's tensors are laid out as it begins, and how its outputs are wanted."""
 
-from collections.abc import Callable
+import fnmatch
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,8 @@ from shardwise.layout.text import format_layout
 from shardwise.planner.task import Task
 from shardwise.state.shards import Placement
 
+_LARGE_BUFFER = 2**16
+
 
 class Form(NamedTuple):
     """What, besides its type, decides how a tensor enters a program."""
@@ -24,6 +28,7 @@ class Form(NamedTuple):
     part_dim: int | None = None
     in_flight: bool = False
     stays_whole: bool = False
+    can_be_split: bool = False  # In place, with no harm to other tensors. Looked at only if the step writes to it.
 
 
 class IOSpec(NamedTuple):
@@ -32,6 +37,7 @@ class IOSpec(NamedTuple):
     in_flight: frozenset[int]
     local_outputs: dict[int, Rows]
     first_gradient: int | None = None  # As in `Captured`.
+    scratch: frozenset[int] = frozenset()  # The inputs whose patches need not be taken back.
 
     @property
     def device(self) -> torch.device:
@@ -56,7 +62,7 @@ class IOSpec(NamedTuple):
         """All but the layouts that inputs come in and the meshes."""
         task = self.task
         ends = task.inputs, task.outputs, task.wanted, sorted(self.in_flight), self.local_outputs, self.first_gradient
-        return repr((task.graph.fingerprint, ends, task.reduce_dtype))
+        return repr((task.graph.fingerprint, ends, task.reduce_dtype, sorted(task.caches), sorted(self.scratch)))
 
 
 def io_spec(
@@ -89,7 +95,34 @@ def io_spec(
     wanted |= {index: (dim, outer, unit) for index, (dim, unit, _, outer) in local_outputs.items()}
     task = Task(trace.graph, trace.inputs, trace.captured.outputs, options.pins, given, wanted, options.reduce_dtype)
     in_flight = frozenset(i for i, form in enumerate(forms) if form.in_flight and trace.inputs[i].role is Role.DATA)
-    return IOSpec(task, meshes, in_flight, local_outputs, trace.captured.first_gradient)
+    spec = IOSpec(task, meshes, in_flight, local_outputs, trace.captured.first_gradient)
+    return with_caches(spec, _caches(spec, forms)) if trace.graph.writes else spec
+
+
+def with_caches(spec: IOSpec, names: Collection[str]) -> IOSpec:
+    """Those inputs are state, whose layout the plan chooses."""
+    inputs = [input._replace(role=Role.BUFFER) if input.name in names else input for input in spec.task.inputs]
+    return (
+        spec._replace(task=replace(spec.task, inputs=inputs, caches=spec.task.caches | set(names))) if names else spec
+    )
+
+
+def _caches(spec: IOSpec, forms: list[Form]) -> list[str]:
+    """An argument must look like no batch, which would be sharded anew at each call, to the user's surprise."""
+    task, graph, found = spec.task, spec.task.graph, []
+    read = {x for node in graph.nodes for x in node.operands[node in task.patching :]} if task.patches else set()
+    for input, value, form in zip(task.inputs, graph.inputs, forms, strict=True):
+        patches = task.patches.get(value, []) if value.dtype.is_floating_point and value.ndim > 1 else []
+        if not form.can_be_split or spec.meshes[0].size == 1:
+            continue
+        if input.role is Role.BUFFER:
+            is_cache = bool(patches) or value.nbytes >= _LARGE_BUFFER
+        else:
+            is_pinned = any(glob == input.name or fnmatch.fnmatchcase(input.name, glob) for glob in task.pins)
+            is_read = any(patch.nodes[0].values[0] in read for patch in patches[-1:])
+            is_cache = is_pinned or (is_read and not spec.trains)
+        found += [input.name] * is_cache
+    return found
 
 
 def _local_outputs(trace: Trace, parts: dict[int, int], ranks: int, doubled: Callable[[], Trace]) -> dict[int, Rows]:

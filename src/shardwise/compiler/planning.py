@@ -167,8 +167,10 @@ class Planner:
         if self._best is not None and self._best[0] == (sharding, memory, fuses, gap, timed_out):
             return self._best[1]
         work = Work(Costs(self._hardware, sharding.mesh))
-        lowered = lower(self._task, sharding, self._factors_of, self._spec.in_flight)
-        fitted = fit(lowered, work, fuses, math.inf if memory is None else memory)
+        spec = self._spec
+        is_one_piece = spec.first_gradient is None and not spec.leaving
+        lowered = lower(self._task, sharding, self._factors_of, spec.in_flight, is_one_piece)
+        fitted = fit(lowered, work, fuses, math.inf if memory is None else memory, spec.scratch)
         again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
         known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
         plan = self._report.plan(sharding._replace(symbols=tuple(self._symbols.values())), fitted, work, **known)

@@ -9,6 +9,7 @@ import torch
 
 from shardwise._torch.symbols import always_holds
 from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.layout.sizes import FIXED, Sizes, at
 from shardwise.trees import leaves, map_leaves
@@ -34,6 +35,8 @@ def kernel(op: Any) -> Callable[..., Any]:
     """The operator, behind whatever copies it needs to accept any strides. Some misread them silently."""
     if not isinstance(op, OpOverload):
         return op
+    if op is ops.patch:
+        return aten.index_put_.default
     schema = schema_of(op)
     prepare: Callable[[torch.Tensor], torch.Tensor]
     if op in ATTENTION_KERNELS:
@@ -89,9 +92,9 @@ def _is_aligned(stride: int) -> bool:
     return always_holds(stride % 8 == 0)
 
 
-def run_node(node: Node, tensors: dict[Value, Any], sizes: Sizes = FIXED) -> None:
+def run_node(node: Node, tensors: dict[Value, Any], sizes: Sizes = FIXED, run: Any = None) -> None:
     args, kwargs = at(node.arguments(tensors.__getitem__), sizes)
-    store_results(node, kernel(node.op)(*args, **kwargs), tensors)
+    store_results(node, (run or kernel(node.op))(*args, **kwargs), tensors)
 
 
 def store_results(node: Node, returned: object, tensors: dict[Value, Any]) -> None:
@@ -102,9 +105,14 @@ def store_results(node: Node, returned: object, tensors: dict[Value, Any]) -> No
 
 def memory_owner(value: Value) -> Value:
     """The value whose memory this one may share."""
-    while value.node is not None and isinstance(value.node.op, OpOverload) and schema_of(value.node.op).is_view:
+    while value.node is not None and shares_memory(value.node):
         value = value.node.operands[0]
     return value
+
+
+def shares_memory(node: Node) -> bool:
+    """Whether its result lies in its first operand."""
+    return node.op is ops.patch or (isinstance(node.op, OpOverload) and schema_of(node.op).is_view)
 
 
 def last_uses(graph: Graph) -> dict[Node, list[Value]]:

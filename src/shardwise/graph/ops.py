@@ -8,6 +8,8 @@ _library.define("strided(Tensor flat, SymInt[] size, SymInt[] stride, SymInt off
 _library.define(
     "read(Tensor numbers) -> ()"
 )  # Gives Python a vector of float64, int64 or bool, once the graph has run.
+# `index_put` in the memory of `tensor`, which nothing may read afterwards. Only lowering makes it.
+_library.define("patch(Tensor tensor, Tensor[] places, Tensor values, bool adds) -> Tensor")
 _library.define("check(Tensor faults, str error, str message) -> ()")
 
 
@@ -33,5 +35,6 @@ torch.library.register_fake("shardwise::read", lambda _: None, lib=_library)
 torch.library.register_fake("shardwise::check", lambda *_: None, lib=_library)
 
 strided = torch.ops.shardwise.strided.default
+patch = torch.ops.shardwise.patch.default
 check = torch.ops.shardwise.check.default
 read = torch.ops.shardwise.read.default

@@ -144,6 +144,25 @@ class _ByRank(Prepared):
         args, kwargs = map_tree((args, kwargs), marked)
         return map_tree(super().forward(*args, **kwargs), own)
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """From this rank's own prompts."""
+
+        def marked(path: KeyPath, value: object) -> object:
+            is_ids = path[-1] in (0, "inputs", "input_ids", "decoder_input_ids")
+            is_batch = isinstance(value, Tensor) and value.ndim > 1
+            return from_local(value, pad=pad if is_ids else 0, pad_side=side) if is_batch else value
+
+        if (generate := self._generate.in_place_of(original := self.module.generate)) is original:
+            return original(*args, **kwargs)
+        config: Any = self.module.config
+        pad, side = getattr(config, "pad_token_id", None) or 0, "right" if config.is_encoder_decoder else "left"
+        ids = next((x for x in (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")) if x is not None), None)
+        if ids is not None and not ids.is_floating_point() and kwargs.get("attention_mask") is None:
+            is_ambiguous = config.pad_token_id is None or config.pad_token_id == config.eos_token_id
+            kwargs["attention_mask"] = ((ids != pad) | is_ambiguous).long()  # Or else it would see our padding.
+        args, kwargs = map_tree((args, kwargs), marked, shares=True)
+        return generate(*args, **kwargs)
+
     def _padding(self, given: dict[str, Any], has_decoder: bool) -> tuple[int, ...]:
         """What this rank's inputs and outputs gain in length."""
         keys = (

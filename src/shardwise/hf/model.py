@@ -22,10 +22,12 @@ class Prepared(torch.nn.Module):
         del vars(self)["training"]
         vars(self).update(__wrapped__=module, compiled=compile(_Traced(module), outputs=outputs, **options))
         self.wants_only_the_loss = self.scores_tokens = False
+        self.scoring: dict[str, Any] = {}  # Keywords of `token_scores`.
+        vars(self)["_generate"] = self.compiled._compiled._generate.for_module(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.scores_tokens and kwargs.get("fused_lm_head"):
-            return self.compiled(*args, **kwargs, _result="scores")
+            return self.compiled(*args, **kwargs, **self.scoring, _result="scores")
         return self.compiled(*args, **kwargs, _result="loss" if self.wants_only_the_loss else "all")
 
     def train(self, mode: bool = True) -> "Prepared":
@@ -36,7 +38,8 @@ class Prepared(torch.nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            return getattr(vars(self)["__wrapped__"], name)
+            found = getattr(vars(self)["__wrapped__"], name)
+        return self._generate.in_place_of(found) if name == "generate" else found
 
 
 class _Traced(torch.nn.Module):

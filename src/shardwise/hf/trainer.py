@@ -23,9 +23,10 @@ from shardwise.compiler.options import Options
 from shardwise.hf.accelerator import STATE, refuse_conflicts
 from shardwise.hf.model import Prepared
 from shardwise.hf.pretrained import from_pretrained, is_peft, save_pretrained, unwrapped
-from shardwise.loaders import with_global_batches
+from shardwise.loaders import from_rank, with_global_batches
 
 _CONFLICTS = ("fsdp", "deepspeed", "parallelism_config", "torch_compile", "auto_find_batch_size")
+_OTHER_GENERATORS = ("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching")
 
 
 class _AsOneProcess(accelerate.Accelerator):
@@ -33,7 +34,11 @@ class _AsOneProcess(accelerate.Accelerator):
 
     options: dict[str, Any]
     prepared: dict[int, Prepared]  # By the model's id.
-    scores_tokens = False
+    scores_tokens = is_generating = False
+
+    @property
+    def process_index(self) -> int:
+        return 0
 
     @property
     def num_processes(self) -> int:
@@ -65,6 +70,8 @@ class _AsOneProcess(accelerate.Accelerator):
         )
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        if self.is_generating:  # TRL generates with what this gives.
+            return self.prepare_model(model)
         return super().unwrap_model(unwrapped(model), keep_fp32_wrapper, keep_torch_compile)
 
     def gather(self, tensor: Any) -> Any:
@@ -108,13 +115,15 @@ class _Sharding(transformers.Trainer):
                 kwargs["ref_model"] = loaded()
         self._drops_outputs = False
         super().__init__(*args, **kwargs)
+        if current_job().size > 1:  # TRL gives each rank a seed of its own.
+            from_rank(0, None)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         refuse_conflicts(self.accelerator)
         self.accelerator.__class__ = _AsOneProcess  # Trainer has no way to be given another.
         self.accelerator.options, self.accelerator.prepared = {"dynamic": True} | self.options, {}
-        self.accelerator.scores_tokens = _is_a(self, "SFTTrainer", "DPOTrainer")
+        self.accelerator.scores_tokens = _is_a(self, "SFTTrainer", "DPOTrainer", "GRPOTrainer")
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -134,10 +143,12 @@ class _Sharding(transformers.Trainer):
         step = super().prediction_step
         is_stock = step.__func__ is transformers.Trainer.prediction_step  # type: ignore[attr-defined]
         self._drops_outputs = prediction_loss_only and is_stock and type(self).compute_loss is _Sharding.compute_loss
-        try:  # Evaluation passes the bare model, once training has prepared it.
-            return step(self.accelerator.prepare_model(model), inputs, prediction_loss_only, *args, **kwargs)
+        bare, model = self.model, self.accelerator.prepare_model(model)  # Evaluation passes the bare one.
+        self.model = model if getattr(self.args, "predict_with_generate", False) else bare
+        try:
+            return step(model, inputs, prediction_loss_only, *args, **kwargs)
         finally:
-            self._drops_outputs = False
+            self.model, self._drops_outputs = bare, False
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with self._global_size("per_device_eval_batch_size"):  # The mean of the losses counts on it.
@@ -201,6 +212,38 @@ class _Sharding(transformers.Trainer):
             setattr(self.args, name, own)
 
 
+class _ShardingGRPO(_Sharding):
+    temperature: float
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        settings = next((x for x in (*args, *kwargs.values()) if isinstance(x, transformers.TrainingArguments)), None)
+        if found := [f"{name}=" for name in _OTHER_GENERATORS if getattr(settings, name, None)]:
+            raise ValueError(f"shardwise generates with the sharded model itself. Remove {', '.join(found)}.")
+        super().__init__(*args, **kwargs)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        with self._global_size("per_device_train_batch_size"):
+            return super()._prepare_inputs(inputs)
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.is_generating = True
+        try:
+            return super()._generate(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.accelerator.is_generating = False
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, *args: Any, **kwargs: Any) -> Any:
+        """It gathers every rank's. Rank 0's count, so that a reward may be random."""
+        return super()._calculate_rewards(inputs, prompts, *args, **kwargs)[: len(prompts)]  # type: ignore[misc]
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        model, given = self.accelerator.prepare_model(model), (input_ids.contiguous(), attention_mask.contiguous())
+        model.scoring = {"temperature": self.temperature, "last": input_ids.new_empty(0, logits_to_keep)}
+        return super()._get_per_token_logps_and_entropies(model, *given, logits_to_keep, *args, **kwargs)  # type: ignore[misc]
+
+
 def _is_a(trainer: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(trainer).__mro__)
 
@@ -211,7 +254,8 @@ def sharded(cls: type[transformers.Trainer], **options: Any) -> Any:
         raise TypeError(f"sharded takes transformers.Trainer or a subclass of it, not {cls!r}")
     if unknown := options.keys() - (Options.__dataclass_fields__.keys() - {"outputs", "device_mesh"}):
         raise TypeError(f"sharded takes the keywords of sw.compile, but for outputs; got {', '.join(sorted(unknown))}")
-    bases = (cls,) if issubclass(cls, _Sharding) else (_Sharding,) if cls is transformers.Trainer else (_Sharding, cls)
+    first = _ShardingGRPO if any(kind.__name__ == "GRPOTrainer" for kind in cls.__mro__) else _Sharding
+    bases = (cls,) if issubclass(cls, _Sharding) else (first,) if cls is transformers.Trainer else (first, cls)
     return type(cls.__name__, bases, {"options": getattr(cls, "options", {}) | options, "__module__": __name__})
 
 

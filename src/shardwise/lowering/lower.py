@@ -16,6 +16,7 @@ from shardwise.layout.route import Move, route
 from shardwise.layout.sizes import map_sizes, seen
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
+from shardwise.lowering.in_place import with_patches
 from shardwise.lowering.list_updates import in_lists
 from shardwise.lowering.program import TICKET, Cause, Program, RuntimeChecks, Transfer
 from shardwise.lowering.replicas import with_identical_replicas
@@ -34,11 +35,16 @@ Faults = dict[tuple[str, str, str], list[Value]]  # Counts of failures, by the a
 
 
 def lower(
-    task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors], in_flight: frozenset[int] = frozenset()
+    task: Task,
+    sharding: Sharding,
+    factors_of: Callable[[Node], Factors],
+    in_flight: frozenset[int] = frozenset(),
+    in_place: bool = False,
 ) -> Program:
-    """The program is yet to be scheduled: each transfer is one node."""
+    """The program is yet to be scheduled: each transfer is one node. With `in_place` it must then be `settled` too."""
     lowering = _Lowering(task, sharding, factors_of, in_flight)
-    graph, updates = split_off_updates(scatter_into_sums(lowering.builder.graph))
+    graph = scatter_into_sums(lowering.builder.graph)
+    graph, updates = split_off_updates(with_patches(graph) if in_place else graph)
     devices, origins = list(lowering.ranks), lowering.origins
     program = Program(
         sharding.mesh, graph, devices, updates, lowering.checks, {}, in_flight, origins, lowering.backward_checks
@@ -57,7 +63,14 @@ def _for_gpus(program: Program, task: Task, sharding: Sharding) -> Program:
         replicated[value] = replicated.get(value, frozenset()) | axes.difference(layout.used_axes)
     brought = [value for input, value in zip(task.inputs, graph.inputs, strict=False) if input.gradient_of is not None]
     settled, copied_from = with_identical_replicas(graph, replicated, brought, axes)
-    return program.with_graph(settled, copied_from, updates=in_lists(program.updates, border))
+    patches = [u for u in program.updates if any(_is_patched(border[at]) for at in u.operands)]
+    lists = in_lists([update for update in program.updates if update not in patches], border)
+    patches = [listed for update in patches for listed in in_lists([update], border)]  # `settled` may drop each.
+    return program.with_graph(settled, copied_from, updates=lists + patches)
+
+
+def _is_patched(value: Value) -> bool:
+    return value.node is not None and value.node.op is ops.patch
 
 
 class _Lowering:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.lowering.program import START, WAIT
 
@@ -33,6 +34,8 @@ def lifetimes(graph: Graph, fuses: bool) -> dict[Value, Life]:
         runs_at = {index}
         for value in node.values:
             own = reads.pop(value, None) or {index}
+            if node.op is ops.patch:
+                continue
             if is_view(node) or (fuses and _is_inlined(node, own, graph.nodes)):
                 runs_at = own
             else:  # A transfer's results are allocated when it starts.

@@ -51,6 +51,14 @@ class Update(NamedTuple):
         return self.kernel.device.type == "cpu"
 
 
+class Undo(NamedTuple):
+    """How to take back a patch of an input. The other fields are places in the main graph's outputs."""
+
+    input: int
+    places: list[int]
+    old: int
+
+
 class RuntimeChecks(NamedTuple):
     """The meaning of the output in which every rank sees every rank's checksums, and then its fault counts."""
 
@@ -69,7 +77,9 @@ class RuntimeChecks(NamedTuple):
 
 @dataclass
 class Program:
-    """`graph` changes nothing. Once all its transfers are done and its checks have passed, `updates` write the state.
+    """Once the graph's transfers are done and its checks have passed, `updates` write the state.
+
+    The graph itself changes only the inputs at `patched`, and `undos` take that back if a check fails.
 
     The graph takes the task's inputs, then the rank as a 0-d tensor on each of `devices`. Its first outputs are the
     task's.
@@ -87,6 +97,8 @@ class Program:
     unscheduled: Graph | None = None  # The same work, with one node for each transfer.
     reach: float = math.inf  # What it was scheduled with.
     conditions: Sequence[Condition] = ()  # What lowering assumed of the symbolic sizes.
+    patched: Sequence[int] = ()
+    undos: Sequence[Undo] = ()
 
     @property
     def result_count(self) -> int:
@@ -97,7 +109,7 @@ class Program:
         return min(others, default=len(self.graph.outputs))
 
     def written_inputs(self) -> list[int]:
-        return [
+        return list(self.patched) + [
             place
             for kernel, operands in self.updates
             for value, place in zip(kernel.inputs, operands, strict=True)

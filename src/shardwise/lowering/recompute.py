@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.lowering.copying import Copier
 from shardwise.lowering.memory import Life, lifetimes, memory_profile
@@ -93,7 +94,7 @@ class _Peak:
         waiting = [value.node]
         while waiting:
             node = waiting.pop()
-            if node is None or is_border(node) or len(nodes) > _MOST_NODES:
+            if node is None or is_border(node) or node.op is ops.patch or len(nodes) > _MOST_NODES:
                 return None
             for operand in node.operands:
                 if operand in self._held:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 import torch
 
+from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.copying import Copier
@@ -38,7 +39,7 @@ def with_identical_replicas(
     needed = defaultdict[Value, AxisSet](frozenset, replicated)
     for node in reversed(graph.nodes):
         for value in node.values:
-            if value in needed and cheapest[value] < value.nbytes:
+            if value in needed and (cheapest[value] < value.nbytes or (node.op is ops.patch and _is_exact(node))):
                 wanted = needed.pop(value) - _joined_axes(node)
                 needed.update({operand: needed[operand] | wanted for operand in node.operands})
 
@@ -62,6 +63,8 @@ def _is_exact(node: Node) -> bool:
     """Whether equal operands give equal bits."""
     if isinstance(node.op, Transfer) or node.op is arrive or not node.operands:
         return True
+    if node.op is ops.patch:
+        return not node.args[3]
     return is_view(node) or is_element_wise(node) or node.op.overloadpacket in _ONLY_MOVE
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.graph import ops
 from shardwise.graph.ir import Node
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.program import START, WAIT, Transfer
@@ -32,6 +33,8 @@ class Work:
             return 0, self.transfer_seconds(node.op, node)
         if not isinstance(node.op, OpOverload) or schema_of(node.op).is_view or is_border(node):
             return 0, 0
+        if node.op is ops.patch:
+            return 0, self.costs.compute(0, [node.args[2].nbytes])
         key = call_key(node)
         if key not in self._by_call:
             rule = rule_of(node)

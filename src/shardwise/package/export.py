@@ -112,7 +112,7 @@ def _write(
             variants.append({"arguments": arguments} | found.python | open_ends | program_to_json(found.names, planned))
         sets = any(effect[0] == Target.OPTIMIZER_SETTING.name for variant in variants for effect in variant["effects"])
         reads = any(found.trace.captured.arithmetic.late for found in exploration.found)
-        if sets or reads or "numbers" in state or any("variables" in variant for variant in variants):
+        if sets or reads or "numbers" in state or any({"variables", "patched"} & set(v) for v in variants):
             code.setdefault("unknowns", {})  # That makes it version 2.
         state["shards"] = {
             name: _shard_checksums(tensors[name], placement)

@@ -24,7 +24,7 @@ from shardwise.graph.ir import Graph, TensorType, Value
 from shardwise.layout.conditions import Condition
 from shardwise.layout.size_text import parse_size
 from shardwise.layout.sizes import map_sizes
-from shardwise.lowering.program import Program, RuntimeChecks, Update
+from shardwise.lowering.program import Program, RuntimeChecks, Undo, Update
 from shardwise.package.arguments import Variables
 from shardwise.package.values import builder
 from shardwise.planner.plan import plan_from_json, plan_to_json
@@ -54,7 +54,7 @@ def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
         "devices": [device.type for device in program.devices],
         "updates": [[update.kernel.fingerprint, update.operands] for update in program.updates],
         "verdict": program.checks,
-    }
+    } | ({"patched": program.patched, "undos": program.undos} if program.patched else {})
 
 
 class Variant:
@@ -136,6 +136,7 @@ class Variant:
         checks = data["verdict"] and RuntimeChecks(*data["verdict"])
         devices = list(map(torch.device, data["devices"]))
         program = Program(sharding.mesh, graph, devices, updates, checks, {}, in_flight, {})
+        program.patched, program.undos = data.get("patched", ()), [Undo(*undo) for undo in data.get("undos", ())]
         executable = Executable(program, team.rank, lambda graph, _: runners[graph.fingerprint])
         return Compilation(self.trace.name, Planned(spec, self.plan, program), lambda _: executable, team)
 

@@ -4,7 +4,7 @@ Inputs and heavy operators each get a variable. A light operator follows an oper
 operand's variable it takes the strategy that moves nothing.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -110,6 +110,7 @@ class Choices:
         fixed = given | pinned_layouts(task, mesh)
         seeds = [(values[i], s.dim, cut_of(s, values[i].shape)) for i, layout in fixed.items() for s in layout.splits]
         data = [value for value, input in zip(values, task.inputs, strict=True) if input.role is Role.DATA]
+        data += [values[self._indices[name]] for name in sorted(task.caches)]
         seeds += [(value, dim, PLAIN) for value in data for dim in range(value.ndim)]
         self._cuts = cuts_from(tuple(seeds))
         used = {operand for node in task.graph.nodes for operand in node.operands}
@@ -125,11 +126,13 @@ class Choices:
                 held = self.made[values[self._indices[input.owner]]]
             elif input.role is Role.PARAMETER and value in used:
                 held = self._free(value)
+            elif input.name in task.caches:
+                held = self._free(value, {dim for patch in task.patches.get(value, ()) for dim in patch.dims})
             else:
                 held = self._whole
             self._define(value, held)
             is_argument = input.role is Role.DATA and input.gradient_of is None
-            if input.role is Role.DATA and index not in fixed and held == self._whole:
+            if input.role is Role.DATA and index not in fixed and held == self._whole and value not in task.patches:
                 self._leads[value] = self._free(value)  # Every rank has it whole, so any part of it is at hand.
             self.arriving.append(self._fixed(given.get(index, REPLICATED)) if is_argument else held)
 
@@ -160,6 +163,8 @@ class Choices:
 
     def _leader(self, node: Node, factors: Factors, roots: list[Value]) -> int | None:
         """The operand that the node follows, or None if it needs a variable."""
+        if node in self.task.patching:  # What is written moves, and never what it is written to.
+            return 0
         if factors.rule.flops or not factors.covering:
             return None
         if factors.rule.linear and len(roots) == 1:
@@ -215,8 +220,9 @@ class Choices:
         self.counts.append(len(options.layouts))
         return Placed(len(self.counts) - 1, options)
 
-    def _free(self, value: Value) -> Placed:
-        return self._variable(self._enumerated(self._cuts.of(value, range(value.ndim)), value.shape, False, None))
+    def _free(self, value: Value, whole_dims: Container[int] = ()) -> Placed:
+        cuts = self._cuts.of(value, (dim for dim in range(value.ndim) if dim not in whole_dims))
+        return self._variable(self._enumerated(cuts, value.shape, False, None))
 
     def _enumerate(
         self, cuts: tuple[tuple[int, Cut]], shape: Shape, may_pend: bool, factors: Factors | None

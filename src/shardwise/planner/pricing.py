@@ -40,7 +40,7 @@ class Timing:
         for index, node in enumerate(nodes):
             if factors_of(node).rule.flops or not after.isdisjoint(node.operands):
                 after.update(node.values)
-            if factors_of(node).is_view:
+            if factors_of(node).is_view or node in task.patching:
                 owners[node.values[0]] = owners.get(node.operands[0], node.operands[0])
                 continue
             born.update(dict.fromkeys(node.values, index))
@@ -83,9 +83,12 @@ class Pricer:
             if input.role in STATE:
                 variable, options = choices.made[value]
                 sizes = self._sizes(options, value.type)
+                # A patch writes much less, but counting all of it is what keeps a cache small.
                 self._seconds[variable] += sizes * costs.memory_pass(2 if value in task.graph.writes else 0)
                 self._held.append((variable, sizes, None))
         for node, (variable, strategies) in choices.strategies.items():
+            if node in task.patching:
+                continue
             factors = factors_of(node)
             seconds = self._node_costs(factors, strategies, tuple([v.type for v in node.operands + node.values]))
             self._seconds[variable] += seconds

@@ -10,6 +10,7 @@ from shardwise._torch.tracing import schema_of
 from shardwise.capture.captured import Input, Output
 from shardwise.capture.walk import STATE, Role
 from shardwise.graph.ir import Graph, Node, Value
+from shardwise.graph.patches import Patch, patches_of
 from shardwise.layout.layout import REPLICATED, Layout, Shape, even_split
 from shardwise.layout.mesh import Mesh, wide_axes
 from shardwise.layout.sizes import Symbol
@@ -31,6 +32,16 @@ class Task:
     # For each output that is not simply whole: its split's dimension, blocks and unit, or None for any plain split.
     wanted: dict[int, tuple[int, int, int] | None] = field(default_factory=dict)
     reduce_dtype: torch.dtype | None = None
+    caches: frozenset[str] = frozenset()  # The inputs, besides parameters, whose lasting layout the plan chooses.
+
+    @cached_property
+    def patches(self) -> dict[Value, list[Patch]]:
+        return patches_of(self.graph)
+
+    @cached_property
+    def patching(self) -> set[Node]:
+        """The nodes that only pass a patched input on."""
+        return {node for patches in self.patches.values() for patch in patches for node in patch.nodes}
 
     @cached_property
     def sum_dtypes(self) -> dict[Value, torch.dtype]:

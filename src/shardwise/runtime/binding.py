@@ -35,7 +35,7 @@ class Binding:
         task, first_gradient = self._spec.task, self._spec.first_gradient
         self._device, self._leaving = self._spec.device, self._spec.leaving
         self._given_at_once = range(len(task.outputs) if first_gradient is None else first_gradient)
-        self._updates_state = any(task.inputs[index].role in STATE for index in shards.written)
+        self._updates_state = any(call.trace.inputs[index].role in STATE for index in shards.written)
         self._new_state = [index for index in shards.made if shards.names[index] in call.trace.captured.fills]
         self._histories = [
             (shards.indices[place], build)
@@ -45,7 +45,8 @@ class Binding:
 
     def serves(self, call: Call) -> bool:
         """Given that it is for the call's trace."""
-        return self.standing is call.signature.standing and self.compilation.holds_at(call.sizes)
+        is_known = self.standing is call.signature.standing and self.shards.are_agreed(call)
+        return is_known and self.compilation.holds_at(call.sizes)
 
     def run(self, call: Call, paths: Paths) -> object:
         """Raises `WrongGuess` if the call takes another path."""

@@ -6,6 +6,7 @@ Real ranks, simulated ranks and loaded packages differ only in their table.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -31,10 +32,13 @@ from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.paths import Paths
 from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs
 from shardwise.state import replicas
-from shardwise.state.place import is_agreed, is_placed, place
+from shardwise.state.gather import is_split
+from shardwise.state.place import is_agreed, is_placed, place, refuse_unequal
 from shardwise.state.sharded import ShardedTensor, placement_of
+from shardwise.state.shards import Placement
 
 _AGAIN = object()
+_dispatchers = WeakSet["Dispatcher"]()
 
 
 class SizesFixed(Exception):
@@ -81,6 +85,7 @@ class Dispatcher:
     def __init__(self, table: ProgramTable) -> None:
         self._table = table
         self._bindings: dict[tuple[object, ...], Binding] = {}  # The latest used last.
+        _dispatchers.add(self)
 
     def __call__(self, args: Args, kwargs: Kwargs) -> object:
         table = self._table
@@ -127,24 +132,38 @@ class Dispatcher:
         table, tensors, inputs = self._table, call.inputs(), call.trace.inputs
         _refuse_meta(call, tensors)
         refuse_shared_memory(call, tensors)
-        state = [i for i, x in enumerate(tensors) if table.shards_state and x is not None and inputs[i].role in STATE]
         parameters = list(_parameters(call).values())
         are_new = job.size > 1 and None in map(replicas.serial_of, parameters)
         compilation = table.lookup(call)
         moves = [
             (inputs[i].name, placement_of(tensors[i]), is_agreed(tensors[i]))
-            for i in state
-            if compilation is None or not (is_agreed(tensors[i]) and is_placed(tensors[i], compilation.placements[i]))
+            for i, placement in self._state(call, compilation).items()
+            if compilation is None or not (is_agreed(tensors[i]) and is_placed(tensors[i], placement))
         ]
         if compilation is None or moves or are_new:
             self._agree(call, job, token_of(self._token(call, compilation), moves), is_miss=True)
             with interrupts.allowed():
                 compilation = compilation or table.compile(call, job)
             table.note_use(compilation)
-            place([(tensors[index], compilation.placements[index]) for index in state], job)
+            state = self._state(call, compilation)
+            refuse_unequal({inputs[i].name: tensors[i] for i in _kept_arguments(call, compilation) if i in state}, job)
+            place([(tensors[index], placement) for index, placement in state.items()], job)
             replicas.number(parameters if are_new else [], job)
         kind = ModuleBinding if compilation.parts else PausingBinding if compilation.pauses else Binding
         return kind(call, compilation, table.shards(call, compilation, job), job, self._token(call, compilation))
+
+    def _state(self, call: Call, compilation: Compilation | None) -> dict[int, Placement | None]:
+        """The inputs that are laid out in place, and how."""
+        inputs = compilation.planned.spec.task.inputs if compilation else call.trace.inputs
+        found: dict[int, Placement | None] = {}
+        for index, tensor in enumerate(call.inputs() if self._table.shards_state else ()):
+            if tensor is None or inputs[index].role not in STATE:
+                continue
+            if compilation is None or index not in compilation.idle:
+                found[index] = at(compilation.placements[index], call.sizes) if compilation else None
+            elif not is_split(tensor):
+                found[index] = None
+        return found
 
     def _token(self, call: Call, compilation: Compilation | None) -> bytes:
         serials = list(map(replicas.serial_of, _parameters(call).values()))
@@ -172,6 +191,12 @@ class Dispatcher:
             describe,
             f"the call of {self._table.name}",
         )
+
+
+def forget_bindings() -> None:
+    """Before state is moved for lack of memory, since they hold its shards."""
+    for dispatcher in _dispatchers:
+        dispatcher._bindings.clear()
 
 
 def _guessed(binding: Binding, call: Call, paths: Paths) -> object:
@@ -206,6 +231,11 @@ def prepare_to_run(compilation: Compilation, job: Job) -> None:
 
 def _key(call: Call, job: Job) -> tuple[object, ...]:
     return job, ShardedTensor.changes, call.trace, *map(form_of, call.signature.call.tensors.values())
+
+
+def _kept_arguments(call: Call, compilation: Compilation) -> list[int]:
+    inputs = enumerate(compilation.planned.spec.task.inputs)
+    return [i for i, input in inputs if input.role is Role.BUFFER and input.name in call.signature.call.tensors]
 
 
 def _refuse_meta(call: Call, tensors: list[Any]) -> None:

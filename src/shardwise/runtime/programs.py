@@ -44,9 +44,13 @@ class Programs(ProgramTable):
     """For the ranks of the current job. `then` runs on the function's result, as part of the step."""
 
     def __init__(
-        self, function: Callable[..., object], options: Options, then: Callable[[object, Signature], None] | None = None
+        self,
+        function: Callable[..., object],
+        options: Options,
+        then: Callable[[object, Signature], None] | None = None,
+        stats: Stats | None = None,
     ) -> None:
-        self._options, self.stats, self._alone = options, Stats(), Job(alone=True)
+        self._options, self.stats, self._alone = options, stats or Stats(), Job(alone=True)
         self._module = function if isinstance(function, torch.nn.Module) else None
         device = options.hardware.device if options.hardware else "cpu"
         with_backward = self._module is not None and not then
@@ -95,7 +99,7 @@ class Programs(ProgramTable):
 
     def lookup(self, call: Call) -> Compilation | None:
         with self._or_fixed_sizes(call):
-            spec = spec_of(call, self._options, job_size())
+            spec = self._spec(call, job_size())
         if self._options.plan is not None:  # A saved plan decides all layouts, whatever they are now.
             spec = spec._replace(task=spec.task.with_state_unbound())
         return next((known for known in self._compilations if known.serves(spec) and known.holds_at(call.sizes)), None)
@@ -105,7 +109,7 @@ class Programs(ProgramTable):
             refuse_other_lookalike(self._module, job)
         call = call.for_planning()
         with self._or_fixed_sizes(call):
-            spec = self._leaving_state_alone(spec_of(call, self._options, job.size))
+            spec = self._leaving_state_alone(self._spec(call, job.size))
             measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
             again = partial(self._compiling_again, job)
             compilation = compile_step(call.trace, spec, self._options, measure, job, again)
@@ -125,7 +129,7 @@ class Programs(ProgramTable):
         if (compilation := self.lookup(call)) is not None:
             return compilation.planned
         call = call.for_planning()
-        spec = self._leaving_state_alone(spec_of(call, self._options, job_size()))
+        spec = self._leaving_state_alone(self._spec(call, job_size()))
         key = repr((spec.key, spec.task.given, spec.meshes, call.signature.symbols()))
         if key not in self._planned_alone:
             with self._or_fixed_sizes(call):
@@ -133,6 +137,9 @@ class Programs(ProgramTable):
             self._planned_alone = dict([*self._planned_alone.items(), (key, planned)][-MOST_TRACES:])
             self.stats.plans += self._options.plan is None
         return self._planned_alone[key]
+
+    def _spec(self, call: Call, ranks: int) -> IOSpec:
+        return spec_of(call, self._options, ranks)
 
     def _leaving_state_alone(self, spec: IOSpec) -> IOSpec:
         """A program for further sizes keeps all of the state's layouts, even where that is whole."""

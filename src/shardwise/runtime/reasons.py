@@ -64,7 +64,7 @@ class Reasons:
 
 def condition_text(condition: Condition, signature: Signature) -> str:
     """With each symbol as the user would write it."""
-    names: dict[object, str] = {}
+    names: dict[object, str] = {symbol: name for name, symbol in signature.positions.items()}
     for name, (shape, strides) in signature.patterns.items():
         names |= {size: f"{name}.shape[{dim}]" for dim, size in enumerate(shape)}
         names |= {stride: f"{name}.stride({dim})" for dim, stride in strides}

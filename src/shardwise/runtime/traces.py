@@ -195,6 +195,9 @@ class Traces:
                 self._reader.widen([], dict.fromkeys(learnt, Habit.NONE))  # It was traced while those were plain.
                 learnt = []
             else:
+                indices = call.trace.captured.arithmetic.indices
+                if runs and indices and self._variables.learns_positions(indices):
+                    continue
                 if runs and call.trace.captured.settings and call.trace.captured.first_gradient is not None:
                     _thaw(call.trace.captured, plain)
                 return call

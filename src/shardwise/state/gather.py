@@ -18,6 +18,8 @@ from shardwise.state.regions import Outline, mark_state, outlined, region_of
 from shardwise.state.sharded import Sharded, ShardedTensor, gradients_kept, replace_contents
 from shardwise.trees import KeyPath, map_tree
 
+_open: list[set[int]] = []  # The ids of the parameters of each block of `gathered`.
+
 
 def gather(x: object) -> Any:
     """The whole tensor, or the plain `state_dict()` of a module or optimizer, as one device would have it.
@@ -42,6 +44,7 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     grads = [parameter.grad for parameter in model.parameters()]
     tensors = [*model.parameters(), *grads, *model.buffers(), *attributes]
     opened: list[tuple[Tensor, ShardedTensor]] = []
+    _open.append(inside := set(map(id, model.parameters())))
     try:
         with torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
             for tensor in tensors:
@@ -50,6 +53,7 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
                     replace_contents(tensor, whole(tensor))
         yield model
     finally:
+        _open.remove(inside)
         with torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
             for tensor, before in opened:
                 if is_split(tensor) or tensor.shape != before.shape:  # Else the next compiled call decides.
@@ -58,6 +62,11 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
                 if (tensor.dtype, tensor.device) == (before.dtype, before.device):  # Aliases from before stay so.
                     contents.local = before.local.copy_(contents.local)
                 replace_contents(tensor, contents)
+
+
+def is_gathered(model: torch.nn.Module) -> bool:
+    """Whether `sw.gathered` has made all of it whole."""
+    return any(inside.issuperset(map(id, model.parameters())) for inside in _open)
 
 
 def _gathered(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:

@@ -1,6 +1,7 @@
 """Moving live state into the layouts that a program wants, starting from rank 0's values."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm import ops
 from shardwise.comm.job import Job
-from shardwise.errors import CaptureError
+from shardwise.errors import CaptureError, RankError
 from shardwise.source import user_line
 from shardwise.state.gather import is_split, whole
 from shardwise.state.regions import region_of
@@ -45,14 +46,19 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
             copy_rank_0s([x for x, _ in wanted[batch] if not is_agreed(x) and not is_split(x)], job)
             for tensor, placement in wanted[batch]:
                 if not is_placed(tensor, placement):
-                    contents = whole(tensor) if is_split(tensor) else tensor
-                    if placement is not None:
-                        shard = take_shard(contents, placement, job.rank)
-                        contents = ShardedTensor(shard, tuple(tensor.shape), placement, job.rank, dense_strides(tensor))
-                    replace_contents(tensor, contents)
+                    replace_contents(tensor, moved(tensor, placement, job))
                 elif isinstance(tensor, ShardedTensor):
                     tensor.is_provisional = False
                 mark_agreed(tensor)
+
+
+def moved(tensor: Tensor, placement: Placement | None, job: Job) -> Tensor:
+    """A copy in another layout."""
+    contents = whole(tensor) if is_split(tensor) else tensor
+    if placement is None:
+        return contents
+    shard = take_shard(contents, placement, job.rank)
+    return ShardedTensor(shard, tuple(tensor.shape), placement, job.rank, dense_strides(tensor))
 
 
 def copy_rank_0s(tensors: list[Tensor], job: Job) -> None:
@@ -61,6 +67,21 @@ def copy_rank_0s(tensors: list[Tensor], job: Job) -> None:
         for tensor, first in zip(tensors[batch], ops.finish(ops.begin(tensors[batch], spec)), strict=True):
             if job.rank and not torch.equal(tensor, first):
                 _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
+
+
+def refuse_unequal(arguments: dict[str, Tensor], job: Job) -> None:
+    """Before arguments become state. Taking rank 0's values would hide that each rank had brought its own."""
+    spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of an argument")
+    for name, tensor in arguments.items():
+        if job.size > 1 and not is_split(tensor) and not is_agreed(tensor):
+            own = tensor.detach().reshape(-1).view(torch.uint8)
+            is_equal = job.collect(partial(torch.equal, own, ops.finish(ops.begin([own], spec))[0]))
+            if not all(is_equal):
+                raise RankError(
+                    f"{name} holds different data on rank {is_equal.index(False)} than on rank 0, in {user_line()}. "
+                    "Every rank must pass the same values; make a new cache with torch.zeros. No state was changed."
+                )
+            mark_agreed(tensor)
 
 
 def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:

@@ -1,13 +1,16 @@
 """Looking at a call's live tensors, to tell the compiler how they come."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise._torch.subclass import has_views
 from shardwise.capture.attempts import capture
 from shardwise.capture.decisions import Guide
 from shardwise.capture.signature import Pattern, Signature
+from shardwise.capture.walk import Role
 from shardwise.compiler.io_spec import Form, IOSpec, io_spec
 from shardwise.compiler.options import Options
 from shardwise.compiler.trace import Trace
@@ -16,7 +19,7 @@ from shardwise.runtime.arguments.parts import Part, even_counts
 from shardwise.runtime.traces import Call, running_plainly
 from shardwise.state.dtensors import dtensor_placement, is_dtensor
 from shardwise.state.gather import is_split
-from shardwise.state.sharded import planned_placement
+from shardwise.state.sharded import ShardedTensor, planned_placement
 
 _PLAIN = Form()
 
@@ -42,7 +45,20 @@ def form_of(tensor: object) -> Form:
 
 def input_forms(call: Call) -> list[Form]:
     forms = [(form_of(tensor), tensor is not None and tensor in _kept_whole) for tensor in call.inputs()]
-    return [form._replace(stays_whole=is_kept and not form.placement) for form, is_kept in forms]
+    found = [form._replace(stays_whole=is_kept and not form.placement) for form, is_kept in forms]
+    tensors = call.inputs()
+    for index in call.trace.graph.written_inputs():
+        if call.trace.inputs[index].role in (Role.BUFFER, Role.DATA):
+            found[index] = found[index]._replace(can_be_split=_owns_its_memory(tensors[index]))
+    return found
+
+
+def _owns_its_memory(tensor: Any) -> bool:
+    if type(tensor) not in (torch.Tensor, ShardedTensor) or tensor.requires_grad or is_in_flight(tensor):
+        return False
+    if type(tensor) is ShardedTensor or tensor.is_meta:
+        return True
+    return tensor.is_contiguous() and not has_views(tensor) and tensor.untyped_storage().resizable()  # NumPy's is not.
 
 
 def spec_of(call: Call, options: Options, job_size: int) -> IOSpec:

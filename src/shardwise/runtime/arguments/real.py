@@ -27,9 +27,9 @@ from shardwise.runtime.traces import Call
 from shardwise.state import dtensors
 from shardwise.state.gather import is_split, whole
 from shardwise.state.optimizers import serve_optimizers
-from shardwise.state.place import mark_agreed
+from shardwise.state.place import is_agreed, mark_agreed
 from shardwise.state.replicas import Replicas
-from shardwise.state.sharded import ShardedTensor
+from shardwise.state.sharded import ShardedTensor, ShardedView
 from shardwise.state.shards import Placement, strides_in_order, take_shard, with_strides
 
 _ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
@@ -51,10 +51,11 @@ class RankShards(Shards):
             for index, tensor in enumerate(self.standing)
             if tensor is not None and task.inputs[index].role not in STATE and type(tensor) is not Tensor
         ]
+        self._caches = [self.names[index] for index in self._varying if task.inputs[index].role is Role.BUFFER]
         self.replicas = Replicas(
             {
                 input.name: tensor
-                for input, tensor in zip(task.inputs, call.inputs(), strict=True)
+                for input, tensor in zip(task.inputs, self.standing, strict=True)
                 if input.role in (Role.PARAMETER, Role.BUFFER) and isinstance(tensor, Tensor)
             },
             {self.names[index] for index in self.written},
@@ -65,6 +66,9 @@ class RankShards(Shards):
             index = self.indices[output.owner or ""]
             if task.inputs[index].role in STATE and self.standing[index] is not None:
                 keep_layout(self.standing[index])
+
+    def are_agreed(self, call: Call) -> bool:
+        return all(is_agreed(call.signature.call.tensors[name]) for name in self._caches)
 
     def _cut(self, call: Call, tensors: list[Any]) -> Given:
         shards = self._shards.copy()
@@ -79,6 +83,8 @@ class RankShards(Shards):
         for index in self.written:
             if given.dense[index] is not given.shards[index]:
                 given.shards[index].copy_(given.dense[index])
+            if type(given.tensors[index]) is ShardedView:
+                given.tensors[index].copy_(given.shards[index])
 
     def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
         task, sharding, job = self._task, self._sharding, self._job
@@ -138,6 +144,8 @@ class RankShards(Shards):
             given = tensor if is_split(tensor) else waited(tensor)
             shard = waited(whole(tensor)) if is_split(tensor) else given
             shard = shard if placement is None else take_shard(shard, placement, self._job.rank)
+        if type(tensor) is ShardedView and placement is None:  # Such as some rows of a cache. It is written back.
+            return shard
         if index in self.written and (shard is not given or index in self._spec.in_flight):
             raise CaptureError(
                 f"the step changes {self.names[index]} in place, but it is in flight, padded or split unevenly, so the "

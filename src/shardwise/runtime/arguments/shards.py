@@ -35,7 +35,7 @@ class Shards(ABC):
         self.names = [input.name for input in task.inputs]
         self.indices = {name: index for index, name in enumerate(self.names)}
         self.written = task.graph.written_inputs()
-        self._writes_data = any(task.inputs[index].role is Role.DATA for index in self.written)
+        self._writes_data = any(call.trace.inputs[index].role is Role.DATA for index in self.written)
         tensors = call.inputs()
         self.made = [index for index, tensor in enumerate(tensors) if tensor is None]
         self._varying = [index for index, name in enumerate(self.names) if name in call.signature.call.tensors]
@@ -43,6 +43,10 @@ class Shards(ABC):
             None if name in call.signature.call.tensors else x for name, x in zip(self.names, tensors, strict=True)
         ]
         self._orders = call.trace.captured.orders
+
+    def are_agreed(self, call: Call) -> bool:
+        """Whether the ranks are known to pass the same caches."""
+        return True
 
     def given(self, call: Call) -> Given:
         tensors = self.standing.copy()

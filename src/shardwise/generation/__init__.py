@@ -1,0 +1,54 @@
+"""transformers' `generate` on a sharded model. That library is imported only when it runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from shardwise.compiler.options import Options
+from shardwise.runtime.stats import Stats
+from shardwise.runtime.traces import runs_plainly
+from shardwise.state.gather import is_gathered
+
+
+class Generate:
+    """For one compiled module, whose `stats` count these programs too."""
+
+    def __init__(self, module: Any, options: Options, stats: Stats) -> None:
+        self._module, self._options, self._stats = module, options, stats
+        self._decoder: Any = None
+
+    def for_module(self, module: Any) -> "Generate":
+        return Generate(module, self._options, self._stats)
+
+    def in_place_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """A `generate` that is not transformers' stays as it is."""
+
+        @functools.wraps(original)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            from shardwise.generation.decoder import Decoder
+            from shardwise.generation.loop import generate
+            from shardwise.generation.ranks import own_rows
+
+            if runs_plainly() or is_gathered(self._module) or "adapter_names" in kwargs:
+                args, kwargs = own_rows((args, kwargs))
+                return original(*args, **kwargs)
+            if self._decoder is None or self._decoder.model is not model:
+                self._decoder = Decoder(model, self._module, self._options, self._stats)
+            return generate(self._decoder, args, kwargs)
+
+        model = _generating_model(self._module)
+        return original if model is None else generate
+
+
+def _generating_model(module: Any) -> Any:
+    """PEFT's layers lie inside the model. Its learnt prompts, and adapters that a token wakes, need its own loop."""
+    if _is_a(module, "PeftModel") and type(module).__module__.startswith("peft."):
+        config = module.active_peft_config
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            return None
+        module = module.get_base_model()
+    return module if _is_a(module, "GenerationMixin") and "generate" not in vars(module) else None
+
+
+def _is_a(module: object, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(module).__mro__)

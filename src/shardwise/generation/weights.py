@@ -1,0 +1,70 @@
+"""Giving the weights the layouts that suit decoding, for the length of one `generate`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise.comm.job import Job
+from shardwise.runtime.dispatch import forget_bindings
+from shardwise.state.place import is_agreed, is_placed, moved, place
+from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
+from shardwise.state.shards import Placement
+
+Placements = dict[Tensor, Placement | None]
+
+
+class Weights:
+    """Those that another program has laid out are put back. The rest stay, but do not bind the next plan."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._wanted = model, WeakIdKeyDictionary()
+        self.bound: Placements = {}
+        self._aside: dict[Tensor, Tensor] = {}
+        self.keeps_aside = True  # Whether there is room for both layouts, so that moving back is free.
+
+    def whole_names(self) -> set[str]:
+        named = self._model.named_parameters()
+        return {name for name, weight in named if self._wanted.get(weight, ()) == (weight.shape, None)}
+
+    def forget(self) -> None:
+        self._wanted.clear()
+
+    @contextmanager
+    def lent(self, job: Job) -> Iterator[None]:
+        weights = list(self._model.parameters())
+        self.bound = {weight: placement_of(weight) for weight in weights if is_agreed(weight)}
+        self._aside = {}
+        known = {weight: self._wanted[weight] for weight in weights if weight in self._wanted}
+        try:
+            self.move(self.bound | {weight: to for weight, (shape, to) in known.items() if shape == weight.shape}, job)
+            yield
+        finally:
+            self._wanted.update({x: (x.shape, placement_of(x)) for x in weights if is_agreed(x)})
+            self._put_back(weights, job)
+
+    def move(self, wanted: Placements, job: Job) -> None:
+        self._wanted.update({weight: (weight.shape, to) for weight, to in wanted.items()})
+        going = [(weight, to) for weight, to in wanted.items() if not is_placed(weight, to)]
+        if going:
+            forget_bindings()
+        with torch.inference_mode(False), torch.no_grad():
+            for weight, to in going if self.keeps_aside else ():
+                if weight in self.bound and weight not in self._aside:
+                    self._aside[weight] = moved(weight, to, job)
+                    replace_contents(weight, self._aside[weight])  # They trade places.
+        place(list(wanted.items()), job)
+
+    def _put_back(self, weights: Iterable[Tensor], job: Job) -> None:
+        for weight in weights:
+            if weight not in self.bound and type(weight) is ShardedTensor:
+                weight.is_provisional = True
+        if any(not is_placed(weight, before) for weight, before in self.bound.items()):
+            forget_bindings()
+            with torch.inference_mode(False), torch.no_grad():
+                for weight, before in self._aside.items():
+                    replace_contents(weight, before)
+            place(list(self.bound.items()), job)
+        self._aside, self.bound = {}, {}
