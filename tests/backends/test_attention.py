@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import shardwise as sw
 from shardwise.backends import inductor
-from shardwise.backends.attention import one_query
+from shardwise.backends.attention import few_queries
 
 STOCK = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 HIDDEN = torch.tensor([[0, -torch.inf, 1, 0, -torch.inf], [-torch.inf] * 5]).reshape(2, 1, 1, 5)
@@ -18,7 +18,7 @@ HIDDEN = torch.tensor([[0, -torch.inf, 1, 0, -torch.inf], [-torch.inf] * 5]).res
 )
 def test_one_query_gives_what_the_stock_kernel_does(key_heads, options):
     query, (key, value) = torch.randn(2, 4, 1, 8), torch.randn(2, 2, key_heads, 5, 8)
-    assert_close(one_query(query, key, value, **options), STOCK(query, key, value, **options))
+    assert_close(few_queries(query, key, value, **options), STOCK(query, key, value, **options))
 
 
 def test_only_one_query_becomes_loops():

@@ -41,3 +41,19 @@ def test_the_choice_of_kernel_is_measured_once(monkeypatch):
     first = products.onednn_is_faster()
     monkeypatch.setattr(products.timeit, "timeit", None)
     assert products.onednn_is_faster() == first
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_kernel_for_few_rows_is_right_at_every_remainder(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    for rows, depth, columns, form in itertools.product([1, 2, 3, 4, 7, 16, 17], [1, 8, 35, 64], [1, 5, 32, 71], FORMS):
+        a, b = form(whole_numbers(rows, depth)), form(whole_numbers(depth, columns))
+        assert torch.equal(torch.ops.shardwise.few_rows(a, b), a @ b)
+
+
+def test_a_few_rows_stream_a_large_weight():
+    x, w = whole_numbers(3, 256), whole_numbers(257, 256)
+    step = sw.compile(lambda x, w: (x @ w.t(), x[:1] @ w.t(), x[:1] @ w[1:]), 1, hardware=FREE_LINKS)
+    source = inductor.generated_code(program_of(step, x, w).graph, False).source
+    assert source.count("= shardwise_few_rows_default(") == 2
+    torch.testing.assert_close(step(x, w), step.__wrapped__(x, w), rtol=0, atol=0)

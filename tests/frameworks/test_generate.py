@@ -1,13 +1,19 @@
 """`generate` on a compiled model, beside transformers' own on one device."""
 
+import inspect
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from frameworks.tiny import OPTIONS, is_sharded
+from plans import random_plans
 from torch.profiler import profile
 from torch.testing import assert_close
 
 import shardwise as sw
+from shardwise.generation import store
+from shardwise.state.sharded import ShardedTensor, placement_of
 
 transformers = pytest.importorskip("transformers")
 

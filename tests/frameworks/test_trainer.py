@@ -122,7 +122,11 @@ def test_seq2seq_in_bfloat16_with_generation(ranks, tmp_path):
         args = arguments(transformers.Seq2SeqTrainingArguments, tmp_path, **settings, learning_rate=1e-3)
         trainer = make(transformers.Seq2SeqTrainer)(model, args, transformers.DataCollatorForSeq2Seq(tokenizer()), data)
         trainer.train()
+        calls = name == "ranks" and sw.stats(trainer.model_wrapped.compiled).calls
         assert len(trainer.predict(data[:4]).predictions) == 4
+        assert (
+            not calls or sw.stats(trainer.model_wrapped.compiled).calls >= calls + 3
+        )  # The encoder, a token, the loss.
         return trainer
 
     beside_one_process(ranks, run, tolerance=0.03)
@@ -297,10 +301,30 @@ def test_grpo_generates_and_trains_on_the_same_shards(ranks, tmp_path, has_lora)
             processing_class=tokenizer(),
             peft_config=peft.LoraConfig(target_modules="all-linear") if has_lora else None,
         )
+        traces = []
+
+        class Counting(transformers.TrainerCallback):
+            def on_step_end(self, *args, **kwargs):
+                traces.append(name == "ranks" and sw.stats(trainer.model_wrapped.compiled).traces)
+
+        trainer.add_callback(Counting())
         trainer.train()
         if name == "ranks":
             stats = sw.stats(trainer.model_wrapped.compiled)
-            assert 4 <= stats.programs <= 4 + has_lora, stats.reasons
+            assert stats.traces == traces[1] and stats.programs >= 4, stats.reasons
         return trainer
 
     beside_one_process(ranks, run)
+
+
+@pytest.mark.parametrize(
+    "name", ["_prepare_inputs", "_generate", "_calculate_rewards", "_get_per_token_logps_and_entropies"]
+)
+def test_grpos_private_methods_that_are_overridden_are_still_called(name):
+    from trl import GRPOTrainer
+
+    own = list(inspect.signature(getattr(sw.hf.sharded(GRPOTrainer), name)).parameters)
+    named = [parameter for parameter in own if parameter not in ("args", "kwargs")]
+    theirs = list(inspect.signature(getattr(GRPOTrainer, name)).parameters)
+    assert named == theirs[: len(named)] or name == "_prepare_inputs"
+    assert f"self.{name}(" in inspect.getsource(GRPOTrainer) + inspect.getsource(transformers.Trainer)

@@ -8,12 +8,12 @@ from torch import Tensor
 from shardwise._torch.inductor import PythonKernels
 from shardwise.graph import ops
 from shardwise.graph.execute import kernel, shares_memory
-from shardwise.graph.ir import Node
+from shardwise.graph.ir import Node, Value
 from shardwise.rules.rule import named_arguments
 
 aten = torch.ops.aten
 
-_MOST_KEYS = 128
+_MOST_KEYS, _MOST_QUERIES = 128, 8
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -46,11 +46,8 @@ def cache_attention(node: Node) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """For masked attention to all of a cache's positions: a kernel that leaves out those after the last in use."""
     if node.op is not _FLASH or (given := named_arguments(node))["attn_mask"] is None or given["is_causal"]:
         return None
-    version, length = given["key"], given["key"].shape[2]
-    while version.node is not None and version.node.op is not ops.patch and shares_memory(version.node):
-        version = version.node.operands[0]
-    is_cache = version.node is not None and version.node.op is ops.patch and length in version.shape
-    if not is_cache or length <= _MOST_KEYS or given["attn_mask"].shape[-1] != length:
+    length = given["key"].shape[2]
+    if not _is_in_a_cache(given["key"], whole=True) or length <= _MOST_KEYS or given["attn_mask"].shape[-1] != length:
         return None
     return lambda query, key, value, *_, attn_mask, scale=None: torch.ops.shardwise.attend_to_filled(
         query, key, value, attn_mask, scale
@@ -58,15 +55,20 @@ def cache_attention(node: Node) -> Callable[..., tuple[Tensor, Tensor]] | None:
 
 
 def attention_kernel(node: Node) -> Callable[..., tuple[Tensor, Tensor]] | None:
-    """One query to a few keys, as plain loops for Inductor. Calling ATen's kernel costs more than its work."""
+    """A few queries, as plain loops for Inductor. Calling ATen's kernel costs more than its work."""
     if node.op is not _FLASH:
         return None
     query, key, *_ = node.operands
-    is_small = query.shape[2] == 1 and key.numel() != 0 and type(key.shape[2]) is int and key.shape[2] <= _MOST_KEYS
-    return one_query if is_small and query.dtype == torch.float32 else None
+    rows, length = query.shape[2], key.shape[2]
+    if type(length) is int:
+        is_small = rows == 1 and key.numel() != 0 and length <= _MOST_KEYS
+    else:  # The heads that share their keys may come as one's queries.
+        is_small = type(rows) is int and rows <= _MOST_QUERIES and _is_in_a_cache(key) and not cache_attention(node)
+        is_small &= not named_arguments(node)["is_causal"]
+    return few_queries if is_small and query.dtype == torch.float32 else None
 
 
-def one_query(
+def few_queries(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -76,14 +78,22 @@ def one_query(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The result, and the logarithm of the softmax's sum. As in ATen, a query that sees no key gives zeros."""
-    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-    scores = (query * key).sum(-1)[:, :, None] * (query.shape[-1] ** -0.5 if scale is None else scale)
+    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1)[:, :, None] for x in (key, value))
+    scores = (query[:, :, :, None] * key).sum(-1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     scores = scores if attn_mask is None else scores + attn_mask
-    if is_causal:  # The mask is counted from the first key.
-        scores, value = scores[..., :1], value[:, :, :1]
+    if is_causal:  # Of one query. The mask is counted from the first key.
+        scores, value = scores[..., :1], value[:, :, :, :1]
     most = scores.amax(-1, keepdim=True)
     most = torch.where(most == -torch.inf, 0, most)
     weights = (scores - most).exp()
     total = weights.sum(-1, keepdim=True)
     total = torch.where(total == 0, 1, total)
-    return (weights.mT * value).sum(2, keepdim=True) / total, (most + total.log())[..., 0]
+    return (weights[..., None] * value).sum(3) / total, (most + total.log())[..., 0]
+
+
+def _is_in_a_cache(key: Value, whole: bool = False) -> bool:
+    """With `whole`, it must have all of the cache's positions."""
+    version = key
+    while version.node is not None and version.node.op is not ops.patch and shares_memory(version.node):
+        version = version.node.operands[0]
+    return version.node is not None and version.node.op is ops.patch and (not whole or key.shape[2] in version.shape)

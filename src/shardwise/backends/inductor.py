@@ -2,8 +2,6 @@
 
 import functools
 import pickle
-import platform
-import sysconfig
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -120,7 +118,7 @@ def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> 
     seen = {name: symbol.seen for name, symbol in graph.symbols().items()}
 
     def generate() -> bytes:
-        module, direct = to_fx(graph, use_onednn), [START, WAIT, *_python_kernels(graph)]
+        module, direct = to_fx(graph, use_onednn, has_compiler=True), [START, WAIT, *_python_kernels(graph)]
         options = BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns_in(graph.sizes())
         return pickle.dumps(inductor.generate(module, types, *options))
 
@@ -139,8 +137,5 @@ def _python_kernels(graph: Graph) -> inductor.PythonKernels:
 def _target(devices: set[torch.device]) -> list[object]:
     """Everything besides the graph that generated code depends on."""
     cards = sorted((str(d), torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
-    features = sorted(torch.cpu.get_capabilities().items())  # Kernels are built for this very processor.
-    processor = features, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    system = sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
-    return [cache.code_version(), torch.__version__, processor, system, cards, modes]
+    return [*products.built_for(), torch.get_num_threads(), cards, modes]

@@ -39,14 +39,14 @@ def without_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
     return replace(graph, nodes=nodes) if specs else graph, specs
 
 
-def to_fx(graph: Graph, use_onednn: bool = False) -> torch.fx.GraphModule:
+def to_fx(graph: Graph, use_onednn: bool = False, has_compiler: bool = False) -> torch.fx.GraphModule:
     """It takes the inputs, the constants, and then the unknowns: each a number, or a tensor of shape [0, number]."""
     fx = torch.fx.Graph()
     nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate([*graph.inputs, *graph.constants])}
     unknowns = {size: fx.placeholder(f"size_{i}") for i, size in enumerate(unknowns_in(graph.sizes()))}
     computed = cache(lambda size: fx.call_function(_computing(size), tuple(map(unknowns.get, unknowns_in([size])))))
     for node in graph.nodes:
-        function = product_kernel(node, use_onednn) or attention_kernel(node) or cache_attention(node)
+        function = product_kernel(node, use_onednn, has_compiler) or attention_kernel(node) or cache_attention(node)
         function = function or kernel(node.op)
         call = fx.call_function(function, *map_sizes(node.arguments(nodes.__getitem__), computed))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)

@@ -86,11 +86,12 @@ class Standing:
         self.trainable = [(name, t) for name, t in walk.tensors.items() if takes_grad(t, walk.roles[name])]
         self._snapshot = Snapshot(walk, self._watched, [tensor for _, tensor in self.trainable])
 
-    def is_current(self, roots: list[tuple[str, object]]) -> bool:
-        if len(roots) != len(self.roots) or any(
-            name != old_name or root is not old for (name, root), (old_name, old) in zip(roots, self.roots, strict=True)
-        ):
-            return False
+    def is_for(self, roots: list[tuple[str, object]]) -> bool:
+        return len(roots) == len(self.roots) and all(
+            name == old_name and root is old for (name, root), (old_name, old) in zip(roots, self.roots, strict=True)
+        )
+
+    def is_current(self) -> bool:
         return self._snapshot.is_current()
 
     def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer) -> None:
@@ -198,8 +199,11 @@ class SignatureReader:
         is_bare = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
         self._code = function.__code__ if is_bare else None
         self._recent: list[Standing] = []
+        self._last: Standing | None = None
+        self._had_grads = True
         self._found: list[tuple[str, Namespace]] = []
         self.habits = Habits()
+        self.is_undisturbed = False  # A promise that only the arguments have changed since the last call.
 
     def widen(self, entries: Sequence[tuple[str, Namespace]], habits: Mapping[str, Habit]) -> None:
         """Later signatures take in these too."""
@@ -227,10 +231,11 @@ class SignatureReader:
 
         owners = {}
         trainable = [(name, t) for name, t in call.tensors.items() if takes_grad(t, Role.DATA)]
-        for name, tensor in chain(standing.trainable, trainable):
+        for name, tensor in chain(() if self.is_undisturbed and not self._had_grads else standing.trainable, trainable):
             if tensor.grad is not None:
                 owners[f"{name}.grad"] = name
                 call.add_tensor(f"{name}.grad", tensor.grad, Role.COMPANION)
+        self._had_grads = bool(owners)
         for name, optimizer in standing.walk.optimizers.items():
             _add_settings(call, name, optimizer)
         call.integers = integers  # Without the optimizers' settings.
@@ -240,12 +245,14 @@ class SignatureReader:
 
     def _standing(self, roots: list[tuple[str, object]]) -> Standing:
         for standing in self._recent:
-            if standing.is_current(roots):
+            if standing.is_for(roots) and ((self.is_undisturbed and standing is self._last) or standing.is_current()):
+                self._last = standing
                 return standing
         # One outdated signature of these objects would keep replaced tensors alive; two models in turn need two.
         others = [old for old in self._recent if [id(r) for _, r in old.roots] != [id(r) for _, r in roots]]
         self._recent = [Standing(roots, self._found, self.habits), *others[:1]]
-        return self._recent[0]
+        self._last = self._recent[0]
+        return self._last
 
 
 def _merge_shared_tensors(call: Walk, standing: Walk) -> None:

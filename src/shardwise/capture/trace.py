@@ -278,7 +278,7 @@ class Attempt:
             return False
         if self.values.raised is not None:
             return False
-        return not self._writes.disowned_any and self._signature.standing.is_current(self._signature.standing.roots)
+        return not self._writes.disowned_any and self._signature.standing.is_current()
 
 
 def _grad_effects(

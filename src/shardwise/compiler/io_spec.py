@@ -62,7 +62,16 @@ class IOSpec(NamedTuple):
         """All but the layouts that inputs come in and the meshes."""
         task = self.task
         ends = task.inputs, task.outputs, task.wanted, sorted(self.in_flight), self.local_outputs, self.first_gradient
-        return repr((task.graph.fingerprint, ends, task.reduce_dtype, sorted(task.caches), sorted(self.scratch)))
+        return repr(
+            (
+                task.graph.fingerprint,
+                ends,
+                task.reduce_dtype,
+                sorted(task.caches),
+                sorted(self.scratch),
+                len(task.zero_padded),
+            )
+        )
 
 
 def io_spec(

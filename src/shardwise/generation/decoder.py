@@ -48,8 +48,11 @@ class _Programs(Programs):
     def _spec(self, call: Call, ranks: int) -> IOSpec:
         spec = super()._spec(call, ranks)
         shelves = {input.name: i for i, input in enumerate(spec.task.inputs) if input.name.startswith("cache.")}
+        graph = spec.task.graph
+        named = zip(spec.task.inputs, graph.inputs, strict=True)
+        weights = frozenset(x.name for x, value in named if x.role is Role.PARAMETER and value not in graph.writes)
         whole = dict.fromkeys([*shelves, *(f"model.{name}" for name in self.weights.whole_names())], "R")
-        spec = spec._replace(task=replace(spec.task, given=whole | spec.task.given))
+        spec = spec._replace(task=replace(spec.task, given=whole | spec.task.given, zero_padded=weights))
         return with_caches(spec, shelves)._replace(scratch=frozenset(shelves.values()))
 
     def compile(self, call: Call, job: Job) -> Compilation:
@@ -154,14 +157,19 @@ class Decoder:
     def without_cache(self, inputs: Inputs) -> Any:
         return self._encode((self.model, inputs, False), {})
 
-    def decoded(self, store: Store, inputs: Inputs) -> Any:
+    def decoded(self, store: Store, inputs: Inputs, is_undisturbed: bool) -> Any:
+        """`is_undisturbed` says that none of the user's code has run since the last call."""
         tokens = steps.new_positions(inputs)
         if not store.shelves:
             store.open(*self._prepare(store, inputs, self._decoding.job()), tokens.device)
         count = tokens.shape[1]
         inputs = self._completed(inputs, store.length + count, store.make_room(count))
         self._decoding.expected_length = store.shelves[0].shape[POSITIONS] - 1 if count == 1 else 0
-        outputs = self._decode((self.model, inputs, store.shelves.copy(), store.arrangement, store.has_cross), {})
+        self._decoding.traces.assume_undisturbed(is_undisturbed)
+        try:
+            outputs = self._decode((self.model, inputs, store.shelves.copy(), store.arrangement, store.has_cross), {})
+        finally:
+            self._decoding.traces.assume_undisturbed(False)
         store.advance(count)
         return outputs
 

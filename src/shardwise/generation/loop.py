@@ -1,5 +1,6 @@
 """Running transformers' own loop, on a second view of the model whose calls go to our programs."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 
+from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job, job_size
 from shardwise.errors import CaptureError
 from shardwise.generation import steps
@@ -18,7 +20,9 @@ from shardwise.generation.steps import Inputs
 from shardwise.generation.store import Store, can_store
 from shardwise.runtime.traces import Args, Kwargs
 from shardwise.source import levels_to_the_caller
+from shardwise.trees import leaves
 
+_STARTING = "the start of generate"
 _USUAL_LENGTH = 256  # To plan for, before `generate` has said how long it will go on.
 
 
@@ -33,8 +37,17 @@ def generate(decoder: Decoder, args: Args, kwargs: Kwargs) -> Any:
         view = object.__new__(_view_class(model.__class__))
         object.__setattr__(view, "__dict__", vars(model))
         object.__setattr__(view, "_run", run := _Run(decoder, job, own))
+        run.is_all_stock = not args[1:] and _is_stock(model) and all(map(_is_stock, leaves(kwargs)))
         result = view.generate(*args, **kwargs)
     return local.of(result, run.longest) if local else result
+
+
+def _is_stock(value: object) -> bool:
+    return not inspect.isroutine(value) and type(value).__module__.partition(".")[0] in (
+        "builtins",
+        "torch",
+        "transformers",
+    )
 
 
 class _Run:
@@ -45,10 +58,12 @@ class _Run:
         self.stores: dict[int, Store] = {}  # By the id of the cache.
         self.ending: list[ExitStack] = []
         self.cache_name = steps.cache_name(self.model)
+        self.is_all_stock = False  # Whether the loop runs none of the user's code, which might change the model.
         self.longest: int | None = None
 
     def adopt(self, cache: Any, limit: int, is_wanted: bool) -> None:
         if can_store(cache) and id(cache) not in self.stores:
+            limit = max(self.job.agree(token_of(_STARTING), lambda: {"this is": _STARTING}, _STARTING, limit))
             self.stores[id(cache)] = Store(cache, limit, self.job)
             self.ending[-1].callback(self._release, cache, is_wanted)
 
@@ -66,7 +81,7 @@ class _Run:
             return self._compiled_or(eagerly, partial(self.decoder.without_cache, inputs), inputs)
 
         def decoded() -> Any:
-            outputs = self.decoder.decoded(store, inputs)
+            outputs = self.decoder.decoded(store, inputs, self.is_all_stock and bool(store.shelves))
             outputs[name] = cache
             return outputs
 

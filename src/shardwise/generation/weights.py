@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm.job import Job
+from shardwise.rules.shard import whole_positions
 from shardwise.runtime.dispatch import forget_bindings
 from shardwise.state.place import is_agreed, is_placed, moved, place
 from shardwise.state.sharded import ShardedTensor, placement_of, replace_contents
@@ -56,6 +57,9 @@ class Weights:
                     self._aside[weight] = moved(weight, to, job)
                     replace_contents(weight, self._aside[weight])  # They trade places.
         place(list(wanted.items()), job)
+        for weight in self._model.parameters():
+            if type(weight) is ShardedTensor:
+                _zero_padding(weight)
 
     def _put_back(self, weights: Iterable[Tensor], job: Job) -> None:
         for weight in weights:
@@ -68,3 +72,12 @@ class Weights:
                     replace_contents(weight, before)
             place(list(self.bound.items()), job)
         self._aside, self.bound = {}, {}
+
+
+def _zero_padding(weight: ShardedTensor) -> None:
+    """Training may leave anything there. Masking it in a product would copy the weight for each token."""
+    (mesh, layout), shape = weight.placement, tuple(weight.shape)
+    for dim in {split.dim for split in layout.splits if split.is_padded(shape, mesh)}:
+        is_real = whole_positions(layout, shape, dim, mesh, torch.tensor(weight.rank, device="cpu"))[1]
+        with torch.inference_mode(weight.local.is_inference()):
+            weight.local.index_fill_(dim, (~is_real).nonzero()[:, 0].to(weight.device), 0)

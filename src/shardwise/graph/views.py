@@ -63,6 +63,8 @@ class View(NamedTuple):
             return reshape_view(parent.type).read(emit, value)
         if self.op is aten.permute.default:
             return emit(self.op, parent.type, value, inverse_order(self.args[0]))
+        if self.op is aten.slice.Tensor and self.type.shape == parent.shape:
+            return value
         if self.op is aten.slice.Tensor:
             return emit(aten.slice_scatter.default, parent.type, parent, value, *self.args)
         if self.op is aten.select.int:

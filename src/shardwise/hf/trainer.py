@@ -222,8 +222,16 @@ class _ShardingGRPO(_Sharding):
         super().__init__(*args, **kwargs)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        with self._global_size("per_device_train_batch_size"):
-            return super()._prepare_inputs(inputs)
+        """It generates and scores with checkpointing off. TRL's own way adds a hook each time, and so a trace."""
+        checkpointed = [x for x in self.model.modules() if getattr(x, "gradient_checkpointing", False)]  # type: ignore[union-attr]
+        try:
+            for module in checkpointed:
+                module.gradient_checkpointing = False
+            with self._global_size("per_device_train_batch_size"):
+                return super()._prepare_inputs(inputs)
+        finally:
+            for module in checkpointed:
+                module.gradient_checkpointing = True
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.is_generating = True

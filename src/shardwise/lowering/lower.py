@@ -91,6 +91,8 @@ class _Lowering:
         for index, (value, layout) in enumerate(zip(graph.inputs, sharding.arriving, strict=True)):
             self._define(value, layout, builder.new_input(TICKET if index in in_flight else _local(value, layout)))
         targets = dict(zip(graph.inputs, zip(builder.graph.inputs, sharding.arriving, strict=True), strict=True))
+        named = zip(task.inputs, builder.graph.inputs, strict=True)
+        self._zero_padded = {value for input, value in named if input.name in task.zero_padded}
         devices = [value.device for value in graph.inputs] + [v.device for node in graph.nodes for v in node.values]
         self.ranks = {
             device: builder.new_input(TensorType((), torch.int64, device))
@@ -139,8 +141,9 @@ class _Lowering:
         result_layouts = factors.result_layouts(strategy)
         types = {value: _local(value, layout) for value, layout in zip(node.values, result_layouts, strict=True)}
         if factors.rule.local or padding_to_fill(factors, strategy, self.mesh):
-            rank = self.ranks[node.values[0].device]
-            returned = self.builder.inline(run_local, node.op, factors, strategy, self.mesh, rank, args, kwargs)
+            rank, operands = self.ranks[node.values[0].device], (x for x in leaves((args, kwargs)) if type(x) is Value)
+            zeros = tuple(through_permute(operand)[0] in self._zero_padded for operand in operands)
+            returned = self.builder.inline(run_local, node.op, factors, strategy, self.mesh, rank, args, kwargs, zeros)
             results = list(leaves(returned))
         else:
             results = self.builder.add(node.op, args, kwargs, [types[v] if v else None for v in node.results])

@@ -32,6 +32,7 @@ class Task:
     # For each output that is not simply whole: its split's dimension, blocks and unit, or None for any plain split.
     wanted: dict[int, tuple[int, int, int] | None] = field(default_factory=dict)
     reduce_dtype: torch.dtype | None = None
+    zero_padded: frozenset[str] = frozenset()  # The inputs whose padding the caller keeps at zero.
     caches: frozenset[str] = frozenset()  # The inputs, besides parameters, whose lasting layout the plan chooses.
 
     @cached_property

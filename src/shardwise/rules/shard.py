@@ -1,5 +1,6 @@
 """Running one rank's part of an operator."""
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -98,18 +99,27 @@ def padding_to_fill(factors: Factors, strategy: Layout, mesh: Mesh) -> set[int]:
 
 
 def run_local(
-    op: Any, factors: Factors, strategy: Layout, mesh: Mesh, rank: torch.Tensor, args: Any, kwargs: dict[str, Any]
+    op: Any,
+    factors: Factors,
+    strategy: Layout,
+    mesh: Mesh,
+    rank: torch.Tensor,
+    args: Any,
+    kwargs: dict[str, Any],
+    zero_padded: tuple[bool, ...] = (),
 ) -> Any:
+    """`zero_padded` says of each operand whether its padding is known to be zero."""
     rule = factors.rule
     filled = padding_to_fill(factors, strategy, mesh)
     shard = Shard(factors, strategy, mesh, rank)
-    if op in _PRODUCTS and filled and not rule.local and (depth := _depth_without_padding(factors, strategy, mesh)):
+    is_product = op in _PRODUCTS and not rule.local and not any(zero_padded)
+    if is_product and filled and (depth := _depth_without_padding(factors, strategy, mesh)):
         return _product_with_masked_end(op, args[0], args[1], shard.is_real("k")[depth:])
-    operands = iter(zip(factors.operands, factors.operand_shapes, strict=True))
+    operands = zip_longest(factors.operands, factors.operand_shapes, zero_padded)
 
     def prepare(tensor: torch.Tensor) -> torch.Tensor:
-        term, shape = next(operands)
-        if not any(filled.intersection(dim) for dim in term):
+        term, shape, is_zero = next(operands)
+        if not any(filled.intersection(dim) for dim in term) or (is_zero and rule.reduce == "sum" and not rule.fill):
             return tensor
         fill = (rule.fill or 0) if rule.reduce == "sum" else _extreme(tensor.dtype, lowest=rule.reduce == "max")
         return fill_padding(tensor, factors.layout_of(term, strategy), shape, mesh, rank, fill)

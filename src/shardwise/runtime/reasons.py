@@ -20,8 +20,8 @@ _LONGEST_ERROR = 400
 
 class Reasons:
     def __init__(self, stats: Stats) -> None:
-        self._stats, self._fixed = stats, ""
-        self._last_guards: dict[str, Hashable] | None = None
+        self._stats, self._fixed, self._traces = stats, "", 0
+        self._last_guards: dict[str, Hashable] = {}
         self._last_path: Path = ()
 
     def note_fixed(self, what: str, error: Exception | None) -> None:
@@ -33,24 +33,25 @@ class Reasons:
         """`latest` is the last trace with the same key, and `guard` the one of its own that broke."""
         stats = self._stats
         stats.traces += 1
-        if stats.traces > 1:
+        self._traces += 1
+        if self._traces == 1 and stats.traces > 1:  # Functions may share their counts, as those of `generate` do.
+            stats.reasons.append(f"the first call of {trace.name}, or a change in the sharding rules")
+        elif stats.traces > 1:
             condition = latest and broken(latest.graph.conditions, signature.sizes)
             causes = [guard.name] if guard else [condition_text(condition, signature)] if condition else []
             causes = causes or self._changes(signature, trace)
             more = f" and {len(causes) - _MOST_CAUSES} more" * (len(causes) > _MOST_CAUSES)
             stats.reasons.append(f"a change in {', '.join(causes[:_MOST_CAUSES])}{more}{self._fixed}")
         self._last_guards, self._last_path = dict(signature.guards), trace.captured.arithmetic.path
-        if stats.traces == WARN_AT_TRACES:
+        if self._traces == WARN_AT_TRACES:
             warnings.warn(
-                f"sw.compile has traced {trace.name} {stats.traces} times, most recently because of "
+                f"sw.compile has traced {trace.name} {self._traces} times, most recently because of "
                 f"{stats.reasons[-1]}. Use a number or a size that changes only in arithmetic and as an argument of "
                 "tensors' operators, or pad batches to a few shapes.",
                 stacklevel=levels_to_the_caller(),
             )
 
     def _changes(self, signature: Signature, trace: Trace) -> list[str]:
-        if self._last_guards is None:
-            return ["the sharding rules"]
         before, now = self._last_guards, dict(signature.guards)
         changed = [_change(name, before, now) for name in now | before if before.get(name, self) != now.get(name, self)]
         path = trace.captured.arithmetic.path

@@ -209,6 +209,11 @@ class Traces:
         """Those that the step assigns."""
         self._reader.habits.learns_numbers = False
 
+    def assume_undisturbed(self, holds: bool) -> None:
+        """While the caller knows that nothing but these calls runs, their modules need not be looked over."""
+        last = next(reversed(self._by_use), None)
+        self._reader.is_undisturbed = holds and last is not None and not last.captured.effects
+
     def remember_call(self) -> None:
         self._variables.remember_call()
 

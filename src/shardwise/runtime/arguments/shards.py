@@ -12,6 +12,7 @@ from shardwise.layout.sizes import Sizes, at
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.traces import Call
 from shardwise.state.replicas import Replicas
+from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import strides_in_order
 
 
@@ -35,7 +36,7 @@ class Shards(ABC):
         self.names = [input.name for input in task.inputs]
         self.indices = {name: index for index, name in enumerate(self.names)}
         self.written = task.graph.written_inputs()
-        self._writes_data = any(call.trace.inputs[index].role is Role.DATA for index in self.written)
+        self._written_data = [index for index in self.written if call.trace.inputs[index].role is Role.DATA]
         tensors = call.inputs()
         self.made = [index for index, tensor in enumerate(tensors) if tensor is None]
         self._varying = [index for index, name in enumerate(self.names) if name in call.signature.call.tensors]
@@ -52,7 +53,7 @@ class Shards(ABC):
         tensors = self.standing.copy()
         for index in self._varying:
             tensors[index] = call.signature.call.tensors[self.names[index]]
-        if self._writes_data:
+        if any(type(tensors[index]) is not ShardedTensor for index in self._written_data):
             refuse_shared_memory(call, tensors)
         return self._cut(call, tensors)
 

@@ -1,0 +1,96 @@
+// out = a @ b in float32, where a has few rows. Each weight is read once, in the order of memory, and several distant
+// runs at a time, which a core does faster than one. BLAS would first copy the weights into blocks.
+#include <torch/csrc/inductor/cpp_prefix.h>
+
+using Vec = at::vec::Vectorized<float>;
+constexpr int64_t WIDTH = Vec::size();
+
+// ROWS rows of a, by RUNS rows of w that are `apart` rows from each other. `ahead` is what to fetch meanwhile.
+template <int ROWS, int RUNS>
+inline void dots(const float* a, const float* w, float* out, int64_t depth, int64_t columns, int64_t apart,
+                 const float* ahead, int64_t pace) {
+    Vec sums[ROWS][RUNS], weights[RUNS];
+    for (auto& row : sums) for (auto& sum : row) sum = Vec(0);
+    auto add = [&](int64_t k, auto load) {
+#pragma GCC unroll 4
+        for (int j = 0; j < RUNS; j++) weights[j] = load(w + j * apart * depth + k);
+#pragma GCC unroll 4
+        for (int r = 0; r < ROWS; r++) {
+            Vec x = load(a + r * depth + k);
+#pragma GCC unroll 4
+            for (int j = 0; j < RUNS; j++) sums[r][j] = at::vec::fmadd(x, weights[j], sums[r][j]);
+        }
+    };
+    int64_t k = 0;
+    for (; k + WIDTH <= depth; k += WIDTH, ahead += pace) {
+        for (int j = 0; j < RUNS; j++) __builtin_prefetch(ahead + j * apart * depth);
+        add(k, [](const float* at) { return Vec::loadu(at); });
+    }
+    if (k < depth) add(k, [&](const float* at) { return Vec::set(Vec(0), Vec::loadu(at, depth - k), depth - k); });
+#pragma GCC unroll 4
+    for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 4
+        for (int j = 0; j < RUNS; j++)
+            out[r * columns + j * apart] = at::vec::vec_reduce_all<float>(std::plus<Vec>(), sums[r][j]);
+}
+
+template <int RUNS>
+inline void all_dots(const float* a, const float* w, float* out, int64_t rows, int64_t depth, int64_t columns,
+                     int64_t apart) {
+    static constexpr std::array by_rows = {dots<1, RUNS>, dots<2, RUNS>, dots<3, RUNS>, dots<4, RUNS>};
+    int64_t passes = (rows + 3) / 4, pace = (WIDTH + passes - 1) / passes;
+    for (int64_t pass = 0; pass < passes; pass++)
+        by_rows[std::min<int64_t>(rows - 4 * pass, 4) - 1](a + 4 * pass * depth, w, out + 4 * pass * columns, depth,
+                                                           columns, apart, w + depth + pass * depth / passes, pace);
+}
+
+// Adds RUNS rows of b that are `apart` rows from each other, each times its column of a.
+template <int RUNS>
+inline void add_rows(const float* a, const float* b, float* out, int64_t rows, int64_t depth, int64_t columns,
+                     int64_t apart, int64_t n, int64_t end) {
+    for (; n + 2 * WIDTH <= end; n += 2 * WIDTH) {
+        Vec left[RUNS], right[RUNS];
+#pragma GCC unroll 4
+        for (int j = 0; j < RUNS; j++) {
+            const float* at = b + j * apart * columns + n;
+            left[j] = Vec::loadu(at), right[j] = Vec::loadu(at + WIDTH);
+            __builtin_prefetch(at + 256);
+        }
+        for (int64_t r = 0; r < rows; r++) {
+            float* at = out + r * columns + n;
+            Vec first = Vec::loadu(at), second = Vec::loadu(at + WIDTH);
+#pragma GCC unroll 4
+            for (int j = 0; j < RUNS; j++) {
+                Vec x(a[r * depth + j * apart]);
+                first = at::vec::fmadd(x, left[j], first), second = at::vec::fmadd(x, right[j], second);
+            }
+            first.store(at), second.store(at + WIDTH);
+        }
+    }
+    for (; n < end; n++)
+        for (int64_t r = 0; r < rows; r++)
+            for (int j = 0; j < RUNS; j++) out[r * columns + n] += a[r * depth + j * apart] * b[j * apart * columns + n];
+}
+
+// All are contiguous; b is so once it is transposed, if `is_transposed`. The threads divide the columns.
+extern "C" void kernel(const float* a, const float* b, float* out, int64_t rows, int64_t depth, int64_t columns,
+                       int64_t is_transposed, int64_t threads) {
+    auto work = [&](int64_t begin, int64_t end) {
+        if (is_transposed) {
+            int64_t apart = (end - begin) / 3;
+            for (int64_t n = begin; n < begin + apart; n++)
+                all_dots<3>(a, b + n * depth, out + n, rows, depth, columns, apart);
+            for (int64_t n = begin + 3 * apart; n < end; n++)
+                all_dots<1>(a, b + n * depth, out + n, rows, depth, columns, 0);
+            return;
+        }
+        for (int64_t r = 0; r < rows; r++) std::fill(out + r * columns + begin, out + r * columns + end, 0.f);
+        for (int64_t k = 0; k < depth / 4; k++)
+            add_rows<4>(a + k, b + k * columns, out, rows, depth, columns, depth / 4, begin, end);
+        for (int64_t k = depth / 4 * 4; k < depth; k++)
+            add_rows<1>(a + k, b + k * columns, out, rows, depth, columns, 0, begin, end);
+    };
+    if (threads == 1) return work(0, columns);
+#pragma omp parallel for num_threads(threads)
+    for (int64_t part = 0; part < threads; part++) work(columns * part / threads, columns * (part + 1) / threads);
+}
