@@ -1,7 +1,7 @@
 """Export a pretrained language model for two ranks, generate text from the package, and compare with eager PyTorch.
 
-The package holds the weights, a key-value cache and two shapes: a chunk of the prompt, and one token. The ranks that
-serve it import neither transformers nor a compiler. Needs `pip install shardwise[hf]`.
+The package holds the weights, a key-value cache that is split by head, and programs for a prompt of any length and for
+one token. The ranks that serve it import neither transformers nor a compiler. Needs `pip install shardwise[hf]`.
 """
 
 import argparse
@@ -13,18 +13,19 @@ from torch import nn
 
 import shardwise as sw
 
-RANKS, CHUNK, CONTEXT = 2, 16, 128
+RANKS, CONTEXT = 2, 512
 
 
 class Cache:
-    """What a Hugging Face decoder needs of its `past_key_values`."""
+    """What a Hugging Face decoder needs of its cache. The new positions are the last of the first `length`."""
 
-    def __init__(self, layers, positions):
-        self.layers, self.positions = layers, positions
+    def __init__(self, layers, length):
+        self.layers, self.length = layers, length
 
     def update(self, keys, values, layer, *args, **kwargs):
-        all_keys, all_values = self.layers[layer]
-        return all_keys.index_copy_(2, self.positions, keys), all_values.index_copy_(2, self.positions, values)
+        for kept, new in zip(self.layers[layer], (keys, values), strict=True):
+            kept[:, :, self.length - new.shape[2] : self.length] = new
+        return [kept[:, :, : self.length] for kept in self.layers[layer]]
 
     def get_seq_length(self, layer=0):
         return 0
@@ -35,36 +36,30 @@ class CachedDecoder(nn.Module):
         super().__init__()
         self.model, config = model, model.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        shape = 1, heads, CONTEXT, getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+        shape = 1, heads, CONTEXT + 1, getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
         self.cache = [(torch.zeros(shape), torch.zeros(shape)) for _ in range(config.num_hidden_layers)]
 
-    def forward(self, tokens, start, last):
-        """The logits after `tokens[last]`, where `tokens` begin at position `start`. Later tokens are padding."""
-        positions = start + torch.arange(len(tokens))
-        mask = torch.where(torch.arange(CONTEXT) <= positions[:, None], 0.0, -torch.inf)
+    def forward(self, tokens, positions):
+        """The logits after the new `tokens`. `positions` counts all so far, so its size says how full the cache is."""
+        length = positions.shape[0]
+        new = positions[length - tokens.shape[0] :]
         return self.model(
             input_ids=tokens[None],
-            position_ids=positions[None],
-            attention_mask=mask[None, None],
-            past_key_values=Cache(self.cache, positions),
-            logits_to_keep=last[None],
+            position_ids=new[None],
+            attention_mask=torch.where(positions <= new[:, None], 0.0, -torch.inf)[None, None],
+            past_key_values=Cache(self.cache, length),
+            logits_to_keep=1,
         ).logits[0, 0]
-
-
-def call(tokens, start, length):
-    padded = torch.tensor(tokens + [0] * (length - len(tokens)))
-    return padded, torch.tensor(start), torch.tensor(len(tokens) - 1)
 
 
 def serve(path, prompt, count):
     """Runs on each rank. Gives the logits of each new token, and the seconds to the first and for each later one."""
     began = time.perf_counter()
     program = sw.load_program(path)
-    for start in range(0, len(prompt), CHUNK):
-        logits = [program(*call(prompt[start : start + CHUNK], start, CHUNK))]
+    logits = [program(torch.tensor(prompt), torch.arange(len(prompt)))]
     first = time.perf_counter()
-    for position in range(len(prompt), len(prompt) + count - 1):
-        logits.append(program(*call([int(logits[-1].argmax())], position, 1)))
+    for length in range(len(prompt) + 1, len(prompt) + count):
+        logits.append(program(logits[-1].argmax()[None], torch.arange(length)))
     assert "transformers" not in sys.modules
     return torch.stack(logits), first - began, (time.perf_counter() - first) / max(count - 1, 1)
 
@@ -84,9 +79,9 @@ def main():
         parser.error(f"give a prompt and at least one new token, and at most {CONTEXT} tokens in all")
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
 
-    decoder = sw.compile(CachedDecoder(model), RANKS)
+    decoder = sw.compile(CachedDecoder(model), RANKS, dynamic={"tokens": {0: CONTEXT}, "positions": {0: CONTEXT}})
     with torch.no_grad():  # The first call decides the weights' layouts, so it is the one that runs most.
-        decoder.export_many(arguments.package, [call([0], 0, 1), call([0], 0, CHUNK)])
+        decoder.export_many(arguments.package, [(torch.arange(count), torch.arange(8)) for count in (1, 4)])
     (logits, first_seconds, token_seconds), *_ = sw.spawn(serve, RANKS, arguments.package, prompt, arguments.tokens)
 
     tokens = prompt + logits.argmax(1).tolist()

@@ -85,3 +85,18 @@ def test_the_state_of_a_peft_model_is_only_what_trains(tmp_path):
     assert_close(model.module.state_dict(), before, rtol=0, atol=0)
     with pytest.raises(ValueError, match="Remove fsdp_plugin="):
         sw.hf.Accelerator(fsdp_plugin=object())
+
+
+def test_each_rank_generates_from_its_own_prompts(ranks):
+    def prompt(rank):
+        return torch.arange(3, 6 + 2 * rank)[None]
+
+    def run():
+        as_launched()
+        model = sw.hf.Accelerator(cpu=True, shardwise=OPTIONS).prepare(llama().eval())
+        tokens = model.generate(prompt(torch.distributed.get_rank()), max_new_tokens=4, min_new_tokens=4)
+        assert is_sharded(model)
+        return tokens
+
+    expected = [llama().eval().generate(prompt(rank), max_new_tokens=4, min_new_tokens=4) for rank in range(2)]
+    assert_close(ranks(2, run, timeout=200), expected)

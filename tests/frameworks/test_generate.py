@@ -12,14 +12,16 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import shardwise as sw
-from shardwise.generation import store
-from shardwise.state.sharded import ShardedTensor, placement_of
+from shardwise.generation import store, weights
+from shardwise.state import place
+from shardwise.state.sharded import placement_of
 
 transformers = pytest.importorskip("transformers")
 
 SIZES = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 6}
 SIZES |= {"num_key_value_heads": 3, "head_dim": 4, "vocab_size": 31, "initializer_range": 0.5}
 TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+SLOW_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e9, link_latency=1e-3)
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 
 
@@ -168,16 +170,16 @@ def test_training_and_generating_take_turns_and_weights_move_once(ranks, memory,
         optimizer, step, talker = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), train, model
         if is_compiled:
             step = sw.compile(train, **OPTIONS, pins={"model.model.layers.*.weight": "R", "model.lm_head.weight": "S1"})
-            talker = sw.compile(model, **OPTIONS, memory=memory)
+            talker = sw.compile(model, **OPTIONS | ({} if generates_first else {"hardware": SLOW_LINKS}), memory=memory)
         for turn in range(3):
             if turn or not generates_first:
                 step(model, optimizer, prompts(4, 4, seed=turn))
-            before = [placement_of(weight) for weight in model.parameters()]
-            with mock.patch.object(ShardedTensor, "whole", autospec=True, side_effect=ShardedTensor.whole) as gathers:
+            before, moves = [placement_of(weight) for weight in model.parameters()], mock.Mock(wraps=place.moved)
+            with mock.patch.object(weights, "moved", moves), mock.patch.object(place, "moved", moves):
                 found.append(scored(talker, **prompts(3, 4 + turn), max_new_tokens=3 + 3 * turn))
             if is_compiled and turn:
                 assert before == [placement_of(weight) for weight in model.parameters()]
-                counts.append((sw.stats(step).programs, sw.stats(talker).programs, gathers.call_count))
+                counts.append((sw.stats(step).programs, sw.stats(talker).programs, moves.call_count))
         assert not is_compiled or (counts[0] == counts[1] and counts[0][:2] == (1, 2) and counts[0][2])
         return found, sw.gather(model)
 

@@ -1,7 +1,7 @@
 """How a call's tensors are laid out as it begins, and how its outputs are wanted."""
 
 import fnmatch
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ class IOSpec(NamedTuple):
                 task.graph.fingerprint,
                 ends,
                 task.reduce_dtype,
-                sorted(task.caches),
+                task.caches,
                 sorted(self.scratch),
                 len(task.zero_padded),
             )
@@ -108,17 +108,15 @@ def io_spec(
     return with_caches(spec, _caches(spec, forms)) if trace.graph.writes else spec
 
 
-def with_caches(spec: IOSpec, names: Collection[str]) -> IOSpec:
-    """Those inputs are state, whose layout the plan chooses."""
-    inputs = [input._replace(role=Role.BUFFER) if input.name in names else input for input in spec.task.inputs]
-    return (
-        spec._replace(task=replace(spec.task, inputs=inputs, caches=spec.task.caches | set(names))) if names else spec
-    )
+def with_caches(spec: IOSpec, caches: dict[str, tuple[int, ...]]) -> IOSpec:
+    """Those inputs are state, as `Task.caches` has them."""
+    inputs = [input._replace(role=Role.BUFFER) if input.name in caches else input for input in spec.task.inputs]
+    return spec._replace(task=replace(spec.task, inputs=inputs, caches=spec.task.caches | caches))
 
 
-def _caches(spec: IOSpec, forms: list[Form]) -> list[str]:
+def _caches(spec: IOSpec, forms: list[Form]) -> dict[str, tuple[int, ...]]:
     """An argument must look like no batch, which would be sharded anew at each call, to the user's surprise."""
-    task, graph, found = spec.task, spec.task.graph, []
+    task, graph, found = spec.task, spec.task.graph, {}
     read = {x for node in graph.nodes for x in node.operands[node in task.patching :]} if task.patches else set()
     for input, value, form in zip(task.inputs, graph.inputs, forms, strict=True):
         patches = task.patches.get(value, []) if value.dtype.is_floating_point and value.ndim > 1 else []
@@ -130,7 +128,8 @@ def _caches(spec: IOSpec, forms: list[Form]) -> list[str]:
             is_pinned = any(glob == input.name or fnmatch.fnmatchcase(input.name, glob) for glob in task.pins)
             is_read = any(patch.nodes[0].values[0] in read for patch in patches[-1:])
             is_cache = is_pinned or (is_read and not spec.trains)
-        found += [input.name] * is_cache
+        if is_cache:
+            found[input.name] = tuple(sorted({dim for patch in task.patches.get(value, ()) for dim in patch.dims}))
     return found
 
 

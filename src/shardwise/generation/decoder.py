@@ -18,7 +18,7 @@ from shardwise.compiler.io_spec import IOSpec, with_caches
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
 from shardwise.generation import steps
-from shardwise.generation.steps import POSITIONS, ROWS, Inputs
+from shardwise.generation.steps import POSITIONS, ROWS, SLOTS, Inputs
 from shardwise.generation.store import Layouts, Store
 from shardwise.generation.weights import Weights
 from shardwise.layout.layout import Shape
@@ -53,7 +53,9 @@ class _Programs(Programs):
         weights = frozenset(x.name for x, value in named if x.role is Role.PARAMETER and value not in graph.writes)
         whole = dict.fromkeys([*shelves, *(f"model.{name}" for name in self.weights.whole_names())], "R")
         spec = spec._replace(task=replace(spec.task, given=whole | spec.task.given, zero_padded=weights))
-        return with_caches(spec, shelves)._replace(scratch=frozenset(shelves.values()))
+        return with_caches(spec, dict.fromkeys(shelves, (SLOTS, POSITIONS)))._replace(
+            scratch=frozenset(shelves.values())
+        )
 
     def compile(self, call: Call, job: Job) -> Compilation:
         return super().compile(self._at_full_length(call), job)
@@ -64,7 +66,7 @@ class _Programs(Programs):
         spec = self._spec(call, job.size)
         task, used = spec.task, spec.task.graph.users()
         named = zip(task.inputs, task.graph.inputs, strict=True)
-        free = {input.name for input, value in named if frees_weights and value in used} | task.caches
+        free = {input.name for input, value in named if frees_weights and value in used} | task.caches.keys()
         spec = spec._replace(task=replace(task, given={x: text for x, text in task.given.items() if x not in free}))
         measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
         self.stats.plans += 1

@@ -17,7 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from shardwise._torch import tracing
 from shardwise.capture.opaque import opaque
 
-ROWS, POSITIONS = 1, 3  # Dimensions of a shelf.
+SLOTS, ROWS, POSITIONS = 0, 1, 3  # Dimensions of a shelf.
 
 Inputs = dict[str, Any]
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -40,7 +41,12 @@ def for_other_sizes(
     def find(example: Example) -> Call:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "sw.compile has traced")
-            return traces.find(example.args, example.kwargs, count_rows, nullcontext)
+            before = logging.root.manager.disable
+            logging.disable(logging.ERROR)  # Torch logs each size at which the function fails.
+            try:
+                return traces.find(example.args, example.kwargs, count_rows, nullcontext)
+            finally:
+                logging.disable(before)
 
     calls, further = list(map(find, examples)), list[Example]()
     known = {call.trace for call in calls}

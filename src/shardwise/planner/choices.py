@@ -127,7 +127,7 @@ class Choices:
             elif input.role is Role.PARAMETER and value in used:
                 held = self._free(value)
             elif input.name in task.caches:
-                held = self._free(value, {dim for patch in task.patches.get(value, ()) for dim in patch.dims})
+                held = self._free(value, task.caches[input.name])
             else:
                 held = self._whole
             self._define(value, held)

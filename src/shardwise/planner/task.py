@@ -33,7 +33,8 @@ class Task:
     wanted: dict[int, tuple[int, int, int] | None] = field(default_factory=dict)
     reduce_dtype: torch.dtype | None = None
     zero_padded: frozenset[str] = frozenset()  # The inputs whose padding the caller keeps at zero.
-    caches: frozenset[str] = frozenset()  # The inputs, besides parameters, whose lasting layout the plan chooses.
+    # The inputs, besides parameters, whose lasting layout the plan chooses; each with dimensions that stay whole.
+    caches: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @cached_property
     def patches(self) -> dict[Value, list[Patch]]:
