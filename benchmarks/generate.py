@@ -12,6 +12,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from contest import contest, print_table
+from limit import machine_speeds
 from sft import as_launched
 from systems import System, device_mesh
 
@@ -19,11 +20,6 @@ import shardwise as sw
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 PROMPT, TOKENS, FEW_TOKENS = 16, 64, 4
-# Its own plan cannot divide SmolLM2's three key heads, and it has none for GPT-2.
-MLP_ONLY = {
-    f"model.layers.*.mlp.{name}_proj": style
-    for name, style in (("gate", "colwise"), ("up", "colwise"), ("down", "rowwise"))
-}
 
 
 @dataclass(frozen=True)
@@ -57,11 +53,13 @@ def one_process(workload, is_compiled):
 
 
 def tensor_parallel(workload):
+    """Its own plan, less the attention, since two ranks cannot divide three key heads. It has none for GPT-2."""
+    from transformers import LlamaConfig
     from transformers.distributed import DistributedConfig
 
     as_launched()
-    plan = DistributedConfig(tp_size=2, tp_plan=MLP_ONLY)
-    return generating(loaded(workload, distributed_config=plan), workload)
+    LlamaConfig.base_model_tp_plan = {key: x for key, x in LlamaConfig.base_model_tp_plan.items() if "mlp" in key}
+    return generating(loaded(workload, distributed_config=DistributedConfig(tp_size=2)), workload)
 
 
 def fsdp2(workload):
@@ -84,6 +82,12 @@ SYSTEMS = {
     "compiled": System(
         "One process, compiled with a static cache", partial(one_process, is_compiled=True), **BOTH_CORES
     ),
+    "frozen": System(
+        "The same, with frozen weights",
+        partial(one_process, is_compiled=True),
+        ranks=1,
+        environment={"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_FREEZING": "1"},
+    ),
     "tp": System("transformers' tensor parallelism", tensor_parallel, takes=lambda work: work.model == "smollm2"),
     "fsdp2": System("FSDP2", fsdp2, agrees=False),
     "shardwise": System("shardwise", shardwise, is_peer=False),
@@ -101,6 +105,10 @@ def measure(workload, systems, rounds):
         tokens = workload.rows * (TOKENS if each.system.agrees else FEW_TOKENS)
         low, middle, high = (f"{rate:.1f}" for rate in statistics.quantiles(tokens / time for time in each.times))
         rows.append([each.system.name, middle, f"{low} to {high}", f"{each.peak / 2**20:.0f}"])
+    weights = sum(weight.nbytes for weight in loaded(workload).parameters())
+    rows.append(
+        ["The limit set by reading the weights", f"{workload.rows * machine_speeds()[1] / weights:.1f}", "", ""]
+    )
     headings = ["System", "Tokens a second", "Middle half", "Peak tensors a rank, MiB"]
     print_table(f"{workload.model}, {workload.rows} rows. The tokens of the first row agree.", headings, rows)
 
@@ -110,7 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--systems", nargs="+", default=list(SYSTEMS), choices=list(SYSTEMS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ["SHARDWISE_QUIET"] = "1"
     for name in options.models:

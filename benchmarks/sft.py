@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer on SmolLM2-135M under DDP, FSDP2 and shardwise; and the memory of loading and saving it.
+"""TRL's SFTTrainer and GRPOTrainer on SmolLM2-135M under DDP, FSDP2 and shardwise; and the memory of loading.
 
 The samples are the paragraphs of `pydoc_data.topics`, cut at 128 tokens. Systems take turns, a few steps at a time, and
 see the same global batches. Accelerate has no FSDP for CPUs, so there `fully_shard` is applied by hand.
@@ -11,7 +11,7 @@ import queue
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -28,6 +28,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(frozen=True)
 class Tuning:
     lora: bool
+    is_grpo: bool = False
 
 
 def as_launched():
@@ -50,6 +51,10 @@ def with_fsdp2(kind):
     return Trainer
 
 
+def count_vowels(completions, **_):
+    return [float(sum(map(text.count, "aeiou"))) for text in completions]
+
+
 def build(workload, make):
     """The trainer runs in a thread, and takes one step each time that it is asked to."""
     import datasets
@@ -70,12 +75,19 @@ def build(workload, make):
         " ".join(words) for text in topics.values() for part in text.split("\n\n") if len(words := part.split()) > 7
     ]
     settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "ddp_find_unused_parameters": False}
-    settings |= {"per_device_train_batch_size": 2, "max_length": 128, "logging_steps": 1, "save_strategy": "no"}
-    config = trl.SFTConfig(tempfile.gettempdir(), **settings, disable_tqdm=True, report_to="none")
+    settings |= {"per_device_train_batch_size": 2, "logging_steps": 1, "save_strategy": "no"}
+    settings |= {"output_dir": tempfile.gettempdir(), "disable_tqdm": True, "report_to": "none"}
     torch.manual_seed(0)
     adapter = peft.LoraConfig(target_modules="all-linear") if workload.lora else None
-    data = datasets.Dataset.from_dict({"text": paragraphs})
-    trainer = make(trl.SFTTrainer)(NAME, config, train_dataset=data, peft_config=adapter, callbacks=[Pacing()])
+    common = {"peft_config": adapter, "callbacks": [Pacing()]}
+    if workload.is_grpo:
+        data = datasets.Dataset.from_dict({"prompt": [" ".join(text.split()[:8]) for text in paragraphs]})
+        lengths = {"max_completion_length": 32, "generation_kwargs": {"min_new_tokens": 32}}
+        config = trl.GRPOConfig(**settings | {"per_device_train_batch_size": 4}, num_generations=4, **lengths)
+        trainer = make(trl.GRPOTrainer)(NAME, count_vowels, config, data, **common)
+    else:
+        data = datasets.Dataset.from_dict({"text": paragraphs})
+        trainer = make(trl.SFTTrainer)(NAME, trl.SFTConfig(**settings, max_length=128), train_dataset=data, **common)
     trainer.remove_callback(transformers.PrinterCallback)
 
     def train():
@@ -132,14 +144,14 @@ def loading_and_saving(workload):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["memory", "full", "lora"], help="of memory, full and lora")
+    parser.add_argument("parts", nargs="*", default=["memory", "full", "lora"], help="of memory, full, lora and grpo")
     parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     for part in options.parts:
-        with contest(Tuning(lora=part == "lora")) as turns:
+        with contest(Tuning(lora=part == "lora", is_grpo=part == "grpo")) as turns:
             for system in [System("memory", loading_and_saving, ranks=4)] if part == "memory" else SYSTEMS:
-                turns.enter(system)
+                turns.enter(replace(system, agrees=part != "grpo"))  # DDP's ranks sample with seeds of their own.
             for contender in turns.contenders * options.rounds * (part != "memory"):
-                contender.run(4, as_mean=True)
+                contender.run(1 if part == "grpo" else 4, as_mean=True)
         if part != "memory":
             print_times(part, turns.contenders)

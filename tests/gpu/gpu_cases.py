@@ -4,8 +4,9 @@ import copy
 import itertools
 import sys
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
@@ -296,6 +297,39 @@ def replicas_stay_identical(backend):
         for seed in range(3):
             assert_close(y := run(data(1, 6, seed=seed)), step(*theirs, data(1, 6, seed=seed)))
             assert_same_on_all_ranks([y, *ours[0].parameters()])
+
+
+@case
+@torch.no_grad()
+def a_cache_is_written_in_place(backend):
+    def step(layer, cache, x, at):
+        cache[:, at] = layer(x)[:, None]
+        return (cache @ x[:, :, None]).squeeze(2).index_select(1, at + 1)
+
+    (layer, _), x = twins(lambda: nn.Linear(8, 8)), data(4, 8)
+    for pin in ("S0", "R"):
+        compiled_step, ours, theirs = compiled(step, backend, pins={"cache": pin}), data(4, 6, 8), data(4, 6, 8)
+        own = copy.deepcopy(layer)
+        for at in torch.arange(2, device=x.device)[:, None]:
+            assert_close(compiled_step(own, ours, x, at), step(layer, theirs, x, at))
+        with suppress(IndexError):
+            compiled_step(own, ours, x, at + 4)
+        assert_close(sw.gather(ours), theirs)
+        assert hasattr(ours, "local") == (pin == "S0" and dist.get_world_size() > 1)
+
+
+@case
+def generate(backend):
+    if find_spec("transformers") is None:
+        return
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    ours, theirs = twins(lambda: LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=32, initializer_range=0.5)))
+    ids = torch.arange(3, 11, device=sw.device()).view(2, 4)
+    options = {"attention_mask": (ids > 3).long(), "max_new_tokens": 4, "pad_token_id": 0, "num_beams": 2}
+    assert_close(compiled(ours, backend).generate(ids, **options), theirs.generate(ids, **options))
+    assert any(hasattr(weight, "local") for weight in ours.parameters()) or dist.get_world_size() == 1
 
 
 @case
