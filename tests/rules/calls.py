@@ -54,6 +54,7 @@ _DIFFERENTIABLE = {
     "vectors": (lambda a, v: (a @ v) @ a[:, 0], X, floats(4)),
     "addbmm": (lambda *args: torch.addbmm(*args, beta=0.5, alpha=2), floats(3), CUBE, floats(2, 4, 3)),
     "bilinear": (F.bilinear, X, floats(5, 2), floats(3, 4, 2)),
+    "einsum": (lambda *args: torch.einsum("ij,jk,kl->il", *args), X, floats(4, 6), floats(6, 3)),
     "experts": (torch.ops.transformers.grouped_mm_fallback, X[:4], floats(3, 4, 6), OFFSETS),
     "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True), *ATTENDED),
     "masked attention": (

@@ -124,7 +124,7 @@ INTEGERS = {
     "arithmetic": (lambda x, n: (x * (n + 1) / (n * x.shape[0]), n - 1, x.shape[1] * n, x.add(x, alpha=n)), 2),
     "ints stay ints": (lambda x, n: (x.long() * n + n, x.long() >= n, x.long() // n, torch.tensor(n) * 2), 2),
     "a narrow type": (lambda x, n: ((x > 0).byte() * n, (x > 0).byte() < n * 100, x.bfloat16() * n), 4),
-    "a size": (lambda x, n: (x[:, :n].sum(), x[n % 3], x.new_ones(n), x.topk(n).values, x.repeat(n, 1)), 4),
+    "a size": (lambda x, n: (x[:, :n].sum(), x[n % 3], x.new_ones(n), x.topk(n).values, x.repeat(n, 1)), 3),
     "a branch": (lambda x, n: x + 1 if n > 2 else x, 3),
     "a name": (lambda x, n: x + len(f"{'a' * n}{n}") + {f"k{i}": i for i in range(9)}[f"k{n}"], 4),
     "bits": (lambda x, n: x + (n & 1) + (1 << n), 4),

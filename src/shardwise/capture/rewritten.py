@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwise._torch.symbols import hint_of
 from shardwise._torch.tracing import UNSCALE, UPDATE_SCALE
 from shardwise.capture.recurrent import RECURRENT
 from shardwise.trees import leaves
@@ -49,8 +50,18 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     """Torch's own fixes the sizes."""
     if input1.shape[:-1] != input2.shape[:-1] or all(type(size) is int for size in input1.shape):
         return NotImplemented
-    result = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    result = (torch.einsum("...i,oij->...oj", input1, weight) * input2.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
+
+
+def _einsum(equation: Any, *operands: Any) -> Any:
+    """opt_einsum would fix the sizes as it chooses an order. Any order is right, so it is shown those of this call."""
+    backend = torch.backends.opt_einsum
+    if len(operands) < 3 or not (isinstance(equation, str) and backend.is_available() and backend.enabled):
+        return NotImplemented
+    shapes = [tuple(map(hint_of, operand.shape)) for operand in operands]
+    path, _ = backend.get_opt_einsum().contract_path(equation, *shapes, shapes=True, optimize=backend.strategy)
+    return torch.ops.aten.einsum(equation, operands, path=[place for pair in path for place in pair])
 
 
 def _equal(input: Tensor, other: Tensor) -> bool:
@@ -136,6 +147,7 @@ REWRITTEN: dict[Any, Callable[..., Any]] = {
     UNSCALE: _unscale,
     UPDATE_SCALE: _update_scale,
     F.bilinear: _bilinear,
+    torch.einsum: _einsum,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     torch.tensor: _from_tensors,
     torch.as_tensor: _from_tensors,
