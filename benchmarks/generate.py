@@ -82,12 +82,6 @@ SYSTEMS = {
     "compiled": System(
         "One process, compiled with a static cache", partial(one_process, is_compiled=True), **BOTH_CORES
     ),
-    "frozen": System(
-        "The same, with frozen weights",
-        partial(one_process, is_compiled=True),
-        ranks=1,
-        environment={"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_FREEZING": "1"},
-    ),
     "tp": System("transformers' tensor parallelism", tensor_parallel, takes=lambda work: work.model == "smollm2"),
     "fsdp2": System("FSDP2", fsdp2, agrees=False),
     "shardwise": System("shardwise", shardwise, is_peer=False),
