@@ -34,13 +34,13 @@ class OutOfMemory(Exception):
     pass
 
 
-def serve(address, system, workload, cap):
+def serve(address, system, workload, cap, checked_steps):
     """One rank of one system: warm up, report, then time as many steps as it is asked to."""
     with Client(address) as driver:
         if cap:
             resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         step = system.build(workload)
-        results = [step().detach().flatten()[:64].tolist() for _ in range(CHECKED_STEPS)]
+        results = [step().detach().flatten()[:64].tolist() for _ in range(checked_steps)]
         driver.send((results, step.plan() if hasattr(step, "plan") else None))
         held, peak = (ctypes.c_long.in_dll(ctypes.CDLL(None), name) for name in ("tensor_bytes", "peak_tensor_bytes"))
         while count := driver.recv():
@@ -88,7 +88,8 @@ class Contender:
 
 
 class Contest:
-    def __init__(self, workload, stack, link, cap):
+    def __init__(self, workload, stack, link, cap, checked_steps):
+        self._checked_steps = checked_steps
         self.contenders, self._workload, self._stack, self._cap = [], workload, stack, cap
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._namespaces = link and stack.enter_context(shaped_link(link))
@@ -100,7 +101,7 @@ class Contest:
         """Starts the system, and checks that its first results are those of the first system."""
         number = next(self._numbers)
         listener = self._stack.enter_context(Listener(str(self._folder / f"socket-{number}")))
-        task = listener.address, system, self._workload, self._cap
+        task = listener.address, system, self._workload, self._cap, self._checked_steps
 
         def launch():
             if not self._namespaces or system.ranks == 1:
@@ -131,10 +132,10 @@ class Contest:
 
 
 @contextmanager
-def contest(workload, link=None, cap=None):
+def contest(workload, link=None, cap=None, checked_steps=CHECKED_STEPS):
     """`link` is the rate of a link to put between the ranks. `cap` limits the bytes of each process's data."""
     with ExitStack() as stack:
-        yield Contest(workload, stack, link, cap)
+        yield Contest(workload, stack, link, cap, checked_steps)
 
 
 def print_table(title, headings, rows):

@@ -48,6 +48,7 @@ def compile(
     search_seconds: float = SEARCH_SECONDS,
     reduce_dtype: torch.dtype | None = None,
     dynamic: Dynamic = None,
+    optimizer: torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | float | None = None,
 ) -> Any:
     """Shard a function that is written for one device. Also a decorator, with or without arguments.
 
@@ -66,8 +67,10 @@ def compile(
         reduce_dtype: The type in which sums of parameters' gradients travel. By default, the gradients' own.
         dynamic: Which sizes of the data are variables, so that one program serves them all. By default, each that has
             changed. True is all, False none, and `{"batch.*": {1: 2048}}` names dimensions and their largest sizes.
+        optimizer: One that runs outside, and for which `memory` must leave room: itself, its class, or how many copies
+            of the parameters it holds.
     """
-    last = search_seconds, reduce_dtype, dynamic
+    last = search_seconds, reduce_dtype, dynamic, optimizer
     options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, *last)
 
     def wrap(function: Callable[..., Any]) -> Any:

@@ -32,7 +32,7 @@ class Strategy(DDPStrategy):
     def __init__(self, *, start_method: Any = "popen", cluster_environment: Any = None, **options: Any) -> None:
         super().__init__(start_method=start_method, cluster_environment=cluster_environment)
         compile(nn.Identity(), outputs="whole", **options)  # So that a wrong keyword is found here.
-        self._options = options
+        self._options = {"optimizer": 2, **options}
         self.compiled: dict[str, Any] = {}  # By the name of the module, for `sw.stats` and `.plan`.
 
     def setup(self, trainer: Any) -> None:

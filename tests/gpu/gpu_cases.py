@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from expert_layers import TopK
 from plans import FREE_LINKS, is_split
 from torch import nn
 from torch.testing import assert_close
@@ -159,7 +160,8 @@ def attention(kernel, backend):
         run(own_rows(x))
         backward(plain, x)
         assert_close(gradients(model), gradients(plain), rtol=tolerance, atol=tolerance)
-    assert_splits(module.plan(own_rows(x)))
+    assert_splits(plan := module.plan(own_rows(x)))
+    assert not plan.repeated, str(plan)
 
 
 def attention_at_every_length(kernel, backend):
@@ -180,7 +182,58 @@ def attention_at_every_length(kernel, backend):
     assert_splits(step.plan(model, part))
 
 
+def attention_by_position(kernel, is_causal, backend):
+    """One row with one head, and a length that neither the ranks nor the kernels' tiles divide."""
+
+    def gradients_of(*qkv):
+        qkv, length = [x.detach().requires_grad_() for x in qkv], qkv[0].shape[2]
+        bias = None if is_causal else bias_data[..., :length, :length]
+        options = (0.0, is_causal) if kernel == "flash" else (bias, True, 0.0, is_causal)
+        out = getattr(aten, f"_scaled_dot_product_{kernel}_attention")(*qkv, *options)[0]
+        return out.detach(), torch.autograd.grad(out.square().sum(), qkv)
+
+    dtype, tolerance = (torch.float32, 1e-4) if IS_IMITATED else (torch.float16, 1e-2)
+    bias_data = data(1, 1, 48, 48).to(dtype)
+    qkv = [data(1, 1, 41, 16, seed=seed).to(dtype) for seed in range(3)]
+    step = sw.compile(gradients_of, backend=backend, hardware=sw.Hardware(1e6, 1e12, 1e12, 0))
+    assert_close(step(*qkv), gradients_of(*qkv), rtol=tolerance, atol=tolerance)
+    assert not (plan := step.plan(*qkv)).repeated, str(plan)
+
+
+@case
+def micro_batches(backend):
+    workload = Workload(dim=16, layers=1, batch=16 * dist.get_world_size(), seq=8, vocab=301, head_dim=8)
+    ours, theirs = ((m, torch.optim.SGD(m.parameters(), 0.1)) for m in twins(lambda: Decoder(workload)))
+    tokens = tokens_for(workload).to(sw.device())
+    memory = compiled(train_step, backend).plan(*ours, own_rows(tokens)).peak_bytes // 3
+    step = compiled(train_step, backend, memory=memory)
+    assert_close(step(*ours, own_rows(tokens)), train_step(*theirs, tokens))
+    assert_close(sw.gather(ours[0]), theirs[0].state_dict())
+    assert step.plan(*ours, own_rows(tokens)).loops
+
+
+@case
+def experts(backend):
+    def backward(model, x):
+        model(x).float().square().sum().backward()
+
+    # In bfloat16 a real GPU has a kernel for all experts at once.
+    dtype, tolerance = (torch.float32, 1e-4) if IS_IMITATED else (torch.bfloat16, 5e-2)
+    ranks, hardware = dist.get_world_size(), sw.Hardware(1e7, 1e10, 1e8, 0)
+    (model, plain), x = (
+        twins(lambda: TopK("einsum", hidden=64, experts=2 * ranks).to(dtype)),
+        data(4 * ranks, 8).to(dtype),
+    )
+    step = sw.compile(backward, backend=backend, hardware=hardware, pins={"model.up": "S0", "model.down": "S0"})
+    step(model, own_rows(x)), backward(plain, x)
+    for ours, theirs in zip(gradients(model), gradients(plain), strict=True):
+        assert_close(ours, theirs, rtol=tolerance, atol=tolerance * float(theirs.abs().max()))
+    assert ranks == 1 or any("experts" in each.reason for each in step.plan(model, own_rows(x)).collectives)
+
+
 for _kernel in ("flash", "efficient", "cudnn"):
+    CASES[f"{_kernel}_attention_by_position"] = partial(attention_by_position, _kernel, False)
+    CASES[f"{_kernel}_causal_attention_by_position"] = partial(attention_by_position, _kernel, True)
     CASES[f"{_kernel}_attention_at_every_length"] = partial(attention_at_every_length, _kernel)
     CASES[f"{_kernel}_attention"] = partial(attention, _kernel)
 

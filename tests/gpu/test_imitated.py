@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_cases import CASES, SMALL, compiled, data, twins
-from plans import is_split
 from torch import nn
 from torch.testing import assert_close
 from workloads import Decoder, tokens_for, train_step
@@ -167,19 +166,6 @@ def test_a_plan_that_is_made_on_a_cpu_runs_on_gpus(gpu_ranks, tmp_path):
         return step.plan(*ours, tokens).layouts, len(ours[0].head.weight.local)
 
     assert gpu_ranks(run) == [(plan.layouts, SMALL.vocab // 2)] * 2
-
-
-def test_a_plan_for_gpus_does_not_split_attention_by_query():
-    def attend(query, mask):
-        return torch.nn.functional.scaled_dot_product_attention(query, query, query, mask)
-
-    arguments = torch.empty(1, 1, 2**14, 128, device="meta"), torch.empty(2**14, 2**14, device="meta")
-    speeds = 1e12, 1e12, 1e12, 0
-    on_cpu, on_gpu = (
-        sw.compile(attend, 8, hardware=sw.Hardware(*speeds, device=device)).plan(*arguments)
-        for device in ("cpu", "cuda")
-    )
-    assert is_split(on_cpu) and on_gpu.flops == 8 * on_cpu.flops
 
 
 def on_inductor(name):

@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 from toys import Decoder, Workload, tokens_for, train_both, train_step
 
 import shardwise as sw
+from shardwise.compiler import planning
+from shardwise.lowering import loop_search
 
 LINK = sw.Hardware(85e9, 16e9, 1e9, 15e-6)
 DEEP = Workload(dim=256, layers=6, batch=16, seq=128, vocab=256)
@@ -23,7 +26,13 @@ def repeats(plan):
     return [collective for collective in plan.collectives if "second time" in collective.reason]
 
 
-def test_a_falling_budget_gathers_again_and_then_recomputes():
+@pytest.fixture
+def without_loops(monkeypatch):
+    monkeypatch.setattr(loop_search, "MOST_PASSES", 1)
+    monkeypatch.setattr(planning, "cache", mock.Mock(**{"read.return_value": None}))
+
+
+def test_a_falling_budget_gathers_again_and_then_recomputes(without_loops):
     free = plan_for(DEEP, 8, hardware=sw.Hardware(85e9, 16e9, 8e9, 1e-6))
     plans = [plan_for(DEEP, 8, free.hardware, memory=int(free.peak_bytes * share)) for share in (0.9, 0.6, 0.4)]
     assert [plan.peak_bytes <= plan.memory for plan in plans] == [True] * 3
@@ -43,7 +52,7 @@ def test_a_refusal_says_what_takes_the_room_and_its_remedy_works():
     assert plan.peak_bytes <= plan.memory < plan_for(workload).peak_bytes
 
 
-def test_a_saved_plan_keeps_its_budget(tmp_path):
+def test_a_saved_plan_keeps_its_budget(tmp_path, without_loops):
     workload = Workload(dim=128, layers=3, batch=8, seq=128, vocab=256)
     plan = plan_for(workload, memory=int(plan_for(workload).peak_bytes * 0.55))
     plan.save(tmp_path / "plan.json")
@@ -60,7 +69,7 @@ def dropped_out_step(model, optimizer, x):
     return loss
 
 
-def test_recomputation_draws_the_same_random_numbers():
+def test_recomputation_draws_the_same_random_numbers(without_loops):
     def trained(share):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.3), nn.Tanh()) for _ in range(12)))
@@ -77,7 +86,7 @@ def test_recomputation_draws_the_same_random_numbers():
 
 
 @pytest.mark.parametrize(("mesh", "seed"), [(2, 0), (3, 1), (sw.Mesh(2, 2), 2)], ids=str)
-def test_any_plan_is_still_right_when_squeezed(mesh, seed):
+def test_any_plan_is_still_right_when_squeezed(mesh, seed, without_loops):
     workload = Workload(dim=16, layers=3, batch=5, seq=9, vocab=11, head_dim=4)
     torch.manual_seed(0)
     with random_plans(seed):
@@ -89,3 +98,21 @@ def test_any_plan_is_still_right_when_squeezed(mesh, seed):
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters())
+
+
+def test_a_module_leaves_room_for_its_optimizer():
+    workload = Workload(dim=128, layers=2, batch=4, seq=8, vocab=256)
+
+    def plan(**options):
+        with torch.device("meta"):
+            model = Decoder(workload)
+        return sw.compile(model, 4, hardware=sw.Hardware(85e9, 16e9, 1e6, 1e-3), **options).plan(tokens_for(workload))
+
+    free = plan()
+    alone, told = (plan(memory=free.peak_bytes, optimizer=kind) for kind in (None, torch.optim.AdamW))
+    assert "optimizer state" not in alone.peak_parts and set(alone.layouts.values()) == {"R"}
+    assert told.peak_parts["optimizer state"] == 2 * told.peak_parts["parameters"] and told.peak_bytes <= told.memory
+    with_momentum = torch.optim.SGD([nn.Parameter(torch.ones(1))], momentum=0.9)
+    assert plan(optimizer=with_momentum).peak_parts["optimizer state"] == free.peak_parts["parameters"]
+    with pytest.raises(TypeError, match="number of copies"):
+        plan(optimizer="adam")

@@ -63,7 +63,7 @@ def with_specs(library: Library, specs: Mapping[str, str]) -> Library:
     """With other specs for its starts and waits. Strings are not compiled in, but kept in `calls`."""
     calls = json.loads(library.calls)
     for call in (entry["node"] for entry in calls["nodes"]):
-        if call["target"].partition(".")[0] in ("shardwise::start", "shardwise::wait"):
+        if call["target"].partition(".")[0].removesuffix("_rows") in ("shardwise::start", "shardwise::wait"):
             (spec,) = (given["arg"] for given in call["inputs"] if given["name"] == "spec")
             spec["as_string"] = specs[spec["as_string"]]
     return library._replace(calls=json.dumps(calls).encode())

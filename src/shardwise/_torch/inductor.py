@@ -17,6 +17,7 @@ from shardwise._torch.tracing import OpOverload
 from shardwise.cache import explaining_folders
 from shardwise.layout.conditions import Condition
 from shardwise.layout.sizes import Size, Symbol
+from shardwise.trees import map_leaves
 
 _SETTINGS: dict[str, Any] = {
     # These move starts later or waits earlier, which undoes the schedule.
@@ -81,6 +82,8 @@ def compiling(
         torch.no_grad(),
         symbols.current(),
         _summing_accurately(),
+        _sending_one_copy(),
+        _freeing_what_was_lent(),
         tracing(TracingContext(fake_mode)),
         config.patch(settings | {"_pre_fusion_custom_pass": mark_borders, "post_grad_custom_post_pass": _read_first}),
         autograd_config.patch(enable_autograd_cache=False),
@@ -190,6 +193,47 @@ def _summing_accurately() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _sending_one_copy() -> Iterator[None]:
+    """A start gets contiguous tensors, and its wait the same ones. Else each would be given a copy of its own."""
+    from torch._inductor import ir, lowering
+
+    ours, sent = torch.ops.shardwise, dict[torch.fx.Node, Any]()
+
+    def for_start(node: torch.fx.Node, given: Any, *rest: Any) -> tuple[Any, dict[str, Any]]:
+        sent[node] = map_leaves(given, ir.IRNode, ir.ExternKernel.require_contiguous)
+        return (sent[node], *rest), {}
+
+    def for_wait(node: torch.fx.Node, ticket: Any, given: Any, *rest: Any) -> tuple[Any, dict[str, Any]]:
+        return (ticket, sent.get(node.all_input_nodes[0], given), *rest), {}
+
+    constraints = dict.fromkeys((ours.start.default, ours.start_rows.default), for_start)
+    with mock.patch.dict(
+        lowering._maybe_layout_constraints,
+        constraints | dict.fromkeys((ours.wait.default, ours.wait_rows.default), for_wait),
+    ):
+        yield
+
+
+@contextmanager
+def _freeing_what_was_lent() -> Iterator[None]:
+    """Inductor never frees a buffer that it may not reuse, and a ticket holds its transfer's results too."""
+    from torch._inductor.codegen.wrapper import FreeLine, PythonWrapperCodegen
+    from torch._inductor.virtualized import V
+
+    def free(wrapper: Any, buffer: Any) -> None:
+        plain_free(wrapper, buffer)
+        name, graph = buffer.get_name(), V.graph
+        is_gone = name in graph.removed_buffers or name in wrapper.freed or name in graph.graph_inputs
+        if name in graph.never_reuse_buffers and not is_gone and name not in graph.get_output_names():
+            wrapper.freed.add(name)
+            wrapper.writeline(FreeLine(wrapper, buffer))
+
+    plain_free: Any = PythonWrapperCodegen.codegen_free
+    with mock.patch.object(PythonWrapperCodegen, "codegen_free", free):
+        yield
+
+
 def _read_first(graph: torch.fx.Graph) -> None:
     """Copy all that is to be written before the first write. The copies fuse away, unless a write would spoil them.
 
@@ -212,7 +256,11 @@ def _is_lent(operation: object) -> bool:
 
     kernel = operation.inputs[0] if isinstance(operation, MultiOutput) else operation
     ours = torch.ops.shardwise
-    return getattr(kernel, "op_overload", None) in (ours.start.default, ours.await_input.default)
+    return getattr(kernel, "op_overload", None) in (
+        ours.start.default,
+        ours.start_rows.default,
+        ours.await_input.default,
+    )
 
 
 def _border_guards(borders: Collection[OpOverload]) -> tuple[Callable[[list[Any]], list[Any]], Any]:

@@ -5,7 +5,7 @@ return an operand although their schema says not. So we look at the tensors them
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -34,8 +34,14 @@ def shared_places(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> 
     return places
 
 
-def separated(results: Sequence[Tensor], held: Iterable[Tensor]) -> list[Tensor]:
-    return _copied(results, shared_places(results, map(Tensor.untyped_storage, held)))
+def separated(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[Tensor]:
+    return _copied(results, shared_places(results, held))
+
+
+def weakly_held(tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
+    """Those of their storages that are still there when this is read. A run may free its inputs."""
+    references = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    return (storage for reference in references if (storage := reference()) is not None)
 
 
 def separating(run: Runner, constants: Collection[Tensor] = ()) -> Runner:
@@ -45,11 +51,11 @@ def separating(run: Runner, constants: Collection[Tensor] = ()) -> Runner:
     def run_apart(inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
         if (places := by_sizes.get(key := tuple(sizes.values()))) is not None:
             return _copied(run(inputs, sizes), places) if places else run(inputs, sizes)
-        held = [weakref.ref(tensor.untyped_storage()) for tensor in [*inputs, *constants]]  # `run` may free inputs.
+        held = weakly_held([*inputs, *constants])
         results = run(inputs, sizes)
         if len(by_sizes) == _REMEMBERED_SIZES:
             by_sizes.clear()
-        by_sizes[key] = places = shared_places(results, (storage for ref in held if (storage := ref()) is not None))
+        by_sizes[key] = places = shared_places(results, held)
         return _copied(results, places)
 
     return run_apart

@@ -1,10 +1,10 @@
 """Running graphs operator by operator, with no compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from shardwise.backends.aliasing import Runner, separated
+from shardwise.backends.aliasing import Runner, separated, weakly_held
 from shardwise.backends.attention import cache_attention
 from shardwise.graph.execute import last_uses, run_node
 from shardwise.graph.ir import Graph, Value
@@ -19,9 +19,10 @@ def placed_constants(graph: Graph) -> list[torch.Tensor]:
     return [data.to(value.device) for value, data in graph.constants.items()]
 
 
-def finish(graph: Graph, tensors: dict[Value, torch.Tensor]) -> list[torch.Tensor]:
-    """Make the graph's writes, and give its outputs."""
-    held = [tensors[value] for value in [*graph.inputs, *graph.constants]]
+def finish(
+    graph: Graph, tensors: dict[Value, torch.Tensor], held: Iterable[torch.UntypedStorage]
+) -> list[torch.Tensor]:
+    """Make the graph's writes, and give its outputs, in other memory than is `held`."""
     results = separated([tensors[value] for value in [*graph.outputs, *graph.writes.values()]], held)
     if graph.writes:
         torch.ops.aten._foreach_copy_.default(
@@ -31,15 +32,16 @@ def finish(graph: Graph, tensors: dict[Value, torch.Tensor]) -> list[torch.Tenso
 
 
 def interpreter(graph: Graph) -> Runner:
-    """A function of the graph's inputs followed by its constants."""
+    """A function of the graph's inputs followed by its constants. It empties that list, to free each when it can."""
     dying, kernels = last_uses(graph), {node: cache_attention(node) for node in graph.nodes}
 
     def run(inputs: list[torch.Tensor], sizes: Sizes = FIXED) -> list[torch.Tensor]:
-        tensors = bound_inputs(graph, inputs)
+        tensors, held = bound_inputs(graph, inputs), weakly_held(inputs)
+        inputs.clear()
         for node in graph.nodes:
             run_node(node, tensors, sizes, kernels[node])
             for value in dying[node]:
                 del tensors[value]
-        return finish(graph, tensors)
+        return finish(graph, tensors, held)
 
     return run

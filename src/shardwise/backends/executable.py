@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise._torch.profiler import named
 from shardwise.backends.eager import Runner, placed_constants
+from shardwise.backends.script import Script, script_of
 from shardwise.graph.ir import Graph
 from shardwise.layout.sizes import FIXED, Sizes
 from shardwise.lowering.partition import Paused
@@ -34,17 +35,18 @@ class Runnable(Protocol):
 
 
 class Executable:
-    def __init__(self, program: Program, rank: int, compiler: Compiler) -> None:
-        self._program, main = program, program.graph
+    def __init__(self, program: Program, rank: int, compiler: Compiler, script: Script | None = None) -> None:
+        self._program, main, script = program, program.graph, script or script_of(program.graph)
         self.fixed_inputs = [torch.tensor(rank, device=device) for device in program.devices] + placed_constants(main)
         kernels = {update.kernel.fingerprint: update for update in program.updates}
         # Ranks that share a cache compile each graph once between them, so they start at different ends.
-        graphs = [(main, False), *((update.kernel, update.takes_any_length) for update in kernels.values())]
-        runners = {graph: compiler(graph, any_length) for graph, any_length in graphs[:: -1 if rank % 2 else 1]}
-        self._main = runners[main]
-        self._updates = [
-            (runners[kernels[kernel.fingerprint].kernel], operands) for kernel, operands in program.updates
-        ]
+        graphs = [(graph, False) for graph in {graph.fingerprint: graph for graph in script.graphs()}.values()]
+        graphs += [(update.kernel, update.takes_any_length) for update in kernels.values()]
+        runners = {
+            graph.fingerprint: compiler(graph, any_length) for graph, any_length in graphs[:: -1 if rank % 2 else 1]
+        }
+        self._main = script.runner(lambda graph: runners[graph.fingerprint])
+        self._updates = [(runners[kernel.fingerprint], operands) for kernel, operands in program.updates]
         updated, count = {place for update in program.updates for place in update.operands}, len(main.inputs)
         self._updated_inputs = [place for place in updated if place < count]
         self._kept_inputs = [*self._updated_inputs, *program.patched]

@@ -23,9 +23,10 @@ from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
 from shardwise.errors import Error
 from shardwise.graph.ir import Graph
+from shardwise.graph.ops import fold, fold_into
 from shardwise.layout.conditions import Condition, broken, renamed
 from shardwise.layout.sizes import FIXED, Size, Sizes, applied
-from shardwise.lowering.program import START, WAIT
+from shardwise.lowering.program import START, START_ROWS, STARTS, WAIT, WAIT_ROWS, WAITS
 
 Again = Callable[[str], AbstractContextManager[object]]  # Surrounds a compilation at a later call, given the reason.
 
@@ -48,16 +49,16 @@ def compiler(
     graph: Graph,
     any_length: bool,
     use_onednn: bool = False,
-    begin: Callable[[list[Tensor], str], object] = ops.begin,
+    begin: Callable[..., object] = ops.begin,
     finish: Callable[[Any], list[Tensor]] = ops.finish,
     show: Callable[[Callable[[], str]], None] | None = None,
     again: Again = nullcontext,
 ) -> Runner:
-    """Generated code only passes a ticket on, so whatever `begin` gives can stand for it. `show` gets its text."""
+    """`show` gets the generated text."""
     if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
         return interpreter(graph)
     graph, specs = without_lines(graph)
-    transfers = {START: lambda inputs, spec, *_: begin(inputs, specs[spec]), WAIT: lambda ticket, *_: finish(ticket)}
+    transfers = _transfers(graph, specs, begin, finish)
 
     def built(graph: Graph) -> tuple[Runner, Sequence[Condition]]:
         generated, unknowns = generated_code(graph, any_length, use_onednn), unknowns_in(graph.sizes())
@@ -76,6 +77,31 @@ def compiler(
         return aliasing.separating(run_at, generated.constants.values()), generated.conditions
 
     return _ForAllSizes(graph, built, again) if graph.sizes() else built(graph)[0]
+
+
+def _transfers(
+    graph: Graph, specs: dict[str, str], begin: Callable[..., object], finish: Callable[[Any], list[Tensor]]
+) -> inductor.PythonKernels:
+    """Generated code only passes a ticket on, so whatever `begin` gives can stand for one that stays in the graph."""
+    if any(value.node and value.node.op in STARTS for value in graph.outputs) or any(
+        node.op in WAITS and node.operands[0].node is None for node in graph.nodes
+    ):
+        plain_begin, plain_finish = begin, finish
+        begin, finish = (
+            lambda *call: ops.ticket_for(plain_begin(*call)),
+            lambda ticket: plain_finish(ops.redeemed(ticket)),
+        )
+
+    def start_rows(rows: Tensor, counts: Tensor, spec: str, back: bool) -> object:
+        splits = ops.row_splits(counts, back)
+        return begin([rows[: sum(splits[: len(splits) // 2])]], specs[spec], splits)
+
+    return {
+        START: lambda inputs, spec, *_: begin(inputs, specs[spec]),
+        WAIT: lambda ticket, *_: finish(ticket),
+        START_ROWS: start_rows,
+        WAIT_ROWS: lambda ticket, rows, spec, length: ops.padded(finish(ticket)[0], length),
+    }
 
 
 class _ForAllSizes:
@@ -118,7 +144,7 @@ def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> 
     seen = {name: symbol.seen for name, symbol in graph.symbols().items()}
 
     def generate() -> bytes:
-        module, direct = to_fx(graph, use_onednn, has_compiler=True), [START, WAIT, *_python_kernels(graph)]
+        module, direct = to_fx(graph, use_onednn, has_compiler=True), [*STARTS, *WAITS, *_python_kernels(graph)]
         options = BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns_in(graph.sizes())
         return pickle.dumps(inductor.generate(module, types, *options))
 
@@ -131,7 +157,8 @@ def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> 
 
 def _python_kernels(graph: Graph) -> inductor.PythonKernels:
     custom = {node.op for node in graph.nodes if aliasing.is_custom(node.op)}
-    return products.PYTHON_KERNELS | attention.PYTHON_KERNELS | {op: aliasing.with_own_results(op) for op in custom}
+    ours = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | {fold: fold_into}
+    return ours | {op: aliasing.with_own_results(op) for op in custom}
 
 
 def _target(devices: set[torch.device]) -> list[object]:

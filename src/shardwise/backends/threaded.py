@@ -12,13 +12,14 @@ from shardwise.backends import inductor
 from shardwise.backends.aliasing import shared_places
 from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
 from shardwise.backends.products import prefers_onednn
-from shardwise.backends.simulator import received
+from shardwise.backends.script import script_of
+from shardwise.backends.simulator import received, received_rows
 from shardwise.comm.spec import parse_spec
 from shardwise.errors import MismatchError
 from shardwise.layout.sizes import FIXED, Sizes
 from shardwise.lowering.program import Program
 
-_Ticket = tuple[list[Tensor], str]
+_Ticket = tuple[list[Tensor], str, Sequence[int]]
 
 
 def run_compiled(
@@ -28,8 +29,8 @@ def run_compiled(
     links, is_inference = _Links(program.mesh.size), torch.is_inference_mode_enabled()
     use_onednn = all(device.type == "cpu" for device in program.devices) and prefers_onednn()
     compiler = functools.partial(inductor.compiler, use_onednn=use_onednn, begin=links.begin, finish=links.finish)
-    once = functools.cache(compiler)
-    ranks = [Executable(program, rank, once) for rank in range(len(inputs))]
+    once, script = functools.cache(compiler), script_of(program.graph)
+    ranks = [Executable(program, rank, once, script) for rank in range(len(inputs))]
 
     def run(rank: int) -> Sequence[Tensor]:
         links.own.rank = rank
@@ -63,17 +64,20 @@ class _Links:
 
     def __init__(self, size: int) -> None:
         self.own, self.meeting = threading.local(), threading.Barrier(size)
-        self._given: list[list[Tensor]] = [[]] * size
+        self._given: list[_Ticket] = [([], "", ())] * size
 
-    def begin(self, inputs: list[Tensor], spec: str) -> _Ticket:
-        return inputs, spec
+    def begin(self, inputs: list[Tensor], spec: str, splits: Sequence[int] = ()) -> _Ticket:
+        return inputs, spec, splits
 
     def finish(self, ticket: _Ticket) -> list[Tensor]:
         rank, spec = self.own.rank, parse_spec(ticket[1])
         (group,) = (group for group in spec.groups if rank in group)
-        self._given[rank] = ticket[0]
+        self._given[rank] = ticket
         self.meeting.wait()
-        given = zip(*(self._given[member] for member in group), strict=True)
-        results = [received(spec.kind, spec.op, parts, group.index(rank)) for parts in given]
+        tensors, _, splits = zip(*(self._given[member] for member in group), strict=True)
+        given, place = zip(*tensors, strict=True), group.index(rank)
+        results = [
+            received_rows(x, splits, place) if ticket[2] else received(spec.kind, spec.op, x, place) for x in given
+        ]
         self.meeting.wait()
         return results

@@ -18,23 +18,24 @@ from shardwise.graph.execute import kernel, memory_owner
 from shardwise.graph.ir import Graph, Value
 from shardwise.layout.sizes import Size, map_sizes
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import START, WAIT
+from shardwise.lowering.program import STARTS, WAITS
 
 aten = torch.ops.aten
 
-BORDERS = START, WAIT, arrive  # Nothing is fused across these.
+BORDERS = *STARTS, *WAITS, arrive  # Nothing is fused across these.
 
 
 def without_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """With numbers for source lines in its specs, so that code outlives edits; and the true spec for each new one."""
     nodes, specs, by_ticket = list(graph.nodes), dict[str, str](), dict[Value, str]()
     for index, node in enumerate(nodes):
-        if node.op is START:
-            numbered = by_ticket[node.values[0]] = replace(parse_spec(node.args[1]), source=f"#{len(specs)}").text()
-            specs[numbered] = node.args[1]
-        if node.op in (START, WAIT):
+        if node.op in (*STARTS, *WAITS):
+            ticket = node.values[0] if node.op in STARTS else node.operands[0]
+            if ticket not in by_ticket:  # A part of a script may have the wait alone.
+                (spec,) = (given for given in node.args if isinstance(given, str))
+                by_ticket[ticket] = replace(parse_spec(spec), source=f"#{len(specs)}").text()
+                specs[by_ticket[ticket]] = spec
             nodes[index] = copy.copy(node)
-            ticket = node.values[0] if node.op is START else node.operands[0]
             nodes[index].args = tuple(by_ticket[ticket] if isinstance(given, str) else given for given in node.args)
     return replace(graph, nodes=nodes) if specs else graph, specs
 

@@ -35,6 +35,9 @@ from shardwise.graph.recorder import Untraceable
 from shardwise.graph.views import memory_order
 from shardwise.source import calling_frame, is_user_file, user_line
 
+# Untold, these would cut the batch into chunks by themselves, and call kernels that have no fake form.
+_BETTER_TOLD = ("transformers.integrations.moe",)
+
 
 class SignatureTooNarrow(Exception):
     """The step uses state that its signature lacks, or in a new way. Read it with these, and capture it again."""
@@ -213,8 +216,10 @@ class Attempt:
 
     def _is_told(self) -> bool:
         """Whether the code that asks is told that it is traced."""
-        filename = calling_frame().f_code.co_filename
+        frame = calling_frame()
+        filename = frame.f_code.co_filename
         is_told = self._manner.tells_libraries or is_own_file(filename) or not is_user_file(filename)
+        is_told |= (frame.f_back or frame).f_globals.get("__name__") in _BETTER_TOLD
         self.misled_a_library |= not is_told
         return is_told
 

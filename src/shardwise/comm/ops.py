@@ -32,10 +32,18 @@ def start(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> Te
     otherwise keeps its shape, which is `[n, *shape]` in all_to_all. With `splits` (the n row counts to send, then the
     n to receive) all_to_all is uneven instead. A rank that receives nothing, in permute or reduce, gets zeros.
     """
+    return ticket_for(begin(inputs, spec, splits))
+
+
+def ticket_for(in_flight: object) -> Tensor:
     ticket = torch.empty_like(_TICKET)
     # On the storage, the transfer follows every alias of the ticket, and is freed with a dropped one.
-    ticket.untyped_storage().__dict__["in_flight"] = begin(inputs, spec, splits)
+    ticket.untyped_storage().__dict__["in_flight"] = in_flight
     return ticket
+
+
+def redeemed(ticket: Tensor) -> Any:
+    return ticket.untyped_storage().__dict__.pop("in_flight")
 
 
 def wait(ticket: Tensor, inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> list[Tensor]:
@@ -46,6 +54,25 @@ def wait(ticket: Tensor, inputs: Sequence[Tensor], spec: str, splits: Sequence[i
     results = finish(in_flight["in_flight"])
     del in_flight["in_flight"]
     return results
+
+
+def start_rows(rows: Tensor, counts: Tensor, spec: str, back: bool) -> Tensor:
+    """An uneven all-to-all whose splits are data. Rows beyond those that they count are not sent."""
+    splits = row_splits(counts, back)
+    return start([rows[: sum(splits[: len(splits) // 2])]], spec, splits)
+
+
+def wait_rows(ticket: Tensor, rows: Tensor, spec: str, length: int) -> Tensor:
+    return padded(wait(ticket, [rows], spec)[0], length)
+
+
+def row_splits(counts: Tensor, back: bool) -> list[int]:
+    sent, received = counts.tolist()[:: -1 if back else 1]
+    return [*sent, *received]
+
+
+def padded(rows: Tensor, length: int) -> Tensor:
+    return rows if len(rows) == length else torch.cat([rows, rows.new_zeros(length - len(rows), *rows.shape[1:])])
 
 
 def begin(inputs: Sequence[Tensor], spec: str, splits: Sequence[int] = ()) -> InFlight:
@@ -106,10 +133,20 @@ def _fake_wait(ticket: Tensor, inputs: Sequence[Tensor], spec: str, splits: Sequ
     return [x.new_empty(parse_spec(spec).result_shape(x.shape, splits)) for x in inputs]
 
 
+def _fake_wait_rows(ticket: Tensor, rows: Tensor, spec: str, length: int) -> Tensor:
+    return rows.new_empty(length, *rows.shape[1:])
+
+
 _library = torch.library.Library("shardwise", "FRAGMENT")
 for _schema, _kernel, _fake in (
     ("start(Tensor[] inputs, str spec, SymInt[] splits=[]) -> Tensor", start, _fake_start),
     ("wait(Tensor ticket, Tensor[] inputs, str spec, SymInt[] splits=[]) -> Tensor[]", wait, _fake_wait),
+    (
+        "start_rows(Tensor rows, Tensor counts, str spec, bool back) -> Tensor",
+        start_rows,
+        lambda *_: _fake_start([], ""),
+    ),
+    ("wait_rows(Tensor ticket, Tensor rows, str spec, SymInt length) -> Tensor", wait_rows, _fake_wait_rows),
 ):
     _name = _library.define(_schema, tags=(torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe))
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")

@@ -11,7 +11,7 @@ from pathlib import Path
 from shardwise.capture.signature import guard_text
 from shardwise.compiler.trace import Trace
 from shardwise.graph.ir import Graph
-from shardwise.lowering.program import Program
+from shardwise.lowering.program import Loop, Program
 from shardwise.stages import is_rank_0
 
 
@@ -66,4 +66,6 @@ def program_text(program: Program, names: Sequence[str] = ()) -> str:
         f"update, with {update.operands} of the inputs followed by the outputs:\n{update.kernel}"
         for update in program.updates
     ]
-    return "\n\n".join([graph_text(program.graph, names), *updates])
+    loops = [node.op for own in (program, *program.bodies()) for node in own.graph.nodes if isinstance(node.op, Loop)]
+    bodies = {f"{loop}, one pass:": graph_text(loop.body.graph) for loop in loops}
+    return "\n\n".join([graph_text(program.graph, names), *map("\n".join, bodies.items()), *updates])

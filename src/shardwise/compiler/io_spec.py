@@ -68,6 +68,7 @@ class IOSpec(NamedTuple):
                 ends,
                 task.reduce_dtype,
                 task.caches,
+                task.optimizer_copies,
                 sorted(self.scratch),
                 len(task.zero_padded),
             )
@@ -103,6 +104,7 @@ def io_spec(
     local_outputs = _local_outputs(trace, parts, meshes[0].size, doubled) if options.outputs == "local" else {}
     wanted |= {index: (dim, outer, unit) for index, (dim, unit, _, outer) in local_outputs.items()}
     task = Task(trace.graph, trace.inputs, trace.captured.outputs, options.pins, given, wanted, options.reduce_dtype)
+    task = replace(task, optimizer_copies=options.optimizer)
     in_flight = frozenset(i for i, form in enumerate(forms) if form.in_flight and trace.inputs[i].role is Role.DATA)
     spec = IOSpec(task, meshes, in_flight, local_outputs, trace.captured.first_gradient)
     return with_caches(spec, _caches(spec, forms)) if trace.graph.writes else spec

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardwise.capture.variables import Dynamic, checked_dynamic
+from shardwise.compiler.optimizer_room import copies_held_by
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware, parse_bytes
@@ -33,6 +34,7 @@ class Options:
     search_seconds: float = SEARCH_SECONDS
     reduce_dtype: torch.dtype | None = None
     dynamic: Dynamic = None
+    optimizer: float = 0  # As `Task.optimizer_copies`.
 
     @property
     def variables(self) -> Dynamic:
@@ -63,6 +65,7 @@ def checked_options(
     search_seconds: object = SEARCH_SECONDS,
     reduce_dtype: object = None,
     dynamic: object = None,
+    optimizer: object = None,
 ) -> Options:
     if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise ValueError(f"reduce_dtype must be a float type such as torch.bfloat16, or None, not {reduce_dtype!r}")
@@ -98,5 +101,5 @@ def checked_options(
             raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
         mesh = plan.mesh
     memory = parse_bytes(memory)
-    last = search_seconds, reduce_dtype, checked_dynamic(dynamic)
+    last = search_seconds, reduce_dtype, checked_dynamic(dynamic), copies_held_by(optimizer)
     return Options(mesh, device_mesh, backend, memory, pins, outputs, hardware, plan, *last)

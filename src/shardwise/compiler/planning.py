@@ -1,5 +1,6 @@
 """From a trace to a scheduled program and its Plan: searched, read from the cache, or given by the user."""
 
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 
 from shardwise import cache
+from shardwise.capture.walk import Role
 from shardwise.compiler.dump import Dump, graph_text, guards_text, program_text
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
@@ -19,7 +21,9 @@ from shardwise.errors import PlanError
 from shardwise.graph import ops
 from shardwise.layout.conditions import renamed
 from shardwise.layout.sizes import map_sizes
-from shardwise.lowering.fit import fit, room_to_grow
+from shardwise.lowering.fit import fit
+from shardwise.lowering.growth import room_to_grow
+from shardwise.lowering.loop_search import Batch
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
 from shardwise.lowering.work import Work
@@ -37,6 +41,9 @@ from shardwise.stages import stage
 # What the unbounded plan's peak is made to cost, in multiples of its time. The higher ones are tried only to fit.
 _MEMORY_PRICES = (1 / 2, 2, 8, 64, 2**10, 2**25)
 _HIGHEST_PRICE_FOR_SPEED = 2
+_GOOD_ENOUGH = 1.03  # Of the time with no budget.
+_MUCH_RECOMPUTING = 0.05
+_KEEPS_SAMPLES_APART = 64  # A price on moving activations, since that may rule out micro-batches.
 _MUCH_WAITING = 0.1  # Of a step. Then a plan that gathers no weights may be faster than the search thinks.
 
 
@@ -71,7 +78,8 @@ class Planned(NamedTuple):
     spec: IOSpec
     plan: Plan
     program: Program
-    unbounded_bytes: int = 0  # What the peak would be with no budget.
+    unbounded_bytes: int = 0  # What the peak and the time would be with no budget.
+    unbounded_seconds: float = 0
     dump: Dump = Dump()
 
     @property
@@ -89,7 +97,7 @@ class Planned(NamedTuple):
     @property
     def is_roomy(self) -> bool:
         """Whether it fits with no speed given up."""
-        return self.fits and self.program.reach == math.inf
+        return self.fits and self.program.reach == math.inf and not self.plan.loops
 
 
 def plan_step(
@@ -135,6 +143,7 @@ class Planner:
         self._spec, self._task, self._hardware = spec, spec.task, hardware
         self._factors_of, self._symbols = factor_finder(), spec.task.graph.symbols()
         self._report = Report(spec.task, self._factors_of)
+        self._work_on = functools.cache(lambda mesh: Work(Costs(hardware, mesh)))
         self._best: tuple[Decision, Planned] | None = None
 
     def choose(self, options: Options) -> Decision:
@@ -162,19 +171,23 @@ class Planner:
         cache.write(path, json.dumps([sharding_to_json(decision.sharding), *decision[1:]]).encode())
         return decision
 
-    def lowered(self, sharding: Sharding, memory: int | None, fuses: bool, gap: float, timed_out: bool) -> Planned:
+    def lowered(
+        self, sharding: Sharding, memory: int | None, fuses: bool, gap: float, timed_out: bool, is_thorough: bool = True
+    ) -> Planned:
         """Takes the fields of a Decision. With a budget of 0 it gives the smallest program."""
         if self._best is not None and self._best[0] == (sharding, memory, fuses, gap, timed_out):
             return self._best[1]
-        work = Work(Costs(self._hardware, sharding.mesh))
-        spec = self._spec
+        spec, work = self._spec, self._work_on(sharding.mesh)
         is_one_piece = spec.first_gradient is None and not spec.leaving
         lowered = lower(self._task, sharding, self._factors_of, spec.in_flight, is_one_piece)
-        fitted = fit(lowered, work, fuses, math.inf if memory is None else memory, spec.scratch)
+        fitted = fit(
+            lowered, work, fuses, math.inf if memory is None else memory, _batch(self._task), spec.scratch, is_thorough
+        )
         again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
         known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
         plan = self._report.plan(sharding._replace(symbols=tuple(self._symbols.values())), fitted, work, **known)
-        return Planned(self._spec, plan, fitted.program, fitted.unbounded_bytes)
+        free = fitted.unbounded or fitted.figures
+        return Planned(self._spec, plan, fitted.program, free.peak_bytes, free.seconds)
 
     def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
         if plan.fingerprint != self._task.graph.fingerprint:
@@ -195,27 +208,42 @@ class Planner:
         """The search knows nothing of the peak, so memory is given a rising price until paying more gains nothing."""
         found = search.cheapest(Prices())
         tried = [Decision(found.sharding, memory, fuses, found.gap, found.timed_out)]
-        best = tried[0], self.lowered(*tried[0])
-        unit = found.cost / max(best[1].unbounded_bytes, 1)
+        best = tried[0], self.lowered(*tried[0], is_thorough=False)
+        unit, fastest = found.cost / max(best[1].unbounded_bytes, 1), best[1].unbounded_seconds
 
         def best_after(prices: Prices) -> tuple[Decision, Planned]:
             found = search.cheapest(prices)
             if any(found.sharding == earlier.sharding for earlier in tried):
                 return best
             tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
-            return min(best, (tried[-1], self.lowered(*tried[-1])), key=lambda entry: _merit(entry[1]))
+            return min(
+                best, (tried[-1], self.lowered(*tried[-1], is_thorough=False)), key=lambda entry: _merit(entry[1])
+            )
 
         plan = best[1].plan
         if self._hardware.overlaps and best[1].is_roomy and plan.waiting_seconds > _MUCH_WAITING * plan.seconds:
             best = best_after(Prices(hides_inputs=False))
         for multiple in _MEMORY_PRICES:
-            if best[1].is_roomy or (best[1].fits and multiple > _HIGHEST_PRICE_FOR_SPEED):
+            is_good = multiple > _HIGHEST_PRICE_FOR_SPEED or best[1].plan.seconds <= _GOOD_ENOUGH * fastest
+            if best[1].is_roomy or (best[1].fits and is_good):
                 break
             best = best_after(Prices(multiple * unit))
+        last = tried[-1]
+        for multiple in (0, _HIGHEST_PRICE_FOR_SPEED):
+            if best[1].fits and best[1].plan.recomputed_flops <= _MUCH_RECOMPUTING * best[1].plan.flops:
+                break
+            best = best_after(Prices(multiple * unit, urgent=_KEEPS_SAMPLES_APART))
         if memory and not best[1].fits:
-            smallest = min(best[1], self.lowered(*tried[-1]._replace(memory=0)), key=lambda p: p.plan.peak_bytes)
-            raise Misfit(explain_misfit(smallest.plan, memory, "no plan fits"))
+            smallest = self.lowered(*last._replace(memory=0)).plan
+            if smallest.peak_bytes > memory:
+                raise Misfit(explain_misfit(smallest, memory, "no plan fits"))
+            return last, self.lowered(*last)
         return best
+
+
+def _batch(task: Task) -> Batch:
+    data = [place for place, input in enumerate(task.inputs) if input.role is Role.DATA]
+    return Batch(data, [place for place, input in enumerate(task.inputs) if input.gradient_of is not None])
 
 
 def _merit(planned: Planned) -> tuple[bool, float]:

@@ -7,6 +7,7 @@ from shardwise.capture.arithmetic import UNKNOWN
 from shardwise.compiler.planning import Planned
 from shardwise.graph import ops
 from shardwise.graph.ir import Node
+from shardwise.lowering.experts import with_experts_reached
 from shardwise.lowering.lower import lower
 from shardwise.lowering.program import Program
 from shardwise.lowering.schedule import scheduled
@@ -49,4 +50,5 @@ def probe_of(planned: Planned) -> Probe | None:
     )
     task = replace(task, graph=replace(task.graph, nodes=list(nodes), outputs=[], writes={}), outputs=[], wanted={})
     program = lower(task, sharding._replace(strategies=list(strategies), outputs=[]), factor_finder())
-    return Probe(scheduled(program.with_graph(program.graph.pruned(), {}), work, planned.program.reach), places, count)
+    program = with_experts_reached(program.with_graph(program.graph.pruned(), {}), work)
+    return Probe(scheduled(program, work, planned.program.reach), places, count)

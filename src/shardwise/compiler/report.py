@@ -3,7 +3,8 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,19 @@ from shardwise.graph.ir import Node, Value
 from shardwise.layout.layout import REPLICATED, Layout
 from shardwise.layout.mesh import ranks_along
 from shardwise.layout.text import format_layout
+from shardwise.lowering.estimate import Estimate
 from shardwise.lowering.fit import Fitted
-from shardwise.lowering.program import WAIT, Transfer
+from shardwise.lowering.program import WAITS, Loop, Program, Transfer, sent_by
 from shardwise.lowering.work import Work
 from shardwise.planner.pins import pinned_layouts
 from shardwise.planner.plan import Plan
-from shardwise.planner.prediction import Collective
+from shardwise.planner.prediction import Collective, Pieces, Repetition
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.factors import Factors
 
 _CURVE_POINTS = 400
 _NAMED_LINES = 3
+_NOTABLE = 0.01
 _GRADIENT = "The gradient of "
 
 
@@ -37,23 +40,7 @@ class Report:
     def plan(self, sharding: Sharding, fitted: Fitted, work: Work, **known: Any) -> Plan:
         """`known` holds the fields that only the search knows."""
         (program, figures, _), graph = fitted, self._task.graph
-        timeline, collectives = figures.timeline, []
-        for node in program.graph.nodes:
-            if (transfer := program.transfers.get(node)) is not None:
-                given = sum(value.nbytes for value in node.operands)
-                collectives.append(
-                    Collective(
-                        transfer.kind,
-                        transfer.axes,
-                        given * ranks_along(sharding.mesh, transfer.axes) if transfer.kind == "all_gather" else given,
-                        node.source,
-                        work.transfer_seconds(transfer, node),
-                        len(node.operands),
-                        self._reason(transfer, sharding),
-                        timeline.ends[node],
-                        timeline.stalls.get(node, (0.0, 0.0)),
-                    )
-                )
+        collectives = self._collectives(program, figures, sharding, work)
         layouts, types = {}, {}
         for input, value, layout in zip(self._task.inputs, graph.inputs, self._shown_layouts(sharding), strict=True):
             for name in (input.name, *input.aliases) if input.is_named else ():
@@ -63,7 +50,7 @@ class Report:
             layouts=layouts,
             collectives=collectives,
             seconds=figures.seconds,
-            waiting_seconds=sum(seconds for _, seconds in timeline.stalls.values()),
+            waiting_seconds=sum(collective.stall[1] for collective in collectives),
             peak_bytes=figures.peak_bytes,
             flops=figures.flops,
             fallbacks=sorted({str(n.op) for n in graph.nodes if n.operands and not self._factors_of(n).has_rule}),
@@ -71,10 +58,47 @@ class Report:
             fingerprint=graph.fingerprint,
             peak_parts=self._peak_parts(fitted),
             _memory_curve=_memory_curve(fitted),
+            loops=tuple(_loops(program, figures)),
+            repeated=self._repeated(sharding, figures.flops),
             _types=types,
             _sharding=sharding,
             **known,
         )
+
+    def _collectives(self, program: Program, figures: Estimate, sharding: Sharding, work: Work) -> list[Collective]:
+        """Those of a loop are there once for each pass."""
+        timeline, collectives = figures.timeline, []
+        for node, begins in zip(program.graph.nodes, figures.clock, strict=False):
+            if isinstance(loop := node.op, Loop):
+                in_a_pass = self._collectives(loop.body, loop.figures, sharding, work)
+                for later in (begins + index * loop.seconds / loop.count for index in range(loop.count)):
+                    collectives += [
+                        replace(c, ends_at=c.ends_at + later, stall=(c.stall[0] + later, c.stall[1])) for c in in_a_pass
+                    ]
+            elif (transfer := program.transfers.get(node)) is not None:
+                given = sum(value.nbytes for value in sent_by(node))
+                collectives.append(
+                    Collective(
+                        transfer.kind,
+                        transfer.axes,
+                        given * ranks_along(sharding.mesh, transfer.axes) if transfer.kind == "all_gather" else given,
+                        node.source,
+                        work.transfer_seconds(transfer, node),
+                        len(sent_by(node)),
+                        self._reason(transfer, sharding),
+                        timeline.ends[node],
+                        timeline.stalls.get(node, (0.0, 0.0)),
+                    )
+                )
+        return collectives
+
+    def _repeated(self, sharding: Sharding, total: float) -> tuple[Repetition, ...]:
+        mesh, spared = sharding.mesh, Counter[tuple[str, str, int]]()
+        for node, strategy in zip(self._task.graph.nodes, sharding.strategies, strict=True):
+            if flops := self._factors_of(node).rule.flops:
+                sharing = ranks_along(mesh, set(strategy.used_axes))
+                spared[_operator(node), node.source, mesh.size // sharing] += round(flops / sharing - flops / mesh.size)
+        return tuple(Repetition(*what, flops) for what, flops in spared.most_common() if flops > _NOTABLE * total)
 
     def _shown_layouts(self, sharding: Sharding) -> list[Layout]:
         """Whole data is cut where it is first used, so that is the layout worth knowing."""
@@ -98,6 +122,16 @@ class Report:
     def _reason(self, transfer: Transfer, sharding: Sharding) -> str:
         if transfer.kind == "broadcast":
             return "Replicas take the first one's value, since GPUs may round the same work differently."
+        if transfer.kind == "permute":
+            return "Ranks swap half of their positions, so that each has the same share of causal attention."
+        if transfer.counted:
+            return (
+                "Rows go to their experts' ranks."
+                if transfer.counted == "out"
+                else "Rows come back from their experts."
+            )
+        if transfer.cause is None and transfer.kind == "all_to_all":
+            return "Ranks tell each other how many rows they have for each expert."
         if transfer.cause is None:
             return "Ranks compare their checks of the batch before any state changes."
         value, before, after, reader = transfer.cause
@@ -112,7 +146,7 @@ class Report:
 
     def _peak_parts(self, fitted: Fitted) -> dict[str, int]:
         (program, figures, _), task = fitted, self._task
-        parts: Counter[str] = Counter()
+        parts = Counter({"optimizer state": program.reserved})
         for input, value in zip(task.inputs, program.graph.inputs, strict=False):
             companion = "gradients" if input.name.endswith(".grad") else "optimizer state"
             kinds = {Role.PARAMETER: "parameters", Role.BUFFER: "buffers", Role.COMPANION: companion}
@@ -128,7 +162,7 @@ class Report:
                 names = [self._names.get(original, "") for original, _ in program.origins.get(value, ())]
                 if value in gradients or any(name.startswith(_GRADIENT) for name in names):
                     parts["gradients"] += value.nbytes
-                elif value.node.op is WAIT:
+                elif value.node.op in WAITS:
                     parts["what collectives bring"] += value.nbytes
                 else:
                     lines[os.path.basename(value.node.source)] += value.nbytes
@@ -136,6 +170,13 @@ class Report:
         parts.update({f"activations from {line}": size for line, size in named})
         parts["other activations" if named else "activations"] = figures.peak_bytes - parts.total()
         return {name: size for name, size in parts.most_common() if size > 0}
+
+
+def _loops(program: Program, figures: Estimate, depth: int = 0, later: float = 0) -> Iterator[Pieces]:
+    for node, begins in zip(program.graph.nodes, figures.clock, strict=False):
+        if isinstance(loop := node.op, Loop):
+            yield Pieces(loop.count, str(loop.subject), node.source, loop.flops, later + begins, loop.seconds, depth)
+            yield from _loops(loop.body, loop.figures, depth + 1, later + begins)
 
 
 def _names(task: Task) -> dict[Value, str]:

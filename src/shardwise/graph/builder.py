@@ -57,6 +57,25 @@ def template_of(function: Callable[..., Any], args: object, kwargs: dict[str, An
     return template
 
 
+def is_zeros(value: Value) -> bool:
+    return value.node is not None and value.node.op is aten.full.default and value.node.args[1] == 0
+
+
+def only_reshapes(node: Node) -> bool:
+    """A permutation does so if it moves only dimensions of size 1."""
+    if node.op is not aten.permute.default:
+        return node.op is aten.reshape.default
+    order = [dim for dim in node.args[1] if node.args[0].shape[dim] != 1]
+    return order == sorted(order)
+
+
+def unshaped(value: Value) -> Value:
+    """The first value that has these elements in this order."""
+    while value.node is not None and only_reshapes(value.node):
+        value = value.node.operands[0]
+    return value
+
+
 class Builder:
     """Appends to `graph`. New nodes get the current `source`; equal views of one value are made once."""
 
@@ -88,6 +107,20 @@ class Builder:
 
     def reshape(self, value: Value, shape: Any) -> Value:
         return reshape_view(value.type.reshaped(shape)).read(self.emit, value)
+
+    def permute(self, value: Value, order: list[int]) -> Value:
+        return self.emit(aten.permute.default, value.type.reshaped(value.shape[dim] for dim in order), value, order)
+
+    def expand(self, value: Value, shape: Any) -> Value:
+        result = value.type.reshaped(shape)
+        return value if result == value.type else self.emit(aten.expand.default, result, value, list(shape))
+
+    def summed(self, value: Value, dims: list[int]) -> Value:
+        result = value.type.reshaped(size for dim, size in enumerate(value.shape) if dim not in dims)
+        return self.emit(aten.sum.dim_IntList, result, value, dims) if dims else value
+
+    def added(self, base: Value, term: Value) -> Value:
+        return term if is_zeros(base) else self.emit(aten.add.Tensor, base.type, base, term)
 
     def inline(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """Append what `function` does to tensors of the Values' types. Other arguments must be hashable."""

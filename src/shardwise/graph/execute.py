@@ -25,6 +25,7 @@ _ANY_STRIDES = frozenset(
     [
         *("mm", "bmm", "sum", "amax", "amin", "cat", "_to_copy", "gather", "index", "embedding", "constant_pad_nd"),
         *("slice_scatter", "select_scatter", "convolution", "convolution_backward"),
+        *("fold", "grouped_mm", "grouped_outer", "attend_rows", "attend_rows_backward"),
     ]
 )
 _ROW_ALIGNMENT = 16  # GPU attention kernels want each row of a mask to start at a multiple of this.
@@ -117,7 +118,7 @@ def shares_memory(node: Node) -> bool:
 
 def last_uses(graph: Graph) -> dict[Node, list[Value]]:
     """For each node, the values that nothing needs after it."""
-    seen = {*graph.outputs, *graph.writes.values(), *graph.inputs, *graph.constants}
+    seen = {*graph.outputs, *graph.writes.values(), *graph.writes}
     dying: dict[Node, list[Value]] = {}
     for node in reversed(graph.nodes):
         dying[node] = [value for value in dict.fromkeys(node.operands + node.values) if value not in seen]

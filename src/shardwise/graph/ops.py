@@ -11,6 +11,9 @@ _library.define(
 # `index_put` in the memory of `tensor`, which nothing may read afterwards. Only lowering makes it.
 _library.define("patch(Tensor tensor, Tensor[] places, Tensor values, bool adds) -> Tensor")
 _library.define("check(Tensor faults, str error, str message) -> ()")
+# A loop's pass joins its term to `total`, an input. A declared write would be put off to the end of the graph, and all
+# terms be held until then. So the schema hides it, and the empty result is there to keep the call.
+_library.define("fold(Tensor total, Tensor term, str how) -> Tensor", tags=(torch.Tag.flexible_layout,))
 
 
 def _strided(flat: torch.Tensor, size: list[int], stride: list[int], offset: int) -> torch.Tensor:
@@ -24,6 +27,11 @@ def _check(faults: torch.Tensor, error: str, message: str) -> None:
         raise ERRORS[error](message)
 
 
+def fold_into(total: torch.Tensor, term: torch.Tensor, how: str) -> torch.Tensor:
+    getattr(torch, {"sum": "add", "max": "maximum", "min": "minimum"}[how])(total, term, out=total)
+    return total.new_empty(0)
+
+
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error for error in (IndexError, RuntimeError, ValueError, torch.linalg.LinAlgError)
 }
@@ -31,10 +39,13 @@ ERRORS: dict[str, type[Exception]] = {
 _library.impl("strided", _strided, "CompositeExplicitAutograd")
 _library.impl("check", _check, "CompositeExplicitAutograd")
 torch.library.register_fake("shardwise::strided", lambda flat, size, *_: flat.new_empty(size), lib=_library)
+_library.impl("fold", fold_into, "CompositeExplicitAutograd")
+torch.library.register_fake("shardwise::fold", lambda total, *_: total.new_empty(0), lib=_library)
 torch.library.register_fake("shardwise::read", lambda _: None, lib=_library)
 torch.library.register_fake("shardwise::check", lambda *_: None, lib=_library)
 
 strided = torch.ops.shardwise.strided.default
 patch = torch.ops.shardwise.patch.default
+fold = torch.ops.shardwise.fold.default
 check = torch.ops.shardwise.check.default
 read = torch.ops.shardwise.read.default

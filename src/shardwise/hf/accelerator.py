@@ -53,7 +53,7 @@ class Accelerator(accelerate.Accelerator):
             raise ValueError(f"shardwise shards the model itself. Remove {given[0]}=.")
         super().__init__(*args, **kwargs)
         refuse_conflicts(self)
-        self.options = dict(shardwise or {})
+        self.options = {"optimizer": 2, **(shardwise or {})}
         self._loading_from = Path()
         self.register_load_state_pre_hook(lambda models, folder: setattr(self, "_loading_from", Path(folder)))
 

@@ -122,7 +122,7 @@ class _Sharding(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         refuse_conflicts(self.accelerator)
         self.accelerator.__class__ = _AsOneProcess  # Trainer has no way to be given another.
-        self.accelerator.options, self.accelerator.prepared = {"dynamic": True} | self.options, {}
+        self.accelerator.options, self.accelerator.prepared = {"dynamic": True, "optimizer": 2} | self.options, {}
         self.accelerator.scores_tokens = _is_a(self, "SFTTrainer", "DPOTrainer", "GRPOTrainer")
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object

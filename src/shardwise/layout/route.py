@@ -25,6 +25,8 @@ def traffic(kind: str, given: float, ranks: int) -> float:
     """How much each rank sends in a collective to which it gives so much."""
     if kind == "slice":
         return 0
+    if kind == "permute":
+        return given
     if kind == "all_gather":
         return given * (ranks - 1)
     return given * (ranks - 1) / ranks * (2 if kind == "all_reduce" else 1)

@@ -15,7 +15,7 @@ _INFIX = {ast.FloorDiv: "//", ast.Div: "/", ast.Eq: "==", ast.NotEq: "!=", ast.L
 
 
 def is_symbols_name(name: str) -> bool:
-    return re.fullmatch(r"[st]\d{1,9}", name) is not None
+    return re.fullmatch(r"[rst]\d{1,9}", name) is not None
 
 
 def parse_size(text: str | int, symbols: Mapping[str, Symbol] | None = None) -> Any:

@@ -41,6 +41,11 @@ class Symbol(NamedTuple):
     def dim(self) -> int:
         return int(self.name[-1])
 
+    @property
+    def is_late(self) -> bool:
+        """Whether only the run finds it, as it does "r1": how many rows come to this rank's experts."""
+        return self.name[0] == "r"
+
     def __str__(self) -> str:
         return self.name
 

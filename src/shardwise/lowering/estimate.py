@@ -11,6 +11,8 @@ from shardwise.lowering.program import Program
 from shardwise.lowering.timeline import Timeline
 from shardwise.lowering.work import Work
 
+_ALLOWANCE = 1.04  # For Inductor's own order of work, and for kernels' workspaces.
+
 
 class Estimate(NamedTuple):
     seconds: float
@@ -39,7 +41,8 @@ def estimate(program: Program, work: Work, fuses: bool) -> Estimate:
         for value, place in zip(kernel.inputs, operands, strict=True)
     )
     lives = lifetimes(graph, fuses)
-    memory = memory_profile(lives, len(graph.nodes)) + input_bytes(program)
+    memory = np.ceil(memory_profile(lives, len(graph.nodes)) * (_ALLOWANCE if fuses else 1)) + input_bytes(program)
+    memory[-1] += program.workspace
     if program.updates and not fuses:
         size, kernel = max(
             ((elements(border[ops[0]].shape), kernel) for kernel, ops in program.updates), key=lambda x: x[0]
@@ -51,4 +54,4 @@ def estimate(program: Program, work: Work, fuses: bool) -> Estimate:
 
 
 def input_bytes(program: Program) -> int:
-    return sum(value.nbytes for value in [*program.graph.inputs, *program.graph.constants])
+    return program.reserved + sum(value.nbytes for value in [*program.graph.inputs, *program.graph.constants])

@@ -1,18 +1,18 @@
-"""Scheduling a lowered program within a memory budget."""
+"""Scheduling a lowered program within a memory budget: by recomputing, by loops, or by both."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Collection
-from operator import attrgetter
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-from shardwise.graph.ir import Graph, Value
-from shardwise.layout.conditions import Condition
-from shardwise.layout.sizes import Size, applied, at
+from shardwise.graph.ir import Value
 from shardwise.lowering.estimate import Estimate, estimate, input_bytes
+from shardwise.lowering.experts import with_experts_reached
 from shardwise.lowering.in_place import settled
-from shardwise.lowering.memory import Life, lifetimes, memory_profile
-from shardwise.lowering.program import Program
+from shardwise.lowering.loop_search import Batch, LoopSearch
+from shardwise.lowering.looping import copied_pieces
+from shardwise.lowering.memory import held_bytes
+from shardwise.lowering.program import Loop, Program
 from shardwise.lowering.recompute import recomputed
 from shardwise.lowering.schedule import compacted, scheduled
 from shardwise.lowering.work import Work
@@ -20,76 +20,100 @@ from shardwise.lowering.work import Work
 # How many heavy operators a transfer may be in flight across, when memory is short.
 _SHORT_REACHES = (6, 1)
 _MOST_TRIES = 4
-_MUCH_ROOM = 1.5
-_GROWTH, _MOST_STEPS = 1.03, 512
+_NEARLY_FREE = 1.01  # Of the unbounded time. Nothing else is tried then.
 
 
 class Fitted(NamedTuple):
     program: Program
     figures: Estimate
-    unbounded_bytes: int
+    unbounded: Estimate | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return self.figures.peak_bytes - input_bytes(self.program)
 
 
-def fit(lowered: Program, work: Work, fuses: bool, budget: float, scratch: Collection[int] = ()) -> Fitted:
-    """If nothing fits, the smallest that was found, which is then the same for every budget that the state fits in."""
+def fit(
+    lowered: Program,
+    work: Work,
+    fuses: bool,
+    budget: float,
+    batch: Batch,
+    scratch: Collection[int] = (),
+    is_thorough: bool = True,
+) -> Fitted:
+    """If nothing fits, the smallest that was found. If it `is_thorough`, that is the same for every budget."""
+    fitter, inputs = _Fitter(work, fuses, scratch, is_thorough), input_bytes(lowered)
+    free = fitter.finished(lowered)
+    fitted = free if inputs > budget > 0 else fitter.fitted(lowered, free, max(budget - inputs, 0), batch, True)
+    return fitted._replace(unbounded=free.figures)
 
-    def finished(program: Program, reach: float) -> Fitted:
-        program = settled(scheduled(program, work, reach), scratch)
-        figures = estimate(program, work, fuses)
-        return Fitted(program, figures, figures.peak_bytes if reach == math.inf else free.unbounded_bytes)
 
-    free: Fitted = finished(lowered, math.inf)
-    inputs = input_bytes(lowered)
-    if free.figures.peak_bytes <= budget or inputs > budget > 0:
-        return free
-    compact = compacted(lowered, work)
-    for reach in _SHORT_REACHES if budget else ():
-        program, target = compact, budget - inputs
-        for _ in range(_MOST_TRIES):
-            program = recomputed(program, work, fuses, target)
-            reached = memory_profile(lifetimes(program.graph, fuses), len(program.graph.nodes)).max()
-            fitted = finished(program, reach)
-            if fitted.figures.peak_bytes <= budget:
-                return fitted
-            if reached > target:
+class _Fitter:
+    """`room` is the bytes that a program may hold besides its inputs."""
+
+    def __init__(self, work: Work, fuses: bool, scratch: Collection[int], is_thorough: bool) -> None:
+        self._work, self._fuses, self._scratch, self._is_thorough = work, fuses, scratch, is_thorough
+
+    def finished(self, program: Program, reach: float = math.inf) -> Fitted:
+        program = settled(scheduled(with_experts_reached(program, self._work), self._work, reach), self._scratch)
+        return Fitted(program, estimate(program, self._work, self._fuses))
+
+    def fitted(self, program: Program, free: Fitted, room: float, batch: Batch, is_outermost: bool) -> Fitted:
+        if free.held_bytes <= room:
+            return free
+        search = LoopSearch(compacted(program, self._work), self._work, self._fuses, batch, self._with_body)
+        found = [free]
+        for fitted in self._candidates(search, room, is_outermost) if room else ():
+            found.append(fitted)
+            if fitted.held_bytes <= room and fitted.figures.seconds <= _NEARLY_FREE * free.figures.seconds:
                 break
-            target = reached - 1.05 * (fitted.figures.peak_bytes - budget)  # Transfers in flight take the difference.
-    smallest = finished(recomputed(compact, work, fuses, 0), _SHORT_REACHES[-1])
-    return min(free, smallest, key=lambda fitted: fitted.figures.peak_bytes)
+        if all(fitted.held_bytes > room for fitted in found):
+            smallest = self._candidates(search, 0, is_outermost)
+            found = [free, *smallest] if self._is_thorough else [*found, next(smallest)]
+        return min(found, key=lambda fitted: (max(fitted.held_bytes, room), fitted.figures.seconds))
+
+    def _candidates(self, search: LoopSearch, room: float, is_outermost: bool) -> Iterator[Fitted]:
+        yield from self._squeezed(search.program, room)
+        if (program := search.without_outliers(room)) is not None:
+            yield from self._squeezed(program, room)
+        for program in search.micro_batches(room) if is_outermost else ():
+            compact = compacted(program, self._work)
+            for reach in _SHORT_REACHES:
+                yield (fitted := self.finished(compact, reach))
+                if fitted.held_bytes <= room:
+                    break
+            if fitted.held_bytes <= room and not _recomputes(fitted, search.program, self._work):
+                return
+
+    def _squeezed(self, program: Program, room: float) -> Iterator[Fitted]:
+        """By recomputing, if that is enough."""
+        compact = compacted(with_experts_reached(program, self._work), self._work)
+        first = recomputed(compact, self._work, self._fuses, room)
+        if not room:
+            yield self.finished(first, _SHORT_REACHES[-1])
+        for reach in _SHORT_REACHES if held_bytes(first.graph, self._fuses) <= room else ():
+            program, target = first, room
+            for _ in range(_MOST_TRIES):
+                fitted, reached = self.finished(program, reach), held_bytes(program.graph, self._fuses)
+                if fitted.held_bytes <= room:
+                    yield fitted
+                    return
+                if reached > target:
+                    break
+                target = reached - 1.05 * (fitted.held_bytes - room)  # Transfers in flight take the difference.
+                program = recomputed(program, self._work, self._fuses, target)
+
+    def _with_body(self, room: float, loop: Loop) -> Loop:
+        pieces = Batch([place for place, split in enumerate(loop.takes) if split])
+        body, figures, _ = self.fitted(loop.body, self.finished(loop.body), room, pieces, False)
+        at, copied, costs = int(figures.memory.argmax()), copied_pieces(loop), self._work.costs
+        held = [value.type for value, life in figures.lives.items() if life.born <= at <= life.reads[-1]]
+        moved = sum(value.nbytes for value in [*body.graph.outputs, *map(Value, copied)])
+        seconds = loop.count * (figures.seconds + costs.memory_pass(2 * moved))
+        flops, scratch = loop.count * figures.flops, (*held, *copied)
+        return replace(loop, body=body, seconds=seconds, flops=flops, scratch=scratch, figures=figures)
 
 
-def room_to_grow(program: Program, fuses: bool, spare: int) -> list[Condition]:
-    """The sizes at which the program takes at most `spare` bytes more."""
-    graph = program.graph
-    if not (symbols := graph.symbols().values()):
-        return []
-    lives = lifetimes(graph, fuses)
-
-    def scaled(step: int) -> dict[str, int]:
-        return {symbol.name: int(symbol.planned * _GROWTH**step) for symbol in symbols}
-
-    def peak(step: int) -> float:
-        def nbytes(value: Value) -> float:
-            return float(at(value.numel(), sizes) * value.dtype.itemsize)
-
-        sizes = scaled(step)
-        return memory_profile(lives, len(graph.nodes), nbytes).max() + sum(map(nbytes, graph.inputs))
-
-    # With much room, a rough bound lets one size grow far. Otherwise each is limited as if all grew in proportion.
-    bound, budget = _upper_bound(graph, lives), int(peak(0) + spare)
-    if type(bound) is Size and _MUCH_ROOM * bound.planned <= budget:
-        return [Condition(applied("<=", bound, budget), "the memory budget")]
-    largest = scaled(max(bisect_right(range(_MOST_STEPS), peak(0) + spare, key=peak) - 1, 0))
-    return [Condition(applied("<=", Size.of(s), largest[s.name]), "the memory budget") for s in symbols]
-
-
-def _upper_bound(graph: Graph, lives: dict[Value, Life]) -> Size | int:
-    """Of the peak, as if the tensors of each size had theirs at one time."""
-    alike: dict[Any, dict[Value, Life]] = {}
-    for value, life in lives.items():
-        alike.setdefault(type(count := value.numel()) is Size and count, {})[value] = life
-    bound = sum(value.numel() * value.dtype.itemsize for value in graph.inputs)
-    for count, own in alike.items():
-        weight = attrgetter("dtype.itemsize" if count else "nbytes")
-        bound += (count or 1) * int(memory_profile(own, len(graph.nodes), weight).max())
-    return bound
+def _recomputes(fitted: Fitted, program: Program, work: Work) -> bool:
+    return fitted.figures.flops > _NEARLY_FREE * sum(map(work.flops, program.graph.nodes))

@@ -1,23 +1,25 @@
 """Replacing each node by its local operator and the collectives that it needs."""
 
+import math
 from collections.abc import Callable
 
 import torch
 
 from shardwise.capture.walk import Role
-from shardwise.errors import PlanError
 from shardwise.graph import ops
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, TensorType, Value
-from shardwise.layout.conditions import distinct, equated
+from shardwise.layout.conditions import distinct
 from shardwise.layout.layout import REPLICATED, Layout
 from shardwise.layout.mesh import ranks_along, wide_axes
 from shardwise.layout.route import Move, route
-from shardwise.layout.sizes import map_sizes, seen
 from shardwise.lowering import reshard
 from shardwise.lowering.arrival import arrive
+from shardwise.lowering.experts import with_shared_ids
 from shardwise.lowering.in_place import with_patches
 from shardwise.lowering.list_updates import in_lists
+from shardwise.lowering.local import local_results, local_type
+from shardwise.lowering.positions import balanced_attention
 from shardwise.lowering.program import TICKET, Cause, Program, RuntimeChecks, Transfer
 from shardwise.lowering.replicas import with_identical_replicas
 from shardwise.lowering.runtime_checks import READ_CODES, SAME_LOSS, ballot, checksum, sketch_bits
@@ -25,8 +27,8 @@ from shardwise.lowering.scatter_sums import scatter_into_sums
 from shardwise.lowering.updates import split_off_updates
 from shardwise.planner.choices import through_permute
 from shardwise.planner.task import Sharding, Task
+from shardwise.rules.attention import causal_splits
 from shardwise.rules.factors import Factors
-from shardwise.rules.shard import padding_to_fill, run_local
 from shardwise.trees import leaves
 
 aten = torch.ops.aten
@@ -43,13 +45,17 @@ def lower(
 ) -> Program:
     """The program is yet to be scheduled: each transfer is one node. With `in_place` it must then be `settled` too."""
     lowering = _Lowering(task, sharding, factors_of, in_flight)
-    graph = scatter_into_sums(lowering.builder.graph)
+    graph = scatter_into_sums(with_shared_ids(lowering.builder.graph))
     graph, updates = split_off_updates(with_patches(graph) if in_place else graph)
     devices, origins = list(lowering.ranks), lowering.origins
     program = Program(
         sharding.mesh, graph, devices, updates, lowering.checks, {}, in_flight, origins, lowering.backward_checks
     )
     program.conditions = distinct(lowering.builder.graph.conditions)
+    trained = [graph.inputs[place].nbytes for place in task.trained_outside]
+    program.reserved = math.ceil(task.optimizer_copies * sum(trained))
+    # On a GPU, torch's optimizers work on all parameters at once.
+    program.workspace = 2 * max(trained, default=0) if task.graph.device.type == "cpu" else sum(trained)
     return program if task.graph.device.type == "cpu" else _for_gpus(program, task, sharding)
 
 
@@ -89,18 +95,21 @@ class _Lowering:
         graph = task.graph
 
         for index, (value, layout) in enumerate(zip(graph.inputs, sharding.arriving, strict=True)):
-            self._define(value, layout, builder.new_input(TICKET if index in in_flight else _local(value, layout)))
+            self._define(value, layout, builder.new_input(TICKET if index in in_flight else local_type(value, layout)))
         targets = dict(zip(graph.inputs, zip(builder.graph.inputs, sharding.arriving, strict=True), strict=True))
         named = zip(task.inputs, builder.graph.inputs, strict=True)
         self._zero_padded = {value for input, value in named if input.name in task.zero_padded}
         devices = [value.device for value in graph.inputs] + [v.device for node in graph.nodes for v in node.values]
+        devices += [torch.device("cpu")] * any(
+            causal_splits(n, factors_of(n), x) for n, x in zip(graph.nodes, sharding.strategies, strict=True)
+        )
         self.ranks = {
             device: builder.new_input(TensorType((), torch.int64, device))
             for device in sorted({*devices, *(value.device for value in graph.constants)}, key=str)
         }
         for index in sorted(in_flight):
             value, layout = graph.inputs[index], sharding.arriving[index]
-            shape, dtype, device = local = _local(value, layout)
+            shape, dtype, device = local = local_type(value, layout)
             self._define(value, layout, builder.emit(arrive, local, targets[value][0], list(shape), dtype, device))
         used = {*graph.users(), *graph.outputs, *graph.writes.values()}
         alike = {
@@ -138,31 +147,16 @@ class _Lowering:
         if node.op is ops.read:
             self._reads.append(args[0])
             return
-        result_layouts = factors.result_layouts(strategy)
-        types = {value: _local(value, layout) for value, layout in zip(node.values, result_layouts, strict=True)}
-        if factors.rule.local or padding_to_fill(factors, strategy, self.mesh):
-            rank, operands = self.ranks[node.values[0].device], (x for x in leaves((args, kwargs)) if type(x) is Value)
-            zeros = tuple(through_permute(operand)[0] in self._zero_padded for operand in operands)
-            returned = self.builder.inline(run_local, node.op, factors, strategy, self.mesh, rank, args, kwargs, zeros)
-            results = list(leaves(returned))
-        else:
-            results = self.builder.add(node.op, args, kwargs, [types[v] if v else None for v in node.results])
-        shards = [shard for shard, value in zip(results, node.results, strict=True) if value is not None]
-        for index, (value, layout, shard) in enumerate(zip(node.values, result_layouts, shards, strict=True)):
-            if shard.type != types[value] and map_sizes(shard.type, seen) == map_sizes(types[value], seen):
-                shard = self._conformed(shard, types[value])
-            if shard.type != types[value]:
-                raise PlanError(f"the rule for {node} gives {shard} on each rank, where it should give {types[value]}")
+        operands = (x for x in leaves((args, kwargs)) if type(x) is Value)
+        zeros = tuple(through_permute(operand)[0] in self._zero_padded for operand in operands)
+        call = self.builder, node, factors, strategy, self.mesh, self.ranks.__getitem__, (args, kwargs)
+        shards = balanced_attention(*call) or local_results(*call, zeros)
+        made = zip(node.values, factors.result_layouts(strategy), shards, strict=True)
+        for index, (value, layout, shard) in enumerate(made):
             if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
                 cause = Cause(value, layout, layout, node)
                 shard = self._transfer(Transfer("all_reduce", axes, factors.rule.reduce, cause), shard)
             self._define(value, layout, shard)
-
-    def _conformed(self, shard: Value, wanted: TensorType) -> Value:
-        """The whole trace knew of its sizes what one operator's does not, such as which of two is the smaller."""
-        for sizes in zip(shard.shape, wanted.shape, strict=True):
-            self.builder.graph.conditions += equated(*sizes, self.builder.source)
-        return self.builder.reshape(shard, wanted.shape)
 
     def _define(self, value: Value, layout: Layout, shard: Value) -> None:
         self.origins.setdefault(shard, []).append((value, layout))
@@ -174,7 +168,7 @@ class _Lowering:
         root, order = through_permute(value)
         if order is not None:
             shard = self._fetch(root, layout.renumbered(order))
-            return self.builder.emit(aten.permute.default, _local(value, layout), shard, list(order))
+            return self.builder.emit(aten.permute.default, local_type(value, layout), shard, list(order))
         if (value, layout) not in self._shards:
             moves = route(self._made[value], layout, value.shape, self.mesh)
             assert moves is not None, f"{value} cannot go from {self._made[value]} to {layout}"
@@ -230,7 +224,3 @@ class _Lowering:
             len(builder.graph.outputs) - 1, list(batch), list(faults), allows_rounding=allows_rounding
         )
         return checks._replace(reads=[(READ_CODES[vector.dtype], vector.numel()) for vector in reads])
-
-
-def _local(value: Value, layout: Layout) -> TensorType:
-    return value.type.reshaped(layout.local_shape(value.shape))

@@ -10,7 +10,7 @@ import torch
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
-from shardwise.lowering.program import START, WAIT
+from shardwise.lowering.program import STARTS, WAITS, Loop, sent_by
 
 aten = torch.ops.aten
 
@@ -36,12 +36,14 @@ def lifetimes(graph: Graph, fuses: bool) -> dict[Value, Life]:
             own = reads.pop(value, None) or {index}
             if node.op is ops.patch:
                 continue
-            if is_view(node) or (fuses and _is_inlined(node, own, graph.nodes)):
+            if (is_view(node) and not _is_copied(own, graph.nodes)) or (fuses and _is_inlined(node, own, graph.nodes)):
                 runs_at = own
             else:  # A transfer's results are allocated when it starts.
-                born = position[node.operands[0].node] if node.op is WAIT and node.operands[0].node else index
+                born = position[node.operands[0].node] if node.op in WAITS and node.operands[0].node else index
                 lives[value] = Life(born, sorted(own))
-        for operand in node.operands if node.op is not START else ():
+        if isinstance(node.op, Loop):
+            lives |= {Value(type, node): Life(index, [index]) for type in node.op.scratch}
+        for operand in node.operands[len(sent_by(node)) if node.op in STARTS else 0 :]:  # Its wait reads those.
             if operand.node is not None:
                 reads.setdefault(operand, set()).update(runs_at)
     return lives
@@ -58,8 +60,17 @@ def memory_profile(
     return profile
 
 
+def held_bytes(graph: Graph, fuses: bool) -> float:
+    """At the peak, besides the inputs."""
+    return float(memory_profile(lifetimes(graph, fuses), len(graph.nodes)).max())
+
+
 def is_view(node: Node) -> bool:
     return isinstance(node.op, OpOverload) and schema_of(node.op).is_view
+
+
+def _is_copied(reads: set[int], nodes: list[Node]) -> bool:
+    return any(index < len(nodes) and isinstance(nodes[index].op, Loop) for index in reads)
 
 
 def _is_inlined(node: Node, reads: set[int], nodes: list[Node]) -> bool:

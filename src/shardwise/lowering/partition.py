@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.capture.backward import dependents
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.copying import Copier
 from shardwise.lowering.memory import is_element_wise, is_view
-from shardwise.lowering.program import Program, RuntimeChecks, Update
+from shardwise.lowering.program import Loop, Program, RuntimeChecks, Update
 from shardwise.lowering.schedule import REACH, scheduled
 from shardwise.lowering.work import Work
 from shardwise.planner.task import Task
@@ -86,7 +85,7 @@ class Partition:
             terms = [value for value in node.operands if value not in zero]
             if node.op is aten.add.Tensor and not node.kwargs and _is_lone_term(node, terms):
                 copier.copies[node.values[0]] = copier.latest(terms[0])
-            elif not any(value in zero for value in node.values):
+            elif not all(value in zero for value in node.values):
                 copier.copy(node, operand)
         graph = Graph(inputs, self._graph.constants, copier.nodes, list(map(copier.latest, results)))
         return self._finished(graph, copier.copies, checks, self._updates_last, in_flight=frozenset(), origins={})
@@ -131,7 +130,7 @@ class ForwardBackward(Partition):
         """
         graph, checks = self._graph, self._whole.backward_checks
         present = [self._brought[output] for output in outputs]
-        zero = dependents(graph, list(self._brought.values())) - dependents(graph, present)
+        zero = _dependents(graph, self._brought.values()) - _dependents(graph, present)
         gives = [place for place in self._gradients if graph.outputs[place] not in zero]
         checks = checks if zero.isdisjoint(_checked(self._whole, checks)) else None
         return self.rest([graph.outputs[place] for place in gives], present, zero, checks), gives
@@ -161,6 +160,20 @@ def paused(program: Program, urgent: Iterable[int], work: Work) -> Paused:
     # A view is taken again, since passing it on would copy it.
     parts = Partition(program, work, nodes, set(filter(is_view, nodes)), outputs, results, updates_last=True)
     return Paused(parts.first, parts.rest(results), parts.carried, early, late)
+
+
+def _dependents(graph: Graph, values: Iterable[Value]) -> set[Value]:
+    """Each result of a loop depends only on some of its operands."""
+    found = set(values)
+    for node in graph.nodes:
+        if isinstance(node.op, Loop):
+            body = node.op.body.unscheduled
+            assert body is not None
+            inner = _dependents(body, (own for own, x in zip(body.inputs, node.operands, strict=False) if x in found))
+            found.update(value for value, own in zip(node.values, body.outputs, strict=True) if own in inner)
+        elif not found.isdisjoint(node.operands):
+            found.update(node.values)
+    return found
 
 
 def _unscheduled(program: Program) -> Graph:

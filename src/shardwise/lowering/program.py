@@ -3,17 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 import shardwise.comm.ops  # noqa: F401  Defines the two operators.
 from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.layout.conditions import Condition
-from shardwise.layout.layout import Layout
+from shardwise.layout.layout import Layout, Split
 from shardwise.layout.mesh import Axes, Mesh
 
 START, WAIT = torch.ops.shardwise.start.default, torch.ops.shardwise.wait.default
+START_ROWS, WAIT_ROWS = torch.ops.shardwise.start_rows.default, torch.ops.shardwise.wait_rows.default
+STARTS, WAITS = (START, START_ROWS), (WAIT, WAIT_ROWS)
 TICKET = TensorType((1,), torch.float32, torch.device("cpu"))
 
 
@@ -27,16 +29,44 @@ class Cause(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """The operator of a collective's node, until scheduling turns it into a start and a wait."""
+    """The operator of a collective's node, until scheduling turns it into a start and a wait.
+
+    A permute pairs the first rank with the last, the second with the last but one, and so on.
+    """
 
     kind: str
     axes: Axes
     op: str = "sum"
     cause: Cause | None = None
     is_repeat: bool = False  # Whether it is made again, so that its first result need not be kept.
+    # Of an all-to-all whose second operand holds the rows for each rank, then from each; and if it goes the way back.
+    counted: Literal["", "out", "back"] = ""
 
     def __str__(self) -> str:
-        return f"{self.kind}{list(self.axes)}.{self.op}"
+        return f"{self.kind}{list(self.axes)}.{self.op}" + f".{self.counted}" * bool(self.counted)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The operator of a node that runs `body` in `count` passes, each on one piece of some dimension.
+
+    The body takes the operands or their pieces, then the totals so far, then the pass's number on each of its devices.
+    It gives a piece of each result that has a split. For each other it folds a term into the total, and gives nothing.
+    """
+
+    count: int
+    body: "Program"
+    takes: tuple[Split | None, ...]
+    gives: tuple[Split | str, ...]  # "sum", "max" or "min" for a total.
+    subject: TensorType  # The largest tensor that is never whole.
+    seconds: float = 0  # These are for all passes.
+    flops: float = 0
+    scratch: tuple[TensorType, ...] = ()  # What a pass holds at its peak.
+    figures: Any = None  # The `Estimate` of one pass.
+
+    def __str__(self) -> str:
+        body = self.body.unscheduled or self.body.graph
+        return f"loop{self.count}.{body.fingerprint[:8]}"
 
 
 class Update(NamedTuple):
@@ -99,6 +129,8 @@ class Program:
     conditions: Sequence[Condition] = ()  # What lowering assumed of the symbolic sizes.
     patched: Sequence[int] = ()
     undos: Sequence[Undo] = ()
+    reserved: int = 0  # Bytes for the state of an optimizer outside.
+    workspace: int = 0  # And for its temporaries, after the run.
 
     @property
     def result_count(self) -> int:
@@ -107,6 +139,11 @@ class Program:
         others = [at - count for update in self.updates for at in update.operands if at >= count]
         others += [checks.output for checks in (self.checks, self.backward_checks) if checks]
         return min(others, default=len(self.graph.outputs))
+
+    def bodies(self) -> list["Program"]:
+        """Of its loops, at any depth."""
+        own = [node.op.body for node in self.graph.nodes if isinstance(node.op, Loop)]
+        return [body for outer in own for body in (outer, *outer.bodies())]
 
     def written_inputs(self) -> list[int]:
         return list(self.patched) + [
@@ -124,3 +161,8 @@ class Program:
     def __str__(self) -> str:
         kernels = {update.kernel.fingerprint: update.kernel for update in self.updates}
         return "\n\n".join(map(str, [self.graph, *kernels.values()]))
+
+
+def sent_by(node: Node) -> list[Value]:
+    """The tensors that a transfer or a start gives to the collective."""
+    return node.args[0] if node.op is START else node.operands[:1]

@@ -13,7 +13,7 @@ from shardwise.graph.ir import Node, Value
 from shardwise.layout.mesh import rank_groups
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.copying import Copier
-from shardwise.lowering.program import START, TICKET, WAIT, Program, Transfer
+from shardwise.lowering.program import START, START_ROWS, STARTS, TICKET, WAIT, WAIT_ROWS, Program, Transfer
 from shardwise.lowering.timeline import Timeline
 from shardwise.lowering.work import Work
 
@@ -176,7 +176,7 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
         if not isinstance(node.op, Transfer):
             placed.append(((first_use.get(node.values[0], index), 0) if node.op is arrive else (index, 1), node))
             continue
-        key = (node.op.kind, node.op.axes, node.op.op), node.values[0].device
+        key = node if node.op.counted else (node.op.kind, node.op.axes, node.op.op), node.values[0].device
         bucket = filling.get(key)
         if bucket is None or min(bucket.needed, bucket.closes) <= index or bucket.is_full:
             bucket = filling[key] = _Bucket(needed=len(nodes), closes=len(nodes))
@@ -193,10 +193,8 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
     link_free = [0.0, 0.0]
     for bucket in sorted(buckets, key=lambda bucket: bucket.start):
         largest = max(bucket.members, key=lambda member: (bool(member.source), member.operands[0].nbytes))
-        transfer, source, given = largest.op, largest.source, [member.operands[0] for member in bucket.members]
-        spec = transfer_spec(transfer.kind, groups(transfer.axes), op=transfer.op, source=source)
-        start = Node(START, (given, spec), {}, [TICKET], source)
-        wait = Node(WAIT, (start.values[0], given, spec), {}, [], source)
+        transfer, given = largest.op, [member.operands[0] for member in bucket.members]
+        start, wait = _start_and_wait(largest, given, groups(transfer.axes))
         for member in bucket.members:  # Users keep their operands, which the wait now makes.
             member.values[0].node = wait
             wait.results.append(member.values[0])
@@ -209,11 +207,23 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
     return [node for _, node in sorted(placed, key=lambda entry: entry[0])], transfers
 
 
+def _start_and_wait(node: Node, given: list[Value], groups: tuple[tuple[int, ...], ...]) -> tuple[Node, Node]:
+    """The wait is yet to get its results."""
+    transfer, source, count = node.op, node.source, len(groups[0])
+    pairs = [(place, count - 1 - place) for place in range(count)] if transfer.kind == "permute" else []
+    spec = transfer_spec(transfer.kind, groups, op=transfer.op, source=source, pairs=pairs)
+    if transfer.counted:
+        start = Node(START_ROWS, (*node.operands, spec, transfer.counted == "back"), {}, [TICKET], source)
+        return start, Node(WAIT_ROWS, (start.values[0], *given, spec, node.values[0].shape[0]), {}, [], source)
+    start = Node(START, (given, spec), {}, [TICKET], source)
+    return start, Node(WAIT, (start.values[0], given, spec), {}, [], source)
+
+
 def _fill_waits(nodes: list[Node], transfers: dict[Node, Transfer], work: Work, reach: float) -> list[Node]:
     """Before a wait that would block, run upcoming starts and heavy operators that do not depend on it."""
     timeline = Timeline(transfers, work, overlaps=True)
     position = {node: index for index, node in enumerate(nodes)}
-    fillers = [node for node in nodes if node.op is START or work.flops(node)]
+    fillers = [node for node in nodes if node.op in STARTS or work.flops(node)]
     done: dict[Node, None] = {}
 
     def unblocked_ancestry(node: Node) -> list[Node] | None:

@@ -4,7 +4,7 @@ import math
 
 from shardwise.graph.ir import Node
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import START, WAIT, Transfer
+from shardwise.lowering.program import STARTS, WAITS, Transfer
 from shardwise.lowering.work import Work
 
 
@@ -18,16 +18,16 @@ class Timeline:
         self.stalls: dict[Node | None, tuple[float, float]] = {}  # When the rank stood still for it, and how long.
 
     def would_block(self, node: Node) -> bool:
-        return node.op is arrive or (node.op is WAIT and self.ends.get(node.operands[0].node, math.inf) > self.now)
+        return node.op is arrive or (node.op in WAITS and self.ends.get(node.operands[0].node, math.inf) > self.now)
 
     def run(self, node: Node) -> None:
-        if node.op is START:
+        if node.op in STARTS:
             transfer = self._transfers[node]
             link, seconds = self._work.costs.spans_nodes(transfer.axes), self._work.transfer_seconds(transfer, node)
             self.ends[node] = self._link_free[link] = max(self.now, self._link_free[link]) + seconds
             if not self._overlaps:
                 self._stall_for(node)
-        elif node.op is WAIT:
+        elif node.op in WAITS:
             self._stall_for(node.operands[0].node)
         self.now += self._work.seconds(node)
 

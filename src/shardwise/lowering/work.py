@@ -6,7 +6,8 @@ from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph import ops
 from shardwise.graph.ir import Node
 from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import START, WAIT, Transfer
+from shardwise.lowering.cutting import local_factor_finder
+from shardwise.lowering.program import STARTS, WAITS, Loop, Transfer, sent_by
 from shardwise.planner.costs import Costs
 from shardwise.rules.factors import call_key, rule_of
 
@@ -14,6 +15,7 @@ from shardwise.rules.factors import call_key, rule_of
 class Work:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
+        self.factors_of = local_factor_finder()
         self._by_node: dict[Node, tuple[float, float]] = {}
         self._by_call: dict[Hashable, tuple[float, float]] = {}
 
@@ -26,11 +28,15 @@ class Work:
         return (self._by_node.get(node) or self._measure(node))[1]
 
     def transfer_seconds(self, transfer: Transfer, node: Node) -> float:
-        return self.costs.transfer(transfer.kind, transfer.axes, sum(value.nbytes for value in node.operands))
+        return self.costs.transfer(transfer.kind, transfer.axes, sum(value.nbytes for value in sent_by(node)))
 
     def _measure(self, node: Node) -> tuple[float, float]:
         if isinstance(node.op, Transfer):
             return 0, self.transfer_seconds(node.op, node)
+        if isinstance(node.op, Loop):
+            return node.op.flops, node.op.seconds
+        if node.op is ops.fold:
+            return 0, self.costs.memory_pass(2 * node.operands[0].nbytes)
         if not isinstance(node.op, OpOverload) or schema_of(node.op).is_view or is_border(node):
             return 0, 0
         if node.op is ops.patch:
@@ -39,7 +45,7 @@ class Work:
         if key not in self._by_call:
             rule = rule_of(node)
             flops = rule.flops if rule else 0
-            touched = node.values if rule and rule.lookup else node.operands + node.values
+            touched = node.values if rule and rule.lookup and not flops else node.operands + node.values
             sizes, types = [value.nbytes for value in touched], [value.type for value in touched]
             self._by_call[key] = flops, self.costs.compute(flops, sizes, types)
         self._by_node[node] = self._by_call[key]
@@ -48,4 +54,4 @@ class Work:
 
 def is_border(node: Node) -> bool:
     """Whether the node is a start or a wait, which no work may be moved across."""
-    return node.op is START or node.op is WAIT or node.op is arrive
+    return node.op in STARTS or node.op in WAITS or node.op is arrive

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise._torch.symbols import unknowns_in
+from shardwise.backends.script import script_of
 from shardwise.capture.captured import Target
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import Job, current_job
@@ -19,6 +20,8 @@ from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, plan_step
 from shardwise.errors import Error
+from shardwise.graph.attention import attend_rows, attend_rows_backward
+from shardwise.graph.grouped import grouped_mm, grouped_outer
 from shardwise.layout.conditions import Condition
 from shardwise.layout.mesh import Mesh, rank_groups
 from shardwise.layout.text import format_layout
@@ -38,6 +41,7 @@ from shardwise.state.gather import is_split, whole
 from shardwise.state.shards import Placement, take_shard
 
 _UNSTORABLE = (torch.complex32, torch.complex128)  # safetensors has no name for them.
+_SINCE_VERSION_3 = attend_rows, attend_rows_backward, grouped_mm, grouped_outer
 
 
 def export(
@@ -105,7 +109,7 @@ def _write(
         files, constants, code, assumed = _compile([planned.program for planned in lowered], exploration.name)
         variants = []
         for found, planned in zip(exploration.found, lowered, strict=True):
-            graphs = planned.program.graph, *(update.kernel for update in planned.program.updates)
+            graphs = *script_of(planned.program.graph).graphs(), *(update.kernel for update in planned.program.updates)
             conditions = [*planned.program.conditions, *(c for graph in graphs for c in assumed[graph.fingerprint])]
             open_ends = variables_to_json(found, conditions)
             arguments = found.example.leaves.described(follows_gradients, open_ends.get("variables", {}))
@@ -137,15 +141,21 @@ def _compile(
     programs: list[Program], step: str
 ) -> tuple[dict[str, bytes], dict[str, Tensor], dict[str, Any], dict[str, Sequence[Condition]]]:
     """The files and constants of all distinct graphs, what the manifest says about them, and what each assumes."""
-    graphs = {program.graph.fingerprint: (program.graph, False) for program in programs}
+    scripts = [script_of(program.graph) for program in programs]
+    graphs = {graph.fingerprint: (graph, False) for script in scripts for graph in script.graphs()}
     graphs |= {u.kernel.fingerprint: (u.kernel, u.takes_any_length) for program in programs for u in program.updates}
     files: dict[str, bytes] = {}
     constants: dict[str, Tensor] = {}
-    assumed = {}
+    assumed: dict[str, Sequence[Condition]] = {}
+    limits = {}
     for count, (name, (graph, any_length)) in enumerate(graphs.items(), 1):
         with stage(f"compiling {step}, part {count} of {len(graphs)}"):
-            files[f"{name}.so"], files[f"{name}.json"], assumed[name] = native.compiled(graph, any_length)
-        constants |= {constant_name(name, index): data.cpu() for index, data in enumerate(graph.constants.values())}
+            files[f"{name}.so"], files[f"{name}.json"], conditions = native.compiled(graph, any_length)
+        if late := [c for c in conditions if any(symbol.is_late for symbol in c.test.symbols)]:
+            limits[name] = [condition.test for condition in late]
+        assumed[name] = [condition for condition in conditions if condition not in late]
+    for graph in [*(program.graph for program in programs), *(graph for graph, _ in graphs.values())]:
+        constants |= {constant_name(graph.fingerprint, i): x.cpu() for i, x in enumerate(graph.constants.values())}
     devices = {name: graph.device for name, (graph, _) in graphs.items()}
     code: dict[str, Any] = {
         "code": {name: device.type for name, device in devices.items()},
@@ -155,6 +165,9 @@ def _compile(
     }
     if unknowns := {name: own for name, (graph, _) in graphs.items() if (own := unknowns_in(graph.sizes()))}:
         code["unknowns"] = unknowns
+    called = {node.op for graph, _ in graphs.values() for node in graph.nodes}
+    if not all(script.is_one_graph for script in scripts) or not called.isdisjoint(_SINCE_VERSION_3):
+        code["limits"] = limits  # That makes it version 3.
     return files, constants, code, assumed
 
 

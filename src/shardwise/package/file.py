@@ -22,8 +22,9 @@ from shardwise.errors import FormatError
 from shardwise.layout.sizes import Size
 
 # Of the program: its description, the operators that its code calls, and their arguments. Version 2 adds variable
-# sizes and numbers that steps read or store, and a package without them is written as version 1.
-FORMAT_VERSION, FIXED_SIZES_VERSION = 2, 1
+# sizes and numbers that steps read or store; 3 adds loops, experts and attention by position. A package is written as
+# the first that can hold it.
+FORMAT_VERSION = 3
 MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 
 _VERSION_KEY = "shardwise_package"
@@ -53,7 +54,7 @@ def write_package(
         entries[_OWN + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     metadata = {
         "format": "pt",
-        _VERSION_KEY: str(FORMAT_VERSION if "unknowns" in manifest else FIXED_SIZES_VERSION),
+        _VERSION_KEY: str(3 if "limits" in manifest else 2 if "unknowns" in manifest else 1),
         "weights": json.dumps(keys),
         "checksums": json.dumps({name: checksum(tensor) for name, tensor in entries.items()}),
     }

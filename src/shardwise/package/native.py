@@ -49,11 +49,16 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
 
 
-def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = ()) -> Runner:
-    """Our waits are Python, and let go of the GIL. torch's own collectives do not, and deadlock with gloo."""
+def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = (), limits: Sequence[Size] = ()) -> Runner:
+    """`limits` are what the code assumes of late symbols.
+
+    Our waits are Python, and let go of the GIL. torch's own collectives do not, and deadlock with gloo.
+    """
     run = aot.load(library, torch.device(device), _kernel_of)
 
     def run_at(inputs: list[torch.Tensor], sizes: Sizes = FIXED) -> list[torch.Tensor]:
+        if not all(limit.at(sizes) for limit in limits):
+            raise Error("more rows came to this rank's experts than the package can index. Pass a smaller batch.")
         inputs += [torch.empty(0, size.at(sizes), dtype=torch.uint8, device="cpu") for size in unknowns]
         return run(inputs)
 

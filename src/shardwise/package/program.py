@@ -61,7 +61,8 @@ class LoadedProgram:
             for name, device in manifest["code"].items():
                 library = aot.Library(package.content(f"{name}.so"), package.content(f"{name}.json"))
                 unknowns = list(map(parse_size, manifest.get("unknowns", {}).get(name, ())))
-                runners[name] = native.runner(library, device, unknowns)
+                limits = list(map(parse_size, manifest.get("limits", {}).get(name, ())))
+                runners[name] = native.runner(library, device, unknowns, limits)
             constants = {name: package.tensor(name) for name in manifest["constants"]}
             compilations = {variant: variant.compilation(job, runners, constants) for variant in self._variants}
         for compilation in compilations.values():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise.backends.eager import Runner
 from shardwise.backends.executable import Executable
+from shardwise.backends.script import script_of
 from shardwise.capture.arithmetic import Arithmetic
 from shardwise.capture.captured import Captured, Effect, Input, Output, Setting, Target
 from shardwise.capture.walk import Role
@@ -20,12 +21,13 @@ from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.planning import Planned, Team
 from shardwise.compiler.rows import Rows
 from shardwise.compiler.trace import Trace
-from shardwise.graph.ir import Graph, TensorType, Value
+from shardwise.graph.ir import Graph, Value
 from shardwise.layout.conditions import Condition
 from shardwise.layout.size_text import parse_size
 from shardwise.layout.sizes import map_sizes
 from shardwise.lowering.program import Program, RuntimeChecks, Undo, Update
 from shardwise.package.arguments import Variables
+from shardwise.package.scripts import graph_of, script_from_json, script_to_json, type_from_json, type_to_json
 from shardwise.package.values import builder
 from shardwise.planner.plan import plan_from_json, plan_to_json
 from shardwise.planner.task import Task
@@ -39,6 +41,7 @@ def constant_name(code: str, index: int) -> str:
 def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
     """The part of a variant that comes from its plan. `names` are the inputs'."""
     spec, task, program = planned.spec, planned.spec.task, planned.program
+    script = script_of(program.graph)
     return {
         "inputs": [
             [name, input.role.name, input.owner, _type_to_json(value), value in task.graph.writes]
@@ -54,6 +57,7 @@ def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
         "devices": [device.type for device in program.devices],
         "updates": [[update.kernel.fingerprint, update.operands] for update in program.updates],
         "verdict": program.checks,
+        **({} if script.is_one_graph else {"script": script_to_json(script)}),
     } | ({"patched": program.patched, "undos": program.undos} if program.patched else {})
 
 
@@ -127,30 +131,24 @@ class Variant:
             in_flight,
             {i: Rows(*map_sizes(rows, parse_size, str)) for i, rows in data["local_outputs"]},
         )
-        graph = _graph_of(data["code"])
+        graph = graph_of(data["code"])
         graph.inputs = list(map(_value, data["shards"]))
         graph.constants = {
             _value(type): constants[constant_name(data["code"], index)] for index, type in enumerate(data["constants"])
         }
-        updates = [Update(_graph_of(code), operands) for code, operands in data["updates"]]
+        updates = [Update(graph_of(code), operands) for code, operands in data["updates"]]
         checks = data["verdict"] and RuntimeChecks(*data["verdict"])
         devices = list(map(torch.device, data["devices"]))
         program = Program(sharding.mesh, graph, devices, updates, checks, {}, in_flight, {})
         program.patched, program.undos = data.get("patched", ()), [Undo(*undo) for undo in data.get("undos", ())]
-        executable = Executable(program, team.rank, lambda graph, _: runners[graph.fingerprint])
+        script = script_from_json(data["script"]) if "script" in data else None
+        executable = Executable(program, team.rank, lambda graph, _: runners[graph.fingerprint], script)
         return Compilation(self.trace.name, Planned(spec, self.plan, program), lambda _: executable, team)
 
 
-def _graph_of(code: str) -> Graph:
-    graph = Graph()
-    graph.fingerprint = code
-    return graph
-
-
 def _type_to_json(value: Value) -> list[Any]:
-    return [value.shape, str(value.dtype).removeprefix("torch."), value.device.type]
+    return type_to_json(value.type)
 
 
 def _value(data: list[Any]) -> Value:
-    shape, dtype, device = data
-    return Value(TensorType(tuple(map(parse_size, shape)), getattr(torch, dtype), torch.device(device)))
+    return Value(type_from_json(data))

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from shardwise.capture.walk import Role
-from shardwise.graph.execute import ATTENTION_KERNELS
 from shardwise.graph.ir import Node, Value
 from shardwise.graph.views import inverse_order
 from shardwise.layout.layout import REPLICATED, Layout, Shape
@@ -21,7 +20,7 @@ from shardwise.layout.text import is_plain
 from shardwise.planner.cuts import PLAIN, Cut, Cuts, Seed, cut_of, layouts_from
 from shardwise.planner.pins import pinned_layouts
 from shardwise.planner.task import Sharding, Task
-from shardwise.rules.attention import QUERY_ROWS
+from shardwise.rules.experts import sending
 from shardwise.rules.factors import Factors
 
 # Below this, an operator on whole tensors is not worth a variable of its own.
@@ -60,9 +59,8 @@ class Choices:
         mesh: Mesh,
         factors_of: Callable[[Node], Factors],
         cuts_from: Callable[[tuple[Seed, ...]], Cuts],
-        for_gpus: bool = False,
     ) -> None:
-        self.task, self.mesh, self.factors_of, self._for_gpus = task, mesh, factors_of, for_gpus
+        self.task, self.mesh, self.factors_of = task, mesh, factors_of
         self.counts = [1]  # Of each variable's choices. Variable 0 is for whatever has no choice.
         self.made: dict[Value, Placed] = {}
         self.needed: dict[Value, dict[Placed, None]] = {}
@@ -142,8 +140,7 @@ class Choices:
         leader = self._leader(node, factors, roots)
         if leader is None:
             may_pend = factors.rule.linear and bool(roots) and all(self._leads[root].options.may_pend for root in roots)
-            barred = factors.letters.get(QUERY_ROWS) if self._for_gpus and node.op in ATTENTION_KERNELS else None
-            cuts = self._cuts.of(node, [factor for factor in factors.splittable if factor != barred])
+            cuts = self._cuts.of(node, factors.splittable)
             strategy = self._variable(self._enumerated(cuts, factors.sizes, may_pend, factors))
         else:
             lead = self._lead_of(node.operands[leader])
@@ -228,7 +225,10 @@ class Choices:
         self, cuts: tuple[tuple[int, Cut]], shape: Shape, may_pend: bool, factors: Factors | None
     ) -> Options:
         layouts = layouts_from(cuts, shape, self.mesh, may_pend)
-        return self._each(layout for layout in layouts if factors is None or factors.is_valid(layout))
+        if factors is None:
+            return self._each(layouts)
+        valid = list(filter(factors.is_valid, layouts))
+        return self._each([*valid, *(sent for layout in valid for sent in sending(factors, layout, self.mesh))])
 
     def _follow(self, factors: Factors, leader: int, lead: Options) -> Options:
         keep_pending = factors.rule.linear and len(factors.operands) == 1

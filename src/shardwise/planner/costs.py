@@ -43,7 +43,7 @@ class Costs:
 
     def transfer(self, kind: str, axes: Axes, nbytes: float, bucketed: bool = False) -> float:
         """Seconds for a collective to which each rank gives `nbytes`. One in a bucket pays its share of the latency."""
-        bandwidth, latency = self._link(axes, kind == "all_to_all")
+        bandwidth, latency = self._link(axes, kind in ("all_to_all", "permute"))
         ranks = ranks_along(self.mesh, axes)
         size = nbytes * ranks if kind == "all_gather" else nbytes
         share = min(1.0, 0.02 + size / self.bucket_bytes(axes)) if bucketed else 1.0

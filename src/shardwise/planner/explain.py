@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwise.planner.hardware import format_bytes
-from shardwise.planner.prediction import Collective, Prediction
+from shardwise.planner.prediction import Collective, Pieces, Prediction
 
 _MOST_LAYOUTS, _MOST_COLLECTIVES, _MOST_PARTS = 20, 10, 5
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -22,6 +22,8 @@ def explain(plan: Prediction) -> str:
         *_table(_layout_rows(plan), _MOST_LAYOUTS, "plan.layouts"),
         "Collectives:" if plan.collectives else "Collectives: none.",
         *_table(_collective_rows(plan), _MOST_COLLECTIVES, "plan.collectives"),
+        *["Loops, which do work a piece at a time:"] * bool(plan.loops),
+        *_table(loop_rows(plan), _MOST_PARTS, "plan.loops"),
     ]
     return "\n".join(lines + caveats(plan))
 
@@ -38,6 +40,15 @@ def caveats(plan: Prediction) -> list[str]:
         )
     if plan.recomputed_flops:
         lines.append(f"To save memory, {plan.recomputed_flops / plan.flops:.0%} of the arithmetic is recomputation.")
+    if plan.repeated:
+        named = (
+            f"{each.operator} at {os.path.basename(each.source)}, on {each.ranks} ranks ({each.flops / plan.flops:.0%})"
+            for each in plan.repeated[:3]
+        )
+        share, rest = sum(each.flops for each in plan.repeated) / plan.flops, len(plan.repeated) - 3
+        lines.append(
+            f"Ranks repeat {share:.0%} of the arithmetic: {'; '.join(named)}{f'; and {rest} more' * (rest > 0)}."
+        )
     if plan.fallbacks:
         lines.append(f"Run whole, for lack of a rule: {', '.join(plan.fallbacks)}")
     if plan.timed_out:
@@ -49,7 +60,7 @@ def explain_misfit(smallest: Prediction, memory: int, verdict: str) -> str:
     parts = [f"{format_bytes(size)} is {name}" for name, size in list(smallest.peak_parts.items())[:_MOST_PARTS]]
     state = sum(smallest.peak_parts.get(name, 0) for name in ("parameters", "gradients", "optimizer state"))
     ranks = smallest.mesh.size * 2 ** math.ceil(math.log2(smallest.peak_bytes / memory))
-    other = "a smaller dtype or optimizer" if 2 * state > smallest.peak_bytes else "a smaller batch with accumulation"
+    other = "a smaller dtype or optimizer" if 2 * state > smallest.peak_bytes else "smaller samples or a smaller dtype"
     unit, name = (2**30, "GiB") if smallest.peak_bytes > 2**34 else (2**20, "MiB")
     return (
         f"{verdict} in {format_bytes(memory)} per rank on {smallest.mesh}; the smallest needs "
@@ -102,6 +113,22 @@ def _layout_rows(plan: Prediction) -> list[list[str]]:
         for pattern, members in folded_layouts(plan)
     ]
     return sorted(rows, key=lambda row: "S" not in row[1]) if len(rows) > _MOST_LAYOUTS else rows
+
+
+def loop_rows(plan: Prediction) -> list[list[str]]:
+    """Those of repeated layers are folded."""
+    groups: dict[tuple[int, int, str, str], list[Pieces]] = {}
+    for loop in plan.loops:
+        groups.setdefault((loop.depth, loop.passes, loop.tensor, loop.source), []).append(loop)
+    return [
+        [
+            f"{len(members)} of {passes} passes" + " inside another" * bool(depth),
+            f"never holding all of {tensor}",
+            format_seconds(sum(loop.seconds for loop in members)),
+            os.path.basename(source),
+        ]
+        for (depth, passes, tensor, source), members in groups.items()
+    ]
 
 
 def _collective_rows(plan: Prediction) -> list[list[str]]:

@@ -56,6 +56,8 @@ def page(plan: Prediction) -> str:
         _tag("h2", "Memory"),
         _memory_chart(plan),
         _table("peak", ["At the peak", "Size", "Share"], parts),
+        *[_tag("h2", "Loops"), _table("loops", ["Loops", "Why", "Time", "Source"], explain.loop_rows(plan))]
+        * bool(plan.loops),
         _tag("h2", "Layouts"),
         _tag("p", "One entry for each mesh axis. R is replicated, and S0 is split along dimension 0."),
         _layouts(plan),
@@ -101,7 +103,14 @@ def _timeline(plan: Prediction) -> _Markup:
         transfer = bar(lanes[each.axes], each.ends_at - each.seconds, each.seconds, each.kind, least=0.6)
         stall = [bar(0, *each.stall, "stall")] if each.stall[1] else []
         marks.append(_tag("a", tip, transfer, *stall, href=f"#collective-{index}"))
-    return _chart(plan, "timeline", (len(lanes) + 1) * _LANE, marks)
+    for loop in plan.loops:
+        tip = _tag("title", f"{loop.passes} passes, never holding all of {loop.tensor}.")
+        marks.append(
+            _tag("a", tip, bar(len(lanes) + 1 + loop.depth, loop.begins_at, loop.seconds, "loop", 0.6), href="#loops")
+        )
+    depths = sorted({loop.depth for loop in plan.loops})
+    marks += [_tag("text", "loops", x=0, y=(len(lanes) + 1 + depth) * _LANE + 17) for depth in depths]
+    return _chart(plan, "timeline", (len(lanes) + 1 + len(depths)) * _LANE, marks)
 
 
 def _memory_chart(plan: Prediction) -> _Markup:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,13 @@ from shardwise.paths import local_path
 from shardwise.planner.explain import explain
 from shardwise.planner.hardware import Hardware, parse_bytes
 from shardwise.planner.page import page
-from shardwise.planner.prediction import Collective, Prediction
+from shardwise.planner.prediction import Collective, Pieces, Prediction, Repetition
 from shardwise.planner.task import Sharding
 from shardwise.planner.verify import EDIT_REMEDY
 
 FORMAT = "shardwise plan"
-FORMAT_VERSION = 2  # It adds variable sizes. A plan without them is written as version 1.
+# Version 2 adds variable sizes, and 3 loops, repeated work and experts. A plan is written as the first that holds it.
+FORMAT_VERSION = 3
 MAX_FILE_BYTES = 2**28
 
 
@@ -86,6 +87,7 @@ class Plan(Prediction):
 
 
 _FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap", "recomputed_flops")
+_NOTES = ("loops", "repeated")
 _LAYOUT_LISTS = ("arriving", "held", "strategies", "outputs")
 
 
@@ -130,15 +132,18 @@ def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None =
 
     names = data["axis_names"]
     mesh = Mesh(**dict(zip(names, data["mesh"], strict=True))) if names else Mesh(*data["mesh"])
-    table = [Layout.of([split(*fields) for fields in splits], map(int, pending)) for splits, pending in data["table"]]
+    table = [Layout.of([split(*entry) for entry in splits], map(int, pending)) for splits, pending in data["table"]]
     arriving, held, strategies, outputs = ([table[index] for index in data[name]] for name in _LAYOUT_LISTS)
     return Sharding(mesh, arriving, held, strategies, outputs, symbols=tuple(own.values()))
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
+    notes = {name: list(map(asdict, entries)) for name in _NOTES if (entries := getattr(plan, name))}
+    has_experts = any(len(set(x.used_axes)) < len(x.used_axes) for x in plan._sharding.strategies)
     return {
         "format": FORMAT,
-        "version": FORMAT_VERSION if plan.sizes else 1,
+        "version": 3 if notes or has_experts else 2 if plan.sizes else 1,
+        **notes,
         "fingerprint": plan.fingerprint,
         **{
             name: getattr(plan, name)
@@ -169,14 +174,20 @@ def plan_from_json(data: dict[str, Any]) -> Plan:
         _types=_texts(data["types"]),
         _sharding=sharding,
         **{name: _amount(data[name]) for name in _FIGURES},
+        loops=tuple(_note(Pieces, entry) for entry in data.get("loops", ())),
+        repeated=tuple(_note(Repetition, entry) for entry in data.get("repeated", ())),
     )
+
+
+def _note(kind: Any, entry: dict[str, Any]) -> Any:
+    return kind(*((str if field.type is str else _amount)(entry[field.name]) for field in fields(kind)))
 
 
 def _collective(entry: dict[str, Any], mesh: Mesh) -> Collective:
     begins, lasts = map(_amount, entry["stall"])
-    fields = {name: _amount(entry[name]) for name in ("bytes", "seconds", "tensors", "ends_at")}
-    fields |= {name: str(entry[name]) for name in ("kind", "source", "reason")}
-    return Collective(axes=tuple(range(mesh.ndim)[axis] for axis in entry["axes"]), stall=(begins, lasts), **fields)
+    known = {name: _amount(entry[name]) for name in ("bytes", "seconds", "tensors", "ends_at")}
+    known |= {name: str(entry[name]) for name in ("kind", "source", "reason")}
+    return Collective(axes=tuple(range(mesh.ndim)[axis] for axis in entry["axes"]), stall=(begins, lasts), **known)
 
 
 def _amount(number: Any) -> Any:

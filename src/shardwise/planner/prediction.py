@@ -12,7 +12,7 @@ class Collective:
     """One start and wait. It may carry a bucket of several tensors."""
 
     kind: str
-    """One of all_reduce, all_gather, reduce_scatter and all_to_all; on GPUs also broadcast."""
+    """One of all_reduce, all_gather, reduce_scatter, all_to_all and permute; on GPUs also broadcast."""
     axes: Axes
     """The mesh axes along which ranks exchange data."""
     bytes: int
@@ -29,6 +29,34 @@ class Collective:
     """Seconds into the step."""
     stall: tuple[float, float]
     """When the rank stops to wait for it, and for how long."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A loop, which does some of a rank's work a piece at a time."""
+
+    passes: int
+    tensor: str
+    """The type of the largest tensor that is never whole because of it."""
+    source: str
+    """`file:line` of the user's code that makes that tensor."""
+    flops: float
+    begins_at: float
+    """Seconds into the step. For a loop inside another, in that one's first pass."""
+    seconds: float
+    depth: int
+    """How many loops are around it."""
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """Heavy work of one line that several ranks do alike."""
+
+    operator: str
+    source: str
+    ranks: int
+    flops: float
+    """What each rank would be spared, if they shared it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +91,9 @@ class Prediction:
     _types: dict[str, str]  # Of the tensors in `layouts`.
     assumed: Sequence[str] = field(default=(), compare=False, kw_only=True)
     """The branches on tensors whose values were not there, each with the way that ordinary values would go."""
+    loops: Sequence[Pieces] = field(default=(), kw_only=True)
+    repeated: Sequence[Repetition] = field(default=(), kw_only=True)
+    """Those that are at least 1% of `flops`, largest first."""
 
     @property
     def sizes(self) -> dict[str, int]:

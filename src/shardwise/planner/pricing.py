@@ -14,6 +14,8 @@ from shardwise.planner.choices import Choices, Options, Placed
 from shardwise.planner.costs import Costs
 from shardwise.planner.problem import Link, Problem, Reader
 from shardwise.planner.task import Task
+from shardwise.rules.attention import QUERY_ROWS
+from shardwise.rules.experts import journeys_in, sent_along
 from shardwise.rules.factors import Factors
 
 # The parts of the price of a byte that are paid by a tensor that soon dies, and by one that can be made again.
@@ -26,6 +28,7 @@ class Prices(NamedTuple):
     byte: float = 0  # Seconds for each byte that is held at the step's peak.
     hidden: float = 1  # The part of its time that a transfer pays if compute can hide it.
     hides_inputs: bool = True  # Whether that goes for gathering weights too, which only forward can hide.
+    urgent: float = 1  # The multiple of its time that a transfer pays between two heavy operators.
 
 
 class Timing:
@@ -61,6 +64,7 @@ class Timing:
         held = {value for value, at in reads.items() if born.get(value, -1) <= turn < at[-1]}
         self.kept = held.intersection(born)
         self.read_twice = {value for value in held if reads[value][0] <= turn and value in before}
+        self.journeys = journeys_in(task.graph, factors_of)
         self.read_twice.update(view for view, owner in owners.items() if owner in self.read_twice)
 
 
@@ -86,17 +90,32 @@ class Pricer:
                 # A patch writes much less, but counting all of it is what keeps a cache small.
                 self._seconds[variable] += sizes * costs.memory_pass(2 if value in task.graph.writes else 0)
                 self._held.append((variable, sizes, None))
+        for value in map(task.graph.inputs.__getitem__, task.trained_outside):
+            variable, options = choices.made[value]
+            self._held.append((variable, task.optimizer_copies * self._sizes(options, value.type), None))
         for node, (variable, strategies) in choices.strategies.items():
             if node in task.patching:
                 continue
             factors = factors_of(node)
-            seconds = self._node_costs(factors, strategies, tuple([v.type for v in node.operands + node.values]))
+            types = tuple([v.type for v in node.operands + node.values])
+            seconds = self._node_costs(factors, strategies, types, timing.journeys.sent.get(node, ()))
             self._seconds[variable] += seconds
             for value in node.values:
                 if value in timing.kept:
                     self._held.append((variable, self._sizes(choices.made[value].options, value.type), seconds))
                 elif factors.rule.flops:
                     self._passing.append((variable, self._sizes(choices.made[value].options, value.type)))
+        detours = cache(self._find_detours)
+        self._between_products = []
+        for node, first in timing.journeys.firsts.items():
+            ends = choices.strategies[first], choices.strategies[node]
+            if node is not first and all(end.variable for end in ends):
+                rows = sum(value.nbytes for value in node.operands + node.values if value.ndim == 2)
+                matrix, *states = detours(
+                    rows, *((factors_of(n), end.options) for n, end in zip((first, node), ends, strict=True))
+                )
+                maker, reader = (Reader(end.variable, own) for end, own in zip(ends, states, strict=True))
+                self._between_products.append(Link(maker, (reader,), matrix))
         self._ends = []
         for value, needed in choices.needed.items():
             made = choices.made[value]
@@ -119,11 +138,11 @@ class Pricer:
             seconds, extra_bytes, states = self._reshards(made, needed, type, not urgent)
             if not urgent and not shows:  # Starting a transfer is never hidden.
                 seconds = np.maximum(prices.hidden * seconds, np.minimum(seconds, self._costs.hardware.link_latency))
-            held = prices.byte * extra_bytes
+            seconds, held = seconds * (prices.urgent if urgent else 1), prices.byte * extra_bytes
             # A copy that forward and backward both read is either kept or made again.
             return seconds + _PASSING_SHARE * held + (np.minimum(held, seconds) if twice else 0), states
 
-        links, timing = [], self._timing
+        links, timing = list(self._between_products), self._timing
         for value, made, readers in self._ends:
             wanted = tuple([placed.options for placed in readers])
             twice = value in timing.read_twice
@@ -142,8 +161,21 @@ class Pricer:
         """A layout that is the same under every choice, as a scalar's is, ties no variables together."""
         return self._only(placed.options.layouts[0]) if len(placed.options.distinct) == 1 else placed
 
-    def _find_node_costs(self, factors: Factors, strategies: Options, types: tuple[TensorType, ...]) -> np.ndarray:
-        return np.array([_node_cost(factors, strategy, types, self._costs) for strategy in strategies.layouts])
+    def _find_detours(self, nbytes: int, *products: tuple[Factors, Options]) -> tuple:
+        """Rows that two products send along different axes travel for each."""
+        along = [
+            [split.axes if (split := sent_along(factors, x)) else () for x in options.layouts]
+            for factors, options in products
+        ]
+        kinds, own = sorted({*along[0], *along[1]}), nbytes / self._costs.mesh.size
+        seconds = np.array([self._costs.transfer("all_to_all", axes, own) if axes else 0 for axes in kinds])
+        matrix = (seconds[:, None] + seconds) * (1 - np.eye(len(kinds)))
+        return matrix, *(np.array(list(map(kinds.index, side))) for side in along)
+
+    def _find_node_costs(
+        self, factors: Factors, strategies: Options, types: tuple[TensorType, ...], sent: tuple[int, ...]
+    ) -> np.ndarray:
+        return np.array([_node_cost(factors, strategy, types, sent, self._costs) for strategy in strategies.layouts])
 
     def _find_reshards(self, made: Options, needed: tuple[Options, ...], type: TensorType, bucketed: bool) -> tuple:
         targets = list(dict.fromkeys(layout for options in needed for layout in options.distinct))
@@ -158,14 +190,24 @@ def _bytes(layout: Layout, type: TensorType) -> int:
     return elements(layout.local_shape(type.shape)) * type.dtype.itemsize
 
 
-def _node_cost(factors: Factors, strategy: Layout, types: tuple[TensorType, ...], costs: Costs) -> float:
+def _node_cost(
+    factors: Factors, strategy: Layout, types: tuple[TensorType, ...], sent: tuple[int, ...], costs: Costs
+) -> float:
     if factors.is_view:
         return 0
     layouts = factors.operand_layouts(strategy) + factors.result_layouts(strategy)
     sizes = [_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
     result_sizes = sizes[len(factors.operands) :]
-    share = elements(strategy.local_shape(factors.sizes)) / max(elements(factors.sizes), 1)
-    cost = costs.compute(factors.rule.flops * share, result_sizes if factors.rule.lookup else sizes, types)
+    experts, flops = sent_along(factors, strategy), factors.rule.flops
+    sharing = strategy.without(experts) if experts else strategy
+    share = elements(sharing.local_shape(factors.sizes)) / max(elements(factors.sizes), 1)
+    cost = costs.compute(flops * share, result_sizes if factors.rule.lookup and not flops else sizes, types)
+    if experts:  # With the counts that go before them.
+        cost += sum(costs.transfer("all_to_all", experts.axes, sizes[place]) for place in sent)
+        cost += costs.transfer("all_to_all", experts.axes, 0) * bool(sent) / 4
+    for split in strategy.splits if flops and factors.rule.local else ():
+        if split.dim == factors.letters.get(QUERY_ROWS):  # Half of the queries and of the results change ranks.
+            cost += 2 * costs.transfer("permute", split.axes, sizes[0] / 2) + costs.memory_pass(4 * sizes[0])
     for index, size in enumerate(result_sizes):
         if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):
             cost += costs.transfer("all_reduce", axes, size)

@@ -43,7 +43,7 @@ class Search:
         cuts_from = cache(partial(Cuts, task.graph, factors_of))
         for mesh in meshes:
             try:
-                choices = Choices(task, mesh, factors_of, cuts_from, for_gpus=hardware.device != "cpu")
+                choices = Choices(task, mesh, factors_of, cuts_from)
                 self._pricers.append(Pricer(choices, Costs(hardware, mesh), timing))
             except PlanError as error:  # A pin may fit only some of the meshes.
                 refusals.append(error)

@@ -35,6 +35,13 @@ class Task:
     zero_padded: frozenset[str] = frozenset()  # The inputs whose padding the caller keeps at zero.
     # The inputs, besides parameters, whose lasting layout the plan chooses; each with dimensions that stay whole.
     caches: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    optimizer_copies: float = 0  # Of each parameter that gets a gradient, which an optimizer outside the step holds.
+
+    @cached_property
+    def trained_outside(self) -> list[int]:
+        """The places of the parameters that such an optimizer has state for."""
+        owners = {output.owner for output in self.outputs} if self.optimizer_copies else ()
+        return [at for at, input in enumerate(self.inputs) if input.role is Role.PARAMETER and input.name in owners]
 
     @cached_property
     def patches(self) -> dict[Value, list[Patch]]:

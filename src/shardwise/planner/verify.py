@@ -13,6 +13,7 @@ from shardwise.layout.text import format_layout
 from shardwise.planner.choices import through_permute
 from shardwise.planner.cuts import cut_of
 from shardwise.planner.task import Sharding, Task
+from shardwise.rules.experts import sending, sent_along
 from shardwise.rules.factors import Factors
 
 EDIT_REMEDY = "To change a plan, pass mesh=, pins= or hardware= to sw.compile in place of plan=, and save the new one."
@@ -32,7 +33,9 @@ def verify_sharding(task: Task, sharding: Sharding, factors_of: Callable[[Node],
         if node.op is not torch.ops.aten.permute.default:
             factors = factors_of(node)
             allowed = all(split.dim in factors.splittable for split in strategy.splits)
-            _require(allowed and _fits(strategy, factors.sizes, mesh) and factors.is_valid(strategy), str(node.op))
+            plain = strategy.without(sent) if allowed and (sent := sent_along(factors, strategy)) else strategy
+            allowed &= _fits(plain, factors.sizes, mesh) and factors.is_valid(plain)
+            _require(allowed and (plain == strategy or strategy in sending(factors, plain, mesh)), str(node.op))
             if strategy.pending:
                 sources = [made.get(through_permute(operand)[0], Layout()) for operand in node.operands]
                 has_terms = all(set(strategy.pending) <= set(source.pending) for source in sources)

@@ -4,6 +4,7 @@ from shardwise.rules import (  # noqa: F401
     attention,
     batched,
     convolution,
+    experts,
     indexing,
     matmul,
     norms,

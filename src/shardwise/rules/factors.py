@@ -60,8 +60,12 @@ class Factors:
         ]
 
     def reduced_axes(self, result: int, strategy: Strategy) -> Axes:
+        """Not those along which rows are sent to experts, and which so split a factor of the result too."""
         reduced = self.reduced[result]
-        return tuple(sorted(axis for split in strategy.splits if split.dim in reduced for axis in split.axes))
+        summed, kept = (
+            {a for x in strategy.splits if (x.dim in reduced) == side for a in x.axes} for side in (True, False)
+        )
+        return tuple(sorted(summed - kept))
 
     def is_valid(self, strategy: Strategy) -> bool:
         terms = zip(self.operands + self.results, self.operand_shapes + self.result_shapes, strict=True)
@@ -126,7 +130,11 @@ class Factors:
                 factors.append(self.letters.get(name, len(sizes) - 1))
             return tuple(factors)
 
-        bound = [tuple(map(bind, term, value.shape)) for term, value in zip(terms, values, strict=True)]
+        # An empty side result, such as flash attention's debug mask, does not make the operator's work empty.
+        shapes = [
+            [size or 1 for size in v.shape] if text == "*" else v.shape for text, v in zip(texts, values, strict=True)
+        ]
+        bound = [tuple(map(bind, term, shape)) for term, shape in zip(terms, shapes, strict=True)]
         self.sizes: Shape = tuple(sizes)
         self.operands, self.results = bound[: len(node.operands)], bound[len(node.operands) :]
         flat = [[factor for factors in term for factor in factors] for term in bound]

@@ -14,7 +14,9 @@ from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.layout.conditions import Equations, equated, fixes_a_size
 from shardwise.layout.sizes import map_sizes, seen
 from shardwise.rules.factors import SizesMustAgree, call_key, factor_finder, rule_of
+from shardwise.rules.picking import without_picking
 from shardwise.rules.rule import RANDOM_REWRITES, REWRITES, named_arguments
+from shardwise.rules.unsorting import without_sorting
 from shardwise.source import refusal
 from shardwise.trees import leaves
 
@@ -47,7 +49,7 @@ def normalise(graph: Graph) -> Normalised:
             if not equations.assume(found.conditions, must_solve=True):
                 raise
         else:
-            if not equations.assume(normaliser.builder.graph.conditions):
+            if not equations.assume(normal.conditions):
                 return Normalised(replace(normal, conditions=equations.conditions), has_random_key)
 
 
@@ -63,7 +65,8 @@ def _normalised(graph: Graph, normaliser: "_Normaliser") -> Normalised:
     builder.graph.outputs = [renamed[value] for value in graph.outputs]
     writes = {renamed[target]: renamed[value] for target, value in graph.writes.items()}
     builder.graph.writes = {target: value for target, value in writes.items() if target is not value}
-    return Normalised(builder.graph.pruned(), normaliser.key is not None)
+    normal = without_picking(without_sorting(builder.graph.pruned(), normaliser.factors_of))
+    return Normalised(normal, normaliser.key is not None)
 
 
 class _Normaliser:

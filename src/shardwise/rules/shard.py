@@ -7,7 +7,7 @@ import torch
 
 from shardwise._torch.symbols import traced
 from shardwise.layout.layout import Layout, Shape, Split
-from shardwise.layout.mesh import Mesh, position, ranks_along
+from shardwise.layout.mesh import Axes, Mesh, position, ranks_along
 from shardwise.rules.factors import Factors
 from shardwise.trees import map_leaves
 
@@ -31,6 +31,13 @@ class Shard:
         """A factor's length here, padding included. `whole` is the answer for a factor that was dropped as size 1."""
         index = self._factors.letters.get(factor)
         return traced(whole if index is None else self._strategy.local_shape(self._factors.sizes)[index])
+
+    def whole_size(self, factor: str) -> int:
+        return traced(self._factors.sizes[self._factors.letters[factor]])
+
+    def axes(self, factor: str) -> Axes:
+        """The mesh axes that split it."""
+        return tuple(axis for split in self._splits(factor) for axis in split.axes)
 
     def is_split(self, factor: str) -> bool:
         return bool(self._splits(factor))
@@ -121,7 +128,7 @@ def run_local(
         term, shape, is_zero = next(operands)
         if not any(filled.intersection(dim) for dim in term) or (is_zero and rule.reduce == "sum" and not rule.fill):
             return tensor
-        fill = (rule.fill or 0) if rule.reduce == "sum" else _extreme(tensor.dtype, lowest=rule.reduce == "max")
+        fill = (rule.fill or 0) if rule.reduce == "sum" else extreme(tensor.dtype, lowest=rule.reduce == "max")
         return fill_padding(tensor, factors.layout_of(term, strategy), shape, mesh, rank, fill)
 
     args, kwargs = map_leaves((args, kwargs), torch.Tensor, prepare)
@@ -145,7 +152,7 @@ def _product_with_masked_end(op: Any, a: torch.Tensor, b: torch.Tensor, is_real:
     return product
 
 
-def _extreme(dtype: torch.dtype, lowest: bool) -> Any:
+def extreme(dtype: torch.dtype, lowest: bool) -> Any:
     if dtype == torch.bool:
         return not lowest
     if dtype.is_floating_point:

@@ -37,7 +37,7 @@ from shardwise.stages import stage
 from shardwise.state import gradients
 from shardwise.state.gather import is_split
 
-_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype", "dynamic")
+_SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype", "dynamic", "optimizer")
 
 
 class Programs(ProgramTable):
