@@ -59,4 +59,33 @@ class DistilGPT2:
         return model.transformer.h
 
 
+@dataclass(frozen=True)
+class LanguageModel:
+    """SmolLM2-135M, or a small Qwen3-MoE."""
+
+    batch: int
+    seq: int
+    has_experts: bool = False
+    train = True
+
+    def new_model(self):
+        import transformers
+
+        if not self.has_experts:
+            name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+            return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+        experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+        return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **experts, vocab_size=4096))
+
+    def new_batch(self):
+        return {"tokens": torch.randint(4096, (self.batch, self.seq), generator=torch.Generator().manual_seed(1))}
+
+    def result(self, model, tokens):
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+    def blocks(self, model):
+        return model.model.layers
+
+
 LIBRARY_WORKLOADS = {"encoder": Encoder(), "distilgpt2": DistilGPT2()}

@@ -9,6 +9,8 @@ import torch
 
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph import ops
+from shardwise.graph.builder import unshaped
+from shardwise.graph.execute import memory_owner
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.lowering.program import STARTS, WAITS, Loop, sent_by
 
@@ -29,7 +31,7 @@ def lifetimes(graph: Graph, fuses: bool) -> dict[Value, Life]:
     """Of the values that have memory of their own. If the back end `fuses`, some light results have none."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     reads: dict[Value, set[int]] = {value: {len(graph.nodes)} for value in [*graph.outputs, *graph.writes.values()]}
-    lives = {}
+    lives = {Value(x.type, x.node): Life(len(position), [len(position)]) for x in graph.outputs if _is_transposed(x)}
     for index, node in reversed(list(enumerate(graph.nodes))):
         runs_at = {index}
         for value in node.values:
@@ -67,6 +69,15 @@ def held_bytes(graph: Graph, fuses: bool) -> float:
 
 def is_view(node: Node) -> bool:
     return isinstance(node.op, OpOverload) and schema_of(node.op).is_view
+
+
+def _is_transposed(value: Value) -> bool:
+    """Of what is stored. As an output it is then copied at the end."""
+    node = unshaped(value).node
+    if node is None or node.op is not aten.permute.default:
+        return False
+    owner = memory_owner(value).node
+    return owner is None or not is_element_wise(owner)
 
 
 def _is_copied(reads: set[int], nodes: list[Node]) -> bool:

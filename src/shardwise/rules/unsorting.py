@@ -89,6 +89,10 @@ class _Unsorting:
     def add(self, node: Node) -> None:
         if node.op in _SORTS:
             self._sort(node)
+        elif node.op is aten.permute.default and (outer := self._new[node.args[0]].node) and outer.op is routed_outer:
+            if list(node.args[1]) == [0, 2, 1]:  # The gradient of a transposed weight would be a copy.
+                a, b, *rest = outer.args
+                self._new[node.values[0]] = self._builder.emit(routed_outer, node.values[0].type, b, a, *rest)
         elif not any(operand in self._twins for operand in node.operands):
             return
         elif str(node.op) in _PRODUCTS:
