@@ -59,7 +59,7 @@ class Contender:
         self.system, self.times, self.peak, self.resident = system, [], 0, 0
         self._job = stack.enter_context(ThreadPoolExecutor(1)).submit(launch)
         self._ranks = [stack.enter_context(listener.accept()) for _ in range(system.ranks)]
-        stack.callback(self._stop)
+        stack.callback(self.stop)
         results, plans = zip(*self._replies(), strict=True)
         self.results, self.plan = torch.tensor(results).mean(0), plans[0]
 
@@ -75,9 +75,10 @@ class Contender:
     def seconds(self):
         return statistics.median(self.times)
 
-    def _stop(self):
+    def stop(self):
         for rank in self._ranks if not self._job.done() else ():
             rank.send(0)
+        self._ranks = []
 
     def _replies(self):
         try:

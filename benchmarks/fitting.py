@@ -21,15 +21,18 @@ TIMES_TOO_LARGE = 8
 
 
 def logits(options):
+    """Each system ends before the next begins, since together they would take over 24 GiB."""
     chunker = System("DDP, compiled with auto_chunker", partial(ddp, compiled=True))
-    with contest(LanguageModel(4, 1024), checked_steps=2) as turns:
-        free = turns.enter(ours("shardwise"))
-        free.run(1)
-        half = turns.enter(ours("shardwise, with half of that as memory=", memory=free.peak // 2))
-        turns.enter(replace(chunker, environment={"TORCHINDUCTOR_AUTO_CHUNKER": "1"}))
-        free.times.clear()
-        turns.run(options.rounds or 1)
-    print(half.plan)
+
+    def measured(system):
+        (contender := turns.enter(system)).run(options.rounds or 2)
+        contender.stop()
+        return contender
+
+    with contest(LanguageModel(4, 1024), checked_steps=1) as turns:
+        free = measured(ours("shardwise"))
+        print(measured(ours("shardwise, with half of that as memory=", memory=free.peak // 2)).plan)
+        measured(replace(chunker, environment={"TORCHINDUCTOR_AUTO_CHUNKER": "1"}))
     print_times("SmolLM2-135M, 4 x 1,024", turns.contenders)
 
 

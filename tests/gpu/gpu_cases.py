@@ -200,16 +200,19 @@ def attention_by_position(kernel, is_causal, backend):
     assert not (plan := step.plan(*qkv)).repeated, str(plan)
 
 
-@case
-def micro_batches(backend):
-    workload = Workload(dim=16, layers=1, batch=16 * dist.get_world_size(), seq=8, vocab=301, head_dim=8)
-    ours, theirs = ((m, torch.optim.SGD(m.parameters(), 0.1)) for m in twins(lambda: Decoder(workload)))
-    tokens = tokens_for(workload).to(sw.device())
-    memory = compiled(train_step, backend).plan(*ours, own_rows(tokens)).peak_bytes // 3
-    step = compiled(train_step, backend, memory=memory)
-    assert_close(step(*ours, own_rows(tokens)), train_step(*theirs, tokens))
-    assert_close(sw.gather(ours[0]), theirs[0].state_dict())
-    assert step.plan(*ours, own_rows(tokens)).loops
+def micro_batches(kernel, backend):
+    def backward(model, x):
+        model(x).square().mean(0).sum().backward()
+
+    dtype, tolerance = (torch.float32, 1e-4) if IS_IMITATED else (torch.float16, 1e-2)
+    model, plain = twins(lambda: nn.Sequential(Attention(kernel), Attention(kernel)).to(dtype))
+    x, hardware = data(16 * dist.get_world_size(), 24, 16).to(dtype), sw.Hardware(1e9, 1e11, 1e9, 0)
+    memory = sw.compile(backward, backend=backend, hardware=hardware).plan(model, own_rows(x)).peak_bytes // 3
+    step = sw.compile(backward, backend=backend, hardware=hardware, memory=memory)
+    plan = step.plan(model, own_rows(x))
+    step(model, own_rows(x)), backward(plain, x)
+    assert_close(gradients(model), gradients(plain), rtol=tolerance, atol=tolerance)
+    assert len(plan.loops) == 1 and plan.loops[0].flops == plan.flops, str(plan)
 
 
 @case
@@ -232,6 +235,7 @@ def experts(backend):
 
 
 for _kernel in ("flash", "efficient", "cudnn"):
+    CASES[f"{_kernel}_micro_batches"] = partial(micro_batches, _kernel)
     CASES[f"{_kernel}_attention_by_position"] = partial(attention_by_position, _kernel, False)
     CASES[f"{_kernel}_causal_attention_by_position"] = partial(attention_by_position, _kernel, True)
     CASES[f"{_kernel}_attention_at_every_length"] = partial(attention_at_every_length, _kernel)

@@ -209,3 +209,31 @@ def train_on_ranks(backend):
 @pytest.mark.parametrize(("backend", "transport"), [("eager", "c10d"), ("inductor", "auto")], indirect=["transport"])
 def test_on_real_ranks(ranks, backend, transport):
     assert ranks(2, train_on_ranks, backend) == [(True, 1)] * 2
+
+
+class Remembering(nn.Module):
+    """Its cache is written before the rows travel, and read after."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = layers("sorting", experts=4)
+        self.register_buffer("cache", torch.zeros(3, 12, 8))
+
+    def forward(self, x, place):
+        self.cache.index_copy_(0, place, x[None])
+        return self.layers(x) + self.cache.sum(0)
+
+
+def remember_on_ranks(backend):
+    plain, step = Remembering(), by_expert(lambda model, x, place: model(x, place), 2, backend=backend)
+    model = copy.deepcopy(plain)
+    with torch.no_grad():
+        for place in torch.tensor([[0], [2], [0]]):
+            assert_close(step(model, x := rows(12, int(place)) + plain.cache.mean(), place), plain(x, place))
+        program = program_of(step, model, x, place)
+    return bool(program.patched) and not script_of(program.graph).is_one_graph
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_cache_is_written_in_place_across_a_journey(ranks, backend):
+    assert ranks(2, remember_on_ranks, backend) == [True, True]

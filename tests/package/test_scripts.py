@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from toys import regression_step
 
 import shardwise as sw
+from shardwise.package import explain_package
 from shardwise.package.file import open_package
 
 HARDWARE = sw.Hardware(flops=1e7, memory_bandwidth=1e10, link_bandwidth=1e8, link_latency=0, overlaps=False)
@@ -48,6 +49,7 @@ def test_native_code_loops_and_sends_rows_at_every_size(ranks, tmp_path):
     assert plan.loops and {"permute", "all_to_all"} <= {collective.kind for collective in plan.collectives}
     with open_package(tmp_path / "all.swpkg") as package:
         assert package.version == 3
+    assert "passes" in explain_package(tmp_path / "all.swpkg")
 
 
 def test_a_package_trains_in_micro_batches(ranks):

@@ -67,7 +67,7 @@ class Run:
 
 def _blank(type: TensorType, how: Split | str) -> Tensor:
     shape, dtype, device = type
-    if isinstance(how, Split):
+    if isinstance(how, Split) or how == "same":
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.full(shape, 0 if how == "sum" else extreme(dtype, lowest=how == "max"), dtype=dtype, device=device)
 

@@ -28,7 +28,10 @@ def _check(faults: torch.Tensor, error: str, message: str) -> None:
 
 
 def fold_into(total: torch.Tensor, term: torch.Tensor, how: str) -> torch.Tensor:
-    getattr(torch, {"sum": "add", "max": "maximum", "min": "minimum"}[how])(total, term, out=total)
+    if how == "same":
+        total.copy_(term)
+    else:
+        getattr(torch, {"sum": "add", "max": "maximum", "min": "minimum"}[how])(total, term, out=total)
     return total.new_empty(0)
 
 

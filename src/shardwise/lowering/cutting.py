@@ -70,6 +70,7 @@ class Cutting:
     def __init__(self, graph: Graph, factors_of: FactorsOf, seeds: Iterable[Value], dim: int) -> None:
         self.factors_of = factors_of
         self.of_node: dict[Node, Cut] = {}
+        self.same: set[Value] = set()  # Results that every pass gives alike, such as an attention kernel's seeds.
         self._cuts: dict[Node, list[Cut | None]] = {}
         users, order = graph.users(), itertools.count()
         waiting = [(0, next(order), value, Cut(dim, 1, 1)) for value in seeds]
@@ -95,7 +96,7 @@ class Cutting:
 
     def is_passed(self, value: Value, cut: Cut | None) -> bool:
         """Whether a reader that needs this cut can take each piece as it is made."""
-        return cut is not None and self.made(value) == cut
+        return value in self.same if cut is None else self.made(value) == cut
 
     def split(self, cut: Cut, count: int) -> Split:
         return Split(cut.dim, cut.outer, cut.unit * piece(self.units, count), (0,))
@@ -113,10 +114,11 @@ class Cutting:
         cuts: list[Cut | None] = [None] * len(factors.terms)
         for place, dim, outside, inside in factors.occurrences[factor]:
             cuts[place] = Cut(dim, outside * blocks, unit * inside)
-        totals = [v for v, its in zip(node.values, cuts[len(node.operands) :], strict=True) if its is None]
+        totals = [value for value, reduced in zip(node.values, factors.reduced, strict=True) if factor in reduced]
         if factors.sizes[factor] != blocks * self.units * unit or not all(map(_can_be_folded, totals)):
             return False
         self.of_node[node], self._cuts[node] = Cut(*found), cuts
+        self.same.update(value for value in node.values if self.made(value) is None and value not in totals)
         return True
 
 

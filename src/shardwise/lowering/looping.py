@@ -130,11 +130,11 @@ class _Body:
         factors, strategy = cutting.factors_of(node), cutting.layout(cutting.of_node[node], self._count)
         assert factors is not None
         pieces = local_results(self._builder, node, factors, strategy, Mesh(self._count), self._index_on, arguments)
-        for place, (value, piece) in enumerate(zip(node.values, pieces, strict=True)):
-            if (cut := cutting.made(value)) is not None:
+        for value, piece in zip(node.values, pieces, strict=True):
+            if (cut := cutting.made(value)) is not None or value in cutting.same:
                 self._made[value, cut] = piece
-            else:  # What is the same in each pass is its own maximum.
-                self._terms[value] = piece, factors.rule.reduce if factors.reduced_axes(place, strategy) else "max"
+            if cut is None:
+                self._terms[value] = piece, "same" if value in cutting.same else factors.rule.reduce
 
     def _operand(self, value: Value, cut: Cut | None = None) -> Value:
         if (value, cut) not in self._made:

@@ -57,7 +57,7 @@ class Loop:
     count: int
     body: "Program"
     takes: tuple[Split | None, ...]
-    gives: tuple[Split | str, ...]  # "sum", "max" or "min" for a total.
+    gives: tuple[Split | str, ...]  # "sum", "max" or "min" for a total, or "same" if all passes give that.
     subject: TensorType  # The largest tensor that is never whole.
     seconds: float = 0  # These are for all passes.
     flops: float = 0

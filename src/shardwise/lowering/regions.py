@@ -118,7 +118,8 @@ def with_plain_nodes(region: Region, cutting: Cutting, users: dict[Value, list[N
         before.update(_making(operand, thrifty))
     results = []
     for value in region.results:
-        is_sum = cutting.made(value) is None and cutting.factors_of(value.node).rule.reduce == "sum"  # type: ignore[arg-type, union-attr]
+        factors = cutting.factors_of(value.node) if value.node else None
+        is_sum = factors and factors.rule.reduce == "sum" and not (cutting.made(value) or value in cutting.same)
         chain = _scattering(value, users, cutting) if thrifty and is_sum else []
         after.update(chain)
         results.append(chain[-1].values[0] if chain else value)

@@ -36,9 +36,10 @@ class Sketch:
                 continue
             body = Graph(nodes=region.nodes(position), outputs=list(filter(cutting.made, region.results)))
             lives, taken = lifetimes(body, fuses), _taken(region, cutting)
-            is_cut = {value: value.node in region.cut and cutting.made(value) is not None for value in lives}
+            lasting = {value for node in (*region.before, *region.after) for value in node.values}
+            lasting.update(value for node in region.cut for value in node.values if cutting.made(value) is None)
             whole, cut = (
-                memory_profile({v: x for v, x in lives.items() if is_cut[v] == side}, len(body.nodes))
+                memory_profile({v: x for v, x in lives.items() if (v not in lasting) == side}, len(body.nodes))
                 for side in (False, True)
             )
             copied = sum(x.nbytes for x, its in taken if its and its.outer * math.prod(x.shape[: its.dim]) != 1)
@@ -68,10 +69,9 @@ class Sketch:
 def _taken(region: Region, cutting: Cutting) -> list[tuple[Value, Cut | None]]:
     needs = [need for node in region.cut for need in cutting.needs(node)]
     needs += [(operand, None) for node in region.before for operand in node.operands]
+    inside = {(x, cut) for x, cut in needs if x.node in region.cut and cutting.is_passed(x, cut)}
     return [
-        (x, cut)
-        for x, cut in dict.fromkeys(needs)
-        if not (x.node in region.before if cut is None else x.node in region.cut and cutting.is_passed(x, cut))
+        (x, cut) for x, cut in dict.fromkeys(needs) if (x, cut) not in inside and (cut or x.node not in region.before)
     ]
 
 
