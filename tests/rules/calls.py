@@ -35,6 +35,17 @@ def _assigned(tensor, key, value):
     return tensor
 
 
+def _routed(rows, weights, ids):
+    ids = ids[torch.arange(rows.shape[0]) % ids.shape[0]]
+    made = torch.ops.shardwise.routed_mm(rows, weights, ids, [])
+    return made, torch.ops.shardwise.routed_outer(rows, made, ids, weights.shape[0], [])
+
+
+def _for_some_rows(x):
+    kernel = "_scaled_dot_product_flash_attention_for_cpu"
+    return torch.ops.shardwise.attend_rows(kernel, x, x * 2, x + 1, torch.arange(x.shape[2]) % 3, None)
+
+
 def _uniform(seed, like):
     return torch.ops.shardwise.uniform(seed, [like.shape[0], 1, like.shape[1]], torch.float32)
 
@@ -57,6 +68,7 @@ _DIFFERENTIABLE = {
     "einsum": (lambda *args: torch.einsum("ij,jk,kl->il", *args), X, floats(4, 6), floats(6, 3)),
     "experts": (torch.ops.transformers.grouped_mm_fallback, X[:4], floats(3, 4, 6), OFFSETS),
     "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True), *ATTENDED),
+    "causal attention": (lambda x: F.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True), ATTENDED[0]),
     "masked attention": (
         lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True),
         *ATTENDED,
@@ -126,6 +138,8 @@ CALLS = {name: (with_gradients(function), *args) for name, (function, *args) in 
     "complex": (lambda x: torch.view_as_real(torch.fft.fft(torch.view_as_complex(x))), floats(5, 4, 2)),
     "search": (lambda x, y: (torch.searchsorted(x, y), torch.bucketize(y, x[0])), X.sort().values, floats(5, 2)),
     "native experts": (torch._grouped_mm, floats(4, 16).bfloat16(), floats(3, 16, 24).bfloat16(), OFFSETS),
+    "routed": (_routed, X, floats(4, 4, 6), torch.tensor([3, 0, 4, 3, -1])),
+    "attention for some rows": (_for_some_rows, ATTENDED[0]),
     "inverse": (torch.linalg.inv, SQUARES),
     "cholesky": (torch.linalg.cholesky, SQUARES @ SQUARES.mT),
     "determinant": (torch.linalg.det, SQUARES),

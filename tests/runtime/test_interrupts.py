@@ -75,10 +75,10 @@ def test_a_handler_runs_after_the_updates_and_a_failure_among_them_is_not_saved(
         assert_close(seen, [theirs[0].state_dict()])
         sw.save(tmp_path, model=ours[0])
 
-        def fail_in_an_update(graph, tensors):
+        def fail_in_an_update(graph, *rest):
             if graph.writes and dist.get_rank():
                 raise MemoryError
-            return finish(graph, tensors)
+            return finish(graph, *rest)
 
         with mock.patch.object(eager, "finish", fail_in_an_update), pytest.raises(MemoryError):
             step(*ours, x)

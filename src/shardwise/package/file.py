@@ -24,7 +24,7 @@ from shardwise.layout.sizes import Size
 # Of the program: its description, the operators that its code calls, and their arguments. Version 2 adds variable
 # sizes and numbers that steps read or store; 3 adds loops, experts and attention by position. A package is written as
 # the first that can hold it.
-FORMAT_VERSION = 3
+FORMAT_VERSION, VARIABLE_SIZES_VERSION, FIXED_SIZES_VERSION = 3, 2, 1
 MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 
 _VERSION_KEY = "shardwise_package"
@@ -52,9 +52,11 @@ def write_package(
     entries = dict(tensors)
     for name, content in files.items():
         entries[_OWN + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    version = VARIABLE_SIZES_VERSION if "unknowns" in manifest else FIXED_SIZES_VERSION
+    version = FORMAT_VERSION if "limits" in manifest else version
     metadata = {
         "format": "pt",
-        _VERSION_KEY: str(3 if "limits" in manifest else 2 if "unknowns" in manifest else 1),
+        _VERSION_KEY: str(version),
         "weights": json.dumps(keys),
         "checksums": json.dumps({name: checksum(tensor) for name, tensor in entries.items()}),
     }
