@@ -122,7 +122,8 @@ def test_pieces_draw_the_same_random_numbers(shape):
         step = squeezed(regression_step, share, model, sgd(model), x)
         torch.manual_seed(1)
         results.append((step(model, sgd(model), x), model.state_dict()))
-        assert bool(step.plan(model, sgd(model), x).loops) == (share < 1)
+        plan = step.plan(model, sgd(model), x)
+        assert bool(plan.loops) == (share < 1) and is_split(plan)
     assert_close(*results)
 
 

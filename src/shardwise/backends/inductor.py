@@ -92,14 +92,10 @@ def _transfers(
             lambda ticket: plain_finish(ops.redeemed(ticket)),
         )
 
-    def start_rows(rows: Tensor, counts: Tensor, spec: str, back: bool) -> object:
-        splits = ops.row_splits(counts, back)
-        return begin([rows[: sum(splits[: len(splits) // 2])]], specs[spec], splits)
-
     return {
         START: lambda inputs, spec, *_: begin(inputs, specs[spec]),
         WAIT: lambda ticket, *_: finish(ticket),
-        START_ROWS: start_rows,
+        START_ROWS: lambda rows, counts, spec, back: begin(*ops.rows_call(rows, counts, specs[spec], back)),
         WAIT_ROWS: lambda ticket, rows, spec, length: ops.padded(finish(ticket)[0], length),
     }
 

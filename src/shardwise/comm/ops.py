@@ -57,9 +57,14 @@ def wait(ticket: Tensor, inputs: Sequence[Tensor], spec: str, splits: Sequence[i
 
 
 def start_rows(rows: Tensor, counts: Tensor, spec: str, back: bool) -> Tensor:
-    """An uneven all-to-all whose splits are data. Rows beyond those that they count are not sent."""
+    """An uneven all-to-all whose splits are data."""
+    return start(*rows_call(rows, counts, spec, back))
+
+
+def rows_call(rows: Tensor, counts: Tensor, spec: str, back: bool) -> tuple[list[Tensor], str, list[int]]:
+    """The arguments of `start` or `begin` for it. Rows beyond those that are counted are not sent."""
     splits = row_splits(counts, back)
-    return start([rows[: sum(splits[: len(splits) // 2])]], spec, splits)
+    return [rows[: sum(splits[: len(splits) // 2])]], spec, splits
 
 
 def wait_rows(ticket: Tensor, rows: Tensor, spec: str, length: int) -> Tensor:

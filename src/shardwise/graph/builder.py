@@ -108,6 +108,11 @@ class Builder:
     def reshape(self, value: Value, shape: Any) -> Value:
         return reshape_view(value.type.reshaped(shape)).read(self.emit, value)
 
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.emit(aten._to_copy.default, value.type._replace(dtype=dtype), value, dtype=dtype)
+
     def permute(self, value: Value, order: list[int]) -> Value:
         return self.emit(aten.permute.default, value.type.reshaped(value.shape[dim] for dim in order), value, order)
 

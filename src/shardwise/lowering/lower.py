@@ -192,14 +192,9 @@ class _Lowering:
             self.builder.source = value.node.source
         transfer = Transfer(move.kind, move.axes, cause=Cause(value, move.before, move.after, self._reader))
         dtype = self._sum_dtypes.get(value, value.dtype) if "reduce" in move.kind else value.dtype
-        received = self._transfer(transfer, self._cast(local(reshard.before_transfer, shard), dtype))
+        received = self._transfer(transfer, self.builder.cast(local(reshard.before_transfer, shard), dtype))
         self.builder.source = consumer
-        return local(reshard.after_transfer, self._cast(received, value.dtype))
-
-    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
-        if value.dtype == dtype:
-            return value
-        return self.builder.emit(aten._to_copy.default, value.type._replace(dtype=dtype), value, dtype=dtype)
+        return local(reshard.after_transfer, self.builder.cast(received, value.dtype))
 
     def _transfer(self, transfer: Transfer, given: Value) -> Value:
         shape = given.shape[1:] if transfer.kind == "reduce_scatter" else given.shape

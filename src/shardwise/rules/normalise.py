@@ -101,10 +101,7 @@ class _Normaliser:
 
     def _conformed(self, value: Value, wanted: TensorType) -> Value:
         """Torch's decompositions sometimes give side results, such as saved statistics, in another dtype."""
-        if value.dtype != wanted.dtype:
-            value = self.builder.emit(
-                aten._to_copy.default, value.type._replace(dtype=wanted.dtype), value, dtype=wanted.dtype
-            )
+        value = self.builder.cast(value, wanted.dtype)
         if map_sizes(value.shape, seen) == map_sizes(wanted.shape, seen):
             for sizes in zip(value.shape, wanted.shape, strict=True):
                 self.builder.graph.conditions += equated(*sizes, self.builder.source)

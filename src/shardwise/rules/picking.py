@@ -104,7 +104,7 @@ class _Picking:
         read, given = (count, count + 1) if count in inner else (count + 1, count)
         if read not in inner or given not in free:
             return
-        weights = self._cast(self._new[picked.weights], result.dtype)
+        weights = builder.cast(self._new[picked.weights], result.dtype)
         weights = builder.permute(weights, [0, 1, 2] if read == count else [0, 2, 1])
         rows = self._rows(picked, self._new[other], batch + inner, read)
         made = builder.emit(
@@ -152,7 +152,7 @@ class _Picking:
             total = builder.emit(
                 routed_outer, result.type._replace(dtype=a.dtype), a, b, self._ids(picked), result.shape[0], []
             )
-            self._new[result] = builder.added(self._new[node.args[0]], self._cast(total, result.dtype))
+            self._new[result] = builder.added(self._new[node.args[0]], builder.cast(total, result.dtype))
 
     def _rows(self, picked: _Picked, value: Value, labels: list[int], column: int) -> Value:
         """One for each id."""
@@ -167,8 +167,3 @@ class _Picking:
         """A negative one counts from the end."""
         flat = self._builder.reshape(self._new[picked.ids], [picked.ids.numel()])
         return self._builder.emit(aten.remainder.Scalar, flat.type, flat, picked.weights.shape[0])
-
-    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
-        if value.dtype == dtype:
-            return value
-        return self._builder.emit(aten._to_copy.default, value.type._replace(dtype=dtype), value, dtype=dtype)
