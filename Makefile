@@ -3,6 +3,8 @@ TORCH ?= 2.13.0
 # Another release of torch gets an environment of its own: make test TORCH=2.16.0
 VENV ?= .venv$(if $(filter-out 2.13.0,$(TORCH)),-$(TORCH))
 BIN := $(VENV)/bin
+# The imitated GPUs need the Triton that goes with torch. Only its builds for CUDA ask for that themselves.
+TRITON := $(if $(filter 2.13.0,$(TORCH)),triton==3.7.0)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/shardwise/comm/core/*)
 
 # Without cached bytecode, every rank that starts would compile torch's source again.
@@ -46,5 +48,5 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==$(TORCH) $(TRITON) --editable '.[dev]'
 	touch $@ $(VENV)/installed
