@@ -67,6 +67,7 @@ class LanguageModel:
     seq: int
     has_experts: bool = False
     train = True
+    parallel_layers = None  # Two ranks cannot divide SmolLM2's three key heads.
 
     def new_model(self):
         import transformers
@@ -88,4 +89,4 @@ class LanguageModel:
         return model.model.layers
 
 
-LIBRARY_WORKLOADS = {"encoder": Encoder(), "distilgpt2": DistilGPT2()}
+LIBRARY_WORKLOADS = {"encoder": Encoder(), "distilgpt2": DistilGPT2(), "smollm2": LanguageModel(2, 128)}

@@ -12,7 +12,6 @@ from torch import nn
 from workloads import Workload
 
 import shardwise as sw
-from shardwise.backends.products import onednn_is_faster
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def tensor_parallel(workload, compiled):
     return by_hand(torch.compile(module) if compiled else module, workload, batches_of(workload))
 
 
-def shardwise(workload, onednn=True, **options):
+def shardwise(workload, **options):
     def train_step(model, optimizer, **batch):
         loss = workload.result(model, **batch)
         loss.backward()
@@ -120,7 +119,6 @@ def shardwise(workload, onednn=True, **options):
         return loss
 
     model, batches = new_model(workload), itertools.cycle(batches_of(workload))
-    torch.backends.mkldnn.enabled = onednn
     torch.set_grad_enabled(workload.train)
     compiled = sw.compile(train_step if workload.train else workload.result, **options)
     state = (model, torch.optim.AdamW(model.parameters(), fused=True)) if workload.train else (model,)
@@ -159,10 +157,6 @@ def trains(workload):
     return workload.train
 
 
-def gains_from_onednn(workload):
-    return workload.train and onednn_is_faster()
-
-
 def splits_layers(workload):
     return workload.parallel_layers is not None
 
@@ -193,7 +187,6 @@ SYSTEMS = [
     *_both("DTensor tensor parallel", tensor_parallel, takes=splits_layers),
     *(JAX_SYSTEMS if find_spec("jax") else []),
     replace(ours("shardwise over gloo"), takes=is_decoder, environment={"SHARDWISE_TRANSPORT": "c10d"}),
-    replace(ours("shardwise without oneDNN", onednn=False), takes=gains_from_onednn),
     System("shardwise, own loop", own_loop, is_peer=False, takes=trains_decoder),
     System("shardwise at the mean length", at_mean_length, is_peer=False, takes=varies, agrees=False),
     replace(ours("shardwise, dynamic=True", dynamic=True), takes=varies),

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import shardwise as sw
 from shardwise.backends import inductor
-from shardwise.backends.attention import few_queries
+from shardwise.backends.cpu.attention import few_queries
 
 STOCK = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 HIDDEN = torch.tensor([[0, -torch.inf, 1, 0, -torch.inf], [-torch.inf] * 5]).reshape(2, 1, 1, 5)

@@ -6,7 +6,9 @@ from plans import FREE_LINKS, program_of
 
 import shardwise as sw
 from shardwise._torch import onednn
-from shardwise.backends import inductor, products
+from shardwise.backends import inductor
+from shardwise.backends.cpu import choice
+from shardwise.backends.cpu.choice import Kernels
 
 FORMS = [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)[:, ::2], lambda x: x[:1].expand_as(x)]
 
@@ -24,23 +26,41 @@ def test_onednn_reads_any_strides():
         assert result.is_contiguous() and torch.equal(result, a @ b)
 
 
-def test_each_kernel_gives_the_product():
+@pytest.mark.parametrize(("fastest", "name"), [("onednn", "product"), ("tiled", "tiled_product")])
+def test_each_kernel_gives_the_product(fastest, name):
     def function(x, w):
         hidden = x @ w.t()
         return hidden.t() @ x, x[:1] @ w.repeat(3, 1).t(), x[:1] @ w[:7].t(), x[:2, :2] @ w[:2, :2]
 
     x, w = whole_numbers(128, 160) // 4, whole_numbers(144, 160) // 4
     graph = program_of(sw.compile(function, 1, hardware=FREE_LINKS), x, w).graph
-    source = inductor.generated_code(graph, False, use_onednn=True).source
-    assert (source.count("= shardwise_product_default("), source.count("torch.mm(")) == (2, 1)
-    results = inductor.compiler(graph, False, use_onednn=True)([x, w, torch.tensor(0)])
+    kernels = Kernels(fastest, has_compiler=True)
+    source = inductor.generated_code(graph, False, kernels).source
+    assert (source.count(f"= shardwise_{name}_default("), source.count("torch.mm(")) == (2, 1)
+    results = inductor.compiler(graph, False, kernels)([x, w, torch.tensor(0)])
     torch.testing.assert_close(tuple(results), function(x, w), rtol=0, atol=0)
 
 
 def test_the_choice_of_kernel_is_measured_once(monkeypatch):
-    first = products.onednn_is_faster()
-    monkeypatch.setattr(products.timeit, "timeit", None)
-    assert products.onednn_is_faster() == first
+    first = choice.fastest_kernels(has_compiler=True)
+    monkeypatch.setattr(choice.timeit, "timeit", None)
+    assert choice.fastest_kernels(has_compiler=True) == first
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_tiled_kernel_is_right_at_every_remainder(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    small = itertools.product([0, 1, 5, 6, 7, 13, 145], [0, 1, 3, 16, 37], [1, 15, 16, 65])
+    for rows, depth, columns in [*small, (300, 523, 70), (20, 257, 3100), (150, 9, 1030)]:
+        for left, right in itertools.product(FORMS, repeat=2):
+            a, b = left(whole_numbers(rows, depth)), right(whole_numbers(depth, columns))
+            assert torch.equal(torch.ops.shardwise.tiled_product(a, b), a @ b)
+
+
+def test_the_tiled_kernel_keeps_infinities_in_their_rows_and_columns():
+    a, b = whole_numbers(13, 20), whole_numbers(20, 21)
+    a[6, 19], b[0, 20] = torch.inf, torch.nan
+    torch.testing.assert_close(torch.ops.shardwise.tiled_product(a, b), a @ b, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from shutil import which
@@ -22,7 +22,7 @@ _LINK_FLAGS = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
 _BINDINGS = Path(__file__).with_suffix(".h")
 
 
-def build(kernels: dict[str, str]) -> list[bytes]:
+def build(kernels: dict[str, str], flags: Sequence[str] = ()) -> list[bytes]:
     """Shared libraries that hold the kernels between them, as many as are worth compiling at once."""
     from torch._inductor.async_compile import get_compile_threads
     from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
@@ -38,12 +38,12 @@ def build(kernels: dict[str, str]) -> list[bytes]:
         "device_type": "cpu",
         "shared": True,
     }
-    header = _precompiled_header(settings) if shares else None
+    header = _precompiled_header(settings) if shares and not flags else None
     with temporary_folder() as folder:
         builders = []
         for index, share in enumerate(shares):
             (path := Path(folder, f"kernels{index}.cpp")).write_text(_translation_unit(share))
-            options = CppTorchDeviceOptions(**settings, extra_flags=_LINK_FLAGS)
+            options = CppTorchDeviceOptions(**settings, extra_flags=[*_LINK_FLAGS, *flags])
             options.precompiled_header = header
             builders.append(CppBuilder(path.stem, str(path), options, str(folder)))
         with ThreadPoolExecutor(max(count, 1)) as pool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from shardwise.backends.aliasing import Runner, separated, weakly_held
-from shardwise.backends.attention import cache_attention
+from shardwise.backends.cpu.attention import cache_attention
 from shardwise.graph.execute import last_uses, run_node
 from shardwise.graph.ir import Graph, Value
 from shardwise.layout.sizes import FIXED, Sizes

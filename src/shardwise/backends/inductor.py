@@ -14,9 +14,11 @@ from torch import Tensor
 from shardwise import cache
 from shardwise._torch import inductor
 from shardwise._torch.symbols import unknowns_in
-from shardwise.backends import aliasing, attention, products
+from shardwise.backends import aliasing
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
+from shardwise.backends.cpu.building import built_for
+from shardwise.backends.cpu.choice import PYTHON_KERNELS, Kernels
 from shardwise.backends.eager import interpreter
 from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
@@ -31,6 +33,7 @@ from shardwise.lowering.program import START, START_ROWS, STARTS, WAIT, WAIT_ROW
 Again = Callable[[str], AbstractContextManager[object]]  # Surrounds a compilation at a later call, given the reason.
 
 _MOST_VERSIONS = 64
+_PLAIN = Kernels(has_compiler=True)
 
 
 @functools.cache
@@ -48,7 +51,7 @@ def can_compile() -> bool:
 def compiler(
     graph: Graph,
     any_length: bool,
-    use_onednn: bool = False,
+    kernels: Kernels = _PLAIN,
     begin: Callable[..., object] = ops.begin,
     finish: Callable[[Any], list[Tensor]] = ops.finish,
     show: Callable[[Callable[[], str]], None] | None = None,
@@ -61,10 +64,10 @@ def compiler(
     transfers = _transfers(graph, specs, begin, finish)
 
     def built(graph: Graph) -> tuple[Runner, Sequence[Condition]]:
-        generated, unknowns = generated_code(graph, any_length, use_onednn), unknowns_in(graph.sizes())
+        generated, unknowns = generated_code(graph, any_length, kernels), unknowns_in(graph.sizes())
         if show is not None:
-            kernels = generated.cpp_kernels.items()
-            show(lambda: "\n".join([generated.source, *(f"// {name}\n{text}" for name, text in kernels)]))
+            texts = generated.cpp_kernels.items()
+            show(lambda: "\n".join([generated.source, *(f"// {name}\n{text}" for name, text in texts)]))
         run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
         if any_length:
             vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
@@ -134,13 +137,13 @@ class _ForAllSizes:
         return run, [Condition(applied("==", Size.of(symbol), symbol.seen)) for symbol in symbols.values()]
 
 
-def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> inductor.Generated:
+def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _PLAIN) -> inductor.Generated:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    key = graph.fingerprint, any_length, use_onednn, LARGEST_KEPT_BLOCK, _target({device for *_, device in types})
+    key = graph.fingerprint, any_length, kernels, LARGEST_KEPT_BLOCK, _target({device for *_, device in types})
     seen = {name: symbol.seen for name, symbol in graph.symbols().items()}
 
     def generate() -> bytes:
-        module, direct = to_fx(graph, use_onednn, has_compiler=True), [*STARTS, *WAITS, *_python_kernels(graph)]
+        module, direct = to_fx(graph, kernels), [*STARTS, *WAITS, *_python_kernels(graph)]
         options = BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns_in(graph.sizes())
         return pickle.dumps(inductor.generate(module, types, *options))
 
@@ -153,7 +156,7 @@ def generated_code(graph: Graph, any_length: bool, use_onednn: bool = False) -> 
 
 def _python_kernels(graph: Graph) -> inductor.PythonKernels:
     custom = {node.op for node in graph.nodes if aliasing.is_custom(node.op)}
-    ours = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | {fold: fold_into}
+    ours = PYTHON_KERNELS | {fold: fold_into}
     return ours | {op: aliasing.with_own_results(op) for op in custom}
 
 
@@ -161,4 +164,4 @@ def _target(devices: set[torch.device]) -> list[object]:
     """Everything besides the graph that generated code depends on."""
     cards = sorted((str(d), torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
-    return [*products.built_for(), torch.get_num_threads(), cards, modes]
+    return [*built_for(), torch.get_num_threads(), cards, modes]

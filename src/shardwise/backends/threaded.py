@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardwise.backends import inductor
 from shardwise.backends.aliasing import shared_places
+from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
-from shardwise.backends.products import prefers_onednn
 from shardwise.backends.script import script_of
 from shardwise.backends.simulator import received, received_rows
 from shardwise.comm.spec import parse_spec
@@ -27,8 +27,9 @@ def run_compiled(
 ) -> list[Sequence[Tensor]]:
     """As `simulate`. Results that share memory are a `MismatchError`, since their values would not show it."""
     links, is_inference = _Links(program.mesh.size), torch.is_inference_mode_enabled()
-    use_onednn = all(device.type == "cpu" for device in program.devices) and prefers_onednn()
-    compiler = functools.partial(inductor.compiler, use_onednn=use_onednn, begin=links.begin, finish=links.finish)
+    on_cpu = all(device.type == "cpu" for device in program.devices)
+    kernels = fastest_kernels(has_compiler=True) if on_cpu else Kernels(has_compiler=True)
+    compiler = functools.partial(inductor.compiler, kernels=kernels, begin=links.begin, finish=links.finish)
     once, script = functools.cache(compiler), script_of(program.graph)
     ranks = [Executable(program, rank, once, script) for rank in range(len(inputs))]
 

@@ -11,8 +11,7 @@ import torch
 
 from shardwise._torch.symbols import traced_from, unknowns_in
 from shardwise._torch.tracing import schema_of
-from shardwise.backends.attention import attention_kernel, cache_attention
-from shardwise.backends.products import product_kernel
+from shardwise.backends.cpu.choice import Kernels
 from shardwise.comm.spec import parse_spec
 from shardwise.graph.execute import kernel, memory_owner
 from shardwise.graph.ir import Graph, Value
@@ -40,15 +39,14 @@ def without_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
     return replace(graph, nodes=nodes) if specs else graph, specs
 
 
-def to_fx(graph: Graph, use_onednn: bool = False, has_compiler: bool = False) -> torch.fx.GraphModule:
+def to_fx(graph: Graph, kernels: Kernels) -> torch.fx.GraphModule:
     """It takes the inputs, the constants, and then the unknowns: each a number, or a tensor of shape [0, number]."""
     fx = torch.fx.Graph()
     nodes = {value: fx.placeholder(f"input_{i}") for i, value in enumerate([*graph.inputs, *graph.constants])}
     unknowns = {size: fx.placeholder(f"size_{i}") for i, size in enumerate(unknowns_in(graph.sizes()))}
     computed = cache(lambda size: fx.call_function(_computing(size), tuple(map(unknowns.get, unknowns_in([size])))))
     for node in graph.nodes:
-        function = product_kernel(node, use_onednn, has_compiler) or attention_kernel(node) or cache_attention(node)
-        function = function or kernel(node.op)
+        function = kernels.replacement(node) or kernel(node.op)
         call = fx.call_function(function, *map_sizes(node.arguments(nodes.__getitem__), computed))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
         for index, value in enumerate(node.results):

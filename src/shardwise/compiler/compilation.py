@@ -9,8 +9,8 @@ import torch
 
 from shardwise.backends import eager, inductor
 from shardwise.backends.aliasing import Runner
+from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import Executable, Pausing, Runnable
-from shardwise.backends.products import onednn_is_faster
 from shardwise.backends.translation import without_lines
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
@@ -48,15 +48,15 @@ def compile_step(
     if options.backend == "inductor" and on_cpu and not all(team.collect(inductor.can_compile)):
         options = replace(options, backend="eager")
     planned = plan_step(trace, spec, options, measure, team)
-    # One rank chooses the kernels, since replicas must round alike.
-    use_onednn = options.backend == "inductor" and on_cpu and team.share(onednn_is_faster)
+    kernels = Kernels(has_compiler=True)
+    if options.backend == "inductor" and on_cpu:
+        kernels = team.share(lambda: fastest_kernels(has_compiler=True))
 
     def runner(graph: Graph, any_length: bool) -> Runner:
         if options.backend == "eager":
             return eager.interpreter(graph)
         show = partial(planned.dump.write, "update-code" if any_length else "code")
-        onednn = use_onednn and bool(torch.backends.mkldnn.enabled)
-        return inductor.compiler(graph, any_length, onednn, show=show, again=again)
+        return inductor.compiler(graph, any_length, kernels, show=show, again=again)
 
     def build(program: Program) -> Executable:
         """If it fails on one rank, it fails on all."""

@@ -14,8 +14,9 @@ from shardwise._torch import aot
 from shardwise._torch.inductor import PythonKernels
 from shardwise._torch.symbols import unknowns_in
 from shardwise._torch.tracing import OpOverload
-from shardwise.backends import aliasing, products
+from shardwise.backends import aliasing
 from shardwise.backends.aliasing import Runner
+from shardwise.backends.cpu.choice import PYTHON_KERNELS, Kernels, fastest_kernels
 from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
@@ -24,7 +25,7 @@ from shardwise.graph.ir import Graph
 from shardwise.layout.sizes import FIXED, Size, Sizes
 from shardwise.lowering.program import START, WAIT
 
-_PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, **products.PYTHON_KERNELS}
+_PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, **PYTHON_KERNELS}
 # What the processor offers, but compilers do not use unless the source asks for it.
 _UNUSED_FEATURES = (
     *("aes", "sha", "sha1", "sha2", "pmull", "crc32"),
@@ -35,16 +36,14 @@ _UNUSED_FEATURES = (
 def compiled(graph: Graph, any_length: bool) -> aot.Library:
     """`any_length` says that the graph is an update kernel."""
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    use_onednn = not any_length and products.prefers_onednn()
-    modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), use_onednn
+    kernels = Kernels() if any_length else fastest_kernels(has_compiler=False)
+    modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), kernels
     graph, specs = without_lines(graph)
     key = graph.fingerprint, graph.symbols(), any_length, modes, target([graph.device])
     path = cache.entry("libraries", cache.code_version(), *key)
 
     def generate() -> bytes:
-        return pickle.dumps(
-            aot.generate(to_fx(graph, use_onednn), types, BORDERS, any_length, unknowns_in(graph.sizes()))
-        )
+        return pickle.dumps(aot.generate(to_fx(graph, kernels), types, BORDERS, any_length, unknowns_in(graph.sizes())))
 
     return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from shardwise import cache
-from shardwise._torch import onednn
-from shardwise.backends.products import onednn_is_faster
+from shardwise.backends.cpu.choice import fastest_kernels
+from shardwise.backends.cpu.products import MULTIPLY
 from shardwise.comm import ops
 from shardwise.comm.job import Job, joined_job
 from shardwise.layout.route import traffic
@@ -39,7 +39,7 @@ def job_hardware(job: Job, device: torch.device, sharers: int) -> Hardware:
     if (saved := job.share(lambda: cache.read(path))) is not None:
         return replace(Hardware(**json.loads(saved)), memory=job.share(lambda: _memory(device, sharers)))
     with stage("measuring the machine"), torch.no_grad():
-        job.collect(lambda: device.type == "cpu" and onednn_is_faster())
+        job.collect(lambda: device.type == "cpu" and fastest_kernels(has_compiler=False))
         speeds = job.collect(lambda: _measure_compute(device))
         machines = list(dict.fromkeys(job.collect(lambda: job.machine_ranks)))
         link = network = _measure_link(job, (job.everyone,), device)
@@ -113,7 +113,8 @@ def _times(
 def _measure_compute(device: torch.device) -> Hardware:
     """With a guess at the link. As in a step, each kernel begins with other data in the caches."""
     on_cpu = device.type == "cpu"
-    scale, multiply = 1 if on_cpu else _GPU_SCALE, onednn.product if on_cpu and onednn_is_faster() else torch.mm
+    scale = 1 if on_cpu else _GPU_SCALE
+    multiply = MULTIPLY[fastest_kernels(has_compiler=False).product] if on_cpu else torch.mm
     stream = torch.ones(_STREAMED_BYTES // 4 * scale, dtype=torch.float32, device=device)
 
     def seconds(action: Callable[[], object], repeats: int) -> float:

@@ -1,0 +1,87 @@
+"""Kernels for a matrix product, and which shapes suit each. One product for q, k and v is no faster than three."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch import onednn
+from shardwise._torch.inductor import PythonKernels
+from shardwise.backends.cpu.building import own_kernel
+from shardwise.graph.ir import Node
+
+aten = torch.ops.aten
+
+_SMALLEST_SIDE, _FEWEST_FLOPS = 8, 2**22  # Below these, a call from Python costs more than it saves.
+_STREAMS, _FEWEST_STREAMED = 4, 2**16  # Smaller weights are too short for the processor to read ahead in.
+_MOST_STREAMING_ROWS = 16
+
+
+def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    return onednn.product(a, b) if onednn.is_available() else a @ b
+
+
+def _few_rows_product(a: Tensor, b: Tensor) -> Tensor:
+    (rows, depth), columns, is_transposed = a.shape, b.shape[1], not b.is_contiguous()
+    if rows > _MOST_STREAMING_ROWS or (is_transposed and b.stride() != (1, depth)):
+        return a @ b
+    out = a.new_empty(rows, columns)
+    own_kernel("few_rows")(a.contiguous(), b, out, rows, depth, columns, int(is_transposed), torch.get_num_threads())
+    return out
+
+
+def _tiled_product(a: Tensor, b: Tensor) -> Tensor:
+    (rows, depth), columns = a.shape, b.shape[1]
+    if not (rows and depth and columns):  # A variable size may be zero.
+        return a @ b
+    out = a.new_empty(rows, columns)
+    own_kernel("product")(a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
+    return out
+
+
+MULTIPLY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "aten": torch.mm,
+    "onednn": _onednn_product,
+    "tiled": _tiled_product,
+}
+PYTHON_KERNELS: PythonKernels = {}
+_library = torch.library.Library("shardwise", "FRAGMENT")
+for _name, _kernel in ("product", _onednn_product), ("few_rows", _few_rows_product), ("tiled_product", _tiled_product):
+    _library.define(f"{_name}(Tensor a, Tensor b) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"shardwise::{_name}", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), lib=_library)
+    PYTHON_KERNELS[getattr(torch.ops.shardwise, _name).default] = _kernel
+
+
+def product_kernel(node: Node, fastest: str, has_compiler: bool) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """What to give Inductor in place of the node's operator, if anything. `fastest` is for large ones."""
+    if node.op is not aten.mm.default or node.values[0].device.type != "cpu":
+        return None
+    a, b = node.operands
+    (rows, depth), columns = a.shape, b.shape[1]
+    if rows == 1 and a.dtype == torch.float32 and b.node is not None and b.node.op is aten.permute.default:
+        return _row_by_rows
+    is_streamed = type(b.numel()) is int and b.numel() >= _FEWEST_STREAMED and rows <= _MOST_STREAMING_ROWS
+    if has_compiler and is_streamed and a.dtype == torch.float32:
+        return torch.ops.shardwise.few_rows.default
+    is_large = min(rows, depth, columns) >= _SMALLEST_SIDE and 2 * rows * depth * columns >= _FEWEST_FLOPS
+    choices: dict[str, Any] = {"onednn": _through_onednn, "tiled": torch.ops.shardwise.tiled_product.default}
+    return choices.get(fastest) if is_large and a.dtype == torch.float32 else None
+
+
+def _row_by_rows(a: Tensor, b: Tensor) -> Tensor:
+    """One row is bound by reading the weight, which a plain loop does faster than BLAS.
+
+    A core reads several distant runs of memory faster than one, and Inductor fuses equal parts into one loop.
+    Software prefetch adds nothing to that.
+    """
+    is_long = type(b.numel()) is int and b.numel() >= _FEWEST_STREAMED and b.shape[1] >= _STREAMS
+    return torch.cat([(part * a).sum(1) for part in (b.t().split(b.shape[1] // _STREAMS) if is_long else [b.t()])])[
+        None
+    ]
+
+
+def _through_onednn(a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = torch.ops.shardwise.product.default(a.contiguous(), b)
+    return result
