@@ -1,4 +1,4 @@
-"""Builds the shared-memory core. It is optional: without it, shardwise says so once and uses gloo."""
+"""Builds the C core of the collectives. It is optional: without it, shardwise says so once and uses gloo."""
 
 import sys
 from glob import glob

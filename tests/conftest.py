@@ -83,8 +83,8 @@ def ranks(_templates):
     pools.close()
 
 
-@pytest.fixture(params=["auto", "c10d"], ids=["shm", "gloo"])
+@pytest.fixture(params=["auto", "tcp", "c10d"], ids=["shm", "tcp", "gloo"])
 def transport(request, monkeypatch):
-    """Runs a test over shared memory and over gloo."""
+    """Runs a test over shared memory, our own sockets and gloo."""
     monkeypatch.setenv("SHARDWISE_TRANSPORT", request.param)
     return request.param

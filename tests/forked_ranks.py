@@ -120,9 +120,9 @@ def _become_a_rank(environment, path, argv, folder, descriptors):
     import torch
 
     from shardwise.comm.rank_main import serve
-    from shardwise.comm.transports import shm
+    from shardwise.comm.transports import engine
 
-    shm._SPIN_SECONDS = 2e-5  # The other worker's tests need the cores.
+    engine._SPIN_SECONDS = 2e-5  # The other worker's tests need the cores.
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:], sys.argv[:] = path, argv

@@ -88,15 +88,15 @@ def test_ranks_spin_only_with_a_core_each(ranks):
 
 def test_without_the_c_core_one_rank_says_so_and_all_use_gloo(ranks):
     def run():
-        from shardwise.comm.transports import shm
+        from shardwise.comm.transports import engine
 
-        core = shm._core
+        core = engine.core
         leave_job()
-        shm._core = None if dist.get_rank() == 1 else core
+        engine.core = None if dist.get_rank() == 1 else core
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             totals = [comm.all_reduce(torch.ones(())).wait().item() for _ in range(2)]
-        name, shm._core = current_job().transport_name("cpu"), core
+        name, engine.core = current_job().transport_name("cpu"), core
         leave_job()
         return name, totals, ["rank 1 cannot use shared memory" in str(warning.message) for warning in caught]
 
@@ -120,7 +120,7 @@ def test_ranks_on_two_machines_use_shared_memory_within_each(ranks):
         return used, totals
 
     totals = [[1111, 11, 101], [1111, 11, 1010], [1111, 1100, 101], [1111, 1100, 1010]]
-    assert ranks(4, run) == [(["Gloo", "Shar", "Gloo"], each) for each in totals]
+    assert ranks(4, run) == [(["TcpT", "Shar", "TcpT"], each) for each in totals]
 
 
 def free_port():
@@ -163,7 +163,7 @@ def test_torchrun_needs_no_set_up_and_exits_cleanly_with_transfers_in_flight(tmp
     assert done.stdout.count("2.0") == 2 and "6000000.0" in done.stdout
 
 
-@pytest.mark.parametrize(("name", "value"), [("SHARDWISE_TIMEOUT", "soon"), ("SHARDWISE_TRANSPORT", "tcp")])
+@pytest.mark.parametrize(("name", "value"), [("SHARDWISE_TIMEOUT", "soon"), ("SHARDWISE_TRANSPORT", "udp")])
 def test_a_bad_setting_is_refused(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} must be .*{value}"):

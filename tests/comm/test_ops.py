@@ -79,7 +79,7 @@ def every_kind_and_dtype():
 
 @pytest.mark.parametrize("n", [2, 3])
 def test_every_kind_takes_a_bucket_of_every_dtype(ranks, transport, n):
-    assert ranks(n, every_kind_and_dtype) == ["shm" if transport == "auto" else "gloo"] * n
+    assert ranks(n, every_kind_and_dtype) == [{"auto": "shm", "c10d": "gloo"}.get(transport, transport)] * n
 
 
 def test_one_rank_needs_no_job():

@@ -21,12 +21,13 @@ from shardwise.comm.exchanges import Exchanges
 from shardwise.comm.launch import launch, start_process_group
 from shardwise.comm.progress import Progress
 from shardwise.comm.rendezvous import Rendezvous, connect_neighbours, machine_identity, reachable_address
-from shardwise.comm.settings import wants_shared_memory
-from shardwise.comm.transports import Transport
+from shardwise.comm.settings import chosen_transport
+from shardwise.comm.transports import Transport, engine
 from shardwise.comm.transports.alone import AloneTransport
 from shardwise.comm.transports.device import DeviceTransport, backend_name
 from shardwise.comm.transports.gloo import GlooTransport
 from shardwise.comm.transports.shm import SharedMemoryTransport, open_shared_memory
+from shardwise.comm.transports.tcp import TcpTransport
 from shardwise.comm.watchdog import Watchdog
 from shardwise.errors import RankError
 
@@ -44,7 +45,7 @@ class Job(Exchanges):
         self.everyone = tuple(range(self.size))
         self.progress, self.serials = Progress(), itertools.count()
         self.shared_memory: SharedMemoryTransport | None = None
-        self._gloo: GlooTransport | None = None
+        self._network: TcpTransport | GlooTransport | None = None
         self._background_gloo: GlooTransport | None = None
         self._background: Future[None] | None = None
         self.device_transport: DeviceTransport | None = None
@@ -57,7 +58,7 @@ class Job(Exchanges):
         super().__init__(self.rank, self.size, self.watchdog, self._host_transport(self.everyone))
 
     def _connect(self) -> None:
-        wanted = wants_shared_memory()
+        wanted = chosen_transport(), engine.core is not None
         rendezvous = Rendezvous(default_store, self.rank, self.size)
         facts = rendezvous.exchange("machine", [machine_identity(), socket.gethostname(), wanted])
         machines = [machine for machine, _, _ in facts]
@@ -65,20 +66,23 @@ class Job(Exchanges):
         self.peers_key = _key_of([(host, machines.index(machine)) for machine, host, _ in facts])
         address = "127.0.0.1" if len(self.machine_ranks) == self.size else reachable_address()
         self.watchdog = Watchdog(self.rank, self.size, connect_neighbours(rendezvous, address))
-        if all(wants for _, _, wants in facts):
+        choices, have_core = zip(*(wanted for _, _, wanted in facts), strict=True)
+        if set(choices) == {"auto"}:
             self.shared_memory = open_shared_memory(rendezvous, self.machine_ranks, self.watchdog)
-        if self.shared_memory is None or len(self.machine_ranks) < self.size:
-            self._gloo = GlooTransport(rendezvous, address, self.watchdog)
+        if "c10d" in choices or not all(have_core) or not (self.shared_memory or "tcp" in choices):
+            self._network = GlooTransport(rendezvous, address, self.watchdog)
+        elif self.shared_memory is None or len(self.machine_ranks) < self.size:
+            self._network = TcpTransport(rendezvous, address, len(self.machine_ranks), self.watchdog)
         self._background_gloo = GlooTransport(rendezvous, address, self.watchdog, "background")
         self.device_transport = DeviceTransport(self.watchdog, self._host_transport)
 
     def transport_name(self, device: torch.device | str) -> str:
-        """How tensors on this device travel among all the job's ranks: "shm", "gloo", "nccl", or "none" for one."""
+        """How tensors on this device travel among all the job's ranks: "shm", "tcp", "gloo", "nccl", or "none"."""
         device_type = torch.device(device).type
         if self.size == 1:
             return "none"
         if device_type == "cpu":
-            return "gloo" if self._gloo else "shm"
+            return "shm" if self._network is None else "tcp" if isinstance(self._network, TcpTransport) else "gloo"
         if (name := backend_name(device_type)) is None:
             raise ValueError(
                 f"the process group has no backend for {device_type} tensors (it has {dist.get_backend_config()}); "
@@ -100,8 +104,8 @@ class Job(Exchanges):
             return AloneTransport()
         if self.shared_memory is not None and set(members) <= set(self.machine_ranks):
             return self.shared_memory
-        assert self._gloo is not None
-        return self._gloo
+        assert self._network is not None
+        return self._network
 
     def prepare(self, groups: Sequence[Sequence[int]], device: torch.device) -> None:
         """Make the process groups that this device's tensors need for a partition of the ranks. The CPU's need none."""
@@ -124,7 +128,7 @@ class Job(Exchanges):
 
     def leave(self, error: BaseException | None = None) -> None:
         """Finish what other ranks may still wait for, unless this rank ends in an error, and tell them why it left."""
-        transports = [each for each in (self.shared_memory, self._gloo, self._background_gloo) if each is not None]
+        transports = [each for each in (self.shared_memory, self._network, self._background_gloo) if each is not None]
         finished = False
         try:
             self.finish_background()

@@ -145,37 +145,54 @@ def reachable_address() -> str:
     return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
 
 
+class Doors:
+    """A listening socket on every rank, which admits only the job's ranks. Every rank makes one."""
+
+    def __init__(self, rendezvous: Rendezvous, topic: str, address: str, backlog: int) -> None:
+        self._rank, self._secret = rendezvous.rank, secrets.token_hex(16)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self.listener = socket.create_server((address, 0), family=family, backlog=backlog)
+        try:
+            self._doors = rendezvous.exchange(topic, [address, self.listener.getsockname()[1], self._secret])
+        except BaseException:
+            self.listener.close()
+            raise
+
+    def call(self, peer: int) -> socket.socket:
+        host, port, secret = self._doors[peer]
+        try:
+            link = socket.create_connection((host, port), stall_seconds())
+            link.sendall(_GREETING.pack(secret.encode(), self._rank))
+        except OSError as error:
+            raise RankError(
+                f"rank {self._rank} cannot reach rank {peer} at {host}:{port} ({error}). "
+                "Set GLOO_SOCKET_IFNAME to the interface that joins the machines."
+            ) from None
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return link
+
+    def admit(self) -> tuple[int, socket.socket]:
+        """The next rank that calls."""
+        while True:
+            link, _ = self.listener.accept()
+            if (caller := _greeted_by(link, self._secret)) is not None:
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return caller, link
+            link.close()
+
+
 def connect_neighbours(rendezvous: Rendezvous, address: str) -> dict[int, socket.socket]:
     """A socket to each of them. Nothing is left listening."""
     rank, peers = rendezvous.rank, neighbours_of(rendezvous.rank, rendezvous.size)
-    secret = secrets.token_hex(16)
-    links = {}
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, 0), family=family, backlog=len(peers)) as listener:
-        listeners = rendezvous.exchange("listener", [address, listener.getsockname()[1], secret])
-        for peer in (peer for peer in peers if peer < rank):
-            host, port, peer_secret = listeners[peer]
+    doors = Doors(rendezvous, "listener", address, len(peers))
+    with doors.listener:
+        links = {peer: doors.call(peer) for peer in peers if peer < rank}
+        doors.listener.settimeout(stall_seconds())
+        while absent := [peer for peer in peers if peer not in links]:
             try:
-                links[peer] = socket.create_connection((host, port), stall_seconds())
-                links[peer].sendall(_GREETING.pack(peer_secret.encode(), rank))
-            except OSError as error:
-                raise RankError(
-                    f"rank {rank} cannot reach rank {peer} at {host}:{port} ({error}). "
-                    "Set GLOO_SOCKET_IFNAME to the interface that joins the machines."
-                ) from None
-        listener.settimeout(stall_seconds())
-        while len(links) < len(peers):
-            try:
-                link, _ = listener.accept()
+                links.update([doors.admit()])
             except TimeoutError:
-                absent = [peer for peer in peers if peer not in links]
                 raise RankError(f"{name_ranks(absent)} did not connect to rank {rank} at {address}") from None
-            if (caller := _greeted_by(link, secret)) is None:
-                link.close()
-            else:
-                links[caller] = link
-    for link in links.values():
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return links
 
 

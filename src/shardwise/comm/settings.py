@@ -15,11 +15,11 @@ def stall_seconds() -> float:
     return min(seconds, 1e8)  # So that "inf" fits a timedelta.
 
 
-def wants_shared_memory() -> bool:
+def chosen_transport() -> str:
     choice = os.environ.get("SHARDWISE_TRANSPORT") or "auto"
-    if choice not in ("auto", "c10d"):
-        raise ValueError(f"SHARDWISE_TRANSPORT must be 'auto' or 'c10d', not {choice!r}")
-    return choice == "auto"
+    if choice not in ("auto", "tcp", "c10d"):
+        raise ValueError(f"SHARDWISE_TRANSPORT must be 'auto', 'tcp' or 'c10d', not {choice!r}")
+    return choice
 
 
 def allowed_cores() -> list[int]:

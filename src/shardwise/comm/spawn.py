@@ -17,7 +17,7 @@ from shardwise.comm.launch import loopback_store
 from shardwise.comm.pickling import pickle_task
 from shardwise.comm.remote_error import RemoteError
 from shardwise.comm.rendezvous import LOOPBACK_INTERFACE
-from shardwise.comm.settings import allowed_cores, stall_seconds, wants_shared_memory, within_quota
+from shardwise.comm.settings import allowed_cores, chosen_transport, stall_seconds, within_quota
 from shardwise.errors import RankError
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class LocalRanks:
     def __init__(self, ranks: int) -> None:
         if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
             raise ValueError(f"ranks must be a positive integer, not {ranks!r}")
-        stall_seconds(), wants_shared_memory()  # Bad settings are best reported here, once.
+        stall_seconds(), chosen_transport()  # Bad settings are best reported here, once.
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
         self._store: dist.Store | None = None

@@ -1,12 +1,13 @@
-/* Collectives between the processes of one machine.
+/* Collectives between processes, through shared memory or over sockets.
  *
- * Each process has a seat in a shared segment, and a ring of bytes to each other seat. A transfer is one or two rounds;
+ * Each process has a seat, and a ring of bytes or a socket to each other seat. A transfer is one or two rounds;
  * a round is one message to and from every member. Messages queue in order at each ring, so a start never waits for
  * space, and whoever advances the engine advances every transfer. A message begins with a header that identifies its
  * call: a reader that expected another call stops there.
  */
 #pragma once
 
+#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -20,7 +21,7 @@ typedef struct {
     int64_t buffer, offset, bytes;
 } Span;
 
-/* A call, as transports/shm.py encodes it. `words` holds each member's seat; each span's element type; for each round,
+/* A call, as transports/engine.py encodes it. `words` holds each member's seat; each span's element type; for each round,
  * its op and then, for each member, the spans sent and the spans received; and last, the call's text. */
 typedef struct {
     uint64_t digest[2];
@@ -30,8 +31,7 @@ typedef struct {
 
 typedef struct {
     uint64_t digest[2];
-    int64_t payload_bytes, text_bytes;
-    char text[];
+    int64_t payload_bytes, text_bytes; /* The text follows. */
 } Header;
 
 typedef struct Message {
@@ -85,11 +85,17 @@ typedef struct {
 } Ring;
 
 typedef struct {
+    int socket, error; /* An errno, once it has broken or ended. */
+    uint64_t received;
+} Link;
+
+typedef struct {
     int seats, own;
     size_t ring_bytes;
     double spin_seconds;
     Seat *seat;
     Ring *outgoing, *incoming; /* By seat. The own incoming ring has only a queue, of local copies. */
+    Link *links;               /* By seat, if the others are reached over sockets. */
     const char **parts;
     pthread_mutex_t lock;
     pthread_t helper;
@@ -104,6 +110,9 @@ typedef struct {
     char disagreeing_text[MAX_HEADER];
 } Engine;
 
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t whole_lines(size_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
+
 /* Hidden whatever the build flags: libc has an `advance` of its own, which would take the place of ours. */
 #pragma GCC visibility push(hidden)
 
@@ -116,10 +125,20 @@ void enqueue(Engine *engine, Transfer *transfer);
 bool advance(Engine *engine); /* Moves a bounded amount; false if nothing could move. */
 void abandon_all(Engine *engine);
 bool holds_up(Engine *engine, int seat, uint64_t last_number);
+bool may_send(const Message *message); /* A second round waits for the first. */
+Header header_of(const Message *message);
+void retire_first(Engine *engine, Ring *ring);
+
+/* sockets.c. All need the lock. */
+int connect_seat(Engine *engine, int seat, int socket); /* Returns 0 or an errno. The caller closes the socket, last. */
+bool send_over_socket(Engine *engine, int seat);
+bool receive_over_socket(Engine *engine, int seat);
+int list_sockets(Engine *engine, struct pollfd *list); /* Those that an open transfer waits for. Returns how many. */
 
 /* waiting.c: threads and sleep. */
-int open_engine(Engine *engine, char *segment); /* Returns 0 or an errno. */
+int open_engine(Engine *engine, char *segment); /* NULL for sockets. Returns 0 or an errno. */
 void close_engine(Engine *engine);
+void free_engine(Engine *engine);
 void start_transfer(Engine *engine, Transfer *transfer);
 bool wait_for(Engine *engine, Transfer *transfer, double seconds); /* NULL stands for every open transfer. */
 void wake_seat(Engine *engine, int seat);

@@ -121,6 +121,30 @@ static PyObject *engine_disagreement(EngineObject *self, PyObject *Py_UNUSED(non
                          PyUnicode_DecodeUTF8(engine->disagreeing_text, engine->disagreeing_bytes, "replace"));
 }
 
+static bool is_far_seat(Engine *engine, int seat) {
+    if (engine->links && seat >= 0 && seat < engine->seats && seat != engine->own) return true;
+    PyErr_Format(PyExc_ValueError, "seat %d is not one that a socket leads to", seat);
+    return false;
+}
+
+static PyObject *engine_connect(EngineObject *self, PyObject *args) {
+    int seat, socket;
+    if (!PyArg_ParseTuple(args, "ii", &seat, &socket) || !is_far_seat(&self->engine, seat)) return NULL;
+    pthread_mutex_lock(&self->engine.lock);
+    int error = connect_seat(&self->engine, seat, socket);
+    pthread_mutex_unlock(&self->engine.lock);
+    return (errno = error) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *engine_link_error(EngineObject *self, PyObject *args) {
+    int seat;
+    if (!PyArg_ParseTuple(args, "i", &seat) || !is_far_seat(&self->engine, seat)) return NULL;
+    pthread_mutex_lock(&self->engine.lock);
+    int error = self->engine.links[seat].error;
+    pthread_mutex_unlock(&self->engine.lock);
+    return PyLong_FromLong(error);
+}
+
 static void stop(EngineObject *self) {
     bool has_helper = self->opened_in == getpid(); /* A forked child has none. */
     self->opened_in = 0;
@@ -136,7 +160,7 @@ static PyObject *engine_close(EngineObject *self, PyObject *Py_UNUSED(none)) {
 
 static void engine_dealloc(EngineObject *self) {
     stop(self);
-    free(self->engine.outgoing);
+    free_engine(&self->engine);
     PyBuffer_Release(&self->segment);
     Py_TYPE(self)->tp_free(self);
 }
@@ -145,9 +169,11 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     EngineObject *self = (EngineObject *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     Engine *engine = &self->engine;
-    if (PyArg_ParseTuple(args, "w*iind", &self->segment, &engine->seats, &engine->own, &engine->ring_bytes,
-                         &engine->spin_seconds)) {
-        bool fits = (size_t)self->segment.len >= segment_bytes(engine->seats, engine->ring_bytes);
+    PyObject *segment;
+    if (PyArg_ParseTuple(args, "Oiind", &segment, &engine->seats, &engine->own, &engine->ring_bytes,
+                         &engine->spin_seconds) &&
+        (segment == Py_None || !PyObject_GetBuffer(segment, &self->segment, PyBUF_WRITABLE))) {
+        bool fits = segment == Py_None || (size_t)self->segment.len >= segment_bytes(engine->seats, engine->ring_bytes);
         if (!(errno = fits ? open_engine(engine, self->segment.buf) : EINVAL)) {
             self->opened_in = getpid();
             return (PyObject *)self;
@@ -163,6 +189,8 @@ static PyMethodDef engine_methods[] = {
     {"wait", (PyCFunction)engine_wait, METH_VARARGS, "wait(transfer or None for all, seconds) -> whether it is done"},
     {"awaited", (PyCFunction)engine_awaited, METH_O, "awaited(transfer or None) -> the seats that hold it up"},
     {"disagreement", (PyCFunction)engine_disagreement, METH_NOARGS, "None, or (own call, seat, that seat's call)"},
+    {"connect", (PyCFunction)engine_connect, METH_VARARGS, "connect(seat, descriptor): the socket that leads there"},
+    {"link_error", (PyCFunction)engine_link_error, METH_VARARGS, "link_error(seat) -> why its socket ended, or 0"},
     {"close", (PyCFunction)engine_close, METH_NOARGS, "Abandon every open transfer."},
     {NULL},
 };
@@ -170,7 +198,7 @@ static PyMethodDef engine_methods[] = {
 static PyTypeObject engine_type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "shardwise.comm._core.Engine",
-    .tp_doc = "Engine(segment, seats, own seat, ring bytes, spin seconds)",
+    .tp_doc = "Engine(segment or None for sockets, seats, own seat, ring bytes, spin seconds)",
     .tp_basicsize = sizeof(EngineObject),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = engine_new,

@@ -12,9 +12,6 @@
 /* Writing and reading alternate in pieces of this size, so an input is still in cache when it is reduced. */
 enum { PIECE = 128 * 1024, UNCACHED_PIECE = 32 * 1024 };
 
-static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-static size_t whole_lines(size_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
-
 static const int64_t *seats_of(const Program *program) { return program->words; }
 static const int64_t *elements_of(const Program *program) { return program->words + program->members; }
 
@@ -89,7 +86,7 @@ void enqueue(Engine *engine, Transfer *transfer) {
     }
 }
 
-static void retire_first(Engine *engine, Ring *ring) {
+void retire_first(Engine *engine, Ring *ring) {
     Transfer *transfer = ring->queue.first->round->transfer;
     ring->queue.first = ring->queue.first->next;
     if (--transfer->open_messages) return;
@@ -121,7 +118,7 @@ static size_t writable(Engine *engine, Ring *ring, size_t wanted) {
 }
 
 static size_t readable(Ring *ring, size_t wanted) {
-    if (ring->limit - ring->position < wanted) ring->limit = ring->cursors->written;
+    if (ring->limit - ring->position < wanted && ring->cursors) ring->limit = ring->cursors->written;
     return ring->limit - ring->position;
 }
 
@@ -155,24 +152,39 @@ static int64_t payload_bytes(const Message *message) {
 
 static size_t header_bytes(int64_t text_bytes) { return whole_lines(sizeof(Header) + text_bytes); }
 
+Header header_of(const Message *message) {
+    const Program *program = message->round->transfer->program;
+    return (Header){{program->digest[0], program->digest[1]}, payload_bytes(message), program->text_bytes};
+}
+
+bool may_send(const Message *message) {
+    const Round *first = message->round->transfer->rounds;
+    return message->round == first || !first->unreceived;
+}
+
 static bool write_header(Engine *engine, Ring *ring, Message *message) {
-    Transfer *transfer = message->round->transfer;
-    const Program *program = transfer->program;
+    const Program *program = message->round->transfer->program;
     size_t size = header_bytes(program->text_bytes);
-    if (message->round != transfer->rounds && transfer->rounds[0].unreceived) return false;
-    if (writable(engine, ring, size) < size) return false;
+    if (!may_send(message) || writable(engine, ring, size) < size) return false;
     Header *header = (Header *)at(engine, ring, 0);
-    *header = (Header){{program->digest[0], program->digest[1]}, payload_bytes(message), program->text_bytes};
+    *header = header_of(message);
     size_t unwrapped = smaller(program->text_bytes, before_end(engine, ring) - sizeof(Header));
-    memcpy(header->text, program_text(program), unwrapped);
+    memcpy(header + 1, program_text(program), unwrapped);
     memcpy(ring->bytes, program_text(program) + unwrapped, program->text_bytes - unwrapped);
     ring->position += size;
     return message->past_header = true;
 }
 
+/* Over a socket, its text may come later than its first line. */
+static bool has_header(Engine *engine, Ring *ring) {
+    if (!readable(ring, LINE)) return false;
+    size_t size = header_bytes(((const Header *)at(engine, ring, 0))->text_bytes);
+    return readable(ring, size) >= size;
+}
+
 static bool read_header(Engine *engine, int seat, Message *message) {
     Ring *ring = &engine->incoming[seat];
-    if (!readable(ring, LINE)) return false;
+    if (!has_header(engine, ring)) return false;
     const Program *program = message->round->transfer->program;
     const Header *header = (const Header *)at(engine, ring, 0);
     if (!memcmp(header->digest, program->digest, sizeof header->digest) &&
@@ -298,7 +310,10 @@ static bool receive_some(Engine *engine, int seat) {
 
 bool advance(Engine *engine) {
     bool moved = false;
-    for (int step = 1; step < engine->seats; step++) moved |= send_some(engine, (engine->own + step) % engine->seats);
+    for (int step = 1; step < engine->seats; step++) {
+        int seat = (engine->own + step) % engine->seats;
+        moved |= engine->links ? send_over_socket(engine, seat) + receive_over_socket(engine, seat) : send_some(engine, seat);
+    }
     for (int seat = 0; seat < engine->seats; seat++) moved |= receive_some(engine, seat);
     return moved;
 }
@@ -308,10 +323,12 @@ bool holds_up(Engine *engine, int seat, uint64_t last_number) {
     if (seat == engine->own) return false;
     Ring *in = &engine->incoming[seat], *out = &engine->outgoing[seat];
     Message *receive = in->queue.first, *send = out->queue.first;
-    if (receive && receive->round->transfer->number <= last_number && !readable(in, LINE)) {
+    if (receive && receive->round->transfer->number <= last_number &&
+        !(receive->past_header ? readable(in, LINE) : has_header(engine, in))) {
         Round *round = receive->round;
         Message *progress = round->op == COPY ? receive : &round->receives[round->transfer->program->own];
         if (!receive->past_header || next_piece(progress)) return true;
     }
-    return send && send->round->transfer->number <= last_number && writable(engine, out, MAX_HEADER) < MAX_HEADER;
+    if (!send || send->round->transfer->number > last_number) return false;
+    return engine->links ? may_send(send) : writable(engine, out, MAX_HEADER) < MAX_HEADER;
 }

@@ -3,6 +3,9 @@
  * Starts and waits do the work on the caller's thread. A waiter with nothing to do spins, if every rank has a core, and
  * then sleeps on its seat's bell. Before it sleeps it wakes the helper thread of each seat whose transfers are
  * unattended, so a rank that is computing, or blocked somewhere else, never holds up what it has already started.
+ *
+ * Over sockets nobody can ask, so the helper always looks after unattended transfers. It naps between looks: the kernel's
+ * buffers keep the link busy meanwhile, and waking for every packet would take the core from the rank's work.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -11,6 +14,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -18,7 +22,9 @@
 #include "engine.h"
 
 enum { SPINS_PER_YIELD = 256 };
-static const double UNTIL_WOKEN = 3600;
+static const double UNTIL_WOKEN = 3600, NAP = 2e-3;
+/* Nothing wakes a thread that polls, if another ends its transfer or starts a new one. */
+static const int MOST_POLL_MILLISECONDS = 5;
 
 static double now(void) {
     struct timespec time;
@@ -57,6 +63,14 @@ static bool advance_locked(Engine *engine) {
 
 static bool is_done(Engine *engine, Transfer *transfer) { return transfer ? transfer->done : !engine->open_transfers; }
 
+static void poll_sockets(Engine *engine) {
+    struct pollfd list[engine->seats];
+    pthread_mutex_lock(&engine->lock);
+    int count = engine->closing ? 0 : list_sockets(engine, list);
+    pthread_mutex_unlock(&engine->lock);
+    poll(list, count, MOST_POLL_MILLISECONDS);
+}
+
 /* Sleeps until a ring changes. Being counted before the last look at the rings means no change is missed. */
 static bool advance_or_sleep(Engine *engine, Transfer *transfer, double seconds, bool ask_for_help) {
     Seat *own = &engine->seat[engine->own];
@@ -66,7 +80,8 @@ static bool advance_or_sleep(Engine *engine, Transfer *transfer, double seconds,
     if (!moved && !is_done(engine, transfer) && !engine->closing) {
         for (int seat = 0; ask_for_help && seat < engine->seats; seat++)
             if (seat != engine->own && engine->seat[seat].unattended) ring_bell(&engine->seat[seat].help);
-        sleep_on(&own->bell, last_heard, seconds);
+        if (engine->links) poll_sockets(engine);
+        else sleep_on(&own->bell, last_heard, seconds);
     }
     own->sleepers--;
     return moved;
@@ -77,6 +92,10 @@ static void update_attendance(Engine *engine) {
     bool unattended = engine->open_transfers && !engine->waiters;
     if (unattended == own->unattended) return;
     own->unattended = unattended;
+    if (engine->links) {
+        if (unattended) ring_bell(&own->help);
+        return;
+    }
     /* A peer that fell asleep while we were attending has not asked for help. */
     for (int seat = 0; unattended && seat < engine->seats; seat++)
         if (seat != engine->own) wake_seat(engine, seat);
@@ -112,14 +131,33 @@ bool wait_for(Engine *engine, Transfer *transfer, double seconds) {
     return is_done(engine, transfer);
 }
 
+/* Moves all that can be moved, unless a waiter comes. Says whether anything could. */
+static bool advance_unattended(Engine *engine) {
+    for (bool any = false;; any = true) {
+        pthread_mutex_lock(&engine->lock);
+        bool moved = !engine->closing && !engine->waiters && advance(engine);
+        pthread_mutex_unlock(&engine->lock);
+        if (!moved) return any;
+    }
+}
+
+static void help_once(Engine *engine) {
+    if (!engine->links) {
+        advance_or_sleep(engine, NULL, UNTIL_WOKEN, false);
+        return;
+    }
+    atomic_uint *bell = &engine->seat[engine->own].bell;
+    sleep_on(bell, *bell, NAP);
+    if (!advance_unattended(engine) && engine->seat[engine->own].unattended) poll_sockets(engine);
+}
+
 static void *help_when_asked(void *argument) {
     Engine *engine = argument;
     Seat *own = &engine->seat[engine->own];
     for (;;) {
         unsigned last_heard = own->help;
         if (engine->closing) return NULL;
-        while (own->unattended && engine->open_transfers && !engine->closing)
-            advance_or_sleep(engine, NULL, UNTIL_WOKEN, false);
+        while (own->unattended && engine->open_transfers && !engine->closing) help_once(engine);
         count_waiter(engine, 0);
         sleep_on(&own->help, last_heard, UNTIL_WOKEN);
     }
@@ -130,7 +168,14 @@ int open_engine(Engine *engine, char *segment) {
     if (!engine->outgoing) return ENOMEM;
     engine->incoming = engine->outgoing + engine->seats;
     engine->parts = (const char **)(engine->incoming + engine->seats);
-    attach_rings(engine, segment);
+    if (segment) {
+        attach_rings(engine, segment);
+    } else {
+        engine->links = calloc(engine->seats, sizeof(Link));
+        engine->seat = aligned_alloc(_Alignof(Seat), engine->seats * sizeof(Seat));
+        if (!engine->links || !engine->seat) return ENOMEM;
+        memset(engine->seat, 0, engine->seats * sizeof(Seat));
+    }
     pthread_mutex_init(&engine->lock, NULL);
     sigset_t all, previous;
     sigfillset(&all);
@@ -149,4 +194,11 @@ void close_engine(Engine *engine) {
     pthread_mutex_lock(&engine->lock);
     abandon_all(engine);
     pthread_mutex_unlock(&engine->lock);
+}
+
+void free_engine(Engine *engine) {
+    for (int seat = 0; engine->links && seat < engine->seats; seat++) free(engine->incoming[seat].cursors);
+    if (engine->links) free(engine->seat);
+    free(engine->links);
+    free(engine->outgoing);
 }

@@ -1,84 +1,27 @@
-"""CPU tensors between the ranks of one machine, through shared memory. The C core moves and reduces the bytes."""
+"""CPU tensors between the ranks of one machine, through shared memory."""
 
 import ctypes
-import importlib
 import mmap
 import os
 import secrets
 import warnings
-from array import array
-from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from shardwise.comm.call import MAX_TEXT_BYTES, CollectiveCall
 from shardwise.comm.rendezvous import Rendezvous
 from shardwise.comm.settings import allowed_cores, within_quota
-from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
-
-try:
-    _core: Any = importlib.import_module("shardwise.comm._core")
-except ImportError:
-    _core = None
+from shardwise.comm.transports import engine
+from shardwise.comm.transports.engine import EngineTransport
+from shardwise.comm.watchdog import Watchdog
 
 _SEGMENT_BYTES = 32 * 2**20
 _RING_BYTES = (16 * 2**10, 2**20)
-_SPIN_SECONDS = 1e-3  # Ranks are not pinned to cores as well: that gains nothing that can be measured.
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
-# In the order of the enums in core/reduce.h.
-_OPS = (None, "sum", "max", "min")
-_ELEMENTS = (
-    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-)
 
-
-class SharedMemoryTransport:
+class SharedMemoryTransport(EngineTransport):
     def __init__(self, segment: mmap.mmap, ranks: tuple[int, ...], spins: bool, watchdog: Watchdog) -> None:
-        self._ranks, self._watchdog = ranks, watchdog
-        own = ranks.index(watchdog.rank)
-        self.spins = spins
-        self._engine = _core.Engine(segment, len(ranks), own, _ring_bytes(len(ranks)), _SPIN_SECONDS * spins)
-
-    def start(self, call: CollectiveCall, buffers: list[Tensor]) -> Any:
-        if call.prepared is None:
-            call.prepared = self._encode(call)
-        return self._engine.start(call.prepared, buffers)
-
-    def wait(self, call: CollectiveCall, transfer: object) -> None:
-        if not self._engine.wait(transfer, SLICE_SECONDS):
-            self._watchdog.watch(call.text, lambda: self._advance(transfer))
-
-    def drain(self) -> None:
-        self._watchdog.watch("a collective that was started but never waited for", lambda: self._advance(None))
-
-    def close(self) -> None:
-        self._engine.close()
-
-    def _advance(self, transfer: object) -> Sequence[int] | None:
-        if self._engine.wait(transfer, SLICE_SECONDS):
-            return None
-        if disagreement := self._engine.disagreement():
-            own_call, seat, peer_call = disagreement
-            self._watchdog.fail_disagreement(own_call, self._ranks[seat], peer_call)
-        return [self._ranks[seat] for seat in self._engine.awaited(transfer)]
-
-    def _encode(self, call: CollectiveCall) -> bytes:
-        """The call as a `Program` of core/engine.h."""
-        dtypes = call.wire_dtypes
-        text = call.text.encode(errors="replace")[-MAX_TEXT_BYTES:]
-        words = array("q", [len(text), len(call.rounds), len(call.members), call.own, len(dtypes)])
-        words.extend(self._ranks.index(rank) for rank in call.members)
-        words.extend(_ELEMENTS.index(dtype.to_real()) if call.direct_round.op else 0 for dtype in dtypes)
-        for step in call.rounds:
-            words.append(_OPS.index(step.op))
-            for sent, received in zip(step.sends, step.receives, strict=True):
-                for (buffer, start, length), dtype in zip(sent + received, dtypes * 2, strict=True):
-                    words.extend((buffer, start * dtype.itemsize, length * dtype.itemsize))
-        return call.digest + words.tobytes() + text
+        super().__init__(segment, ranks, _ring_bytes(len(ranks)), spins, watchdog)
 
 
 def open_shared_memory(
@@ -90,9 +33,9 @@ def open_shared_memory(
     """
     descriptor, segment, offer, problem = None, None, None, None
     try:
-        if _core is None:
+        if engine.core is None:
             raise OSError("its C core is not built; that needs Linux, and a C compiler when shardwise is installed")
-        size = _core.segment_bytes(len(ranks), _ring_bytes(len(ranks)))
+        size = engine.core.segment_bytes(len(ranks), _ring_bytes(len(ranks)))
         if rendezvous.rank == ranks[0]:
             name = f"shardwise-{secrets.token_hex(8)}"
             descriptor = _nameless_file(name)
@@ -123,8 +66,8 @@ def open_shared_memory(
 
 def prefer_huge_pages(result: Tensor) -> None:
     """Large results come fresh from the kernel, and faulting in small pages costs more than the transfer."""
-    if _core is not None:
-        _core.prefer_huge_pages(result.data_ptr(), result.nbytes)
+    if engine.core is not None:
+        engine.core.prefer_huge_pages(result.data_ptr(), result.nbytes)
 
 
 def _nameless_file(name: str) -> int:

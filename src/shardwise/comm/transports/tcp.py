@@ -1,0 +1,93 @@
+"""CPU tensors between machines, over a socket for each pair of ranks that exchanges any.
+
+The C core sends at once and needs no thread of Python's, so a start costs little more than the kernel's copy. Two ranks
+connect in the background at their first call together.
+"""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.comm.call import CollectiveCall
+from shardwise.comm.rendezvous import Doors, Rendezvous
+from shardwise.comm.settings import allowed_cores, within_quota
+from shardwise.comm.transports.engine import EngineTransport
+from shardwise.comm.watchdog import Watchdog
+from shardwise.errors import RankError
+
+_RING_BYTES = 2**18
+_SECONDS_TO_LEARN_WHY = 1.0
+
+
+class TcpTransport(EngineTransport):
+    def __init__(self, rendezvous: Rendezvous, address: str, ranks_here: int, watchdog: Watchdog) -> None:
+        spins = ranks_here <= within_quota(len(allowed_cores()))
+        super().__init__(None, range(rendezvous.size), _RING_BYTES, spins, watchdog)
+        self._doors, self._lock = Doors(rendezvous, "tcp", address, rendezvous.size), threading.Lock()
+        self._links: dict[int, socket.socket] = {}
+        self._called = set(range(rendezvous.rank, rendezvous.size))  # The higher rank of a pair calls.
+        self._groups: set[tuple[int, ...]] = set()
+        self._faults: dict[int, tuple[str, float]] = {}  # What broke the link to each peer, and when that was seen.
+        self._is_closed = False
+        threading.Thread(target=self._admit, name="shardwise-tcp", daemon=True).start()
+
+    def start(self, call: CollectiveCall, buffers: list[Tensor]) -> Any:
+        if call.members not in self._groups:
+            with self._lock:
+                peers = [peer for peer in call.members if peer not in self._called]
+                self._called.update(peers)
+                self._groups.add(call.members)
+            if peers:
+                threading.Thread(target=self._call, args=(peers,), name="shardwise-tcp", daemon=True).start()
+        return super().start(call, buffers)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        super().close()
+        for link in [self._doors.listener, *self._links.values()]:
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
+            link.close()
+
+    def _call(self, peers: list[int]) -> None:
+        for peer in peers:
+            try:
+                self._add(peer, self._doors.call(peer))
+            except RankError as error:
+                self._faults[peer] = str(error), time.monotonic()
+
+    def _admit(self) -> None:
+        while not self._is_closed:
+            try:
+                self._add(*self._doors.admit())
+            except OSError:  # Closed, or out of descriptors for now.
+                time.sleep(0.1)
+
+    def _add(self, peer: int, link: socket.socket) -> None:
+        with self._lock:
+            if self._is_closed:
+                return link.close()
+            self._links[peer] = link
+            self._engine.connect(peer, link.fileno())
+
+    def _advance(self, transfer: object) -> Sequence[int] | None:
+        if (awaited := super()._advance(transfer)) is None:
+            return None
+        watchdog, now = self._watchdog, time.monotonic()
+        for peer in awaited:
+            if peer not in self._faults and (number := self._engine.link_error(peer)):
+                self._faults[peer] = os.strerror(number), now
+            elif peer in self._faults and peer not in watchdog.gone:
+                cause, when = self._faults[peer]
+                if now - when > _SECONDS_TO_LEARN_WHY:
+                    watchdog.fail(f"rank {watchdog.rank} lost its connection to rank {peer}: {cause}")
+        # The last bytes of a rank that finished and left may still be on the wire, until its socket ends.
+        sending = watchdog.finished & self._links.keys() - self._faults.keys()
+        return [peer for peer in awaited if peer not in sending]
