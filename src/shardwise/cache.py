@@ -6,14 +6,17 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
 from shardwise.errors import Error
+
+T = TypeVar("T")
 
 _SEAL_BYTES = 16
 _FULL, _FORBIDDEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EACCES, errno.EROFS)
@@ -63,6 +66,24 @@ def made_once(path: Path, make: Callable[[], bytes], patience: float) -> bytes:
         if (content := read(path)) is None:
             write(path, content := make())
     return content
+
+
+def make_unclaimed(
+    makers: Mapping[Path, Callable[[], T]], finish: Callable[[dict[Path, T]], dict[Path, bytes]]
+) -> None:
+    """Begin those entries that no other process has made or is making, one by one, and `finish` them together."""
+    begun: dict[Path, T] = {}
+    with ExitStack() as held:
+        for path, make in makers.items():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
+            except (OSError, NotImplementedError):  # It is another's, or `made_once` must do without the folder.
+                continue
+            if not path.exists():
+                begun[path] = make()
+        for path, content in finish(begun).items() if begun else ():
+            write(path, content)
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -33,7 +33,7 @@ def is_rank_0() -> bool:
 def _fewer_collections() -> Iterator[None]:
     """Graphs are many small objects that stay alive, and the collector would double the time spent on them."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), 2, 4)
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), 2, 16)
     try:
         yield
     finally:

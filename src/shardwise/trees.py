@@ -64,7 +64,7 @@ def _mapped(
     return value if shares and all(old is new for old, new in pairs) else rebuilt(value, [new for _, new in pairs])
 
 
-# Operators' arguments are walked at every node of every graph, so these two keep no paths and expect no cycles.
+# Operators' arguments are walked at every node of every graph, so these keep no paths and expect no cycles.
 
 
 def leaves(tree: object) -> Iterator[Any]:
@@ -78,14 +78,28 @@ def leaves(tree: object) -> Iterator[Any]:
         yield tree
 
 
+def instances_in(container: Any, kind: type) -> list[Any]:
+    found = []
+    for item in container.values() if isinstance(container, dict) else container:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            found += instances_in(item, kind)
+    return found
+
+
 def map_leaves(tree: object, kind: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
     """A copy of plain containers, with `convert` applied to every instance of `kind`."""
     if isinstance(tree, kind):
         return convert(tree)
-    if isinstance(tree, list):
-        return [map_leaves(item, kind, convert) for item in tree]
-    if type(tree) is tuple:
-        return tuple([map_leaves(item, kind, convert) for item in tree])
+    if (is_tuple := type(tree) is tuple) or isinstance(tree, list):
+        items = []
+        for item in tree:
+            if isinstance(item, kind):
+                items.append(convert(item))
+            else:
+                items.append(map_leaves(item, kind, convert) if isinstance(item, _CONTAINERS) else item)
+        return tuple(items) if is_tuple else items
     if isinstance(tree, dict):
-        return {name: map_leaves(item, kind, convert) for name, item in tree.items()}
+        return {name: map_leaves(item, kind, convert) for name, item in tree.items()} if tree else {}
     return tree

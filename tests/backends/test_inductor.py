@@ -141,7 +141,8 @@ def test_constants_that_inductor_makes_reach_its_code():
     graph.output((graph.call_function(lambda x: x + torch.tensor(values), (graph.placeholder("x"),)),))
     types = [((20,), torch.float32, CPU)]
     generated = torch_inductor.generate(torch.fx.GraphModule(nn.Module(), graph), types, (), False)
-    assert generated.constants and torch_inductor.load(generated, {})([torch.zeros(20)])[0].tolist() == values
+    assert generated.constants
+    assert torch_inductor.load(*torch_inductor.built([generated]), {})([torch.zeros(20)])[0].tolist() == values
 
 
 def test_a_step_that_only_updates_has_no_main_graph_to_compile():

@@ -1,6 +1,8 @@
 """Inductor's C++ kernels, built together. Inductor builds each alone, and then most of the time goes to its headers."""
 
 import ctypes
+import functools
+import hashlib
 import os
 import re
 import sys
@@ -14,6 +16,8 @@ import torch
 
 from shardwise.cache import entry, temporary_folder
 
+NO_PROBES = {"cpp.vec_isa_ok": True}  # Otherwise one is compiled for each instruction set that the processor has.
+
 _INCLUDE = re.compile(r"^#include .*$", re.M)
 _GRAPHS_BEFORE_PRECOMPILING = 4
 _LEAST_SHARE = 40_000  # Characters of kernels that take about as long to compile as the headers do.
@@ -22,27 +26,40 @@ _LINK_FLAGS = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
 _BINDINGS = Path(__file__).with_suffix(".h")
 
 
-def build(kernels: dict[str, str], flags: Sequence[str] = ()) -> list[bytes]:
-    """Shared libraries that hold the kernels between them, as many as are worth compiling at once."""
+def name_of(text: str) -> str:
+    """Equal kernels of several graphs are built once."""
+    return f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+
+
+def build(
+    kernels: dict[str, str], share_of_cores: float = 1, common: str = "", flags: Sequence[str] = ()
+) -> list[bytes]:
+    """Shared libraries that hold the kernels between them, as many as are worth compiling at once.
+
+    `common` is text that all of them use. With `flags` of their own, they cannot use precompiled headers.
+    """
+    from torch._inductor import config
     from torch._inductor.async_compile import get_compile_threads
     from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-    count = min(get_compile_threads(), len(kernels), 1 + sum(map(len, kernels.values())) // _LEAST_SHARE)
+    cores = max(round(share_of_cores * get_compile_threads()), 1)
+    count = min(cores, len(kernels), 1 + sum(map(len, kernels.values())) // _LEAST_SHARE)
     shares: list[dict[str, str]] = [{} for _ in range(count)]
     for name in sorted(kernels, key=lambda name: -len(kernels[name])):
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = kernels[name]
-    settings: dict[str, Any] = {
-        "vec_isa": pick_vec_isa(),
-        "include_pytorch": False,
-        "device_type": "cpu",
-        "shared": True,
-    }
+    with config.patch(NO_PROBES):
+        settings: dict[str, Any] = {
+            "vec_isa": pick_vec_isa(),
+            "include_pytorch": False,
+            "device_type": "cpu",
+            "shared": True,
+        }
     header = _precompiled_header(settings) if shares and not flags else None
     with temporary_folder() as folder:
         builders = []
         for index, share in enumerate(shares):
-            (path := Path(folder, f"kernels{index}.cpp")).write_text(_translation_unit(share))
+            (path := Path(folder, f"kernels{index}.cpp")).write_text(_translation_unit(share, common))
             options = CppTorchDeviceOptions(**settings, extra_flags=[*_LINK_FLAGS, *flags])
             options.precompiled_header = header
             builders.append(CppBuilder(path.stem, str(path), options, str(folder)))
@@ -63,6 +80,7 @@ def _precompiled_header(settings: dict[str, Any]) -> str | None:
     return codecache._precompile_header("torch/csrc/inductor/cpp_prefix.h", command, **settings)
 
 
+@functools.lru_cache(8)  # The parts of a program share their libraries.
 def load(library: bytes) -> dict[str, Callable[..., None]]:
     parent = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Where users point Inductor if /tmp forbids execution.
     parent = parent if parent and os.access(parent, os.W_OK) else None
@@ -75,10 +93,10 @@ def load(library: bytes) -> dict[str, Callable[..., None]]:
     return kernels
 
 
-def _translation_unit(kernels: dict[str, str]) -> str:
+def _translation_unit(kernels: dict[str, str], common: str) -> str:
     """Each kernel's code defines `extern "C" kernel`. If it ever does otherwise, this does not compile."""
     includes = dict.fromkeys(line for code in kernels.values() for line in _INCLUDE.findall(code))
-    parts = [*includes, _BINDINGS.read_text()]
+    parts = [*includes, _BINDINGS.read_text(), common]
     for name, code in kernels.items():
         body = _INCLUDE.sub("", code).replace('extern "C"', "static")
         parts.append(f"namespace {name} {{{body}}}")

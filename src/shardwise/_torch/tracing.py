@@ -109,6 +109,7 @@ def forget_constant(fake: Any) -> None:
         fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
 
 
+without_torch_functions = torch._C.DisableTorchFunction
 PARAMETER_MARK = "_is_param"
 # What GradScaler asks of an optimizer, and its two kernels.
 SCALES_BY_ITSELF = "_step_supports_amp_scaling"

@@ -38,13 +38,7 @@ class Executable:
     def __init__(self, program: Program, rank: int, compiler: Compiler, script: Script | None = None) -> None:
         self._program, main, script = program, program.graph, script or script_of(program.graph)
         self.fixed_inputs = [torch.tensor(rank, device=device) for device in program.devices] + placed_constants(main)
-        kernels = {update.kernel.fingerprint: update for update in program.updates}
-        # Ranks that share a cache compile each graph once between them, so they start at different ends.
-        graphs = [(graph, False) for graph in {graph.fingerprint: graph for graph in script.graphs()}.values()]
-        graphs += [(update.kernel, update.takes_any_length) for update in kernels.values()]
-        runners = {
-            graph.fingerprint: compiler(graph, any_length) for graph, any_length in graphs[:: -1 if rank % 2 else 1]
-        }
+        runners = {graph.fingerprint: compiler(graph, any_length) for graph, any_length in graphs_of(program, script)}
         self._main = script.runner(lambda graph: runners[graph.fingerprint])
         self._updates = [(runners[kernel.fingerprint], operands) for kernel, operands in program.updates]
         updated, count = {place for update in program.updates for place in update.operands}, len(main.inputs)
@@ -76,6 +70,13 @@ class Executable:
                 hooks.before_updates()
                 for run, operands in [(run, [flat[place] for place in places]) for run, places in self._updates]:
                     run(operands, sizes)
+
+
+def graphs_of(program: Program, script: Script) -> list[tuple[Graph, bool]]:
+    """What a `Compiler` is given for it, each once."""
+    graphs = [(graph, False) for graph in script.graphs()]
+    graphs += [(update.kernel, update.takes_any_length) for update in program.updates]
+    return list({graph.fingerprint: (graph, any_length) for graph, any_length in graphs}.values())
 
 
 def _flat(tensor: Tensor) -> Tensor:

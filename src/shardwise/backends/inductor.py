@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def compiler(
     again: Again = nullcontext,
 ) -> Runner:
     """`show` gets the generated text."""
-    if not (graph.nodes or graph.outputs or graph.writes):  # Inductor gives no code for it.
+    if not _has_work(graph):  # Inductor gives no code for it.
         return interpreter(graph)
     graph, specs = without_lines(graph)
     transfers = _transfers(graph, specs, begin, finish)
@@ -137,21 +138,54 @@ class _ForAllSizes:
         return run, [Condition(applied("==", Size.of(symbol), symbol.seen)) for symbol in symbols.values()]
 
 
+def generate_together(graphs: Sequence[tuple[Graph, bool]], kernels: Kernels) -> None:
+    """Fill the cache for `compiler`. Ranks that share it divide the work, and each builds its kernels at one go."""
+
+    def generate(graph: Graph, any_length: bool) -> inductor.Generated | None:
+        try:
+            return _generate(graph, any_length, kernels)
+        except Exception:
+            if not graph.sizes():
+                raise
+        return None  # `_ForAllSizes` has a way around that.
+
+    def finish(codes: dict[Path, inductor.Generated | None]) -> dict[Path, bytes]:
+        made = {path: code for path, code in codes.items() if code is not None}
+        share = sum(work[path] for path in codes) / sum(work.values())
+        return dict(zip(made, map(pickle.dumps, inductor.built(list(made.values()), share)), strict=True))
+
+    plain = [(without_lines(graph)[0], any_length) for graph, any_length in graphs if _has_work(graph)]
+    entries = {_entry(*each, kernels): each for each in sorted(plain, key=lambda each: -len(each[0].nodes))}
+    work = {path: len(graph.nodes) + 1 for path, (graph, _) in entries.items() if not path.exists()}
+    cache.make_unclaimed({path: functools.partial(generate, *entries[path]) for path in work}, finish)
+
+
 def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _PLAIN) -> inductor.Generated:
-    types = [value.type for value in [*graph.inputs, *graph.constants]]
-    key = graph.fingerprint, any_length, kernels, LARGEST_KEPT_BLOCK, _target({device for *_, device in types})
     seen = {name: symbol.seen for name, symbol in graph.symbols().items()}
 
     def generate() -> bytes:
-        module, direct = to_fx(graph, kernels), [*STARTS, *WAITS, *_python_kernels(graph)]
-        options = BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns_in(graph.sizes())
-        return pickle.dumps(inductor.generate(module, types, *options))
+        return pickle.dumps(inductor.built([_generate(graph, any_length, kernels)])[0])
 
-    def kept(*key: object) -> inductor.Generated:
-        return pickle.loads(cache.made_once(cache.entry("kernels", *key), generate, stall_seconds()))
+    def kept(*sizes: object) -> inductor.Generated:
+        return pickle.loads(cache.made_once(_entry(graph, any_length, kernels, *sizes), generate, stall_seconds()))
 
-    generated = kept(*key)  # It may have been made at other sizes.
-    return kept(*key, seen) if broken(generated.conditions, seen) else generated
+    generated = kept()  # It may have been made at other sizes.
+    return kept(seen) if broken(generated.conditions, seen) else generated
+
+
+def _has_work(graph: Graph) -> bool:
+    return bool(graph.nodes or graph.outputs or graph.writes)
+
+
+def _entry(graph: Graph, *options: object) -> Path:
+    devices = {value.device for value in [*graph.inputs, *graph.constants]}
+    return cache.entry("kernels", graph.fingerprint, options, LARGEST_KEPT_BLOCK, _target(devices))
+
+
+def _generate(graph: Graph, any_length: bool, kernels: Kernels) -> inductor.Generated:
+    types = [value.type for value in [*graph.inputs, *graph.constants]]
+    direct, unknowns = [*STARTS, *WAITS, *_python_kernels(graph)], unknowns_in(graph.sizes())
+    return inductor.generate(to_fx(graph, kernels), types, BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns)
 
 
 def _python_kernels(graph: Graph) -> inductor.PythonKernels:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.passes import Passes
+from shardwise.backends.repeats import cuts_of, seeds_first
 from shardwise.graph import grouped, ops
 from shardwise.graph.execute import memory_owner
 from shardwise.graph.ir import Graph, Node, Value
@@ -87,14 +88,22 @@ def is_for_python(node: Node) -> bool:
     return isinstance(node.op, Loop) or node.op is grouped.arrange
 
 
-def script_of(graph: Graph) -> Script:
-    if not any(map(is_for_python, graph.nodes)) and not any(map(late_length, graph.inputs)):
+def script_of(graph: Graph, shares_layers: bool = False) -> Script:
+    """With `shares_layers` it is also cut where that gives equal parts."""
+    is_plain = not any(map(is_for_python, graph.nodes)) and not any(map(late_length, graph.inputs))
+    if is_plain and not shares_layers:
         return Script([Step((), (), graph)], [], {}, 0)
     lives, given = lifetimes(graph, fuses=True), [*graph.inputs, *graph.constants]
     # Views and fused results are made again in each part that reads them, as the plan's memory assumes.
-    stored = {*given, *lives}
+    ordered, seeds = seeds_first(graph) if shares_layers else (graph, [])
+    stored = {*given, *lives, *seeds}
+    cuts = cuts_of(ordered, stored) if shares_layers else set()
+    if is_plain and not cuts:
+        return script_of(graph)
     parts: list[_Part | Node] = [part := _Part(stored)]
-    for node in graph.nodes:
+    for node in ordered.nodes:
+        if node in cuts:
+            parts.append(part := _Part(stored))
         if is_for_python(node):
             part.export(node.operands)
             parts += [node, part := _Part(stored)]
@@ -109,8 +118,9 @@ def script_of(graph: Graph) -> Script:
         slots |= {value: slot for slot, value in enumerate(results, len(slots))}
         step = Step(operands, [slots[value] for value in results])
         if isinstance(each, Node):
-            is_loop = isinstance(each.op, Loop)
-            steps.append(step._replace(passes=Passes.of(each), body=script_of(each.op.body.graph)) if is_loop else step)
+            if isinstance(each.op, Loop):
+                step = step._replace(passes=Passes.of(each), body=script_of(each.op.body.graph, shares_layers))
+            steps.append(step)
         elif each.nodes:
             code, names = each.code(results)
             steps.append(step._replace(code=code, names=names))

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise.backends import inductor
 from shardwise.backends.aliasing import shared_places
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
-from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
+from shardwise.backends.executable import NO_HOOKS, Executable, Hooks, graphs_of
 from shardwise.backends.script import script_of
 from shardwise.backends.simulator import received, received_rows
 from shardwise.comm.spec import parse_spec
@@ -30,7 +30,8 @@ def run_compiled(
     on_cpu = all(device.type == "cpu" for device in program.devices)
     kernels = fastest_kernels(has_compiler=True) if on_cpu else Kernels(has_compiler=True)
     compiler = functools.partial(inductor.compiler, kernels=kernels, begin=links.begin, finish=links.finish)
-    once, script = functools.cache(compiler), script_of(program.graph)
+    once, script = functools.cache(compiler), script_of(program.graph, shares_layers=True)
+    inductor.generate_together(graphs_of(program, script), kernels)
     ranks = [Executable(program, rank, once, script) for rank in range(len(inputs))]
 
     def run(rank: int) -> Sequence[Tensor]:

@@ -80,8 +80,9 @@ class CallRewriter(TorchFunctionMode):
             raise TraceAgain
 
     def torch_call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        given = list(leaves((args, kwargs)))
-        if any(type(leaf) is Selection for leaf in given):
+        given = list(leaves((args, kwargs) if kwargs else args))
+        kinds = set(map(type, given))
+        if Selection in kinds:
             return self._selections(function, args, kwargs)
         if function in (torch.Tensor.__repr__, torch.Tensor.__format__):
             shown = args[0].number if type(args[0]) is Counter else self._adopt(args[0])
@@ -122,7 +123,7 @@ class CallRewriter(TorchFunctionMode):
                 return self.torch_call(function, *_map_live((args, kwargs), Live.fixed))
             if type(factor) is Live or (is_tensor and any(map(_is_inexact, given))):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
-        if any(type(leaf) is Live for leaf in given):
+        if Live in kinds:
             return self._with_live_numbers(function, name, args, kwargs)
         if function in REWRITTEN and (result := REWRITTEN[function](*args, **kwargs)) is not NotImplemented:
             return result

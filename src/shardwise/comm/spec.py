@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "permute")
@@ -35,7 +35,7 @@ class Spec:
         return len(self.groups[0])
 
     def text(self) -> str:
-        return json.dumps(list(asdict(self).values()), separators=(",", ":"))
+        return json.dumps(list(vars(self).values()), separators=(",", ":"))
 
     def result_shape(self, shape: Sequence[int], splits: Sequence[int] = ()) -> tuple[int, ...]:
         """The shape that an input of this shape becomes. Sizes may be symbolic."""

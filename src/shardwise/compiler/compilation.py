@@ -9,8 +9,10 @@ import torch
 
 from shardwise.backends import eager, inductor
 from shardwise.backends.aliasing import Runner
+from shardwise.backends.cpu.building import tiled_kernels
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
-from shardwise.backends.executable import Executable, Pausing, Runnable
+from shardwise.backends.executable import Executable, Pausing, Runnable, graphs_of
+from shardwise.backends.script import script_of
 from shardwise.backends.translation import without_lines
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
@@ -47,10 +49,9 @@ def compile_step(
     on_cpu = spec.device.type == "cpu"
     if options.backend == "inductor" and on_cpu and not all(team.collect(inductor.can_compile)):
         options = replace(options, backend="eager")
-    planned = plan_step(trace, spec, options, measure, team)
-    kernels = Kernels(has_compiler=True)
-    if options.backend == "inductor" and on_cpu:
-        kernels = team.share(lambda: fastest_kernels(has_compiler=True))
+    writes_cpp = options.backend == "inductor" and on_cpu
+    planned = plan_step(trace, spec, options, measure, team, tiled_kernels if writes_cpp else bool)
+    kernels = team.share(lambda: fastest_kernels(has_compiler=True)) if writes_cpp else Kernels(has_compiler=True)
 
     def runner(graph: Graph, any_length: bool) -> Runner:
         if options.backend == "eager":
@@ -61,7 +62,14 @@ def compile_step(
     def build(program: Program) -> Executable:
         """If it fails on one rank, it fails on all."""
         made: list[Executable] = []
-        team.collect(lambda: made.append(Executable(program, team.rank, runner)))
+
+        def make() -> None:
+            script = script_of(program.graph, shares_layers=options.backend == "inductor")
+            if options.backend == "inductor":
+                inductor.generate_together(graphs_of(program, script), kernels)
+            made.append(Executable(program, team.rank, runner, script))
+
+        team.collect(make)
         return made[0]
 
     def interpret(program: Program) -> Executable:

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -101,9 +101,14 @@ class Planned(NamedTuple):
 
 
 def plan_step(
-    trace: Trace, spec: IOSpec, options: Options, measure: Callable[[torch.device], Hardware], team: Team
+    trace: Trace,
+    spec: IOSpec,
+    options: Options,
+    measure: Callable[[torch.device], Hardware],
+    team: Team,
+    meanwhile: Callable[[], object] = bool,
 ) -> Planned:
-    """One rank decides for all, since solvers with a time limit disagree."""
+    """One rank decides for all, since solvers with a time limit disagree. The others call `meanwhile`."""
     dump, names = Dump(trace.name), [input.name for input in trace.inputs]
     dump.write("guards", lambda: guards_text(trace))
     dump.write("captured", lambda: graph_text(trace.captured.graph, names[: len(trace.captured.inputs)]))
@@ -114,6 +119,9 @@ def plan_step(
         options = replace(options, plan=None, memory=options.memory or options.plan.memory)
     planner = Planner(spec, hardware)
     with stage(f"planning {trace.name} for {spec.meshes[0].size} ranks"):
+        if team.rank:
+            with team.busy(), suppress(Exception):  # A fault comes again where all ranks learn of it.
+                meanwhile()
         decision = team.share(lambda: planner.choose(options))
         with team.busy():
             planned = planner.lowered(*decision)

@@ -11,7 +11,7 @@ import torch
 
 from shardwise.layout.conditions import Condition
 from shardwise.layout.sizes import Size, Symbol, elements, map_sizes, sizes_in
-from shardwise.trees import leaves, map_leaves
+from shardwise.trees import instances_in, map_leaves
 
 
 class TensorType(NamedTuple):
@@ -72,7 +72,7 @@ class Node:
         self.op = op
         self.args = tuple(args)
         self.kwargs = kwargs
-        self.operands: list[Value] = [x for x in leaves((self.args, kwargs)) if isinstance(x, Value)]
+        self.operands: list[Value] = instances_in((self.args, kwargs) if kwargs else self.args, Value)
         self.results = [None if result is None else Value(result, self) for result in result_types]
         self.source = source
         self.draw = draw  # Tells a random operator from all others but its own recomputation.
@@ -80,7 +80,7 @@ class Node:
     @property
     def values(self) -> list[Value]:
         """The results that exist."""
-        return [result for result in self.results if result is not None]
+        return [*filter(None, self.results)]
 
     @property
     def result_types(self) -> list[TensorType | None]:
@@ -88,7 +88,7 @@ class Node:
 
     def arguments(self, convert: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's arguments, with `convert` applied to the operands in order."""
-        return map_leaves((self.args, self.kwargs), Value, convert)
+        return map_leaves(self.args, Value, convert), map_leaves(self.kwargs, Value, convert) if self.kwargs else {}
 
     def __repr__(self) -> str:
         return _describe(self, repr)

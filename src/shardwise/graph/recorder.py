@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.fake_results import FakeResults
 from shardwise._torch.symbols import Symbols, hint_of
 from shardwise._torch.tracing import (
     DataDependentOutputException,
@@ -21,6 +22,7 @@ from shardwise._torch.tracing import (
     new_fake_mode,
     outside_tracing,
     schema_of,
+    without_torch_functions,
 )
 from shardwise.graph import ops
 from shardwise.graph.functional import pure_form
@@ -84,6 +86,7 @@ class Recorder(TorchDispatchMode):
         self.read: Callable[[torch.Tensor], Any] | None = None  # Gives the value of one that an operator needs.
         self.graph = Graph()
         self.symbols, self.fake_mode = symbols, new_fake_mode(symbols and symbols.env)
+        self._fake_results = FakeResults(self.fake_mode)
         self._source = source
         self._draw = draw
         self._adopt = adopt
@@ -121,7 +124,7 @@ class Recorder(TorchDispatchMode):
         setattr(tensor, _TRACKED, self._tracked(other))
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        with self.around_operators:
+        with self.around_operators, without_torch_functions():
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -202,7 +205,7 @@ class Recorder(TorchDispatchMode):
             return self._record(aten.clone.default, (self._record(aten.as_strided.default, args, kwargs),), {})
         if op is aten.as_strided_scatter.default and (self._tracked(args[0]).parent or not args[0].is_contiguous()):
             raise Untraceable("as_strided_scatter depends on where a tensor lies in memory. Pass a contiguous clone.")
-        returned = op(*args, **kwargs)
+        returned = self._fake_results(op, args, kwargs)
         results = list(leaves(returned)) if schema.returns else []
         if schema.is_view or op in UNMARKED_VIEWS:
             for result, tracked in zip(results, self._views(op, args, results), strict=True):

@@ -81,6 +81,7 @@ class _Router:
 _router = lru_cache(maxsize=1 << 13)(_Router)
 
 
+@lru_cache(maxsize=1 << 13)
 def _prefixes(split: Split, mesh: Mesh) -> list[Split]:
     """The split over its first axis only, over its first two, and so on up to itself."""
     return [

@@ -98,6 +98,15 @@ def is_element_wise(node: Node) -> bool:
     )
 
 
+def fuses_with_others(node: Node) -> bool:
+    """Whether Inductor writes a loop for it. Otherwise it calls a library, or Python."""
+    return isinstance(node.op, OpOverload) and node.op.namespace == "aten" and not _is_library_call(node.op.name())
+
+
+def _is_library_call(name: str) -> bool:
+    return name.endswith("mm") or "attention" in name or "convolution" in name
+
+
 def _is_dear(node: Node) -> bool:
     return node.op.overloadpacket in (aten.exp, aten.log, aten.sigmoid, aten.tanh, aten.silu)
 

@@ -4,13 +4,13 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from shardwise.comm.ops import transfer_spec
 from shardwise.graph.ir import Node, Value
-from shardwise.layout.mesh import rank_groups
+from shardwise.layout.mesh import Axes, Mesh, rank_groups
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.copying import Copier
 from shardwise.lowering.program import START, START_ROWS, STARTS, TICKET, WAIT, WAIT_ROWS, Program, Transfer
@@ -188,13 +188,13 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
         if bucket.nbytes > _SMALL_BYTES:  # A later member must leave it some compute to hide behind.
             bucket.closes = min(bucket.closes, clock.after(index, math.inf), clock.past(bucket.needed, -1) + 1)
 
-    groups = cache(lambda axes: rank_groups(costs.mesh, axes))
+    spec_of = cache(partial(_spec, costs.mesh))
     transfers = {}
     link_free = [0.0, 0.0]
     for bucket in sorted(buckets, key=lambda bucket: bucket.start):
         largest = max(bucket.members, key=lambda member: (bool(member.source), member.operands[0].nbytes))
         transfer, given = largest.op, [member.operands[0] for member in bucket.members]
-        start, wait = _start_and_wait(largest, given, groups(transfer.axes))
+        start, wait = _start_and_wait(largest, given, spec_of(*transfer[:3], largest.source))
         for member in bucket.members:  # Users keep their operands, which the wait now makes.
             member.values[0].node = wait
             wait.results.append(member.values[0])
@@ -207,11 +207,15 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
     return [node for _, node in sorted(placed, key=lambda entry: entry[0])], transfers
 
 
-def _start_and_wait(node: Node, given: list[Value], groups: tuple[tuple[int, ...], ...]) -> tuple[Node, Node]:
+def _spec(mesh: Mesh, kind: str, axes: Axes, op: str, source: str) -> str:
+    groups = rank_groups(mesh, axes)
+    pairs = [(place, len(groups[0]) - 1 - place) for place in range(len(groups[0]))] if kind == "permute" else []
+    return transfer_spec(kind, groups, op=op, source=source, pairs=pairs)
+
+
+def _start_and_wait(node: Node, given: list[Value], spec: str) -> tuple[Node, Node]:
     """The wait is yet to get its results."""
-    transfer, source, count = node.op, node.source, len(groups[0])
-    pairs = [(place, count - 1 - place) for place in range(count)] if transfer.kind == "permute" else []
-    spec = transfer_spec(transfer.kind, groups, op=transfer.op, source=source, pairs=pairs)
+    transfer, source = node.op, node.source
     if transfer.counted:
         start = Node(START_ROWS, (*node.operands, spec, transfer.counted == "back"), {}, [TICKET], source)
         return start, Node(WAIT_ROWS, (start.values[0], *given, spec, node.values[0].shape[0]), {}, [], source)

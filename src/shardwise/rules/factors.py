@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from shardwise._torch.tracing import OpOverload, schema_of
@@ -34,6 +35,9 @@ class Factors:
         self.is_view = isinstance(node.op, OpOverload) and schema_of(node.op).is_view
         self.operand_shapes = [value.shape for value in node.operands]
         self.result_shapes = [value.shape for value in node.values]
+        # Every layer of a model asks the same.
+        self.operand_layouts, self.result_layouts = cache(self._operand_layouts), cache(self._result_layouts)
+        self.factor_of = cache(self._factor_of)
         try:
             self._bind(node)
         except ValueError as error:
@@ -48,10 +52,10 @@ class Factors:
                     splits.append(Split(dim, outside * split.outer, split.inner * inside, split.axes))
         return Layout.of(splits, strategy.pending + pending)
 
-    def operand_layouts(self, strategy: Strategy) -> list[Layout]:
+    def _operand_layouts(self, strategy: Strategy) -> list[Layout]:
         return [self.layout_of(term, strategy) for term in self.operands]
 
-    def result_layouts(self, strategy: Strategy) -> list[Layout]:
+    def _result_layouts(self, strategy: Strategy) -> list[Layout]:
         """Sums stay pending. A maximum or minimum is reduced at once, along `reduced_axes`."""
         is_sum = self.rule.reduce == "sum"
         return [
@@ -82,7 +86,7 @@ class Factors:
                 strategy = more
         return strategy
 
-    def factor_of(self, factors: tuple[int, ...], outer: int, unit: int) -> tuple[int, int, int] | None:
+    def _factor_of(self, factors: tuple[int, ...], outer: int, unit: int) -> tuple[int, int, int] | None:
         """The factor that a cut of their dimension falls in, and the cut's outer and unit within that factor."""
         for factor in factors:
             outside, inside = self.around(factors, factor)

@@ -12,21 +12,27 @@ from shardwise import cache
 from shardwise._torch import kernels
 from shardwise.comm.settings import stall_seconds
 
-_FILES = {
-    "few_rows": ["few_rows.h"],
-    "product": ["tiles.h", "tiled_product.h"],
-    "attention": ["tiles.h", "tiled_attention.h"],
-}
-_FLAGS = ["-ffp-contract=fast", "-fno-unsafe-math-optimizations"]
+_FLAGS = ["-g0", "-ffp-contract=fast", "-fno-unsafe-math-optimizations"]
 
 
 @functools.cache
-def own_kernel(name: str) -> Callable[..., None]:
-    def build() -> bytes:
-        text = "\n".join(Path(__file__).with_name(file).read_text() for file in _FILES[name])
-        return kernels.build({name: text}, _FLAGS)[0]
+def few_rows_kernel() -> Callable[..., None]:
+    return _library(["few_rows"], None)["few_rows"]
 
-    return kernels.load(cache.made_once(cache.entry("products", name, *built_for()), build, stall_seconds()))[name]
+
+@functools.cache
+def tiled_kernels() -> dict[str, Callable[..., None]]:
+    return _library(["tiled_product", "tiled_attention"], "tiles")
+
+
+def _library(names: list[str], common: str | None) -> dict[str, Callable[..., None]]:
+    def text(name: str | None) -> str:
+        return Path(__file__).with_name(f"{name}.h").read_text() if name else ""
+
+    def build() -> bytes:
+        return kernels.build({name: text(name) for name in names}, 0, text(common), _FLAGS)[0]
+
+    return kernels.load(cache.made_once(cache.entry("products", names, *built_for()), build, stall_seconds()))
 
 
 def built_for() -> list[object]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu.building import own_kernel
+from shardwise.backends.cpu.building import few_rows_kernel, tiled_kernels
 from shardwise.graph.ir import Node
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ def _few_rows_product(a: Tensor, b: Tensor) -> Tensor:
     if rows > _MOST_STREAMING_ROWS or (is_transposed and b.stride() != (1, depth)):
         return a @ b
     out = a.new_empty(rows, columns)
-    own_kernel("few_rows")(a.contiguous(), b, out, rows, depth, columns, int(is_transposed), torch.get_num_threads())
+    few_rows_kernel()(a.contiguous(), b, out, rows, depth, columns, int(is_transposed), torch.get_num_threads())
     return out
 
 
@@ -36,7 +36,7 @@ def _tiled_product(a: Tensor, b: Tensor) -> Tensor:
     if not (rows and depth and columns):  # A variable size may be zero.
         return a @ b
     out = a.new_empty(rows, columns)
-    own_kernel("product")(a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
+    tiled_kernels()["tiled_product"](a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
     return out
 
 

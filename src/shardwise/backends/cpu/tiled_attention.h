@@ -9,6 +9,7 @@ typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 static inline Floats exponential(Floats x) {
     Floats shifted = x * 1.44269504f + 12582912.f, power = shifted - 12582912.f;  // Rounds to a whole number.
     Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f, sum = {};
+#pragma GCC unroll 8
     for (float term : {1.9875691500e-4f, 1.3981999507e-3f, 8.3334519073e-3f, 4.1665795894e-2f, 1.6666665459e-1f, 0.5f,
                        1.f, 1.f})
         sum = sum * rest + term;

@@ -1,4 +1,4 @@
-// Matrix products in float32, a tile of registers at a time. The text of a kernel that uses them follows this file's.
+// Matrix products in float32, a tile of registers at a time. The kernels in tiled_*.h are built after this text.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -109,7 +109,7 @@ static void whole_tile(Matrix a, const float* panel, int64_t depth, Target out, 
     };
     for (; depth >= LINE; depth -= LINE, fetch.at += fetch.step) {
         __builtin_prefetch(fetch.at, 0, 2);
-#pragma GCC unroll 16
+#pragma GCC unroll 4
         for (int k = 0; k < LINE; k++) step();
     }
     for (; depth; depth--) step();

@@ -1,0 +1,79 @@
+"""Remembering what ATen's operators give on fake tensors. Torch's own cache costs several times as much to consult."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+_PLAIN = {int, bool, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_META = torch.device("meta")
+
+
+class _Result(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    is_view: bool  # Of the first argument.
+
+
+class FakeResults:
+    """For operators that change nothing. Call it where `mode` would get the operator next."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
+        self._known: dict[Hashable, _Result | None] = {}
+
+    def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            key = op, torch.get_default_dtype(), self._key(args), tuple(kwargs), self._key(kwargs.values())
+            known = self._known.get(key)
+        except TypeError:  # Symbolic sizes have no hash either.
+            return op(*args, **kwargs)
+        if known is None:
+            returned = op(*args, **kwargs)
+            if key not in self._known:
+                self._known[key] = _described(returned, op, args, kwargs)
+            return returned
+        with torch._C._DisableTorchDispatch():
+            data = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device=_META)
+            if known.is_view:
+                data.set_(args[0].untyped_storage(), known.offset, known.shape, known.strides)
+            return FakeTensor(self._mode, data, known.device)
+
+    def _key(self, items: Any) -> tuple[Hashable, ...]:
+        key: list[Any] = []
+        for item in items:
+            if (kind := type(item)) in _PLAIN:
+                key += kind, item
+            elif kind is list or kind is tuple:
+                key.append(self._key(item))
+            elif _is_plain(item) and item.fake_mode is self._mode:
+                key += item.shape, item.stride(), item.storage_offset(), item.dtype, item.fake_device
+            else:
+                raise TypeError
+        return tuple(key)
+
+
+def _is_plain(x: object) -> bool:
+    """The mode follows the values of small constants, which we leave to it."""
+    if not isinstance(x, FakeTensor) or x.constant is not None or x.layout != torch.strided:
+        return False
+    return not (x._has_symbolic_sizes_strides or x.is_conj() or x.is_neg() or x._is_zerotensor())
+
+
+def _described(returned: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result | None:
+    """None unless it is one new tensor that the arguments' types decide."""
+    if op.namespace != "aten" or not _is_plain(returned) or "as_strided" in op.name():
+        return None
+    given = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
+    sharing = [x for x in given if x.untyped_storage()._cdata == returned.untyped_storage()._cdata]
+    is_view = op.is_view and len(given) == 1 and len(sharing) == 1 and returned is not args[0]
+    if not is_view and (sharing or op.is_view or returned.storage_offset()):
+        return None
+    return _Result(
+        returned.shape, returned.stride(), returned.storage_offset(), returned.dtype, returned.fake_device, is_view
+    )

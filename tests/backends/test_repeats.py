@@ -1,0 +1,108 @@
+"""Repeated layers are compiled once."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from plans import FREE_LINKS, is_split, program_of
+from torch import nn
+from torch.testing import assert_close
+from toys import assert_same_state
+
+import shardwise as sw
+from shardwise import cache
+from shardwise.backends import repeats
+from shardwise.backends.script import script_of
+
+
+class Tower(nn.Module):
+    def __init__(self, depth, dropout=0.0):
+        super().__init__()
+        layer = [nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Dropout(dropout), nn.Linear(16, 8)]
+        self.layers = nn.ModuleList(copy.deepcopy(nn.Sequential(*layer)) for _ in range(depth))
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=0.3)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x
+
+
+def train(model, optimizer, x):
+    loss = F.mse_loss(model(x), x.flip(1))
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+def state(depth, dropout=0.0):
+    torch.manual_seed(0)
+    model = Tower(depth, dropout)
+    return model, torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+
+COLUMNS = {"model.layers.*.1.weight": "S0", "model.layers.*.4.weight": "S1"}
+ROWS = {"model.*": "R", "x": "S0"}
+
+
+def compiled_nodes(depth, pins, dropout):
+    step = sw.compile(train, 2, hardware=FREE_LINKS, pins=pins)
+    graph = program_of(step, *state(depth, dropout), torch.ones(6, 8)).graph
+    parts = {part.fingerprint: part for part in script_of(graph, shares_layers=True).graphs()}
+    return sum(len(part.nodes) for part in parts.values()), len(graph.nodes)
+
+
+@pytest.mark.parametrize(("pins", "dropout"), [(COLUMNS, 0), (ROWS, 0), (ROWS, 0.1)])
+def test_what_is_compiled_hardly_grows_with_depth(pins, dropout):
+    (shallow, shallow_whole), (deep, deep_whole) = (compiled_nodes(depth, pins, dropout) for depth in (24, 48))
+    assert deep - shallow < 0.2 * (deep_whole - shallow_whole)
+
+
+def test_a_shallow_model_stays_one_graph():
+    graph = program_of(sw.compile(train, 2, hardware=FREE_LINKS), *state(3), torch.ones(6, 8)).graph
+    assert script_of(graph, shares_layers=True).is_one_graph
+
+
+def test_layers_are_found_among_transfers_that_fall_anywhere():
+    layers = [[0, 1, 2, 3, 4, 5] for _ in range(30)]
+    for index, place in [(3, 2), (10, 2), (17, 4), (25, 4)]:
+        layers[index].insert(place, 6)
+    pieces = [7, *(piece for layer in layers for piece in layer), 8]
+    parts = repeats._joined(pieces, dict.fromkeys(range(9), 40) | {6: 1})
+    assert sum(length for _, _, length in parts) == len(pieces)
+    assert sum({kind: size for kind, size, _ in parts}.values()) < 9 * 40 and len(parts) < 4 * 30
+
+
+@pytest.mark.parametrize(("pins", "dropout", "dynamic"), [(COLUMNS, 0.2, False), (ROWS, 0, True)])
+def test_real_ranks_give_one_devices_answer_from_shared_parts(ranks, pins, dropout, dynamic):
+    def run():
+        step = sw.compile(train, pins=pins, hardware=FREE_LINKS, dynamic=dynamic and {"x": {0: 16}})
+        reference = sw.compile(train, pins={"model.*": "R", "x": "R"}, backend="eager") if dropout else train
+        ours, theirs = state(20, dropout), state(20, dropout)
+        for rows in (6, 7 if dynamic else 6):
+            x, losses = torch.randn(rows, 8, generator=torch.Generator().manual_seed(rows)), []
+            for function, own in (step, ours), (reference, theirs):
+                torch.manual_seed(rows)
+                losses.append(function(*own, x))
+            assert_close(*losses)
+        with sw.gathered(theirs[0]) if dropout else torch.no_grad():
+            assert_same_state(ours[:1], theirs[:1])
+        graphs = script_of(program_of(step, *ours, x).graph, shares_layers=True).graphs()
+        return is_split(step.plan(*ours, x)), max(Counter(graph.fingerprint for graph in graphs).values()) >= 18
+
+    assert ranks(2, run) == [(True, True)] * 2
+
+
+def test_entries_that_another_process_is_making_are_left_to_it(tmp_path):
+    from filelock import FileLock
+
+    claimed, done, *free = (tmp_path / name for name in "abcd")
+    cache.write(done, b"old")
+    with FileLock(claimed.with_suffix(".lock")):
+        makers = {path: lambda: b"new" for path in (claimed, done, *free)}
+        cache.make_unclaimed(makers, lambda begun: {path: text * len(begun) for path, text in begun.items()})
+    assert [cache.read(path) for path in makers] == [None, b"old", b"newnew", b"newnew"]
