@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from shaped_link import run_in, shaped_link
-from systems import batches_of
+from systems import batches_of, varies
 
 import shardwise as sw
 
@@ -126,7 +126,7 @@ class Contest:
 
     def run(self, rounds):
         """If lengths vary, a round has one step of each, and gives their mean."""
-        lengths = len(batches_of(self._workload))
+        lengths = len(batches_of(self._workload)) if varies(self._workload) else 1
         for _ in range(rounds):
             for contender in self.contenders:
                 contender.run(lengths if lengths > 1 else 2 if self._workload.train else 30, as_mean=lengths > 1)

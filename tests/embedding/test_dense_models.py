@@ -82,7 +82,7 @@ def test_under_sw_compile(ranks, compiles, samples):
         return step
 
     for events in ranks(2, train_beside_one_device, make_step, samples):
-        assert events == OVERLAPPED if samples == (4, 4) else sorted(events) == sorted(OVERLAPPED)
+        assert events == OVERLAPPED
 
 
 def test_under_torch_compile(ranks):

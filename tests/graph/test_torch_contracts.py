@@ -7,6 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import tracing
+from shardwise.graph.ir import TensorType
+from shardwise.graph.recorder import Recorder
 
 aten = torch.ops.aten
 
@@ -134,3 +136,23 @@ def test_a_modules_own_entries_are_known():
     assert set(tracing.MODULE_CONTENTS) <= entries
     assert "_state_dict_hooks" in tracing.MODULE_BOOKKEEPING
     assert {"training", "_forward_hooks", "_backward_hooks"} <= entries - tracing.MODULE_BOOKKEEPING
+
+
+def test_remembered_results_are_those_of_the_fake_mode():
+    def operations(x, y):
+        t, row = x.t(), x[2]
+        views = [t, row, x[:, 1:3], x.view(-1), x.detach(), row.expand(3, 6), aten._unsafe_view(x, [24])]
+        return [*views, t + 1, x + 1, x + 1.0, y + 1, y + 1.0, t.contiguous(), x @ t, x.sum(0), x.sum(0, True), x * y]
+
+    def described(results, x):
+        storages = [result.untyped_storage()._cdata for result in (x, *results)]
+        types = [(r.shape, r.stride(), r.storage_offset(), r.dtype, r.device, r._is_view()) for r in results]
+        return types, [storages.index(storage) for storage in storages]
+
+    aten, recorder = torch.ops.aten, Recorder()
+    real = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.int64)
+    fakes = [recorder.new_input(TensorType.of(x)) for x in real]
+    with recorder.fake_mode, recorder:
+        first, again = (described(operations(*fakes), fakes[0]) for _ in range(2))
+    assert first == again == described(operations(*real), real[0])
+    assert sum(map(bool, recorder._fake_results._known.values())) >= 14

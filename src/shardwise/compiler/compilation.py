@@ -9,7 +9,7 @@ import torch
 
 from shardwise.backends import eager, inductor
 from shardwise.backends.aliasing import Runner
-from shardwise.backends.cpu.building import tiled_kernels
+from shardwise.backends.cpu.building import own_kernels
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import Executable, Pausing, Runnable, graphs_of
 from shardwise.backends.script import script_of
@@ -50,7 +50,7 @@ def compile_step(
     if options.backend == "inductor" and on_cpu and not all(team.collect(inductor.can_compile)):
         options = replace(options, backend="eager")
     writes_cpp = options.backend == "inductor" and on_cpu
-    planned = plan_step(trace, spec, options, measure, team, tiled_kernels if writes_cpp else bool)
+    planned = plan_step(trace, spec, options, measure, team, own_kernels if writes_cpp else bool)
     kernels = team.share(lambda: fastest_kernels(has_compiler=True)) if writes_cpp else Kernels(has_compiler=True)
 
     def runner(graph: Graph, any_length: bool) -> Runner:

@@ -1,15 +1,18 @@
 """What a rank computes on its own box of a table. The time and memory of each follow the ids, never the rows."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CACHED_BYTES = 2**19
-_SAMPLED_IDS = 1024
+from shardwise._torch.inductor import has_cpp_compiler
+from shardwise.backends.cpu.building import own_kernels
+
+_FEWEST_IDS = 1024  # Fewer are not worth building a kernel for.
+_has_compiler = functools.cache(has_cpp_compiler)
 
 
 class Bags(NamedTuple):
@@ -63,8 +66,8 @@ def row_gradients(bags: Bags, grad: Tensor) -> tuple[Tensor, Tensor]:
     return rows.long(), pool(grad.contiguous(), Bags(bags.bag_of_each_id().index_select(0, order), counts, weights))
 
 
-def sparse_gradient(weight: Tensor, bags: Bags, grad: Tensor) -> Tensor:
-    rows, values = row_gradients(bags, grad)
+def sparse_gradient(weight: Tensor, requests: Sequence[Bags], grads: Sequence[Tensor]) -> Tensor:
+    rows, values = row_gradients(joined(requests), torch.cat([*grads]))
     return torch.sparse_coo_tensor(rows[None], values, weight.shape, is_coalesced=True, check_invariants=False)
 
 
@@ -72,23 +75,45 @@ def id_weight_gradients(weight: Tensor, bags: Bags, grad: Tensor) -> Tensor:
     return torch.linalg.vecdot(weight.index_select(0, bags.ids), grad.index_select(0, bags.bag_of_each_id()))
 
 
-def add_to_rows(weight: Tensor, bags: Bags, values: Tensor) -> None:
-    """Add each bag's `values` to its rows, in a fixed order."""
-    if not weight.is_cpu or weight.dtype.itemsize < 4 or bags.weights is not None or _repeat_often(bags.ids):
-        weight.index_add_(0, *row_gradients(bags, values))
+def pool_into(targets: Sequence[Tensor], weight: Tensor, requests: Sequence[Bags]) -> None:
+    """Each request's sums, into a matrix with a row for each of its bags."""
+    if _suit_our_kernel(weight, requests, targets):
+        for bags, target in zip(requests, targets, strict=True):
+            _with_our_kernel(weight, bags, target, None)
         return
-    # The CPU's index_add_ stalls on each row, but its embedding_bag prefetches. So that brings a run of rows into the
-    # cache first, and its sum is thrown away.
-    run, one_bag = max(_CACHED_BYTES // (weight.shape[1] * weight.element_size()), 1), bags.ids.new_zeros(1).long()
-    for ids, bag_of_id in zip(bags.ids.long().split(run), bags.bag_of_each_id().split(run), strict=True):
-        F.embedding_bag(ids, weight, one_bag, mode="sum")
-        weight.index_add_(0, ids, values.index_select(0, bag_of_id))
+    sums = pool(weight, joined(requests)).split([bags.size for bags in requests])
+    for target, own in zip(targets, sums, strict=True):
+        target.copy_(own)
 
 
-def _repeat_often(ids: Tensor) -> bool:
-    """Then it pays to sum each row's gradients first. So too if there are no ids."""
-    sample = ids[:_SAMPLED_IDS].numpy()
-    return len(np.unique(sample)) <= 0.75 * len(sample)
+def add_to_rows(weight: Tensor, requests: Sequence[Bags], values: Sequence[Tensor], scale: float) -> None:
+    """Add each bag's `values`, times `scale`, to its rows. The order is fixed, and the same without our kernel."""
+    if _suit_our_kernel(weight, requests, values):
+        for bags, own in zip(requests, values, strict=True):
+            _with_our_kernel(weight, bags, own, scale)
+        return
+    bags, scaled = joined(requests), torch.cat([*values]).mul_(scale)
+    if weight.is_cpu and weight.dtype.itemsize >= 4 and bags.weights is None:
+        weight.index_add_(0, bags.ids.long(), scaled.index_select(0, bags.bag_of_each_id()))
+    else:
+        weight.index_add_(0, *row_gradients(bags, scaled))
+
+
+def _suit_our_kernel(weight: Tensor, requests: Sequence[Bags], matrices: Sequence[Tensor]) -> bool:
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+    are_plain = all(bags.weights is None and bags.ids.dtype == torch.int32 for bags in requests)
+    is_large = sum(len(bags.ids) for bags in requests) >= _FEWEST_IDS
+    return is_plain and are_plain and is_large and all(x.stride(1) == 1 for x in matrices) and _has_compiler()
+
+
+def _with_our_kernel(weight: Tensor, bags: Bags, vectors: Tensor, scale: float | None) -> None:
+    """With no `scale` it pools."""
+    ids = bags.ids.contiguous()
+    lengths = ids if bags.lengths is None else bags.lengths.int().contiguous()
+    sizes = weight.shape[1], len(ids), bags.size, vectors.stride(0)
+    modes = bags.lengths is not None, scale is not None, scale or 0.0
+    own_kernels()["table_rows"](weight, ids, lengths, vectors, *sizes, *modes, torch.get_num_threads())
+    torch.autograd.graph.increment_version(vectors if scale is None else weight)
 
 
 def stable_sort(keys: Tensor) -> tuple[Tensor, Tensor]:

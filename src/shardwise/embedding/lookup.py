@@ -21,8 +21,8 @@ from shardwise.embedding.exchange import cut, send, send_pieces
 from shardwise.embedding.plan import Shard
 from shardwise.embedding.routes import Route
 
-# Takes a weight, bags of its rows and their gradients, which it may overwrite. Gives the weight's gradient, if any.
-Update = Callable[[Tensor, kernels.Bags, Tensor], Tensor | None]
+# Takes a weight, requests for its rows, and their gradients. Gives the weight's gradient, if any.
+Update = Callable[[Tensor, list[kernels.Bags], list[Tensor]], Tensor | None]
 
 
 def look_up(sent: Sent, weights: list[Tensor], update: Update | None) -> Pending:
@@ -88,7 +88,11 @@ class _Vectors:
             self._result = allocate(lookup.sent.shape, dtype=lookup.weights[0].dtype, device=lookup.weights[0].device)
         for index, shard, route in lookup.routes_to(wiring.rank):
             route = features[index].whole if wiring.features[index].is_replicated else route
-            self._put(index, shard, route, kernels.pool(lookup.weight_for(index), route.request))
+            if route.places is None:
+                window = lookup.window(self._result.flatten(0, -2), index, shard)
+                kernels.pool_into([window], lookup.weight_for(index), [route.request])
+            else:
+                self._put(index, shard, route, kernels.pool(lookup.weight_for(index), route.request))
 
     def _answers(self) -> tuple[Tensor, list[int]]:
         lookup, wiring = self._lookup, self._lookup.wiring
@@ -102,9 +106,7 @@ class _Vectors:
         for table, group in lookup.by_table(indices if lookup.others else []):
             keys = [(source, index) for source in lookup.others for index in group]
             requests = [lookup.requests[source][index] for source, index in keys]
-            vectors = kernels.pool(lookup.weights[table].detach(), kernels.joined(requests))
-            for key, answer in zip(keys, vectors.split([request.size for request in requests]), strict=True):
-                slots[key].copy_(answer)
+            kernels.pool_into([slots[key] for key in keys], lookup.weights[table].detach(), requests)
         return flat, sent
 
     def _put(self, index: int, shard: Shard, route: Route, answer: Tensor) -> None:
@@ -219,12 +221,12 @@ class _Gradients:
                 yield None
                 continue
             keys = [(source, index) for source in range(wiring.ranks) for index in served.get(table, ())]
-            if keys:
-                bags = kernels.joined([lookup.requests[source][index] for source, index in keys])
-                grad = torch.cat([self._by_source[source][index] for source, index in keys])
-            else:
-                bags, grad = kernels.Bags(weight.new_empty(0, dtype=torch.int64)), weight.new_empty(0, weight.shape[1])
-            yield (lookup.update or kernels.sparse_gradient)(weight, bags, grad)
+            requests = [lookup.requests[source][index] for source, index in keys]
+            grads = [self._by_source[source][index] for source, index in keys]
+            if not keys:
+                requests = [kernels.Bags(weight.new_empty(0, dtype=torch.int64))]
+                grads = [weight.new_empty(0, weight.shape[1])]
+            yield (lookup.update or kernels.sparse_gradient)(weight, requests, grads)
 
 
 def _rows(window: Tensor, route: Route) -> Tensor:

@@ -21,7 +21,7 @@ from shardwise.embedding.weights import TableWeight
 from shardwise.embedding.wiring import Wiring
 from shardwise.errors import CaptureError, Error
 from shardwise.planner.hardware import Hardware
-from shardwise.runtime.measure import job_hardware
+from shardwise.runtime.measure import job_hardware, set_aside
 from shardwise.state.agreement import agree_on
 from shardwise.state.optimizers import serve_optimizers
 from shardwise.state.provisional import default_device
@@ -66,6 +66,7 @@ class _ShardedTables(nn.Module, EagerOnly):
             has_choices = job.size > 1 and any(table.sharding is None for table in tables.values())
             planning["hardware"] = job_hardware(job, device, sharers) if has_choices else _ANY_HARDWARE
         self.plan = job.share(lambda: plan_tables(tables, job.size, dtype=dtype, pooled=pooled, **planning))
+        set_aside(self, device, max(self.plan.bytes))
         self._wiring = Wiring(tables, self.plan, job.rank, pooled, length)
         self._update: FusedUpdate | None = None
         for name in tables:  # `add_module` would refuse a table called "type" or "plan".

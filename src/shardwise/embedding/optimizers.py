@@ -109,18 +109,18 @@ class FusedUpdate:
     def group_of(self, weight: Tensor) -> dict[str, Any] | None:
         return next((group for group in self._optimizer.param_groups if id(weight) in map(id, group["params"])), None)
 
-    def __call__(self, weight: Tensor, bags: kernels.Bags, grad: Tensor) -> Tensor | None:
+    def __call__(self, weight: Tensor, requests: list[kernels.Bags], grads: list[Tensor]) -> Tensor | None:
         """Returns the gradient only of a table that the optimizer does not have."""
         optimizer, group = self._optimizer, self.group_of(weight)
         if group is None:
-            return kernels.sparse_gradient(weight, bags, grad)
+            return kernels.sparse_gradient(weight, requests, grads)
         if type(optimizer) is torch.optim.SGD and not (group["momentum"] or group["weight_decay"] or group["maximize"]):
-            kernels.add_to_rows(weight.detach(), bags, grad.mul_(-group["lr"]))
+            kernels.add_to_rows(weight.detach(), requests, grads, -float(group["lr"]))
             return None
         groups, earlier = optimizer.param_groups, weight.grad
         try:
             optimizer.param_groups = [{**group, "params": [weight]}]
-            weight.grad = kernels.sparse_gradient(weight, bags, grad)
+            weight.grad = kernels.sparse_gradient(weight, requests, grads)
             optimizer.step()
         finally:
             optimizer.param_groups, weight.grad = groups, earlier

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.remote.wire import new_buffer
+from shardwise.remote.buffers import new_buffer
 
 LARGE_BYTES = 2**16  # From here on, data travels in a frame of its own.
 _Memory: Any = ctypes.c_char * LARGE_BYTES  # Copies through this keep the GIL, which is dear to get back.

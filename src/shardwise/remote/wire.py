@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from socket import AF_INET, getaddrinfo
 from typing import Any, NamedTuple
 
-import numpy as np
 import zmq
 from zmq.backend import Socket
 from zmq.utils.monitor import recv_monitor_message
 
 from shardwise.errors import Error
+from shardwise.remote.buffers import new_buffer
 from shardwise.remote.keys import Keys
 
 Message = tuple[Any, ...]
@@ -121,10 +121,6 @@ class Receiver:
             self._buffers.setdefault(name, []).append(new_buffer(size))
         Socket.recv_into(self.socket, self._buffers[name][-1][start:])
         return name, []
-
-
-def new_buffer(nbytes: int) -> memoryview:
-    return np.empty(nbytes, np.uint8).data  # NumPy asks for huge pages, which fill several times faster.
 
 
 def batches(addressed: Iterable[tuple[int, Message]]) -> dict[int, list[Message]]:

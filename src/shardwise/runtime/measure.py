@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -27,12 +28,23 @@ _GPU_SCALE = 8  # How many times the CPU's sizes it takes to keep a GPU busy.
 _LARGE_MESSAGE_BYTES = 2**20
 _EVICTING_BYTES = 2**23
 
+_set_aside: WeakKeyDictionary[object, tuple[str, int]] = WeakKeyDictionary()
+
+
+def set_aside(holder: object, device: torch.device, nbytes: int) -> None:
+    """While `holder` lives, its bytes are no part of the memory that plans have by default."""
+    _set_aside[holder] = device.type, nbytes
+
 
 def job_hardware(job: Job, device: torch.device, sharers: int) -> Hardware:
-    """Every rank must call this. They measure at once, since they will share caches and memory when they work.
+    """Every rank must call this. `sharers` ranks use the device's memory."""
+    hardware = _measured(job, device, sharers)
+    taken = job.share(lambda: sum(nbytes for kind, nbytes in list(_set_aside.values()) if kind == device.type))
+    return replace(hardware, memory=max(int(hardware.memory) - taken, 1)) if hardware.memory else hardware
 
-    `sharers` ranks use the device's memory.
-    """
+
+def _measured(job: Job, device: torch.device, sharers: int) -> Hardware:
+    """The ranks measure at once, since they will share caches and memory when they work."""
     if job.size == 1:
         return local_hardware(device)
     path = _job_entry(job, device)

@@ -21,8 +21,8 @@ def few_rows_kernel() -> Callable[..., None]:
 
 
 @functools.cache
-def tiled_kernels() -> dict[str, Callable[..., None]]:
-    return _library(["tiled_product", "tiled_attention"], "tiles")
+def own_kernels() -> dict[str, Callable[..., None]]:
+    return _library(["tiled_product", "tiled_attention", "table_rows"], "tiles")
 
 
 def _library(names: list[str], common: str | None) -> dict[str, Callable[..., None]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu.building import few_rows_kernel, tiled_kernels
+from shardwise.backends.cpu.building import few_rows_kernel, own_kernels
 from shardwise.graph.ir import Node
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def _tiled_product(a: Tensor, b: Tensor) -> Tensor:
     if not (rows and depth and columns):  # A variable size may be zero.
         return a @ b
     out = a.new_empty(rows, columns)
-    tiled_kernels()["tiled_product"](a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
+    own_kernels()["tiled_product"](a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
     return out
 
 

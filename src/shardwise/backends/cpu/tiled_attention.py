@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu.building import tiled_kernels
+from shardwise.backends.cpu.building import own_kernels
 from shardwise.graph.ir import Node
 from shardwise.layout.sizes import elements
 from shardwise.rules.rule import named_arguments
@@ -55,7 +55,7 @@ def _call(tensors: list[Any], log_sums: Tensor, is_causal: bool, scale: float | 
     numbers = [batch, heads, key_heads, queries, keys, width, *(stride for x in tensors for stride in x.stride())]
     flags = mask is not None, is_causal, gradient is not None
     scale = width**-0.5 if scale is None else scale
-    tiled_kernels()["tiled_attention"](
+    own_kernels()["tiled_attention"](
         *tensors, log_sums, torch.tensor(numbers, device="cpu"), *flags, scale, torch.get_num_threads()
     )
 

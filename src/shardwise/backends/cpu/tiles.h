@@ -1,4 +1,4 @@
-// Matrix products in float32, a tile of registers at a time. The kernels in tiled_*.h are built after this text.
+// Matrix products in float32, a tile of registers at a time. Our other kernels are built after this text.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>

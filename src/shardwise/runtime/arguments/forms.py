@@ -15,7 +15,7 @@ from shardwise.compiler.io_spec import Form, IOSpec, io_spec
 from shardwise.compiler.options import Options
 from shardwise.compiler.trace import Trace
 from shardwise.runtime.arguments.in_flight import is_in_flight
-from shardwise.runtime.arguments.parts import Part, even_counts
+from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.traces import Call, running_plainly
 from shardwise.state.dtensors import dtensor_placement, is_dtensor
 from shardwise.state.gather import is_split
@@ -35,8 +35,8 @@ def keep_layout(tensor: torch.Tensor) -> None:
 def form_of(tensor: object) -> Form:
     if type(tensor) is torch.Tensor or tensor is None:
         return _PLAIN
-    if type(tensor) is Part:  # Uneven parts are waited for at once, to be evened out.
-        return Form(None, tensor.dim, is_in_flight(tensor.tensor) and tensor.counts == even_counts(tensor.counts))
+    if type(tensor) is Part:  # A part that needs padding has been waited for, so every rank's is.
+        return Form(None, tensor.dim, is_in_flight(tensor.tensor) and not tensor.is_ragged)
     if is_dtensor(tensor):
         placement = dtensor_placement(tensor)
         return Form(placement, None, placement is not None and is_in_flight(tensor))
