@@ -33,6 +33,14 @@ def path():
         yield write(path)
 
 
+def test_the_weights_of_version_4_open():
+    """Never write the file anew. It is a package whose sum is one call, less its native code."""
+    path = VERSION_1.with_name("weights_version_4.swpkg")
+    with file.open_package(path) as package:
+        assert package.version == 4
+    torch.testing.assert_close(read_weights(path), {"weight": torch.arange(32.0).reshape(4, 8)}, rtol=0, atol=0)
+
+
 def test_the_weights_of_version_1_still_open():
     """The file must never be written again. It is a package of a tied model for two ranks, less its native code."""
     weight = torch.arange(6.0).reshape(3, 2)

@@ -63,7 +63,11 @@ def with_specs(library: Library, specs: Mapping[str, str]) -> Library:
     """With other specs for its starts and waits. Strings are not compiled in, but kept in `calls`."""
     calls = json.loads(library.calls)
     for call in (entry["node"] for entry in calls["nodes"]):
-        if call["target"].partition(".")[0].removesuffix("_rows") in ("shardwise::start", "shardwise::wait"):
+        if call["target"].partition(".")[0].removesuffix("_rows") in (
+            "shardwise::start",
+            "shardwise::wait",
+            "shardwise::exchange",
+        ):
             (spec,) = (given["arg"] for given in call["inputs"] if given["name"] == "spec")
             spec["as_string"] = specs[spec["as_string"]]
     return library._replace(calls=json.dumps(calls).encode())
@@ -118,7 +122,7 @@ def _twin(op: OpOverload, kernel: Callable[..., Any], empty: frozenset[str]) -> 
     places = [place for place, argument in enumerate(op._schema.arguments) if argument.name in empty]
 
     def run(*args: object, **kwargs: object) -> Any:
-        given: list[Any] = [[] if place in places else value for place, value in enumerate(args)]
+        given = [[] if place in places else value for place, value in enumerate(args)] if places else args
         try:
             return kernel(*given, **(kwargs and kwargs | dict.fromkeys(empty & kwargs.keys(), ())))
         except BaseException as error:

@@ -56,6 +56,11 @@ def wait(ticket: Tensor, inputs: Sequence[Tensor], spec: str, splits: Sequence[i
     return results
 
 
+def exchange(inputs: Sequence[Tensor], spec: str) -> list[Tensor]:
+    """A start and its wait, with nothing between them."""
+    return finish(begin(inputs, spec))
+
+
 def start_rows(rows: Tensor, counts: Tensor, spec: str, back: bool) -> Tensor:
     """An uneven all-to-all whose splits are data."""
     return start(*rows_call(rows, counts, spec, back))
@@ -146,6 +151,11 @@ _library = torch.library.Library("shardwise", "FRAGMENT")
 for _schema, _kernel, _fake in (
     ("start(Tensor[] inputs, str spec, SymInt[] splits=[]) -> Tensor", start, _fake_start),
     ("wait(Tensor ticket, Tensor[] inputs, str spec, SymInt[] splits=[]) -> Tensor[]", wait, _fake_wait),
+    (
+        "exchange(Tensor[] inputs, str spec) -> Tensor[]",
+        exchange,
+        lambda inputs, spec: _fake_wait(inputs[0], inputs, spec),
+    ),
     (
         "start_rows(Tensor rows, Tensor counts, str spec, bool back) -> Tensor",
         start_rows,

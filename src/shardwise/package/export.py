@@ -168,6 +168,8 @@ def _compile(
     called = {node.op for graph, _ in graphs.values() for node in graph.nodes}
     if not all(script.is_one_graph for script in scripts) or not called.isdisjoint(_SINCE_VERSION_3):
         code["limits"] = limits  # That makes it version 3.
+    if any(node.op is native.EXCHANGE for graph, _ in graphs.values() for node in native.with_exchanges(graph).nodes):
+        code["exchanges"] = True  # And that version 4.
     return files, constants, code, assumed
 
 

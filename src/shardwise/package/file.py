@@ -22,9 +22,10 @@ from shardwise.errors import FormatError
 from shardwise.layout.sizes import Size
 
 # Of the program: its description, the operators that its code calls, and their arguments. Version 2 adds variable
-# sizes and numbers that steps read or store; 3 adds loops, experts and attention by position. A package is written as
-# the first that can hold it.
-FORMAT_VERSION, VARIABLE_SIZES_VERSION, FIXED_SIZES_VERSION = 3, 2, 1
+# sizes and numbers that steps read or store; 3 adds loops, experts and attention by position; 4 adds transfers that are
+# one call. A package is written as the first that can hold it.
+FORMAT_VERSION, FIXED_SIZES_VERSION = 4, 1
+_VERSION_OF_KEY = {"unknowns": 2, "limits": 3, "exchanges": 4}  # In the manifest.
 MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 
 _VERSION_KEY = "shardwise_package"
@@ -52,8 +53,7 @@ def write_package(
     entries = dict(tensors)
     for name, content in files.items():
         entries[_OWN + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-    version = VARIABLE_SIZES_VERSION if "unknowns" in manifest else FIXED_SIZES_VERSION
-    version = FORMAT_VERSION if "limits" in manifest else version
+    version = max([FIXED_SIZES_VERSION, *(_VERSION_OF_KEY.get(key, 0) for key in manifest)])
     metadata = {
         "format": "pt",
         _VERSION_KEY: str(version),

@@ -5,6 +5,7 @@ import pickle
 import platform
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,11 +22,12 @@ from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
 from shardwise.errors import Error, FormatError
-from shardwise.graph.ir import Graph
+from shardwise.graph.ir import Graph, Node
 from shardwise.layout.sizes import FIXED, Size, Sizes
 from shardwise.lowering.program import START, WAIT
 
-_PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, **PYTHON_KERNELS}
+EXCHANGE = torch.ops.shardwise.exchange.default
+_PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, EXCHANGE: ops.exchange, **PYTHON_KERNELS}
 # What the processor offers, but compilers do not use unless the source asks for it.
 _UNUSED_FEATURES = (
     *("aes", "sha", "sha1", "sha2", "pmull", "crc32"),
@@ -43,9 +45,28 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     path = cache.entry("libraries", cache.code_version(), *key)
 
     def generate() -> bytes:
-        return pickle.dumps(aot.generate(to_fx(graph, kernels), types, BORDERS, any_length, unknowns_in(graph.sizes())))
+        return pickle.dumps(
+            aot.generate(
+                to_fx(with_exchanges(graph), kernels),
+                types,
+                [*BORDERS, EXCHANGE],
+                any_length,
+                unknowns_in(graph.sizes()),
+            )
+        )
 
     return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
+
+
+def with_exchanges(graph: Graph) -> Graph:
+    """A start that its wait follows at once becomes one call, since native code pays dearly for each call of Python."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.op is WAIT and nodes and node.operands[0] in nodes[-1].values:
+            joined = Node(EXCHANGE, nodes.pop().args[:2], {}, [], node.source)
+            joined.results, node = node.results, joined
+        nodes.append(node)
+    return replace(graph, nodes=nodes)
 
 
 def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = (), limits: Sequence[Size] = ()) -> Runner:
