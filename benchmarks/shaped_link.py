@@ -26,7 +26,11 @@ def ip(*arguments):
 
 @contextmanager
 def shaped_link(rate="1gbit"):
-    """Yields the names of the two namespaces. They have no route to anything but each other."""
+    """Yields the names of the two namespaces. They have no route to anything but each other.
+
+    After a pause, 256 KiB pass at once. A rate such as "1gbit/16kb" allows only that much.
+    """
+    rate, _, burst = rate.partition("/")
     names = [f"shardwise-{os.getpid()}-{rank}" for rank in range(2)]
     with ExitStack() as cleanup:
         for name in names:
@@ -37,7 +41,7 @@ def shaped_link(rate="1gbit"):
             ip("-n", name, "address", "add", f"{address}/24", "dev", INTERFACE)
             for interface in ("lo", INTERFACE):
                 ip("-n", name, "link", "set", interface, "up")
-            shape = f"tc qdisc add dev {INTERFACE} root tbf rate {rate} burst 256kb latency 50ms"
+            shape = f"tc qdisc add dev {INTERFACE} root tbf rate {rate} burst {burst or '256kb'} latency 50ms"
             ip("netns", "exec", name, *shape.split())
         yield names
 

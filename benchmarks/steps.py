@@ -30,7 +30,10 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--systems", default="", help="a regular expression on their names")
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--link", help="put the ranks across a link of this rate, such as 1gbit; needs root")
+    parser.add_argument(
+        "--link",
+        help="put the ranks across a link of this rate, such as 1gbit, or 1gbit/16kb with a short burst; needs root",
+    )
     arguments = parser.parse_args()
     for workload_name in arguments.workloads:
         measure(workload_name, arguments)

@@ -12,6 +12,7 @@ from shardwise.lowering.in_place import settled
 from shardwise.lowering.loop_search import Batch, LoopSearch
 from shardwise.lowering.looping import copied_pieces
 from shardwise.lowering.memory import held_bytes
+from shardwise.lowering.pipelining import pipelined
 from shardwise.lowering.program import Loop, Program
 from shardwise.lowering.recompute import recomputed
 from shardwise.lowering.schedule import compacted, scheduled
@@ -20,6 +21,7 @@ from shardwise.lowering.work import Work
 # How many heavy operators a transfer may be in flight across, when memory is short.
 _SHORT_REACHES = (6, 1)
 _MOST_TRIES = 4
+_WORTH_PIECES = 0.03  # Of a step's time. Narrower products are less efficient, which the cost model does not know.
 _NEARLY_FREE = 1.01  # Of the unbounded time. Nothing else is tried then.
 
 
@@ -45,6 +47,8 @@ def fit(
     """If nothing fits, the smallest that was found. If it `is_thorough`, that is the same for every budget."""
     fitter, inputs = _Fitter(work, fuses, scratch, is_thorough), input_bytes(lowered)
     free = fitter.finished(lowered)
+    if work.costs.hardware.overlaps and free.figures.peak_bytes <= budget:
+        return min([free, *fitter.pipelined(lowered, free, budget)], key=lambda fitted: fitted.figures.seconds)
     fitted = free if inputs > budget > 0 else fitter.fitted(lowered, free, max(budget - inputs, 0), batch, True)
     return fitted._replace(unbounded=free.figures)
 
@@ -58,6 +62,15 @@ class _Fitter:
     def finished(self, program: Program, reach: float = math.inf) -> Fitted:
         program = settled(scheduled(with_experts_reached(program, self._work), self._work, reach), self._scratch)
         return Fitted(program, estimate(program, self._work, self._fuses))
+
+    def pipelined(self, program: Program, free: Fitted, budget: float) -> Iterator[Fitted]:
+        """If it is clearly faster, and still fits."""
+        waited_for = {free.program.transfers[start] for start in free.figures.timeline.stalls if start}
+        least_gain = _WORTH_PIECES * free.figures.seconds
+        if (cut := pipelined(program, waited_for, self._work, least_gain)) is not None:
+            figures = (fitted := self.finished(cut)).figures
+            if figures.peak_bytes <= budget and figures.seconds < free.figures.seconds - least_gain:
+                yield fitted
 
     def fitted(self, program: Program, free: Fitted, room: float, batch: Batch, is_outermost: bool) -> Fitted:
         if free.held_bytes <= room:

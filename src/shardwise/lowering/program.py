@@ -41,6 +41,7 @@ class Transfer(NamedTuple):
     is_repeat: bool = False  # Whether it is made again, so that its first result need not be kept.
     # Of an all-to-all whose second operand holds the rows for each rank, then from each; and if it goes the way back.
     counted: Literal["", "out", "back"] = ""
+    is_piece: bool = False  # Of one that was cut so as to start early. It shares no bucket.
 
     def __str__(self) -> str:
         return f"{self.kind}{list(self.axes)}.{self.op}" + f".{self.counted}" * bool(self.counted)

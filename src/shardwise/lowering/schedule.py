@@ -176,7 +176,7 @@ def _bucket(nodes: list[Node], work: Work, reach: float) -> tuple[list[Node], di
         if not isinstance(node.op, Transfer):
             placed.append(((first_use.get(node.values[0], index), 0) if node.op is arrive else (index, 1), node))
             continue
-        key = node if node.op.counted else (node.op.kind, node.op.axes, node.op.op), node.values[0].device
+        key = node if node.op.counted or node.op.is_piece else node.op[:3], node.values[0].device
         bucket = filling.get(key)
         if bucket is None or min(bucket.needed, bucket.closes) <= index or bucket.is_full:
             bucket = filling[key] = _Bucket(needed=len(nodes), closes=len(nodes))
