@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from unittest import mock
@@ -27,7 +27,7 @@ from systems import batches_of, varies
 import shardwise as sw
 
 CHECKED_STEPS = 4
-TOLERANCE = 1e-4
+TOLERANCE, BFLOAT16_TOLERANCE = 1e-4, 2**-7
 
 
 class OutOfMemory(Exception):
@@ -54,10 +54,18 @@ def serve(address, system, workload, cap, checked_steps):
             driver.send((times, peak.value, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 
+def _knock(address, count):
+    """Ranks that died before they called would leave the listener waiting."""
+    for _ in range(count):
+        with suppress(OSError):
+            Client(address).close()
+
+
 class Contender:
     def __init__(self, system, launch, listener, stack):
         self.system, self.times, self.peak, self.resident = system, [], 0, 0
         self._job = stack.enter_context(ThreadPoolExecutor(1)).submit(launch)
+        self._job.add_done_callback(lambda _, address=listener.address: _knock(address, system.ranks))
         self._ranks = [stack.enter_context(listener.accept()) for _ in range(system.ranks)]
         stack.callback(self.stop)
         results, plans = zip(*self._replies(), strict=True)
@@ -101,7 +109,7 @@ class Contest:
     def enter(self, system):
         """Starts the system, and checks that its first results are those of the first system."""
         number = next(self._numbers)
-        listener = self._stack.enter_context(Listener(str(self._folder / f"socket-{number}")))
+        listener = self._stack.enter_context(Listener(str(self._folder / f"socket-{number}"), backlog=8))
         task = listener.address, system, self._workload, self._cap, self._checked_steps
 
         def launch():
@@ -115,11 +123,12 @@ class Contest:
             contender = Contender(system, launch, listener, self._stack)
         self.contenders.append(contender)
         first = self.contenders[0] if system.agrees else contender
+        contender.tolerance = BFLOAT16_TOLERANCE if getattr(self._workload, "in_bfloat16", False) else TOLERANCE
         torch.testing.assert_close(
             contender.results,
             first.results,
-            rtol=TOLERANCE,
-            atol=TOLERANCE,
+            rtol=contender.tolerance,
+            atol=contender.tolerance,
             msg=lambda text: f"{system.name} disagrees with {first.system.name}: {text}",
         )
         return contender
@@ -155,7 +164,7 @@ def print_times(name, contenders, limit=None):
         rows.append([each.system.name, middle, f"{low} to {high}", speed, peak])
         rows[-1] += [f"{limit / each.seconds:.0%}"] if limit else []
     print_table(
-        f"{name}: speed is against the fastest peer, {best.system.name}. All results agree within {TOLERANCE}.",
+        f"{name}: speed is against the fastest peer, {best.system.name}. All results agree within {best.tolerance}.",
         ["System", "Median ms", "Middle half, ms", "Speed", "Peak tensors a rank, MiB"]
         + (["Of the limit"] if limit else []),
         rows,

@@ -19,6 +19,8 @@ def measure(name, options):
             if re.search(options.systems, system.name) and system.takes(workload):
                 turns.enter(system)
         turns.run(options.rounds)
+    if getattr(workload, "in_bfloat16", False):  # The limit is for float32.
+        return print_times(name, turns.contenders)
     flops, bandwidth = machine_speeds()
     limit = least_seconds(workload, flops, bandwidth)
     print_times(name, turns.contenders, limit)
@@ -27,7 +29,12 @@ def measure(name, options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=[name for name in WORKLOADS if name != "smollm2"],
+        help=f"of {', '.join(WORKLOADS)}",
+    )
     parser.add_argument("--systems", default="", help="a regular expression on their names")
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument(

@@ -169,13 +169,13 @@ def trains_decoder(workload):
     return is_decoder(workload) and workload.train
 
 
-def _with_one_shape(takes, workload):
-    return takes(workload) and not varies(workload)
+def _in_one_shape_and_float32(takes, workload):
+    return takes(workload) and not varies(workload) and not workload.in_bfloat16
 
 
 def _jax(name, split, takes):
     two_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
-    options = {"is_peer": False, "takes": partial(_with_one_shape, takes), "environment": two_devices}
+    options = {"is_peer": False, "takes": partial(_in_one_shape_and_float32, takes), "environment": two_devices}
     return System(f"JAX, {name}", partial(jax, split=split), 1, **options)
 
 

@@ -14,7 +14,7 @@ def requests_of(rows):
     return [kernels.Bags(ids, lengths), kernels.Bags(ids[:50].flip(0)), kernels.Bags(ids[:0], lengths[:0])]
 
 
-@pytest.mark.parametrize(("threads", "width"), [*itertools.product([1, 3], [1, 8, 21, 64])])
+@pytest.mark.parametrize(("threads", "width"), [*itertools.product([1, 3], [1, 8, 21, 32, 64, 128])])
 def test_ranks_with_and_without_a_compiler_get_the_same_bits(threads, width, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     torch.manual_seed(0)
