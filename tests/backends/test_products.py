@@ -1,4 +1,5 @@
 import itertools
+import platform
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from plans import FREE_LINKS, program_of
 import shardwise as sw
 from shardwise._torch import onednn
 from shardwise.backends import inductor
-from shardwise.backends.cpu import choice
+from shardwise.backends.cpu import building, choice, products, tiled_attention
 from shardwise.backends.cpu.choice import Kernels
 
 FORMS = [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)[:, ::2], lambda x: x[:1].expand_as(x)]
@@ -77,3 +78,21 @@ def test_a_few_rows_stream_a_large_weight():
     source = inductor.generated_code(program_of(step, x, w).graph, False).source
     assert source.count("= shardwise_few_rows_default(") == 2
     torch.testing.assert_close(step(x, w), step.__wrapped__(x, w), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it forces the tiles of other x86 processors")
+@pytest.mark.parametrize("flag", ["-D__AVX512F__", "-U__AVX512F__ -U__AVX__"])
+def test_the_tiles_of_other_processors_are_right(flag, monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
+    monkeypatch.setattr(building, "_FLAGS", [*building._FLAGS, *flag.split(), "-O1"])
+    kernels = building.own_kernels.__wrapped__()
+    for module in (products, tiled_attention):
+        monkeypatch.setattr(module, "own_kernels", lambda: kernels)
+    for (left, right), (rows, columns) in itertools.product(itertools.product(FORMS, repeat=2), [(150, 70), (7, 1100)]):
+        a, b = left(whole_numbers(rows, 270)), right(whole_numbers(270, columns))
+        assert torch.equal(torch.ops.shardwise.tiled_product(a, b), a @ b)
+    gradient, *given = torch.randn(4, 1, 2, 70, 20)
+    found = tiled_attention.attend(*given, None, True, None)
+    gradients = tiled_attention.attend_backward(gradient, *given, *found, None, True, None)
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.requires_grad_() for x in given), is_causal=True)
+    torch.testing.assert_close([found[0], *gradients], [expected, *torch.autograd.grad(expected, given, gradient)])
