@@ -15,6 +15,7 @@ import shardwise as sw
 from shardwise import cache
 from shardwise.backends import repeats
 from shardwise.backends.script import script_of
+from shardwise.graph.execute import memory_owner
 
 
 class Tower(nn.Module):
@@ -59,7 +60,15 @@ def compiled_nodes(depth, pins, dropout):
 @pytest.mark.parametrize(("pins", "dropout"), [(COLUMNS, 0), (ROWS, 0), (ROWS, 0.1)])
 def test_what_is_compiled_hardly_grows_with_depth(pins, dropout):
     (shallow, shallow_whole), (deep, deep_whole) = (compiled_nodes(depth, pins, dropout) for depth in (24, 48))
-    assert deep - shallow < 0.2 * (deep_whole - shallow_whole)
+    assert deep - shallow < 0.1 * (deep_whole - shallow_whole)
+
+
+@pytest.mark.parametrize("pins", [COLUMNS, ROWS, {"model.*": "S0", "x": "S0"}])
+def test_no_part_has_to_copy_a_gradient_that_an_earlier_one_made(pins):
+    step = sw.compile(train, 2, hardware=FREE_LINKS, pins=pins)
+    parts = list(script_of(program_of(step, *state(24), torch.ones(6, 8)).graph, shares_layers=True).graphs())
+    assert len(parts) > 24
+    assert not [value for part in parts for value in part.outputs if memory_owner(value).node is None]
 
 
 def test_a_shallow_model_stays_one_graph():

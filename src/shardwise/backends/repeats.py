@@ -13,7 +13,7 @@ import torch
 
 from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
-from shardwise.lowering.memory import fuses_with_others
+from shardwise.lowering.memory import fuses_with_others, is_view
 from shardwise.rules.factors import call_key
 
 # Costs, in the time that it takes to compile one node.
@@ -22,13 +22,23 @@ _CALL = 0.5  # A price on running one more part at each step.
 LEAST_SAVED = 500
 
 
-def seeds_first(graph: Graph) -> tuple[Graph, list[Value]]:
-    """Each random operator's seed would set its layer apart from the others. So all are made as soon as the key is."""
-    place = {node: index for index, node in enumerate(graph.nodes)}
+def with_early_values(graph: Graph) -> tuple[Graph, list[Value]]:
+    """With these moved right behind their operands, where they must be stored.
+
+    Each random operator's seed would set its layer apart from the others. And an output that is a view would have to be
+    copied, in any part but the one that makes its memory.
+    """
     seeds = [node for node in graph.nodes if node.op is torch.ops.aten.bitwise_xor.Scalar and not node.values[0].ndim]
-    for node in seeds:
-        place[node] = place[key] if (key := node.operands[0].node) else -1
-    return replace(graph, nodes=sorted(graph.nodes, key=place.__getitem__)), [node.values[0] for node in seeds]
+    early = set(seeds)
+    for value in graph.outputs:
+        while value.node is not None and is_view(value.node):
+            early.add(value.node)
+            value = value.node.operands[0]
+    place: dict[Node | None, int] = {None: -1}
+    for index, node in enumerate(graph.nodes):
+        place[node] = place[node.operands[0].node] if node in early else index
+    ordered = replace(graph, nodes=sorted(graph.nodes, key=place.__getitem__))
+    return ordered, [value for value in [*graph.outputs, *(node.values[0] for node in seeds)] if value.node in early]
 
 
 def cuts_of(graph: Graph, stored: Collection[Value]) -> set[Node]:

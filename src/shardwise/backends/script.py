@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.passes import Passes
-from shardwise.backends.repeats import cuts_of, seeds_first
+from shardwise.backends.repeats import cuts_of, with_early_values
 from shardwise.graph import grouped, ops
 from shardwise.graph.execute import memory_owner
 from shardwise.graph.ir import Graph, Node, Value
@@ -95,8 +95,8 @@ def script_of(graph: Graph, shares_layers: bool = False) -> Script:
         return Script([Step((), (), graph)], [], {}, 0)
     lives, given = lifetimes(graph, fuses=True), [*graph.inputs, *graph.constants]
     # Views and fused results are made again in each part that reads them, as the plan's memory assumes.
-    ordered, seeds = seeds_first(graph) if shares_layers else (graph, [])
-    stored = {*given, *lives, *seeds}
+    ordered, early = with_early_values(graph) if shares_layers else (graph, [])
+    stored = {*given, *lives, *early}
     cuts = cuts_of(ordered, stored) if shares_layers else set()
     if is_plain and not cuts:
         return script_of(graph)

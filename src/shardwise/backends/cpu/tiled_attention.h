@@ -30,7 +30,8 @@ struct Heads {
 struct Panels {
     Scratch memory;
     int64_t depth, columns;
-    Panels(int64_t depth, int64_t columns) : memory(depth * rounded_up(columns, WIDE)), depth(depth), columns(columns) {}
+    Panels(int64_t depth, int64_t columns)
+        : memory(depth * rounded_up(columns, WIDE)), depth(depth), columns(columns) {}
     void fill(Matrix b, int64_t rows) {
         for (int64_t n = 0; n < columns; n += WIDE) pack(b.from(0, n), rows, columns - n, memory.at + n * depth);
     }
@@ -54,7 +55,8 @@ struct Attention {
     float* log_sums;
 
     int64_t seen(int64_t end) const { return is_causal ? std::min(end, keys) : keys; }
-    int64_t pitch() const { return rounded_up(keys, WIDE) + LINE; }  // Rows a power of two apart would share cache sets.
+    // Rows that are a power of two apart would share cache sets.
+    int64_t pitch() const { return rounded_up(keys, WIDE) + LINE; }
 
     // Scaled and masked, and -inf from the last key that each query sees up to a whole vector.
     void score(const Panels& packed, int64_t sample, int64_t head, int64_t top, int64_t rows, float* scores) const {
@@ -66,7 +68,8 @@ struct Attention {
             for (int64_t at = 0; at < count; at += LANES) *(Floats*)(row + at) *= scale;
             if (mask.at) {
                 Matrix added = mask.of(sample, head).from(top + r, 0);
-                for (; added.across == 1 && n + LANES <= count; n += LANES) *(Floats*)(row + n) += *(Floats*)(added.at + n);
+                for (; added.across == 1 && n + LANES <= count; n += LANES)
+                    *(Floats*)(row + n) += *(Floats*)(added.at + n);
                 for (; n < count; n++) row[n] += added.at[n * added.across];
             }
             std::fill(row + count, row + padded, -INFINITY);
@@ -80,7 +83,8 @@ struct Attention {
             int64_t sample = index / key_heads, shared = index % key_heads;
             begin(sample, shared);
             for (int64_t head = shared * group; head < (shared + 1) * group; head++)
-                for (int64_t top = 0; top < queries; top += QUERIES) block(sample, head, top, std::min(QUERIES, queries - top));
+                for (int64_t top = 0; top < queries; top += QUERIES)
+                    block(sample, head, top, std::min(QUERIES, queries - top));
         }
     }
 
@@ -119,7 +123,7 @@ struct Attention {
             std::fill_n(totals.at, 2 * keys * width, 0.f);
         };
         for_blocks(first, end, begin, [&](int64_t sample, int64_t head, int64_t top, int64_t rows) {
-            int64_t count = seen(top + rows), group = heads / key_heads;
+            int64_t count = seen(top + rows), group = heads / key_heads, shared = head / group;
             Matrix given = d_out.of(sample, head).from(top, 0), result = out.of(sample, head).from(top, 0);
             score(keys_across, sample, head, top, rows, weights.at);
             values_across.multiply(given, rows, width, rounded_up(count, WIDE), {slopes.at, pitch(), false});
@@ -132,14 +136,15 @@ struct Attention {
                     slope[v] = weight[v] * (slope[v] - mean) * scale;
                 }
             }
-            keys_down.multiply({slopes.at, pitch(), 1}, rows, count, width, d_query.target(sample, head, false).from(top, 0));
+            Target to = d_query.target(sample, head, false).from(top, 0);
+            keys_down.multiply({slopes.at, pitch(), 1}, rows, count, width, to);
             block.fill(given, rows);
             block.multiply({weights.at, 1, pitch()}, count, rows, width, value_total);
             block.fill(query.of(sample, head).from(top, 0), rows);
             block.multiply({slopes.at, 1, pitch()}, count, rows, width, key_total);
             for (int64_t k = 0; k < keys && top + rows == queries && (head + 1) % group == 0; k++) {
-                std::copy_n(key_total.from(k, 0).at, width, d_key.target(sample, head / group, false).from(k, 0).at);
-                std::copy_n(value_total.from(k, 0).at, width, d_value.target(sample, head / group, false).from(k, 0).at);
+                std::copy_n(key_total.from(k, 0).at, width, d_key.target(sample, shared, false).from(k, 0).at);
+                std::copy_n(value_total.from(k, 0).at, width, d_value.target(sample, shared, false).from(k, 0).at);
             }
         });
     }
@@ -162,9 +167,9 @@ extern "C" void kernel(float* query, float* key, float* value, float* mask, floa
                        float* d_key, float* d_value, float* log_sums, const int64_t* numbers, int64_t has_mask,
                        int64_t is_causal, int64_t is_backward, double scale, int64_t threads) {
     auto heads = [&](float* at, int place) { return Heads{at, numbers + 6 + 4 * place}; };
-    Attention call{numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], bool(is_causal), float(scale),
-                   heads(query, 0), heads(key, 1), heads(value, 2), heads(has_mask ? mask : nullptr, 3), heads(out, 4),
-                   log_sums};
+    Attention call{numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], bool(is_causal),
+                   float(scale), heads(query, 0), heads(key, 1), heads(value, 2), heads(has_mask ? mask : nullptr, 3),
+                   heads(out, 4), log_sums};
     int64_t count = call.batch * call.key_heads, parts = std::min(count, threads);
     in_threads(parts, [&](int64_t part) {
         int64_t first = count * part / parts, end = count * (part + 1) / parts;

@@ -21,8 +21,8 @@ typedef struct {
     int64_t buffer, offset, bytes;
 } Span;
 
-/* A call, as transports/engine.py encodes it. `words` holds each member's seat; each span's element type; for each round,
- * its op and then, for each member, the spans sent and the spans received; and last, the call's text. */
+/* A call, as transports/engine.py encodes it. `words` holds each member's seat; each span's element type; for each
+ * round, its op and then, for each member, the spans sent and the spans received; and last, the call's text. */
 typedef struct {
     uint64_t digest[2];
     int64_t text_bytes, rounds, members, own, spans;

@@ -312,7 +312,8 @@ bool advance(Engine *engine) {
     bool moved = false;
     for (int step = 1; step < engine->seats; step++) {
         int seat = (engine->own + step) % engine->seats;
-        moved |= engine->links ? send_over_socket(engine, seat) + receive_over_socket(engine, seat) : send_some(engine, seat);
+        moved |= engine->links ? send_over_socket(engine, seat) : send_some(engine, seat);
+        moved |= engine->links && receive_over_socket(engine, seat);
     }
     for (int seat = 0; seat < engine->seats; seat++) moved |= receive_some(engine, seat);
     return moved;

@@ -70,8 +70,8 @@ bool send_over_socket(Engine *engine, int seat) {
 static size_t room(Engine *engine, int seat) {
     Ring *ring = &engine->incoming[seat];
     if (!ring->queue.first || !is_open(engine, seat)) return 0;
-    uint64_t received = engine->links[seat].received;
-    return smaller(engine->ring_bytes - (received - ring->position), engine->ring_bytes - received % engine->ring_bytes);
+    uint64_t received = engine->links[seat].received, size = engine->ring_bytes;
+    return smaller(size - (received - ring->position), size - received % size);
 }
 
 bool receive_over_socket(Engine *engine, int seat) {

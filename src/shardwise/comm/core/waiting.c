@@ -4,8 +4,8 @@
  * then sleeps on its seat's bell. Before it sleeps it wakes the helper thread of each seat whose transfers are
  * unattended, so a rank that is computing, or blocked somewhere else, never holds up what it has already started.
  *
- * Over sockets nobody can ask, so the helper always looks after unattended transfers. It naps between looks: the kernel's
- * buffers keep the link busy meanwhile, and waking for every packet would take the core from the rank's work.
+ * Over sockets nobody can ask, so the helper always looks after unattended transfers. It naps between looks: the
+ * kernel's buffers keep the link busy meanwhile, and waking for every packet would take the core from the rank's work.
  */
 #define _GNU_SOURCE
 #include <errno.h>
