@@ -74,7 +74,6 @@ class Pricer:
     def __init__(self, choices: Choices, costs: Costs, timing: Timing) -> None:
         self.choices, self._costs, self._timing = choices, costs, timing
         self._sizes = cache(lambda options, type: np.array([float(_bytes(x, type)) for x in options.layouts]))
-        self._node_costs = cache(self._find_node_costs)
         self._reshards = cache(self._find_reshards)
         self._reshard = cache(costs.reshard)
         self._only = cache(lambda layout: Placed(0, Options((layout,))))
@@ -93,12 +92,18 @@ class Pricer:
         for value in map(task.graph.inputs.__getitem__, task.trained_outside):
             variable, options = choices.made[value]
             self._held.append((variable, task.optimizer_copies * self._sizes(options, value.type), None))
+        node_costs: dict[object, np.ndarray] = {}  # Nodes with the same factors are the same call.
         for node, (variable, strategies) in choices.strategies.items():
             if node in task.patching:
                 continue
-            factors = factors_of(node)
-            types = tuple([v.type for v in node.operands + node.values])
-            seconds = self._node_costs(factors, strategies, types, timing.journeys.sent.get(node, ()))
+            key = factors, _, sent = factors_of(node), strategies, timing.journeys.sent.get(node, ())
+            if factors.is_view:
+                continue
+            if (seconds := node_costs.get(key)) is None:
+                types = tuple([v.type for v in node.operands + node.values])
+                seconds = node_costs[key] = np.array(
+                    [_node_cost(factors, x, types, sent, costs) for x in strategies.layouts]
+                )
             self._seconds[variable] += seconds
             for value in node.values:
                 if value in timing.kept:
@@ -172,11 +177,6 @@ class Pricer:
         matrix = (seconds[:, None] + seconds) * (1 - np.eye(len(kinds)))
         return matrix, *(np.array(list(map(kinds.index, side))) for side in along)
 
-    def _find_node_costs(
-        self, factors: Factors, strategies: Options, types: tuple[TensorType, ...], sent: tuple[int, ...]
-    ) -> np.ndarray:
-        return np.array([_node_cost(factors, strategy, types, sent, self._costs) for strategy in strategies.layouts])
-
     def _find_reshards(self, made: Options, needed: tuple[Options, ...], type: TensorType, bucketed: bool) -> tuple:
         targets = list(dict.fromkeys(layout for options in needed for layout in options.distinct))
         shape, itemsize = type.shape, type.dtype.itemsize
@@ -193,8 +193,6 @@ def _bytes(layout: Layout, type: TensorType) -> int:
 def _node_cost(
     factors: Factors, strategy: Layout, types: tuple[TensorType, ...], sent: tuple[int, ...], costs: Costs
 ) -> float:
-    if factors.is_view:
-        return 0
     layouts = factors.operand_layouts(strategy) + factors.result_layouts(strategy)
     sizes = [_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
     result_sizes = sizes[len(factors.operands) :]
