@@ -19,6 +19,8 @@ import shardwise as sw
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="only the CPU build of torch can imitate GPUs")
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case(gpu_ranks, name):
