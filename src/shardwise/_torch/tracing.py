@@ -5,7 +5,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -219,18 +219,23 @@ def _cond_as_a_branch() -> Iterator[None]:
 
 @contextmanager
 def _flagged(is_told: Callable[[], bool]) -> Iterator[None]:
+    """`is_compiling` returns our flag, which is worked out in the code that tests it."""
     settings, flag = vars(torch.compiler), _InThisThread(is_told)
-    if not isinstance(before := settings.get("_is_compiling_flag"), (bool, _InThisThread)):
-        with settings["_compile_session_context"]():
+    # Newer releases keep a flag for each thread.
+    has_threads = not isinstance(settings.get("_is_compiling_flag"), (bool, _InThisThread))
+    before: Any = settings.get(name := "_IS_KEY_IN_TLS" if has_threads else "_is_compiling_flag")
+
+    def is_set(key: str) -> object:
+        return flag if key == settings["_IS_COMPILING"] and flag.thread == threading.get_ident() else before(key)
+
+    with settings["_compile_session_context"]() if has_threads else nullcontext():
+        settings[name] = ours = is_set if has_threads else flag
+        try:
             yield
-        return
-    settings["_is_compiling_flag"] = flag
-    try:
-        yield
-    finally:
-        flag.thread = None
-        if settings["_is_compiling_flag"] is flag:
-            settings["_is_compiling_flag"] = before
+        finally:
+            flag.thread = None
+            if settings[name] is ours:
+                settings[name] = before
 
 
 class _SharedStandIn(FakeTensor):
