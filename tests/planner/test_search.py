@@ -40,8 +40,8 @@ def test_long_gets_data_parallelism_with_a_sharded_optimizer():
     assert plan.flops == pytest.approx(plan_for(WORKLOADS["long"], 1).flops / 2)
 
 
-def test_on_a_slow_link_long_is_predicted_about_as_fast_as_with_replicated_weights():
-    hardware = sw.Hardware(170e9, 25e9, 120e6, 300e-6)
+@pytest.mark.parametrize("hardware", [sw.Hardware(170e9, 25e9, 120e6, 300e-6), sw.Hardware(50e9, 15e9, 115e6, 60e-6)])
+def test_on_a_slow_link_long_is_predicted_about_as_fast_as_with_replicated_weights(hardware):
     pinned = plan_for(WORKLOADS["long"], hardware=hardware, pins={"model.*": "R"})
     assert plan_for(WORKLOADS["long"], hardware=hardware).seconds < 1.03 * pinned.seconds
 

@@ -44,7 +44,7 @@ _HIGHEST_PRICE_FOR_SPEED = 2
 _GOOD_ENOUGH = 1.03  # Of the time with no budget.
 _MUCH_RECOMPUTING = 0.05
 _KEEPS_SAMPLES_APART = 64  # A price on moving activations, since that may rule out micro-batches.
-_MUCH_WAITING = 0.1  # Of a step. Then a plan that gathers no weights may be faster than the search thinks.
+_MUCH_WAITING = 0.03  # Of a step. Then a plan that gathers no weights may be faster than the search thinks.
 
 
 T = TypeVar("T")
