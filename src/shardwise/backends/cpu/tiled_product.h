@@ -1,7 +1,8 @@
 // out = a @ b. A panel of b stays in the first cache, and a block of a in the second. Unlike BLAS, it packs each panel
 // just before its use and fetches the next meanwhile, and reads a in place where it can.
 
-constexpr int64_t DEEP = WIDE > 16 ? 128 : 256, BLOCK_ROWS = 144, BLOCK_COLUMNS = 1024;
+// The widest panels outgrow the first cache, and so need room in the second.
+constexpr int64_t DEEP = 256, BLOCK_ROWS = WIDE > 16 ? 48 : 144, BLOCK_COLUMNS = WIDE > 16 ? 512 : 1024;
 
 // Each tile's rows side by side, for each step in depth.
 static void pack_rows(Matrix a, int64_t rows, int64_t depth, float* packed) {
