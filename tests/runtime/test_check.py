@@ -90,3 +90,17 @@ def test_inductors_code_is_checked_too(monkeypatch):
     monkeypatch.setattr(inductor, "compiler", miscompiled)
     with pytest.raises(sw.MismatchError, match=r"differs from eager.*Inductor's code"):
         step.check(model, x)
+
+
+def test_a_value_that_rounding_takes_across_a_kink_is_no_mismatch():
+    def gradient(model, x, level):
+        return torch.autograd.grad((model(x).sum(0) - level).relu().sum(), model.bias)[0]
+
+    torch.manual_seed(0)
+    model, step = nn.Linear(4, 32), simulated(gradient, 2, pins={"x": "S0"})
+    crossings = 0
+    for column in range(32):
+        x, level = torch.randn(1000, 4), torch.full((32,), 1e6)
+        level[column] = model(x).sum(0)[column].item()
+        crossings += step.check(model, x, level).errors["the result"] == len(x)
+    assert crossings

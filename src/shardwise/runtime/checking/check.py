@@ -38,7 +38,8 @@ from shardwise.runtime.traces import Call
 from shardwise.source import quoted_line
 from shardwise.state.shards import Placement, assemble
 
-_NOISY_RUNS = 2
+# Each noise is tried with both signs, so that one of them takes a value at a kink, as ReLU's, to the other side.
+_SEEDS = (1, -1, 2, -2, 3, -3)
 _SHORT_SUM = 1024
 _SPREAD_FACTOR = 8  # A difference may be this many times the largest that the noise made.
 _INDUCTORS_FAULT = (
@@ -73,9 +74,7 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
         wholes = whole_inputs(call)
         expected = eager_outcome(call, wholes)
     before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
-    noisy_runs = cache(
-        lambda: [_whole_outcome(call, planned.spec.task, wholes, seed) for seed in range(1 + _NOISY_RUNS)]
-    )
+    run_with = cache(partial(_whole_outcome, call, planned.spec.task, wholes))
     errors: dict[str, float] = {}
     hooks = Hooks(partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known))
 
@@ -89,9 +88,10 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
                 raise MismatchError(f"{name} exists only {'in eager' if name in expected else 'when compiled'}")
             difference = _difference(found[name], expected[name])
             # State that is overwritten by a far smaller value still carries the rounding of what it held.
-            allowed = max(_rounding_of(expected[name]), _rounding_of(before.get(name)))
-            if difference > allowed:
-                allowed += _spread(*(run[name] for run in noisy_runs()))
+            allowed = least = max(_rounding_of(expected[name]), _rounding_of(before.get(name)))
+            for seed in _SEEDS:
+                if difference > allowed:
+                    allowed = max(allowed, least + _spread(run_with(0)[name], run_with(seed)[name]))
             if difference > allowed:
                 raise MismatchError(
                     f"{name} differs from eager by {difference:.3g} on {planned.plan.mesh}, where rounding explains "
@@ -154,7 +154,7 @@ def _run_whole(
     task: Task, wholes: list[Tensor], sizes: Sizes, seed: int, dying: dict[Node, list[Value]]
 ) -> dict[Value, Tensor]:
     """The values that do not die, on one rank. Any seed but 0 disturbs each result about as much as rounding."""
-    graph, generator = task.graph, torch.Generator().manual_seed(seed)
+    graph, generator, sign = task.graph, torch.Generator().manual_seed(abs(seed)), math.copysign(1, seed)
     with plain_operators():
         values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
         for node in graph.nodes:
@@ -163,7 +163,7 @@ def _run_whole(
             # Made tensors and random numbers are exact on every rank.
             for value in node.values if seed and not schema_of(node.op).is_view and _reads_floats(node) else ():
                 if _is_inexact(value.dtype):
-                    noise = torch.randn(values[value].shape, generator=generator, device="cpu").to(value.device)
+                    noise = sign * torch.randn(values[value].shape, generator=generator, device="cpu").to(value.device)
                     shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8 * _growth(node, value))
                     if task.reduce_dtype and value in task.sum_dtypes and value.numel():  # Its terms may be larger.
                         shaken += noise * values[value].abs().max() * torch.finfo(task.reduce_dtype).eps / 2
@@ -221,7 +221,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 def _first_difference(planned: Planned, wholes: list[Tensor], sizes: Sizes) -> str:
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
-    plain, *noisy = (_run_whole(planned.spec.task, wholes, sizes, seed, {}) for seed in range(1 + _NOISY_RUNS))
+    plain, *noisy = (_run_whole(planned.spec.task, wholes, sizes, seed, {}) for seed in (0, 1, 2))
     wrong: set[Value] = set()
 
     def compare(node: Node, tensors: list[dict[Value, Tensor]]) -> None:
