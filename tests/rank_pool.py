@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 
 from shardwise.comm.job import current_job, leave_job
 from shardwise.comm.pickling import pickle_task
@@ -49,4 +50,7 @@ def _run(task, settings, rejoin):
     with job.busy():  # Unpickling imports modules, which is no stall.
         fn, args = pickle.loads(task)
     job.collect(lambda: None)
-    return fn(*args), current_job().watchdog.failure is None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "sw.compile runs")  # As in pyproject.toml: no test falls back unnoticed.
+        result = fn(*args)
+    return result, current_job().watchdog.failure is None

@@ -11,7 +11,18 @@ PACKAGE = Path(shardwise.__file__).parent
 ORDER = [
     *("errors", "source", "units", "folders", "cache", "paths", "trees", "layout", "_torch", "comm", "stages"),
     *("measurements", "graph", "capture", "rules"),
-    *("planner", "lowering", "backends", "state", "checkpoint", "compiler", "runtime", "package", "generation"),
+    *(
+        "planner",
+        "lowering",
+        "backends",
+        "state",
+        "checkpoint",
+        "compiler",
+        "runtime",
+        "descent",
+        "package",
+        "generation",
+    ),
     *("api", "embedding", "remote", "testing", "loaders", "hf", "lightning", "cli", "__main__", "__init__"),
 ]
 

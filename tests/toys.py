@@ -31,8 +31,9 @@ def regression_step(model, optimizer, x):
     return loss
 
 
-def simulated(fn, mesh=2, **options):
-    return sw.compile(fn, mesh, backend="simulator", hardware=FREE_LINKS, **options)
+def simulated(fn, mesh=2, fullgraph=True, **options):
+    """One graph by default, so that falling back to Python cannot hide a fault of the tracer."""
+    return sw.compile(fn, mesh, backend="simulator", hardware=FREE_LINKS, fullgraph=fullgraph, **options)
 
 
 def split_rows(fn, *args, **options):
@@ -42,8 +43,8 @@ def split_rows(fn, *args, **options):
     return step
 
 
-def eager_ranks(fn, mesh=None, **options):
-    return sw.compile(fn, mesh, backend="eager", hardware=FREE_LINKS, **options)
+def eager_ranks(fn, mesh=None, fullgraph=True, **options):
+    return sw.compile(fn, mesh, backend="eager", hardware=FREE_LINKS, fullgraph=fullgraph, **options)
 
 
 def trace_count(compiled):

@@ -1,6 +1,5 @@
 """`sw.compile`, and the objects that it returns."""
 
-import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -12,26 +11,27 @@ import torch
 
 from shardwise._torch.autograd import is_transformed
 from shardwise._torch.distributed import running_ddp
+from shardwise._torch.dynamo import not_compiled
 from shardwise._torch.tracing import MODULE_CONTENTS
-from shardwise.capture.decisions import WrongGuess
 from shardwise.capture.remote_args import with_remote_values
-from shardwise.capture.variables import Dynamic, variables_of
+from shardwise.capture.variables import Dynamic
 from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
-from shardwise.errors import Error, MismatchError
+from shardwise.descent.calls import is_descending
+from shardwise.descent.check import check_by_descent
+from shardwise.descent.descent import Descent, Unit
+from shardwise.errors import Error, TraceError
 from shardwise.generation import Generate
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
-from shardwise.runtime.autograd.attach import backward_from
-from shardwise.runtime.checking.check import CheckReport, check
-from shardwise.runtime.dispatch import Dispatcher
+from shardwise.runtime.checking.check import CheckReport
+from shardwise.runtime.checking.paths import check_call
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.lookalikes import note_compiled
-from shardwise.runtime.paths import MOST_GUESSES
-from shardwise.runtime.programs import Programs, SimulatedPrograms
 from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import Args, Attempts, Kwargs, runs_plainly
+from shardwise.runtime.traces import Args, Kwargs, runs_plainly
+from shardwise.state.gather import is_gathered
 from shardwise.trees import leaves
 
 
@@ -49,6 +49,7 @@ def compile(
     reduce_dtype: torch.dtype | None = None,
     dynamic: Dynamic = None,
     optimizer: torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | float | None = None,
+    fullgraph: bool = False,
 ) -> Any:
     """Shard a function that is written for one device. Also a decorator, with or without arguments.
 
@@ -69,15 +70,17 @@ def compile(
             changed. True is all, False none, and `{"batch.*": {1: 2048}}` names dimensions and their largest sizes.
         optimizer: One that runs outside, and for which `memory` must leave room: itself, its class, or how many copies
             of the parameters it holds.
+        fullgraph: Whether code that cannot be traced is a `CaptureError`. By default it runs as Python, and the modules
+            that it calls are compiled in its place.
     """
-    last = search_seconds, reduce_dtype, dynamic, optimizer
+    last = search_seconds, reduce_dtype, dynamic, optimizer, fullgraph
     options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, *last)
 
     def wrap(function: Callable[..., Any]) -> Any:
         if not callable(function):
             raise TypeError(f"sw.compile takes a function or a module, not {function!r}. To decorate, write mesh=...")
         if isinstance(function, torch.nn.Module):
-            return CompiledModule(function, options)
+            return CompiledModule(function, Compiled(function, options))
         return functools.update_wrapper(Compiled(function, options), function, updated=())
 
     return wrap if fn is None else wrap(fn)
@@ -88,7 +91,7 @@ def stats(compiled: object) -> Stats:
     function = compiled._compiled if isinstance(compiled, (CompiledModule, _BoundCompiled)) else compiled
     if not isinstance(function, Compiled):
         raise TypeError(f"sw.stats takes what sw.compile returned, not {type(compiled).__name__}")
-    return copy.deepcopy(function._programs.stats)
+    return function._descent.stats(function._unit)
 
 
 class _Exports:
@@ -123,23 +126,49 @@ def _as_arguments(call: object) -> tuple[Args, Kwargs]:
 class Compiled(_Exports):
     """A function that runs sharded. Every rank calls it, with the same arguments."""
 
-    def __init__(self, function: Callable[..., object], options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., object], options: Options, within: tuple[Descent, Unit] | None = None
+    ) -> None:
+        """It is `within` another's descent if it only shows a module that was compiled there."""
         self.__wrapped__, self._options = function, options
-        self._programs = (SimulatedPrograms if options.backend == "simulator" else Programs)(function, options)
-        self._dispatch = Dispatcher(self._programs)
-        if isinstance(function, torch.nn.Module):
+        self._descent = within[0] if within else Descent(function, options)
+        self._unit = within[1] if within else self._descent.root
+        self._programs = self._unit.programs
+        if isinstance(function, torch.nn.Module) and not within:
             note_compiled(function)
 
+    @not_compiled
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if runs_plainly():
+        if runs_plainly() or is_descending():  # It becomes part of the compiled function that calls it.
             return self.__wrapped__(*args, **kwargs)
+        args, kwargs = with_remote_values(args, kwargs)
         if is_transformed():
-            return self._run_transformed(*with_remote_values(args, kwargs))
-        return self._dispatch(args, kwargs)
+            return self._run_transformed(args, kwargs)
+        if self._unit is not self._descent.root:
+            return self._descent.run_python(self._unit.name, self.__wrapped__, args, kwargs)
+        return self._descent(args, kwargs)
 
     @functools.cached_property
     def _generate(self) -> Generate:
-        return Generate(self.__wrapped__, self._options, self._programs.stats)
+        return Generate(self.__wrapped__, self._descent)
+
+    def _attribute(self, module: torch.nn.Module, name: str, generate: Generate | None = None) -> Any:
+        """An attribute of a module that this compiles. Its methods call compiled modules."""
+        found = getattr(module, name)
+        if name == "generate" and (ours := (generate or self._generate).in_place_of(found)) is not found:
+            return ours
+        if type(found) is not MethodType or not isinstance(found.__self__, torch.nn.Module):
+            return found
+
+        @functools.wraps(found)
+        @not_compiled
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if runs_plainly() or is_descending() or is_transformed() or is_gathered(module):
+                return found(*args, **kwargs)
+            return self._descent.call_method(found, *with_remote_values(args, kwargs))
+
+        vars(method).update(__self__=found.__self__, __func__=found.__func__)
+        return method
 
     def _run_transformed(self, args: Args, kwargs: Kwargs) -> object:
         """A program would drop tangents and batch dimensions. Eager code on the sharded state keeps them."""
@@ -163,23 +192,14 @@ class Compiled(_Exports):
 
     def check(self, /, *args: object, **kwargs: object) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
-        arguments, attempts = with_remote_values(args, kwargs), Attempts(follows_values=True)
-        for _ in range(MOST_GUESSES):
-            try:
-                return self._check(*arguments, attempts)
-            except WrongGuess as wrong:  # Sharding has rounded a value to the other side of a branch.
-                attempts.known = wrong.known
-        raise MismatchError("the sharded step never takes the path that it takes on one device")
-
-    def _check(self, args: Args, kwargs: Kwargs, attempts: Attempts) -> CheckReport:
-        arguments = args, kwargs, attempts
+        args, kwargs = with_remote_values(args, kwargs)
+        try:
+            return check_call(self.__wrapped__, self._options, self._programs, args, kwargs)
+        except TraceError:
+            if self._options.fullgraph:
+                raise
         with one_at_a_time:
-            call, planned = self._programs.planned_call(*arguments)
-            if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
-                options = replace(self._options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
-                options = replace(options, dynamic=variables_of(call.signature))
-                call, planned = Programs(self.__wrapped__, options, backward_from).planned_call(*arguments)
-            return check(call, planned, self._options.backend)
+            return check_by_descent(self.__wrapped__, self._options, self._programs.traces, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _BoundCompiled(self, instance)
@@ -239,13 +259,14 @@ class CompiledModule(torch.nn.Module, _Exports):
 
     _compiled: Compiled
 
-    def __init__(self, module: torch.nn.Module, options: Options) -> None:
+    def __init__(self, module: torch.nn.Module, compiled: Compiled) -> None:
         super().__init__()
         shared = {name: value for name, value in vars(module).items() if name in _SHARED}
-        vars(self).update(shared, __wrapped__=module, _compiled=Compiled(module, options))
+        vars(self).update(shared, __wrapped__=module, _compiled=compiled)
         del vars(self)["training"]
 
     @_WithOriginalSignature
+    @not_compiled
     def forward(self, /, *args: object, **kwargs: object) -> Any:
         if (wrapper := running_ddp()) is not None and torch.distributed.get_world_size() > 1:
             self._refuse(wrapper)
@@ -272,8 +293,7 @@ class CompiledModule(torch.nn.Module, _Exports):
     def __getattr__(self, name: str) -> Any:
         if "__wrapped__" not in vars(self):  # While it is being copied.
             raise AttributeError(name)
-        found = getattr(vars(self)["__wrapped__"], name)
-        return self._compiled._generate.in_place_of(found) if name == "generate" else found
+        return self._compiled._attribute(vars(self)["__wrapped__"], name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(vars(self)["__wrapped__"], name, value)

@@ -9,6 +9,10 @@ class CaptureError(Error):
     """The function cannot be traced into one graph. No state has changed."""
 
 
+class TraceError(CaptureError):
+    """The call cannot be one graph, but its Python could run. That is what happens next, unless `fullgraph` is set."""
+
+
 class PlanError(Error):
     """No plan meets the mesh, the pins and the memory budget."""
 

@@ -1,12 +1,11 @@
 """`sw.lightning.Strategy`.
 
-Every rank runs the LightningModule's steps as one process would, on the global batches. The modules that it holds are
-compiled and sharded, and the rest of a step, such as its loss and `self.log`, is ordinary eager code.
+Every rank runs the LightningModule's steps as one process would, on the global batches. They run as Python, with
+their losses and `self.log`, and the modules that they call are compiled and sharded.
 """
 
 import fnmatch
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
-from shardwise.api import compile
+from shardwise.api import Compiled, CompiledModule, compile
+from shardwise.descent.descent import Descent
 from shardwise.errors import PlanError
 from shardwise.loaders import InTurn
 from shardwise.state.gather import gather, is_split
@@ -33,7 +33,18 @@ class Strategy(DDPStrategy):
         super().__init__(start_method=start_method, cluster_environment=cluster_environment)
         compile(nn.Identity(), outputs="whole", **options)  # So that a wrong keyword is found here.
         self._options = {"optimizer": 2, **options}
-        self.compiled: dict[str, Any] = {}  # By the name of the module, for `sw.stats` and `.plan`.
+        self._descent: Descent | None = None
+
+    @property
+    def compiled(self) -> dict[str, Any]:
+        """The modules that the steps have called, by name, for `sw.stats` and `.plan`."""
+        descent = self._descent
+        if descent is None:
+            return {}
+        return {
+            unit.name: CompiledModule(module, Compiled(module, descent.options, (descent, unit)))
+            for module, unit in descent.layers.items()
+        }
 
     def setup(self, trainer: Any) -> None:
         module: Any = self.lightning_module
@@ -42,6 +53,9 @@ class Strategy(DDPStrategy):
         names = list(module.state_dict())
         if unused := [glob for glob in self._options.get("pins") or () if not fnmatch.filter(names, glob)]:
             raise PlanError(f"the pin {unused[0]!r} matches no parameter or buffer of the LightningModule")
+        if self._descent is None or self._descent.function is not module:
+            self._descent = compile(module, **self._options)._compiled._descent
+            self._descent.is_container = _is_container
         self.precision_plugin.convert_module(module)
         self.model_to_device()
         with torch.no_grad():
@@ -60,20 +74,16 @@ class Strategy(DDPStrategy):
         return InTurn(dataloader) if isinstance(dataloader, DataLoader) and self.world_size > 1 else dataloader
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._compiled_modules():
-            return super().training_step(*args, **kwargs)
+        return self._run(super().training_step, args, kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._compiled_modules():
-            return super().validation_step(*args, **kwargs)
+        return self._run(super().validation_step, args, kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._compiled_modules():
-            return super().test_step(*args, **kwargs)
+        return self._run(super().test_step, args, kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._compiled_modules():
-            return super().predict_step(*args, **kwargs)
+        return self._run(super().predict_step, args, kwargs)
 
     def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         """All ranks hold the same values."""
@@ -102,30 +112,11 @@ class Strategy(DDPStrategy):
         gathered: dict[str, Any] = map_tree(state, whole)
         return gathered
 
-    @contextmanager
-    def _compiled_modules(self) -> Iterator[None]:
-        """They take the originals' places only during a step, so that hooks and callbacks see the user's own."""
-        places = list(_callable_modules(self.lightning_module, ""))
-        try:
-            for parent, key, name, module in places:
-                if name not in self.compiled or self.compiled[name].__wrapped__ is not module:
-                    self.compiled[name] = compile(module, **self._options_for(name, module))
-                setattr(parent, key, self.compiled[name])
-            yield
-        finally:
-            for parent, key, _, module in places:
-                setattr(parent, key, module)
-
-    def _options_for(self, name: str, module: nn.Module) -> dict[str, Any]:
-        own, pins = list(module.state_dict()), self._options.get("pins") or {}
-        pins = {key: pin for glob, pin in pins.items() for key in own if fnmatch.fnmatchcase(f"{name}.{key}", glob)}
-        return self._options | {"pins": pins}
+    def _run(self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        assert self._descent is not None
+        return self._descent.run_python(step.__name__, step, args, kwargs)
 
 
-def _callable_modules(parent: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str, str, nn.Module]]:
-    """The outermost that have a forward and parameters, each with its parent, its key there and its whole name."""
-    for key, child in list(parent.named_children()):
-        if "__wrapped__" in vars(child) or isinstance(child, Metric) or next(child.parameters(), None) is None:
-            continue
-        is_container = type(child).forward is nn.Module.forward or hasattr(type(child), "training_step")
-        yield from _callable_modules(child, f"{prefix}{key}.") if is_container else [(parent, key, prefix + key, child)]
+def _is_container(module: nn.Module) -> bool:
+    """Whether it is tied to the trainer, which changes at every step."""
+    return hasattr(type(module), "training_step") or isinstance(module, Metric)

@@ -20,6 +20,7 @@ ALGEBRA = _package_folder("sympy"), _package_folder("mpmath")  # Torch reasons a
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), *ALGEBRA, "<frozen ")
 _PASSING_ON = _LIBRARIES[0], *(_LIBRARIES[1] + name for name in ("overrides.py", "_tensor.py", "utils/_device.py"))
 _COMMANDS_STEP = os.path.join(os.path.dirname(__file__), "cli", "language_model.py")  # Stands for the user's.
+_CANNOT_CAPTURE = "cannot capture the step: "
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -29,6 +30,12 @@ def is_user_file(filename: str) -> bool:
     if filename.startswith(_LIBRARIES) and filename != _COMMANDS_STEP:
         return False
     return not filename.startswith(_STANDARD_LIBRARY) or "-packages" in filename
+
+
+@cache
+def is_standard_file(filename: str) -> bool:
+    """Whether a file is part of Python's own library."""
+    return filename.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in filename
 
 
 def user_line() -> str:
@@ -59,7 +66,12 @@ def levels_to_the_caller() -> int:
 
 def refusal(reason: str, places: list[str]) -> str:
     """The message of a CaptureError, with the text of each `file:line` in `places`."""
-    return "\n".join([f"cannot capture the step: {reason}", *filter(None, map(quoted_line, places))])
+    return "\n".join([_CANNOT_CAPTURE + reason, *filter(None, map(quoted_line, places))])
+
+
+def reason_in(message: str) -> str:
+    """The reason and the places in such a message, on one line."""
+    return " ".join(message.removeprefix(_CANNOT_CAPTURE).split())
 
 
 def quoted_line(place: str) -> str:

@@ -2,14 +2,17 @@
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.utils import checkpoint
 
 OWN_HOOK: Any = "shardwise"  # Its key among a tensor's hooks.
+EndOfRecomputation = checkpoint._StopRecomputationError  # No fault: it leaves a checkpointed block early.
 
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
@@ -77,3 +80,55 @@ def set_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
 
 def is_node_of(node: Node, function: type[torch.autograd.Function]) -> bool:
     return isinstance(node, function._backward_cls)
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def nodes_since(number: int, outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """The nodes behind these tensors that were made since `next_node_number` gave that number."""
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.next_functions and node._sequence_nr() >= number:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
+def saved_by(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
+    """Each tensor that a node has saved for backward, after the object that takes hooks for it.
+
+    Tensors that have hooks already are left out, and so are those that backward will refuse, or has freed.
+    """
+    for raw_name, name in _saved_names(node.__class__):
+        try:
+            raws = getattr(node, raw_name)
+            if not isinstance(raws, tuple):
+                pairs = [(raws, getattr(node, name))] if raws.unpack_hook is None else []
+            elif all(raw.unpack_hook is None for raw in raws):
+                pairs = list(zip(raws, getattr(node, name), strict=True))
+            else:
+                continue
+        except RuntimeError:
+            continue
+        yield from ((raw, tensor) for raw, tensor in pairs if tensor is not None)
+
+
+@cache
+def _saved_names(kind: type) -> list[tuple[str, str]]:
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return [("_raw_saved_tensors", "saved_tensors")]
+    return [(name, name.removeprefix("_raw")) for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_in_a_graph(leaf: Any) -> bool:
+    """Whether a live autograd graph may be about to send this tensor a gradient."""
+    return bool(leaf.requires_grad and leaf._use_count() > 1)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -10,11 +10,12 @@ from contextvars import ContextVar
 from functools import cache, reduce
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwise.layout.conditions import Condition, distinct, equated
 from shardwise.layout.sizes import INFIX, Applied, Atom, Size, applied, map_sizes, seen
-from shardwise.source import is_user_file
+from shardwise.source import is_standard_file, is_user_file
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -232,34 +233,48 @@ class _Guards(list[Any]):
 
 
 _TRUTH_TESTS = {kind.__bool__.__code__ for kind in SYMBOLIC}
-_PLAIN_TYPES: dict[type, type] = dict(zip(SYMBOLIC, (int, float, bool), strict=True))
+PLAIN_TYPES: dict[type, type] = dict(zip(SYMBOLIC, (int, float, bool), strict=True))
 
 
 @contextmanager
-def passing_for_numbers(is_watched: Callable[[str], bool]) -> Iterator[None]:
-    """To this thread's code in the watched files, a symbolic number has the class and the text of a plain one.
+def passing_for_numbers() -> Iterator[None]:
+    """To this thread's code outside torch, a symbolic number is a plain one. What needs its value fixes that.
 
     Otherwise `isinstance(n, int)` and `f"{n}"` would silently give other results than in eager.
     """
-    thread = threading.get_ident()
+    thread, own_hash = threading.get_ident(), {kind: kind.__hash__ for kind in SYMBOLIC}
 
-    def is_asked_by_watched_code() -> bool:
-        return threading.get_ident() == thread and is_watched(sys._getframe(2).f_code.co_filename)
+    def is_asked_by_the_step() -> bool:
+        frame: Any = sys._getframe(2)
+        while is_standard_file(frame.f_code.co_filename) and frame.f_back:  # As for `isinstance(n, numbers.Integral)`.
+            frame = frame.f_back
+        return threading.get_ident() == thread and is_user_file(frame.f_code.co_filename)
+
+    def plain(number: Any) -> Any:
+        return PLAIN_TYPES[type(number)](number)
 
     def attribute(number: Any, name: str) -> Any:
-        if name == "__class__" and is_asked_by_watched_code():
-            return _PLAIN_TYPES[type(number)]
+        kind = PLAIN_TYPES[type(number)]
+        if name == "__class__" and is_asked_by_the_step():
+            return kind
+        if name[0] != "_" and hasattr(kind, name) and is_asked_by_the_step():
+            return getattr(plain(number), name)
         return object.__getattribute__(number, name)
 
     def text(number: Any) -> str:
-        return repr(_PLAIN_TYPES[type(number)](number)) if is_asked_by_watched_code() else str(number.node.expr)
+        return repr(plain(number)) if is_asked_by_the_step() else str(number.node.expr)
 
     def formatted(number: Any, spec: str) -> str:
-        if spec or is_asked_by_watched_code():
-            return format(_PLAIN_TYPES[type(number)](number), spec)
-        return str(number.node.expr)
+        return format(plain(number), spec) if spec or is_asked_by_the_step() else str(number.node.expr)
 
-    methods = {"__getattribute__": attribute, "__repr__": text, "__format__": formatted}
+    def hashed(number: Any) -> int:
+        return hash(plain(number)) if is_asked_by_the_step() else own_hash[type(number)](number)
+
+    def array(number: Any, *args: Any, **kwargs: Any) -> Any:
+        return np.array(plain(number), *args, **kwargs)
+
+    methods = {"__getattribute__": attribute, "__repr__": text, "__format__": formatted, "__hash__": hashed}
+    methods["__array__"] = array
     before = {(kind, name): vars(kind).get(name) for kind in SYMBOLIC for name in methods}
     try:
         for kind, name in before:

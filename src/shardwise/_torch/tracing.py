@@ -286,6 +286,13 @@ _SWITCHES = (
 )
 
 
+# The full names of some of torch's C functions, and how others begin.
+GENERATOR_SETTERS = [f"torch._C.{name}" for name in ("manual_seed", "seed", "set_state", "set_offset")]
+SETTING_GETTERS = ("torch._C._get_", "torch._C.get_", "torch.get_")
+# Reading a flag of `torch.backends` calls one of these.
+FLAG_READERS: list[Any] = [torch.backends.ContextProp.__get__, torch.backends.cuda.cuBLASModule.__getattr__]
+
+
 def global_switches() -> list[object]:
     """Those of torch's settings by which it picks operators, and its default device."""
     device = torch.get_default_device() if torch._C._len_torch_function_stack() else None
@@ -325,4 +332,4 @@ MODULE_BOOKKEEPING = frozenset(
     name
     for name in vars(torch.nn.Module())
     if "state_dict" in name or name.endswith(("_with_kwargs", "_always_called", "_set"))
-)
+) | {"_compiled_call_impl"}

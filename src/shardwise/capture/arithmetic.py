@@ -82,7 +82,6 @@ class Arithmetic:
         self.decisions: dict[int, Decision] = {}  # In the order in which they were made, which is that of the steps.
         self.late: dict[int, Any] = {}  # With a number of the type of its result.
         self.indices: set[str] = set()  # The inputs that a tensor's index or slice is made from.
-        self.is_unfinished = False  # Then the trace failed on a guess, and its graph serves only to find the values.
 
     @property
     def path(self) -> Path:
@@ -124,12 +123,12 @@ class Arithmetic:
 
         Two programs may round a value to different sides of a branch. Then the one that ran first decides.
         """
-        if self._first_wrong(results, lambda place, _: values[place]) is None and not self.is_unfinished:
+        if self._first_wrong(results, lambda place, _: values[place]) is None:
             return
         known = {key: values[place] for place, key in self._reads() if values[place] is not UNKNOWN} | dict(known)
         wrong = self._first_wrong(results, lambda _, key: known.get(key, UNKNOWN))
-        if wrong is not None or (self.is_unfinished and UNKNOWN not in values):
-            lines = (line for index, (line, _) in self.decisions.items() if index >= (wrong or 0))
+        if wrong is not None:
+            lines = (line for index, (line, _) in self.decisions.items() if index >= wrong)
             raise WrongGuess(known, next(lines, ""))
 
     def note_index(self, register: int) -> None:

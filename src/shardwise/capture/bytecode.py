@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
@@ -171,22 +172,51 @@ def _around(frame: FrameType) -> tuple[list[dis.Instruction], list[dis.Instructi
     return ops[:count][::-1], ops[count:]
 
 
-def is_calling(frame: FrameType) -> bool:
-    return "CALL" in _around(frame)[0][0].opname
+def is_printing(frame: FrameType) -> bool:
+    """Whether the running instruction is part of a statement that calls `print`."""
+    statement = takewhile(lambda op: not op.opname.startswith(("POP_TOP", "STORE_", "RETURN_")), _around(frame)[0])
+    return any(op.opname == "LOAD_GLOBAL" and op.argval == "print" for op in statement)
 
 
-def statement_of(frame: FrameType) -> str:
-    """Whether the running code leads straight to a "raise", or is part of a "print"; or else ""."""
+@lru_cache(maxsize=4096)
+def called_globals(code: CodeType) -> dict[int, str]:
+    """By offset, the names that are loaded only to be called, and not to be passed on, as in `dtype=float`."""
+    ops, found = own_instructions(code), {}
+    for place, op in enumerate(ops):
+        if op.opname == "LOAD_GLOBAL" and _is_called(ops, place):
+            found[op.offset] = op.argval
+    return found
 
-    def goes_on(op: dis.Instruction) -> bool:
-        return not op.opname.startswith(("POP_TOP", "STORE_", "RETURN_", "RAISE_"))
 
-    before, after = _around(frame)
-    ends = (op.opname for op in after if op.opname.startswith(("POP_TOP", "RETURN_", "RAISE_")) or "JUMP" in op.opname)
-    if next(ends, "") == "RAISE_VARARGS":
-        return "raise"
-    own = [op for op in takewhile(goes_on, before) if op.opname == "LOAD_GLOBAL" and op.argval == "print"]
-    return "print" if own else ""
+def _is_called(ops: list[dis.Instruction], place: int) -> bool:
+    if sys.version_info >= (3, 11):  # The argument's lowest bit says that a call follows.
+        return bool((ops[place].arg or 0) & 1) and ops[place + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD")
+    above = 0
+    for op in ops[place + 1 :]:
+        if (op.opname, op.arg) in (("CALL_FUNCTION", above), ("CALL_FUNCTION_KW", above - 1)):
+            return True
+        if (above := above + dis.stack_effect(op.opcode, op.arg, jump=False)) <= 0:
+            break
+    return False
+
+
+def is_in_try(frame: FrameType) -> bool:
+    """Whether an `except` clause of the frame's code could catch an error of its running instruction."""
+    return bool(getattr(frame.f_code, "co_exceptiontable", True)) and _is_in_try(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=16384)
+def _is_in_try(code: CodeType, offset: int) -> bool:
+    if sys.version_info < (3, 11):  # There is no table of handlers, so any clause counts.
+        return any(op.opname == "POP_EXCEPT" for op in own_instructions(code))
+    table = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    while entry := next((entry for entry in table if entry.start <= offset < entry.end), None):
+        handler = [op.opname for op in own_instructions(code) if op.offset >= entry.target]
+        ends = (name for name in handler if name in ("CHECK_EXC_MATCH", "WITH_EXCEPT_START", "RERAISE"))
+        if handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or next(ends, "") == "CHECK_EXC_MATCH":
+            return True
+        table, offset = [other for other in table if other is not entry], entry.target  # A `with` or a `finally`.
+    return False
 
 
 def is_raising(code: CodeType, offset: int) -> bool:

@@ -1,6 +1,5 @@
 """`sw.callback`: calls that a step only notes while it is traced, and that are made after each of its runs."""
 
-import builtins
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 
 from shardwise.capture.habits import Appending
-from shardwise.capture.interception import original
 from shardwise.capture.results import Build, Rebuilder, holds_traced
 from shardwise.capture.signature import Signature
 from shardwise.source import is_user_file
@@ -69,8 +67,6 @@ class CallRebuilder(Rebuilder):
         if kind is partial:
             parts = self.build_for((value.func, value.args, value.keywords))
             return lambda *results: _partial(*parts(*results))
-        if value is builtins.print:  # For now it is the trace's own.
-            return lambda outputs, numbers: builtins.print
         is_plain = kind in (tuple, list, dict, set) and (kind is tuple or not self._is_lasting(value))
         is_function = kind is FunctionType and is_user_file(value.__code__.co_filename) and not self._is_lasting(value)
         if not (is_plain or is_function or holds_traced(value, self._places.__contains__)):
@@ -90,7 +86,7 @@ class CallRebuilder(Rebuilder):
         defaults = self.build_for((function.__defaults__, function.__kwdefaults__))
         if self._traced_leaves == before:
             return lambda outputs, numbers: function
-        code, scope = original(function.__code__), function.__globals__
+        code, scope = function.__code__, function.__globals__
 
         def build(*results: Any) -> FunctionType:
             made = FunctionType(code, scope, closure=tuple(cell(*results) for cell in cells))

@@ -1,6 +1,8 @@
 """Rewriting calls of torch functions, before autograd sees them, into forms that can be traced."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -8,14 +10,13 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from shardwise._torch.tracing import DynamicOutputShapeException, is_traced, run_backward
-from shardwise.capture import interception
+from shardwise._torch.autograd import EndOfRecomputation, has_saved_tensor_hooks
+from shardwise._torch.tracing import is_traced, run_backward
+from shardwise.capture.bytecode import is_printing
 from shardwise.capture.live import Counter, Live
 from shardwise.capture.recurrent import is_flattening_weights
 from shardwise.capture.rewritten import REWRITTEN, WITH_TENSORS_FOR_NUMBERS
-from shardwise.capture.selection import Selection, Selections, selected
 from shardwise.capture.stand_ins import StandIns
-from shardwise.capture.texts import Texts
 from shardwise.capture.values import Values
 from shardwise.comm import interrupts
 from shardwise.graph.recorder import Untraceable
@@ -41,6 +42,7 @@ _FORMULAS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
 }
 _READS_MEMORY = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr}
 _CONVERSIONS = {torch.Tensor.__bool__: bool, torch.Tensor.__float__: float, torch.Tensor.__int__: int}
+_WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _INDEXING = ("__getitem__", "__setitem__", "narrow", "select")
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -49,43 +51,68 @@ READS_MEMORY = (
     "item() or tolist(), or pass the tensor to a function with sw.callback."
 )
 
-
-class TraceAgain(Exception):
-    """A function has been noted for interception."""
+TorchCall = Callable[[Any, Any, dict[str, Any]], Any]  # Takes a function, its arguments and its keywords.
+# From our way to make calls, and a key that is equal for tensors made alike, to a way that can make more of them.
+Wrapper = Callable[[TorchCall, Callable[[torch.Tensor], str]], TorchCall]
 
 
 class CallRewriter(TorchFunctionMode):
-    """It is also the live numbers' `Tracer`. `for_meta` is the device that stand-ins of meta tensors are on, if any."""
+    """It is also the live numbers' `Tracer`. `for_meta` is the device that stand-ins of meta tensors are on, if any.
 
-    def __init__(self, stand_ins: StandIns, values: Values, texts: Texts, for_meta: torch.device | None) -> None:
+    An error of any call goes to `failures`, since real tensors might not have raised it.
+    """
+
+    def __init__(
+        self,
+        stand_ins: StandIns,
+        values: Values,
+        failures: list[BaseException],
+        for_meta: torch.device | None,
+        in_package: Wrapper | None,
+    ) -> None:
         super().__init__()
         self._scalar, self._adopt, self._redirect = values.tensor_for, stand_ins.adopt, stand_ins.recorder.redirect
-        self._values, self._selections = values, Selections(self.torch_call, values.key_of)
-        self.decide, self.check, self.text_of = values.decide, values.check, texts.of
-        self.reached: Callable[[], list[object]] | None = None  # Without it, no function is noted for interception.
-        self.noted_any = False
-        self._for_meta = for_meta
+        self._values, self._failures, self._for_meta = values, failures, for_meta
+        self._for_package = in_package is not None
+        self.torch_call = in_package(self._call, values.key_of) if in_package else self._call
+        self.decide, self.check = values.decide, values.check
+        self.unobserved: AbstractContextManager[object] = nullcontext()
         self.ran_backward = self.used_grads = False
         self.retaining: list[torch.Tensor] = []  # Those whose `retain_grad` was called.
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        interrupts.deliver()
+        if interrupts.is_pending():
+            with self.unobserved:  # A signal's handler is no part of the step.
+                interrupts.deliver()
         if getattr(getattr(function, "__self__", None), "__name__", None) in ("grad", "_grad"):
             self.used_grads = True
-        return self.torch_call(function, args, kwargs or {})
+        # Observing halves Python's speed, and none of the step's code runs inside such a function.
+        is_closed = type(function) in _WRITTEN_IN_C and not has_saved_tensor_hooks()
+        try:
+            with self.unobserved if is_closed else nullcontext():
+                return self.torch_call(function, args, kwargs or {})
+        except EndOfRecomputation:
+            raise
+        except Exception as error:
+            self._failures.append(error)
+            raise
 
-    def note_conversion(self) -> None:
-        if self.reached and interception.note(calling_frame(), self.reached):
-            self.noted_any = True
-            raise TraceAgain
+    def text_of(self, value: Any, show: Callable[[Any], str]) -> str:
+        """Of a tensor or a live number. Python may do anything with text, so the trace depends on the value."""
+        if self._for_package and is_printing(calling_frame()):  # A package prints nothing.
+            return ""
+        if type(value) is Live and not (value.is_late and type(value.traced) is float):
+            return show(value.fixed())
+        raise Untraceable(
+            'it makes text from a value. Pass the value itself, as in print("loss", loss) or '
+            'sw.callback(logger.info, "loss %.3f", loss).'
+        )
 
-    def torch_call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         given = list(leaves((args, kwargs) if kwargs else args))
         kinds = set(map(type, given))
-        if Selection in kinds:
-            return self._selections(function, args, kwargs)
         if function in (torch.Tensor.__repr__, torch.Tensor.__format__):
             shown = args[0].number if type(args[0]) is Counter else self._adopt(args[0])
             return self.text_of(shown, repr if len(args) == 1 else f"{{:{args[1]}}}".format)
@@ -132,12 +159,7 @@ class CallRewriter(TorchFunctionMode):
         if _attention_dropout(function, args, kwargs):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)
-        try:
-            return function(*args, **kwargs)
-        except DynamicOutputShapeException:
-            if (result := selected(name, args, kwargs)) is NotImplemented:
-                raise
-            return result
+        return function(*args, **kwargs)
 
     def needed_by_an_operator(self, tensor: torch.Tensor) -> Any:
         """The value of a tensor that is a size, an index or another plain argument."""

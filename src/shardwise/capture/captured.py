@@ -82,6 +82,7 @@ class Captured:
     guards: Guards | None = field(default_factory=Guards)  # None if the trace holds only for the call that made it.
     # Inputs whose `.data` the step replaces. True if it also writes to the old memory, or gives that to another input.
     replaced_data: dict[str, bool] = field(default_factory=dict)
+    handlers: dict[str, str] = field(default_factory=dict)  # For an operator's line, that of a `try` block around it.
 
     def receivers(self) -> list[tuple[str, str]]:
         """The inputs that get a gradient or optimizer state, each with what it gets.

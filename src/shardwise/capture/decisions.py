@@ -34,7 +34,6 @@ class Guide(NamedTuple):
     known: Known = NOTHING_KNOWN
     likely: Sequence[Path] = ()  # Those of earlier calls, the likeliest first.
     oracle: Oracle | None = None
-    flipped: frozenset[int] = frozenset()  # The places of guesses that led to an error, so the opposite is tried.
 
     def expected(self, path: Path, line: str) -> Decision | None:
         """What earlier calls decided at this line, after that path."""

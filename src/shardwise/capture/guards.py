@@ -1,6 +1,7 @@
 """What one trace read beyond its call's signature, in a form that is quick to check at every call."""
 
 import ctypes
+import gc
 import operator
 from collections.abc import Callable, Sequence, Sized
 from itertools import compress, count, repeat
@@ -10,6 +11,7 @@ from shardwise.capture.namespaces import MISSING, Entry
 from shardwise.capture.walk import PLAIN, Digest
 
 _BY_VALUE = {*PLAIN, float, complex}
+_MARK = [MISSING]
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -34,6 +36,7 @@ class ValueGuard(NamedTuple):
     name: str
     read: Callable[[], object]
     value: object
+    holder: object = None  # A cell, function, list or set. The value stays the same while this holds the same objects.
 
 
 Guard = EntryGuard | SizeGuard | ValueGuard
@@ -43,13 +46,22 @@ class Guards:
     def __init__(self, guards: Sequence[Guard] = ()) -> None:
         self._of_entries = [guard for guard in guards if isinstance(guard, EntryGuard)]
         self._of_sizes = [guard for guard in guards if isinstance(guard, SizeGuard)]
-        self._of_values = [guard for guard in guards if isinstance(guard, ValueGuard)]
+        of_values = [guard for guard in guards if isinstance(guard, ValueGuard)]
+        self._of_values = [guard for guard in of_values if guard.holder is None]
+        self._of_holders = [guard for guard in of_values if guard.holder is not None]
+        # Each holder is followed by a mark, so that an item cannot pass from one to the next unseen.
+        self._holders = [holder for guard in self._of_holders for holder in (guard.holder, _MARK)]
+        self._held = Objects([MISSING])
         self._dicts, self._keys = [g.entries for g in self._of_entries], [g.key for g in self._of_entries]
         self._values = Objects([guard.value for guard in self._of_entries])
         self._sized, self._sizes = [g.sized for g in self._of_sizes], [g.size for g in self._of_sizes]
 
     def names(self) -> list[str]:
-        return [guard.name for guards in (self._of_entries, self._of_sizes, self._of_values) for guard in guards]
+        return [
+            guard.name
+            for guards in (self._of_entries, self._of_sizes, self._of_values, self._of_holders)
+            for guard in guards
+        ]
 
     def broken(self) -> Guard | None:
         """The first that no longer holds."""
@@ -66,6 +78,11 @@ class Guards:
         for guard in self._of_values:
             if not is_same(guard.read(), guard.value):
                 return guard
+        if not self._held.are(held := tuple(gc.get_referents(*self._holders))):
+            for guard in self._of_holders:
+                if not is_same(guard.read(), guard.value):
+                    return guard
+            self._held = Objects(held)
         return None
 
 

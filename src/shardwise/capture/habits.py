@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardwise.capture.live import Live
+from shardwise.graph.recorder import Untraceable
 
 _MOST_NUMBERS = 1024
 
@@ -35,7 +36,7 @@ def holds_only_numbers(value: object) -> bool:
     return True
 
 
-class IsRead(Exception):
+class IsRead(Untraceable):
     """The step does more with a list than append to it."""
 
 
@@ -63,7 +64,7 @@ class Appending:
         found = getattr(self.real, name)
         if threading.get_ident() == self._thread:
             self.was_read = True
-            raise IsRead(self.name)
+            raise IsRead(f"it reads {self.name}, which it was taken only to append to.")
         return found
 
 

@@ -4,23 +4,21 @@ import functools
 import gc
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from types import MappingProxyType, MemberDescriptorType, MethodType
 from typing import Any
 
-import numpy as np
-
 from shardwise._torch.tracing import OpOverload
-from shardwise.capture.walk import MAX_ITEMS, is_own_class
+from shardwise.capture.walk import Digest, digest, is_users_class, referent_of
 
-# Objects of these packages change all the time, and compute nothing that a step uses.
+# Objects of these packages keep nothing that a step could read, other than through a call that ends its trace.
 _MACHINERY = tuple(
     f"{name}."
     for name in (
-        *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "os", "pathlib", "queue", "selectors"),
-        *("shardwise", "socket", "subprocess", "tempfile", "threading", "tqdm", "typing", "weakref"),
-        *("torch.autograd", "torch.distributed", "torch.profiler", "torch.utils", OpOverload.__module__),
+        *("enum", "io", "logging", "os", "pathlib", "shardwise", "typing", "weakref"),
+        *("torch.autograd", "torch.distributed", "torch.profiler", OpOverload.__module__),
     )
 )
 
@@ -29,7 +27,7 @@ def parts_of(value: Any) -> Iterable[object] | None:
     """What an object that cannot change holds, or None if it is not of such a kind."""
     kind = type(value)
     if issubclass(kind, (tuple, frozenset)):
-        return (kind, *value) if len(value) <= MAX_ITEMS else ()
+        return kind, *value
     if kind in (staticmethod, classmethod):
         return (value.__func__,)
     if kind in (MethodType, property, partial, functools.partialmethod, MappingProxyType):
@@ -38,6 +36,8 @@ def parts_of(value: Any) -> Iterable[object] | None:
         return (value.func,)
     if kind is weakref.ref:
         return (value(),)
+    if kind in weakref.ProxyTypes:
+        return (referent_of(value),)
     return () if kind is MemberDescriptorType else None
 
 
@@ -50,8 +50,19 @@ def module_file(module: object) -> str:
     return attributes.get("__file__") or next(iter(spec.submodule_search_locations or ()), "<frozen >")
 
 
-def item_count(value: Any) -> int:
-    return int(value.size) if isinstance(value, np.ndarray) else len(value)
+def items_now(value: Any) -> object:
+    """All that a container holds at this moment, in a form that `guards.is_same` compares quickly."""
+    if isinstance(value, dict):
+        return tuple(dict.keys(value)), tuple(dict.values(value))
+    if isinstance(value, (list, deque)):
+        return tuple(value)
+    return Digest(len(value), frozenset(value)) if isinstance(value, (set, frozenset)) else digest(value)
+
+
+def cached_results(function: Any) -> list[object]:
+    """The keys of the results that a function under `functools.cache` holds."""
+    held = [item for item in gc.get_referents(function) if item is not vars(function)]
+    return [item for each in held for item in (each.keys() if type(each) is dict else ())]
 
 
 def is_data(key: object) -> bool:
@@ -64,8 +75,8 @@ def is_used(key: object, value: object) -> bool:
 
 
 def is_standard(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and not is_own_class(kind)
+    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and not is_users_class(kind)
 
 
 def is_machinery(kind: type) -> bool:
-    return not is_own_class(kind) and f"{kind.__module__}.".startswith(_MACHINERY)
+    return not is_users_class(kind) and f"{kind.__module__}.".startswith(_MACHINERY)

@@ -39,11 +39,11 @@ _UFUNCS |= {"add": operator.add, "subtract": operator.sub, "power": operator.pow
 class Tracer(Protocol):
     """What live numbers need of the trace that is running."""
 
-    def torch_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+    torch_call: Callable[[Any, Any, dict[str, Any]], Any]
+
     def decide(self, number: "Live") -> Any: ...
     def check(self, number: "Live") -> None: ...
     def text_of(self, value: Any, show: Callable[[Any], str]) -> str: ...
-    def note_conversion(self) -> None: ...
 
 
 class Numbers:
@@ -64,6 +64,8 @@ class Numbers:
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "Live":
         operands = tuple(map(self.of_size, operands))
+        if function is operator.pow and all(isinstance(x, int) for x in operands) and operands[1] < 0:
+            operands = self._as_float(operands[0]), operands[1]  # So that the result's type is the same at every call.
         step = Step(function, tuple(Register(x.index) if type(x) is Live else x for x in operands))
         key, values = (step, tuple(map(type, step.operands))), [x.traced if type(x) is Live else x for x in operands]
         if not any(type(x) is Live and x.is_late for x in operands):
@@ -90,6 +92,9 @@ class Numbers:
         assert self.tracer is not None, "a number of a trace has outlived it"
         return self.tracer.decide(self.apply(same, number))
 
+    def _as_float(self, number: Any) -> Any:
+        return self.apply(float, number) if type(number) is Live else float(number)
+
     def _add(self, key: object, step: Step, value: object) -> "Live":
         if key not in self._known:
             self._known[key] = Live(self, self.arithmetic.add(step, value), value)
@@ -99,8 +104,6 @@ class Numbers:
 
 def _type_of_result(function: Callable[..., Any], values: list[Any]) -> type:
     are_ints = float not in map(type, values)
-    if function in (min, max):
-        return int if are_ints else float
     try:
         return type(function(*values))
     except NUMBER_ERRORS:
@@ -161,6 +164,15 @@ class Live:
             return hash(self.as_key)
         return next((hash(key) for key in keys if self == key), id(self))
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.traced), (self.fixed(),)
+
     def __repr__(self) -> str:
         return self._text(repr)
 
@@ -204,8 +216,6 @@ def _record(name: str, function: Callable[..., Any], reflected: bool = False, fi
     def method(self: Live, *others: object) -> Any:
         if any(not isinstance(other, (int, float, Live, *SYMBOLIC)) for other in others):
             return NotImplemented
-        if fixed and self.numbers.tracer is not None:
-            self.numbers.tracer.note_conversion()
         result = self.numbers.apply(function, *((*others, self) if reflected else (self, *others)))
         return result.fixed() if fixed else result
 
@@ -217,6 +227,19 @@ def _record(name: str, function: Callable[..., Any], reflected: bool = False, fi
     setattr(Counter, name, counter_method)
 
 
+def _specialise(name: str) -> None:
+    """For an operator that is not recorded: the trace then depends on the number's value."""
+
+    def method(self: Live, *others: Any) -> Any:
+        if not hasattr(type(self.traced), name) or any(map(torch.is_tensor, others)):
+            return NotImplemented
+        return getattr(self.fixed(), name)(*(x.fixed() if type(x) is Live else x for x in others))
+
+    setattr(Live, name, method)
+
+
+for _name in ("and", "or", "xor", "lshift", "rshift", "rand", "ror", "rxor", "rlshift", "rrshift", "invert"):
+    _specialise(f"__{_name}__")
 for _name in OPERATORS:
     _record(f"__{_name}__", getattr(operator, _name))
     _record(f"__r{_name}__", getattr(operator, _name), reflected=True)

@@ -1,7 +1,6 @@
 """Everything that Python code can read a value from, seen as a mapping: lists, attributes, cells and globals."""
 
 import inspect
-import os
 from collections.abc import Container, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cache
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch.tracing import PARAMETER_MARK
-from shardwise.source import is_user_file
 
 Namespace = MutableMapping[Any, Any]
 
@@ -196,8 +194,3 @@ def restore(
     for key in changed_keys(contents, contents_of(namespace) if now is None else now):
         if key not in kept:
             assign(namespace, key, contents.get(key, MISSING))
-
-
-def is_own_file(filename: str) -> bool:
-    """Whether a file is the user's own, and not part of an installed package."""
-    return is_user_file(filename) and f"-packages{os.sep}" not in filename

@@ -1,7 +1,6 @@
 """Random numbers while a step is traced. The process's generators belong to all threads, so none is seeded."""
 
 import inspect
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from shardwise._torch.tracing import outside_tracing
+from shardwise.capture.bytecode import own_instructions
 from shardwise.capture.observer import Observer, Watch
 from shardwise.capture.reads import Reads
 from shardwise.capture.writes import Writes
@@ -18,6 +18,7 @@ from shardwise.graph.recorder import Untraceable
 from shardwise.source import is_user_file
 
 _SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same numbers on every rank.
+DRAWS = "it draws from Python's or NumPy's random numbers. Use torch.rand, or draw outside and pass the number in."
 _SEEDS = "it calls torch.manual_seed, or sets the state of torch's generator. Seed before the call instead."
 
 
@@ -60,25 +61,24 @@ def _refuse_seeding(frame: FrameType) -> NoReturn:
 
 
 @contextmanager
-def refusing_other_generators(reads: Reads, writes: Writes) -> Iterator[None]:
-    """A generator that has moved is the step's doing if the step's code could reach it, or no other thread runs."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    yield
-    reads.follow_imports()
-    own = [code.co_names for code in reads.codes.values() if is_user_file(code.co_filename)]
-    if any("default_generator" in names and {"manual_seed", "set_state", "seed"} & set(names) for names in own):
-        raise Untraceable(_SEEDS)
-    ran_random = any(code.co_filename == random.__file__ for code in reads.codes.values())
-    by_python = ran_random or reads.reached(random.random.__self__)  # type: ignore[attr-defined]
-    by_numpy = reads.reached(np.random.rand.__self__) or reads.reached(np.random.seed)  # type: ignore[attr-defined]
-    alone = not writes.has_other_threads()
-    if (alone or by_python) and random.getstate() != python_state:
-        random.setstate(python_state)
-    elif (alone or by_numpy) and str(np.random.get_state()) != str(numpy_state):
-        np.random.set_state(numpy_state)
-    else:
-        return
-    raise Untraceable(
-        "it draws from Python's or NumPy's random numbers, which would be drawn only once. Use torch.rand, or draw "
-        "outside and pass the number in."
-    )
+def refusing_numpys_generator(reads: Reads, writes: Writes) -> Iterator[None]:
+    """No hook sees its functions. If it has moved, the step has drawn, unless only other threads could reach it."""
+    before = np.random.get_state()
+    try:
+        yield
+    finally:
+        reads.follow_imports()
+        is_reached = reads.reached(np.random.rand.__self__) or reads.reached(np.random.seed)  # type: ignore[attr-defined]
+        has_moved = not all(map(np.array_equal, np.random.get_state(), before))
+        if has_moved and (is_reached or not writes.has_other_threads()):
+            np.random.set_state(before)
+            raise Untraceable(DRAWS, _first_line_that_draws(reads))
+
+
+def _first_line_that_draws(reads: Reads) -> str | None:
+    for code in reads.codes.values():
+        for op in own_instructions(code) if is_user_file(code.co_filename) else ():
+            if op.opname in ("LOAD_ATTR", "LOAD_GLOBAL") and op.argval == "random":
+                line = next(line for start, end, line in code.co_lines() if start <= op.offset < end)
+                return f"{code.co_filename}:{line}"
+    return None

@@ -7,24 +7,37 @@ the names in its bytecode, to the entries of modules, classes and objects that i
 import contextvars
 import gc
 import importlib.util
+import logging
 import os
+import random
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 
-from shardwise._torch.tracing import is_traced
+from shardwise._torch.tracing import FLAG_READERS, MODULE_BOOKKEEPING, is_traced
 from shardwise.capture.attribute_hooks import ACCESSORS, is_hook
 from shardwise.capture.bytecode import Path, names_in, uses_of
+from shardwise.capture.conversions import Version, WhenCalled
 from shardwise.capture.guards import EntryGuard, Guard, Guards, SizeGuard, ValueGuard, is_same
-from shardwise.capture.inspection import is_data, is_machinery, is_standard, is_used, item_count, module_file, parts_of
-from shardwise.capture.interception import original
+from shardwise.capture.inspection import (
+    cached_results,
+    is_data,
+    is_machinery,
+    is_standard,
+    is_used,
+    items_now,
+    module_file,
+    parts_of,
+)
 from shardwise.capture.namespaces import (
     MISSING,
     Attributes,
@@ -34,7 +47,6 @@ from shardwise.capture.namespaces import (
     Namespace,
     assign,
     contents_of,
-    is_own_file,
     places_of,
     slots_of,
 )
@@ -43,18 +55,33 @@ from shardwise.capture.opaque import is_opaque_id
 from shardwise.capture.results import holds_traced
 from shardwise.capture.signature import Signature
 from shardwise.capture.snapshot import tensor_form
-from shardwise.capture.swap import CACHED_FUNCTION, is_advancing
+from shardwise.capture.swap import CACHED_FUNCTION, Backup, is_advancing
 from shardwise.capture.unread import AttributeUse
-from shardwise.capture.walk import MAX_ITEMS, OPEN_CLASSES, PLAIN, VOLATILE, digest, file_of, is_own_class, join
+from shardwise.capture.walk import MAX_ITEMS, OPEN_CLASSES, PLAIN, VOLATILE, is_nearby, is_users_class, join
+from shardwise.graph.recorder import Untraceable
 from shardwise.source import ALGEBRA, is_user_file
 
 _FOLLOWED_IN_TORCH = tuple(package.__path__[0] + os.sep for package in (torch.nn, torch.optim))
-_LIBRARY_ITEMS = 32  # A library's longer lists and dicts are registries, and are left out.
+_GLOBAL_GENERATORS = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 _TAKEN_WHOLE = (type, FunctionType, dict, list, tuple, torch.Tensor, torch.nn.Module, torch.optim.Optimizer, *VOLATILE)
-_DEEPEST = 24
+_DEEPEST = 64
 _HEAP_TYPE = 1 << 9  # Only such a class can be assigned to.
 
-ByStep = Callable[[Namespace, Any, bool], bool]  # Whether the step changed an entry, given whether it is a container's.
+
+class Changes(Protocol):
+    """Tells the step's changes from those of other threads."""
+
+    def by_step(self, namespace: Namespace, key: object, is_container: bool = False) -> bool: ...
+    def changed_items_of(self, container: object) -> bool: ...
+
+
+class _Probe(NamedTuple):
+    """A guard on something that has no entries. If the step changes it, `undo` puts it back."""
+
+    guard: ValueGuard
+    entry: Entry | None
+    holder: object = None
+    undo: Callable[[], object] | None = None
 
 
 class _Way(NamedTuple):
@@ -95,25 +122,33 @@ class Reads:
         self.observer.watch(type(os.environ).__getitem__.__code__, Watch(self._read_environment))
         self.observer.watch(type(os.environ).__iter__.__code__, Watch(self._list_environment))
         self.observer.watch(importlib.import_module.__code__, Watch(on_return=self._use_module))
+        self.observer.watch(logging.Logger.isEnabledFor.__code__, Watch(self._read_log_level))
+        for reader in FLAG_READERS:
+            self.observer.watch(reader.__code__, Watch(self._read_flag))
         self.codes: dict[int, CodeType] = {}
+        self.nearby_codes: list[CodeType] = []
+        self.undone: list[str] = []  # What the step changed, and no trace could change again.
+        self._home = signature.call.home
         self.names = {"__call__", "__getattr__"}  # Their code goes by other names.
         self._bound: set[int] = set()  # The ids of the objects whose built-in methods were within reach.
         self.needed: list[Entry] = []  # What the signature must take in before a trace can be right.
         self.tensors: list[tuple[torch.Tensor, Entry]] = []  # Those within reach that the signature lacks.
         self.opaque = [item for item in signature.objects if is_opaque_id(id(item))]
-        self._sequences: list[tuple[Any, Any]] = []  # Deques and long lists, each with a copy.
+        self._caches: list[tuple[str, Any]] = []  # Functions under `functools.cache`.
         self._reaches: dict[tuple[int, bool], _Reach] = {}
         self._open: list[_Reach] = []
-        self._probes: list[tuple[ValueGuard, Entry | None]] = []
+        self._probes: list[_Probe] = []
         self._waiting: dict[int, list[Callable[[], None]]] = {}  # By the id of code that has not run yet.
         self._imports: list[Callable[[], None]] = []
         self._done: dict[Any, Any] = {}  # Keeps what it has the ids of alive.
         walks = signature.call, signature.standing.walk
         self._covered = {place for _, namespace in signature.namespaces for place in places_of(namespace)}
-        self._walked = {identity for walk in walks for identity in walk.visited}
+        self._in_signature = {identity for walk in walks for identity in walk.visited}
+        self._walked = self._in_signature.copy()
         self._walked -= {id(value) for walk in walks for _, value in walk.unopened if type(value) is not FunctionType}
         # A later call may have others in their places, while another way still leads to these.
         self._replaceable = (signature.call.visited.keys() & self._walked) | set(map(id, signature.tensors.values()))
+        self._has_ended = False
         self.attributes = AttributeUse(signature)
         self.attributes.on_use = self._follow_unopened
         self._follow_unopened([("Tensor", torch.Tensor), *signature.call.unopened, *self.attributes.take_unopened()])
@@ -122,40 +157,49 @@ class Reads:
         """Whether code that ran could call this, or a built-in method of it."""
         return id(value) in self._bound or (id(value), True) in self._done or (id(value), False) in self._done
 
-    def objects(self) -> list[object]:
-        return list(self._done.values())
+    def guard_setting(self, name: str, read: Callable[[], object]) -> None:
+        """The step has called this getter of torch's. Those that take arguments follow from the signature."""
+        if self._is_new(read, len):
+            with suppress(TypeError):
+                self._probe(_Way(name, True), read)
 
     def follow_imports(self) -> None:
         """Again, after the run: a module may not have existed before it."""
+        had_ended, self._has_ended = self._has_ended, True
         for follow in self._imports:
             follow()
+        self._has_ended = had_ended
 
     def uncovered(self, entries: list[Entry]) -> list[Entry]:
         by_place = {place: entry for entry in entries for place in places_of(entry.namespace)}
         return [entry for place, entry in by_place.items() if place not in self._covered]
 
-    def finish(self, by_step: ByStep) -> list[Guard]:
+    def finish(self, changes: Changes) -> list[Guard]:
         """Undo what the step wrote to the user's objects, and add those to `needed`. Gives guards for all the rest."""
+        self._has_ended = True
         self.follow_imports()
         self.attributes.reach_entries(
             [(id(reach.owner), key) for reach in self._reaches.values() for key in reach.keys]
         )
         self._follow_unopened(self.attributes.take_unopened())  # What only other threads have read.
         guards: list[Guard] = []
-        for guard, entry in self._probes:
+        for guard, entry, holder, undo in self._probes:
             if is_same(guard.read(), guard.value):
                 guards.append(guard)
-            elif entry is not None:
+                continue
+            if entry is not None:
                 self.needed.append(entry)
-        for sequence, before in self._sequences:
-            if sequence and holds_traced(sequence[-1]):
-                sequence.clear()
-                sequence.extend(before)
+            if undo is not None and changes.changed_items_of(holder):
+                undo()
+                self.undone.append(guard.name)
+        for name, function in self._caches:
+            keys = cached_results(function)
+            guards.append(ValueGuard(f"the cache of {name}", partial(_still_holds, function, keys), True))
         for reach in self._reaches.values():
-            guards += self._guards_of(reach, by_step)
+            guards += self._guards_of(reach, changes)
         return guards
 
-    def _guards_of(self, reach: _Reach, by_step: ByStep) -> Iterator[Guard]:
+    def _guards_of(self, reach: _Reach, changes: Changes) -> Iterator[Guard]:
         namespace, before, name = reach.namespace, reach.before, reach.way.name
         now = _raw_contents(namespace)
         new = [key for key in now if key not in before and (reach.is_whole or key in self.names)]
@@ -166,7 +210,7 @@ class Reads:
             value, entry = now.get(key, MISSING), reach.entry(key)
             if value is old or isinstance(value, ModuleType):  # An import has added it.
                 values[key] = value
-            elif entry is None or by_step(namespace, key, reach.is_container):
+            elif entry is None or changes.by_step(namespace, key, reach.is_container):
                 # A library's own bookkeeping stays as it is, unless it would keep a tensor of this trace.
                 if entry is not None or holds_traced(value):
                     assign(_writable(reach, key), key, old)
@@ -175,10 +219,11 @@ class Reads:
         is_settled = len(values) == count
         if not isinstance(namespace, dict):
             if is_settled and (values or reach.is_container):
-                yield ValueGuard(name, lambda: tuple(namespace.values()), tuple(before.values()))
+                holder = reach.owner if type(reach.owner) in (list, CellType) else None
+                yield ValueGuard(name, lambda: tuple(namespace.values()), tuple(before.values()), holder)
             return
         for key, value in values.items():
-            if reach.is_own or reach.is_container or self._may_matter(key, value):
+            if key not in MODULE_BOOKKEEPING and (reach.is_own or reach.is_container or self._may_matter(key, value)):
                 entry = reach.entry(key) if isinstance(value, torch.Tensor) else None
                 yield EntryGuard(join(name, key), namespace, key, value, entry)
         if reach.is_container and is_settled:
@@ -200,7 +245,7 @@ class Reads:
         if type(function) is FunctionType:
             return id(function.__code__) in self.codes
         if isinstance(value, ModuleType):
-            return is_own_file(module_file(value))
+            return is_user_file(module_file(value))
         return is_used(key, value)
 
     def _follow_unopened(self, unopened: list[tuple[str, object]]) -> None:
@@ -210,18 +255,20 @@ class Reads:
                 self._use(value, _Way(name, True))
 
     def _ran(self, frame: FrameType) -> None:
-        code, scope = original(frame.f_code), frame.f_globals
+        code, scope = frame.f_code, frame.f_globals
         if str(scope.get("__name__")).startswith("shardwise.") and not is_user_file(code.co_filename):
             return
         if code.co_filename.startswith(ALGEBRA):
             return
-        self.codes[id(code)] = self.codes[id(frame.f_code)] = code
+        self.codes[id(code)] = code
+        if is_user_file(code.co_filename) and is_nearby(scope, self._home):
+            self.nearby_codes.append(code)
         if new := names_in(code) - self.names:
             self.names |= new
             for reach in list(self._open):
                 self._use_keys(reach, new.intersection(reach.before))
         if is_user_file(code.co_filename) or code.co_filename.startswith(_FOLLOWED_IN_TORCH):
-            uses, is_own = uses_of(code), is_own_file(code.co_filename)
+            uses, is_own = uses_of(code), is_user_file(code.co_filename)
             reach = self._reach(scope, scope, _Way(scope.get("__name__", ""), is_own), is_own)
             for name, paths in uses.globals.items():
                 if name in scope or is_own or name in uses.assigned:
@@ -234,7 +281,7 @@ class Reads:
             if is_own and ("__import__" in uses.globals or ("modules",) in uses.globals.get("sys", ())):
                 for name in names_in(code).difference(code.co_names):
                     self._use_module(sys.modules.get(name))
-        for follow in self._waiting.pop(id(code), []) + self._waiting.pop(id(frame.f_code), []):
+        for follow in self._waiting.pop(id(code), []):
             follow()
 
     def _read_environment(self, frame: FrameType) -> None:
@@ -243,6 +290,21 @@ class Reads:
             entries = vars(environment).get("_data")  # Many times quicker than the public way.
             read = partial(entries.get, environment.encodekey(key)) if entries else partial(environment.get, key)
             self._probe(_Way(f"os.environ[{key!r}]", True), read)
+
+    def _read_flag(self, frame: FrameType) -> None:
+        """One of those in `torch.backends`."""
+        if frame.f_back is not None and is_user_file(frame.f_back.f_code.co_filename):
+            code = frame.f_code
+            given = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]
+            reader = next(reader for reader in FLAG_READERS if reader.__code__ is code)
+            self._probe(_Way("a flag of torch.backends", True), partial(reader, *given))
+
+    def _read_log_level(self, frame: FrameType) -> None:
+        logger, level, caller = frame.f_locals["self"], frame.f_locals["level"], frame.f_back
+        while caller is not None and caller.f_code.co_filename == logging.__file__:
+            caller = caller.f_back
+        if caller is not None and is_user_file(caller.f_code.co_filename) and self._is_new(logger, level):
+            self._probe(_Way(f"the level of the logger {logger.name}", True), partial(logger.isEnabledFor, level))
 
     def _list_environment(self, frame: FrameType) -> None:
         if self._is_new(environment := frame.f_locals["self"], len):
@@ -274,8 +336,9 @@ class Reads:
         if is_opaque_id(id(value)):
             self.opaque.append(value)
             return
-        if way.entry is not None and way.by_own_code and is_advancing(value):
-            self.needed.append(way.entry)
+        if kind is Version or is_advancing(value):
+            self._use(value, way)
+            return
         is_module = issubclass(kind, ModuleType)
         is_taken_whole = issubclass(kind, _TAKEN_WHOLE) or (id(value) in self._walked and not is_module)
         if not path or path[0] == "__dict__" or is_taken_whole or (reach := self._attributes(value, way)) is None:
@@ -316,17 +379,23 @@ class Reads:
             return
         if way.entry is not None and id(value) in self._replaceable:
             self.needed.append(way.entry)
-        if kind in PLAIN or kind is float or way.depth > _DEEPEST or not self._is_new(value, way.by_own_code):
+        if kind in PLAIN or kind in (float, Version) or not self._is_new(value, way.by_own_code):
+            return
+        if way.by_own_code and is_advancing(value):
+            self._withhold(value, way)
+            return
+        if way.depth > _DEEPEST:
+            self._give_up(f"it reaches objects that are nested over {_DEEPEST} deep, in {way.name.partition('.')[0]}")
             return
         way = way._replace(depth=way.depth + 1)
         if kind is FunctionType:
             self._when_run(value.__code__, partial(self._use_function, value, way))
-            if is_own_file(value.__code__.co_filename):
+            if is_user_file(value.__code__.co_filename):
                 self._open_up(self._reach(vars(value), vars(value), way, True), False)
         elif issubclass(kind, type):
             for base in value.__mro__:
                 if base.__flags__ & _HEAP_TYPE and not is_machinery(base) and not is_standard(base):
-                    self._open_up(self._class_reach(base, way), is_own_class(base))
+                    self._open_up(self._class_reach(base, way), is_users_class(base))
         elif id(value) in self._walked and not issubclass(kind, ModuleType):
             return
         elif issubclass(kind, torch.Tensor):
@@ -334,11 +403,10 @@ class Reads:
                 self.tensors.append((value, way.entry))
         elif issubclass(kind, ModuleType):
             if is_user_file(filename := module_file(value)):
-                is_own = is_own_file(filename) and way.by_own_code
+                is_own = is_user_file(filename) and way.by_own_code
                 self._open_up(self._reach(vars(value), vars(value), way, is_own), is_own and way.depth == 1)
         elif (parts := parts_of(value)) is not None:
-            for part in parts:
-                self._use(part, way)
+            self._use_items(parts, way)
         elif (callable(value) and hasattr(kind, "__self__")) or kind.__name__ == "cython_function_or_method":
             self._bound.add(id(owner := getattr(value, "__self__", None)))
             if not isinstance(owner, ModuleType):
@@ -348,43 +416,51 @@ class Reads:
 
     def _use_object(self, value: Any, way: _Way) -> None:
         kind: Any = type(value)
-        most = MAX_ITEMS if way.by_own_code else _LIBRARY_ITEMS
-        is_collection = issubclass(kind, (list, dict, *VOLATILE))
         if way.entry is not None and way.by_own_code and issubclass(kind, torch.optim.Optimizer):
             self.needed.append(way.entry)
-        elif value is sys.modules or (is_collection and not way.by_own_code and item_count(value) > most):
-            self.attributes.reach_inside(value, 1)
+        elif value is sys.modules:
             return
-        elif issubclass(kind, VOLATILE) or (issubclass(kind, (list, dict)) and len(value) > most):
-            self._probe(way, partial(digest, value))
-            self._sequences += [(value, value.copy())] if kind in (list, deque) and way.by_own_code else []
+        elif issubclass(kind, VOLATILE) or (issubclass(kind, (list, dict)) and len(value) > MAX_ITEMS):
+            self._probe(way, partial(items_now, value), value, Backup(value).restore)
+            if issubclass(kind, (list, dict, deque)):
+                self._use_items(dict.values(value) if isinstance(value, dict) else value, way)
         elif issubclass(kind, (list, dict)):
             reach = self._reach(value, Items(value) if isinstance(value, list) else value, way, way.by_own_code)
             reach.is_container = True
             self._open_up(reach, True)
         elif kind is contextvars.ContextVar:
-            self._probe(way._replace(entry=None), partial(value.get, MISSING))
-            self._use(value.get(None), way._replace(entry=None))
+            held = _held_by(value)
+            undo = bool if held is MISSING else partial(value.set, held)
+            self._probe(way._replace(entry=None), partial(_held_by, value), value, undo)
+            self._use(held, way._replace(entry=None))
         elif issubclass(kind, threading.local):
-            self._probe(way._replace(entry=None), lambda: tuple(vars(value).items()))
+            self._probe(way._replace(entry=None), lambda: items_now(vars(value)), value, Backup(vars(value)).restore)
             self._use(tuple(vars(value).values()), way._replace(entry=None))
         elif kind is CACHED_FUNCTION:
+            self._caches.append((way.name, value))
             self.attributes.reach_inside(value, 3)  # Its dict, the results in that, and the items of those.
         if is_machinery(kind) or issubclass(kind, (threading.local, torch.optim.Optimizer)):
             self._use(vars(value).get("__wrapped__") if kind.__dictoffset__ else None, way)
             return
         self._use(kind, way)
-        is_whole = way.by_own_code and (is_own_class(kind) or issubclass(kind, (*OPEN_CLASSES, torch.nn.Module)))
+        is_whole = way.by_own_code and (is_users_class(kind) or issubclass(kind, (*OPEN_CLASSES, torch.nn.Module)))
         if (attributes := self._attributes(value, way)) is not None:
-            self._open_up(attributes, is_whole or (way.by_own_code and is_user_file(file_of(kind))))
+            self._open_up(attributes, is_whole)
         if way.by_own_code and (slots := slots_of(kind)):
-            self._open_up(self._reach(value, Attributes(value, slots), way, is_whole), True)
+            self._open_up(self._reach(value, Attributes(value, slots), way, True), True)
+
+    def _use_items(self, items: Iterable[object], way: _Way) -> None:
+        changeable = [item for item in items if type(item) not in PLAIN and type(item) is not float]
+        if len(changeable) > MAX_ITEMS and way.by_own_code:
+            self._give_up(f"it reaches over {MAX_ITEMS:,} objects in {way.name}")
+        for item in changeable[:MAX_ITEMS]:
+            self._use(item, way)
 
     def _use_function(self, function: FunctionType, way: _Way) -> None:
         code = function.__code__
-        is_own = is_own_file(code.co_filename)
+        is_own = is_user_file(code.co_filename)
         if is_own and id(function) not in self._walked:
-            self._probe(way._replace(entry=None), lambda: (original(function.__code__), function.__defaults__))
+            self._probe(way._replace(entry=None), lambda: (function.__code__, function.__defaults__), function)
             self._use((function.__defaults__, function.__kwdefaults__), way._replace(entry=None))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             namespace = Attributes(cell, ["cell_contents"])
@@ -401,17 +477,17 @@ class Reads:
             return None
         attributes = object.__getattribute__(value, "__dict__")
         if issubclass(kind, ModuleType):
-            is_own = is_own_file(module_file(value))
+            is_own = is_user_file(module_file(value))
             way = way._replace(name=attributes.get("__name__", way.name))
         else:
-            is_own = way.by_own_code and (is_own_class(kind) or issubclass(kind, (*OPEN_CLASSES, torch.nn.Module)))
+            is_own = way.by_own_code
         reach = self._reach(attributes, attributes, way, is_own)
         reach.is_container |= issubclass(kind, torch.nn.Module)  # A signature takes a module whole, or not at all.
         return reach
 
     def _class_reach(self, kind: type, way: _Way) -> _Reach:
         (entries,) = gc.get_referents(vars(kind))  # The dict behind the proxy, only to be read.
-        return self._reach(kind, entries, way._replace(name=kind.__name__), is_own_class(kind))
+        return self._reach(kind, entries, way._replace(name=kind.__name__), is_users_class(kind))
 
     def _reach(self, owner: object, namespace: Namespace, way: _Way, is_own: bool) -> _Reach:
         key = id(owner), isinstance(namespace, Attributes)
@@ -437,8 +513,21 @@ class Reads:
                 name = join(way.name, key if isinstance(key, (str, int)) else "item")
                 self._use(reach.before[key], _Way(name, by_own_code, reach.entry(key), way.depth + 1))
 
-    def _probe(self, way: _Way, read: Callable[[], object]) -> None:
-        self._probes.append((ValueGuard(way.name, read, read()), way.entry if way.by_own_code else None))
+    def _probe(self, way: _Way, read: Callable[[], object], holder: object = None, undo: Any = None) -> None:
+        entry, undo = (way.entry, undo) if way.by_own_code else (None, None)
+        is_collected = type(holder) in (FunctionType, list, set, deque)
+        guard = ValueGuard(way.name, read, read(), holder if is_collected else None)
+        self._probes.append(_Probe(guard, entry, holder, undo))
+
+    def _withhold(self, value: object, way: _Way) -> None:
+        """The run ends before it can advance an iterator. In the next, the signature has put a stand-in there."""
+        if id(value) not in self._in_signature and not any(value is own for own in _GLOBAL_GENERATORS):
+            self.needed += [] if way.entry is None else [way.entry]
+            self._give_up(f"it may draw from {way.name}")
+
+    def _give_up(self, reason: str) -> None:
+        if not self._has_ended:
+            raise Untraceable(f"{reason}, which no guard can follow. If it does not use that, mark it with sw.opaque.")
 
     def _when_run(self, code: CodeType, follow: Callable[[], None]) -> None:
         if id(code) in self.codes:
@@ -459,12 +548,26 @@ def guards_for(guards: list[Guard], adopted: dict[str, torch.Tensor]) -> Guards:
     )
 
 
+def _held_by(variable: contextvars.ContextVar[Any]) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+def _still_holds(function: Any, keys: list[object]) -> bool:
+    """Whether a cache has those very keys, and so has not been cleared."""
+    return set(map(id, cached_results(function))).issuperset(map(id, keys))
+
+
 def _raw_contents(namespace: Namespace) -> dict[Any, Any]:
-    """Of a dict, what it really holds: a subclass may compute its items, or import them. A class's hooks are ours."""
+    """Of a dict, what it really holds: a subclass may compute its items, or import them. Ours are left out."""
     contents = dict(dict.items(namespace)) if isinstance(namespace, dict) else contents_of(namespace)
-    for name in ACCESSORS:
-        if is_hook(contents.get(name)):
-            del contents[name]
+    for key, value in list(contents.items()):
+        if type(key) is WhenCalled or (key in ACCESSORS and is_hook(value)):
+            del contents[key]
+        elif type(value) is Version:
+            contents[key] = value.original
     return contents
 
 

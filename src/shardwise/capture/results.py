@@ -117,3 +117,15 @@ def holds_traced(value: object, is_skipped: Callable[[int], bool] = lambda _: Fa
         value = [value[0], value[-1]]  # type: ignore[index]
     held = (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
     return any(holds_traced(item, is_skipped, depth - 1) for item in held if not is_skipped(id(item)))
+
+
+def take_apart(value: object, lasting: Container[int]) -> tuple[list[torch.Tensor], Callable[[Sequence[Any]], Any]]:
+    """The tensors in a nested object, and a function that makes a copy of the object around other ones."""
+    tensors: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> int:
+        tensors.append(tensor)
+        return len(tensors) - 1
+
+    build = Rebuilder(note, lasting).build_for(value)
+    return tensors, lambda others: build(others, ())

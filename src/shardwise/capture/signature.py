@@ -1,5 +1,6 @@
 """A call's signature: its tensors, and guards on all else that it leads to. It is read at every step."""
 
+import inspect
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -74,13 +75,14 @@ class Standing:
         found: Sequence[tuple[str, Namespace]],
         habits: Habits,
         unread: frozenset[str],
+        home: str,
     ) -> None:
         """`found` are entries that traces have shown the step to use, though no root leads to them.
 
         The attributes named in `unread` are left out.
         """
         self.roots = roots
-        self.walk = walk = Walk(habits=habits, unread=unread)
+        self.walk = walk = Walk(habits=habits, unread=unread, home=home)
         self.owners: dict[str, str] = {}  # Optimizer state, to its parameter.
         self.counters: dict[str, Any] = {}
         self._watched: list[Namespace] = []  # Looked at for changes, but not walked.
@@ -209,6 +211,8 @@ class SignatureReader:
         self._root, self._ignores_unread = (name, function), ignores_unread
         is_bare = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
         self._code = function.__code__ if is_bare else None
+        inner = None if isinstance(function, torch.nn.Module) else inspect.unwrap(getattr(function, "func", function))
+        self._home = (getattr(inner, "__globals__", {}).get("__package__") or "").partition(".")[0]
         self._recent: list[Standing] = []
         self._last: Standing | None = None
         self._had_grads = True
@@ -231,7 +235,7 @@ class SignatureReader:
     def read(self, arguments: dict[str, Any], keywords: str | None) -> Signature:
         """`arguments` are the call's, by name; `keywords` names the one that holds `**kwargs`."""
         roots: list[tuple[str, object]] = []
-        call = Walk(deferred=roots, habits=self.habits)
+        call = Walk(deferred=roots, habits=self.habits, home=self._home)
         call.namespaces.append(("", arguments))
         for name, value in arguments.items():
             path = "" if name == keywords else name
@@ -271,7 +275,7 @@ class SignatureReader:
                 return standing
         # One outdated signature of these objects would keep replaced tensors alive; two models in turn need two.
         others = [old for old in self._recent if [id(r) for _, r in old.roots] != [id(r) for _, r in roots]]
-        self._recent = [Standing(roots, self._found, self.habits, self.unread), *others[:1]]
+        self._recent = [Standing(roots, self._found, self.habits, self.unread, self._home), *others[:1]]
         self._last = self._recent[0]
         return self._last
 

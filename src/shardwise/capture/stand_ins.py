@@ -14,10 +14,9 @@ from shardwise.capture.captured import Input, Output
 from shardwise.capture.live import Counter, Live, Numbers
 from shardwise.capture.randomness import Draws
 from shardwise.capture.results import Build, Rebuilder
-from shardwise.capture.selection import Selection, refuse
 from shardwise.capture.signature import Signature
 from shardwise.capture.swap import Swap, copy_autograd_settings
-from shardwise.capture.walk import Role
+from shardwise.capture.walk import Role, why_untraceable
 from shardwise.graph.checked import checks_its_operands
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, TensorType, Value
@@ -31,7 +30,6 @@ class StandIns:
         self.signature = signature
         self.draws = Draws()
         self.recorder = Recorder(user_line, self.draws, self.adopt, Symbols(user_line) if signature.sizes else None)
-        self.read_by_other_threads: set[str] = set()
         self.numbers = Numbers()
         self.numbers.untraced = self.recorder.untraced if signature.sizes else None
         self.swap = Swap(signature, self.adopt, self.number)
@@ -66,13 +64,13 @@ class StandIns:
         """The stand-in for a tensor. One that the signature lacks is followed by identity from here on."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        if type(tensor) is Selection:
-            refuse("a result of the step")
         if type(tensor) is Counter:
             with outside_tracing():
                 return self.scalar(tensor.number, tensor.dtype, tensor.device)
         if id(tensor) not in self._names:
             with outside_tracing():
+                if reason := why_untraceable(tensor):
+                    raise Untraceable(f"it uses a tensor that {reason}")
                 if tensor.requires_grad:
                     raise Untraceable(
                         "it uses a tensor that requires grad and cannot be reached from the arguments. Pass the "
@@ -87,7 +85,9 @@ class StandIns:
         return self._names[id(tensor)]
 
     def contents_of(self, value: Value) -> object:
-        """What the call has for an input of the graph: a tensor or a number."""
+        """What the call has for an input of the graph: a tensor or a number. None for any other value."""
+        if value not in self._inputs:  # An empty constant, or a tensor that is about to be written.
+            return None
         name, role, *_ = self._inputs[value]
         if role is Role.NUMBER:
             return self.numbers.all[self.registers[name]].traced
@@ -171,7 +171,7 @@ class StandIns:
             self.recorder.graph.outputs.append(self.recorder.value_of(tensor))
         return self._output_indices[id(tensor), output]
 
-    def finished_graph(self, with_writes: bool = True) -> tuple[Graph, list[Input]]:
+    def finished_graph(self) -> tuple[Graph, list[Input]]:
         """Inputs are in an order that is the same before and after the optimizer has made its state."""
         graph = self.recorder.graph
         order = {Role.COMPANION: 1, Role.NUMBER: 2}
@@ -181,7 +181,7 @@ class StandIns:
             return order.get(role, 0), name if role is Role.COMPANION else ""
 
         graph.inputs.sort(key=place)
-        for value in graph.inputs if with_writes else ():
+        for value in graph.inputs:
             final = self.recorder.value_of(self.fakes[self._inputs[value].name])
             if final is not value and self._inputs[value].role is Role.NUMBER:
                 raise Untraceable("an optimizer changes its step count in an unusual way. Write state['step'] += 1.")
@@ -215,7 +215,7 @@ class StandIns:
             if isinstance(tensor, torch.Tensor):
                 mark_like(fake, tensor)
                 copy_autograd_settings(tensor, fake, self._runs_hooks)
-                share_with_threads(fake, partial(_noted, self.read_by_other_threads, input.name, tensor))
+                share_with_threads(fake, lambda: tensor)
             else:
                 fake.requires_grad_(tensor.requires_grad)
 
@@ -228,9 +228,3 @@ class StandIns:
     def _name(self, fake: torch.Tensor, name: str) -> None:
         self.fakes[name], self._names[id(fake)] = fake, name
         self._named.append(fake)
-
-
-def _noted(names: set[str], name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """Not a method: a cycle from a stand-in through autograd's graph would never be collected."""
-    names.add(name)
-    return tensor

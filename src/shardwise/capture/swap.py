@@ -1,13 +1,16 @@
 """Putting substitutes wherever a signature has a tensor or a live number, for a while."""
 
+import array
+import copy
 import functools
 import io
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import BuiltinMethodType
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,13 +22,15 @@ from shardwise.capture.habits import Appending
 from shardwise.capture.live import Live
 from shardwise.capture.namespaces import Namespace, TensorAttributes, changed_keys, contents_of, restore
 from shardwise.capture.signature import Signature
-from shardwise.capture.walk import TensorLike, grad_dtype_of, is_own_class, join
+from shardwise.capture.walk import Digest, TensorLike, digest, grad_dtype_of, join
 from shardwise.graph.recorder import Untraceable
+from shardwise.source import is_user_file
 from shardwise.trees import leaves, map_tree
 
 Contents = list[dict[Any, Any]]
 
 _ADVANCING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_RESIZABLE_BUFFERS = (bytearray, array.array)
 CACHED_FUNCTION = type(functools.cache(abs))
 
 
@@ -39,8 +44,12 @@ class Swap:
         self._tensor_ids = set(map(id, signature.tensors.values()))
         self._signature, self._tensor, self._number = signature, tensor, number
         self.by_step: Callable[[Namespace, object], bool] = lambda namespace, key: True  # Only its changes are undone.
+        self.changed_items_of: Callable[[object], bool] = lambda container: True
+        self.left_alone: Container[int] = ()  # The ids of generators that the step may draw from.
 
     def substitute(self, value: object, name: str | None = None) -> Any:
+        if type(value) in weakref.ProxyTypes:
+            return value
         if isinstance(value, (torch.Tensor, TensorLike)):
             return self._tensor(value)
         if type(value) in (float, int) and name in self._signature.call.numbers:
@@ -61,7 +70,7 @@ class Swap:
             return frozenset(map(self.substitute, value))
         if type(value) is weakref.ref and id(value()) in self._tensor_ids:  # As a recurrent layer has to its weights.
             return weakref.ref(self._tensor(value()))
-        if is_advancing(value):
+        if is_advancing(value) and id(value) not in self.left_alone:
             return _Withheld(name or type(value).__name__, value)
         if type(value) is CACHED_FUNCTION:
             return _filled_for_real(value)
@@ -72,6 +81,8 @@ class Swap:
         """Yields the namespaces' contents with the substitutes. Afterwards only other threads' changes remain."""
         namespaces = self._signature.namespaces
         with ExitStack() as undo:
+            for value, before in self._signature.call.volatile + self._signature.standing.walk.volatile:
+                undo.callback(self._restore_items, Backup(value), before)
             for index, (name, namespace) in enumerate(namespaces):
                 if isinstance(namespace, TensorAttributes):
                     undo.enter_context(namespace.lent_to(self._tensor(namespace.tensor)))
@@ -87,6 +98,10 @@ class Swap:
                     if substitute is not value:
                         namespace[key] = swapped[key] = substitute
             yield [contents_of(namespace) for _, namespace in namespaces]
+
+    def _restore_items(self, backup: "Backup", before: Digest) -> None:
+        if digest(backup.value) != before and self.changed_items_of(backup.value):
+            backup.restore()
 
     def _restore(self, namespace: Namespace, contents: dict[Any, Any], swapped: dict[Any, Any]) -> None:
         now = contents_of(namespace)
@@ -108,10 +123,35 @@ class Swap:
             namespace.update(contents)
 
 
+class Backup:
+    """A copy of what a set, an array or another container holds, for undoing a change in place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._items: Any
+        if isinstance(value, (list, dict, set, frozenset, deque, *_RESIZABLE_BUFFERS)):
+            self._items = copy.copy(value)
+        else:
+            self._items = np.array(value) if np.asarray(value).flags.writeable else None
+
+    def restore(self) -> None:
+        value, items = self.value, self._items
+        if isinstance(value, (list, *_RESIZABLE_BUFFERS)):
+            value[:] = items
+        elif isinstance(value, (dict, set, deque)):
+            value.clear()
+            value.extend(items) if isinstance(value, deque) else value.update(items)
+        elif isinstance(items, np.ndarray):
+            np.asarray(value)[...] = items
+
+
 def is_advancing(value: object) -> bool:
     """Whether it is an iterator or a generator of random numbers, whose place no signature can hold."""
     kind = type(value)
-    return issubclass(kind, _ADVANCING) and not issubclass(kind, (io.IOBase, _Withheld)) and not is_own_class(kind)
+    if not issubclass(kind, _ADVANCING) or issubclass(kind, (io.IOBase, _Withheld, *weakref.ProxyTypes)):
+        return False
+    advance = getattr(kind, "__next__", None)  # One that is written in Python keeps its place in its attributes.
+    return not (type(advance) is FunctionType and is_user_file(advance.__code__.co_filename))
 
 
 def _filled_for_real(cached: Any) -> Callable[..., Any]:
@@ -131,6 +171,10 @@ class _Withheld:
 
     def __init__(self, name: str, real: object) -> None:
         self._name, self._real, self._thread = name, real, threading.get_ident()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
 
     def _for_other_threads(self) -> Any:
         if threading.get_ident() == self._thread:

@@ -1,9 +1,8 @@
 """Running a step once on stand-ins, and leaving everything as it was."""
 
-import threading
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,28 +10,30 @@ import torch
 from shardwise._torch import tracing
 from shardwise._torch.symbols import passing_for_numbers
 from shardwise.capture.backward import finish_joint_graph, trace_backward
+from shardwise.capture.bytecode import is_in_try
 from shardwise.capture.callbacks import deferring
-from shardwise.capture.calls import CallRewriter
+from shardwise.capture.calls import CallRewriter, Wrapper
 from shardwise.capture.captured import Captured, Effect, Input, Target
+from shardwise.capture.conversions import converting
 from shardwise.capture.decisions import Guide
 from shardwise.capture.fast_paths import taking_fast_paths
 from shardwise.capture.habits import Habit, holds_only_numbers
 from shardwise.capture.live import plain_key
-from shardwise.capture.namespaces import Entry, Items, Namespace, changed_keys, contents_of, is_own_file
+from shardwise.capture.namespaces import Entry, Items, Namespace, changed_keys, contents_of
 from shardwise.capture.optimizers import LentOptimizer
-from shardwise.capture.randomness import refusing_other_generators
+from shardwise.capture.randomness import refusing_numpys_generator
 from shardwise.capture.reads import Reads, guards_for
 from shardwise.capture.results import holds_traced
 from shardwise.capture.settings import TensorSettings
+from shardwise.capture.side_effects import SideEffects
 from shardwise.capture.signature import Signature
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.swap import Contents
-from shardwise.capture.texts import Texts
 from shardwise.capture.values import Values
 from shardwise.capture.walk import digest, join
 from shardwise.capture.writes import Writes
 from shardwise.graph.ir import Graph, Value
-from shardwise.graph.recorder import Untraceable
+from shardwise.graph.recorder import Untraceable, noting_failures
 from shardwise.graph.views import memory_order
 from shardwise.source import calling_frame, is_user_file, user_line
 
@@ -47,51 +48,40 @@ class SignatureTooNarrow(Exception):
         self.entries, self.habits = entries, habits
 
 
-class Manner(NamedTuple):
-    """How hard an attempt tries to be like eager code."""
-
-    intercepts: bool = True
-    tells_libraries: bool = (
-        False  # That they are traced, whereupon they avoid reading values, and lose their fast paths.
-    )
+class TraceOptions(NamedTuple):
+    meta_device: torch.device  # Where the stand-ins of meta tensors are.
+    with_backward: bool = False  # Whether to add the backward from the outputs.
+    falls_back: bool = False  # Whether the call runs as Python if the trace fails.
+    in_package: Wrapper | None = None  # For an export, what goes around each call of a torch function.
+    # Whether `torch.compiler.is_compiling()` is true outside torch. Libraries then read no values, and lose fast paths.
+    reports_tracing: bool = False
 
 
 class Attempt:
-    """`with_backward` adds the backward from the outputs."""
+    """One run of a step on stand-ins."""
 
     _reads: Reads
     _writes: Writes
 
-    def __init__(
-        self, signature: Signature, meta_device: torch.device, with_backward: bool, guide: Guide, manner: Manner
-    ) -> None:
-        self._signature, self._with_backward, self._manner = signature, with_backward, manner
+    def __init__(self, signature: Signature, options: TraceOptions, guide: Guide) -> None:
+        self._signature, self._options, self._with_backward = signature, options, options.with_backward
+        self.failures: list[BaseException] = []  # What spoils the trace, even if the step has caught it.
+        self._handlers: dict[str, str] = {}
         # With backward traced apart, it is the caller's backward that runs the hooks.
-        self._stand_ins = stand_ins = StandIns(signature, meta_device, runs_hooks=not with_backward)
-        self._for_meta = meta_device if any(t.device.type == "meta" for t in signature.tensors.values()) else None
-        self.values, self.arithmetic = Values(stand_ins, guide), stand_ins.numbers.arithmetic
-        self.texts = Texts(self.values, self._defer, lambda: bool(self.arithmetic.decisions))
-        self.rewriter = CallRewriter(stand_ins, self.values, self.texts, self._for_meta)
+        self._stand_ins = stand_ins = StandIns(signature, options.meta_device, runs_hooks=not options.with_backward)
+        has_meta = any(tensor.device.type == "meta" for tensor in signature.tensors.values())
+        self._for_meta = options.meta_device if has_meta else None
+        self.values = Values(stand_ins, guide, takes_random_paths=not options.falls_back)
+        self.arithmetic = stand_ins.numbers.arithmetic
+        self.rewriter = CallRewriter(stand_ins, self.values, self.failures, self._for_meta, options.in_package)
+        stand_ins.recorder.on_check = self._note_handler
         stand_ins.recorder.read = self.rewriter.needed_by_an_operator
         stand_ins.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
-        self._codes: dict[int, CodeType] = {}
         self._calls: list[Effect] = []
         self._habits: dict[str, Habit] = {}
-        self._is_in_backward = self._used_grads = self.misled_a_library = False
-
-    @property
-    def was_intercepted(self) -> bool:
-        return any(id(code) != identity for identity, code in self._codes.items())
-
-    def unfinished(self) -> Captured:
-        """After the step has failed: a graph that only gives the numbers that it had read by then."""
-        stand_ins = self._stand_ins
-        stand_ins.recorder.graph.outputs.clear()
-        graph, inputs = stand_ins.finished_graph(with_writes=False)
-        graph.conditions = symbols.conditions() if (symbols := stand_ins.recorder.symbols) else []
-        self.arithmetic.is_unfinished = True
-        known = {"registers": stand_ins.registers, "fills": stand_ins.fills, "adopted": stand_ins.adopted}
-        return Captured(graph, inputs, [], lambda outputs, numbers: None, self.arithmetic, guards=None, **known)  # type: ignore[arg-type]
+        self._is_in_backward = self._used_grads = False
+        self.hid_tracing = False  # Whether some code asked if it is being compiled, and was told no.
+        self.has_python_effects = False  # After a failure: whether the step had printed or assigned by then.
 
     def run(self, call: Callable[[], object]) -> Captured | None:
         """None if backward was asked for, but the call runs its own."""
@@ -101,26 +91,31 @@ class Attempt:
             for optimizer in optimizers:
                 lent.enter_context(optimizer.lent())
             self._reads = reads = Reads(signature)
-            self._codes = reads.codes
             self._writes = writes = Writes(signature, reads)
-            stand_ins.swap.by_step, stand_ins.recorder.around_operators = writes.by_step, reads.observer.paused
+            stand_ins.swap.by_step, stand_ins.swap.changed_items_of = writes.by_step, writes.changed_items_of
+            stand_ins.recorder.around_operators = self.rewriter.unobserved = reads.observer.paused
             stand_ins.draws.follow(reads.observer)
-            self.rewriter.reached = reads.objects if self._manner.intercepts else None
             try:
-                captured = self._record(call, before, optimizers)
+                with noting_failures(self.failures):
+                    captured = self._record(call, before, optimizers)
                 self._refuse_read_lists()
             except BaseException as error:
-                reads.finish(writes.by_step)
+                self.has_python_effects = self._options.falls_back and (bool(self._calls) or self._has_assigned(before))
+                reads.finish(writes)
                 self._refuse_read_lists()
                 trainable = [entry for tensor, entry in reads.tensors if tensor.requires_grad]
-                if isinstance(error, Exception) and (wanted := reads.uncovered(reads.needed + trainable)):
+                if isinstance(error, (Exception, Untraceable)) and (
+                    wanted := reads.uncovered(reads.needed + trainable)
+                ):
                     raise SignatureTooNarrow(wanted) from None
                 raise
             if captured is not None:
                 self._note_what_is_needed(captured)
-            guards = reads.finish(writes.by_step)
+            guards = reads.finish(writes)
         if wanted := reads.uncovered(reads.needed):
             raise SignatureTooNarrow(wanted)
+        if reads.undone:
+            raise Untraceable(f"it changes {reads.undone[0]}. Do that in a function that you pass to sw.callback.")
         if any(holds_traced(item, lambda held: held in signature.standing.walk.visited, 5) for item in reads.opaque):
             raise Untraceable("it stores one of its values in an opaque object. Make that call with sw.callback.")
         if self._habits:
@@ -158,6 +153,8 @@ class Attempt:
         settings = TensorSettings(stand_ins)
         with self._tracing():
             returned = call()
+            if self.failures:
+                raise self.failures[0]
         self._used_grads = rewriter.used_grads  # What follows here looks at them too.
         if self._with_backward and rewriter.ran_backward:
             return None
@@ -198,6 +195,7 @@ class Attempt:
             self._dropped(graph, inputs, before),
             frozenset(self.values.ordinary),
             replaced_data=stand_ins.replaced_data(),
+            handlers=self._handlers,
         )
         if (symbols := stand_ins.recorder.symbols) is not None:  # Last, since any look at a size may add one.
             graph.conditions, stand_ins.numbers.untraced = symbols.conditions(), None
@@ -209,6 +207,8 @@ class Attempt:
         self._is_in_backward = True
         with self._tracing():
             gradients = trace_backward(self._stand_ins)
+            if self.failures:
+                raise self.failures[0]
         list(self._namespace_effects(before))  # What backward stores becomes outputs, to be checked.
         first_gradient = len(self._stand_ins.outputs)
         for name, gradient in gradients.items():
@@ -218,13 +218,15 @@ class Attempt:
     @contextmanager
     def _tracing(self) -> Iterator[None]:
         recorder, numbers = self._stand_ins.recorder, self._stand_ins.numbers
-        numbers.tracer = self.rewriter
+        numbers.tracer, observer = self.rewriter, self._reads.observer
+        effects = SideEffects(self._reads, lambda: self.values.has_guessed, self._defer)
         torch.clear_autocast_cache()
         try:
             with (
-                refusing_other_generators(self._reads, self._writes),
+                refusing_numpys_generator(self._reads, self._writes),
                 deferring(self._defer),
-                self.texts.printing_later(),
+                converting(observer, numbers, effects.deferred),
+                effects.stopping(),
                 tracing.compiling(self._is_told),
                 tracing.enable_python_dispatcher(),
                 torch.autograd.set_multithreading_enabled(False),  # Backward runs here, where it can be observed.
@@ -235,9 +237,9 @@ class Attempt:
                 tracing.showing_tolist(self.rewriter),
                 taking_fast_paths(self.rewriter),
                 recorder.symbols.current() if recorder.symbols else nullcontext(),
-                passing_for_numbers(is_own_file) if recorder.symbols else nullcontext(),
+                passing_for_numbers() if recorder.symbols else nullcontext(),
                 self._reads.attributes.observing(),
-                self._reads.observer.observing(),
+                observer.observing(),
             ):
                 yield
         finally:
@@ -247,11 +249,22 @@ class Attempt:
     def _is_told(self) -> bool:
         """Whether the code that asks is told that it is traced."""
         frame = calling_frame()
-        filename = frame.f_code.co_filename
-        is_told = self._manner.tells_libraries or is_own_file(filename) or not is_user_file(filename)
+        is_told = self._options.reports_tracing or not is_user_file(frame.f_code.co_filename)
         is_told |= (frame.f_back or frame).f_globals.get("__name__") in _BETTER_TOLD
-        self.misled_a_library |= not is_told
+        self.hid_tracing |= not is_told
         return is_told
+
+    def _note_handler(self, line: str) -> None:
+        """For an operator that may raise. A program does so only at its end, where no `except` around that is."""
+        frame = sys._getframe(1)
+        while line not in self._handlers and frame.f_back is not None and frame.f_code is not Attempt.run.__code__:
+            if is_user_file(frame.f_code.co_filename) and is_in_try(frame):
+                self._handlers[line] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+
+    def _has_assigned(self, before: Contents) -> bool:
+        pairs = zip(self._signature.namespaces, before, strict=True)
+        return any(changed_keys(contents, contents_of(namespace)) for (_, namespace), contents in pairs)
 
     def _defer(self, function: Callable[..., object], args: Any, kwargs: Any, kind: str = "callback") -> None:
         if not self._is_in_backward:
@@ -304,13 +317,7 @@ class Attempt:
         return frozenset(name for name in unused if id(self._stand_ins.fakes[name]) in held)
 
     def _holds_for_later_calls(self) -> bool:
-        """Not if another thread changed what the step saw, or may have worked for it on the real tensors."""
-        in_threading = {code.co_name for code in self._reads.codes.values() if code.co_filename == threading.__file__}
-        waited = not in_threading.isdisjoint(("wait", "join"))
-        if self._stand_ins.read_by_other_threads and waited:
-            if self._stand_ins.adopted:
-                raise Untraceable("it has another thread compute with its tensors. Do that work in the step's own.")
-            return False
+        """Not if another thread changed what the step saw, or if the step has caught an error of its arithmetic."""
         if self.values.raised is not None:
             return False
         return not self._writes.disowned_any and self._signature.standing.is_current()

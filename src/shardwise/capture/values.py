@@ -57,7 +57,8 @@ _ON_TENSORS: dict[tuple[Any, int], Any] = {
 
 
 class Values:
-    def __init__(self, stand_ins: StandIns, guide: Guide) -> None:
+    def __init__(self, stand_ins: StandIns, guide: Guide, takes_random_paths: bool) -> None:
+        self._takes_random_paths = takes_random_paths
         self._stand_ins, self._guide, self._numbers = stand_ins, guide, stand_ins.numbers
         self._arithmetic, self._graph = stand_ins.numbers.arithmetic, stand_ins.recorder.graph
         self._keys: dict[Value, str] = {}
@@ -68,9 +69,14 @@ class Values:
         self._true: dict[int, Any] = {}  # The late results that are no guesses.
         self._failed: dict[int, Step] = {}
         self._times = Counter[str]()
-        self.guessed: list[int] = []  # Places in the path.
+        self._guessed: list[int] = []  # Places in the path.
         self.ordinary: set[int] = set()  # Those of them that nothing but ordinary values spoke for.
         self.raised: Exception | None = None  # What the true values made a step of arithmetic raise.
+
+    @property
+    def has_guessed(self) -> bool:
+        """Whether the trace may have left the path that the call takes."""
+        return bool(self._guessed)
 
     def read(self, tensor: Tensor) -> list[Live]:
         """Its elements, as they are now."""
@@ -149,6 +155,8 @@ class Values:
             raise Untraceable(
                 f"it branches on tensors over {MOST_DECISIONS:,} times in one call. Loop outside the step."
             )
+        if not self._takes_random_paths and self._is_left_to_chance(number):
+            raise Untraceable("it branches on a random number, as LayerDrop does, and each path would need a program.")
         line, outcome = user_line(), self._true.get(number.index, UNKNOWN)
         expected = self._guide.expected(self._arithmetic.path, line) if outcome is UNKNOWN else None
         if expected is not None and type(expected.outcome) is type(number.traced):
@@ -174,7 +182,8 @@ class Values:
         if function is read:
             vector, place = self._sources[operands[0]]
             return vector[place].to(device)
-        if (on_tensors := _ON_TENSORS.get((function, len(operands)))) is None:
+        on_tensors = _ON_TENSORS.get((function, len(operands)))
+        if on_tensors is None or (function is operator.pow and dtype == torch.int64):  # Python's ints never overflow.
             return torch.full((), number.fixed(), dtype=dtype, device=device)
         given = [self._numbers.all[x] if type(x) is Register else x for x in operands]
         are_ints = dtype != torch.float64 and not any(isinstance(x, float) for x in given)
@@ -188,18 +197,33 @@ class Values:
         return on_tensors(*map(tensor, given)).to(dtype)
 
     def _guess(self, outcome: Any) -> Any:
-        self.guessed.append(place := len(self._arithmetic.decisions))
-        return not outcome if place in self._guide.flipped else outcome
+        self._guessed.append(len(self._arithmetic.decisions))
+        return outcome
+
+    def _is_left_to_chance(self, number: Live) -> bool:
+        """Whether it follows from random numbers alone, and they can change it, as for LayerDrop above 0."""
+        steps = map(self._arithmetic.steps.__getitem__, self._arithmetic.needed_for([number.index]))
+        vectors = [self._sources[step.operands[0]][0] for step in steps if step.function is read]
+        nodes = self._graph.needed_for(map(self._stand_ins.recorder.value_of, vectors))
+        operands = {operand for node in nodes for operand in node.operands}
+        if all(node.draw is None for node in nodes) or not operands.isdisjoint(self._graph.inputs):
+            return False
+        if type(number.traced) is not bool:
+            return True
+        return bool(self._for_ordinary_values(number, drawn=0.0) != self._for_ordinary_values(number, drawn=1 - 2**-24))
+
+    def _for_ordinary_values(self, number: Live, drawn: float = 0.5) -> Any:
+        def of_read(vector: Value, _: int) -> Any:
+            return ordinary_value(self._graph, vector, self._stand_ins.contents_of, drawn)
+
+        return self._worked_out(number, of_read)
 
     def _ordinary(self, number: Live, line: str) -> Any:
-        def of_read(vector: Value, _: int) -> Any:
-            return ordinary_value(self._graph, vector, self._stand_ins.contents_of)
-
-        outcome = self._worked_out(number, of_read)
+        outcome = self._for_ordinary_values(number)
         outcome = number.traced if outcome is UNKNOWN else outcome
         # Ordinary values might never end a loop. So it is left after twice the rounds that are known to be needed.
         path = self._arithmetic.path
-        guesses = sum(path[place].line == line for place in self.guessed)
+        guesses = sum(path[place].line == line for place in self._guessed)
         if type(outcome) is bool and 2 * guesses > self._times[line] and _is_looping(calling_frame()):
             return not next(earlier for at, earlier in reversed(path) if at == line)
         return outcome

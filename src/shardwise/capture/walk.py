@@ -4,9 +4,11 @@ import abc
 import argparse
 import array
 import collections
+import ctypes
 import enum
 import functools
 import hashlib
+import mmap
 import sys
 import types
 import weakref
@@ -21,17 +23,21 @@ from shardwise._torch import tracing
 from shardwise._torch.autograd import has_users_hooks
 from shardwise.capture.bytecode import attributes_read, globals_in, keys_read
 from shardwise.capture.habits import Habit, Habits, holds_only_numbers
-from shardwise.capture.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, is_own_file, slots_of
+from shardwise.capture.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, slots_of
 from shardwise.capture.opaque import is_opaque_id
 from shardwise.capture.spans import AttributeSpan, Extent
 from shardwise.errors import CaptureError
 from shardwise.source import is_user_file
 
-MAX_ITEMS = 20_000  # Longer lists and dicts are data sets and vocabularies: they are known by identity and length.
+MAX_ITEMS = (
+    20_000  # Longer lists and dicts are data sets and vocabularies: only a trace that reads one guards its items.
+)
 PLAIN = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
 OPEN_CLASSES: tuple[type, ...] = (types.SimpleNamespace, argparse.Namespace, collections.UserDict)
 OPEN_CLASSES += (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-VOLATILE = (set, frozenset, np.ndarray, collections.deque, bytearray, array.array)  # Known by their digests.
+_C_DATA: Any = ctypes.c_int.__base__  # The base of all of ctypes' numbers.
+_BUFFERS = (np.ndarray, bytearray, array.array, memoryview, mmap.mmap, ctypes.Array, _C_DATA)
+VOLATILE: tuple[Any, ...] = (set, frozenset, collections.deque, *_BUFFERS)  # Known by their digests.
 
 Reader = tuple[types.CodeType, str]  # Code, and the variable through which it refers to a value.
 
@@ -103,6 +109,8 @@ class Walk:
     owners: dict[int, tuple[object, str]] = field(default_factory=dict)  # By id: each object with spans, and its name.
     revisits: list[tuple[int, int]] = field(default_factory=list)  # An object's id, and the guard that found it again.
     unread: Container[str] = ()  # Attributes that keep changing and that no trace needs. They are not walked.
+    home: str = ""  # The package of the compiled function.
+    unsupported: list[str] = field(default_factory=list)  # Why some of the tensors cannot be traced.
     _span: AttributeSpan | None = None
     _skipped_items: dict[int, list[tuple[str, object]]] = field(default_factory=dict)  # By the id of their dict.
 
@@ -117,6 +125,9 @@ class Walk:
         elif kind is float and self.deferred is not None and role is Role.DATA:
             self.numbers[name] = value
             self.guards.append((name, float))
+        elif kind in weakref.ProxyTypes:
+            self.guards.append((name, Identity(value)))
+            self.visit(name, referent_of(value), role)
         elif isinstance(value, (float, complex, slice, enum.Enum, np.generic)):
             self.guards.append((name, repr(value)))
         elif isinstance(value, (torch.Tensor, TensorLike)):
@@ -182,10 +193,10 @@ class Walk:
             if role is Role.PARAMETER:
                 self.roles[first_name] = role
             return
-        if getattr(tensor, "layout", torch.strided) != torch.strided or getattr(tensor, "is_nested", False):
-            raise CaptureError(f"{name} is a sparse or nested tensor. Pass a dense one.")
-        if torch.nn.parameter.is_lazy(tensor):
-            raise CaptureError(f"{name} belongs to a lazy module and has no shape yet. Call the model once first.")
+        if reason := why_untraceable(tensor):
+            self.unsupported.append(f"{name} {reason}")
+            self.guards.append((name, reason))
+            return
         while name in self.tensors:
             name += "'"
         self.visited[id(tensor)] = name
@@ -274,6 +285,8 @@ class Walk:
         elif isinstance(value, VOLATILE) or (isinstance(value, (list, dict)) and len(value) > MAX_ITEMS):
             self.volatile.append((value, digest(value)))
             self.guards.append((name, self.volatile[-1][1]))
+            if type(self.volatile[-1][1].contents) is Identity:
+                self.unopened.append((name, value))
         elif isinstance(value, (list, dict)):
             self.add_namespace(name, Items(value) if isinstance(value, list) else value, role)
             self.unopened += [] if kind in (list, dict, collections.OrderedDict) else [(name, kind)]
@@ -338,8 +351,8 @@ class Walk:
         """Of a trainer object or a Python module, follow only what `reader` uses: the rest changes between steps."""
         kind: Any = type(value)
         is_module = kind is types.ModuleType
-        filename = (getattr(value, "__file__", None) or "<frozen >") if is_module else file_of(kind)
-        if not is_own_file(filename) or isinstance(value, (*_STANDING, dict, list)) or not hasattr(value, "__dict__"):
+        is_near = is_nearby(vars(value), self.home) if is_module else self._is_nearby_class(kind)
+        if not is_near or isinstance(value, (*_STANDING, dict, list)) or not hasattr(value, "__dict__"):
             return False
         names = attributes_read(*reader, kind)
         if names is None and is_module:
@@ -365,7 +378,7 @@ class Walk:
         code = function.__code__
         self.guards.append((name, Identity(code)))
         self.unopened.append((name, function))
-        own = is_own_file(code.co_filename)
+        own = is_user_file(code.co_filename) and is_nearby(function.__globals__, self.home)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             namespace = Attributes(cell, ["cell_contents"])
             for item in namespace.values():
@@ -384,12 +397,16 @@ class Walk:
         self.guards.append((name, Identity(kind)))
         self.unopened.append((name, kind))
         for base in kind.__mro__:
-            if is_own_class(base):
+            if self._is_nearby_class(base):
                 names = [key for key in vars(base) if key == "__call__" or not key.startswith(("__", "_abc_"))]
                 self.add_namespace(base.__name__, Attributes(base, names), Role.DATA)
                 for item in vars(base).values():
                     if isinstance(item, (property, staticmethod, classmethod)):
                         self.visit(base.__name__, item.fget if isinstance(item, property) else item.__func__)
+
+    def _is_nearby_class(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        return is_users_class(kind) and (module is None or is_nearby(vars(module), self.home))
 
 
 _STANDING = (torch.nn.Module, torch.optim.Optimizer, types.FunctionType, types.MethodType, functools.partial, type)
@@ -416,7 +433,7 @@ class Digest(NamedTuple):
 
 
 def digest(value: Any) -> Digest:
-    if isinstance(value, (np.ndarray, bytearray, array.array)):
+    if isinstance(value, _BUFFERS):
         data = np.asarray(value)
         return Digest((data.shape, data.dtype.str), hashlib.blake2b(data.tobytes()).digest())
     if isinstance(value, (set, frozenset)) and len(value) <= MAX_ITEMS:
@@ -431,8 +448,51 @@ def grad_dtype_of(tensor: torch.Tensor) -> torch.dtype | None:
     return getattr(tensor, "grad_dtype", tensor.dtype) if tensor.is_leaf else tensor.dtype
 
 
-def is_own_class(kind: type) -> bool:
-    return is_own_file(file_of(kind))
+def why_untraceable(tensor: Any) -> str | None:
+    """What a fake tensor could not show of this one. The text follows its name."""
+    kind = type(tensor)
+    if not issubclass(kind, torch.Tensor):
+        return None
+    if torch.nn.parameter.is_lazy(tensor):
+        return "belongs to a lazy module and has no shape yet. Call the model once first."
+    if reason := vars(kind).get("why_untraceable"):
+        return str(reason)
+    if not _is_traceable_class(kind):
+        return f"is a {kind.__name__}, a subclass of tensor that may change what operators do. Pass a plain one."
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "is a sparse, nested or quantised tensor. Pass a dense one."
+    return None
+
+
+@functools.cache
+def _is_traceable_class(kind: Any) -> bool:
+    if kind is torch.Tensor or kind.__module__.startswith(("shardwise.", "torch.distributed.")):
+        return True
+    hooks = "__torch_function__", "__torch_dispatch__"
+    return all(getattr(kind, hook) == getattr(torch.nn.Parameter, hook) for hook in hooks)
+
+
+def referent_of(proxy: Any) -> object:
+    """What a `weakref.proxy` stands for, or None if that is gone."""
+    try:
+        return proxy.__getattribute__.__self__
+    except (ReferenceError, AttributeError):
+        return None
+
+
+def is_nearby(scope: dict[str, Any], home: str) -> bool:
+    """Whether these are the globals of a script, or of a module in the package `home`.
+
+    A signature looks into such code beforehand. That only saves traces: they find what any other code reads.
+    """
+    is_built_in = "__file__" not in scope and scope.get("__name__") in sys.builtin_module_names
+    is_users = not is_built_in and is_user_file(scope.get("__file__") or "")
+    return is_users and (scope.get("__package__") or home).partition(".")[0] == home
+
+
+def is_users_class(kind: type) -> bool:
+    """Whether it is defined outside torch, shardwise and Python's own library."""
+    return is_user_file(file_of(kind))
 
 
 @functools.cache

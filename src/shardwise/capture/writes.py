@@ -5,14 +5,13 @@ trace then serves only that call. So a write that is wrongly disowned still happ
 """
 
 import sys
-import threading
 from types import CellType, FrameType
 
 import torch
 
 from shardwise._torch.tracing import MODULE_HOOKS
 from shardwise.capture.bytecode import names_in, uses_of
-from shardwise.capture.namespaces import MISSING, Attributes, Items, Namespace, contents_of, is_own_file
+from shardwise.capture.namespaces import MISSING, Attributes, Items, Namespace, contents_of
 from shardwise.capture.observer import Watch
 from shardwise.capture.reads import Reads
 from shardwise.capture.results import holds_traced
@@ -40,8 +39,7 @@ class Writes:
             reads.observer.watch(method.__code__, Watch(self._note_name))
 
     def has_other_threads(self) -> bool:
-        started_one = id(threading.Thread.start.__code__) in self._reads.codes
-        return self._had_other_threads or started_one or len(sys._current_frames()) > 1
+        return self._had_other_threads or len(sys._current_frames()) > 1
 
     def by_step(self, namespace: Namespace, key: object, is_container: bool = False) -> bool:
         """Whether the step made the change that this entry shows."""
@@ -71,7 +69,7 @@ class Writes:
     def _could_assign(self, namespace: Namespace, key: str) -> bool:
         codes = self._reads.codes.values()
         if isinstance(namespace, Attributes) and isinstance(namespace.owner, CellType):
-            own = (code for code in codes if is_own_file(code.co_filename))
+            own = (code for code in codes if is_user_file(code.co_filename))
             return any(uses_of(code).assigned.intersection(code.co_freevars) for code in own)
         # A module's `setattr` is seen exactly.
         ways = _BY_COMPUTED_NAME if id(namespace) in self._of_modules else _BY_COMPUTED_NAME | _BY_SETATTR
@@ -81,8 +79,7 @@ class Writes:
         return any(key in uses_of(code).assigned or key not in code.co_names for code in naming)
 
     def _computes_names(self, ways: set[str]) -> bool:
-        codes = self._reads.codes.values()
-        return any(is_own_file(code.co_filename) and not ways.isdisjoint(code.co_names) for code in codes)
+        return any(not ways.isdisjoint(code.co_names) for code in self._reads.nearby_codes)
 
     def _attributes_holding(self, container: object) -> set[str]:
         """The names that lead to it, through any containers around it. Empty if code could get it by another."""

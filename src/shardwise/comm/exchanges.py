@@ -6,7 +6,7 @@ import pickle
 import struct
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from shardwise.comm.rendezvous import name_ranks
 from shardwise.comm.spec import Spec
 from shardwise.comm.transports import Transport
 from shardwise.comm.watchdog import Watchdog
-from shardwise.errors import RankError
+from shardwise.errors import RankError, TraceError
 from shardwise.source import user_line
 
 T = TypeVar("T")
@@ -33,9 +33,14 @@ _ENTRY = struct.Struct(f"{TOKEN_BYTES}sq")  # What each rank gives in an agreeme
 _AGREEMENT = "the check before a compiled step"
 _VALUE, _ERROR = b"v", b"e"
 _SIGNATURE_BYTES = 32
+_UNTRACED = bytes(TOKEN_BYTES)  # The token of a rank that has no program for a call.
 
 Members = tuple[int, ...]
 _Prepared = tuple[CollectiveCall, list[Tensor], memoryview, memoryview]  # With its buffers, also as bytes.
+
+
+class UntracedElsewhere(TraceError):
+    """Another rank cannot trace this call, and all ranks know that."""
 
 
 class Exchanges:
@@ -71,6 +76,10 @@ class Exchanges:
             tokens, numbers = zip(*_ENTRY.iter_unpack(self._everyones(_ENTRY.pack(token, number), what)), strict=True)
             if tokens.count(token) == self.size:
                 return list(numbers)
+            if _UNTRACED in tokens:
+                rank = tokens.index(_UNTRACED)
+                reason = self.share(lambda: describe()["reason"], rank)
+                raise UntracedElsewhere(f"{reason}\nThat is so on rank {rank}.")
             savers, descriptions = zip(*self.collect(lambda: (saves, describe())), strict=True)
             if len(set(savers)) == 1:
                 raise RankError(_differences(what, descriptions))
@@ -80,6 +89,11 @@ class Exchanges:
             if not saves:
                 interrupts.deliver()
         return [number]
+
+    def announce_untraced(self, reason: str, what: str) -> None:
+        """Take part in an `agree` for a call that this rank cannot trace. Ranks that could get a `TraceError`."""
+        with suppress(UntracedElsewhere):
+            self.agree(_UNTRACED, lambda: {"reason": reason}, what)
 
     def share(self, compute: Callable[[], T], src: int = 0) -> T:
         """What `compute()` returns, or raises, on rank `src`. It may take any time."""

@@ -66,6 +66,10 @@ def deliver_if_overdue(waiting_since: float) -> None:
         deliver()
 
 
+def is_pending() -> bool:
+    return bool(_held)
+
+
 def deliver() -> None:
     if _held and _is_main_thread():
         signals = {number: frame for number, frame, _ in _held}

@@ -35,8 +35,6 @@ from shardwise.state.shards import Placement
 
 Build = Callable[[Program], Runnable]
 
-_WORTH_A_PAUSE = 0.25  # Of a step's time.
-
 
 def compile_step(
     trace: Trace,
@@ -75,8 +73,7 @@ def compile_step(
     def interpret(program: Program) -> Executable:
         return Executable(program, team.rank, lambda graph, _: eager.interpreter(graph))
 
-    is_unfinished = trace.captured.arithmetic.is_unfinished
-    return Compilation(trace.name, planned, interpret if is_unfinished else build, team, interpret)
+    return Compilation(trace.name, planned, build, team, interpret)
 
 
 class Compilation:
@@ -106,20 +103,6 @@ class Compilation:
         with interrupts.allowed(), stage(f"compiling {self.name}"):
             executable, self.is_built = self._built(self.program, self.planned.spec.leaving * self.pauses), True
         return executable
-
-    @cached_property
-    def cautious(self) -> Runnable:
-        """For a path that is often guessed wrongly. It stops for its checks, if much of its work can wait for them."""
-        if self.parts or self.program.unscheduled is None:
-            return self.executable
-        work = self.planned.work
-        with self._team.busy():
-            parts = paused(self.program, (), work)
-        before, after = (sum(map(work.seconds, part.graph.nodes)) for part in (parts.first, parts.rest))
-        if after < _WORTH_A_PAUSE * (before + after):
-            return self.executable
-        with interrupts.allowed(), stage(f"compiling {self.name} in two parts"):
-            return Pausing(parts, self._build)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -36,6 +36,7 @@ class Options:
     reduce_dtype: torch.dtype | None = None
     dynamic: Dynamic = None
     optimizer: float = 0  # As `Task.optimizer_copies`.
+    fullgraph: bool = False
 
     @property
     def variables(self) -> Dynamic:
@@ -67,7 +68,10 @@ def checked_options(
     reduce_dtype: object = None,
     dynamic: object = None,
     optimizer: object = None,
+    fullgraph: object = False,
 ) -> Options:
+    if not isinstance(fullgraph, bool):
+        raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
     if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise ValueError(f"reduce_dtype must be a float type such as torch.bfloat16, or None, not {reduce_dtype!r}")
     if not (isinstance(search_seconds, (int, float)) and search_seconds >= 0):
@@ -102,5 +106,5 @@ def checked_options(
             raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
         mesh = plan.mesh
     memory = parse_bytes(memory)
-    last = search_seconds, reduce_dtype, checked_dynamic(dynamic), copies_held_by(optimizer)
+    last = search_seconds, reduce_dtype, checked_dynamic(dynamic), copies_held_by(optimizer), fullgraph
     return Options(mesh, device_mesh, backend, memory, pins, outputs, hardware, plan, *last)

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from shardwise.capture.captured import Captured, Input
 from shardwise.capture.signature import SignatureKey
+from shardwise.capture.trace import TraceOptions
 from shardwise.capture.walk import Role
 from shardwise.compiler.rows import Rows
 from shardwise.graph.ir import Graph
@@ -22,6 +25,7 @@ class Trace:
     inputs: list[Input]
     key: SignatureKey | None = None  # Of the calls that it may serve.
     local_outputs: dict[tuple[tuple[int, int], ...], dict[int, Rows]] = field(default_factory=dict)  # By parts.
+    options: TraceOptions = TraceOptions(torch.device("cpu"))  # noqa: RUF009
 
     @property
     def is_random(self) -> bool:

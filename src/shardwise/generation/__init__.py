@@ -4,21 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from shardwise.compiler.options import Options
-from shardwise.runtime.stats import Stats
+from shardwise.descent.descent import Descent
 from shardwise.runtime.traces import runs_plainly
 from shardwise.state.gather import is_gathered
 
 
 class Generate:
-    """For one compiled module, whose `stats` count these programs too."""
+    """For one compiled module, whose `descent` counts these programs too, and runs what cannot be traced."""
 
-    def __init__(self, module: Any, options: Options, stats: Stats) -> None:
-        self._module, self._options, self._stats = module, options, stats
+    def __init__(self, module: Any, descent: Descent) -> None:
+        self._module, self._descent = module, descent
         self._decoder: Any = None
 
     def for_module(self, module: Any) -> "Generate":
-        return Generate(module, self._options, self._stats)
+        return Generate(module, self._descent)
 
     def in_place_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """A `generate` that is not transformers' stays as it is."""
@@ -33,7 +32,7 @@ class Generate:
                 args, kwargs = own_rows((args, kwargs))
                 return original(*args, **kwargs)
             if self._decoder is None or self._decoder.model is not model:
-                self._decoder = Decoder(model, self._module, self._options, self._stats)
+                self._decoder = Decoder(model, self._module, self._descent)
             return generate(self._decoder, args, kwargs)
 
         model = _generating_model(self._module)

@@ -15,8 +15,8 @@ from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.io_spec import IOSpec, with_caches
-from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
+from shardwise.descent.descent import Descent
 from shardwise.generation import steps
 from shardwise.generation.steps import POSITIONS, ROWS, SLOTS, Inputs
 from shardwise.generation.store import Layouts, Store
@@ -89,9 +89,10 @@ class _SimulatedPrograms(SimulatedPrograms):
 class Decoder:
     """`model` is transformers', and `compiled` the module that the user compiled: the same, or a wrapper of PEFT's."""
 
-    def __init__(self, model: Any, compiled: torch.nn.Module, options: Options, stats: Stats) -> None:
+    def __init__(self, model: Any, compiled: torch.nn.Module, descent: Descent) -> None:
+        options, stats = descent.options, descent.root.programs.stats
         self.model, self.options, self.weights = model, options, Weights(model)
-        self.refused: set[object] = set()  # The forms of call that could not be traced.
+        self.descent = descent
         plan = options.plan
         self._keeps_layouts = plan is not None
         options = replace(

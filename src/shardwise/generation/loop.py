@@ -1,8 +1,6 @@
 """Running transformers' own loop, on a second view of the model whose calls go to our programs."""
 
 import inspect
-import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial, wraps
 from typing import Any
@@ -12,14 +10,12 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job, job_size
-from shardwise.errors import CaptureError
 from shardwise.generation import steps
 from shardwise.generation.decoder import Decoder
 from shardwise.generation.ranks import Agreed, Own, OwnStreamer, drawing_alike, joined
 from shardwise.generation.steps import Inputs
 from shardwise.generation.store import Store, can_store
 from shardwise.runtime.traces import Args, Kwargs
-from shardwise.source import levels_to_the_caller
 from shardwise.trees import leaves
 
 _STARTING = "the start of generate"
@@ -71,12 +67,13 @@ class _Run:
         name = self.cache_name
         store, inputs = self.stores.get(id(cache := kwargs.get(name))), _inputs(kwargs, name)
 
-        def eagerly() -> Any:
+        if args or not (self._fits(store, inputs) if store else cache is None and kwargs.get("use_cache") is False):
             self._release(cache, True)
             return self.model(*args, **kwargs)
 
-        if args or not (self._fits(store, inputs) if store else cache is None and kwargs.get("use_cache") is False):
-            return eagerly()
+        def python() -> Any:
+            self._release(cache, True)
+            return self.decoder.descent.run_python("generate", self.model, args, kwargs, is_untraced=True)
 
         def compiled() -> Any:
             if store is None:
@@ -88,7 +85,7 @@ class _Run:
                 outputs["logits"] = outputs["logits"][:, -kept:]
             return outputs
 
-        return self._compiled_or(eagerly, compiled, inputs)
+        return self.decoder.descent.attempt("generate", tuple(inputs), compiled, python)
 
     def encode(self, **kwargs: Any) -> Any:
         def example() -> Store:
@@ -97,22 +94,14 @@ class _Run:
 
         inputs = dict(sorted((name, x) for name, x in kwargs.items() if x is not None))
         compiled = partial(self.decoder.encoded, inputs, example)
-        return self._compiled_or(partial(self.model.get_encoder(), **kwargs), compiled, inputs)
+        descent, name = self.decoder.descent, "the encoder of generate"
+        python = partial(descent.run_python, name, self.model.get_encoder(), (), kwargs, is_untraced=True)
+        return descent.attempt(name, tuple(inputs), compiled, python)
 
     def _fits(self, store: Store, inputs: Inputs) -> bool:
         mask, count = inputs.get(steps.mask_name(self.model)), steps.new_positions(inputs).shape[1]
         has_source = "encoder_outputs" in inputs or not self.model.config.is_encoder_decoder
         return has_source and (mask is None or (torch.is_tensor(mask) and mask.shape[1:] == (store.length + count,)))
-
-    def _compiled_or(self, eagerly: Callable[[], Any], compiled: Callable[[], Any], inputs: Inputs) -> Any:
-        if (form := tuple(inputs)) not in self.decoder.refused:
-            try:
-                return compiled()
-            except CaptureError as error:
-                self.decoder.refused.add(form)
-                message = f"generate runs this model eagerly, which is right but slow: {error}"
-                warnings.warn(message, stacklevel=levels_to_the_caller())
-        return eagerly()
 
     def _release(self, cache: object, hands_back: bool) -> None:
         if (store := self.stores.pop(id(cache), None)) is not None:

@@ -18,8 +18,8 @@ from shardwise.layout.sizes import map_sizes, seen
 _LIKE_THEIR_OPERAND = {"any", "all", "amax", "amin", "max", "min", "mean", "stack", "cat", "index", "constant_pad_nd"}
 
 
-def ordinary_value(graph: Graph, value: Value, number_of: Callable[[Value], Any]) -> Any:
-    """`number_of` gives an input's contents, if it is a number."""
+def ordinary_value(graph: Graph, value: Value, number_of: Callable[[Value], Any], drawn: float) -> Any:
+    """`number_of` gives an input's contents, if it is a number. `drawn` is what every random operator gives."""
     with outside_tracing():
         numbers: dict[Value, torch.Tensor] = {}
 
@@ -31,7 +31,7 @@ def ordinary_value(graph: Graph, value: Value, number_of: Callable[[Value], Any]
             return numbers[value]
 
         for node in graph.needed_for([value]):
-            found = _result(node, number)
+            found = _result(node, number) if node.draw is None else drawn
             numbers.update({result: _as(found if math.isfinite(found) else 1, result) for result in node.values})
         return number(value).item()
 
@@ -44,8 +44,6 @@ def _result(node: Node, number: Callable[[Value], torch.Tensor]) -> Any:
     name = schema_of(node.op).name
     if (fill := fill_value(node)) is not None:
         return map_sizes(fill, seen).real
-    if node.draw is not None:
-        return 0.5
     if not node.operands or any(value.dtype.is_complex for value in node.operands + node.values):
         return 1
     first = number(node.operands[0]).item()

@@ -3,8 +3,9 @@
 A write to a tensor becomes a new value for the tensor that owns its memory, and views are read again from that.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -25,6 +26,7 @@ from shardwise._torch.tracing import (
     without_torch_functions,
 )
 from shardwise.graph import ops
+from shardwise.graph.checked import checks_its_operands
 from shardwise.graph.functional import pure_form
 from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.graph.known import known_values, on_cpu, zeros_for
@@ -49,8 +51,34 @@ _SELF_RESHAPES = {
 }
 
 
-class Untraceable(Exception):
-    """The code did something that a graph cannot hold. The message says what, and gives a way out."""
+class Untraceable(BaseException):
+    """The code did something that a graph cannot hold. The message says what, and gives a way out.
+
+    It is no `Exception`, so that it passes the step's own handlers, and it counts even if one of them catches it.
+    """
+
+    def __init__(self, reason: str, place: str | None = None) -> None:
+        """`place` is the `file:line` to blame, if this is not raised there."""
+        super().__init__(reason)
+        self.place = place
+        _failures.get([]).append(self)
+
+
+class ForOneDevice(Untraceable):
+    """The code makes no sense on one device, so running it as Python would not help."""
+
+
+_failures: ContextVar[list[BaseException]] = ContextVar("failures")
+
+
+@contextmanager
+def noting_failures(failures: list[BaseException]) -> Iterator[None]:
+    """Append each `Untraceable` that this thread raises in the block."""
+    token = _failures.set(failures)
+    try:
+        yield
+    finally:
+        _failures.reset(token)
 
 
 class Tracked:
@@ -84,6 +112,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.around_operators: AbstractContextManager[object] = nullcontext()
         self.read: Callable[[torch.Tensor], Any] | None = None  # Gives the value of one that an operator needs.
+        self.on_check: Callable[[str], None] | None = None  # Gets the line of each operator that may raise in a run.
         self.graph = Graph()
         self.symbols, self.fake_mode = symbols, new_fake_mode(symbols and symbols.env)
         self._fake_results = FakeResults(self.fake_mode)
@@ -141,7 +170,7 @@ class Recorder(TorchDispatchMode):
         if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
         if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in _TRANSFERS):
-            raise Untraceable(
+            raise ForOneDevice(
                 f"it calls the collective {op}. A compiled function is written for one device: remove the call, "
                 "or make it outside and pass its result in."
             )
@@ -253,6 +282,8 @@ class Recorder(TorchDispatchMode):
             self._draw() if is_random and self._draw else None,
         )
         self.graph.nodes.append(node)
+        if self.on_check is not None and (not results or checks_its_operands(node)):
+            self.on_check(node.source)
         for tensor, value in zip(tensors, node.results, strict=True):
             if tensor is not None and value is not None and _TRACKED not in tensor.__dict__:
                 self._own(tensor, value)

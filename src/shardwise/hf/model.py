@@ -38,8 +38,8 @@ class Prepared(torch.nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            found = getattr(vars(self)["__wrapped__"], name)
-        return self._generate.in_place_of(found) if name == "generate" else found
+            module = vars(self)["__wrapped__"]
+        return self.compiled._compiled._attribute(module, name, self._generate)
 
 
 class _Traced(torch.nn.Module):

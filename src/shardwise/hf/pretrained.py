@@ -23,8 +23,9 @@ from shardwise.errors import FormatError
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import is_whole
 from shardwise.state.materialize import fill_by, fill_modules
-from shardwise.state.on_demand import Workbench, rank_0s_random_numbers
+from shardwise.state.on_demand import Workbench
 from shardwise.state.place import mark_agreed
+from shardwise.state.random_state import rank_0s_random_numbers
 from shardwise.state.safetensors import file_of, has_state_dict_keys
 from shardwise.state.sharded import replace_contents
 

@@ -75,7 +75,9 @@ def enforce(checks: RuntimeChecks, ballots: Tensor, verify: Verify = len) -> Non
         verify(list(struct.unpack(f"<{form}", struct.pack(f"<{len(bits)}q", *bits))))
     for index, (error, message, source) in enumerate(checks.assertions, count):
         if any(terms[index] for terms in by_rank):
-            raise ERRORS[error](f"{message} (at {source or user_line()}). No state was changed.")
+            failure = ERRORS[error](f"{message} (at {source or user_line()}). No state was changed.")
+            vars(failure)["failed_check_at"] = source  # The step may have an `except` around that line.
+            raise failure
 
 
 def _differ(checks: RuntimeChecks, index: int, terms: list[int], first: list[int]) -> bool:

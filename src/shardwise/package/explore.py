@@ -28,6 +28,7 @@ from shardwise.errors import CaptureError
 from shardwise.layout.sizes import at
 from shardwise.package.arguments import Leaves, is_tensor
 from shardwise.package.examples import Example
+from shardwise.package.masks import Selections
 from shardwise.package.state import held_tensors, settings_of, state_form
 from shardwise.package.values import Number, encode
 from shardwise.runtime.arguments.forms import spec_of
@@ -69,7 +70,9 @@ class Exploration:
 
     def __init__(self, function: Callable[..., Any], options: Options, examples: list[Example], holds_numbers: bool):
         self._options, self._examples, self._holds_numbers = options, examples, holds_numbers
-        self._traces = [Traces(function, Stats(), dynamic=options.variables or False) for _ in examples]
+        self._traces = [
+            Traces(function, Stats(), dynamic=options.variables or False, in_package=Selections) for _ in examples
+        ]
         for traces in () if holds_numbers else self._traces:
             traces.keep_numbers_plain()
         self._phases: dict[Marks, int] = {frozenset(): 0}

@@ -19,6 +19,7 @@ from shardwise.layout.conditions import Condition, distinct
 from shardwise.layout.sizes import Size, Sizes, applied, at
 from shardwise.package.examples import Example
 from shardwise.package.explore import Explored
+from shardwise.package.masks import Selections
 from shardwise.runtime.arguments.parts import Part, count_as_equal
 from shardwise.runtime.reasons import condition_text
 from shardwise.runtime.stats import Stats
@@ -36,7 +37,8 @@ def for_other_sizes(
 
     So each variable is swept, down to 1 and up to its bound, until the function itself fails.
     """
-    traces, count_rows = Traces(function, Stats(), dynamic=options.variables), _counting(options)
+    traces = Traces(function, Stats(), dynamic=options.variables, in_package=Selections)
+    count_rows = _counting(options)
 
     def find(example: Example) -> Call:
         with warnings.catch_warnings():

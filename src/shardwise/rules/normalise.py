@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch.tracing import decomposition_of, schema_of
-from shardwise.errors import CaptureError
+from shardwise.errors import TraceError
 from shardwise.graph import ops
 from shardwise.graph.builder import Builder, template_of
 from shardwise.graph.checked import checks_its_operands
 from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, Node, TensorType, Value
+from shardwise.graph.recorder import Untraceable
 from shardwise.layout.conditions import Equations, equated, fixes_a_size
 from shardwise.layout.sizes import map_sizes, seen
 from shardwise.rules.empty import error_in_eager, gives_only_zeros
@@ -134,7 +135,7 @@ class _Normaliser:
             return template_of(RANDOM_REWRITES[str(node.op)], (seed, *node.args), node.kwargs)
         except (KeyError, NotImplementedError):
             reason = f"{node.op} has no form that draws the same on every mesh. Draw outside, and pass the numbers in."
-            raise CaptureError(refusal(reason, [node.source])) from None
+            raise TraceError(refusal(reason, [node.source])) from None
 
     def _expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
         if node.op in within:
@@ -147,18 +148,19 @@ class _Normaliser:
     def _find_expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
         if "attention" in schema_of(node.op).name and named_arguments(node).get("dropout_p"):
             reason = f"{node.op} draws a mask that depends on the sharding. Use F.scaled_dot_product_attention."
-            raise CaptureError(refusal(reason, [node.source]))
+            raise TraceError(refusal(reason, [node.source]))
         if (rewrite := REWRITES.get(str(node.op))) and (found := self._traced(rewrite, node)):
             return found
         if rule_of(node) is not None or schema_of(node.op).is_view or (node.results and not node.operands):
             return None
         if not node.results:
             reason = f"{node.op} runs only for its side effect, which a graph cannot hold. Call it outside."
-            raise CaptureError(refusal(reason, [node.source]))
+            raise TraceError(refusal(reason, [node.source]))
         decomposition = decomposition_of(node.op)
         try:
             found = self._traced(decomposition, node) if decomposition else None
-        except Exception:  # Torch's decompositions do not cover every call. Running whole is always right.
+        # Torch's decompositions do not cover every call. Running whole is always right.
+        except (Exception, Untraceable):
             return None
         if found and fixes_a_size(found[0].conditions):
             return None

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.executable import ByPlace, Hooks, Pausing
-from shardwise.capture.arithmetic import UNKNOWN
 from shardwise.capture.captured import Target
 from shardwise.capture.walk import STATE
 from shardwise.comm.job import Job
@@ -59,14 +58,11 @@ class Binding:
 
     def _execute(self, call: Call, given: Given, paths: Paths) -> Sequence[Tensor]:
         compilation, hooks, arithmetic = self.compilation, self._hooks(call), call.trace.captured.arithmetic
-        if not arithmetic.decisions:
-            return compilation.executable.run(given.dense.copy(), given.sizes, hooks)
-        if (probe := compilation.probe) and compilation.probing and (paths.was_wrong or not compilation.is_built):
+        is_unsure = arithmetic.decisions and (paths.was_wrong or not compilation.is_built)
+        if is_unsure and (probe := compilation.probe) and compilation.probing:
             verify = Hooks(lambda numbers: hooks.verify(probe.spread(numbers)))
             compilation.probing.run(given.dense.copy(), given.sizes, verify)
-        is_open = any(call.numbers[index] is UNKNOWN for index in arithmetic.decisions) and not call.attempts.wrong
-        executable = compilation.cautious if is_open and paths.is_often_wrong else compilation.executable
-        return executable.run(given.dense.copy(), given.sizes, hooks)
+        return compilation.executable.run(given.dense.copy(), given.sizes, hooks)
 
     def _hooks(self, call: Call) -> Hooks:
         verify = partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known)

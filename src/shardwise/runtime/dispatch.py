@@ -4,7 +4,7 @@ Real ranks, simulated ranks and loaded packages differ only in their table.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -17,10 +17,11 @@ from shardwise.capture.decisions import WrongGuess
 from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
-from shardwise.comm.exchanges import token_of
+from shardwise.comm.exchanges import UntracedElsewhere, token_of
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
-from shardwise.errors import CaptureError, Error
+from shardwise.errors import CaptureError, Error, TraceError
+from shardwise.graph.ops import ERRORS
 from shardwise.layout.mesh import rank_groups
 from shardwise.layout.sizes import at
 from shardwise.runtime.arguments.forms import form_of, input_forms
@@ -32,6 +33,7 @@ from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.paths import Paths
 from shardwise.runtime.replaced_data import restore_old_values, save_old_values
 from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs
+from shardwise.source import refusal
 from shardwise.state import replicas
 from shardwise.state.gather import is_split
 from shardwise.state.place import is_agreed, is_placed, place, refuse_unequal
@@ -88,7 +90,8 @@ class Dispatcher:
         self._bindings: dict[tuple[object, ...], Binding] = {}  # The latest used last.
         _dispatchers.add(self)
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> object:
+    def __call__(self, args: Args, kwargs: Kwargs, fall_back: Callable[[TraceError], object] | None = None) -> object:
+        """If any rank cannot trace the call, all of them call `fall_back` with the reason, or else raise that."""
         table = self._table
         args, kwargs = with_remote_values(args, kwargs)
         with one_at_a_time, interrupts.held():
@@ -97,6 +100,11 @@ class Dispatcher:
             attempts = Attempts()
             while (returned := self._attempt(args, kwargs, job, attempts)) is _AGAIN:
                 pass
+        if attempts.refusal is not None:
+            attempts.undraw()
+            if fall_back is None:
+                raise attempts.refusal
+            return fall_back(attempts.refusal)
         for function, own, keywords in attempts.callbacks:
             function(*own, **keywords)
         return returned
@@ -105,23 +113,48 @@ class Dispatcher:
         table = self._table
         with named("check the call of", table.name):
             try:
+                call, binding, saved = self._agreed_call(args, kwargs, job, attempts)
+            except TraceError as error:
+                attempts.refusal = error
+                return None
+        with named("run", table.name):
+            try:
+                if attempts.wrong or call.trace.captured.arithmetic.late:
+                    returned = _guessed(binding, call, table.paths)
+                else:
+                    returned = binding.run(call, table.paths)
+            except tuple(ERRORS.values()) as error:
+                handler = call.trace.captured.handlers.get(getattr(error, "failed_check_at", ""))
+                if handler is None:
+                    raise
+                reason = f"it catches errors from an operator that has just raised one: {error}"
+                attempts.refusal, returned = TraceError(refusal(reason, [handler])), None
+            if returned is not _AGAIN and attempts.refusal is None:
+                restore_old_values(saved)
+            return returned
+
+    def _agreed_call(
+        self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts
+    ) -> tuple[Call, Binding, list[tuple[Tensor, Tensor]]]:
+        """The call and its binding, which all ranks are about to run, and the values to put back afterwards."""
+        table = self._table
+        try:
+            try:
                 binding = self._binding_for(call := table.find(args, kwargs, job, attempts), job)
             except SizesFixed:
                 binding = self._binding_for(call := table.find(args, kwargs, job, attempts), job)
-            if job.size > 1:
-                self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
-                if touched:
-                    binding.shards.replicas.settle(touched, job)
-            table.note_use(binding.compilation)
-        with named("run", table.name):
+            binding.shards.refuse_shared_memory(call)
             saved = save_old_values(call)
-            if attempts.wrong or call.trace.captured.arithmetic.late:
-                returned = _guessed(binding, call, table.paths)
-            else:
-                returned = binding.run(call, table.paths)
-            if returned is not _AGAIN:
-                restore_old_values(saved)
-            return returned
+        except TraceError as error:
+            if not isinstance(error, UntracedElsewhere):
+                job.announce_untraced(str(error), f"the call of {table.name}")
+            raise
+        if job.size > 1:
+            self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
+            if touched:
+                binding.shards.replicas.settle(touched, job)
+        table.note_use(binding.compilation)
+        return call, binding, saved
 
     def _binding_for(self, call: Call, job: Job) -> Binding:
         binding = self._bindings.pop(key := _key(call, job), None)
@@ -209,7 +242,7 @@ def forget_bindings() -> None:
 def _guessed(binding: Binding, call: Call, paths: Paths) -> object:
     """The result of a run that reads values, or _AGAIN if it finds that the call takes another path."""
     attempts, arithmetic = call.attempts, call.trace.captured.arithmetic
-    path = () if arithmetic.is_unfinished else arithmetic.path
+    path = arithmetic.path
     paths.note_guess(path)
     if attempts.key is None and call.trace.is_random:
         attempts.draw()
@@ -217,8 +250,8 @@ def _guessed(binding: Binding, call: Call, paths: Paths) -> object:
         returned = binding.run(call, paths)
     except WrongGuess as wrong:
         attempts.known, attempts.line, attempts.wrong = wrong.known, wrong.line, attempts.wrong + 1
-        paths.note_wrong(wrong, attempts.wrong)
-        return _AGAIN
+        attempts.refusal = paths.refusal_after(wrong, attempts.wrong)
+        return _AGAIN if attempts.refusal is None else None
     if path:
         paths.note_taken(path, bool(attempts.wrong))
     if not call.trace.is_random:

@@ -1,16 +1,20 @@
 """What a call does besides running the program: making its numbers and new state before, and Python's effects after."""
 
-from collections.abc import Sequence
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.capture.captured import Target
+from shardwise.capture.callbacks import deferring
+from shardwise.capture.captured import Captured, Target
 from shardwise.capture.counters import write_counts
 from shardwise.capture.settings import apply_setting
 from shardwise.capture.walk import Role
-from shardwise.errors import CaptureError, Error
+from shardwise.errors import CaptureError, Error, TraceError
 from shardwise.layout.sizes import at
 from shardwise.runtime.traces import Call
 from shardwise.state.place import is_placed
@@ -77,6 +81,20 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> t
     return captured.result(tensors, numbers), callbacks
 
 
+@contextmanager
+def without_output(captured: Captured) -> Iterator[None]:
+    """For running a traced function's Python once more. Its callbacks, prints and warnings belong to the real call."""
+    kinds = {effect.key for effect in captured.effects if effect.target is Target.CALL}
+    with ExitStack() as stack:
+        stack.enter_context(deferring(lambda *call: None))
+        if "print" in kinds:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stderr(io.StringIO()))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+        yield
+
+
 def _of_optimizer(call: Call, target: Target, name: str, part: Any) -> Any:
     optimizer = call.signature.standing.walk.optimizers[name]
     is_setting = target is Target.OPTIMIZER_SETTING
@@ -110,7 +128,7 @@ def refuse_shared_memory(call: Call, tensors: list[Any]) -> None:
     for index, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
         for is_written, (other_end, other) in furthest.items():
             if start < other_end and (is_written or index in changed):
-                raise CaptureError(
+                raise TraceError(
                     f"{names[index]} and {names[other]} share memory, and the step changes one of them in place. "
                     "Pass a clone of one, or pass the tensor that holds both."
                 )

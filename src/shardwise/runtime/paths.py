@@ -7,13 +7,12 @@ from typing import Any
 from shardwise.capture.arithmetic import UNKNOWN
 from shardwise.capture.captured import Captured
 from shardwise.capture.decisions import Guide, Known, Path, WrongGuess
-from shardwise.errors import CaptureError
+from shardwise.errors import TraceError
 from shardwise.source import refusal
 
 MOST_PATHS, MOST_GUESSES = 64, 32
 _LONGEST_PATTERN = 16
 _LATELY, _TOO_MANY_NEW = 32, 30
-_DOUBTFUL = 4  # Wrong guesses, among the calls of late.
 
 
 class Paths:
@@ -28,10 +27,6 @@ class Paths:
     @property
     def was_wrong(self) -> bool:
         return any(self._were_wrong)
-
-    @property
-    def is_often_wrong(self) -> bool:
-        return sum(self._were_wrong) >= _DOUBTFUL
 
     def was_taken(self, path: Path) -> bool:
         return self._numbers.get(path) in self._seen
@@ -57,19 +52,19 @@ class Paths:
             self._numbers[path], self._count = self._count, self._count + 1
             self.likely.append(path)
 
-    def note_wrong(self, wrong: WrongGuess, guesses: int) -> None:
-        """`guesses` have been wrong in this call."""
-        if guesses >= MOST_GUESSES or sum(self._were_new) >= _TOO_MANY_NEW:
-            how = (
-                f"{guesses} guesses in one call were wrong"
-                if guesses > 1
-                else f"{_TOO_MANY_NEW} of its last {_LATELY} calls took a new one"
-            )
-            reason = (
-                f"its paths multiply without end: {how}, and each needs a trace. A tensor's value decides a branch, a "
-                "loop or a size here. Use torch.where or a mask, or do this part outside. No state was changed."
-            )
-            raise CaptureError(refusal(reason, [wrong.line])) from None
+    def refusal_after(self, wrong: WrongGuess, guesses: int) -> TraceError | None:
+        """The error, if it is time to give up. `guesses` have been wrong in this call."""
+        if guesses >= MOST_GUESSES:
+            how = f"{guesses} guesses in one call were wrong"
+        elif sum(self._were_new) >= _TOO_MANY_NEW:
+            how = f"{_TOO_MANY_NEW} of its last {_LATELY} calls took a new one"
+        else:
+            return None
+        reason = (
+            f"its paths multiply without end: {how}, and each needs a trace. A tensor's value decides a branch, a "
+            "loop or a size here. Use torch.where or a mask, or do this part outside."
+        )
+        return TraceError(refusal(reason, [wrong.line]))
 
     def note_taken(self, path: Path, was_wrong: bool) -> None:
         self._numbers[path] = number = self._numbers.pop(path)

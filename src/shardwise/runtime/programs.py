@@ -1,10 +1,11 @@
 """The tables of a compiled function, which trace and compile when a call misses."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,6 +22,7 @@ from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
 from shardwise.errors import PlanError, RankError
+from shardwise.graph.ir import Graph
 from shardwise.layout.conditions import broken
 from shardwise.rules.rule import rules_version
 from shardwise.runtime.arguments.forms import spec_of
@@ -38,7 +40,41 @@ from shardwise.stages import stage
 from shardwise.state import gradients
 from shardwise.state.gather import is_split
 
+T = TypeVar("T")
+
 _SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype", "dynamic", "optimizer")
+
+
+class Compilations:
+    """The programs that have been made for the current job. Equal layers share them."""
+
+    def __init__(self) -> None:
+        self.known: list[Compilation] = []  # The latest used first.
+        self._job: Job | None = None
+        self._rules = rules_version()
+        # A remote worker goes back and forth between its cluster's job and one of its own, and must not forget alone.
+        self._left: tuple[Job | None, list[Compilation]] = None, []
+
+    def switch_to(self, job: Job) -> None:
+        if job is not self._job:
+            (left, known), self._left = self._left, (self._job, self.known)
+            self._job, self.known = job, known if left is job else []
+
+    def forget_outdated(self) -> None:
+        """Those that were made before a sharding rule changed."""
+        if self._rules != rules_version():
+            self._rules, self.known, self._left = rules_version(), [], (None, [])
+
+    def note_use(self, compilation: Compilation) -> None:
+        if not self.known or self.known[0] is not compilation:
+            self.known = [compilation, *(other for other in self.known if other is not compilation)][:MOST_TRACES]
+
+
+class Layer(NamedTuple):
+    """What a module gets from the function that calls it, if that runs as Python."""
+
+    compilations: Compilations
+    budgets: Callable[[Graph], Sequence[int | None]]  # To plan within: the first that can be met.
 
 
 class Programs(ProgramTable):
@@ -50,25 +86,27 @@ class Programs(ProgramTable):
         options: Options,
         then: Callable[[object, Signature], None] | None = None,
         stats: Stats | None = None,
+        layer: Layer | None = None,
     ) -> None:
+        self.layer, self._shared = layer, layer.compilations if layer else Compilations()
         self._options, self.stats, self._alone = options, stats or Stats(), Job(alone=True)
         self._module = function if isinstance(function, torch.nn.Module) else None
         device = options.hardware.device if options.hardware else "cpu"
         with_backward = self._module is not None and not then
-        self._new_traces = partial(
-            Traces, function, self.stats, device, with_backward, then, options.variables, ignores_unread=True
-        )
-        self._job: Job | None = None
+        how: dict[str, Any] = {
+            "ignores_unread": True,
+            "falls_back": not options.fullgraph,
+            "is_layer": layer is not None,
+        }
+        self._new_traces = partial(Traces, function, self.stats, device, with_backward, then, options.variables, **how)
         self._start_afresh()
         self.name = self._traces.name
 
     def _start_afresh(self) -> None:
         self._rules, self._traces = rules_version(), self._new_traces()
         self.paths = self._traces.paths
-        self._compilations: list[Compilation] = []  # The latest used first.
         self._planned_alone: dict[str, Planned] = {}
-        # A remote worker goes back and forth between its cluster's job and one of its own, and must not forget alone.
-        self._left: tuple[Job | None, list[Compilation]] = None, []
+        self._shared.forget_outdated()
 
     @property
     def traces(self) -> Traces:
@@ -76,17 +114,19 @@ class Programs(ProgramTable):
             self._start_afresh()
         return self._traces
 
+    @property
+    def _compilations(self) -> list[Compilation]:
+        return self._shared.known
+
     def job(self) -> Job:
         job = current_job()
-        if job is not self._job:
-            if (wanted := self._options.ranks(job.size)) != job.size:
-                raise PlanError(
-                    f"the mesh has {wanted} ranks, but this job has {job.size}. Start {wanted} with torchrun or "
-                    'sw.spawn, or leave mesh out. With no job, .plan(...), .check(...) and backend="simulator" take '
-                    "any mesh."
-                )
-            (left, compilations), self._left = self._left, (self._job, self._compilations)
-            self._job, self._compilations = job, compilations if left is job else []
+        if (wanted := self._options.ranks(job.size)) != job.size:
+            raise PlanError(
+                f"the mesh has {wanted} ranks, but this job has {job.size}. Start {wanted} with torchrun or "
+                'sw.spawn, or leave mesh out. With no job, .plan(...), .check(...) and backend="simulator" take '
+                "any mesh."
+            )
+        self._shared.switch_to(job)
         return job
 
     def note_call(self) -> None:
@@ -108,14 +148,16 @@ class Programs(ProgramTable):
         return next((known for known in self._compilations if known.serves(spec) and known.holds_at(call.sizes)), None)
 
     def compile(self, call: Call, job: Job) -> Compilation:
-        if self._module is not None and job.size > 1:
+        if self._module is not None and self.layer is None and job.size > 1:
             refuse_other_lookalike(self._module, job)
         call = call.for_planning()
         with self._or_fixed_sizes(call):
             spec = self._leaving_state_alone(self._spec(call, job.size))
             measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
             again = partial(self._compiling_again, job)
-            compilation = compile_step(call.trace, spec, self._options, measure, job, again)
+            compilation = self._within_budget(
+                call, lambda options: compile_step(call.trace, spec, options, measure, job, again)
+            )
         prepare_to_run(compilation, job)
         self.stats.plans += self._options.plan is None
         self._note_program(call, compilation)
@@ -136,10 +178,21 @@ class Programs(ProgramTable):
         key = repr((spec.key, spec.task.given, spec.meshes, call.signature.symbols()))
         if key not in self._planned_alone:
             with self._or_fixed_sizes(call):
-                planned = plan_step(call.trace, spec, self._options, local_hardware, self._alone)
+                planned = self._within_budget(
+                    call, lambda options: plan_step(call.trace, spec, options, local_hardware, self._alone)
+                )
             self._planned_alone = dict([*self._planned_alone.items(), (key, planned)][-MOST_TRACES:])
             self.stats.plans += self._options.plan is None
         return self._planned_alone[key]
+
+    def _within_budget(self, call: Call, plan: Callable[[Options], T]) -> T:
+        if self.layer is None:
+            return plan(self._options)
+        *smaller, largest = self.layer.budgets(call.trace.graph)
+        for memory in smaller:
+            with suppress(Misfit):
+                return plan(replace(self._options, memory=memory))
+        return plan(replace(self._options, memory=largest))
 
     def _spec(self, call: Call, ranks: int) -> IOSpec:
         return spec_of(call, self._options, ranks)
@@ -189,8 +242,7 @@ class Programs(ProgramTable):
 
     def note_use(self, compilation: Compilation) -> None:
         self._traces.remember_call()
-        if not self._compilations or self._compilations[0] is not compilation:
-            self._compilations = [compilation, *(c for c in self._compilations if c is not compilation)][:MOST_TRACES]
+        self._shared.note_use(compilation)
 
     def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards:
         if self._module is not None and job.size > 1 and torch.is_grad_enabled():

@@ -10,7 +10,7 @@ from shardwise.compiler.trace import Trace
 from shardwise.layout.conditions import Condition, broken, replaced
 from shardwise.layout.sizes import Atom, Size, Symbol
 from shardwise.runtime.stats import Stats
-from shardwise.source import levels_to_the_caller
+from shardwise.source import levels_to_the_caller, reason_in
 
 WARN_AT_TRACES = 8
 _MOST_CAUSES = 4
@@ -19,14 +19,15 @@ _LONGEST_ERROR = 400
 
 
 class Reasons:
-    def __init__(self, stats: Stats) -> None:
+    def __init__(self, stats: Stats, warns: bool) -> None:
+        self._warns = warns
         self._stats, self._fixed, self._traces = stats, "", 0
         self._last_guards: dict[str, Hashable] = {}
         self._last_path: Path = ()
 
     def note_fixed(self, what: str, error: Exception | None) -> None:
         """`what` cannot be variables, because of the error. With none, they can again."""
-        text = " ".join(str(error).removeprefix("cannot capture the step: ").split())[:_LONGEST_ERROR]
+        text = reason_in(str(error))[:_LONGEST_ERROR]
         self._fixed = "" if error is None else f"; its {what} cannot be variables, because then {text}"
 
     def note_trace(self, signature: Signature, trace: Trace, latest: Trace | None, guard: Guard | None) -> None:
@@ -43,7 +44,7 @@ class Reasons:
             more = f" and {len(causes) - _MOST_CAUSES} more" * (len(causes) > _MOST_CAUSES)
             stats.reasons.append(f"a change in {', '.join(causes[:_MOST_CAUSES])}{more}{self._fixed}")
         self._last_guards, self._last_path = dict(signature.guards), trace.captured.arithmetic.path
-        if self._traces == WARN_AT_TRACES:
+        if self._traces == WARN_AT_TRACES and self._warns:
             warnings.warn(
                 f"sw.compile has traced {trace.name} {self._traces} times, most recently because of "
                 f"{stats.reasons[-1]}. Use a number or a size that changes only in arithmetic and as an argument of "

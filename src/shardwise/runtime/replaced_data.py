@@ -7,7 +7,7 @@ values are saved before the run and put back after it, and the tensor gets memor
 import torch
 from torch import Tensor
 
-from shardwise.errors import CaptureError
+from shardwise.errors import TraceError
 from shardwise.runtime.traces import Call
 from shardwise.state.aliases import may_have_aliases, memory_id, with_aliases
 from shardwise.state.geometry import Geometry
@@ -45,7 +45,7 @@ def _refuse_aliases(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         others = [other for other in groups.get(memory_id(tensor) or 0, []) if other is not tensor]
         if any(map(Geometry.of(tensor).overlaps, map(Geometry.of, others))):
-            raise CaptureError(
+            raise TraceError(
                 f"the step assigns to {name}.data, and also changes that tensor's old memory or gives it to another "
                 "tensor. A view or a state_dict() outside shares that memory, and would not see the change. Use "
                 "copy_() in place of the assignment, or clone the view. No state was changed."

@@ -15,3 +15,5 @@ class Stats:
     """Those made ready to run, on any back end. A module's forward and backward count as one."""
     reasons: list[str] = field(default_factory=list)
     """A line for each trace after the first."""
+    eager: list[str] = field(default_factory=list)
+    """A line for each function or module that runs as Python, with the reason and its source line."""

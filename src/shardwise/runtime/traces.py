@@ -2,27 +2,32 @@
 
 import inspect
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 
+from shardwise._torch.dynamo import ignoring_torch_compile
+from shardwise._torch.modules import call_past_overrides
 from shardwise.capture.accumulation import Room, without_later_state
 from shardwise.capture.attempts import StepRaised, capture
+from shardwise.capture.calls import Wrapper
 from shardwise.capture.captured import Captured, Target
 from shardwise.capture.decisions import NOTHING_KNOWN, Guide, Known
 from shardwise.capture.guards import EntryGuard
 from shardwise.capture.habits import Habit
 from shardwise.capture.namespaces import Items
 from shardwise.capture.signature import Signature, SignatureKey, SignatureReader, Standing
-from shardwise.capture.trace import SignatureTooNarrow
+from shardwise.capture.trace import SignatureTooNarrow, TraceOptions
 from shardwise.capture.variables import Dynamic, Variables
 from shardwise.capture.walk import join
 from shardwise.compiler.trace import Trace
-from shardwise.errors import CaptureError
+from shardwise.errors import TraceError
 from shardwise.layout.conditions import broken
 from shardwise.layout.sizes import Sizes
 from shardwise.runtime.arguments.parts import Part
@@ -36,6 +41,7 @@ from shardwise.state.materialize import fill_state
 
 MOST_TRACES = 64
 _MOST_WIDENINGS = 16
+_TOO_MANY_TRACES, _RECENT_CALLS = 12, 16
 _STATE_APART = "gradients and new state", "outside the graph"
 
 Args = tuple[object, ...]
@@ -45,6 +51,10 @@ Busy = Callable[[], AbstractContextManager[object]]
 _current = threading.local()
 
 
+class _Multiplying(TraceError):
+    """A function has been traced too often."""
+
+
 class Attempts:
     """What the runs of one call have in common. There are several if it guesses its path wrongly."""
 
@@ -52,6 +62,7 @@ class Attempts:
         self.known, self.wrong, self.line = known, 0, ""
         self.follows_values = follows_values  # Then the path is found beforehand, by running the step whole.
         self.key: int | None = None  # Of the random numbers, once it is drawn.
+        self.refusal: TraceError | None = None  # Why the call cannot run as one graph, once all ranks know.
         self.callbacks: list[Any] = []  # Of the run that succeeded.
         self.left_out_more = False  # Whether its signature was read again, without more unread attributes.
         self._states: list[torch.Tensor] = []
@@ -66,12 +77,21 @@ class Attempts:
             torch.set_rng_state(self._states[0])
 
 
+class PythonCall(NamedTuple):
+    """A call's own arguments, and the traces of its function."""
+
+    traces: "Traces"
+    args: Args
+    kwargs: Kwargs
+
+
 class Call(NamedTuple):
     signature: Signature
     trace: Trace
     numbers: list[Any]  # The results of the trace's live arithmetic.
     invoke: Callable[[], object]  # Runs the plain function on whatever the signature's objects then hold.
     attempts: Attempts
+    python: PythonCall | None = None  # If the call may fall back to that.
 
     @property
     def sizes(self) -> Sizes:
@@ -97,11 +117,12 @@ class _Request(NamedTuple):
 @contextmanager
 def running_plainly() -> Iterator[None]:
     """In here a compiled function is the plain one, so that one which another calls becomes part of that one."""
-    _current.plainly = True
+    before, _current.plainly = runs_plainly(), True
     try:
-        yield
+        with ignoring_torch_compile():
+            yield
     finally:
-        _current.plainly = False
+        _current.plainly = before
 
 
 def runs_plainly() -> bool:
@@ -128,7 +149,9 @@ def signatures_of(function: Callable[..., Any]) -> Iterator[tuple[inspect.Signat
 class Traces:
     """`with_backward` adds the backward from a trace's outputs. `then` runs on each result, inside the trace.
 
-    With `ignores_unread`, a trace depends only on the attributes that the step reads.
+    With `ignores_unread`, a trace depends only on the attributes that the step reads. If a call that runs `falls_back`
+    to Python, it does so rather than take ever more traces. A module that `is_layer` has been called by such Python, so
+    its class's own `__call__` has run already.
     """
 
     def __init__(
@@ -140,14 +163,22 @@ class Traces:
         then: Callable[[object, Signature], None] | None = None,
         dynamic: Dynamic = False,
         ignores_unread: bool = False,
+        falls_back: bool = False,
+        is_layer: bool = False,
+        in_package: Wrapper | None = None,
     ) -> None:
+        self._falls_back, self._in_package, self._stats = falls_back, in_package, stats
+        self._traced_at = deque[int](maxlen=_TOO_MANY_TRACES)  # The numbers of the calls that made the latest traces.
+        self._counts_shapes, self._count = dynamic is not False, 0
+        self.on_second_derivative: Callable[[str], None] = lambda reason: None
         self._variables, self._ignores_unread = Variables(dynamic), ignores_unread
         self._aligned = WeakSet[Standing]()  # Those that have served a call.
         self.room: Room | None = None
         self.paths, self._calls_back = Paths(), False
         self._outside: dict[str, object] = {}
-        self._reasons, self._with_backward, self._then = Reasons(stats), with_backward, then
-        self._function, self._meta_device = function, _traceable(torch.device(meta_device))
+        self._reasons, self._with_backward, self._then = Reasons(stats, warns=not is_layer), with_backward, then
+        self._function = call_past_overrides(function) if is_layer else function
+        self._meta_device = _traceable(torch.device(meta_device))
         is_module = isinstance(function, torch.nn.Module)
         body = inspect.unwrap(function.forward if is_module else function)  # type: ignore[attr-defined]
         self.name = type(function).__name__ if is_module else getattr(function, "__name__", type(function).__name__)
@@ -174,8 +205,7 @@ class Traces:
         (bound, keywords), attempts = self._bind(args, kwargs), attempts or Attempts()
 
         def invoke() -> object:
-            named = bound.arguments | bound.arguments.get(keywords or "", {})
-            returned = self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
+            returned = self._invoke(bound, keywords, args, kwargs)
             if self._then is not None:
                 self._then(returned, plain)
             return returned
@@ -196,7 +226,7 @@ class Traces:
                 learnt += [name for name, habit in narrow.habits.items() if habit is Habit.CHANGES]
             except StepRaised as raised:
                 raise raised.error from raised.error.__cause__
-            except CaptureError:
+            except TraceError:
                 if not learnt:
                     raise
                 self._reader.widen([], dict.fromkeys(learnt, Habit.NONE))  # It was traced while those were plain.
@@ -207,10 +237,22 @@ class Traces:
                     continue
                 if runs and call.trace.captured.settings and call.trace.captured.first_gradient is not None:
                     _thaw(call.trace.captured, plain)
+                if self._falls_back and call.trace.captured.first_gradient is not None:
+                    return call._replace(python=PythonCall(self, args, kwargs))
                 return call
             plain = self._reader.read(bound.arguments, keywords)
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
-        raise CaptureError(refusal(reason, [self._definition]))
+        raise TraceError(refusal(reason, [self._definition]))
+
+    def read(self, args: Args, kwargs: Kwargs) -> tuple[Signature, Callable[[], object]]:
+        """A call's signature, and what runs the plain function on whatever the signature's objects then hold."""
+        bound, keywords = self._bind(args, kwargs)
+        self._reader.leave_out(())
+        return self._reader.read(bound.arguments, keywords), partial(self._invoke, bound, keywords, args, kwargs)
+
+    def _invoke(self, bound: inspect.BoundArguments, keywords: str | None, args: Args, kwargs: Kwargs) -> object:
+        named = bound.arguments | bound.arguments.get(keywords or "", {})
+        return self._function(*bound.args[: len(args)], **{name: named[name] for name in kwargs})
 
     def keep_numbers_plain(self) -> None:
         """Those that the step assigns."""
@@ -238,7 +280,7 @@ class Traces:
         except (SignatureTooNarrow, StepRaised):
             raise
         except Exception as error:
-            if signature is plain:
+            if signature is plain or isinstance(error, _Multiplying):
                 raise
             first = error
         had = variables.allows_sizes, variables.allows_integers
@@ -328,24 +370,44 @@ class Traces:
             raise SignatureTooNarrow([guard.entry])
         if self._calls_back and (habits := self._habits_of_callbacks(signature)):
             raise SignatureTooNarrow([], habits)
-        attempts, how = request.attempts, (self._meta_device, self._definition, self._with_backward)
+        attempts = request.attempts
         likely = () if attempts.follows_values else self.paths.likely
         guide = Guide(attempts.known, likely, Oracle(signature, attempts.follows_values))
+        if unsupported := signature.call.unsupported + signature.standing.walk.unsupported:
+            raise TraceError(refusal(unsupported[0], [self._definition]))
+        falls_back = self._falls_back and request.runs
+        if falls_back:
+            self._refuse_to_multiply()
+        options = TraceOptions(self._meta_device, self._with_backward, falls_back, self._in_package)
         with request.busy(), stage(f"tracing {self.name}"):
             with running_plainly():
-                captured = capture(request.invoke, signature, *how, guide, request.runs)
+                captured = capture(request.invoke, signature, self._definition, options, guide)
             captured = captured.without_unread_inputs()
             if room and captured.first_gradient is None:
                 captured = without_later_state(captured, room)
-            trace = Trace.of(self.name, captured, signature.key)
+            trace = replace(Trace.of(self.name, captured, signature.key), options=options)
         if any(effect.key == "callback" for effect in captured.effects if effect.target is Target.CALL):
             self._calls_back, self._outside = True, _lengths_and_numbers(signature)
         self._reasons.note_trace(signature, trace, latest, guard)
+        if falls_back and (self._counts_shapes or latest is not None):  # `dynamic=False` asks for one for each shape.
+            self._traced_at.append(self._stats.calls)
+            self._count += 1
         if captured.guards is not None:
             self._remember(signature.key, trace)
         numbers = captured.arithmetic.evaluate(signature.call.numbers)
         assert numbers is not None
         return trace, numbers
+
+    def _refuse_to_multiply(self) -> None:
+        """Each trace may need a compilation, so beyond some rate, Python is faster."""
+        if len(self._traced_at) == _TOO_MANY_TRACES and self._stats.calls - self._traced_at[0] < _RECENT_CALLS:
+            count = f"{_TOO_MANY_TRACES} times in its last {_RECENT_CALLS} calls"
+        elif self._count >= 2 * MOST_TRACES:
+            count = f"{self._count} times"
+        else:
+            return
+        reason = f"its traces keep multiplying: it was traced {count}, lastly because of {self._stats.reasons[-1]}."
+        raise _Multiplying(refusal(reason, [self._definition]))
 
     def _habits_of_callbacks(self, signature: Signature) -> dict[str, Habit]:
         """What has changed since the last trace may well be what its callbacks keep."""

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from shardwise.comm.job import current_job
 from shardwise.state.aliases import moving
 from shardwise.state.gather import is_split
-from shardwise.state.on_demand import Draft, OnDemand, Workbench, rank_0s_random_numbers
+from shardwise.state.on_demand import Draft, OnDemand, Workbench
 from shardwise.state.provisional import SMALL, default_device
+from shardwise.state.random_state import rank_0s_random_numbers
 from shardwise.state.sharded import replace_contents
 
 

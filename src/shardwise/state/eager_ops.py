@@ -13,11 +13,11 @@ from shardwise._torch.autograd import backward_pass
 from shardwise._torch.subclass import reshape_wrapper
 from shardwise._torch.tracing import schema_of
 from shardwise.graph.functional import named_overloads
-from shardwise.state import foreach, gradients, reductions
+from shardwise.state import foreach, gradients, loans, reductions
 from shardwise.state.elementwise import is_element_wise, lines_up, run_on_shards
 from shardwise.state.fallback import run_gathered, written_by
 from shardwise.state.sharded import Sharded, ShardedTensor, ShardedView, forget_shard, note_aliased
-from shardwise.trees import leaves
+from shardwise.trees import instances_in, leaves
 
 aten = torch.ops.aten
 
@@ -28,6 +28,13 @@ _READ_NO_VALUES = _EMPTY | _FILLED_ALIKE | named_overloads("new_zeros new_ones n
 
 
 def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not loans.has_loans():
+        return _run(op, args, kwargs)
+    with loans.using_shards(schema_of(op).is_mutating, instances_in((args, kwargs), Sharded)):
+        return _run(op, args, kwargs)
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in _ALIASES and type(args[0]) is ShardedTensor:
         return args[0].alias()
     # In inference mode, operators such as `reshape` and `linear` arrive here unbroken.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.source import user_line
+from shardwise.state import loans
 from shardwise.state.sharded import Root, Sharded, ShardedTensor
 from shardwise.trees import leaves, map_leaves
 
@@ -54,7 +55,8 @@ def run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
     def gathered(tensor: Sharded) -> Tensor:
         root = tensor.root
         if root.memory_id() not in roots:
-            Cost.add(root)
+            if not loans.all_ranks_run_this():  # A descent has warned already, and a backward's forward was counted.
+                Cost.add(root)
             roots[root.memory_id()] = root, root.whole(purpose)
         copy = tensor.seen_in(roots[root.memory_id()][1].detach())
         originals[id(copy)] = tensor

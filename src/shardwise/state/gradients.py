@@ -56,9 +56,7 @@ class _Hook:
             return summed
         if self.is_local or not isinstance(grad, Sharded):
             grad = self._of_all_ranks(grad.whole("a gradient") if isinstance(grad, Sharded) else grad)
-        parameter = self._parameter()
-        if type(parameter) is ShardedTensor and type(grad) is not ShardedTensor and not grad.is_sparse:
-            grad = parameter.with_local(parameter.cut(grad).local)
+        grad = _cut_like(self._parameter(), grad)
         return grad if summed is None else summed + grad
 
     def _of_all_ranks(self, grad: Tensor) -> Tensor:
@@ -74,6 +72,12 @@ class _Hook:
             )
         wide = grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))
         return _transfer("all_reduce", wide).to(grad.dtype)
+
+
+def _cut_like(parameter: Tensor | None, grad: Tensor) -> Tensor:
+    if type(parameter) is ShardedTensor and type(grad) is not ShardedTensor and not grad.is_sparse:
+        return parameter.with_local(parameter.cut(grad).local)
+    return grad
 
 
 def _is_alike(grad: Tensor) -> bool:
@@ -111,3 +115,12 @@ def past_the_sum(source: object, grad: Tensor | None) -> Tensor | None:
     waiting = _Pass.current().set_aside
     waiting[hook] = waiting[hook] + grad if hook in waiting else grad
     return autograd.no_gradient_yet(grad)
+
+
+def of_the_whole_job(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+    """As `past_the_sum`, for a term from eager code that every rank has run on the whole batch."""
+    if grad is None or torch.is_grad_enabled():
+        return grad
+    if isinstance(grad, Sharded) and type(grad) is not ShardedTensor:
+        grad = grad.whole("a gradient")
+    return past_the_sum(parameter, _cut_like(parameter, grad))

@@ -10,6 +10,8 @@ from shardwise._torch.subclass import lend_memory, no_torch_function
 from shardwise.errors import Error
 from shardwise.layout.layout import Shape
 
+_READS_MEMORY = "Code that reads memory directly, as safetensors and save_pretrained do,"
+
 
 class Hollow(Tensor):
     """Code that reads raw memory is refused. It often runs on one rank alone, which could not gather."""
@@ -27,27 +29,31 @@ class Hollow(Tensor):
         """A plain copy with the same strides."""
         raise self.refusal("Assigning to another tensor's .data")
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        raise self.refusal("Saving or pickling")
+    def raw(self, what: str) -> Tensor:
+        """A plain tensor to stand for this one, in code that reads memory. `what` names that code."""
+        raise self.refusal(what)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.raw("Saving or pickling").__reduce_ex__(protocol)
 
     def tolist(self) -> Any:
         raise self.refusal("tolist()")
 
     def numpy(self, *, force: bool = False) -> Any:
-        raise self.refusal("numpy()")
+        return self.raw("numpy()").numpy(force=force)
 
     def untyped_storage(self) -> Any:
-        raise self.refusal("Code that reads memory directly, as safetensors and save_pretrained do,")
+        return self.raw(_READS_MEMORY).untyped_storage()
 
     storage = untyped_storage
 
     def data_ptr(self) -> Any:
         # Torch's asynchronous checkpoints recognise a tensor like this by its null pointer. Others would follow it.
         is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.")
-        return 0 if is_torchs else self.untyped_storage()
+        return 0 if is_torchs else self.raw(_READS_MEMORY).data_ptr()
 
-    def __dlpack__(self, *args: object, **kwargs: object) -> Any:
-        raise self.refusal("DLPack")
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.raw("DLPack").__dlpack__(*args, **kwargs)
 
     # What torch.distributed.checkpoint asks of a split tensor. It is slow to import.
 

@@ -18,9 +18,10 @@ from shardwise.state.adapters import Adapter, adapters_of
 from shardwise.state.agreement import agree_on
 from shardwise.state.aliases import moving
 from shardwise.state.constructors import Write, is_from_library, writes_in_constructor
-from shardwise.state.on_demand import Draft, OnDemand, Workbench, rank_0s_random_numbers, stand_in
+from shardwise.state.on_demand import Draft, OnDemand, Workbench, stand_in
 from shardwise.state.optimizers import fill_meta_state, serve_optimizers
 from shardwise.state.provisional import default_device, in_format_of
+from shardwise.state.random_state import rank_0s_random_numbers
 
 Initializer = Callable[[nn.Module], Any]
 

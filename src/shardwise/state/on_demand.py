@@ -5,13 +5,8 @@ down to the rank's share when the code moves on. So the values are one device's,
 """
 
 import itertools
-import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +15,6 @@ from shardwise._torch.tracing import mark_like, schema_of
 from shardwise.comm import ops
 from shardwise.comm.job import Job
 from shardwise.source import user_line
-from shardwise.state import random_state
 from shardwise.state.gather import is_split, whole
 from shardwise.state.provisional import SMALL, provisional_placement, share_of
 from shardwise.state.sharded import replace_contents
@@ -147,33 +141,6 @@ def stand_in(like: Tensor, draft: Draft) -> OnDemand:
     if like.is_meta:  # Initialisers read marks such as `_no_reinit`. But no meta tensor is initialised already.
         vars(tensor).update({key: x for key, x in vars(like).items() if key not in ("draft", "_is_hf_initialized")})
     return tensor
-
-
-@contextmanager
-def rank_0s_random_numbers(job: Job, device: torch.device) -> Iterator[None]:
-    """In the block, torch's, Python's and NumPy's global generators go on from rank 0's state, on every rank.
-
-    Afterwards, each generator that was seeded like rank 0's has moved on with it, and the others are where they were.
-    """
-    generators: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
-        (partial(random_state.current, device), partial(random_state.restore, device=device)),
-        (random.getstate, random.setstate),
-        (partial(np.random.get_state, legacy=False), np.random.set_state),
-    ]
-    own = [get_state() for get_state, _ in generators]
-    with ExitStack() as undo:
-        for (_, set_state), mine, first in zip(generators, own, job.share(lambda: own), strict=True):
-            if not _is_same_state(mine, first):
-                undo.callback(set_state, mine)
-                set_state(first)
-        yield
-
-
-def _is_same_state(one: Any, other: Any) -> bool:
-    return all(
-        np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
-        for a, b in zip(leaves(one), leaves(other), strict=False)
-    )
 
 
 def _unset(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

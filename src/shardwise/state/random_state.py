@@ -1,7 +1,18 @@
-"""The state of torch's generators. Compiled steps draw their keys from rank 0's CPU generator."""
+"""The state of random generators. Compiled steps draw their keys from rank 0's CPU generator."""
 
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
 import torch
 
+from shardwise.comm.job import Job
+from shardwise.trees import leaves
+
+Accessors = tuple[Callable[[], Any], Callable[[Any], object]]  # What gets a generator's state, and what sets it.
 RandomState = dict[str, bytes]  # By the type of device.
 
 
@@ -18,3 +29,50 @@ def restore(saved: RandomState, device: torch.device) -> None:
     torch.set_rng_state(states["cpu"])
     if device.type != "cpu" and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def is_generator(value: object) -> bool:
+    return type(value) in (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def accessors(device: torch.device, own: Sequence[Any] = ()) -> list[Accessors]:
+    """How to get and set the state of torch's, Python's and NumPy's global generators, and of `own` ones."""
+    found: list[Accessors] = [
+        (partial(current, device), partial(restore, device=device)),
+        (random.getstate, random.setstate),
+        (partial(np.random.get_state, legacy=False), np.random.set_state),
+    ]
+    return found + [_accessors_of(generator) for generator in own]
+
+
+def _accessors_of(generator: Any) -> Accessors:
+    if isinstance(generator, torch.Generator):
+        return lambda: generator.get_state().numpy(), lambda state: generator.set_state(torch.from_numpy(state))
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.get_state, legacy=False), generator.set_state
+    return partial(getattr, generator.bit_generator, "state"), partial(setattr, generator.bit_generator, "state")
+
+
+@contextmanager
+def rank_0s_random_numbers(job: Job, device: torch.device, own: Sequence[Any] = ()) -> Iterator[None]:
+    """In the block, the global generators and `own` ones go on from rank 0's state, on every rank.
+
+    Afterwards, each generator that was seeded like rank 0's has moved on with it, and the others are where they were.
+    """
+    generators = accessors(device, own)
+    states = [get_state() for get_state, _ in generators]
+    with ExitStack() as undo:
+        for (_, set_state), mine, first in zip(generators, states, job.share(lambda: states), strict=True):
+            if not _is_same_state(mine, first):
+                undo.callback(set_state, mine)
+                set_state(first)
+        yield
+
+
+def _is_same_state(one: Any, other: Any) -> bool:
+    return one is other or all(
+        np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+        for a, b in zip(leaves(one), leaves(other), strict=False)
+    )

@@ -19,6 +19,7 @@ from shardwise.layout.layout import Shape, Split
 from shardwise.layout.mesh import rank_groups
 from shardwise.layout.text import format_layout
 from shardwise.source import user_line
+from shardwise.state import loans
 from shardwise.state.hollow import Hollow
 from shardwise.state.shards import Placement, assemble, dense_strides, is_padded, take_shard
 
@@ -59,6 +60,11 @@ class Sharded(Hollow):
             f"{what} needs the whole of a tensor that is split over ranks: {self!r}. On every rank, call sw.gather for "
             "whole tensors, or enter `with sw.gathered(model):`."
         )
+
+    def raw(self, what: str) -> Tensor:
+        if not loans.all_ranks_run_this():
+            raise self.refusal(what)
+        return loans.borrow(self)
 
     def memory(self) -> Tensor:
         return self.seen_in(self.root.whole("an assignment"))

@@ -87,7 +87,8 @@ def _with_doubled_rows(call: Call) -> Trace:
             part.counts = [2 * count for count in counts]
         with running_plainly():
             guide = Guide(likely=[call.trace.captured.arithmetic.path])
-            captured = capture(call.invoke, _with_new_shapes(call), torch.device("cpu"), "", guide=guide)
+            options = call.trace.options._replace(with_backward=False)
+            captured = capture(call.invoke, _with_new_shapes(call), "", options, guide)
         return Trace.of(call.trace.name, captured)
     finally:
         for part, counts in before:

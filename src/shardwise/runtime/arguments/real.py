@@ -22,6 +22,7 @@ from shardwise.runtime.arguments import parts
 from shardwise.runtime.arguments.forms import form_of, keep_layout
 from shardwise.runtime.arguments.in_flight import collective_behind, waited
 from shardwise.runtime.arguments.shards import Given, Shards
+from shardwise.runtime.arguments.whole import Division
 from shardwise.runtime.effects import made_input
 from shardwise.runtime.traces import Call
 from shardwise.state import dtensors
@@ -118,6 +119,17 @@ class RankShards(Shards):
             return self._dense(self._shard_of(index, grad, sizes))
         counts = self._row_counts(rows, tuple(at(self._task.graph.outputs[output].shape, sizes)), tensors)
         return self._dense(parts.to_shard(grad, rows.dim, *counts, self._job, rows.outer))
+
+    def whole_input(self, index: int, shard: Tensor, sizes: Sizes) -> Tensor:
+        shape, placement = at((self._task.graph.inputs[index].shape, self._placements[index]), sizes)
+        return shard if placement is None else whole(ShardedTensor(shard, shape, placement, self._job.rank))
+
+    def division(self, output: int, tensors: list[Any], sizes: Sizes) -> Division | None:
+        rows = at(self._spec.local_outputs.get(output), sizes)
+        if rows is None:
+            return None
+        counts, _ = self._row_counts(rows, tuple(at(self._task.graph.outputs[output].shape, sizes)), tensors)
+        return Division(rows.dim, counts, rows.outer)
 
     def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
         if type(argument) is parts.Part:

@@ -9,6 +9,7 @@ from shardwise.capture.walk import Role
 from shardwise.compiler.compilation import Compilation
 from shardwise.layout.layout import Layout, Shape
 from shardwise.layout.sizes import Sizes, at
+from shardwise.runtime.arguments.whole import Division
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.traces import Call
 from shardwise.state.replicas import Replicas
@@ -52,13 +53,21 @@ class Shards(ABC):
         """Whether the ranks are known to pass the same caches."""
         return True
 
+    def refuse_shared_memory(self, call: Call) -> None:
+        """Before each run, since the data that the step writes to may be another tensor at every call."""
+        if self._written_data:
+            tensors = self._tensors_of(call)
+            if any(type(tensors[index]) is not ShardedTensor for index in self._written_data):
+                refuse_shared_memory(call, tensors)
+
     def given(self, call: Call) -> Given:
+        return self._cut(call, self._tensors_of(call))
+
+    def _tensors_of(self, call: Call) -> list[Any]:
         tensors = self.standing.copy()
         for index in self._varying:
             tensors[index] = call.signature.call.tensors[self.names[index]]
-        if any(type(tensors[index]) is not ShardedTensor for index in self._written_data):
-            refuse_shared_memory(call, tensors)
-        return self._cut(call, tensors)
+        return tensors
 
     def _output_form(self, index: int, sizes: Sizes) -> tuple[Shape, Layout, Shape | None]:
         """An output's shape and layout in one call, and its strides unless it is contiguous."""
@@ -82,6 +91,14 @@ class Shards(ABC):
     @abstractmethod
     def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
         """The input at `index`, from the gradient that backward brings to a module's `output`."""
+
+    @abstractmethod
+    def whole_input(self, index: int, shard: Tensor, sizes: Sizes) -> Tensor:
+        """The whole value of an input, from what a run was given for it."""
+
+    def division(self, output: int, tensors: list[Any], sizes: Sizes) -> Division | None:
+        """How the ranks' callers divide an output. None if each has all of it."""
+        return None
 
     def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
         """The tensor into whose eager history an argument's gradient flows, and what to divide that gradient by."""

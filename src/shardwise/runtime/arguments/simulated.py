@@ -44,6 +44,10 @@ class SimulatedShards(Shards):
     def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
         return with_strides(given.tensors[index], strides)
 
+    def whole_input(self, index: int, shard: Tensor, sizes: Sizes) -> Tensor:
+        shape, layout = at((self._task.graph.inputs[index].shape, self._sharding.arriving[index]), sizes)
+        return joined(shard.unbind(), shape, self._sharding.mesh, layout)
+
     def gradient_shard(self, output: int, index: int, grad: Tensor, tensors: list[Any], sizes: Sizes) -> Tensor:
         return torch.stack(cut(grad, self._sharding.mesh, at(self._sharding.outputs[output], sizes)))
 
@@ -51,18 +55,23 @@ class SimulatedShards(Shards):
 def whole_inputs(call: Call) -> list[Tensor]:
     wholes = []
     for index, (tensor, value) in enumerate(zip(call.inputs(), call.trace.graph.inputs, strict=True)):
-        name = call.trace.inputs[index].name
-        if tensor is None:
-            tensor = made_input(call, index, value.shape, 0)
-        elif type(tensor) is Part:
-            tensor = torch.cat([tensor.tensor] * len(tensor.counts), tensor.dim)
-        elif type(tensor) is ShardedTensor or not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise Error(
-                f"simulated ranks need all the values of {name} in this process, but it is sharded, in flight or on "
-                "the meta device. Simulate or check before the first real call, or on a model filled from sw.gather."
-            )
-        wholes.append(tensor)
+        is_made = tensor is None
+        wholes.append(
+            made_input(call, index, value.shape, 0) if is_made else whole_of(call.trace.inputs[index].name, tensor)
+        )
     return wholes
+
+
+def whole_of(name: str, tensor: Any) -> Tensor:
+    """The other ranks' `from_local` parts are taken to be the same as this one."""
+    if type(tensor) is Part:
+        return torch.cat([tensor.tensor] * len(tensor.counts), tensor.dim)
+    if type(tensor) is ShardedTensor or not isinstance(tensor, Tensor) or tensor.is_meta:
+        raise Error(
+            f"simulated ranks need all the values of {name} in this process, but it is sharded, in flight or on "
+            "the meta device. Simulate or check before the first real call, or on a model filled from sw.gather."
+        )
+    return tensor
 
 
 def cut(whole: Tensor, mesh: Mesh, layout: Layout) -> list[Tensor]:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.autograd import stamp_of, take_saved_tensors
-from shardwise.capture.results import Rebuilder
+from shardwise._torch.autograd import is_node_of, stamp_of, take_saved_tensors
+from shardwise._torch.dynamo import not_compiled
+from shardwise.capture.results import take_apart
 from shardwise.capture.signature import Signature
 from shardwise.errors import Error
 from shardwise.graph.execute import plain_operators
@@ -29,6 +30,7 @@ class Forward:
     saved: list[Tensor]
     unchanging: dict[str, Tensor]  # The caller's tensors that backward reads, by name.
     backward: RunBackward
+    backward_with_graph: RunBackward | None  # Gives gradients that can be differentiated again.
     deferred: Deferred | None = None  # Has further sources, whose gradients `backward` puts off.
     feeding: dict[int, list[int]] = field(default_factory=dict)  # As `feeding_outputs` gives it.
 
@@ -49,17 +51,19 @@ class _Module(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*run.saved)
         ctx.indices, ctx.run_backward = run.differentiable, run.backward
+        ctx.backward_with_graph = run.backward_with_graph
         ctx.stamps = [(name, tensor, stamp_of(tensor)) for name, tensor in run.unchanging.items()]
         sources += tuple(run.deferred.sources if run.deferred else ())
         ctx.identities = [(source, stamp_of(source)[0]) for source in sources if source.is_leaf]
         return tuple(run.outputs[index].detach() for index in run.differentiable)
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and ctx.backward_with_graph is None:
             raise Error(
-                "a compiled module has no second derivative, which create_graph=True asks for. Compile a whole step, "
-                "with both backward passes inside it."
+                "a compiled module has no second derivative, which create_graph=True asks for, with fullgraph=True or "
+                "with arguments in flight. Compile a whole step, with both backward passes inside it."
             )
         changed = [name for name, tensor, stamp in ctx.stamps if stamp_of(tensor) != stamp]
         if changed or any(stamp_of(source)[0] != identity for source, identity in ctx.identities):
@@ -71,14 +75,20 @@ class _Module(torch.autograd.Function):
         given = {
             index: grad for index, grad in zip(ctx.indices, map(known_part, grads), strict=True) if grad is not None
         }
+        if torch.is_grad_enabled():
+            return None, None, *ctx.backward_with_graph(take_saved_tensors(ctx), given)
         with plain_operators():
             return None, None, *ctx.run_backward(take_saved_tensors(ctx), given)
 
 
+def is_compiled_node(node: Any) -> bool:
+    """Whether a node of autograd's graph is a compiled module's. What it has saved is this rank's own."""
+    return is_node_of(node, _Module)
+
+
 def backward_from(returned: object, signature: Signature) -> None:
     """Stands for the caller's loss in a check: a sum in which the elements of all outputs have unequal weights."""
-    outputs: list[Tensor] = []
-    Rebuilder(lambda tensor: outputs.append(tensor) or 0, signature.standing.walk.visited).build_for(returned)  # type: ignore[func-returns-value]
+    outputs, _ = take_apart(returned, signature.standing.walk.visited)
     if roots := [output for output in outputs if output.requires_grad]:
         weights = [torch.arange(root.numel(), device=root.device) % 7 - 2.5 for root in roots]
         with plain_operators():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardwise._torch.autograd import has_users_hooks
@@ -17,10 +18,11 @@ from shardwise.compiler.compilation import Compilation
 from shardwise.graph.execute import plain_operators
 from shardwise.layout.sizes import Sizes
 from shardwise.runtime.arguments.in_flight import summing_copies
-from shardwise.runtime.arguments.shards import Shards
+from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.autograd.attach import Forward, attached
 from shardwise.runtime.autograd.deferred import Gradients
 from shardwise.runtime.autograd.incomplete import feeding_outputs
+from shardwise.runtime.autograd.second_order import Repeat, history_of
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.paths import Paths
@@ -44,6 +46,7 @@ class ModuleBinding(Binding):
         self._first = self._leaving or list(self._owners)
         self._last = sorted(self._owners.keys() - self._first)
         self._read = [place for place in self._saved if place < len(task.inputs)]
+        self._data = [index for index, input in enumerate(task.inputs) if input.role is Role.DATA]
         self._feeding = feeding_outputs(call.trace.captured.graph, list(self._brought))
         # Their hooks must wait to hear whether the loss is local. The user's own would be called with None.
         self._idle = [
@@ -59,6 +62,7 @@ class ModuleBinding(Binding):
         if self._leaving:  # The arguments' gradients travel while those of the state are worked out.
             deferred = self._deferred([tensors[self._owners[output]] for output in last], given)
         put_off = deferred.work if deferred else None
+        old_values = self._old_values(given) if call.python else {}
         with plain_operators():
             results = self._execute(call, given, paths)
             outputs = self._outputs(given, results)
@@ -67,6 +71,25 @@ class ModuleBinding(Binding):
             return [self.shards.gradient_target(tensors[self._owners[output]]) for output in first]
 
         targets = find_targets()
+        saved = picked(self._saved, given.dense, len(given.dense), results)
+        count = len(saved)
+        # Autograd itself watches an activation that is saved as it is. Of any other, only the shard may stay alive.
+        activations = [index for index in self._data if _is_activation(tensors[index])]
+        unchanging = {
+            self.shards.names[i]: tensors[i]
+            for i in self._read
+            if isinstance(tensors[i], Tensor) and i not in activations
+        }
+        tensors = tensors.copy()
+        for index in activations:
+            tensors[index] = history_of(tensors[index])
+        repeat = None
+        if call.python is not None and deferred is None:
+            held = {id(given.tensors[index]): tensors[index] for index in activations}
+            repeat = Repeat(call, held, old_values, self._job)
+            repeat.note_outputs({index: outputs[index] for index in self._brought})
+            saved += [given.dense[index].data for index in activations]
+        key = call.attempts.key if call.trace.is_random else None
         shares = [share for _, share in targets]
 
         def gradients(outputs: list[int], shards: ByOutput) -> list[Tensor | None]:
@@ -79,7 +102,7 @@ class ModuleBinding(Binding):
             # A device's backward has a thread of its own, for which the thread that holds the lock may be waiting.
             lock = one_at_a_time if self._device.type == "cpu" else nullcontext()
             with lock, interrupts.held(), named("run the backward of", self.compilation.name):
-                ready, resume = self._backward(saved, grads, tensors, sizes)
+                ready, resume = self._backward(_first(saved, count), grads, tensors, sizes)
             if put_off is not None:
                 put_off[:] = [plain_operators()(lambda: gradients(last, resume()))]
             divisors = [share for _, share in find_targets()] if summing_copies.get() else shares
@@ -87,11 +110,27 @@ class ModuleBinding(Binding):
             found = [grad if grad is None or share == 1 else grad / share for grad, share in ordered]
             return found + [None] * len(self._idle)
 
-        saved = picked(self._saved, given.dense, len(given.dense), results)
-        unchanging = {self.shards.names[i]: tensors[i] for i in self._read if isinstance(tensors[i], Tensor)}
+        def backward_with_graph(saved: list[Tensor], grads: ByOutput) -> Gradients:
+            assert repeat is not None
+            pairs = zip(activations, saved[count:], strict=True)
+            values = {id(tensors[i]): self.shards.whole_input(i, shard.detach(), sizes) for i, shard in pairs}
+            first_key = None if key is None else torch.tensor(self._job.share(lambda: key), device=self._device)
+            wanted = [target for target, _ in find_targets()]
+            found = repeat.gradients(
+                grads, wanted, values, first_key, lambda i: self.shards.division(i, tensors, sizes)
+            )
+            ordered = zip(found, shares, strict=True)
+            return [x if x is None or share == 1 else x / share for x, share in ordered] + [None] * len(self._idle)
+
         sources = [target for target, _ in targets] + self._idle
-        forward = Forward(outputs, list(self._brought), sources, saved, unchanging, backward, deferred, self._feeding)
+        ways_back = backward, backward_with_graph if repeat else None
+        forward = Forward(outputs, list(self._brought), sources, saved, unchanging, *ways_back, deferred, self._feeding)
         return self._finish(call, given, attached(forward))
+
+    def _old_values(self, given: Given) -> dict[str, Tensor]:
+        """Copies of what the forward is about to write to, such as the vectors of a spectral norm."""
+        written = ((self.shards.names[index], given.tensors[index]) for index in self.shards.written)
+        return {name: tensor.detach().clone() for name, tensor in written if isinstance(tensor, Tensor)}
 
     def _backward(
         self, saved: list[Tensor], grads: ByOutput, tensors: list[Any], sizes: Sizes
@@ -115,3 +154,13 @@ class ModuleBinding(Binding):
 
         ready, resume = executable.begin(saved, sizes)
         return by_output(ready), lambda: by_output(resume())
+
+
+def _is_activation(argument: object) -> bool:
+    return type(argument) is Tensor and argument.grad_fn is not None
+
+
+def _first(saved: list[Tensor], count: int) -> list[Tensor]:
+    """The same list, since backward frees each tensor that only this holds."""
+    del saved[count:]
+    return saved

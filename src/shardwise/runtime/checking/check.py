@@ -57,11 +57,14 @@ Play = Callable[
 class CheckReport:
     """What a check that passed compared."""
 
-    plan: Plan
+    plan: Plan | None
+    """If the step runs as Python, that of the largest module that it calls, or None if none is compiled."""
     errors: dict[str, float]
     """For each output, gradient and piece of state: the largest absolute difference from eager."""
 
     def __str__(self) -> str:
+        if self.plan is None:
+            return "The whole step runs as Python, so there is no plan to check."
         text = f"{len(self.errors)} tensors agree with eager on {self.plan.mesh}"
         if worst := max(self.errors, key=self.errors.__getitem__, default=None):
             text += f"; the largest difference is {self.errors[worst]:.2g}, in {worst}"

@@ -1,25 +1,24 @@
 """Running the plain function on copies of its state, with the random numbers that the compiled step would draw."""
 
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardwise._torch.tracing import OpOverload, TorchDispatchMode, schema_of
-from shardwise.capture.callbacks import deferring
+from shardwise._torch.tracing import OpOverload, TorchDispatchMode
 from shardwise.capture.captured import Target
 from shardwise.capture.randomness import Draws
 from shardwise.capture.reads import Reads
-from shardwise.capture.results import Rebuilder
-from shardwise.capture.signature import state_name
+from shardwise.capture.results import take_apart
+from shardwise.capture.signature import Signature, state_name
 from shardwise.capture.swap import Swap, copy_autograd_settings, lent_attributes
 from shardwise.capture.walk import Role, join
 from shardwise.capture.writes import Writes
-from shardwise.graph.functional import pure_form
-from shardwise.rules.rule import RANDOM_REWRITES
+from shardwise.runtime.effects import without_output
+from shardwise.runtime.same_draws import drawing_from
 from shardwise.runtime.traces import Call, running_plainly
 from shardwise.trees import leaves
 
@@ -34,33 +33,23 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
         if input.role is Role.RANDOM_KEY:
             key = whole
         elif tensor is not None:
-            copies[id(tensor)] = _copy(whole, tensor)
-    for owner in signature.owners.values():
-        copies[id(signature.tensor(owner))].grad = copies[id(signature.tensor(owner).grad)]
-    swap = Swap(signature, lambda tensor: copies.setdefault(id(tensor), tensor), signature.call.numbers.__getitem__)
-    copies.update(
-        {id(count): count.clone() for count in signature.standing.counters.values() if torch.is_tensor(count)}
-    )
+            copies[id(tensor)] = copy_of(whole, tensor)
 
     with ExitStack() as stack:
         for tensor in call.trace.captured.adopted.values():  # These cannot be swapped, only put back.
             stack.callback(tensor.data.copy_, tensor.detach().clone())
-        stack.enter_context(swap.in_place())
+        swap = stack.enter_context(on_copies(signature, copies))
         optimizers = signature.standing.walk.optimizers
-        for optimizer in optimizers.values():
-            stack.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
         reads, draws = Reads(signature), Draws()
         swap.by_step = Writes(signature, reads).by_step
         draws.follow(reads.observer)
-        with ExitStack() as running:
-            running.enter_context(reads.observer.observing())
-            running.enter_context(running_plainly())
-            running.enter_context(deferring(lambda *call: None))
-            running.enter_context(_AccurateNorms())
-            if key is not None:
-                running.enter_context(_OurRandomNumbers(key, draws))
-            if key is not None and key.device.type != "cpu":  # Fused kernels draw their own masks.
-                running.enter_context(sdpa_kernel(SDPBackend.MATH))
+        with (
+            without_output(call.trace.captured),
+            running_plainly(),
+            _AccurateNorms(),
+            drawing_from(key, draws),
+            reads.observer.observing(),
+        ):
             outcome = named_tensors("the result", call.invoke(), call)
 
         for name, tensor in signature.tensors.items():
@@ -77,19 +66,33 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
     return outcome
 
 
+@contextmanager
+def on_copies(signature: Signature, copies: dict[int, Tensor], left_alone: Container[int] = ()) -> Iterator[Swap]:
+    """In this block, the signature's objects hold these copies of its tensors, which are listed by their ids.
+
+    Of its random generators, only those whose ids are `left_alone` may be drawn from.
+    """
+    for owner in signature.owners.values():
+        copies[id(signature.tensor(owner))].grad = copies[id(signature.tensor(owner).grad)]
+    for count in signature.standing.counters.values():
+        if torch.is_tensor(count):
+            copies[id(count)] = count.clone()
+    swap = Swap(signature, lambda tensor: copies.setdefault(id(tensor), tensor), signature.call.numbers.__getitem__)
+    swap.left_alone = left_alone
+    with swap.in_place(), ExitStack() as lent:
+        for optimizer in signature.standing.walk.optimizers.values():
+            lent.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
+        yield swap
+
+
 def named_tensors(name: str, value: object, call: Call) -> Outcome:
     """The tensors in a nested object."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> int:
-        found.append(tensor.detach())
-        return 0
-
-    Rebuilder(note, call.signature.standing.walk.visited).build_for(value)
+    found = [tensor.detach() for tensor in take_apart(value, call.signature.standing.walk.visited)[0]]
     return {name if len(found) == 1 else f"tensor {index} of {name}": tensor for index, tensor in enumerate(found)}
 
 
-def _copy(whole: Tensor, original: Any) -> Tensor:
+def copy_of(whole: Tensor, original: Any) -> Tensor:
+    """A new leaf with the values of `whole`, that is to autograd what `original` is."""
     copy = whole.detach().clone()
     is_parameter = isinstance(original, torch.nn.Parameter)
     copy = (torch.nn.Parameter(copy, False) if is_parameter else copy).requires_grad_(original.requires_grad)
@@ -116,28 +119,3 @@ class _AccurateNorms(TorchDispatchMode):
                 if tensor.is_cpu and norm.dtype == tensor.dtype == torch.float32:
                     norm.copy_(aten.linalg_vector_norm(tensor.double(), *args[1:]))
         return returned
-
-
-class _OurRandomNumbers(TorchDispatchMode):
-    def __init__(self, key: Tensor, draws: Draws) -> None:
-        super().__init__()
-        self._key, self._draws = key, draws
-
-    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        in_place = torch.Tag.nondeterministic_seeded in op.tags and schema_of(op).is_mutating
-        rewrite = RANDOM_REWRITES.get(str(pure_form(op) if in_place else op))
-        if rewrite is None:
-            return op(*args, **kwargs)
-        parameters = schema_of(op).parameters
-        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-        targets = [given[parameter.name] for parameter in parameters if parameter.is_written]
-        defaults = [p.default for p in parameters[len(args) :] if not p.keyword_only]
-        kwargs.pop("out", None)
-        drawn = rewrite(self._key ^ self._draws(), *args, *defaults, **kwargs)
-        if not targets:
-            return drawn
-        results = list(leaves(drawn))  # What the operator returns, then what it writes.
-        for target, result in zip(targets, results[-len(targets) :], strict=True):
-            target.copy_(result)
-        return results[0] if len(results) > len(targets) else targets[0]

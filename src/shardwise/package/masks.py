@@ -1,4 +1,4 @@
-"""`x[mask]` and `nonzero`, whose length depends on the data: all the rows, with a flag for each.
+"""`x[mask]` and `nonzero` in a package, which has no Python to fall back to: all the rows, with a flag for each.
 
 Work on a selection is done on every row, and reductions leave out those that are not kept. Before each operator these
 are filled with a harmless number, so that nothing in them reaches a result or a gradient.
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._torch.tracing import outside_tracing, overloads_of
+from shardwise._torch.tracing import DynamicOutputShapeException, outside_tracing, overloads_of
 from shardwise.graph import ops
 from shardwise.graph.recorder import Untraceable
 from shardwise.trees import leaves, map_leaves
@@ -56,6 +56,7 @@ class Selection(Tensor):
     keep: Tensor
     is_aliased: bool  # Whether eager would have a view of it, or it would be one.
     is_transposed = False
+    why_untraceable = "is a selection by a mask, whose length depends on the data. It cannot be a result of the step."
 
     @staticmethod
     def __new__(cls: Any, rows: Tensor, keep: Tensor) -> "Selection":
@@ -92,12 +93,22 @@ def selected(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Selections:
-    """Calls that take one. `call` makes one on plain tensors, and `key_of` is equal for tensors made alike."""
+    """Gets a trace's calls of torch functions. `call` makes one, and `key_of` is equal for tensors made alike."""
 
     def __init__(self, call: Call, key_of: Callable[[Tensor], str]) -> None:
         self._call, self._key_of = call, key_of
 
     def __call__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(type(leaf) is Selection for leaf in leaves((args, kwargs))):
+            return self._on_selections(function, args, kwargs)
+        try:
+            return self._call(function, args, kwargs)
+        except DynamicOutputShapeException:
+            if (result := selected(getattr(function, "__name__", ""), args, kwargs)) is NotImplemented:
+                raise
+            return result
+
+    def _on_selections(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         first = next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is Selection)
         if name in _AS_THE_ROWS or (name.startswith("new_") and first is args[0]):
@@ -249,6 +260,8 @@ class Selections:
         if "ignore_index" in given and not target.rows.is_floating_point() and reduction != "none":
             return function(**given | {"input": _filled(scores, 0), "target": _filled(target, given["ignore_index"])})
         losses = self._by_row(function, (), given | {"reduction": "none"}, keep)
+        if reduction == "mean" and function in (F.mse_loss, F.l1_loss) and type(given.get("weight")) is Selection:
+            return _filled(losses, 0).sum() / _filled(given["weight"], 0).sum()
         if reduction == "batchmean":
             return _filled(losses, 0).sum() / keep.sum()
         return losses if reduction == "none" else self(getattr(torch, reduction), (losses,), {})

@@ -1,0 +1,37 @@
+"""Taking over the calls of modules, through the slot that `nn.Module.compile` uses."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+CALL_SLOT = "_compiled_call_impl"
+
+Call = Callable[..., Any]
+
+
+def call_past_overrides(module: Any) -> Call:
+    """What `nn.Module.__call__` runs: the module's hooks and its forward."""
+    call: Call = module._call_impl
+    return call
+
+
+@cache
+def redirect_calls(call_for: Callable[[Module], Call | None]) -> None:
+    """From now on, calling any module first asks `call_for` what to run in its place. None leaves the call alone."""
+
+    def get(module: Module) -> Call | None:
+        return call_for(module) or vars(module).get(CALL_SLOT)
+
+    def assign(module: Module, call: Call | None) -> None:
+        vars(module)[CALL_SLOT] = call
+
+    setattr(Module, CALL_SLOT, property(get, assign))
+
+
+def refresh_cached_weights(module: Module) -> None:
+    """After its parameters were replaced. A recurrent layer keeps a list of them, which would keep the old alive."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._update_flat_weights()

@@ -1,0 +1,306 @@
+"""A compiled function's fallback: its Python runs on whole tensors, and each module that it calls is compiled instead.
+
+A module that cannot be traced either runs as Python in turn, and so on down. Every rank runs the same Python.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from types import CodeType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.autograd import next_node_number
+from shardwise._torch.dynamo import ignoring_torch_compile
+from shardwise._torch.modules import call_past_overrides
+from shardwise.capture.bytecode import names_in
+from shardwise.comm import interrupts
+from shardwise.compiler.options import Options
+from shardwise.descent import borders
+from shardwise.descent.budget import Budget
+from shardwise.descent.calls import calls_going_to, send_calls_in_backward
+from shardwise.descent.saved import bytes_saved, shard_saved_tensors
+from shardwise.descent.state import State
+from shardwise.descent.weights import gathered_weights
+from shardwise.errors import TraceError
+from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.arguments.whole import counted_parts, made_whole
+from shardwise.runtime.dispatch import Dispatcher
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.programs import Compilations, Layer, Programs, SimulatedPrograms
+from shardwise.runtime.stats import Stats
+from shardwise.runtime.traces import Args, Kwargs
+from shardwise.source import levels_to_the_caller, reason_in, refusal
+from shardwise.state import loans
+from shardwise.state.random_state import rank_0s_random_numbers
+from shardwise.trees import leaves
+
+_COST = (
+    "That is right but slower: every rank runs that Python on the whole batch, and nothing is fused or overlapped "
+    "across it. sw.stats(...).eager lists all that runs so, and fullgraph=True makes it an error."
+)
+
+
+class Unit:
+    """One function or module, and its programs."""
+
+    def __init__(self, programs: Programs, name: str | None = None) -> None:
+        self.programs, self.dispatch, self.name = programs, Dispatcher(programs), name or programs.name
+
+
+class Descent:
+    """All that one `sw.compile` has made of a function or a module, and of the modules below it."""
+
+    def __init__(self, function: Callable[..., object], options: Options) -> None:
+        self.function, self.options = function, options
+        self._kind = SimulatedPrograms if options.backend == "simulator" else Programs
+        self.root = self._unit(self._kind(function, options))
+        self.state = State(options, function)
+        self.budget = Budget(options, self.state)
+        self.layers: dict[nn.Module, Unit] = {}
+        self.is_container: Callable[[nn.Module], bool] = lambda module: False  # Such modules are never traced.
+        self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
+        self._shared: dict[str, Compilations] = {}
+        self._eager: dict[str, str] = {}  # A reason for each name. It is empty until that Python has run to its end.
+        self._has_warned = False
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        """Call the function: as one graph if all ranks can, and otherwise as Python."""
+        return self.call(
+            self.root, args, kwargs, partial(self._run_root, args, kwargs), _kind_of(self.function, kwargs)
+        )
+
+    def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
+        """Run the unit's program, or else `python`. Later calls of the same `kind` then go straight to that."""
+        if (unit, kind) in self._untraced:
+            unit.programs.note_call()
+            return python()
+        fall_back = partial(self._fall_back, unit.name, (unit, kind), python)
+        return unit.dispatch(args, kwargs, None if self.options.fullgraph else fall_back)
+
+    def attempt(self, name: str, kind: Hashable, compiled: Callable[[], Any], python: Callable[[], Any]) -> Any:
+        """As `call`, for programs that the caller keeps. `compiled` must fail on all ranks, or on none."""
+        if (name, kind) in self._untraced:
+            return python()
+        try:
+            return compiled()
+        except TraceError as error:
+            if self.options.fullgraph:
+                raise
+            failure = error
+        return self._fall_back(name, (name, kind), python, failure)
+
+    def _fall_back(self, name: str, key: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
+        with self._noting(name, str(error)):
+            result = python()
+            self._untraced.add(key)  # Not before: a call that fails in eager too says nothing about the next.
+        return result
+
+    def call_method(self, method: MethodType, args: Args, kwargs: Kwargs) -> Any:
+        """Run another method of the module as Python.
+
+        One rank alone may call a method that only looks something up, such as a count of parameters. So the ranks meet
+        when a method first calls a module. They meet at its start, before it can draw, if it is likely to call one.
+        """
+        name = f"{self.root.name}.{method.__name__}"
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        with self._running(name) as run:
+            if any(type(leaf) is Part for leaf in leaves((args, kwargs))):
+                result = run.call_with_borders(method, args, kwargs, self.options.outputs)
+            else:
+                has_tensor = any(isinstance(value, Tensor) for value in [*args, *kwargs.values()])
+                if name in self._eager or (has_tensor and code and _names_weights(code, method.__self__)):
+                    run.meet()
+                result = method(*args, **kwargs)
+        if run.has_called_a_module and name not in self._eager:
+            place = [f"{code.co_filename}:{code.co_firstlineno}"] if code else []
+            with self._noting(name, refusal("only a module's forward is traced.", place)):
+                pass
+        return result
+
+    def run_python(
+        self, name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs, is_untraced: bool = False
+    ) -> Any:
+        """Run code that all ranks call together, such as a trainer's step. Its results stay whole.
+
+        A module that `is_untraced` is known to need its Python.
+        """
+        with self._running(name) as run:
+            run.entered = function if is_untraced else None
+            return run.call_with_borders(function, args, kwargs, "whole")
+
+    def stats(self, top: Unit) -> Stats:
+        """A unit's own, with the traces and programs of the modules below it."""
+        total = deepcopy(top.programs.stats)
+
+        def is_below(name: str) -> bool:
+            return top is self.root or f"{name}.".startswith(f"{top.name}.")
+
+        for unit in (unit for unit in self.layers.values() if unit is not top and is_below(unit.name)):
+            own = unit.programs.stats
+            total.traces += own.traces
+            total.plans += own.plans
+            total.programs += own.programs
+            total.reasons += [f"{unit.name}: {reason}" for reason in own.reasons]
+        total.eager = [f"{name}: {reason}" for name, reason in self._eager.items() if reason and is_below(name)]
+        return total
+
+    def layer(self, module: nn.Module) -> Unit:
+        """Modules that look alike share their programs, so equal layers are planned and compiled once."""
+        if module not in self.layers:
+            dynamic = self.options.dynamic if isinstance(self.options.dynamic, bool) else None
+            pins, copies = self.state.pins_within(module), self.state.optimizer_copies
+            options = replace(self.options, outputs="whole", plan=None, pins=pins, dynamic=dynamic, optimizer=copies)
+            options = replace(options, mesh=self.state.pinned_mesh or options.mesh)
+            look = repr((type(module), pins, [(x.shape, x.dtype) for x in self.state.parameters_of(module)]))
+            layer = Layer(self._shared.setdefault(look, Compilations()), partial(self.budget.for_layer, module))
+            self.layers[module] = self._unit(self._kind(module, options, layer=layer), self.state.name_of(module))
+        return self.layers[module]
+
+    def _unit(self, programs: Programs, name: str | None = None) -> Unit:
+        unit = Unit(programs, name)
+        programs.traces.on_second_derivative = partial(self._note_second_derivative, unit.name)
+        return unit
+
+    def _run_root(self, args: Args, kwargs: Kwargs) -> Any:
+        with (
+            one_at_a_time,
+            interrupts.held(most=1),
+            torch.autograd.set_multithreading_enabled(False),  # A GPU's thread for backward would wait for the lock.
+            self._running(self.root.name) as run,
+        ):
+            run.entered = self.function
+            self.state.find(self.root.programs.traces, args, kwargs)
+            return run.call_with_borders(self.function, args, kwargs, self.options.outputs)
+
+    @contextmanager
+    def _running(self, name: str) -> Iterator["_Run"]:
+        with ExitStack() as ending, calls_going_to(run := _Run(self, name, ending)):
+            yield run
+
+    def _call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self._running(self.root.name) as run:
+            run.resume()
+            return run.call_module(module, *args, **kwargs)
+
+    @contextmanager
+    def _noting(self, name: str, message: str) -> Iterator[None]:
+        """Around the first run of some Python. Outer functions are listed first, and the outermost warns."""
+        is_outermost, is_new = all(self._eager.values()), name not in self._eager
+        if is_new:
+            self._eager[name] = ""
+        try:
+            yield
+        except BaseException:
+            if is_new:
+                del self._eager[name]
+            raise
+        if is_new:
+            self._eager[name] = reason_in(message)
+        if is_outermost:
+            self._warn(name)
+
+    def _note_second_derivative(self, name: str, message: str) -> None:
+        with self._noting(f"the backward of {name}", message):
+            pass
+
+    def _warn(self, name: str) -> None:
+        if not self._has_warned and self._eager[name]:
+            self._has_warned = True
+            what = f"sw.compile runs {name} as Python, around compiled modules, because {self._eager[name]}"
+            warnings.warn(f"{what}\n{_COST}", stacklevel=levels_to_the_caller())
+
+
+class _Run:
+    """One outermost call of Python. `ending` is closed when that returns."""
+
+    def __init__(self, descent: Descent, name: str, ending: ExitStack) -> None:
+        self._descent, self._name, self._ending = descent, name, ending
+        self._has_joined, self._depth = False, 0
+        self.has_called_a_module = False
+        self.entered: object = None  # A module that is about to be called, and is known to need its Python.
+
+    def call_with_borders(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, outputs: str) -> Any:
+        """Call it on whole arguments, and give its results in the form that `outputs` names."""
+        state, job = self._descent.state, self._descent.root.programs.job()
+        borders.agree_on_arguments(self._name, args, kwargs, job)
+        parts = counted_parts((args, kwargs), job, self._descent.options.ranks(job.size))
+        args, kwargs = borders.whole_arguments((args, kwargs), job)
+        self._join(args, kwargs)
+        first = next_node_number()
+        result = function(*args, **kwargs)
+        return borders.finish_outputs(result, outputs, list(parts.values()), first, state, job)
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        descent, is_entered = self._descent, self.entered is module
+        self.entered, self.has_called_a_module = None, True
+        self.meet()
+        send_calls_in_backward(module, descent._call_in_backward)
+        if descent.is_container(module):
+            return call_past_overrides(module)(*args, **kwargs)
+        descent.state.adopt(module)
+        python = partial(self._run_module, module, args, kwargs)
+        if is_entered:
+            return python()
+        unit = descent.layer(module)
+        descent.state.keep_layouts_in_use(module)
+        with loans.using_shards(writes=True):
+            return descent.call(unit, args, kwargs, python, _kind_of(module, kwargs))
+
+    def meet(self) -> None:
+        """Join the other ranks, unless this call has done so."""
+        if not self._has_joined:
+            borders.agree_on_arguments(self._name, (), {}, self._descent.root.programs.job())
+            self._join((), {})
+
+    def resume(self) -> None:
+        """For a call in backward. Its forward has joined the ranks, and a checkpoint restores the random numbers."""
+        self._has_joined = True
+        self._ending.enter_context(loans.lending())
+
+    def _join(self, args: Args, kwargs: Kwargs) -> None:
+        """From here on the ranks run as one, with the same state and the same random numbers."""
+        state, job = self._descent.state, self._descent.root.programs.job()
+        self._has_joined = True
+        state.settle(job)
+        self._descent.budget.prepare(job)
+        if job.size > 1:
+            self._ending.enter_context(rank_0s_random_numbers(job, state.device, state.generators(args, kwargs)))
+        self._ending.enter_context(ignoring_torch_compile())
+        self._ending.enter_context(loans.lending())
+
+    def _run_module(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        descent, job = self._descent, self._descent.root.programs.job()
+        counted_parts((args, kwargs), job, descent.options.ranks(job.size))
+        args, kwargs = made_whole((args, kwargs), job)
+        first = next_node_number()
+        self._depth += 1
+        try:
+            with gathered_weights(module) as weights:
+                result = call_past_overrides(module)(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        if job.size > 1:
+            shard_saved_tensors(first, outputs, weights, job)
+        if not self._depth and descent.options.memory and descent.state.is_real:
+            descent.budget.check(self._name, bytes_saved(first, outputs), job)
+        return result
+
+
+def _names_weights(code: CodeType, module: Any) -> bool:
+    """Whether code names a parameter of the module, or a layer that has some."""
+    holders = {name.partition(".")[0] for name, _ in module.named_parameters()}
+    return not holders.isdisjoint(names_in(code))
+
+
+def _kind_of(function: object, kwargs: Kwargs) -> Hashable:
+    """Evaluation can often be traced where training cannot, and a call without labels where one with them cannot."""
+    given = frozenset(name for name, value in kwargs.items() if value is not None)
+    return torch.is_grad_enabled(), getattr(function, "training", None), given

@@ -1,0 +1,155 @@
+"""A compiled module's backward under `create_graph=True`: its forward runs again as Python, for autograd to follow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.capture.observer import Observer
+from shardwise.capture.randomness import Draws
+from shardwise.capture.results import take_apart
+from shardwise.capture.swap import Swap
+from shardwise.comm.job import Job
+from shardwise.errors import Error
+from shardwise.runtime.arguments.in_flight import waited
+from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.arguments.whole import Division, joined_rows, own_rows
+from shardwise.runtime.effects import without_output
+from shardwise.runtime.same_draws import drawing_from
+from shardwise.runtime.traces import Call, running_plainly
+from shardwise.source import refusal, user_line
+from shardwise.state import gradients, loans
+from shardwise.state.dtensors import is_dtensor
+from shardwise.trees import map_tree
+
+_SAMPLES = 4  # Along each dimension of an output.
+
+
+def history_of(tensor: Tensor) -> Tensor:
+    """Zeros that take no memory, and whose gradient goes to `tensor`."""
+    zeros: Tensor = _History.apply(tensor)
+    return zeros
+
+
+class Repeat:
+    """What it takes to run one call of a module again. It holds no more of the arguments than the caller's `held`."""
+
+    def __init__(self, call: Call, held: dict[int, Tensor], old_values: dict[str, Tensor], job: Job) -> None:
+        """`held` replaces arguments, by their ids. `old_values` are the inputs that the forward has written to."""
+        assert call.python is not None
+        self._traces, self._captured, self._numbers = call.python.traces, call.trace.captured, call.numbers
+        self._old_values, self._job = old_values, job
+        self._arguments = map_tree(call.python[1:], lambda _, x: held.get(id(x), x), shares=True)
+        kind = call.trace.graph.device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._samples: dict[int, Tensor] = {}
+
+    def note_outputs(self, outputs: dict[int, Tensor]) -> None:
+        """Keep a few values of each, to tell later whether the module still computes the same."""
+        self._samples = {index: _sample(output).clone() for index, output in outputs.items()}
+
+    def gradients(
+        self,
+        grads: dict[int, Tensor],
+        sources: list[Tensor],
+        values: dict[int, Tensor],
+        key: Tensor | None,
+        division_of: Callable[[int], Division | None],
+    ) -> list[Tensor | None]:
+        """Those of `sources`, from those of some outputs. `values` are those of the `held` tensors, by their ids."""
+        line = user_line()
+        aliases: dict[int, Tensor] = {}
+
+        def differentiable(tensor: Tensor) -> Tensor:
+            if id(tensor) not in aliases:
+                is_held = id(tensor) in values
+                aliases[id(tensor)] = tensor + values[id(tensor)] if is_held else _Alias.apply(tensor)
+            return aliases[id(tensor)]
+
+        outputs = self._outputs(differentiable, key)
+        roots = []
+        for index in grads:
+            output, division = outputs.get(index), division_of(index)
+            if output is not None and division is not None:
+                output = own_rows(output, division, self._job)
+            if output is None or not _is_close(_sample(output), self._samples[index]):
+                raise Error(
+                    "create_graph=True runs a compiled module's forward again, and that now gives another result. Run "
+                    "this backward before you change the module or its arguments, or compile a whole step."
+                )
+            roots.append(output)
+        with loans.lending():
+            wanted = list(map(differentiable, sources))
+            found = torch.autograd.grad(roots, wanted, list(grads.values()), create_graph=True, allow_unused=True)
+        self._traces.on_second_derivative(refusal("create_graph=True asks for a second derivative.", [line]))
+        return list(found)
+
+    def _outputs(self, differentiable: Callable[[Tensor], Tensor], key: Tensor | None) -> dict[int, Tensor]:
+        """Of a plain run that leaves no mark, by their places among the program's outputs."""
+        signature, invoke = self._traces.read(*self._arguments)
+        stand_ins: dict[int, Tensor] = {}
+        for name, tensor in signature.tensors.items():
+            if name in self._old_values:
+                stand_ins[id(tensor)] = self._old_values[name].clone()
+            elif type(tensor) is Part:
+                rows = waited(tensor.tensor)
+                rows = differentiable(rows) if rows.requires_grad else rows
+                stand_ins[id(tensor)] = joined_rows(rows, Division(tensor.dim, tensor.counts), self._job)
+            else:
+                own: Any = differentiable(tensor) if tensor.requires_grad else tensor
+                stand_ins[id(tensor)] = waited(own.full_tensor()) if is_dtensor(own) else own
+        swap = Swap(signature, lambda tensor: stand_ins.get(id(tensor), tensor), signature.call.numbers.__getitem__)
+        observer, draws, lasting = Observer(), Draws(), signature.standing.walk.visited
+        draws.follow(observer)
+        with (
+            swap.in_place(),
+            without_output(self._captured),
+            loans.lending(),
+            running_plainly(),
+            torch.autocast(*self._autocast),
+            drawing_from(key, draws),
+            observer.observing(),
+        ):
+            returned = invoke()
+        markers = [torch.empty(0) for _ in range(len(self._captured.outputs))]
+        places = {id(marker): index for index, marker in enumerate(markers)}
+        marked, _ = take_apart(self._captured.result(markers, self._numbers), lasting)
+        pairs = zip(marked, take_apart(returned, lasting)[0], strict=False)
+        return {places[id(marker)]: output for marker, output in pairs if id(marker) in places}
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
+    return tensor[tuple(slice(None, None, max(size // _SAMPLES, 1)) for size in tensor.shape)]
+
+
+def _is_close(new: Tensor, old: Tensor) -> bool:
+    """Loosely, since only a change of the module is looked for, and products may have been in bfloat16."""
+    if new.shape != old.shape or not old.numel():
+        return new.shape == old.shape
+    scale = float(old.abs().nan_to_num(0, 0, 0).max())
+    return torch.allclose(new.to(old.dtype), old, rtol=0, atol=0.05 * scale + 1e-6, equal_nan=True)
+
+
+class _History(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(()).expand(tensor.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Alias(torch.autograd.Function):
+    """Stands for a source, so that its hooks run only once. Every rank computes the whole of its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.source = tensor
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
+        return gradients.of_the_whole_job(ctx.source, grad)

@@ -1,0 +1,41 @@
+"""Checking one call of a function or a module, on the path that its values take."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardwise.capture.decisions import WrongGuess
+from shardwise.capture.variables import variables_of
+from shardwise.compiler.options import Options
+from shardwise.errors import MismatchError
+from shardwise.runtime.autograd.attach import backward_from
+from shardwise.runtime.checking.check import CheckReport, check
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.paths import MOST_GUESSES
+from shardwise.runtime.programs import Compilations, Layer, Programs
+from shardwise.runtime.traces import Args, Attempts, Kwargs
+
+
+def check_call(
+    function: Callable[..., object], options: Options, programs: Programs, args: Args, kwargs: Kwargs
+) -> CheckReport:
+    """`programs` are those of the function, with those options."""
+    attempts = Attempts(follows_values=True)
+    for _ in range(MOST_GUESSES):
+        try:
+            with one_at_a_time:
+                return _check_path(function, options, programs, (args, kwargs, attempts))
+        except WrongGuess as wrong:  # Sharding has rounded a value to the other side of a branch.
+            attempts.known = wrong.known
+    raise MismatchError("the sharded step never takes the path that it takes on one device")
+
+
+def _check_path(
+    function: Callable[..., object], options: Options, programs: Programs, arguments: tuple[Args, Kwargs, Attempts]
+) -> CheckReport:
+    call, planned = programs.planned_call(*arguments)
+    if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
+        whole = replace(options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
+        whole = replace(whole, dynamic=variables_of(call.signature))
+        layer = programs.layer and Layer(Compilations(), programs.layer.budgets)
+        call, planned = Programs(function, whole, backward_from, layer=layer).planned_call(*arguments)
+    return check(call, planned, options.backend)
