@@ -64,7 +64,7 @@ def shardwise(workload, fused=True, spread=1):
         bags[name].load_state_dict({"weight": first_values(name).repeat_interleave(spread, 0)})
     table_optimizer = torch.optim.SGD(bags.parameters(), TABLE_RATE)
     bags.update_in_backward(table_optimizer if fused else None)
-    compiled, optimizer = sw.compile(dense_step), torch.optim.SGD(top.parameters(), DENSE_RATE)
+    compiled, optimizer = sw.compile(dense_step, fullgraph=True), torch.optim.SGD(top.parameters(), DENSE_RATE)
     batches = itertools.cycle(list(workload.own_batches(spread)))
 
     def prefetch():

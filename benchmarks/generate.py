@@ -73,7 +73,7 @@ def fsdp2(workload):
 
 
 def shardwise(workload):
-    return generating(sw.compile(loaded(workload)), workload)
+    return generating(sw.compile(loaded(workload), fullgraph=True), workload)
 
 
 BOTH_CORES = {"ranks": 1, "environment": {"OMP_NUM_THREADS": "2"}}

@@ -43,7 +43,7 @@ def at_random():
 
 
 def build(workload, finish, marks=None):
-    @sw.compile
+    @sw.compile(fullgraph=True)
     def compiled(model, optimizer, mark, **batch):
         return finish(model, optimizer, workload.result(model, **batch), mark)
 

@@ -110,7 +110,7 @@ def tensor_parallel(workload, compiled):
     return by_hand(torch.compile(module) if compiled else module, workload, batches_of(workload))
 
 
-def shardwise(workload, **options):
+def shardwise(workload, fullgraph=True, **options):
     def train_step(model, optimizer, **batch):
         loss = workload.result(model, **batch)
         loss.backward()
@@ -120,7 +120,7 @@ def shardwise(workload, **options):
 
     model, batches = new_model(workload), itertools.cycle(batches_of(workload))
     torch.set_grad_enabled(workload.train)
-    compiled = sw.compile(train_step if workload.train else workload.result, **options)
+    compiled = sw.compile(train_step if workload.train else workload.result, fullgraph=fullgraph, **options)
     state = (model, torch.optim.AdamW(model.parameters(), fused=True)) if workload.train else (model,)
 
     def step():
@@ -141,7 +141,8 @@ def jax(workload, split):
 
 
 def own_loop(workload):
-    return by_hand(sw.compile(WithLoss(new_model(workload), workload)), workload, batches_of(workload))
+    module = sw.compile(WithLoss(new_model(workload), workload), fullgraph=True)
+    return by_hand(module, workload, batches_of(workload))
 
 
 def ours(name, **options):

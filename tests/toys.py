@@ -71,3 +71,9 @@ def train_both(step, function, model, make_optimizer, batches, between=None):
             hook()
     assert is_split(step.plan(*ours, batches[0]))
     return ours
+
+
+def unseen(function):
+    """A trace takes this function's calls for shardwise's own, and lets them happen."""
+    function.__code__ = function.__code__.replace(co_filename=sw.__file__)
+    return function

@@ -13,10 +13,9 @@ from shardwise._torch.autograd import is_transformed
 from shardwise._torch.distributed import running_ddp
 from shardwise._torch.dynamo import not_compiled
 from shardwise._torch.tracing import MODULE_CONTENTS
-from shardwise.capture.remote_args import with_remote_values
-from shardwise.capture.variables import Dynamic
 from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
+from shardwise.compiler.variables import Dynamic
 from shardwise.descent.calls import is_descending
 from shardwise.descent.check import check_by_descent
 from shardwise.descent.descent import Descent, Unit
@@ -25,6 +24,7 @@ from shardwise.generation import Generate
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
 from shardwise.planner.plan import Plan
+from shardwise.runtime.arguments.remote import with_remote_values
 from shardwise.runtime.checking.check import CheckReport
 from shardwise.runtime.checking.paths import check_call
 from shardwise.runtime.lock import one_at_a_time

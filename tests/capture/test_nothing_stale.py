@@ -3,10 +3,15 @@
 import dataclasses
 import functools
 import gc
+import importlib.util
 import itertools
 import math
+import queue
 import random
+import threading
 import types
+import warnings
+import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
@@ -443,3 +448,59 @@ def test_the_disk_cache_never_serves_changed_code(tmp_path, monkeypatch):
         exec(compile(f"def step(x): return {body}", "step.py", "exec"), names := {"torch": torch})
         assert_close(sw.compile(names["step"], hardware=FREE_LINKS)(X), names["step"](X))
     assert list(tmp_path.iterdir())
+
+
+def changes_are_noticed(function, change):
+    """One graph or not. The function is compiled before the change, and called three times around two of them."""
+    step = simulated(function, fullgraph=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "sw.compile runs")
+        for value in (2, 3):
+            before = step(X)
+            change(value)
+            assert_close(step(X), function(X))
+            assert not torch.equal(step(X), before)
+
+
+def test_a_samplers_epoch_an_event_and_a_queue():
+    sampler, event, jobs = torch.utils.data.DistributedSampler(range(4), 1, 0), threading.Event(), queue.Queue()
+    changes_are_noticed(lambda x: x * sampler.epoch, sampler.set_epoch)
+    changes_are_noticed(lambda x: x * event.is_set(), lambda n: event.clear() if n % 2 else event.set())
+    changes_are_noticed(lambda x: x * jobs.qsize(), jobs.put)
+
+
+@pytest.mark.parametrize("make", [list, lambda items: dict(enumerate(items)), np.array])
+def test_one_item_of_a_vocabulary(make):
+    table = make([1] * 50_257)
+    changes_are_noticed(lambda x: x * int(table[40_000]), lambda n: table.__setitem__(40_000, n))
+
+
+def test_a_cache_that_is_cleared_and_a_switch_of_torchs():
+    levels = [1]
+    level = functools.cache(lambda: levels.pop())
+    changes_are_noticed(lambda x: x * level(), lambda n: (level.cache_clear(), levels.append(n)))
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        changes_are_noticed(lambda x: x * torch.get_num_threads(), torch.set_num_threads)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_what_a_weak_proxy_stands_for():
+    model = mlp()
+    model.gain, proxy = 1, weakref.proxy(model)
+    changes_are_noticed(lambda x: proxy(x) * proxy.gain, lambda n: setattr(model, "gain", n))
+    assert_close(simulated(lambda x: proxy(x))(X), model(X))
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "project"])
+def test_where_a_file_is_installed_makes_no_difference(tmp_path, folder):
+    (path := tmp_path / folder / "helpers.py").parent.mkdir()
+    path.write_text("SCALES = {'a': 1}\ndef label(lr):\n    return f'lr {lr}', globals()['SCA' + 'LES']['a']\n")
+    helpers = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("helpers", path))
+    spec.loader.exec_module(helpers)
+    step = simulated(lambda x, lr: (x + 1, helpers.label(lr))[1])
+    for lr, scale in ((0.1, 1), (0.2, 1), (0.2, 5)):
+        helpers.SCALES["a"] = scale
+        assert step(X, lr) == (f"lr {lr}", scale)

@@ -35,7 +35,7 @@ def test_a_refusal_names_the_line_and_changes_nothing(action, message):
     ("action", "message"),
     [
         (lambda loss, _: SEEN.add(1), "changes a Python set"),
-        (lambda loss, _: random.random(), "drawn only once"),
+        (lambda loss, _: random.random(), "random numbers"),
         (lambda loss, _: torch.manual_seed(1), "Seed before"),
         (lambda _, optimizer: optimizer.param_groups.append({}), "changes the groups"),
     ],

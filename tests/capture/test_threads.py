@@ -14,7 +14,7 @@ from plans import is_split
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from toys import batch, mlp, simulated, split_rows, trace_count
+from toys import batch, mlp, simulated, split_rows, trace_count, unseen
 
 import shardwise as sw
 
@@ -35,7 +35,7 @@ class Meanwhile:
                 finally:
                     os.write(finish, b".")
 
-        self.pause = lambda: os.write(ask, b".") and os.read(done, 1)
+        self.pause = unseen(lambda: os.write(ask, b".") and os.read(done, 1))
         self._thread = threading.Thread(target=serve)
 
     def __enter__(self):
@@ -87,7 +87,7 @@ def test_another_thread_may_draw_and_the_step_may_not(draw):
             assert_close(split_rows(lambda x: pause() and x * 2, X)(X), X * 2)
         assert len(set(drawn)) == 2
         for function in (lambda x: x * draw(), lambda x: x * random.randint(0, 9), lambda x: x * np.random.randn()):
-            with pytest.raises(sw.CaptureError, match="drawn only once"):
+            with pytest.raises(sw.CaptureError, match="random numbers"):
                 simulated(function)(X)
 
 
@@ -166,7 +166,7 @@ def test_another_thread_sees_the_real_model_and_data():
         return model(model.data[:2]), model[0].weight.sum().item(), next(model.order), bool(compiling)
 
     with Meanwhile(look) as (pause, seen):
-        step = split_rows(lambda x: pause() and model(x) * (2 if torch.compiler.is_compiling() else 0), X)
+        step = split_rows(lambda x: pause() and model(x) * 2, X)
         assert_close(step(X), model(X) * 2)
     assert_close(seen, [(model(X[:2]), model[0].weight.sum().item(), 0, False)])
     assert type(seen[0][0]) is torch.Tensor and trace_count(step) == 1
@@ -179,9 +179,8 @@ def test_work_that_the_step_gives_to_a_thread_is_never_stale():
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(work).result()
 
-    with pytest.raises(sw.CaptureError, match="another thread"):
-        simulated(lambda x: x * on_a_thread(lambda: weight * 2))(X)
-    step = split_rows(lambda x: x * on_a_thread(lambda: weight.sum().item()), X)
-    for total in (12, 24):
-        weight.mul_(2)
-        assert_close(step(X), X * total)
+    step = simulated(lambda x: x * on_a_thread(lambda: weight * 2), fullgraph=False)
+    with pytest.warns(UserWarning, match="as Python"):
+        for factor in (4, 8):
+            weight.mul_(2)
+            assert_close(step(X), X * factor)

@@ -11,7 +11,6 @@ import pickle
 import random
 import sys
 import types
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -117,11 +116,6 @@ def test_callbacks_and_assignments_reach_the_objects_of_this_call():
     assert trace_count(step) == 1
 
 
-def in_another_thread(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
-
-
 WAYS_TO_READ = {
     "a computed name": lambda owner: getattr(owner, "".join(["le", "vel"])),
     "vars": lambda owner: sum(value for value in vars(owner).values() if type(value) is int),
@@ -130,7 +124,6 @@ WAYS_TO_READ = {
     "a format": lambda owner: int("{0.level}".format(owner)),  # noqa: UP030, UP032
     "object's own method": lambda owner: object.__getattribute__(owner, "".join(["le", "vel"])),
     "getattr_static": lambda owner: inspect.getattr_static(owner, "level"),
-    "another thread": lambda owner: in_another_thread(getattr, owner, "level"),
 }
 
 

@@ -13,6 +13,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 import shardwise as sw
+from shardwise.state.sharded import ShardedTensor
 
 FREE_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e18, link_latency=0)
 SLOW_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e3, link_latency=0)
@@ -47,9 +48,7 @@ def judge(name, sample_count):
     """Run the entry's largest sample, and a seeded choice of the others."""
     if name.startswith("jiterator"):
         return Result(name, "skipped", 0, False, False, False, "eager runs it only on a GPU")
-    # Random entries seed inside the operator, which a compiled function may not. They are seeded outside instead.
-    unseeded = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
-    with warnings.catch_warnings(), unseeded:
+    with warnings.catch_warnings(), _unseeded():
         warnings.simplefilter("ignore")
         cases = cases_of(entries()[name], sample_count)
         verdict, detail, runs, fallbacks = "right", "", 0, set()
@@ -70,6 +69,19 @@ def judge(name, sample_count):
     detail = detail or " ".join(sorted(fallbacks))
     has_gradients = any(case.cotangents for case in cases)
     return Result(name, verdict, runs, has_gradients, verdict == "right" and not fallbacks, stays_split, detail)
+
+
+def judge_descent(name, sample_count):
+    """On each rank of a job of two, for an entry that no graph can hold. Gives how many runs had a split tensor."""
+    with warnings.catch_warnings(), _unseeded():
+        warnings.simplefilter("ignore")
+        cases = cases_of(entries()[name], sample_count)
+        return sum(case.compare_by_descent(dim) for case in cases for dim in range(len(case.shape)) or [None])
+
+
+def _unseeded():
+    """Random entries seed inside the operator, which one graph may not. They are seeded outside instead."""
+    return mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
 
 
 def verdict_of(error):
@@ -141,14 +153,14 @@ class Case:
         outputs, gradients = step(state, leaves, cotangents)
         return {"outputs": outputs, "gradients": gradients, "arguments": [*state.parameters(), *leaves]}
 
-    def compiled(self, ranks, dim, backend="simulator", **options):
+    def compiled(self, ranks, dim, backend="simulator", fullgraph=True, **options):
         pins = {} if dim is None else {"state.first": f"S{dim}"}
         call = self.step()
 
         def step(state, leaves, cotangents):
             return call(state, leaves, cotangents)
 
-        return sw.compile(step, sw.Mesh(ranks), backend=backend, pins=pins, **options)
+        return sw.compile(step, sw.Mesh(ranks), backend=backend, pins=pins, fullgraph=fullgraph, **options)
 
     def compare(self, ranks, dim):
         step = self.compiled(ranks, dim, hardware=FREE_LINKS)
@@ -160,6 +172,16 @@ class Case:
         plan = step.plan(*self.arguments())
         assert dim is None or 0 in self.shape or plan.layouts["state.first"] == f"S{dim}"
         return plan
+
+    def compare_by_descent(self, dim):
+        """On each rank of a job of two. Gives whether the first tensor was split."""
+        step, arguments = self.compiled(2, dim, "eager", fullgraph=False, hardware=FREE_LINKS), self.arguments()
+        torch.manual_seed(0)
+        outputs, gradients = step(*arguments)
+        found = {"outputs": outputs, "gradients": gradients, "arguments": [*arguments[0].parameters(), *arguments[1]]}
+        if not self.is_random or sw.stats(step).eager:  # One graph has other random numbers than eager.
+            self.assert_close_to_eager(pytree.tree_map_only(ShardedTensor, sw.gather, found))
+        return type(arguments[0].first) is ShardedTensor
 
     def assert_close_to_eager(self, found):
         try:

@@ -52,7 +52,9 @@ def _compiled(case):
         return call(_Holder(first), leaves, cotangents)
 
     pins = {"first": f"S{dims[0]}"} if dims else {}
-    return sw.compile(step, sw.Mesh(3), backend="simulator", hardware=opinfo.FREE_LINKS, pins=pins, dynamic=True)
+    return sw.compile(
+        step, sw.Mesh(3), backend="simulator", hardware=opinfo.FREE_LINKS, pins=pins, dynamic=True, fullgraph=True
+    )
 
 
 class _Holder(NamedTuple):

@@ -27,6 +27,11 @@ def test_a_slice_is_right_or_refused_and_mostly_stays_split():
     assert sum(result.stays_split for result in results) > 0.7 * SLICE
 
 
+@pytest.mark.parametrize("name", sorted(REFUSED))
+def test_what_no_graph_can_hold_is_right_by_descent(ranks, name):
+    assert min(ranks(2, opinfo.judge_descent, name, 3)) > 0
+
+
 def test_a_slice_with_symbolic_sizes_is_right_or_refused_and_mostly_needs_no_new_trace():
     names = random.Random(1).sample(sorted(opinfo.entries().keys() - REFUSED), SLICE // 3)
     results = [symbolic.judge(name, sample_count=1) for name in names]

@@ -79,8 +79,15 @@ def random_state(seed):
 
 
 def random_step(seed, length=7):
+    generator = random.Random(seed)
+    numbers = tuple(generator.getrandbits(16) for _ in range(1000))  # A step that draws by itself is not one graph.
+
     def step(weights, x):
-        pick = random.Random(seed).choice
+        remaining = iter(numbers)
+
+        def pick(choices):
+            return choices[next(remaining) % len(choices)]
+
         pool = [x, weights[1], weights[0] * x]
         while len(pool) < 3 + length:
             first = pick(pool[-2:])

@@ -58,7 +58,7 @@ def fault_of(function, variant, pins):
     def step(args):
         return function(*args)
 
-    compiled = sw.compile(step, 2, backend="simulator", hardware=FREE_LINKS, pins=pins)
+    compiled = sw.compile(step, 2, backend="simulator", hardware=FREE_LINKS, pins=pins, fullgraph=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -67,7 +67,7 @@ class FusedAttention(nn.Linear):
 def _train_fused(widths, pin):
     torch.manual_seed(0)
     model, x = FusedAttention(widths), torch.randn(2, 5, 8)
-    step = sw.compile(regression_step, backend="eager", pins={"model.weight": pin})
+    step = sw.compile(regression_step, backend="eager", pins={"model.weight": pin}, fullgraph=True)
     train_both(step, regression_step, model, sgd, [x, x.flip(1)])
     return model.weight.local.shape[0]
 
@@ -113,7 +113,7 @@ def _train_with_inductor():
 
     runs = []
     pins = {"model.0.weight": "S0", "ids": "S0"}
-    for step in (sw.compile(function, hardware=FREE_LINKS, pins=pins), simulated(function, 1)):
+    for step in (sw.compile(function, hardware=FREE_LINKS, pins=pins, fullgraph=True), simulated(function, 1)):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(11, 5), nn.Dropout(), nn.LayerNorm(5), nn.Linear(5, 11))
         step(model, torch.tensor([0, 10, 5, 6, 5]))

@@ -5,6 +5,7 @@ from torch import nn
 from toys import TINY, Decoder, batch, mlp, regression_step, simulated, tokens_for, train_step
 
 import shardwise as sw
+from shardwise._torch.tracing import is_traced
 from shardwise.backends import aliasing, inductor
 
 
@@ -46,7 +47,7 @@ def test_a_wrong_rule_is_found_with_its_line():
 
 def test_a_small_error_in_a_gradient_is_found():
     def function(model, optimizer, tokens):
-        hook = model.blocks[0].q.weight.register_hook(lambda g: g * (1.002 if torch.compiler.is_compiling() else 1))
+        hook = model.blocks[0].q.weight.register_hook(lambda g: g * (1.002 if is_traced(g) else 1))
         loss = train_step(model, optimizer, tokens)
         hook.remove()
         return loss

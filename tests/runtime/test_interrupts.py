@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
-from toys import assert_same_state, batch, eager_ranks, mlp, regression_step
+from toys import assert_same_state, batch, eager_ranks, mlp, regression_step, unseen
 
 import shardwise as sw
 from shardwise.backends import eager
@@ -128,13 +128,15 @@ def test_a_rank_that_saves_alone_is_told_and_a_blocked_call_can_be_interrupted(r
 
 
 def test_ctrl_c_in_a_trace_waits_for_a_safe_point_unless_it_is_repeated(request):
+    interrupt = unseen(lambda: signal.raise_signal(signal.SIGINT))
+
     def once(model, x):
-        signal.raise_signal(signal.SIGINT)
+        interrupt()
         return model(x)
 
     def twice(model, x):
         while True:
-            signal.raise_signal(signal.SIGINT)
+            interrupt()
 
     model = mlp()
     request.addfinalizer(

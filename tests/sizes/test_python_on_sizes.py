@@ -1,5 +1,6 @@
 """Python that reads, branches on or keeps a size, or an int argument, gives what it gives in eager."""
 
+import json
 import math
 
 import pytest
@@ -27,8 +28,8 @@ FUNCTIONS = {
     "a slice that may be short": (lambda x: (x[:, :7].sum(1), x[:, -5:].sum(1)), 3),
     "padding to a multiple": (lambda x: F.pad(x, (0, -x.shape[1] % 4)).cumsum(1).sin(), None),
     "a loop": (lambda x: sum(x[:, i] * i for i in range(x.shape[1])), 6),
-    "len": (lambda x: x.sum() / len(x), None),
-    "math": (lambda x: x / math.sqrt(x.shape[1]), 6),
+    "len": (lambda x: x.sum() / len(x), 1),
+    "math": (lambda x: x / math.sqrt(x.shape[1]), 1),
     "text": (lambda x: x + TABLE[f"{x.shape[0]}x{x.shape[1]:d}"], 6),
     "its class": (lambda x: x + 1 if isinstance(x.shape[1], int) else x - 1, 1),
     "a key": (lambda x: x + {tuple(x.shape): 2}[x.shape[0], x.shape[1]], 6),
@@ -54,7 +55,7 @@ def test_a_function_of_sizes(name):
 
 def test_stats_say_which_line_fixed_a_size():
     def step(x):
-        return x.sum() / len(x)
+        return x.sum() / len(range(len(x)))
 
     compiled = simulated(step, dynamic=True)
     for rows in (4, 5):
@@ -67,7 +68,7 @@ def test_stats_say_which_line_fixed_a_size():
 
 @pytest.mark.parametrize(
     ("function", "options", "cause"),
-    [(lambda x: x + {x.shape[0]: 1}[x.shape[0]], {}, "unhashable"), (lambda x: x + 1, {"pins": {"x": "S0/2"}}, "S0/2")],
+    [(lambda x: x + len(json.dumps(x.shape[0] % 2)), {}, "JSON"), (lambda x: x + 1, {"pins": {"x": "S0/2"}}, "S0/2")],
 )
 def test_what_cannot_take_a_symbol_gets_a_program_for_each_shape(function, options, cause):
     step = simulated(function, **options)

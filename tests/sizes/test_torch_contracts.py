@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from toys import unseen
 
 from shardwise._torch.symbols import Symbols, always_holds, hint_of, passing_for_numbers
 from shardwise.layout.conditions import broken
@@ -44,10 +45,9 @@ def test_a_convolution_assumes_nothing_for_the_choice_of_its_kernel():
     assert all(broken(symbols.conditions(True), {"s0": n}) is None for n in (2, 16, 10**6))
 
 
-def test_a_symbol_passes_for_an_int_only_where_it_is_watched():
+def test_a_symbol_passes_for_an_int_only_in_the_users_code():
     length = Symbols().traced(LENGTH)
-    with passing_for_numbers(__file__.__eq__):
+    with passing_for_numbers():
         assert isinstance(length, int) and f"{length}" == "12"
-    with passing_for_numbers(__file__.__ne__):
-        assert not isinstance(length, int)
+        assert not unseen(lambda: isinstance(length, int))()
     assert not isinstance(length, int)

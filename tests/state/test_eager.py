@@ -109,7 +109,7 @@ def test_eager_uses_of_parameters_train_and_leave_sharded_gradients(ranks):
     def train(model, module):
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         for loss_of in (
-            lambda x: module.encode(x).square().sum() + model[2](x[:, :1].expand(8, 10)).sum(),
+            lambda x: model.encode(x).square().sum() + model[2](x[:, :1].expand(8, 10)).sum(),
             lambda x: F.linear(module(x), model[2].weight.t()).sin().sum(),
             lambda x: torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum(),
         ):

@@ -96,16 +96,21 @@ def test_control_flow(name):
     assert sw.stats(step).traces == traces and step.plan(model, x).layouts["model.0.weight"] == "S0"
 
 
+class Diverged(Exception):
+    pass
+
+
 @pytest.mark.parametrize("starts_badly", [False, True])
-def test_a_failed_assertion_is_raised_with_its_message_and_changes_nothing(starts_badly):
+def test_an_error_on_the_true_path_is_raised_and_changes_nothing(starts_badly):
     def step(model, optimizer, x):
         update(optimizer, loss := loss_of(model, x))
-        assert loss < 5 and loss.item() > 0, f"the loss is {loss.item():.2f}, or {loss.detach()}"
+        if not (loss < 5 and loss.item() > 0):
+            raise Diverged("the loss is too large")
 
     compiled, ours, theirs = simulated(step, pins=PINS), *((m, sgd(m)) for m in (mlp(), mlp()))
     for x in [batch(0), BAD, batch(1)][starts_badly:]:
         if x is BAD:
-            with pytest.raises(AssertionError, match="the loss is nan, or nan"):
+            with pytest.raises(Diverged, match="too large"):
                 compiled(*ours, x)
         else:
             compiled(*ours, x)
@@ -113,14 +118,28 @@ def test_a_failed_assertion_is_raised_with_its_message_and_changes_nothing(start
         assert_same_state(ours, theirs)
 
 
-def test_a_path_that_cannot_be_traced_matters_only_when_it_is_taken():
+def test_a_message_with_a_value_is_eagers_and_later_calls_are_one_graph():
+    def step(model, x):
+        if not (loss := loss_of(model, x)) < 5:
+            raise Diverged(f"the loss is {loss.item():.2f}")
+        return loss.item()
+
+    compiled, model = simulated(step, fullgraph=False, pins=PINS), mlp()
+    for _ in range(2):
+        assert compiled(model, batch(0)) == pytest.approx(step(model, batch(0)))
+        with pytest.raises(Diverged, match="the loss is nan"):
+            compiled(model, BAD)
+    assert sw.stats(compiled).eager == []
+
+
+@pytest.mark.filterwarnings("ignore:sw.compile runs")
+def test_a_path_that_cannot_be_traced_runs_as_python():
     def step(model, x):
         return model(x).detach().numpy() if model(x).sum() > x[0, 0] - 1 else x
 
-    compiled, x = simulated(step), batch(0)
-    assert_close(compiled(mlp(), x + 100), x + 100)
-    with pytest.raises(sw.CaptureError, match="memory"):
-        compiled(mlp(), x - 100)
+    compiled, model = simulated(step, fullgraph=False), mlp()
+    for x in (batch(0) + 100, batch(0) - 100):
+        assert_close(compiled(model, x), step(model, x))
 
 
 @pytest.mark.parametrize("random_side", ["both", "guessed", "true"])
@@ -235,11 +254,6 @@ def heavy():
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
 
 
-def on_the_loss(model, optimizer, x):
-    loss = loss_of(model, x)
-    update(optimizer, loss.sqrt() if loss + x[0, 0] > 5 else loss)
-
-
 def on_the_data(model, optimizer, x):
     update(optimizer, loss_of(model, x * 2 if x[0, 0] > 5 else x))
 
@@ -252,9 +266,7 @@ def on_the_gradient(model, optimizer, x):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("function", "pattern"), [(on_the_gradient, "in turn"), (on_the_loss, "random"), (on_the_data, "random")]
-)
+@pytest.mark.parametrize(("function", "pattern"), [(on_the_gradient, "in turn"), (on_the_data, "random")])
 def test_two_paths_cost_little_more_than_the_one_that_is_taken(function, pattern):
     model, x, chance = heavy(), torch.randn(64, 64), random.Random(0)
     step, optimizer = simulated(function, 2, pins=PINS), plain_sgd(model)

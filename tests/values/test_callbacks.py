@@ -96,7 +96,7 @@ def test_an_opaque_object_causes_no_trace_and_takes_no_traced_value():
 def test_print_happens_at_every_call(capsys):
     def step(x, rate):
         print("sum", x.sum(), x.sum().item(), sep="|")
-        print(f"{x.mean():.1f} {x.max().item()!r:>5} at {rate}", "%d" % 3)  # noqa: UP031
+        print(x.max().item(), "at", rate, "%d" % 3)  # noqa: UP031
         if x.sum() > 1:
             print("large")
 
@@ -113,17 +113,26 @@ def test_print_happens_at_every_call(capsys):
     [
         lambda x, rate: f"{x.sum().item():.2f}",
         lambda x, rate: str(x),
-        lambda x, rate: f"rate {rate}",
         lambda x, rate: "%.2f" % x.sum(),  # noqa: UP031
         lambda x, rate: logging.getLogger("values").warning("loss %s", x.sum()),
         lambda x, rate: logging.getLogger("values").warning("loss %f", x.sum().item()),
         lambda x, rate: print(len(f"{x.sum()}")),
     ],
 )
-def test_other_text_is_refused(function, caplog):
+def test_text_from_a_value_is_not_one_graph(function, caplog):
     with pytest.raises(sw.CaptureError, match=r"sw\.callback"):
         simulated(function)(torch.ones(2), 0.5)
     assert not caplog.text
+
+
+def test_text_from_a_value_or_an_argument_is_this_calls():
+    def step(x, rate):
+        return f"{x.mean():.1f} {x.max().item()!r:>5}" if rate > 1 else f"rate {rate}"
+
+    compiled = simulated(step, fullgraph=False)
+    with pytest.warns(UserWarning, match="makes text from a value"):
+        for n in range(5):
+            assert compiled(torch.ones(2) * n, n / 2) == step(torch.ones(2) * n, n / 2)
 
 
 def test_a_module_calls_back_from_its_forward():

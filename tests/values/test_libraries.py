@@ -1,11 +1,14 @@
 """Libraries take the paths that they take in eager code."""
 
 import copy
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from models.zoo import DECODERS, text
 from torch.testing import assert_close
 from toys import eager_ranks, simulated
 
@@ -84,3 +87,20 @@ def test_a_schedule_of_transformers_steps_inside():
         step(theirs)
         assert ours.state_dict() == theirs.state_dict()
     assert sw.stats(compiled).traces <= 4
+
+
+@pytest.mark.full
+def test_the_manuals_step_is_one_graph_on_llama_at_two_lengths():
+    manual = (Path(__file__).parents[2] / "docs" / "values.md").read_text()
+    source = manual.partition("```python\n")[2].partition("```")[0].replace("@sw.compile\n", "")
+    results = []
+    for wrap in (partial(simulated, pins={"model.*.q_proj.weight": "S0"}), lambda function: function):
+        exec(source, scope := {"torch": torch, "losses": []})
+        torch.manual_seed(0)
+        step, model = wrap(scope["train_step"]), DECODERS["llama"]()[0]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
+        for length in (8, 11, 9):
+            step(model, optimizer, scheduler, text(length=length))
+        results.append((torch.tensor(scope["losses"]), model.state_dict()))
+    assert_close(*results)

@@ -1,11 +1,10 @@
-"""`x[mask]` and `nonzero`."""
+"""`x[mask]` and `nonzero`, which a call runs as Python and a package computes on all rows."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from plans import is_split, random_plans
+from package.interpreted import program_for
 from torch.testing import assert_close
-from toys import simulated
 
 import shardwise as sw
 
@@ -37,6 +36,7 @@ USES = {
     "other losses": lambda x, w, labels, mask: (
         F.mse_loss(x[mask], x[mask].sin()) + F.binary_cross_entropy_with_logits(x[mask][:, 0], labels[mask] / 5)
     ),
+    "weights": lambda x, w, labels, mask: F.mse_loss(x[mask], x[mask].sin(), weight=x[mask].detach().exp()),
     "means and sums": lambda x, w, labels, mask: (x[mask] * w[0]).mean(0).sum() + x[mask].mean(1).sum(),
     "where it is defined": lambda x, w, labels, mask: (x[x > 0].log() * w[0, 0]).sum() + x[x > 0].sqrt().norm(),
     "moments": lambda x, w, labels, mask: (x[mask] - x[mask].mean()).square().sum() + x[mask].logsumexp(0).exp().sum(),
@@ -73,15 +73,20 @@ def with_gradients(use):
 
 
 @pytest.mark.parametrize("name", USES)
-def test_values_and_gradients_whatever_the_other_rows_hold(name):
-    function = with_gradients(USES[name])
-    step = simulated(function, pins={"x": "S1"})
-    for seed, share in enumerate((0.5, 1, 0.2, 0)):
-        x, w, labels, mask = data(seed, share)
-        x[~mask] = torch.nan
-        with random_plans(0):
-            assert_close(step(x, w, labels, mask), function(x, w, labels, mask), equal_nan=True)
-    assert sw.stats(step).traces == 1 and is_split(step.plan(x, w, labels, mask))
+def test_values_and_gradients_whatever_the_other_rows_hold(ranks, name):
+    def run():
+        function = with_gradients(USES[name])
+        program = program_for(function, data(0, 0.5), pins={"x": "S1"})
+        step = sw.compile(function, backend="eager")
+        with pytest.warns(UserWarning, match="depends on the data"):
+            for seed, share in enumerate((0.5, 1, 0.2, 0)):
+                x, w, labels, mask = data(seed, share)
+                x[~mask] = torch.nan
+                for compiled in (program, step):
+                    assert_close(compiled(x, w, labels, mask), function(x, w, labels, mask), equal_nan=True)
+        assert program.plan.layouts["x"] == "S1"
+
+    ranks(2, run)
 
 
 def test_extremes_and_spread_with_variable_sizes():
@@ -89,12 +94,11 @@ def test_extremes_and_spread_with_variable_sizes():
         kept = x[x > 0]
         return kept.max(), kept.amin(), kept.std(), kept.var(correction=0), kept.long().max(), (kept > 1).any()
 
-    compiled = simulated(step, pins={"x": "S0"}, dynamic=True)
-    for shape in [(4, 5), (7, 3)]:
-        assert_close(compiled(x := torch.randn(shape) * 3), step(x))
-    assert sw.stats(compiled).traces == 1
+    program = program_for(step, torch.randn(4, 5), dynamic={"x": {0: 8}})
+    for rows in (4, 7):
+        assert_close(program(x := torch.randn(rows, 5) * 3), step(x))
     with pytest.raises(RuntimeError, match="no elements"):
-        compiled(-torch.ones(3, 3))
+        program(-torch.ones(3, 5))
 
 
 class Doubled(torch.autograd.Function):
@@ -125,6 +129,6 @@ class Doubled(torch.autograd.Function):
         lambda x: x.unique().sum(),
     ],
 )
-def test_other_uses_are_refused(use):
+def test_a_package_refuses_other_uses(use):
     with pytest.raises(sw.CaptureError, match="depends on the data"):
-        simulated(use)(torch.tensor([1.0, -1, 2, -2]))
+        program_for(use, torch.tensor([1.0, -1, 2, -2]))

@@ -3,6 +3,7 @@
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -132,3 +133,17 @@ def is_in_a_graph(leaf: Any) -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """For work that is no part of the caller's forward. A checkpoint around the caller counts every saved tensor."""
+    suspended = []
+    while (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        suspended.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -236,6 +237,13 @@ _TRUTH_TESTS = {kind.__bool__.__code__ for kind in SYMBOLIC}
 PLAIN_TYPES: dict[type, type] = dict(zip(SYMBOLIC, (int, float, bool), strict=True))
 
 
+def _may_fail(name: str, first: Any, second: Any) -> bool:
+    """Whether Python's operator of that name could raise, or give a complex number. The trace depends on the answer."""
+    if name == "pow":
+        return not (type(second) is int and second >= 0) and bool(first <= 0)
+    return bool(second == 0)
+
+
 @contextmanager
 def passing_for_numbers() -> Iterator[None]:
     """To this thread's code outside torch, a symbolic number is a plain one. What needs its value fixes that.
@@ -275,10 +283,27 @@ def passing_for_numbers() -> Iterator[None]:
 
     methods = {"__getattribute__": attribute, "__repr__": text, "__format__": formatted, "__hash__": hashed}
     methods["__array__"] = array
-    before = {(kind, name): vars(kind).get(name) for kind in SYMBOLIC for name in methods}
+
+    def checked(kind: type, name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
+        """Torch's own operator would never raise, at this size or at a later one."""
+        unchecked, function = getattr(kind, f"__{'r' * is_reflected}{name}__"), getattr(operator, name)
+
+        def method(number: Any, other: Any) -> Any:
+            operands = (other, number) if is_reflected else (number, other)
+            if type(other) in (int, float, *SYMBOLIC) and is_asked_by_the_step() and _may_fail(name, *operands):
+                return function(*(plain(x) if type(x) in SYMBOLIC else x for x in operands))
+            return unchecked(number, other)
+
+        return method
+
+    patches: dict[tuple[type, str], Any] = {(kind, name): methods[name] for kind in SYMBOLIC for name in methods}
+    for kind, name, is_reflected in product(SYMBOLIC[:2], ("truediv", "floordiv", "mod", "pow"), (False, True)):
+        if hasattr(kind, special := f"__{'r' * is_reflected}{name}__"):
+            patches[kind, special] = checked(kind, name, is_reflected)
+    before = {(kind, name): vars(kind).get(name) for kind, name in patches}
     try:
-        for kind, name in before:
-            setattr(kind, name, methods[name])
+        for (kind, name), method in patches.items():
+            setattr(kind, name, method)
         yield
     finally:
         for (kind, name), method in before.items():

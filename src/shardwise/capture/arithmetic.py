@@ -36,6 +36,13 @@ def same(number: Any) -> Any:
     return number
 
 
+def fits_in_a_graph(number: object) -> bool:
+    """Python's ints never overflow, and a power of a negative float is complex. A graph's numbers do neither."""
+    if type(number) is int:
+        return -(2**63) <= number < 2**63
+    return type(number) is not complex
+
+
 parsed_size = lru_cache(maxsize=4096)(parse_size)
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 UNARY, COMPARISONS = ("neg", "pos", "abs"), ("lt", "le", "gt", "ge", "eq", "ne")
@@ -107,6 +114,8 @@ class Arithmetic:
                     result = function(*[results[x] if type(x) is Register else x for x in operands])
                 except NUMBER_ERRORS:  # A new trace shows what the step makes of that.
                     return None
+            if type(result) is complex:
+                return None
             if index in self.guards and not _is_same(result, self.guards[index]):
                 return None
             results.append(result)
@@ -182,6 +191,8 @@ class Arithmetic:
             try:
                 results[index] = result = value_of(*step.operands) if step.function is read else step.on(results)
             except NUMBER_ERRORS:
+                return index
+            if not fits_in_a_graph(result):
                 return index
             if index in self.decisions and result is not UNKNOWN and result != self.decisions[index].outcome:
                 return index

@@ -14,11 +14,11 @@ from shardwise._torch.autograd import EndOfRecomputation, has_saved_tensor_hooks
 from shardwise._torch.tracing import is_traced, run_backward
 from shardwise.capture.bytecode import is_printing
 from shardwise.capture.live import Counter, Live
-from shardwise.capture.recurrent import is_flattening_weights
-from shardwise.capture.rewritten import REWRITTEN, WITH_TENSORS_FOR_NUMBERS
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.values import Values
 from shardwise.comm import interrupts
+from shardwise.decompositions.functions import REWRITTEN, WITH_TENSORS_FOR_NUMBERS
+from shardwise.decompositions.recurrent import is_flattening_weights
 from shardwise.graph.recorder import Untraceable
 from shardwise.source import calling_frame
 from shardwise.trees import leaves, map_leaves

@@ -22,7 +22,7 @@ class EntryGuard(NamedTuple):
     entries: dict[Any, Any]
     key: object
     value: object
-    entry: Entry | None = None  # If the value is a tensor: what a signature needs to follow its successors.
+    entry: Entry | None = None  # What a signature needs in order to follow the value and its successors.
 
 
 class SizeGuard(NamedTuple):
@@ -37,6 +37,7 @@ class ValueGuard(NamedTuple):
     read: Callable[[], object]
     value: object
     holder: object = None  # A cell, function, list or set. The value stays the same while this holds the same objects.
+    entry: Entry | None = None
 
 
 Guard = EntryGuard | SizeGuard | ValueGuard

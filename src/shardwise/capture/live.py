@@ -26,9 +26,12 @@ from shardwise.capture.arithmetic import (
     size_name,
 )
 from shardwise.capture.bytecode import container_searched
+from shardwise.graph.recorder import Untraceable
 from shardwise.layout.sizes import Size
 from shardwise.source import calling_frame
 from shardwise.trees import leaves, map_leaves
+
+UNUSUAL_NUMBER = "its arithmetic gives a complex number, or an int of over 64 bits. Compute that outside."
 
 _MOST_SEARCHED = 256
 _UFUNCS = {function.__name__: function for function in MATH} | {"absolute": operator.abs}
@@ -69,7 +72,9 @@ class Numbers:
         step = Step(function, tuple(Register(x.index) if type(x) is Live else x for x in operands))
         key, values = (step, tuple(map(type, step.operands))), [x.traced if type(x) is Live else x for x in operands]
         if not any(type(x) is Live and x.is_late for x in operands):
-            return self._add(key, step, function(*values))
+            if type(result := function(*values)) is complex:
+                raise Untraceable(UNUSUAL_NUMBER)
+            return self._add(key, step, result)
         number = self._add(key, step, _type_of_result(function, values)(1))
         if self.tracer is not None:
             self.tracer.check(number)
@@ -105,7 +110,8 @@ class Numbers:
 def _type_of_result(function: Callable[..., Any], values: list[Any]) -> type:
     are_ints = float not in map(type, values)
     try:
-        return type(function(*values))
+        kind = type(function(*values))
+        return float if kind is complex else kind
     except NUMBER_ERRORS:
         return int if are_ints and function in (operator.floordiv, operator.mod) else float
 

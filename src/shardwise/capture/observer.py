@@ -1,6 +1,7 @@
 """Seeing which Python code runs in this thread, beside whatever debugger, profiler or coverage tool is at work."""
 
 import importlib
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 from shardwise.graph.recorder import Untraceable
 from shardwise.source import is_standard_file, is_user_file
 
-_IMPORT: CodeType = vars(importlib)["_bootstrap"]._find_and_load.__code__
+# What these run is no part of the step: a module's first import, and the handlers of a record that torch has logged.
+_UNOBSERVED = vars(importlib)["_bootstrap"]._find_and_load.__code__, logging.Logger.callHandlers.__code__
+_UNOBSERVED_IDS = frozenset(map(id, _UNOBSERVED))
 _FREE_TOOLS = (4, 3, 5, 2, 1, 0)  # Of sys.monitoring. The first two are reserved for no kind of tool.
 _WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType)
 
@@ -35,10 +38,10 @@ class Observer:
         self.on_builtin: Callable[[FrameType, Any], object] = lambda frame, function: None
         self.on_error: Callable[[FrameType, BaseException], object] = lambda frame, error: None
         self._seen: dict[int, CodeType] = {}  # By id: hashing code is slow.
-        self._watches = {id(_IMPORT): (_IMPORT, Watch())}
+        self._watches = {id(code): (code, Watch()) for code in _UNOBSERVED}
         self._scopes: dict[int, object] = {}  # By id, the globals of the code that has run, but for torch's and ours.
         self._hook: _Hook | None = None
-        self._imports = self._pauses = 0
+        self._unobserved = self._pauses = 0
         self._error: BaseException | None = None
 
     def watch(self, code: CodeType, watch: Watch) -> None:
@@ -57,7 +60,7 @@ class Observer:
     @property
     def is_active(self) -> bool:
         """Whether what runs now is the observed code's own doing."""
-        return self._hook is not None and not self._imports and not self._pauses
+        return self._hook is not None and not self._unobserved and not self._pauses
 
     @property
     def sees_builtins(self) -> bool:
@@ -84,9 +87,9 @@ class Observer:
 
     def _called(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code is _IMPORT:
-            self._imports += 1
-        if self._imports or self._pauses:
+        if id(code) in _UNOBSERVED_IDS:
+            self._unobserved += 1
+        if self._unobserved or self._pauses:
             return
         if is_user_file(code.co_filename) or is_standard_file(code.co_filename):
             self._scopes[id(frame.f_globals)] = frame.f_globals
@@ -102,9 +105,9 @@ class Observer:
             raise
 
     def _returned(self, code: CodeType, value: object) -> None:
-        if code is _IMPORT:
-            self._imports -= 1
-        elif not self._imports and not self._pauses:
+        if id(code) in _UNOBSERVED_IDS:
+            self._unobserved -= 1
+        elif not self._unobserved and not self._pauses:
             self._watches[id(code)][1].on_return(value)
 
 
@@ -196,7 +199,7 @@ class _Profiling(_Hook):
                 if id(frame.f_code) not in seen:
                     observer._called(frame)
             elif event == "c_call":
-                if id(frame.f_globals) in scopes and not observer._imports and not observer._pauses:
+                if id(frame.f_globals) in scopes and not observer._unobserved and not observer._pauses:
                     observer.on_builtin(frame, value)
             elif event == "return" and id(frame.f_code) in watches:
                 observer._returned(frame.f_code, value)

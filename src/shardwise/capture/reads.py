@@ -219,13 +219,13 @@ class Reads:
         is_settled = len(values) == count
         if not isinstance(namespace, dict):
             if is_settled and (values or reach.is_container):
+                entry = reach.entry(next(iter(before), None))
                 holder = reach.owner if type(reach.owner) in (list, CellType) else None
-                yield ValueGuard(name, lambda: tuple(namespace.values()), tuple(before.values()), holder)
+                yield ValueGuard(name, lambda: tuple(namespace.values()), tuple(before.values()), holder, entry)
             return
         for key, value in values.items():
             if key not in MODULE_BOOKKEEPING and (reach.is_own or reach.is_container or self._may_matter(key, value)):
-                entry = reach.entry(key) if isinstance(value, torch.Tensor) else None
-                yield EntryGuard(join(name, key), namespace, key, value, entry)
+                yield EntryGuard(join(name, key), namespace, key, value, reach.entry(key))
         if reach.is_container and is_settled:
             yield SizeGuard(name, namespace, len(namespace))
             if reach.is_own and len(before) > 1:  # Their order.
@@ -390,8 +390,8 @@ class Reads:
         way = way._replace(depth=way.depth + 1)
         if kind is FunctionType:
             self._when_run(value.__code__, partial(self._use_function, value, way))
-            if is_user_file(value.__code__.co_filename):
-                self._open_up(self._reach(vars(value), vars(value), way, True), False)
+            if vars(value):
+                self._use_function_attributes(value, way)
         elif issubclass(kind, type):
             for base in value.__mro__:
                 if base.__flags__ & _HEAP_TYPE and not is_machinery(base) and not is_standard(base):
@@ -459,6 +459,7 @@ class Reads:
     def _use_function(self, function: FunctionType, way: _Way) -> None:
         code = function.__code__
         is_own = is_user_file(code.co_filename)
+        self._use_function_attributes(function, way)
         if is_own and id(function) not in self._walked:
             self._probe(way._replace(entry=None), lambda: (function.__code__, function.__defaults__), function)
             self._use((function.__defaults__, function.__kwdefaults__), way._replace(entry=None))
@@ -470,6 +471,10 @@ class Reads:
             else:  # A library's decorator matters only for what it wraps.
                 self.attributes.reach_inside(cell, 1)
                 self._use(tuple(item for item in namespace.values() if type(item) is FunctionType), way)
+
+    def _use_function_attributes(self, function: FunctionType, way: _Way) -> None:
+        if is_user_file(function.__code__.co_filename):
+            self._open_up(self._reach(vars(function), vars(function), way, True), False)
 
     def _attributes(self, value: object, way: _Way) -> _Reach | None:
         kind = type(value)

@@ -57,7 +57,14 @@ _AUDITED: tuple[str, ...] = (
 _AUDITED += ("sys.setprofile",)
 # These would have changed something before they came to such a call, or never come to one.
 _ACTING: list[Any] = [
-    *(logging.Logger._log, queue.Queue.put, queue.Queue.get, threading.Thread.start, threading.Thread.join),
+    *(
+        logging.Logger._log,
+        logging.Logger.handle,
+        queue.Queue.put,
+        queue.Queue.get,
+        threading.Thread.start,
+        threading.Thread.join,
+    ),
     *(threading.Event.set, threading.Event.clear, threading.Event.wait, threading.Condition.wait),
     *(threading.Condition.notify, torch.save, torch.load, torch.cuda.memory_stats, torch.cuda.Event.record),
 ]
@@ -82,6 +89,7 @@ class SideEffects:
         observer.on_builtin, observer.on_error = self._check_builtin, _check_error
         for function in _ACTING:
             observer.watch(function.__code__, Watch(partial(self._stop_caller, function.__qualname__)))
+        observer.watch(torch.utils.swap_tensors.__code__, Watch(_check_swap))
         _listeners[threading.get_ident()] = self._check_event
         _add_audit_hook()
         gc.disable()  # The finalisers of other code's garbage would run in the step's name.
@@ -113,10 +121,11 @@ class SideEffects:
                 self._stop(name, frame)
 
     def _stop_caller(self, name: str, frame: FrameType) -> None:
-        self._stop(name, frame.f_back, is_log=frame.f_code is logging.Logger._log.__code__)
+        self._stop(name, frame.f_back)
 
-    def _stop(self, name: str, frame: Any, is_log: bool = False) -> None:
+    def _stop(self, name: str, frame: Any) -> None:
         """Raise, if the step's own code is about to make that call, by itself or through Python's library."""
+        is_log = name.startswith("Logger.")
         while frame is not None and is_standard_file(frame.f_code.co_filename):
             if frame.f_code.co_filename.startswith(_BOOKKEEPING):
                 return
@@ -124,14 +133,14 @@ class SideEffects:
             frame = frame.f_back
         if frame is None or not is_user_file(frame.f_code.co_filename):
             return
-        if _is_memoised(frame) and (is_log or _is_logging(frame) or not self._has_guessed()):
+        if _is_memoised(frame) and (is_log or not self._has_guessed()):
             return  # It happens once in eager code too, as with transformers' `warning_once`.
         if name.startswith(("_random.", "numpy.random.")):
-            raise Untraceable(DRAWS)
-        raise Untraceable(
-            f"it {'writes to a log' if is_log else f'calls {name}'}, which a graph cannot repeat. Pass that work to "
-            "sw.callback, or do it outside."
-        )
+            reason = DRAWS
+        else:
+            action = "writes to a log" if is_log else f"calls {name}"
+            reason = f"it {action}, which a graph cannot repeat. Pass that work to sw.callback, or do it outside."
+        raise Untraceable(reason, f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
     def _print(self, *args: Any, **kwargs: Any) -> None:
         if _is_memoised(calling_frame()) and not self._has_guessed():
@@ -164,6 +173,14 @@ def _warn(message: str, category: type[Warning], filename: str, line: int, modul
     warnings.warn_explicit(message, category, filename, line, module, registry)
 
 
+def _check_swap(frame: FrameType) -> None:
+    """`module.to(...)` swaps a stand-in with its converted copy, which would leave the real tensor as it is."""
+    first, second = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
+    is_alias = first.untyped_storage() is second.untyped_storage() and first.stride() == second.stride()
+    if not is_alias or (first.dtype, first.shape) != (second.dtype, second.shape):
+        raise Untraceable("it converts a module's tensors, as module.to(...) does. Do that before the call.")
+
+
 def _check_error(frame: FrameType, error: BaseException) -> None:
     """C code refuses a number's stand-in with a TypeError, which the step must not take for one of its own."""
     if isinstance(error, TypeError) and is_in_try(frame):
@@ -174,9 +191,8 @@ def _check_error(frame: FrameType, error: BaseException) -> None:
         kinds = Live, *SYMBOLIC
         if any(kind.__name__ in str(error) for kind in kinds) or any(type(value) in kinds for value in held):
             reason = f"it catches an error that a traced number may have caused: {error}"
-            Untraceable(
-                reason, f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            )  # Making one is enough to end the trace.
+            # Making one is enough to end the trace.
+            Untraceable(reason, f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
 def _classified(function: Any) -> tuple[str, bool]:
@@ -201,22 +217,13 @@ def _by_module(module: str, name: str) -> tuple[str, bool]:
     return full, is_harmless or full in _HARMLESS
 
 
-def _frames_of_the_step(frame: FrameType | None) -> Iterator[FrameType]:
+def _is_memoised(frame: FrameType | None) -> bool:
+    """Whether this runs inside a function under `functools.cache`, whose next call will find its result there."""
     while frame is not None and frame.f_globals.get("__name__") != "shardwise.capture.trace":
-        yield frame
+        found = frame.f_globals.get(frame.f_code.co_name)
+        if type(found) is CACHED_FUNCTION and getattr(found.__wrapped__, "__code__", None) is frame.f_code:
+            return found.cache_parameters()["maxsize"] != 0 and not holds_traced(list(frame.f_locals.values()))
         frame = frame.f_back
-
-
-def _is_logging(frame: FrameType) -> bool:
-    return any(each.f_code is logging.Logger._log.__code__ for each in _frames_of_the_step(frame))
-
-
-def _is_memoised(frame: FrameType) -> bool:
-    """Whether this runs inside a function under `functools.cache`."""
-    for each in _frames_of_the_step(frame):
-        found = each.f_globals.get(each.f_code.co_name)
-        if type(found) is CACHED_FUNCTION and getattr(found.__wrapped__, "__code__", None) is each.f_code:
-            return True
     return False
 
 

@@ -16,7 +16,6 @@ from shardwise.capture.calls import CallRewriter, Wrapper
 from shardwise.capture.captured import Captured, Effect, Input, Target
 from shardwise.capture.conversions import converting
 from shardwise.capture.decisions import Guide
-from shardwise.capture.fast_paths import taking_fast_paths
 from shardwise.capture.habits import Habit, holds_only_numbers
 from shardwise.capture.live import plain_key
 from shardwise.capture.namespaces import Entry, Items, Namespace, changed_keys, contents_of
@@ -32,6 +31,7 @@ from shardwise.capture.swap import Contents
 from shardwise.capture.values import Values
 from shardwise.capture.walk import digest, join
 from shardwise.capture.writes import Writes
+from shardwise.decompositions.fast_paths import taking_fast_paths
 from shardwise.graph.ir import Graph, Value
 from shardwise.graph.recorder import Untraceable, noting_failures
 from shardwise.graph.views import memory_order

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.tracing import schema_of
-from shardwise.capture.arithmetic import NUMBER_ERRORS, UNKNOWN, Register, Step, read, same
+from shardwise.capture.arithmetic import NUMBER_ERRORS, UNKNOWN, Register, Step, fits_in_a_graph, read, same
 from shardwise.capture.bytecode import is_in_while_loop
 from shardwise.capture.decisions import Decision, Guide
-from shardwise.capture.live import Live
+from shardwise.capture.live import UNUSUAL_NUMBER, Live
 from shardwise.capture.stand_ins import StandIns
 from shardwise.graph import ops
 from shardwise.graph.ir import Value, freeze
@@ -129,7 +129,7 @@ class Values:
         operands = {i: self._true.get(i) if i in self._arithmetic.late else self._early(i) for i in step.registers}
         try:
             if (result := step.on(operands)) is not UNKNOWN:
-                self._true[number.index] = result
+                self._note_true(number, result)
         except NUMBER_ERRORS as error:
             self.raised, self._failed[number.index] = error, step
             self._arithmetic.steps[number.index] = Step(same, (0,))
@@ -139,7 +139,7 @@ class Values:
         """Or UNKNOWN."""
         asks = number.is_late and number.index not in self._true and self._guide.oracle is not None
         if asks and (result := self._worked_out(number, self._asked)) is not UNKNOWN:
-            self._true[number.index] = result
+            self._note_true(number, result)
         return self._true.get(number.index, UNKNOWN) if number.is_late else number.traced
 
     def decide(self, number: Live) -> Any:
@@ -196,6 +196,11 @@ class Values:
 
         return on_tensors(*map(tensor, given)).to(dtype)
 
+    def _note_true(self, number: Live, value: Any) -> None:
+        if not fits_in_a_graph(value):
+            raise Untraceable(UNUSUAL_NUMBER)
+        self._true[number.index] = value
+
     def _guess(self, outcome: Any) -> Any:
         self._guessed.append(len(self._arithmetic.decisions))
         return outcome
@@ -220,7 +225,7 @@ class Values:
 
     def _ordinary(self, number: Live, line: str) -> Any:
         outcome = self._for_ordinary_values(number)
-        outcome = number.traced if outcome is UNKNOWN else outcome
+        outcome = number.traced if outcome is UNKNOWN or not fits_in_a_graph(outcome) else outcome
         # Ordinary values might never end a loop. So it is left after twice the rounds that are known to be needed.
         path = self._arithmetic.path
         guesses = sum(path[place].line == line for place in self._guessed)

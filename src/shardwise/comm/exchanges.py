@@ -33,7 +33,7 @@ _ENTRY = struct.Struct(f"{TOKEN_BYTES}sq")  # What each rank gives in an agreeme
 _AGREEMENT = "the check before a compiled step"
 _VALUE, _ERROR = b"v", b"e"
 _SIGNATURE_BYTES = 32
-_UNTRACED = bytes(TOKEN_BYTES)  # The token of a rank that has no program for a call.
+_UNTRACED = b"?" * TOKEN_BYTES  # The token of a rank that has no program for a call.
 
 Members = tuple[int, ...]
 _Prepared = tuple[CollectiveCall, list[Tensor], memoryview, memoryview]  # With its buffers, also as bytes.

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from shardwise.capture.variables import Dynamic, checked_dynamic
 from shardwise.compiler.optimizer_room import copies_held_by
+from shardwise.compiler.variables import Dynamic, checked_dynamic
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware

@@ -1,14 +1,18 @@
 """Dividing a rank's memory among the modules that descending Python calls."""
 
+import math
+
 from torch import Tensor, nn
 
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job, job_size
 from shardwise.compiler.options import Options
+from shardwise.compiler.planning import Planned
 from shardwise.descent.state import State
 from shardwise.errors import PlanError
-from shardwise.graph.ir import Graph
+from shardwise.planner.task import Task
 from shardwise.runtime.budget import default_budget
+from shardwise.state.provisional import provisional_placement
 from shardwise.units import format_bytes, parse_bytes
 
 _FOR_PYTHON = 0.5  # Of the memory that the state leaves. No plan knows the tensors of the Python between the modules.
@@ -32,25 +36,34 @@ class Budget:
             device = self._state.device
             self._total, self._is_known = default_budget(job, device, device_sharers(job, device)), True
 
-    def for_layer(self, module: nn.Module, graph: Graph) -> list[int | None]:
+    def for_layer(self, module: nn.Module, task: Task) -> list[int | None]:
         """The budgets to try for one module: its fair share first, and at last all that the state leaves."""
         if not self._total:
             return [None]
-        own, every = self._state.parameters_of(module), self._state.parameters
-        spare = self._total - self._least_bytes(every)
-        if spare <= 0:
-            raise PlanError(
-                self._misfit("the parameters, their gradients and the optimizer's state", self._total - spare)
-            )
-        # Half by size and half by number, since a small layer's activations may be as large as any other's.
-        share = (_bytes(own) / max(_bytes(every), 1) + len(own) / max(len(every), 1)) / 2
-        largest = max((value.nbytes for value in [*graph.inputs, *graph.outputs]), default=0)
-        extra = max(share * spare * (1 - _FOR_PYTHON) + _AT_THE_BORDER * largest, 1)
-        extras = []
+        # A gathered weight counts too.
+        largest = max((value.nbytes for value in [*task.graph.inputs, *task.graph.outputs]), default=0)
+        extra, spare, extras = max(self._fair_share(module) + _AT_THE_BORDER * largest, 1), self._spare(), []
         while extra < spare:
             extras.append(extra)
             extra *= _GROWTH
-        return [int(self._least_bytes(own) + extra) for extra in [*extras, spare]]
+        return [int(self._least_bytes(self._state.parameters_of(module)) + extra) for extra in [*extras, spare]]
+
+    def splits(self, module: nn.Module, planned: Planned) -> dict[str, str]:
+        """Layouts for the weights that the plan keeps whole, if they take more than the module's fair share.
+
+        A plan cannot tell the memory that a module has only while it runs from the memory that it has for good.
+        """
+        task, mesh = planned.spec.task, planned.plan.mesh
+        parameters, layouts, excess = dict(module.named_parameters()), {}, 0.0
+        for input, layout in zip(task.inputs, planned.sharding.arriving, strict=True):
+            parameter = parameters.get(input.name)
+            placement = None if parameter is None else provisional_placement(tuple(parameter.shape), mesh.size)
+            if parameter is not None and placement is not None:
+                held = math.prod(layout.local_shape(tuple(parameter.shape))) / parameter.numel()
+                excess += parameter.nbytes * self._copies(parameter, with_gradient=True) * (held - 1 / mesh.size)
+                if held > 1.25 / mesh.size:  # Which is more than padding explains.
+                    layouts[input.name] = f"S{placement.layout.splits[0].dim}"
+        return layouts if self._total and excess > self._fair_share(module) else {}
 
     def check(self, name: str, saved: dict[int, int], job: Job) -> None:
         """After a forward, on every rank. `saved` has the bytes that it keeps for backward, by their address."""
@@ -65,6 +78,20 @@ class Budget:
             raise PlanError(
                 self._misfit(f"{name} runs as Python, and its state and what it keeps for backward", needed)
             )
+
+    def _spare(self) -> float:
+        """What is left if all the state is split evenly."""
+        assert self._total
+        least = self._least_bytes(self._state.parameters)
+        if least >= self._total:
+            raise PlanError(self._misfit("the parameters, their gradients and the optimizer's state", least))
+        return self._total - least
+
+    def _fair_share(self, module: nn.Module) -> float:
+        """Half by size and half by number, since a small layer's activations may be as large as any other's."""
+        own, every = self._state.parameters_of(module), self._state.parameters
+        share = (_bytes(own) / max(_bytes(every), 1) + len(own) / max(len(every), 1)) / 2
+        return share * self._spare() * (1 - _FOR_PYTHON)
 
     def _least_bytes(self, parameters: list[Tensor]) -> float:
         ranks = self._options.ranks(job_size())

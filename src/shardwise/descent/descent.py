@@ -159,7 +159,8 @@ class Descent:
             options = replace(self.options, outputs="whole", plan=None, pins=pins, dynamic=dynamic, optimizer=copies)
             options = replace(options, mesh=self.state.pinned_mesh or options.mesh)
             look = repr((type(module), pins, [(x.shape, x.dtype) for x in self.state.parameters_of(module)]))
-            layer = Layer(self._shared.setdefault(look, Compilations()), partial(self.budget.for_layer, module))
+            budgets, splits = partial(self.budget.for_layer, module), partial(self.budget.splits, module)
+            layer = Layer(self._shared.setdefault(look, Compilations()), budgets, splits)
             self.layers[module] = self._unit(self._kind(module, options, layer=layer), self.state.name_of(module))
         return self.layers[module]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.capture.remote_args import RemoteArgument
 from shardwise.remote.futures import Future, joined
 from shardwise.remote.payload import Slot
 from shardwise.remote.session import Claim
+from shardwise.runtime.arguments.remote import RemoteArgument
 
 
 class Ref(Slot, RemoteArgument):

@@ -10,11 +10,11 @@ from weakref import WeakSet
 
 from torch import Tensor
 
+from shardwise._torch.autograd import without_saved_tensor_hooks
 from shardwise._torch.profiler import named
 from shardwise.backends.allocator import keep_freed_memory
 from shardwise.capture.arithmetic import size_name
 from shardwise.capture.decisions import WrongGuess
-from shardwise.capture.remote_args import with_remote_values
 from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
 from shardwise.comm.exchanges import UntracedElsewhere, token_of
@@ -25,6 +25,7 @@ from shardwise.graph.ops import ERRORS
 from shardwise.layout.mesh import rank_groups
 from shardwise.layout.sizes import at
 from shardwise.runtime.arguments.forms import form_of, input_forms
+from shardwise.runtime.arguments.remote import with_remote_values
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.autograd.module import ModuleBinding
 from shardwise.runtime.binding import Binding, PausingBinding
@@ -111,7 +112,7 @@ class Dispatcher:
 
     def _attempt(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> object:
         table = self._table
-        with named("check the call of", table.name):
+        with named("check the call of", table.name), without_saved_tensor_hooks():
             try:
                 call, binding, saved = self._agreed_call(args, kwargs, job, attempts)
             except TraceError as error:

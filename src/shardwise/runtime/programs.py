@@ -10,20 +10,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from shardwise.backends.simulator import Simulation
-from shardwise.capture.accumulation import Room
 from shardwise.capture.captured import Target
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import Role
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job, current_job, job_size
+from shardwise.compiler.accumulation import Room
 from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
 from shardwise.errors import PlanError, RankError
-from shardwise.graph.ir import Graph
 from shardwise.layout.conditions import broken
+from shardwise.planner.task import Task
 from shardwise.rules.rule import rules_version
 from shardwise.runtime.arguments.forms import spec_of
 from shardwise.runtime.arguments.parts import count_as_equal, exchange_counts
@@ -40,7 +40,7 @@ from shardwise.stages import stage
 from shardwise.state import gradients
 from shardwise.state.gather import is_split
 
-T = TypeVar("T")
+T = TypeVar("T", Compilation, Planned)
 
 _SETTINGS = ("mesh", "pins", "outputs", "memory", "hardware", "plan", "reduce_dtype", "dynamic", "optimizer")
 
@@ -74,7 +74,9 @@ class Layer(NamedTuple):
     """What a module gets from the function that calls it, if that runs as Python."""
 
     compilations: Compilations
-    budgets: Callable[[Graph], Sequence[int | None]]  # To plan within: the first that can be met.
+    budgets: Callable[[Task], Sequence[int | None]]  # To plan within: the first that can be met.
+    # Gives layouts for the parameters that a plan leaves whole, although the other modules need that memory.
+    splits: Callable[[Planned], dict[str, str]] = lambda planned: {}
 
 
 class Programs(ProgramTable):
@@ -156,7 +158,7 @@ class Programs(ProgramTable):
             measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
             again = partial(self._compiling_again, job)
             compilation = self._within_budget(
-                call, lambda options: compile_step(call.trace, spec, options, measure, job, again)
+                spec, lambda spec, options: compile_step(call.trace, spec, options, measure, job, again)
             )
         prepare_to_run(compilation, job)
         self.stats.plans += self._options.plan is None
@@ -179,20 +181,27 @@ class Programs(ProgramTable):
         if key not in self._planned_alone:
             with self._or_fixed_sizes(call):
                 planned = self._within_budget(
-                    call, lambda options: plan_step(call.trace, spec, options, local_hardware, self._alone)
+                    spec, lambda spec, options: plan_step(call.trace, spec, options, local_hardware, self._alone)
                 )
             self._planned_alone = dict([*self._planned_alone.items(), (key, planned)][-MOST_TRACES:])
             self.stats.plans += self._options.plan is None
         return self._planned_alone[key]
 
-    def _within_budget(self, call: Call, plan: Callable[[Options], T]) -> T:
+    def _within_budget(self, spec: IOSpec, plan: Callable[[IOSpec, Options], T]) -> T:
         if self.layer is None:
-            return plan(self._options)
-        *smaller, largest = self.layer.budgets(call.trace.graph)
-        for memory in smaller:
-            with suppress(Misfit):
-                return plan(replace(self._options, memory=memory))
-        return plan(replace(self._options, memory=largest))
+            return plan(spec, self._options)
+        *smaller, largest = self.layer.budgets(spec.task)
+
+        def first_that_fits(spec: IOSpec) -> T:
+            for memory in smaller:
+                with suppress(Misfit):
+                    return plan(spec, replace(self._options, memory=memory))
+            return plan(spec, replace(self._options, memory=largest))
+
+        found = first_that_fits(spec)
+        if splits := self.layer.splits(found if isinstance(found, Planned) else found.planned):
+            return first_that_fits(spec._replace(task=replace(spec.task, given=splits | spec.task.given)))
+        return found
 
     def _spec(self, call: Call, ranks: int) -> IOSpec:
         return spec_of(call, self._options, ranks)

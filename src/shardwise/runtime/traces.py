@@ -14,19 +14,19 @@ import torch
 
 from shardwise._torch.dynamo import ignoring_torch_compile
 from shardwise._torch.modules import call_past_overrides
-from shardwise.capture.accumulation import Room, without_later_state
 from shardwise.capture.attempts import StepRaised, capture
 from shardwise.capture.calls import Wrapper
 from shardwise.capture.captured import Captured, Target
 from shardwise.capture.decisions import NOTHING_KNOWN, Guide, Known
-from shardwise.capture.guards import EntryGuard
+from shardwise.capture.guards import EntryGuard, ValueGuard
 from shardwise.capture.habits import Habit
-from shardwise.capture.namespaces import Items
+from shardwise.capture.namespaces import Items, places_of
 from shardwise.capture.signature import Signature, SignatureKey, SignatureReader, Standing
 from shardwise.capture.trace import SignatureTooNarrow, TraceOptions
-from shardwise.capture.variables import Dynamic, Variables
 from shardwise.capture.walk import join
+from shardwise.compiler.accumulation import Room, without_later_state
 from shardwise.compiler.trace import Trace
+from shardwise.compiler.variables import Dynamic, Variables
 from shardwise.errors import TraceError
 from shardwise.layout.conditions import broken
 from shardwise.layout.sizes import Sizes
@@ -366,8 +366,12 @@ class Traces:
     def _new(self, signature: Signature, request: _Request, room: Room | None) -> tuple[Trace, list[Any]]:
         latest = next(iter(self._by_key.get(signature.key, ())), None)
         guard = latest.captured.guards.broken() if latest and latest.captured.guards else None
-        if isinstance(guard, EntryGuard) and guard.entry is not None:
-            raise SignatureTooNarrow([guard.entry])
+        # Only a signature can follow a replaced tensor, or what callbacks keep changing, without a trace each time.
+        if isinstance(guard, (EntryGuard, ValueGuard)) and guard.entry is not None:
+            covered = {place for _, namespace in signature.namespaces for place in places_of(namespace)}
+            is_worth_following = self._calls_back or isinstance(guard.value, torch.Tensor)
+            if is_worth_following and not covered.issuperset(places_of(guard.entry.namespace)):
+                raise SignatureTooNarrow([guard.entry])
         if self._calls_back and (habits := self._habits_of_callbacks(signature)):
             raise SignatureTooNarrow([], habits)
         attempts = request.attempts

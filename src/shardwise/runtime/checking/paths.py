@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardwise.capture.decisions import WrongGuess
-from shardwise.capture.variables import variables_of
 from shardwise.compiler.options import Options
+from shardwise.compiler.variables import variables_of
 from shardwise.errors import MismatchError
 from shardwise.runtime.autograd.attach import backward_from
 from shardwise.runtime.checking.check import CheckReport, check

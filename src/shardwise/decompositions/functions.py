@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardwise._torch.symbols import hint_of
 from shardwise._torch.tracing import UNSCALE, UPDATE_SCALE, FakeTensor, is_traced
-from shardwise.capture.fast_paths import FUSED_KERNELS
-from shardwise.capture.recurrent import RECURRENT
+from shardwise.decompositions.fast_paths import FUSED_KERNELS
+from shardwise.decompositions.recurrent import RECURRENT
 from shardwise.trees import leaves
 
 
