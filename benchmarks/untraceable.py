@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import warnings
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -43,6 +44,7 @@ def one_graph(workload):
 
 
 def by_descent(workload, **options):
+    warnings.simplefilter("ignore")
     step = shardwise(workload, fullgraph=False, **options)
     del step.plan  # Only one graph has a plan.
     return step
@@ -55,7 +57,10 @@ def measure(name, where, rounds):
         memory = min(peer.peak for peer in peers)
         turns.enter(System("shardwise, one graph without that line", one_graph, is_peer=False))
         turns.enter(System("shardwise", by_descent, is_peer=False))
-        turns.enter(System("shardwise, in FSDP2's memory", partial(by_descent, memory=memory), is_peer=False))
+        try:
+            turns.enter(System("shardwise, in FSDP2's memory", partial(by_descent, memory=memory), is_peer=False))
+        except sw.PlanError as error:
+            print(f"\nIn FSDP2's memory: {error}")
         turns.run(rounds)
     print_times(
         f"{name}, with Python in {'every block' if where == 'blocks' else 'the outer forward'}", turns.contenders
@@ -63,6 +68,7 @@ def measure(name, where, rounds):
 
 
 def count_programs():
+    warnings.simplefilter("ignore")
     workload = WithPython(**asdict(replace(WORKLOADS["long"], layers=12)))
     model = workload.new_model()
     step = sw.compile(workload.result)

@@ -18,7 +18,8 @@ from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.compiler.variables import Dynamic
 from shardwise.descent.calls import is_descending
 from shardwise.descent.check import check_by_descent
-from shardwise.descent.descent import Descent, Unit
+from shardwise.descent.descent import Descent
+from shardwise.descent.run import Unit
 from shardwise.errors import Error, TraceError
 from shardwise.generation import Generate
 from shardwise.layout.mesh import Mesh

@@ -44,6 +44,7 @@ class Strategy(DDPStrategy):
         return {
             unit.name: CompiledModule(module, Compiled(module, descent.options, (descent, unit)))
             for module, unit in descent.layers.items()
+            if module not in descent.functions.values()
         }
 
     def setup(self, trainer: Any) -> None:

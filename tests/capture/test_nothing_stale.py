@@ -477,7 +477,7 @@ def test_one_item_of_a_vocabulary(make):
 
 def test_a_cache_that_is_cleared_and_a_switch_of_torchs():
     levels = [1]
-    level = functools.cache(lambda: levels.pop())
+    level = functools.cache(lambda: levels[-1])
     changes_are_noticed(lambda x: x * level(), lambda n: (level.cache_clear(), levels.append(n)))
     threads = torch.get_num_threads()
     try:

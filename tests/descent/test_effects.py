@@ -1,6 +1,7 @@
 """What Python does to the world happens exactly when, and as often as, in eager code."""
 
 import builtins
+import functools
 import logging
 import os
 import queue
@@ -133,6 +134,23 @@ def test_what_comes_before_a_failure_is_not_done_twice(capsys):
     with pytest.warns(UserWarning, match="numpy"):
         on_the_simulator(step)(LOW)
     assert (capsys.readouterr().out, seen, counts) == ("before\n", [1, 2], {"calls": 1})
+
+
+REGISTRY = {}
+
+
+@functools.cache
+def register():
+    REGISTRY["factor"] = REGISTRY.get("factor", 1) + 1
+
+
+def test_what_a_memoised_function_assigns_outlasts_a_failed_trace():
+    def step(x):
+        register()
+        return x.numpy() * REGISTRY["factor"]
+
+    with pytest.warns(UserWarning, match="numpy"):
+        assert_close(on_the_simulator(step)(LOW), LOW.numpy() * 2)
 
 
 def test_an_exit_happens_only_when_its_branch_is_taken():

@@ -260,3 +260,26 @@ def test_check_covers_the_compiled_modules_and_changes_nothing():
     assert {name.split(".")[1] for name in report.errors} == {"first", "second"} and report.plan.collectives
     assert_same_state((model, optimizer), (plain, sgd(plain)))
     assert random.random() == random.Random(0).random() and not dist.is_initialized()
+
+
+class Attending(nn.Module):
+    """Its attention and its loss are large, and are called by Python."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(64, 64)
+
+    def forward(self, tokens):
+        x = by_numpy(self, self.embed(tokens)).view(8, 4, -1, 64) / 4
+        x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return nn.functional.cross_entropy(x.flatten(0, 2), tokens.flatten())
+
+
+def test_a_large_loss_and_attention_are_compiled_too(ranks):
+    def run():
+        batches = [torch.arange(4096).remainder(size).view(8, -1) for size in (61, 63)]
+        step, _ = train_beside_eager(Attending(), batches)
+        return sw.stats(step).programs, eager_names(step)
+
+    assert ranks(2, run) == [(3, ["train_step", "model"])] * 2

@@ -1,6 +1,7 @@
 """Taking over the calls of modules, through the slot that `nn.Module.compile` uses."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -35,3 +36,11 @@ def refresh_cached_weights(module: Module) -> None:
     """After its parameters were replaced. A recurrent layer keeps a list of them, which would keep the old alive."""
     if isinstance(module, torch.nn.RNNBase):
         module._update_flat_weights()
+
+
+def without_function_mode(mode: object) -> AbstractContextManager[Any]:
+    """Takes it off the stack for a block, unless it is not the innermost."""
+    if torch.overrides._get_current_function_mode() is not mode:
+        return nullcontext()
+    popped: AbstractContextManager[Any] = torch.overrides._pop_mode_temporarily()
+    return popped

@@ -21,8 +21,10 @@ _kept = 0
 def keep_freed_memory(nbytes: int) -> None:
     """Let the heap hold on to `nbytes` of free memory, unless the user has tuned it."""
     global _kept
+    if min(nbytes, _MOST_KEPT) <= _kept:
+        return
     is_tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
-    if nbytes > _kept and not is_tuned and platform.libc_ver()[0] == "glibc":
+    if not is_tuned and platform.libc_ver()[0] == "glibc":
         _kept = min(max(nbytes, _LEAST_KEPT), _MOST_KEPT)
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)

@@ -58,12 +58,15 @@ def _attempt(
     try:
         captured = attempt.run(call)
     except SignatureTooNarrow:
+        attempt.discard()
         raise
     except (Exception, Untraceable, SystemExit) as error:
+        attempt.discard()
         if any(frame.f_code is interrupts.deliver.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise  # A handler of a signal raised it.
         return attempt, attempt.failures[0] if attempt.failures else error
     if captured is None:  # It runs its own backward.
+        attempt.discard()
         return _attempt(call, signature, options._replace(with_backward=False), guide)
     return attempt, captured
 

@@ -16,14 +16,21 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import BuiltinFunctionType, ClassMethodDescriptorType, FrameType, MethodDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
 
 from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import GENERATOR_SETTERS, SETTING_GETTERS
-from shardwise.capture.bytecode import is_in_try
+from shardwise.capture.bytecode import is_in_try, uses_of
 from shardwise.capture.live import Live
 from shardwise.capture.observer import Watch
 from shardwise.capture.randomness import DRAWS
@@ -77,8 +84,12 @@ _SUSPECT_NAMES = {"write", "flush", "read", "readline", "send", "put", "time", "
 class SideEffects:
     """`has_guessed` says whether the trace may be on a path that the call does not take. `defer` notes a call."""
 
-    def __init__(self, reads: Reads, has_guessed: Callable[[], bool], defer: Callable[..., None]) -> None:
+    def __init__(
+        self, reads: Reads, has_guessed: Callable[[], bool], defer: Callable[..., None], caches_to_undo: list[Any]
+    ) -> None:
         self._reads, self._observer, self._has_guessed, self._defer = reads, reads.observer, has_guessed, defer
+        # Memoised functions that have assigned something. If that is undone, they must not remember that they ran.
+        self.caches_to_undo = caches_to_undo
         self._streams, self._filters = (sys.stdout, sys.stderr), vars(warnings)["filters"]
         self.deferred: dict[Any, Callable[..., Any]] = {print: self._print, warnings.warn: self._warn}
 
@@ -94,7 +105,7 @@ class SideEffects:
         _add_audit_hook()
         gc.disable()  # The finalisers of other code's garbage would run in the step's name.
         try:
-            with observer.telling(self._check_names):
+            with observer.telling(self._check_code):
                 yield
         finally:
             if was_collecting:
@@ -115,7 +126,10 @@ class SideEffects:
             raise Untraceable("it starts or stops a Python profiler, which hides what it does. Profile the call.")
         self._stop(event, sys._getframe(2))
 
-    def _check_names(self, frame: FrameType) -> None:
+    def _check_code(self, frame: FrameType) -> None:
+        uses = uses_of(frame.f_code) if is_user_file(frame.f_code.co_filename) else None
+        if uses is not None and (uses.assigned or uses.assigns_items) and (memoised := _memoised_around(frame)):
+            self.caches_to_undo.append(memoised)
         if not self._observer.sees_builtins and is_user_file(frame.f_code.co_filename):
             for name in sorted(_SUSPECT_NAMES.intersection(frame.f_code.co_names)):
                 self._stop(name, frame)
@@ -217,14 +231,21 @@ def _by_module(module: str, name: str) -> tuple[str, bool]:
     return full, is_harmless or full in _HARMLESS
 
 
-def _is_memoised(frame: FrameType | None) -> bool:
-    """Whether this runs inside a function under `functools.cache`, whose next call will find its result there."""
+def _is_memoised(frame: FrameType) -> bool:
+    return _memoised_around(frame) is not None
+
+
+def _memoised_around(frame: FrameType | None) -> Any:
+    """The function under `functools.cache` that this runs inside, if its next call will find its result there."""
     while frame is not None and frame.f_globals.get("__name__") != "shardwise.capture.trace":
         found = frame.f_globals.get(frame.f_code.co_name)
+        if type(found) is FunctionType:  # The trace may have wrapped it.
+            found = vars(found).get("memoised")
         if type(found) is CACHED_FUNCTION and getattr(found.__wrapped__, "__code__", None) is frame.f_code:
-            return found.cache_parameters()["maxsize"] != 0 and not holds_traced(list(frame.f_locals.values()))
+            is_kept = found.cache_parameters()["maxsize"] != 0 and not holds_traced(list(frame.f_locals.values()))
+            return found if is_kept else None
         frame = frame.f_back
-    return False
+    return None
 
 
 _listeners: dict[int, Callable[[str], None]] = {}  # By thread.

@@ -163,6 +163,7 @@ def _filled_for_real(cached: Any) -> Callable[..., Any]:
         with outside_tracing():
             return cached(*args, **kwargs)
 
+    vars(call)["memoised"] = cached
     return call
 
 

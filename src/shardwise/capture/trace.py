@@ -78,8 +78,9 @@ class Attempt:
         stand_ins.recorder.read = self.rewriter.needed_by_an_operator
         stand_ins.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
         self._calls: list[Effect] = []
+        self._caches_to_undo: list[Any] = []
         self._habits: dict[str, Habit] = {}
-        self._is_in_backward = self._used_grads = False
+        self._is_in_backward = self._used_grads = self._has_undone = False
         self.hid_tracing = False  # Whether some code asked if it is being compiled, and was told no.
         self.has_python_effects = False  # After a failure: whether the step had printed or assigned by then.
 
@@ -100,7 +101,8 @@ class Attempt:
                     captured = self._record(call, before, optimizers)
                 self._refuse_read_lists()
             except BaseException as error:
-                self.has_python_effects = self._options.falls_back and (bool(self._calls) or self._has_assigned(before))
+                self._has_undone = self._has_assigned(before)
+                self.has_python_effects = self._options.falls_back and (bool(self._calls) or self._has_undone)
                 reads.finish(writes)
                 self._refuse_read_lists()
                 trainable = [entry for tensor, entry in reads.tensors if tensor.requires_grad]
@@ -109,6 +111,7 @@ class Attempt:
                 ):
                     raise SignatureTooNarrow(wanted) from None
                 raise
+            self._has_undone = bool(self._caches_to_undo) and self._has_assigned(before)
             if captured is not None:
                 self._note_what_is_needed(captured)
             guards = reads.finish(writes)
@@ -124,6 +127,12 @@ class Attempt:
             captured.guards = guards_for(guards, stand_ins.adopted) if self._holds_for_later_calls() else None
             captured.outline = reads.attributes.outline(ignores_grads=self._ignores_grads(captured))
         return captured
+
+    def discard(self) -> None:
+        """If the trace is not going to be used, so that nothing repeats the assignments that were undone."""
+        if self._caches_to_undo and (self._reads.needed or self._has_undone):
+            for function in self._caches_to_undo:
+                function.cache_clear()
 
     def _ignores_grads(self, captured: Captured) -> bool:
         """Whether it is a module's forward that never looks at `.grad`, and so also serves calls that accumulate."""
@@ -219,7 +228,7 @@ class Attempt:
     def _tracing(self) -> Iterator[None]:
         recorder, numbers = self._stand_ins.recorder, self._stand_ins.numbers
         numbers.tracer, observer = self.rewriter, self._reads.observer
-        effects = SideEffects(self._reads, lambda: self.values.has_guessed, self._defer)
+        effects = SideEffects(self._reads, lambda: self.values.has_guessed, self._defer, self._caches_to_undo)
         torch.clear_autocast_cache()
         try:
             with (

@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor, nn
 
+from shardwise.backends.allocator import keep_freed_memory
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job, job_size
 from shardwise.compiler.options import Options
@@ -35,6 +36,8 @@ class Budget:
         if not self._is_known:
             device = self._state.device
             self._total, self._is_known = default_budget(job, device, device_sharers(job, device)), True
+        if self._total and self._state.is_real and self._state.device.type == "cpu":
+            keep_freed_memory(self._total)  # Each module's plan knows only its own peak.
 
     def for_layer(self, module: nn.Module, task: Task) -> list[int | None]:
         """The budgets to try for one module: its fair share first, and at last all that the state leaves."""

@@ -16,42 +16,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import next_node_number
-from shardwise._torch.dynamo import ignoring_torch_compile
-from shardwise._torch.modules import call_past_overrides
 from shardwise.capture.bytecode import names_in
 from shardwise.comm import interrupts
 from shardwise.compiler.options import Options
-from shardwise.descent import borders
 from shardwise.descent.budget import Budget
-from shardwise.descent.calls import calls_going_to, send_calls_in_backward
-from shardwise.descent.saved import bytes_saved, shard_saved_tensors
+from shardwise.descent.calls import calls_going_to
+from shardwise.descent.run import Run, Unit, kind_of
 from shardwise.descent.state import State
-from shardwise.descent.weights import gathered_weights
 from shardwise.errors import TraceError
 from shardwise.runtime.arguments.parts import Part
-from shardwise.runtime.arguments.whole import counted_parts, made_whole
-from shardwise.runtime.dispatch import Dispatcher
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.programs import Compilations, Layer, Programs, SimulatedPrograms
 from shardwise.runtime.stats import Stats
 from shardwise.runtime.traces import Args, Kwargs
 from shardwise.source import levels_to_the_caller, reason_in, refusal
-from shardwise.state import loans
-from shardwise.state.random_state import rank_0s_random_numbers
 from shardwise.trees import leaves
 
 _COST = (
     "That is right but slower: every rank runs that Python on the whole batch, and nothing is fused or overlapped "
     "across it. sw.stats(...).eager lists all that runs so, and fullgraph=True makes it an error."
 )
-
-
-class Unit:
-    """One function or module, and its programs."""
-
-    def __init__(self, programs: Programs, name: str | None = None) -> None:
-        self.programs, self.dispatch, self.name = programs, Dispatcher(programs), name or programs.name
 
 
 class Descent:
@@ -64,6 +48,7 @@ class Descent:
         self.state = State(options, function)
         self.budget = Budget(options, self.state)
         self.layers: dict[nn.Module, Unit] = {}
+        self.functions: dict[Callable[..., Any], nn.Module] = {}  # Those of torch that are compiled like modules.
         self.is_container: Callable[[nn.Module], bool] = lambda module: False  # Such modules are never traced.
         self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
         self._shared: dict[str, Compilations] = {}
@@ -72,9 +57,7 @@ class Descent:
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         """Call the function: as one graph if all ranks can, and otherwise as Python."""
-        return self.call(
-            self.root, args, kwargs, partial(self._run_root, args, kwargs), _kind_of(self.function, kwargs)
-        )
+        return self.call(self.root, args, kwargs, partial(self._run_root, args, kwargs), kind_of(self.function, kwargs))
 
     def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
         """Run the unit's program, or else `python`. Later calls of the same `kind` then go straight to that."""
@@ -181,11 +164,11 @@ class Descent:
             return run.call_with_borders(self.function, args, kwargs, self.options.outputs)
 
     @contextmanager
-    def _running(self, name: str) -> Iterator["_Run"]:
-        with ExitStack() as ending, calls_going_to(run := _Run(self, name, ending)):
+    def _running(self, name: str) -> Iterator[Run]:
+        with ExitStack() as ending, calls_going_to(run := Run(self, name, ending)):
             yield run
 
-    def _call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self._running(self.root.name) as run:
             run.resume()
             return run.call_module(module, *args, **kwargs)
@@ -218,90 +201,7 @@ class Descent:
             warnings.warn(f"{what}\n{_COST}", stacklevel=levels_to_the_caller())
 
 
-class _Run:
-    """One outermost call of Python. `ending` is closed when that returns."""
-
-    def __init__(self, descent: Descent, name: str, ending: ExitStack) -> None:
-        self._descent, self._name, self._ending = descent, name, ending
-        self._has_joined, self._depth = False, 0
-        self.has_called_a_module = False
-        self.entered: object = None  # A module that is about to be called, and is known to need its Python.
-
-    def call_with_borders(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, outputs: str) -> Any:
-        """Call it on whole arguments, and give its results in the form that `outputs` names."""
-        state, job = self._descent.state, self._descent.root.programs.job()
-        borders.agree_on_arguments(self._name, args, kwargs, job)
-        parts = counted_parts((args, kwargs), job, self._descent.options.ranks(job.size))
-        args, kwargs = borders.whole_arguments((args, kwargs), job)
-        self._join(args, kwargs)
-        first = next_node_number()
-        result = function(*args, **kwargs)
-        return borders.finish_outputs(result, outputs, list(parts.values()), first, state, job)
-
-    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        descent, is_entered = self._descent, self.entered is module
-        self.entered, self.has_called_a_module = None, True
-        self.meet()
-        send_calls_in_backward(module, descent._call_in_backward)
-        if descent.is_container(module):
-            return call_past_overrides(module)(*args, **kwargs)
-        descent.state.adopt(module)
-        python = partial(self._run_module, module, args, kwargs)
-        if is_entered:
-            return python()
-        unit = descent.layer(module)
-        descent.state.keep_layouts_in_use(module)
-        with loans.using_shards(writes=True):
-            return descent.call(unit, args, kwargs, python, _kind_of(module, kwargs))
-
-    def meet(self) -> None:
-        """Join the other ranks, unless this call has done so."""
-        if not self._has_joined:
-            borders.agree_on_arguments(self._name, (), {}, self._descent.root.programs.job())
-            self._join((), {})
-
-    def resume(self) -> None:
-        """For a call in backward. Its forward has joined the ranks, and a checkpoint restores the random numbers."""
-        self._has_joined = True
-        self._ending.enter_context(loans.lending())
-
-    def _join(self, args: Args, kwargs: Kwargs) -> None:
-        """From here on the ranks run as one, with the same state and the same random numbers."""
-        state, job = self._descent.state, self._descent.root.programs.job()
-        self._has_joined = True
-        state.settle(job)
-        self._descent.budget.prepare(job)
-        if job.size > 1:
-            self._ending.enter_context(rank_0s_random_numbers(job, state.device, state.generators(args, kwargs)))
-        self._ending.enter_context(ignoring_torch_compile())
-        self._ending.enter_context(loans.lending())
-
-    def _run_module(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        descent, job = self._descent, self._descent.root.programs.job()
-        counted_parts((args, kwargs), job, descent.options.ranks(job.size))
-        args, kwargs = made_whole((args, kwargs), job)
-        first = next_node_number()
-        self._depth += 1
-        try:
-            with gathered_weights(module) as weights:
-                result = call_past_overrides(module)(*args, **kwargs)
-        finally:
-            self._depth -= 1
-        outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
-        if job.size > 1:
-            shard_saved_tensors(first, outputs, weights, job)
-        if not self._depth and descent.options.memory and descent.state.is_real:
-            descent.budget.check(self._name, bytes_saved(first, outputs), job)
-        return result
-
-
 def _names_weights(code: CodeType, module: Any) -> bool:
     """Whether code names a parameter of the module, or a layer that has some."""
     holders = {name.partition(".")[0] for name, _ in module.named_parameters()}
     return not holders.isdisjoint(names_in(code))
-
-
-def _kind_of(function: object, kwargs: Kwargs) -> Hashable:
-    """Evaluation can often be traced where training cannot, and a call without labels where one with them cannot."""
-    given = frozenset(name for name, value in kwargs.items() if value is not None)
-    return torch.is_grad_enabled(), getattr(function, "training", None), given

@@ -22,7 +22,15 @@ from shardwise.lowering.local import local_results, local_type
 from shardwise.lowering.positions import balanced_attention
 from shardwise.lowering.program import TICKET, Cause, Program, RuntimeChecks, Transfer
 from shardwise.lowering.replicas import with_identical_replicas
-from shardwise.lowering.runtime_checks import READ_CODES, SAME_LOSS, ballot, checksum, sketch_bits
+from shardwise.lowering.runtime_checks import (
+    READ_CODES,
+    SAME_LOSS,
+    ballot,
+    checksum,
+    is_large_activation,
+    sample,
+    sketch_bits,
+)
 from shardwise.lowering.scatter_sums import scatter_into_sums
 from shardwise.lowering.updates import split_off_updates
 from shardwise.planner.choices import through_permute
@@ -131,6 +139,8 @@ class _Lowering:
             builder.graph.outputs.append(self._fetch_last(value, layout))
         for target, value in graph.writes.items():
             builder.graph.writes[targets[target][0]] = self._fetch_last(value, targets[target][1])
+        if task.compares_samples:
+            alike = {input: builder.inline(sample, v) if is_large_activation(v) else v for input, v in alike.items()}
         batch = {i.name: v for i, v in alike.items() if i.gradient_of is None}
         self.checks = self._add_checks(batch, self._faults, self._reads)
         # The caller's own backward made these, and on a GPU that need not give the same bits twice.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import RankError
+from shardwise.graph.ir import Value
 from shardwise.graph.ops import ERRORS
 from shardwise.lowering.program import RuntimeChecks
 from shardwise.source import user_line
@@ -25,6 +26,7 @@ _ROUNDING = 1e-2  # Of a norm. It allows for bfloat16.
 _PRIME = 32_749  # Its square fits the 32 bits in which Triton works out indices.
 _LOW_BITS = 0xFFFF_FFFF
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LARGE_BYTES, _SAMPLE_STEP = 2**18, 127
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -34,6 +36,15 @@ def checksum(tensor: Tensor) -> Tensor:
     bits = bits ^ (bits >> 29) if tensor.itemsize == 8 else bits
     bits = (bits ^ torch.arange(bits.shape[0], device=bits.device) * 0x2545F491) & _LOW_BITS
     return ((bits ^ (bits >> 15)) * 0x735A2D97 & _LOW_BITS).sum()
+
+
+def is_large_activation(value: Value) -> bool:
+    return value.dtype.is_floating_point and value.nbytes >= _LARGE_BYTES
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Every so many elements. The step is a prime, so that no row or column is left out."""
+    return tensor.reshape(-1)[::_SAMPLE_STEP]
 
 
 def sketch(tensor: Tensor) -> Tensor:

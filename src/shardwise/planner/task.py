@@ -36,6 +36,8 @@ class Task:
     # The inputs, besides parameters, whose lasting layout the plan chooses; each with dimensions that stay whole.
     caches: dict[str, tuple[int, ...]] = field(default_factory=dict)
     optimizer_copies: float = 0  # Of each parameter that gets a gradient, which an optimizer outside the step holds.
+    # Whether ranks compare only samples of large activations, since the batch that those come from was compared whole.
+    compares_samples: bool = False
 
     @cached_property
     def trained_outside(self) -> list[int]:

@@ -204,7 +204,8 @@ class Programs(ProgramTable):
         return found
 
     def _spec(self, call: Call, ranks: int) -> IOSpec:
-        return spec_of(call, self._options, ranks)
+        spec = spec_of(call, self._options, ranks)
+        return spec if self.layer is None else spec._replace(task=replace(spec.task, compares_samples=True))
 
     def _leaving_state_alone(self, spec: IOSpec) -> IOSpec:
         """A program for further sizes keeps all of the state's layouts, even where that is whole."""

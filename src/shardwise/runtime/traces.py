@@ -371,7 +371,8 @@ class Traces:
             covered = {place for _, namespace in signature.namespaces for place in places_of(namespace)}
             is_worth_following = self._calls_back or isinstance(guard.value, torch.Tensor)
             if is_worth_following and not covered.issuperset(places_of(guard.entry.namespace)):
-                raise SignatureTooNarrow([guard.entry])
+                is_list = isinstance(guard, ValueGuard) and type(guard.holder) is list
+                raise SignatureTooNarrow([guard.entry], {guard.name: Habit.GROWS} if is_list else {})
         if self._calls_back and (habits := self._habits_of_callbacks(signature)):
             raise SignatureTooNarrow([], habits)
         attempts = request.attempts

@@ -35,7 +35,9 @@ def is_padded(placement: Placement, shape: Shape) -> bool:
 def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0) -> Tensor:
     mesh, layout = placement
     shape = tuple(whole.shape)
-    shard = torch.full(layout.local_shape(shape), padding, dtype=whole.dtype, device=whole.device)
+    shard = torch.empty(layout.local_shape(shape), dtype=whole.dtype, device=whole.device)
+    if is_padded(placement, shape):
+        shard.fill_(padding)
     for box in layout.boxes(shape, mesh, rank):
         shard[box.in_shard] = whole.detach()[box.in_whole]
     return shard
