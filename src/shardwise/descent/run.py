@@ -16,7 +16,7 @@ from shardwise.descent import borders
 from shardwise.descent.budget import Budget
 from shardwise.descent.calls import send_calls_in_backward
 from shardwise.descent.functions import FunctionModule, LargeCalls
-from shardwise.descent.saved import bytes_saved, shard_saved_tensors
+from shardwise.descent.saved import bytes_saved, note_whole_arguments, shard_saved_tensors
 from shardwise.descent.state import State
 from shardwise.descent.weights import gathered_weights
 from shardwise.runtime.arguments.whole import counted_parts, made_whole
@@ -82,7 +82,7 @@ class Run:
         descent = self._descent
         unit = descent.layer(module := descent.functions.setdefault(function, FunctionModule(function)))
         unit.name = function.__name__
-        return descent.call(unit, args, kwargs, partial(function, *args, **kwargs), kind_of(module, kwargs))
+        return self._call_unit(unit, args, kwargs, partial(function, *args, **kwargs), kind_of(module, kwargs))
 
     def _compiling_large_calls(self, caller: object) -> AbstractContextManager[object]:
         """Under any mode, torch's transformer layers would leave their fast paths, which give other values."""
@@ -106,7 +106,19 @@ class Run:
         unit = descent.layer(module)
         descent.state.keep_layouts_in_use(module)
         with loans.using_shards(writes=True):
-            return descent.call(unit, args, kwargs, python, kind_of(module, kwargs))
+            return self._call_unit(unit, args, kwargs, python, kind_of(module, kwargs))
+
+    def _call_unit(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
+        first, fell_back = next_node_number(), []
+
+        def noted() -> Any:
+            fell_back.append(True)
+            return python()
+
+        result = self._descent.call(unit, args, kwargs, noted, kind)
+        if self._depth and not fell_back:
+            note_whole_arguments(first, (args, kwargs), result)
+        return result
 
     def meet(self) -> None:
         """Join the other ranks, unless this call has done so."""

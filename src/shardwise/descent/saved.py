@@ -18,9 +18,11 @@ from shardwise.runtime.autograd.attach import is_compiled_node
 from shardwise.source import user_line
 from shardwise.state.dtensors import padded
 from shardwise.state.sharded import ShardedTensor
+from shardwise.trees import leaves
 
 _SMALLEST_BYTES = 2**18  # A smaller tensor is not worth a collective.
 _PIECES = "shardwise.pieces"  # In a node's metadata: the pieces that it has in place of its saved tensors.
+_WHOLE = "shardwise.whole"  # In a compiled node's: the addresses of its arguments, which all ranks have alike.
 
 Restore = Callable[[], Tensor]
 
@@ -33,14 +35,15 @@ def shard_saved_tensors(
     pieces: dict[int, Tensor] = {}
     alive = []  # So that no other tensor gets one of those addresses meanwhile.
     for node in nodes_since(first, outputs):
-        if is_compiled_node(node):
-            continue
+        is_compiled = is_compiled_node(node)
         for raw, tensor in list(saved_by(node)):
             if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
                 continue
             if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
                 continue
             address, nbytes = _address(tensor), tensor.untyped_storage().nbytes()
+            if is_compiled and address not in node.metadata.get(_WHOLE, ()):  # It is this rank's own already.
+                continue
             # A small view of much memory, as a slice of a data set is, would cost more than it saves.
             if address not in memories and _SMALLEST_BYTES <= nbytes <= 4 * tensor.nbytes:
                 pieces[address] = _own_piece(tensor, job)
@@ -50,6 +53,14 @@ def shard_saved_tensors(
                 raw.register_hooks(partial(_pack, [memories[address]]), _unpack)
             if address in pieces:
                 node.metadata.setdefault(_PIECES, {})[_address(pieces[address])] = pieces[address].nbytes
+
+
+def note_whole_arguments(first: int, arguments: object, result: object) -> None:
+    """After a compiled module's call, whose nodes have numbers from `first` on."""
+    tensors = [x for x in leaves(arguments) if type(x) is Tensor and x.layout == torch.strided and not x.is_nested]
+    for node in nodes_since(first, [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]):
+        if is_compiled_node(node):
+            node.metadata.setdefault(_WHOLE, set(map(_address, tensors)))
 
 
 def bytes_saved(first: int, outputs: list[Tensor]) -> dict[int, int]:

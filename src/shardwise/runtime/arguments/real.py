@@ -1,11 +1,9 @@
 """A real rank's shards. State is sharded already, so only data is cut for each run."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.subclass import local_part
 from shardwise.capture.walk import STATE, Role
@@ -36,7 +34,6 @@ from shardwise.state.sharded import ShardedTensor, ShardedView
 from shardwise.state.shards import Placement, strides_in_order, take_shard, with_strides
 
 _ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
-_latest_shards = WeakIdKeyDictionary()
 
 
 class RankShards(Shards):
@@ -47,7 +44,6 @@ class RankShards(Shards):
         self._local_shapes = [value.shape for value in graph.inputs]
         # A module's backward comes later, when the caller may have changed the tensor.
         self._only_read = set() if compilation.parts else only_read(graph)
-        self._is_layer = task.compares_samples and not self.written
         self._dense = Tensor.contiguous if self._spec.device.type == "cpu" else _aligned
         self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self.standing]
         # Data that the function refers to, and does not take as an argument, may need converting too.
@@ -164,8 +160,6 @@ class RankShards(Shards):
             given = tensor if is_split(tensor) else waited(tensor)
             shard = waited(whole(tensor)) if is_split(tensor) else given
             shard = shard if placement is None else take_shard(shard, placement, self._job.rank)
-            if placement is not None and self._is_layer and type(tensor) is Tensor:
-                shard = _shared_with_earlier_layers(tensor, shard)
         if type(tensor) is ShardedView and placement is None:  # Such as some rows of a cache. It is written back.
             return shard
         if index in self.written and (shard is not given or index in self._spec.in_flight):
@@ -188,15 +182,6 @@ class RankShards(Shards):
         shard = with_strides(shard, strides)
         mark_agreed(shard)
         return shard
-
-
-def _shared_with_earlier_layers(whole: Tensor, shard: Tensor) -> Tensor:
-    """Layers that read one activation, as an attention's three projections do, save one shard of it between them."""
-    earlier = _latest_shards.get(whole, lambda: None)()
-    if earlier is not None and torch.equal(earlier, shard):  # Python may have written to the activation meanwhile.
-        return earlier
-    _latest_shards[whole] = weakref.ref(shard)
-    return shard
 
 
 def _aligned(tensor: Tensor) -> Tensor:
