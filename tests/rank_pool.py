@@ -51,6 +51,6 @@ def _run(task, settings, rejoin):
         fn, args = pickle.loads(task)
     job.collect(lambda: None)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "sw.compile runs")  # As in pyproject.toml: no test falls back unnoticed.
+        warnings.filterwarnings("error", "(sw.compile|shardwise) runs")  # No test falls back unnoticed.
         result = fn(*args)
     return result, current_job().watchdog.failure is None

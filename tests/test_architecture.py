@@ -20,6 +20,7 @@ ORDER = [
         "compiler",
         "runtime",
         "descent",
+        "ddp",
         "package",
         "generation",
     ),

@@ -12,6 +12,7 @@ from shardwise.comm.devices import device
 from shardwise.comm.loader_workers import protect_loader_workers
 from shardwise.comm.preemption import should_stop
 from shardwise.comm.spawn import spawn
+from shardwise.ddp.wrapper import DistributedDataParallel
 from shardwise.errors import CaptureError, Error, FormatError, MismatchError, PlanError, RankError
 from shardwise.layout.mesh import Mesh
 from shardwise.planner.hardware import Hardware
@@ -36,6 +37,7 @@ __all__ = [
     "CaptureError",
     "CheckReport",
     "Collective",
+    "DistributedDataParallel",
     "Error",
     "FormatError",
     "Hardware",

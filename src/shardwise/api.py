@@ -16,6 +16,7 @@ from shardwise._torch.tracing import MODULE_CONTENTS
 from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.compiler.variables import Dynamic
+from shardwise.ddp.wrapper import DistributedDataParallel, stats_of
 from shardwise.descent.calls import is_descending
 from shardwise.descent.check import check_by_descent
 from shardwise.descent.descent import Descent
@@ -89,9 +90,13 @@ def compile(
 
 def stats(compiled: object) -> Stats:
     """How often a compiled function or module has been called, traced, planned and compiled so far, and why."""
+    if isinstance(compiled, DistributedDataParallel):
+        return stats_of(compiled)
     function = compiled._compiled if isinstance(compiled, (CompiledModule, _BoundCompiled)) else compiled
     if not isinstance(function, Compiled):
-        raise TypeError(f"sw.stats takes what sw.compile returned, not {type(compiled).__name__}")
+        raise TypeError(
+            f"sw.stats takes what sw.compile returned, or a sw.DistributedDataParallel, not {type(compiled).__name__}"
+        )
     return function._descent.stats(function._unit)
 
 

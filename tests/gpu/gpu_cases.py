@@ -1,9 +1,11 @@
 """What every rank checks on its GPU, real or imitated. Each case takes the back end. Add a new feature's cases here."""
 
 import copy
+import io
 import itertools
 import sys
 import tempfile
+import warnings
 from contextlib import nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
@@ -20,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import Decoder, Workload, tokens_for, train_step
 
 import shardwise as sw
-from shardwise.comm.job import current_job
+from shardwise.comm.job import current_job, leave_job
 from shardwise.comm.transports.alone import AloneTransport
 from shardwise.comm.transports.device import DeviceTransport
 
@@ -95,7 +97,7 @@ def training_steps(backend):
 def values_and_a_grad_scaler(backend):
     def step(model, optimizer, scaler, x):
         y = model(x)
-        scaler.scale(loss := y[x[:, 0] != 0].square().mean()).backward()
+        scaler.scale(loss := y.square().mean()).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -423,6 +425,47 @@ def embedding_tables(backend):
     compiled(lambda pooled: pooled.sum().backward(), backend)(sw.from_local(bags(batch)))
     uses = F.one_hot(ids.flatten(), 20).sum(0)[:, None]
     assert_close(list(sw.gather(bags).values()), [weight - 0.5 * uses for weight in before])
+
+
+@case
+def python_around_compiled_modules(backend):
+    def step(model, x):
+        hidden = model[0](x)
+        (loss := model[1](hidden * float(hidden.detach().cpu().numpy().max())).square().mean()).backward()
+        return loss
+
+    ours, theirs = twins(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "sw.compile runs")
+        assert_close(compiled(step, backend, pins={"*.weight": "S0"})(ours, data(8, 8)), step(theirs, data(8, 8)))
+    assert_close(sw.gather(ours[0].weight.grad), theirs[0].weight.grad)
+
+
+@case
+def the_wrapper_and_reading_alone(backend):
+    """First with equal shapes, which is one program for all ranks, and then with each rank's own."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    module, plain = twins(lambda: nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8)))
+    options = {"backend": backend, "hardware": FREE_LINKS, "pins": {"0.weight": "S0", "2.weight": "S1"}}
+    model = sw.DistributedDataParallel(module, device_ids=[sw.device()], **options)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in (model, plain)]
+    for step in range(4):
+        batches = [data(4 + other * (step > 1), 8, seed=step * size + other) for other in range(size)]
+        model(batches[rank].cpu()).sin().mean().backward()
+        (sum(plain(x).sin().mean() for x in batches) / size).backward()
+        if rank == 0:
+            assert_close(module[0].weight.grad.norm(), plain[0].weight.grad.norm())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    if rank == size - 1:
+        torch.save(module.state_dict(), file := io.BytesIO())
+        assert_close(torch.load(io.BytesIO(file.getvalue()), "cpu"), plain.state_dict(), check_device=False)
+        with torch.no_grad():
+            assert_close(model(batches[0]), plain(batches[0]))
+    assert size == 1 or type(module[0].weight) is not nn.Parameter
+    dist.barrier()
+    leave_job()  # A job with a wrapped module treats eager code differently.
 
 
 @case

@@ -23,7 +23,15 @@ pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="only the CPU b
 
 
 @pytest.mark.full(
-    but=["training_steps", "own_loop", "flash_attention", "checkpoints", "embedding_tables", "collectives"]
+    but=[
+        "training_steps",
+        "own_loop",
+        "flash_attention",
+        "checkpoints",
+        "embedding_tables",
+        "collectives",
+        "the_wrapper_and_reading_alone",
+    ]
 )
 @pytest.mark.parametrize("name", CASES)
 def test_a_case(gpu_ranks, name):

@@ -31,6 +31,7 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   }
   Stream getStream(Device device) const override { return Stream(Stream::DEFAULT, device); }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
+  Stream getNewStream(Device device, int) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
   void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}

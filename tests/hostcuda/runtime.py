@@ -74,6 +74,7 @@ vars(torch.cuda).update(
 )
 torch.UntypedStorage.clone = _cloned
 torch.accelerator.synchronize = torch.cuda.synchronize
+torch.accelerator.current_stream = torch.Stream
 # So that recurrent layers try to flatten their weights, as they do with cuDNN.
 torch.backends.cudnn.is_acceptable = lambda tensor: torch.compiler.is_compiling()
 for _name in (

@@ -96,7 +96,7 @@ def test_a_handler_runs_after_the_updates_and_a_failure_among_them_is_not_saved(
 def test_an_eager_step_that_only_one_rank_made_is_not_saved(ranks, tmp_path):
     def run():
         model, optimizer = fresh_state()
-        module = eager_ranks(model, pins={"0.weight": "S0"})
+        module = eager_ranks(model, pins={"*.weight": "R", "*.bias": "R"})  # Ranks step sharded weights only together.
         module(batch(0).double()).sum().backward()
         sw.save(tmp_path, model=model)
         if dist.get_rank():

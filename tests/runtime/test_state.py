@@ -1,7 +1,6 @@
 """Training on real ranks, and what becomes of the model and optimizer."""
 
 import copy
-import io
 import pickle
 
 import numpy as np
@@ -70,13 +69,20 @@ def test_a_shard_is_never_taken_for_the_whole(ranks):
         optimizer = adam(model)
         eager_ranks(regression_step, pins=PINS)(model, optimizer, batch(0))
         weight = model[0].weight
-        uses = [weight.detach().numpy, weight[0].detach().numpy, lambda: torch.save(model.state_dict(), io.BytesIO())]
-        uses += [weight.data_ptr, weight.untyped_storage, lambda: torch.from_dlpack(weight.detach())]
-        uses += [lambda: pickle.dumps(model), lambda: np.asarray(weight.detach())]
-        uses += [lambda: dist.all_reduce(weight.detach())]
-        for use in uses[dist.get_rank() :: 2]:  # No rank needs another in order to say so.
-            with pytest.raises(sw.Error, match=r"sw\.gather"):
-                use()
+        uses = [
+            lambda: weight.detach().numpy(),
+            lambda: np.asarray(weight.detach()),
+            lambda: torch.from_dlpack(weight.detach()),
+        ]
+        uses += [
+            lambda: pickle.loads(pickle.dumps(weight)),
+            lambda: torch.empty(0).set_(weight.untyped_storage()).view(10, 6),
+        ]
+        for use in uses[dist.get_rank() :: 2]:  # No rank needs another for that.
+            assert_close(torch.as_tensor(use()), sw.gather(weight))
+        other = weight.detach().clone()
+        other[-1, -1] += 1
+        assert torch.equal(weight, weight.detach().clone()) and not torch.equal(weight, other)
         assert_close(sw.gather(copy.deepcopy(model)), sw.gather(model))
         model.load_state_dict(mlp(seed=5).state_dict())
         assert_close(sw.gather(model), mlp(seed=5).state_dict())

@@ -240,18 +240,15 @@ def test_torchs_own_checkpoints(ranks, tmp_path):
     ranks(3, run)
 
 
-@pytest.mark.parametrize("other", [lambda module: module(batch(0)), lambda module: module[2].weight.sum(0)])
-def test_a_rank_that_gathers_alone_is_named_with_its_line(ranks, other):
+def test_a_rank_that_draws_into_a_sharded_tensor_alone_is_named_with_its_line(ranks):
     def run():
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
-        module = sharded(model, {"0.weight": "S0", "2.weight": "S0"})
+        module = sharded(model := mlp(), {"0.weight": "S0"})
         with pytest.raises(sw.RankError) as caught:
-            other(module) if dist.get_rank() else model[0].weight.sum(0)
+            module(batch(0)) if dist.get_rank() else model[0].weight.data.normal_()
         return str(caught.value), inspect.currentframe().f_lineno - 1
 
     for message, line in ranks(2, run):
-        assert "eager aten.sum" in message and f"{__file__}:{line}" in message
+        assert "eager aten.normal_" in message and f"{__file__}:{line}" in message
 
 
 def test_costly_gathering_warns_once_with_the_line(ranks):

@@ -3,7 +3,7 @@
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -147,3 +147,14 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(suspended):
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def leaves_that_accumulate() -> set[int]:
+    """In a node's backward: the ids of the leaves behind it to whose `.grad` this pass will add."""
+    found = set()
+    node: Any
+    for node, _ in torch._C._current_autograd_node().next_functions:
+        with suppress(RuntimeError):  # It refuses to answer for a leaf whose gradient is to be returned.
+            if hasattr(node, "variable") and torch._C._will_engine_execute_node(node):
+                found.add(id(node.variable))
+    return found

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -80,3 +80,20 @@ def outside_tracing() -> Iterator[None]:
 def running_ddp() -> torch.nn.Module | None:
     """The DistributedDataParallel whose forward is running, if any."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def wait_for_work(result: object) -> None:
+    """For what one of torch's collective operators has returned."""
+    for part in result if isinstance(result, (tuple, list)) else [result]:
+        if isinstance(part, torch.ScriptObject):
+            dist.Work.unbox(part).wait()
+        elif isinstance(part, torch.Tensor):
+            torch.ops._c10d_functional.wait_tensor(part)
+
+
+def hang_up_gloo() -> None:
+    """Close the default group's connections, as the end of the process would. gloo does so when a wait times out."""
+    everyone: Any = dist.group.WORLD
+    nothing, peer = torch.empty(1, device="cpu"), (dist.get_rank() + 1) % dist.get_world_size()
+    with suppress(RuntimeError):
+        everyone.recv([nothing], peer, 2**30).wait(timedelta(milliseconds=1))

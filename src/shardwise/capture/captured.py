@@ -13,6 +13,7 @@ from shardwise.capture.results import Build
 from shardwise.capture.unread import Outline
 from shardwise.capture.walk import Role
 from shardwise.graph.ir import Graph
+from shardwise.graph.recorder import Draws
 
 
 class Input(NamedTuple):
@@ -83,6 +84,7 @@ class Captured:
     # Inputs whose `.data` the step replaces. True if it also writes to the old memory, or gives that to another input.
     replaced_data: dict[str, bool] = field(default_factory=dict)
     handlers: dict[str, str] = field(default_factory=dict)  # For an operator's line, that of a `try` block around it.
+    draws: Draws = field(default_factory=dict)
 
     def receivers(self) -> list[tuple[str, str]]:
         """The inputs that get a gradient or optimizer state, each with what it gets.

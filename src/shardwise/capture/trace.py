@@ -205,6 +205,7 @@ class Attempt:
             frozenset(self.values.ordinary),
             replaced_data=stand_ins.replaced_data(),
             handlers=self._handlers,
+            draws=stand_ins.recorder.draws,
         )
         if (symbols := stand_ins.recorder.symbols) is not None:  # Last, since any look at a size may add one.
             graph.conditions, stand_ins.numbers.untraced = symbols.conditions(), None

@@ -24,6 +24,7 @@ from shardwise.paths import local_path
 from shardwise.state.agreement import agree_on
 from shardwise.state.aliases import moving
 from shardwise.state.boxes import boxes_of, is_whole
+from shardwise.state.ledger import section
 from shardwise.state.materialize import fill_by, fill_modules
 from shardwise.state.on_demand import Workbench
 from shardwise.state.optimizers import serve_optimizers
@@ -52,7 +53,7 @@ def load(path: str | os.PathLike[str], **objects: object) -> per_rank.Loaded:
     job.finish_background()
     _require_on_every_rank(location, job)
     loading = _Load(location, {name: unwrapped(thing) for name, thing in objects.items()}, job)
-    with torch.inference_mode(False), torch.no_grad():
+    with section("sw.load", job), torch.inference_mode(False), torch.no_grad():
         job.collect(loading.check)
         agree_on(loading.facts, "what to load", job)
         if loading.warning:

@@ -28,6 +28,11 @@ MOST_MESHES = 40  # Each is a search of its own.
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments[:1]) == ["run"]:  # It has torchrun's parser, and its script's errors are the script's own.
+        from shardwise.cli import launcher  # Slow to import.
+
+        return launcher.run(arguments[1:], _add_flags_of_run)
     options = _parser().parse_args(arguments)
     try:
         options.run(options)
@@ -40,9 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    text = "Plan a sharded training step, read a saved one, look after the cache, or be a cluster's worker."
+    text = "Run a DDP script sharded, plan a training step, read a saved plan, look after the cache, or be a worker."
     parser = argparse.ArgumentParser(prog="shardwise", description=text)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    commands.add_parser("run", help="start a DDP script as torchrun does, sharded and compiled")
 
     text = "predict the best sharding of a language model's AdamW step, without weights or devices"
     plan = commands.add_parser("plan", help=text, description=text)
@@ -194,6 +201,27 @@ def _mesh(text: str) -> Mesh:
     mesh = Mesh(*(_positive(size.strip()) for size in re.split("[xX,]", text)))
     _ranks(str(mesh.size))
     return mesh
+
+
+def _add_flags_of_run(parser: argparse.ArgumentParser) -> None:
+    own = parser.add_argument_group("sharding")
+    own.add_argument("--memory", type=_read(parse_bytes), help="the most that a rank may hold, such as 70GiB")
+    own.add_argument(
+        "--pin", type=_read(_checked_pin), action="append", default=[], metavar="GLOB=LAYOUT", help="repeatable"
+    )
+    own.add_argument("--backend", choices=["inductor", "eager"], help="eager needs no compiler (default: inductor)")
+    own.add_argument("--hardware", type=_read(_preset), help="a100 or h100 (default: measure the job's machines)")
+    own.add_argument("--reduce-dtype", choices=["bfloat16", "float16", "float32"], help="in which gradients travel")
+
+
+def _preset(name: str) -> str:
+    Hardware.preset(name)
+    return name
+
+
+def _checked_pin(text: str) -> tuple[str, str]:
+    pinned_axes(dict([pin := _pin(text)]))
+    return pin
 
 
 def _pin(text: str) -> tuple[str, str]:

@@ -24,8 +24,8 @@ from shardwise.comm.settings import stall_seconds
 from shardwise.comm.topology import neighbours_of
 from shardwise.errors import RankError
 
-_SECRET_BYTES = 32
-_GREETING = struct.Struct(f"!{_SECRET_BYTES}sI")  # The caller's token and rank.
+SECRET_BYTES = 32
+_GREETING = struct.Struct(f"!{SECRET_BYTES}sI")  # The caller's token and rank.
 _MOST_STRANGERS = 64  # Connections that may stay silent at once, beside one for each rank that has yet to call.
 
 
@@ -41,7 +41,7 @@ class RandomTokens:
     """Tokens that are drawn at random, and recognised by their published hashes."""
 
     def __init__(self, peers: Iterable[int]) -> None:
-        self._own = {peer: secrets.token_bytes(_SECRET_BYTES) for peer in peers}
+        self._own = {peer: secrets.token_bytes(SECRET_BYTES) for peer in peers}
         self.own_hashes = {str(peer): _hash_of(token) for peer, token in self._own.items()}
         self.peer_hashes: dict[int, str] = {}  # Filled in from the store.
 
@@ -79,7 +79,7 @@ class Listener:
         self.absent = set(callers)
         self._tokens = tokens
         self._greetings: dict[socket.socket, bytes] = {}  # What each unproven connection has sent, oldest first.
-        self._selector = selectors.DefaultSelector()
+        self._selector = selectors.EpollSelector()
         self._selector.register(self.socket, selectors.EVENT_READ)
 
     def admit(self, seconds: float) -> dict[int, socket.socket]:
@@ -95,6 +95,10 @@ class Listener:
         if self.socket in ready:
             self._accept()
         return admitted
+
+    def fileno(self) -> int:
+        """It is readable when `admit` has something to do."""
+        return self._selector.fileno()
 
     def close(self) -> None:
         self._selector.close()
@@ -198,7 +202,7 @@ def _share_key(rank: int, links: Mapping[int, socket.socket]) -> bytes:
     def parent_of(child: int) -> int:
         return child & (child - 1)
 
-    key = _receive_secret(links[parent_of(rank)]) if rank else secrets.token_bytes(_SECRET_BYTES)
+    key = _receive_secret(links[parent_of(rank)]) if rank else secrets.token_bytes(SECRET_BYTES)
     if not key:
         raise RankError(f"rank {rank} lost its connection to rank {parent_of(rank)} while they joined the job")
     for peer, link in links.items():
@@ -212,9 +216,9 @@ def _receive_secret(link: socket.socket) -> bytes:
     """A token or a key; or no bytes, if the connection ends or times out first."""
     received = b""
     with suppress(OSError):
-        while data := link.recv(_SECRET_BYTES - len(received)):
+        while data := link.recv(SECRET_BYTES - len(received)):
             received += data
-            if len(received) == _SECRET_BYTES:
+            if len(received) == SECRET_BYTES:
                 return received
     return b""
 

@@ -1,6 +1,7 @@
 """The job that this process belongs to: joining and leaving it, and choosing transports."""
 
 import atexit
+import hmac
 import itertools
 import os
 import sys
@@ -9,20 +10,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from shardwise._torch.distributed import default_store, outside_tracing
+from shardwise._torch.distributed import default_store, hang_up_gloo, outside_tracing
 from shardwise.comm.call import CollectiveCall
 from shardwise.comm.connections import connect_neighbours
 from shardwise.comm.exchanges import Exchanges
 from shardwise.comm.launch import launch, start_process_group
+from shardwise.comm.meetings import Meetings
 from shardwise.comm.progress import Progress
 from shardwise.comm.rendezvous import Rendezvous, machine_identity, reachable_address
+from shardwise.comm.serving import Request, Server
 from shardwise.comm.settings import chosen_transport
-from shardwise.comm.transports import Transport, engine
+from shardwise.comm.transports import HostTransport, Transport, engine
 from shardwise.comm.transports.alone import AloneTransport
 from shardwise.comm.transports.device import DeviceTransport, backend_name
 from shardwise.comm.transports.gloo import GlooTransport
@@ -51,6 +55,8 @@ class Job(Exchanges):
         self._background_gloo: GlooTransport | None = None
         self._background: Future[None] | None = None
         self.device_transport: DeviceTransport | None = None
+        self.server: Server | None = None  # These two exist once the job has sharded state.
+        self.meetings: Meetings | None = None
         if self.size == 1:
             self.watchdog = Watchdog(0, 1, {})
         else:
@@ -67,6 +73,7 @@ class Job(Exchanges):
         machines = [machine for machine, _ in facts]
         self.machine_ranks = tuple(rank for rank in self.everyone if machines[rank] == machines[self.rank])
         address = "127.0.0.1" if len(self.machine_ranks) == self.size else reachable_address()
+        self._address = address
         links, self._key = connect_neighbours(rendezvous, address)
         self.watchdog = Watchdog(self.rank, self.size, links)
         choices, have_core = zip(*(wanted for _, wanted in facts), strict=True)
@@ -78,6 +85,31 @@ class Job(Exchanges):
             self._network = TcpTransport(rendezvous, address, self._key, len(self.machine_ranks), self.watchdog)
         self._background_gloo = GlooTransport(rendezvous, address, self.watchdog, "background")
         self.device_transport = DeviceTransport(self.watchdog, self._host_transport)
+
+    def start_serving(self, find: Callable[[Request], torch.Tensor]) -> None:
+        """Every rank calls this, once. From then on, any of them can read what `find` gives on the others."""
+        assert self._key is not None
+        with outside_tracing():
+            rendezvous = Rendezvous(default_store, self.rank, self.size)
+            transport: HostTransport | None = None
+            if self._network is None:
+                transport = open_shared_memory(rendezvous, self.everyone, self.watchdog)
+            elif isinstance(self._network, TcpTransport):
+                key = hmac.digest(self._key, b"meetings", "sha256")
+                transport = TcpTransport(rendezvous, self._address, key, len(self.machine_ranks), self.watchdog)
+            fallback = partial(GlooTransport, rendezvous, self._address, self.watchdog, "meetings")
+            self.meetings = Meetings(self.rank, self.size, self.watchdog, transport or fallback())
+            self.server = Server(rendezvous, self._address, self._key, self.watchdog, find)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether collectives can still be made in it. A script may go on after it has destroyed its process group."""
+        return self is joined_job() and dist.group.WORLD is _group_of_job() is not None and not self.watchdog.failure
+
+    @property
+    def overlaps_on_the_host(self) -> bool:
+        """Whether CPU tensors travel while the ranks compute. Through shared memory, the ranks themselves copy them."""
+        return self._network is not None
 
     def transport_name(self, device: torch.device | str) -> str:
         """How tensors on this device travel among all the job's ranks: "shm", "tcp", "gloo", "nccl", or "none"."""
@@ -129,7 +161,7 @@ class Job(Exchanges):
         if self._background is not None:
             wait([self._background])
 
-    def leave(self, error: BaseException | None = None) -> None:
+    def leave(self, error: BaseException | None = None, is_exiting: bool = False) -> None:
         """Finish what other ranks may still wait for, unless this rank ends in an error, and tell them why it left."""
         transports = [each for each in (self.shared_memory, self._network, self._background_gloo) if each is not None]
         finished = False
@@ -140,14 +172,27 @@ class Job(Exchanges):
                     for transport in transports:
                         transport.drain()
                     finished = True
+            if finished and self.server is not None:
+                self._serve_until_all_have_gone(is_exiting)
         finally:
             reason = f"raised {type(error).__name__}: {str(error)[:500]}" if error else _FINISHED
             self.watchdog.close(reason, finished)
             self.watchdog.failure = self.watchdog.failure or "this rank has left the job"
-            for transport in transports:
-                transport.close()
+            for each in (*transports, self.meetings, self.server):
+                if each is not None:
+                    each.close()
+            self.meetings = self.server = None
+
+    def _serve_until_all_have_gone(self, is_exiting: bool) -> None:
+        """Another rank may be saving or evaluating, and need this one's shards."""
+        if not self.watchdog.stay_until_all_have_gone(_FINISHED, _SECONDS_BEFORE_HANGING_UP):
+            # A rank that waits for this one in a collective of torch's learns of its end only from gloo's sockets.
+            if is_exiting and dist.is_initialized() and "gloo" in dist.get_backend_config():
+                hang_up_gloo()
+            self.watchdog.stay_until_all_have_gone(_FINISHED)
 
 
+_SECONDS_BEFORE_HANGING_UP = 2
 _FINISHED = "has finished and left the job (did it run out of batches?)"
 
 
@@ -189,12 +234,12 @@ def job_size() -> int:
     return found.size if (found := launch()) else 1
 
 
-def leave_job(error: BaseException | None = None) -> None:
+def leave_job(error: BaseException | None = None, is_exiting: bool = False) -> None:
     """Leave the current job, if any. If every rank does, the next `current_job()` joins afresh."""
     global _job
     job, _job = _job, None
     if job is not None:
-        job.leave(error)
+        job.leave(error, is_exiting)
 
 
 def destroy_at_exit() -> None:
@@ -222,7 +267,7 @@ def _join() -> Job:
 
 @atexit.register
 def _leave_at_exit() -> None:
-    leave_job(getattr(sys, "last_value", None))
+    leave_job(getattr(sys, "last_value", None), is_exiting=True)
 
 
 _inherited_jobs: list[Job] = []

@@ -5,6 +5,7 @@ while all is well, so healthy steps pay nothing.
 """
 
 import json
+import math
 import os
 import selectors
 import socket
@@ -18,7 +19,7 @@ from itertools import count
 from typing import Any, NoReturn
 
 from shardwise.comm import interrupts
-from shardwise.comm.rendezvous import name_ranks
+from shardwise.comm.rendezvous import name_ranks, wait_until
 from shardwise.comm.settings import stall_seconds
 from shardwise.comm.topology import FAN, distance
 from shardwise.errors import RankError
@@ -47,7 +48,7 @@ class Watchdog:
         self._reach = 1 if len(links) == size - 1 else size.bit_length()  # No rank is more hops away.
         self._news: dict[int, tuple[str, bool]] = {}  # Of ranks that have gone, yet to be passed on.
         self._busy_hops = 0  # How much further to pass on that some rank is busy.
-        self._last_busy = 0.0
+        self.last_busy = 0.0  # When another rank was last known to be busy.
         self._question_numbers = count()
         self._answers: dict[int, dict[int, Any]] = {}
         self._answered = threading.Condition()
@@ -81,7 +82,7 @@ class Watchdog:
                 if peer in gone:
                     self.fail(f"rank {peer} {gone[peer]}, while rank {self.rank} waits for it in {_located(call)}")
             interrupts.deliver_if_overdue(began)
-            if time.monotonic() - max(began, self._last_busy) > stall_seconds():
+            if time.monotonic() - max(began, self.last_busy) > stall_seconds():
                 self._fail_stalled(call, awaited)
 
     def fail(self, message: str) -> NoReturn:
@@ -127,6 +128,11 @@ class Watchdog:
             return dict(answers)
         finally:
             del self._answers[number]
+
+    def stay_until_all_have_gone(self, farewell: str, seconds: float = math.inf) -> bool:
+        """After this rank has finished. The others know that at once, so none waits for it in a collective."""
+        self._tell(self._links, "gone", {self.rank: (farewell, True)})
+        return wait_until(lambda: bool(self.failure) or len(self.gone.keys() - {self.rank}) == self._size - 1, seconds)
 
     def close(self, farewell: str, finished: bool) -> None:
         self._tell(self._links, "gone", {**self._news, self.rank: (farewell, finished)})
@@ -215,7 +221,7 @@ class Watchdog:
 
     def _receive(self, kind: str, *body: Any) -> None:
         if kind == "busy":
-            self._last_busy, self._busy_hops = time.monotonic(), max(self._busy_hops, body[0])
+            self.last_busy, self._busy_hops = time.monotonic(), max(self._busy_hops, body[0])
         elif kind == "failed" and self.failure is None:
             self.failure = body[0]
             self._tell(self._links if self._reach > 1 else (), kind, *body)

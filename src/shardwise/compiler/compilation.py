@@ -85,6 +85,7 @@ class Compilation:
         self.placements = [Placement.of(sharding.mesh, layout) for layout in sharding.arriving]
         self.idle = _idle_state(planned)
         self._backwards: dict[tuple[int, ...], tuple[Runnable, list[int]]] = {}
+        self.backward_programs: dict[tuple[int, ...], Program] = {}
         self.program, self.parts = planned.program, None
         if spec.first_gradient is not None:
             with team.busy():
@@ -118,11 +119,20 @@ class Compilation:
             with stage(f"compiling the backward of {self.name}"):
                 with self._team.busy():
                     program, gives = self.parts.backward(outputs)
+                self.backward_programs[outputs] = program
                 self.planned.dump.write("backward", lambda: program_text(program))
                 leaving = self.planned.spec.leaving
                 urgent = [place for place, output in enumerate(gives) if output in leaving]
                 self._backwards[outputs] = self._built(program, urgent), gives
         return self._backwards[outputs]
+
+    @property
+    def kept_bytes(self) -> int:
+        """What a module's forward makes for its backward."""
+        if self.parts is None:
+            return 0
+        made = self.program.graph.outputs[self.planned.spec.first_gradient :]
+        return sum(value.nbytes for value in made)
 
     def holds_at(self, sizes: Sizes) -> bool:
         return not sizes or broken(self.planned.program.conditions, sizes) is None

@@ -39,17 +39,21 @@ class Budget:
         if self._total and self._state.is_real and self._state.device.type == "cpu":
             keep_freed_memory(self._total)  # Each module's plan knows only its own peak.
 
-    def for_layer(self, module: nn.Module, task: Task) -> list[int | None]:
+    def for_layer(self, module: nn.Module, task: Task, is_frugal: bool) -> list[int | None]:
         """The budgets to try for one module: its fair share first, and at last all that the state leaves."""
         if not self._total:
             return [None]
         # A gathered weight counts too.
         largest = max((value.nbytes for value in [*task.graph.inputs, *task.graph.outputs]), default=0)
-        extra, spare, extras = max(self._fair_share(module) + _AT_THE_BORDER * largest, 1), self._spare(), []
+        extra = self._fair_share(module) + (largest if is_frugal else _AT_THE_BORDER * largest) + 1
+        spare, extras = self._spare(), []
         while extra < spare:
             extras.append(extra)
             extra *= _GROWTH
         return [int(self._least_bytes(self._state.parameters_of(module)) + extra) for extra in [*extras, spare]]
+
+    def room_to_keep(self, module: nn.Module) -> float:
+        return self._fair_share(module) / (1 - _FOR_PYTHON) if self._total else math.inf
 
     def splits(self, module: nn.Module, planned: Planned) -> dict[str, str]:
         """Layouts for the weights that the plan keeps whole, if they take more than the module's fair share.

@@ -79,7 +79,7 @@ class _Checker:
             if fnmatch.fnmatchcase(join(self._name_of(module), name), pattern)
         }
         options = replace(self._options, outputs="whole", plan=None, pins=pins, dynamic=None)
-        programs = Programs(module, options, layer=Layer(Compilations(), lambda task: [options.memory]))
+        programs = Programs(module, options, layer=Layer(Compilations(), lambda task, is_frugal: [options.memory]))
         try:
             return check_call(module, options, programs, args, kwargs)
         except TraceError:

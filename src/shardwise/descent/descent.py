@@ -143,7 +143,12 @@ class Descent:
             options = replace(options, mesh=self.state.pinned_mesh or options.mesh)
             look = repr((type(module), pins, [(x.shape, x.dtype) for x in self.state.parameters_of(module)]))
             budgets, splits = partial(self.budget.for_layer, module), partial(self.budget.splits, module)
-            layer = Layer(self._shared.setdefault(look, Compilations()), budgets, splits)
+            layer = Layer(
+                self._shared.setdefault(look, Compilations()),
+                budgets,
+                partial(self.budget.room_to_keep, module),
+                splits,
+            )
             self.layers[module] = self._unit(self._kind(module, options, layer=layer), self.state.name_of(module))
         return self.layers[module]
 

@@ -24,6 +24,7 @@ from shardwise.runtime.dispatch import Dispatcher
 from shardwise.runtime.programs import Programs
 from shardwise.runtime.traces import Args, Kwargs
 from shardwise.state import loans
+from shardwise.state.ledger import section
 from shardwise.state.random_state import rank_0s_random_numbers
 from shardwise.trees import leaves
 
@@ -135,6 +136,7 @@ class Run:
         """From here on the ranks run as one, with the same state and the same random numbers."""
         state, job = self._descent.state, self._descent.root.programs.job()
         self._has_joined = True
+        self._ending.enter_context(section(f"the call of {self._name}", job))
         state.settle(job)
         self._descent.budget.prepare(job)
         if job.size > 1:

@@ -28,9 +28,12 @@ Restore = Callable[[], Tensor]
 
 
 def shard_saved_tensors(
-    first: int, outputs: list[Tensor], weights: list[tuple[ShardedTensor, Tensor]], job: Job
+    first: int, outputs: list[Tensor], weights: list[tuple[ShardedTensor, Tensor]], job: Job | None
 ) -> None:
-    """For the autograd nodes behind `outputs`, from number `first` on. `weights` are those that were gathered."""
+    """For the autograd nodes behind `outputs`, from number `first` on. `weights` are those that were gathered.
+
+    With no `job`, each rank has tensors of its own, and only the weights are dropped.
+    """
     memories: dict[int, Restore] = {_address(whole): _regathering(parameter) for parameter, whole in weights}
     pieces: dict[int, Tensor] = {}
     alive = []  # So that no other tensor gets one of those addresses meanwhile.
@@ -45,7 +48,7 @@ def shard_saved_tensors(
             if is_compiled and address not in node.metadata.get(_WHOLE, ()):  # It is this rank's own already.
                 continue
             # A small view of much memory, as a slice of a data set is, would cost more than it saves.
-            if address not in memories and _SMALLEST_BYTES <= nbytes <= 4 * tensor.nbytes:
+            if job and address not in memories and _SMALLEST_BYTES <= nbytes <= 4 * tensor.nbytes:
                 pieces[address] = _own_piece(tensor, job)
                 memories[address] = partial(_joined_pieces, pieces[address], job)
             if address in memories:

@@ -1,6 +1,6 @@
 """Running a module that has no layers of its own as Python, on plain copies of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,11 @@ PURPOSE = "the gathering of a weight for a module that runs as Python"
 
 
 @contextmanager
-def gathered_weights(module: nn.Module) -> Iterator[list[tuple[ShardedTensor, Tensor]]]:
+def gathered_weights(
+    module: nn.Module,
+    gather: Callable[[list[ShardedTensor]], Iterable[Tensor]] = lambda parameters: map(_Gather.apply, parameters),
+    write_back: Callable[[ShardedTensor, Tensor], None] | None = None,
+) -> Iterator[list[tuple[ShardedTensor, Tensor]]]:
     """Yields each sharded parameter with the whole tensor that takes its place, so that any kernel can read it.
 
     A module with layers keeps its parameters, since it may be a whole step that updates them. Operators gather those.
@@ -25,7 +29,7 @@ def gathered_weights(module: nn.Module) -> Iterator[list[tuple[ShardedTensor, Te
     slots = vars(module)[MODULE_PARAMETERS]
     has_layers = any(next(child.parameters(), None) is not None for child in module.children())
     sharded = {} if has_layers else {name: x for name, x in slots.items() if type(x) is ShardedTensor}
-    wholes = {name: _Gather.apply(parameter) for name, parameter in sharded.items()}
+    wholes = dict(zip(sharded, gather(list(sharded.values())) if sharded else (), strict=True))
     for name, whole in wholes.items():
         mark_like(whole, sharded[name])
         vars(whole).update(TensorAttributes(sharded[name]))
@@ -36,12 +40,12 @@ def gathered_weights(module: nn.Module) -> Iterator[list[tuple[ShardedTensor, Te
         for name, whole in wholes.items():
             if slots.get(name) is whole:
                 slots[name] = sharded[name]
-                _write_back(sharded[name], whole)
+                (write_back or write_back_always)(sharded[name], whole)
         if wholes:
             refresh_cached_weights(module)
 
 
-def _write_back(parameter: ShardedTensor, whole: Tensor) -> None:
+def write_back_always(parameter: ShardedTensor, whole: Tensor) -> None:
     """Always, since a write through `.data` or a pointer leaves no sign."""
     with torch.no_grad():
         parameter.assign(whole)

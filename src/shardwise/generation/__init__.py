@@ -7,6 +7,7 @@ from typing import Any
 from shardwise.descent.descent import Descent
 from shardwise.runtime.traces import runs_plainly
 from shardwise.state.gather import is_gathered
+from shardwise.state.ledger import section
 
 
 class Generate:
@@ -31,9 +32,10 @@ class Generate:
             if runs_plainly() or is_gathered(self._module) or "adapter_names" in kwargs:
                 args, kwargs = own_rows((args, kwargs))
                 return original(*args, **kwargs)
-            if self._decoder is None or self._decoder.model is not model:
-                self._decoder = Decoder(model, self._module, self._descent)
-            return generate(self._decoder, args, kwargs)
+            with section("generate", self._descent.root.programs.job()):
+                if self._decoder is None or self._decoder.model is not model:
+                    self._decoder = Decoder(model, self._module, self._descent)
+                return generate(self._decoder, args, kwargs)
 
         model = _generating_model(self._module)
         return original if model is None else generate

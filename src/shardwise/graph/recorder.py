@@ -3,7 +3,7 @@
 A write to a tensor becomes a new value for the tensor that owns its memory, and views are read again from that.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import reduce
@@ -30,7 +30,7 @@ from shardwise.graph.checked import checks_its_operands
 from shardwise.graph.functional import pure_form
 from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.graph.known import known_values, on_cpu, zeros_for
-from shardwise.graph.views import UNMARKED_VIEWS, View, normal_views, strided_views
+from shardwise.graph.views import UNMARKED_VIEWS, View, memory_order, normal_views, strided_views
 from shardwise.layout.sizes import Size, map_sizes
 from shardwise.trees import leaves, map_leaves
 
@@ -49,6 +49,10 @@ _SELF_RESHAPES = {
     aten.detach_.default: aten.detach.default,
     aten.as_strided_.default: aten.as_strided.default,
 }
+
+
+# Each random operator that has run, in order, with the order of its result's dimensions in memory if that is unusual.
+Draws = dict[int, tuple[Node, Sequence[int] | None]]
 
 
 class Untraceable(BaseException):
@@ -114,6 +118,7 @@ class Recorder(TorchDispatchMode):
         self.read: Callable[[torch.Tensor], Any] | None = None  # Gives the value of one that an operator needs.
         self.on_check: Callable[[str], None] | None = None  # Gets the line of each operator that may raise in a run.
         self.graph = Graph()
+        self.draws: Draws = {}
         self.symbols, self.fake_mode = symbols, new_fake_mode(symbols and symbols.env)
         self._fake_results = FakeResults(self.fake_mode)
         self._source = source
@@ -282,6 +287,9 @@ class Recorder(TorchDispatchMode):
             self._draw() if is_random and self._draw else None,
         )
         self.graph.nodes.append(node)
+        if node.draw is not None and (first := tensors[0]) is not None:
+            order = None if first.is_contiguous() else memory_order(first.shape, first.stride())
+            self.draws.setdefault(node.draw, (node, order))
         if self.on_check is not None and (not results or checks_its_operands(node)):
             self.on_check(node.source)
         for tensor, value in zip(tensors, node.results, strict=True):

@@ -22,6 +22,7 @@ from shardwise.comm.job import Job, current_job
 from shardwise.errors import FormatError
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import is_whole
+from shardwise.state.ledger import section
 from shardwise.state.materialize import fill_by, fill_modules
 from shardwise.state.on_demand import Workbench
 from shardwise.state.place import mark_agreed
@@ -64,7 +65,7 @@ def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: An
     if options.get("dtype") is None and options.get("torch_dtype") is None:
         options["dtype"] = torch.float32
     loading = _Loading(os.fspath(name), cls, options)
-    with torch.inference_mode(False), torch.no_grad():
+    with section("sw.hf.from_pretrained", job), torch.inference_mode(False), torch.no_grad():
         job.collect(loading.build)
         model = loading.model
         facts = {key: f"{tensor.dtype}{list(tensor.shape)}" for key, tensor in _tensors_of(model).items()}

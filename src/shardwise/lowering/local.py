@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardwise.errors import PlanError
+from shardwise.graph import ops
 from shardwise.graph.builder import Builder
 from shardwise.graph.ir import Node, TensorType, Value
 from shardwise.layout.conditions import equated
@@ -14,6 +15,7 @@ from shardwise.layout.mesh import Mesh
 from shardwise.layout.sizes import map_sizes, seen
 from shardwise.rules.attention import causal_splits
 from shardwise.rules.factors import Factors
+from shardwise.rules.per_rank import own_results
 from shardwise.rules.shard import padding_to_fill, run_local
 from shardwise.trees import leaves
 
@@ -36,6 +38,8 @@ def local_results(
     zero_padded: tuple[bool, ...] = (),
 ) -> list[Value]:
     """One for each of the node's values."""
+    if node.op is ops.per_rank:
+        return own_results(builder, *arguments[0])
     types = dict(zip(node.values, map(local_type, node.values, factors.result_layouts(strategy)), strict=True))
     if factors.rule.local or padding_to_fill(factors, strategy, mesh):
         rank = rank_on(torch.device("cpu") if causal_splits(node, factors, strategy) else node.values[0].device)

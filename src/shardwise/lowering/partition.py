@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.graph import ops
 from shardwise.graph.ir import Graph, Node, Value
 from shardwise.lowering.arrival import arrive
 from shardwise.lowering.copying import Copier
@@ -200,7 +201,8 @@ def _cheap_to_repeat(graph: Graph, early: set[Node], results: list[Value]) -> se
     needed = {*(value for node in graph.nodes if node not in early for value in node.operands), *results}
     at_hand, again = {*graph.inputs, *graph.constants}, set()
     for node in (node for node in graph.nodes if node in early):
-        if is_view(node) or (is_element_wise(node) and at_hand.issuperset(node.operands)):
+        is_never_kept = node.op is ops.supply and node.args[1] == ops.NEVER_KEPT
+        if is_view(node) or is_never_kept or (is_element_wise(node) and at_hand.issuperset(node.operands)):
             again.add(node)
         if not needed.isdisjoint(node.values) or (node in again and at_hand.issuperset(node.operands)):
             at_hand.update(value for value in node.values if node in again or value in needed)

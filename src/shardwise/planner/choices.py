@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from shardwise.capture.walk import Role
+from shardwise.graph import ops
 from shardwise.graph.ir import Node, Value
 from shardwise.graph.views import inverse_order
 from shardwise.layout.layout import REPLICATED, Layout, Shape
@@ -22,6 +23,7 @@ from shardwise.planner.pins import pinned_layouts
 from shardwise.planner.task import Sharding, Task
 from shardwise.rules.experts import sending
 from shardwise.rules.factors import Factors
+from shardwise.rules.per_rank import own_strategy
 
 # Below this, an operator on whole tensors is not worth a variable of its own.
 _SMALL_BYTES = 2**16
@@ -138,7 +140,9 @@ class Choices:
         factors = self.factors_of(node)
         roots = [through_permute(operand)[0] for operand in node.operands]
         leader = self._leader(node, factors, roots)
-        if leader is None:
+        if node.op is ops.per_rank:
+            leader, strategy = None, self._fixed(own_strategy(factors, self.mesh))
+        elif leader is None:
             may_pend = factors.rule.linear and bool(roots) and all(self._leads[root].options.may_pend for root in roots)
             cuts = self._cuts.of(node, factors.splittable)
             strategy = self._variable(self._enumerated(cuts, factors.sizes, may_pend, factors))

@@ -8,6 +8,7 @@ from shardwise.rules import (  # noqa: F401
     indexing,
     matmul,
     norms,
+    per_rank,
     pointwise,
     random,
     reductions,

@@ -57,12 +57,16 @@ class Binding:
         return self._finish(call, given, outputs)
 
     def _execute(self, call: Call, given: Given, paths: Paths) -> Sequence[Tensor]:
+        self._probe(call, given, paths)
+        return self.compilation.executable.run(given.dense.copy(), given.sizes, self._hooks(call))
+
+    def _probe(self, call: Call, given: Given, paths: Paths) -> None:
+        """Work out the cheap branches first, if the guess is doubtful."""
         compilation, hooks, arithmetic = self.compilation, self._hooks(call), call.trace.captured.arithmetic
         is_unsure = arithmetic.decisions and (paths.was_wrong or not compilation.is_built)
         if is_unsure and (probe := compilation.probe) and compilation.probing:
             verify = Hooks(lambda numbers: hooks.verify(probe.spread(numbers)))
             compilation.probing.run(given.dense.copy(), given.sizes, verify)
-        return compilation.executable.run(given.dense.copy(), given.sizes, hooks)
 
     def _hooks(self, call: Call) -> Hooks:
         verify = partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known)

@@ -5,6 +5,7 @@ Real ranks, simulated ranks and loaded packages differ only in their table.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -37,6 +38,7 @@ from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs
 from shardwise.source import refusal
 from shardwise.state import replicas
 from shardwise.state.gather import is_split
+from shardwise.state.ledger import Section, ledger
 from shardwise.state.place import is_agreed, is_placed, place, refuse_unequal
 from shardwise.state.sharded import ShardedTensor, placement_of
 from shardwise.state.shards import Placement
@@ -80,6 +82,10 @@ class ProgramTable(ABC):
     @abstractmethod
     def shards(self, call: Call, compilation: Compilation, job: Job) -> Shards: ...
 
+    def binding(self, call: Call, compilation: Compilation, job: Job, token: bytes) -> Binding:
+        kind = ModuleBinding if compilation.parts else PausingBinding if compilation.pauses else Binding
+        return kind(call, compilation, self.shards(call, compilation, job), job, token)
+
     @abstractmethod
     def identity(self, call: Call) -> dict[str, str]:
         """What ranks must have in common, besides the call's tensors and numbers."""
@@ -114,11 +120,13 @@ class Dispatcher:
         table = self._table
         with named("check the call of", table.name), without_saved_tensor_hooks():
             try:
-                call, binding, saved = self._agreed_call(args, kwargs, job, attempts)
+                call, binding, saved, section = self._agreed_call(args, kwargs, job, attempts)
             except TraceError as error:
                 attempts.refusal = error
                 return None
-        with named("run", table.name):
+        with section, named("run", table.name):
+            if section.found_differences:  # Some state may have become plain.
+                return _AGAIN
             try:
                 if attempts.wrong or call.trace.captured.arithmetic.late:
                     returned = _guessed(binding, call, table.paths)
@@ -136,8 +144,8 @@ class Dispatcher:
 
     def _agreed_call(
         self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts
-    ) -> tuple[Call, Binding, list[tuple[Tensor, Tensor]]]:
-        """The call and its binding, which all ranks are about to run, and the values to put back afterwards."""
+    ) -> tuple[Call, Binding, list[tuple[Tensor, Tensor]], Section]:
+        """The call and its binding, the values to put back afterwards, and the section in which all ranks run it."""
         table = self._table
         try:
             try:
@@ -150,12 +158,14 @@ class Dispatcher:
             if not isinstance(error, UntracedElsewhere):
                 job.announce_untraced(str(error), f"the call of {table.name}")
             raise
+        section = Section(None)
         if job.size > 1:
-            self._agree(call, job, binding.token, touched := binding.shards.replicas.touched())
+            touched = binding.shards.replicas.touched()
+            section = ledger.enter(job, table.name, partial(self._agree, call, job, binding.token, touched, False))
             if touched:
                 binding.shards.replicas.settle(touched, job)
         table.note_use(binding.compilation)
-        return call, binding, saved
+        return call, binding, saved, section
 
     def _binding_for(self, call: Call, job: Job) -> Binding:
         binding = self._bindings.pop(key := _key(call, job), None)
@@ -190,8 +200,7 @@ class Dispatcher:
             place([(tensors[index], placement) for index, placement in state.items()], job)
             refuse_clashing_layouts(call, self._state(call, compilation))
             replicas.number(parameters if are_new else [], job)
-        kind = ModuleBinding if compilation.parts else PausingBinding if compilation.pauses else Binding
-        return kind(call, compilation, table.shards(call, compilation, job), job, self._token(call, compilation))
+        return table.binding(call, compilation, job, self._token(call, compilation))
 
     def _state(self, call: Call, compilation: Compilation | None) -> dict[int, Placement | None]:
         """The inputs that are laid out in place, and how."""
@@ -211,8 +220,10 @@ class Dispatcher:
         program = compilation.fingerprint if compilation else input_forms(call)
         return token_of(self._table.identity(call), program, serials)
 
-    def _agree(self, call: Call, job: Job, token: bytes, touched: Sequence[str] = (), is_miss: bool = False) -> None:
-        """One small exchange, so that no rank compiles while another communicates."""
+    def _agree(
+        self, call: Call, job: Job, token: bytes, touched: Sequence[str] = (), is_miss: bool = False, number: int = 0
+    ) -> list[int]:
+        """One small exchange, so that no rank compiles while another communicates. Gives every rank's `number`."""
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
         if (arithmetic := call.trace.captured.arithmetic).decisions:
             numbers += [
@@ -227,10 +238,11 @@ class Dispatcher:
             identity = self._table.identity(call) | {"the lowered program and its state": token.hex()[:8]}
             return _description(call) | changed | identity | {"this is": progress}
 
-        job.agree(
+        return job.agree(
             token_of(token, numbers, touched) if numbers or touched else token,
             describe,
             f"the call of {self._table.name}",
+            number,
         )
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from shardwise.backends.simulator import Simulation
-from shardwise.capture.captured import Target
-from shardwise.capture.signature import Signature
+from shardwise.capture.captured import Captured, Target
+from shardwise.capture.signature import Signature, SignatureKey
 from shardwise.capture.walk import Role
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.exchanges import token_of
@@ -21,6 +21,7 @@ from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
+from shardwise.compiler.trace import Trace
 from shardwise.errors import PlanError, RankError
 from shardwise.layout.conditions import broken
 from shardwise.planner.task import Task
@@ -74,7 +75,9 @@ class Layer(NamedTuple):
     """What a module gets from the function that calls it, if that runs as Python."""
 
     compilations: Compilations
-    budgets: Callable[[Task], Sequence[int | None]]  # To plan within: the first that can be met.
+    # To plan within: the first that can be met. It is told whether to leave out the room that is needed only briefly.
+    budgets: Callable[[Task, bool], Sequence[int | None]]
+    room_to_keep: Callable[[], float] = lambda: math.inf  # For what its forward keeps for backward.
     # Gives layouts for the parameters that a plan leaves whole, although the other modules need that memory.
     splits: Callable[[Planned], dict[str, str]] = lambda planned: {}
 
@@ -99,10 +102,14 @@ class Programs(ProgramTable):
             "ignores_unread": True,
             "falls_back": not options.fullgraph,
             "is_layer": layer is not None,
+            "trace_of": self._trace_of,
         }
         self._new_traces = partial(Traces, function, self.stats, device, with_backward, then, options.variables, **how)
         self._start_afresh()
         self.name = self._traces.name
+
+    def _trace_of(self, name: str, captured: Captured, key: SignatureKey) -> Trace:
+        return Trace.of(name, captured, key)
 
     def _start_afresh(self) -> None:
         self._rules, self._traces = rules_version(), self._new_traces()
@@ -190,17 +197,21 @@ class Programs(ProgramTable):
     def _within_budget(self, spec: IOSpec, plan: Callable[[IOSpec, Options], T]) -> T:
         if self.layer is None:
             return plan(spec, self._options)
-        *smaller, largest = self.layer.budgets(spec.task)
+        layer = self.layer
 
-        def first_that_fits(spec: IOSpec) -> T:
+        def first_that_fits(spec: IOSpec, is_frugal: bool) -> T:
+            *smaller, largest = layer.budgets(spec.task, is_frugal)
             for memory in smaller:
                 with suppress(Misfit):
                     return plan(spec, replace(self._options, memory=memory))
             return plan(spec, replace(self._options, memory=largest))
 
-        found = first_that_fits(spec)
-        if splits := self.layer.splits(found if isinstance(found, Planned) else found.planned):
-            return first_that_fits(spec._replace(task=replace(spec.task, given=splits | spec.task.given)))
+        found = first_that_fits(spec, is_frugal=False)
+        if splits := layer.splits(found if isinstance(found, Planned) else found.planned):
+            spec = spec._replace(task=replace(spec.task, given=splits | spec.task.given))
+            found = first_that_fits(spec, is_frugal=False)
+        if isinstance(found, Compilation) and found.kept_bytes > layer.room_to_keep():
+            found = first_that_fits(spec, is_frugal=True)
         return found
 
     def _spec(self, call: Call, ranks: int) -> IOSpec:

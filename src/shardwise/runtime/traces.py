@@ -166,7 +166,9 @@ class Traces:
         falls_back: bool = False,
         is_layer: bool = False,
         in_package: Wrapper | None = None,
+        trace_of: Callable[[str, Captured, SignatureKey], Trace] = Trace.of,
     ) -> None:
+        self._trace_of = trace_of
         self._falls_back, self._in_package, self._stats = falls_back, in_package, stats
         self._traced_at = deque[int](maxlen=_TOO_MANY_TRACES)  # The numbers of the calls that made the latest traces.
         self._counts_shapes, self._count = dynamic is not False, 0
@@ -390,7 +392,7 @@ class Traces:
             captured = captured.without_unread_inputs()
             if room and captured.first_gradient is None:
                 captured = without_later_state(captured, room)
-            trace = replace(Trace.of(self.name, captured, signature.key), options=options)
+            trace = replace(self._trace_of(self.name, captured, signature.key), options=options)
         if any(effect.key == "callback" for effect in captured.effects if effect.target is Target.CALL):
             self._calls_back, self._outside = True, _lengths_and_numbers(signature)
         self._reasons.note_trace(signature, trace, latest, guard)

@@ -1,3 +1,3 @@
 """Live modules and optimizers whose tensors are sharded."""
 
-import shardwise.state.eager_ops  # noqa: F401  Gives sharded tensors their operators.
+from shardwise.state import eager_ops, private  # noqa: F401  They complete sharded tensors and the ledger.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from shardwise.comm.job import current_job
 from shardwise.state.aliases import moving
 from shardwise.state.gather import is_split
+from shardwise.state.ledger import section
 from shardwise.state.on_demand import Draft, OnDemand, Workbench
 from shardwise.state.provisional import SMALL, default_device
 from shardwise.state.random_state import rank_0s_random_numbers
@@ -38,7 +39,7 @@ def build_sharded() -> Iterator[None]:
         if type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel() >= SMALL and job.size > 1:
             adopt(parameter)
 
-    with job.busy(), rank_0s_random_numbers(job, device):
+    with section("sw.build_sharded", job), job.busy(), rank_0s_random_numbers(job, device):
         try:
             with nn.modules.module.register_module_parameter_registration_hook(on_registration):
                 yield

@@ -14,8 +14,9 @@ from shardwise._torch.subclass import reshape_wrapper
 from shardwise._torch.tracing import schema_of
 from shardwise.graph.functional import named_overloads
 from shardwise.state import foreach, gradients, loans, reductions
-from shardwise.state.elementwise import is_element_wise, lines_up, run_on_shards
-from shardwise.state.fallback import run_gathered, written_by
+from shardwise.state.elementwise import is_element_wise, lines_up, on_shards, run_on_shards
+from shardwise.state.fallback import run_collective, run_gathered, written_by
+from shardwise.state.ledger import ledger
 from shardwise.state.sharded import Sharded, ShardedTensor, ShardedView, forget_shard, note_aliased
 from shardwise.trees import instances_in, leaves
 
@@ -28,9 +29,11 @@ _READ_NO_VALUES = _EMPTY | _FILLED_ALIKE | named_overloads("new_zeros new_ones n
 
 
 def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not loans.has_loans():
+    if ledger.in_section and not loans.has_loans():
         return _run(op, args, kwargs)
-    with loans.using_shards(schema_of(op).is_mutating, instances_in((args, kwargs), Sharded)):
+    is_looked_at = loans.has_loans() and not schema_of(op).is_view
+    lent = instances_in((args, kwargs), Sharded) if is_looked_at else []
+    with ledger.between_sections(), loans.using_shards(schema_of(op).is_mutating, lent):
         return _run(op, args, kwargs)
 
 
@@ -44,7 +47,8 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     first = next(tensor for tensor in tensors if isinstance(tensor, Sharded))
     for tensor in tensors if torch.is_grad_enabled() else ():
-        if type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf:
+        is_trained = type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf
+        if is_trained and (tensor.serial is not None or not ledger.has_replicas):  # type: ignore[attr-defined]
             gradients.watch(tensor)
     if foreach.takes_lists(op):
         return foreach.run(op, args, kwargs)
@@ -56,7 +60,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op is aten.is_pinned.default:
         return type(root := first.root) is ShardedTensor and root.local.is_pinned()
     if "c10d" in schema.namespace:
-        raise first.refusal(f"The collective {op}")
+        return run_collective(op, args, kwargs)
     if torch.Tag.inplace_view in op.tags and type(args[0]) in (ShardedTensor, ShardedView):
         return _reshape_in_place(op, *args)
     if schema.is_view:
@@ -72,7 +76,7 @@ Sharded.run_operator = run
 
 def _terms_differ() -> bool:
     """Whether plain tensors may be this rank's terms of a gradient."""
-    return gradients.has_local_losses() and backward_pass() is not None
+    return (gradients.has_local_losses() or ledger.has_replicas) and backward_pass() is not None
 
 
 def _fills_under_a_mask(tensor: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False) -> bool:
@@ -117,6 +121,9 @@ def _made_like(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     options = kwargs | {"device": kwargs.get("device") or like.device}
     if op in _EMPTY and type(like) is ShardedTensor and like.shape == tuple(rest[0]) and not _terms_differ():
         strides = op(like.meta(), *rest).stride()
-        return like.with_local(like.local.new_empty(like.local.shape, **options), strides)
+        return on_shards(
+            [(op, args, kwargs)],
+            lambda: [[like.with_local(like.local.new_empty(like.local.shape, **options), strides)]],
+        )[0][0]
     made: Tensor = op(like.meta(), *rest, **options)
     return made

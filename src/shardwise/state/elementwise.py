@@ -1,5 +1,6 @@
 """Element-wise operators in eager code. If their operands are split alike, each rank runs them on its own shards."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,19 +10,22 @@ from torch import Tensor
 from shardwise._torch.autograd import backward_pass
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.graph.functional import named_overloads
-from shardwise.state import gradients
+from shardwise.state import alone, gradients
 from shardwise.state.fallback import written_by
+from shardwise.state.ledger import ledger, section
 from shardwise.state.sharded import Sharded, ShardedTensor
 from shardwise.state.shards import take_shard
-from shardwise.trees import map_leaves
+from shardwise.trees import instances_in, map_leaves
 
 # These are element-wise too, but torch gives them no `pointwise` tag.
 _UNTAGGED = named_overloads("clone _to_copy copy_ zero_ fill_ masked_fill masked_fill_ abs_ copysign_ gelu_")
 _UNTAGGED |= named_overloads("eq_ ne_ ge_ gt_ le_ lt_")
+_LARGE_BYTES = 2**20  # For a smaller write, copying the shard costs less than finding out whether that is needed.
 
 
 def is_element_wise(op: OpOverload) -> bool:
-    return torch.Tag.pointwise in op.tags or op in _UNTAGGED
+    # `equal` has the tag too, but gives one answer for all elements.
+    return (torch.Tag.pointwise in op.tags and op is not torch.ops.aten.equal.default) or op in _UNTAGGED
 
 
 def lines_up(leader: ShardedTensor, tensors: list[Tensor], written: list[Tensor]) -> bool:
@@ -42,7 +46,7 @@ def lines_up(leader: ShardedTensor, tensors: list[Tensor], written: list[Tensor]
 def _is_alike_on_all_ranks(plain: Tensor) -> bool:
     """A split result takes a part from each rank, so it must not depend on a rank's own data."""
     if backward_pass() is not None:
-        return not gradients.has_local_losses()
+        return not gradients.has_local_losses() and not ledger.has_replicas
     return not plain.ndim and not plain.requires_grad
 
 
@@ -56,11 +60,32 @@ def matching_part(leader: ShardedTensor | None, tensor: Tensor) -> Tensor:
 
 
 def run_on_shards(op: OpOverload, args: object, kwargs: dict[str, Any], leader: ShardedTensor) -> Any:
-    local_args, local_kwargs = map_leaves((args, kwargs), Tensor, partial(matching_part, leader))
-    memory_format = local_kwargs.pop("memory_format", None)  # It is the whole's. A shard is always contiguous.
-    result = op(*local_args, **local_kwargs)
-    if schema_of(op).is_mutating:
-        written = written_by(op, args, kwargs)
-        return tuple(written) if len(written) > 1 else written[0]
-    strides = memory_format and torch.empty_like(leader.meta(), memory_format=memory_format).stride()
-    return map_leaves(result, Tensor, lambda local: leader.with_local(local, strides))
+    def run() -> list[list[Tensor]]:
+        local_args, local_kwargs = map_leaves((args, kwargs), Tensor, partial(matching_part, leader))
+        memory_format = local_kwargs.pop("memory_format", None)  # It is the whole's. A shard is always contiguous.
+        result = op(*local_args, **local_kwargs)
+        if schema_of(op).is_mutating:
+            return [written_by(op, args, kwargs)]
+        strides = memory_format and torch.empty_like(leader.meta(), memory_format=memory_format).stride()
+        return [[leader.with_local(local, strides) for local in instances_in([result], Tensor)]]
+
+    (results,) = on_shards([(op, args, kwargs)], run)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def on_shards(calls: Iterable[tuple[Any, Any, dict[str, Any]]], run: Callable[[], list[list[Any]]]) -> list[list[Any]]:
+    """`run` makes these calls on this rank's shards, and gives each one's results. Other ranks may not make them."""
+    if ledger.in_section:
+        return run()
+    calls = list(calls)
+    written = [tensor for call in calls for tensor in written_by(*call) if type(tensor) is ShardedTensor]
+    nbytes = sum(tensor.nbytes for tensor in written)
+    if nbytes >= _LARGE_BYTES and alone.all_ranks_are_here(alone.describe(calls), nbytes):
+        with section("an eager write to sharded tensors"):
+            return run()
+    recorded = [alone.Call(*call, written_by) for call in calls]
+    with ledger.making_known_tensors():
+        results = run()
+    for call, own in zip(recorded, results, strict=True):
+        call.note_results(own)
+    return results

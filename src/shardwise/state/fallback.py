@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.autograd import backward_pass
+from shardwise._torch.distributed import wait_for_work
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.source import user_line
-from shardwise.state import loans
+from shardwise.state import alone, loans
+from shardwise.state.ledger import ledger, section
 from shardwise.state.sharded import Root, Sharded, ShardedTensor
 from shardwise.trees import leaves, map_leaves
 
@@ -26,7 +29,7 @@ class Cost:
     @classmethod
     def add(cls, tensor: Tensor) -> None:
         cls.bytes, cls.count = cls.bytes + tensor.nbytes, cls.count + 1
-        if not cls.has_warned and (cls.bytes >= COSTLY_BYTES or cls.count >= COSTLY_COUNT):
+        if not cls.has_warned and not ledger.has_replicas and (cls.bytes >= COSTLY_BYTES or cls.count >= COSTLY_COUNT):
             cls.has_warned = True
             filename, _, line = (place := user_line() or "?:0").rpartition(":")
             message = (
@@ -47,15 +50,35 @@ def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 
 
 def run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
-    """Every rank must make the call. Where ranks could write or draw different values, rank 0's count."""
-    purpose = f"the gathering for eager {op}, which every rank must run"
+    """Where ranks could write or draw different values, rank 0's count, so every rank must make such a call.
+
+    That does not hold for replicas, whose values are their own, nor for a tensor that only this rank may have.
+    """
+    written = [tensor.root for tensor in written_by(op, args, kwargs) if isinstance(tensor, Sharded)]
+    is_shared = any(type(root) is not ShardedTensor or not alone.may_be_private(root) for root in written)
+    if ledger.has_replicas or not (is_shared or torch.Tag.nondeterministic_seeded in op.tags):
+        return _run_gathered(op, args, kwargs)
+    with section(f"eager {op}, which every rank must run"):
+        return _run_gathered(op, args, kwargs)
+
+
+def run_collective(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
+    """One of torch's, such as a broadcast of weights. It runs on whole copies, and is waited for at once."""
+    with loans.lending():
+        result = op(*map_leaves(args, Sharded, loans.borrow), **kwargs)
+        wait_for_work(result)
+    return result
+
+
+def _run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
+    purpose = f"the gathering for eager {op}"
     roots: dict[int, tuple[Root, Tensor]] = {}  # By memory, so that aliases stay aliases.
     originals: dict[int, Tensor] = {}
 
     def gathered(tensor: Sharded) -> Tensor:
         root = tensor.root
         if root.memory_id() not in roots:
-            if not loans.all_ranks_run_this():  # A descent has warned already, and a backward's forward was counted.
+            if not loans.is_lending() and backward_pass() is None:  # A descent has warned, and a forward was counted.
                 Cost.add(root)
             roots[root.memory_id()] = root, root.whole(purpose)
         copy = tensor.seen_in(roots[root.memory_id()][1].detach())
@@ -68,7 +91,7 @@ def run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
     may_differ = has_plain or torch.Tag.nondeterministic_seeded in op.tags
 
     def agreed(root: Root, whole: Tensor) -> Tensor:
-        return whole.copy_(root.from_rank_0(whole, purpose)) if may_differ else whole
+        return whole.copy_(root.from_rank_0(whole, purpose)) if may_differ and ledger.in_section else whole
 
     for key in dict.fromkeys(x.root.memory_id() for x in written_by(op, args, kwargs) if isinstance(x, Sharded)):
         root, whole = roots[key]
@@ -78,6 +101,6 @@ def run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
         if id(tensor) in originals or has_plain or tensor.layout != torch.strided or tensor.is_quantized:
             return originals.get(id(tensor), tensor)
         like = next((x for x in originals.values() if type(x) is ShardedTensor and x.shape == tensor.shape), None)
-        return tensor if like is None else like.cut(agreed(like, tensor))
+        return tensor if like is None or not ledger.in_section else like.cut(agreed(like, tensor))
 
     return map_leaves(result, Tensor, returned)

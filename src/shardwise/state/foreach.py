@@ -18,8 +18,9 @@ from shardwise.comm import ops
 from shardwise.comm.job import current_job
 from shardwise.source import user_line
 from shardwise.state import reductions
-from shardwise.state.elementwise import is_element_wise, lines_up, matching_part
+from shardwise.state.elementwise import is_element_wise, lines_up, matching_part, on_shards
 from shardwise.state.fallback import run_gathered
+from shardwise.state.ledger import section
 from shardwise.state.sharded import Sharded, ShardedTensor, ShardedView
 
 aten = torch.ops.aten
@@ -41,7 +42,8 @@ def takes_lists(op: OpOverload) -> bool:
 
 def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op is _UNSCALE:
-        return _unscale(*args, **kwargs)
+        with section("GradScaler's check for infinities"):
+            return _unscale(*args, **kwargs)
     call = _ListCall(op, args, kwargs)
     rows = range(call.length)
     results: dict[int, Tensor | None]
@@ -99,19 +101,27 @@ class _ListCall:
         """Run the kernel once for these rows, and give the result of each."""
         if not leaders:
             return {}
-        given = self._rows(list(leaders))
-        for name in self._lists:
-            given[name] = list(map(matching_part, leaders.values(), given[name]))
-        results = self._op(*[given.pop(name) for name in self._positional], **given)
-        if not results:
-            return dict.fromkeys(leaders)
-        pairs = zip(leaders.items(), results, strict=True)
-        return {index: result if leader is None else leader.with_local(result) for (index, leader), result in pairs}
+        sharded = [index for index, leader in leaders.items() if leader is not None]
+        found: dict[int, Tensor | None] = dict.fromkeys(leaders)
+
+        def run() -> list[list[Any]]:
+            given = self._rows(list(leaders))
+            for name in self._lists:
+                given[name] = list(map(matching_part, leaders.values(), given[name]))
+            results = self._op(*[given.pop(name) for name in self._positional], **given)
+            for (index, leader), result in zip(leaders.items(), results or (), strict=False):
+                found[index] = result if leader is None else leader.with_local(result)
+            return [[found[index]] for index in sharded]
+
+        on_shards(map(self._call_for, sharded), run)
+        return found
+
+    def _call_for(self, index: int) -> tuple[Any, list[Any], dict[str, Any]]:
+        given = self._rows([index])
+        return self._op, [given.pop(name) for name in self._positional], given
 
     def gathered(self, index: int) -> Tensor | None:
-        given = self._rows([index])
-        args = [given.pop(name) for name in self._positional]
-        results = run_gathered(self._op, args, given)
+        results = run_gathered(*self._call_for(index))
         return results[0] if results else None
 
     def _rows(self, indices: list[int]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from shardwise.errors import Error
 from shardwise.source import user_line
 from shardwise.state.aliases import moving
 from shardwise.state.dtensors import is_dtensor
+from shardwise.state.ledger import section
 from shardwise.state.regions import Outline, mark_state, outlined, region_of
 from shardwise.state.sharded import Sharded, ShardedTensor, gradients_kept
 from shardwise.trees import KeyPath, map_tree
@@ -25,8 +26,8 @@ _open: list[set[int]] = []  # The ids of the parameters of each block of `gather
 def gather(x: object) -> Any:
     """The whole tensor, or the plain `state_dict()` of a module or optimizer, as one device would have it.
 
-    Every rank must call it, and every rank gets the result. The tensors are copies. Lists, tuples and dicts of
-    these things are gathered item by item.
+    The tensors are copies. Lists, tuples and dicts of these things are gathered item by item. One rank may call it
+    alone, but for embedding tables and DTensors.
     """
     return _gathered(x, {})
 
@@ -48,7 +49,7 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     opened: list[tuple[Tensor, ShardedTensor]] = []  # Each with a tensor that has its layout and its old shard.
     _open.append(inside := set(map(id, model.parameters())))
     try:
-        with torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()), moving(split) as mover:
+        with _moving_together(split, model), moving(split) as mover:
             for tensor in split:
                 if isinstance(tensor, ShardedTensor):  # Else it has gone with an alias.
                     opened.append((tensor, tensor.with_local(tensor.local)))
@@ -56,8 +57,15 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield model
     finally:
         _open.remove(inside)
-        with torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
+        with _moving_together(opened, model):
             _split_again(opened)
+
+
+@contextmanager
+def _moving_together(tensors: list[Any], model: torch.nn.Module) -> Iterator[None]:
+    together = section("sw.gathered") if tensors else nullcontext()
+    with together, torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
+        yield
 
 
 def _split_again(opened: list[tuple[Tensor, ShardedTensor]]) -> None:

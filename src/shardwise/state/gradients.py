@@ -18,6 +18,7 @@ from shardwise.comm.job import current_job
 from shardwise.errors import RankError
 from shardwise.lowering.runtime_checks import sketch
 from shardwise.source import user_line
+from shardwise.state.ledger import ledger
 from shardwise.state.sharded import Sharded, ShardedTensor
 
 _ROUNDING = 1e-3  # Of a gradient's norm. Kernels that are not deterministic differ by far less.
@@ -51,6 +52,8 @@ class _Hook:
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or is_traced(grad) or torch.is_grad_enabled():
             return None
+        if not ledger.in_section and type(self._parameter()) is ShardedTensor:
+            ledger.enter_for_backward(current_job(), "the gradient from an eager use of a parameter")
         summed = _Pass.current().set_aside.pop(self, None) if self.sets_aside else None
         if autograd.is_no_gradient(grad):
             return summed
@@ -119,7 +122,8 @@ def past_the_sum(source: object, grad: Tensor | None) -> Tensor | None:
 
 def of_the_whole_job(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
     """As `past_the_sum`, for a term from eager code that every rank has run on the whole batch."""
-    if grad is None or torch.is_grad_enabled():
+    is_a_replicas = not isinstance(autograd.own_hook(parameter), (_Hook, type(None)))  # Its gradient is the rank's own.
+    if grad is None or torch.is_grad_enabled() or is_a_replicas:
         return grad
     if isinstance(grad, Sharded) and type(grad) is not ShardedTensor:
         grad = grad.whole("a gradient")

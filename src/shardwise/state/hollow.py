@@ -14,7 +14,7 @@ _READS_MEMORY = "Code that reads memory directly, as safetensors and save_pretra
 
 
 class Hollow(Tensor):
-    """Code that reads raw memory is refused. It often runs on one rank alone, which could not gather."""
+    """Code that reads raw memory is refused, unless a subclass can give it a plain tensor."""
 
     __torch_function__ = no_torch_function
 

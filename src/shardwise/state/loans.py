@@ -1,44 +1,58 @@
-"""Whole copies of sharded tensors, for code that reads or writes raw memory while every rank is running it."""
+"""Whole copies of sharded tensors, for code that reads or writes raw memory."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.autograd import after_backward_pass, backward_pass
+from shardwise.state.ledger import ledger
+from shardwise.state.recipes import digest_of_values
+
+
+@dataclass
+class _Loan:
+    root: Any
+    whole: Tensor
+    digest: (
+        bytes  # Of its values when they last agreed with the shards. A write through a pointer leaves no other sign.
+    )
+
 
 _current = threading.local()
-_loans: dict[int, tuple[Any, Tensor]] = {}  # Each root with its whole copy, by the id of its memory.
+_loans: dict[int, _Loan] = {}  # By the id of the root's memory.
 
 
 @contextmanager
 def lending() -> Iterator[None]:
-    """For a block that all ranks run alike. A pointer that it takes is good until the block ends."""
-    was_lending, _current.is_lending = getattr(_current, "is_lending", False), True
+    """A pointer that this block takes is good until it ends. Any other is good until the next section begins."""
+    was_lending, _current.is_lending = is_lending(), True
     try:
         yield
     finally:
         _current.is_lending = was_lending
         if not was_lending:
-            _end_loans()
+            end_loans()
 
 
-def all_ranks_run_this() -> bool:
-    return getattr(_current, "is_lending", False) or backward_pass() is not None
+def is_lending() -> bool:
+    return getattr(_current, "is_lending", False)
 
 
 def borrow(tensor: Any) -> Tensor:
     """A plain tensor with a sharded one's values. What is written to either shows in the other."""
     root = tensor.root
-    if not _loans and not getattr(_current, "is_lending", False):
-        after_backward_pass(_end_loans)
+    if not _loans and not is_lending() and backward_pass() is not None:
+        after_backward_pass(end_loans)
     if root.memory_id() not in _loans:
         with torch.no_grad():
-            _loans[root.memory_id()] = root, root.whole("a read of a tensor's memory, which every rank must make")
-    plain: Tensor = tensor.seen_in(_loans[root.memory_id()][1].detach())
+            whole = root.whole("a read of a tensor's memory")
+        _loans[root.memory_id()] = _Loan(root.alias(), whole, digest_of_values(whole))
+    plain: Tensor = tensor.seen_in(_loans[root.memory_id()].whole.detach())
     return plain
 
 
@@ -46,20 +60,30 @@ def has_loans() -> bool:
     return bool(_loans)
 
 
+def write_back(tensors: list[Any] | None = None) -> list[_Loan]:
+    """Bring the shards of these sharded tensors, or of all, up to date with their copies."""
+    keys = list(_loans) if tensors is None else [tensor.root.memory_id() for tensor in tensors]
+    loans = [_loans[key] for key in dict.fromkeys(keys) if key in _loans]
+    for loan in loans:
+        if (digest := digest_of_values(loan.whole)) != loan.digest:
+            loan.digest = digest
+            with torch.no_grad():
+                loan.root.assign(loan.whole)
+    return loans
+
+
 @contextmanager
 def using_shards(writes: bool, tensors: list[Any] | None = None) -> Iterator[None]:
     """Around work on the shards of these sharded tensors, or of any, which must agree with their copies."""
-    keys = _loans.keys() if tensors is None else [tensor.root.memory_id() for tensor in tensors]
-    loans = [_loans[key] for key in dict.fromkeys(keys) if key in _loans]
-    for root, whole in loans:
-        root.assign(whole)
+    loans = write_back(tensors)
     yield
-    if writes:
-        for root, whole in loans:
-            whole.copy_(root.whole("a write to a tensor whose memory is in use"))
+    for loan in loans if writes else ():
+        loan.digest = digest_of_values(loan.whole.copy_(loan.root.whole("a write to a tensor whose memory is in use")))
 
 
-def _end_loans() -> None:
-    while _loans:
-        _, (root, whole) = _loans.popitem()
-        root.assign(whole)
+def end_loans() -> None:
+    write_back()
+    _loans.clear()
+
+
+ledger.before_section = lambda: None if is_lending() else end_loans()

@@ -18,6 +18,7 @@ from shardwise.state.adapters import Adapter, adapters_of
 from shardwise.state.agreement import agree_on
 from shardwise.state.aliases import moving
 from shardwise.state.constructors import Write, is_from_library, writes_in_constructor
+from shardwise.state.ledger import section
 from shardwise.state.on_demand import Draft, OnDemand, Workbench, stand_in
 from shardwise.state.optimizers import fill_meta_state, serve_optimizers
 from shardwise.state.provisional import default_device, in_format_of
@@ -88,7 +89,7 @@ def fill_modules(
     agree_on(facts, "what to initialise", job)
     adapters = [each for root in roots.values() for each in adapters_of(root) if any(t.is_meta for t in each.tensors)]
     added = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
-    with torch.inference_mode(False), torch.no_grad():
+    with section("the initialising of a model", job), torch.inference_mode(False), torch.no_grad():
         replay = _Replay(slots, Workbench(job, device, follows_rank_0=True), init)
         with job.busy(), rank_0s_random_numbers(job, device):
             replay.run_modules(roots.values(), [slot for slot in wanted if id(slot.tensor) not in added])

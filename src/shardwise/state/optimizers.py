@@ -1,5 +1,6 @@
 """What an optimizer that runs in eager code needs of sharded state."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,9 +14,12 @@ from shardwise.errors import Error
 from shardwise.state import replicas
 from shardwise.state.aliases import moving
 from shardwise.state.foreach_batches import in_batches
+from shardwise.state.ledger import Section, section
 from shardwise.state.place import place
 from shardwise.state.regions import mark_state
 from shardwise.state.sharded import placement_of
+
+before_steps: list[Callable[[torch.optim.Optimizer], None]] = []
 
 
 @cache
@@ -25,6 +29,10 @@ def serve_optimizers() -> None:
     def enter(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return None
+        for prepare in before_steps:
+            prepare(optimizer)
+        if any(map(placement_of, _parameters(optimizer))):
+            args, kwargs = _in_a_section(args, kwargs)
         fill_meta_state(optimizer)
         _refuse_meta_state(optimizer)
         _follow_parameters(optimizer)
@@ -34,7 +42,9 @@ def serve_optimizers() -> None:
             job.progress.begin_update()
         return (in_batches(optimizer), *args[1:]), kwargs  # The first argument is `self`.
 
-    def leave(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def leave(optimizer: torch.optim.Optimizer, _: object, kwargs: dict[str, Any]) -> None:
+        if type(kwargs) is _Keywords:
+            kwargs.sections.pop().close()
         if not torch.compiler.is_compiling():
             mark_state(optimizer)
             if replicas.accept(_parameters(optimizer)) and (job := joined_job()):
@@ -42,6 +52,32 @@ def serve_optimizers() -> None:
 
     register_optimizer_step_pre_hook(enter)
     register_optimizer_step_post_hook(leave)
+
+
+class _Keywords(dict[str, Any]):
+    """A step's keywords, which hold its section. No hook runs if the step raises, but they are dropped then."""
+
+    sections: list[Section]
+
+
+def _in_a_section(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Begin one for a step with these arguments. A closure is no part of it, since it may do anything."""
+    keywords, what = _Keywords(kwargs), "the optimizer's step"
+    keywords.sections = sections = [section(what)]
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return args, keywords
+
+    def outside(*own: Any, **options: Any) -> Any:
+        sections.pop().close()
+        result = closure(*own, **options)
+        sections.append(section(what))
+        return result
+
+    if len(args) > 1:
+        return (args[0], outside, *args[2:]), keywords
+    keywords["closure"] = outside
+    return args, keywords
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

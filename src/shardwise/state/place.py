@@ -14,6 +14,7 @@ from shardwise.errors import CaptureError, RankError
 from shardwise.source import user_line
 from shardwise.state.aliases import moving
 from shardwise.state.gather import is_split, whole
+from shardwise.state.ledger import section
 from shardwise.state.regions import region_of
 from shardwise.state.sharded import ShardedTensor, ShardedView, gradients_kept, placement_of
 from shardwise.state.shards import Placement, dense_strides, take_shard
@@ -56,7 +57,7 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
             "Look ids up and step the tables' optimizer outside it, and pass the Pending in with sw.from_local."
         )
     tensors = [tensor for tensor, _ in wanted]
-    with torch.inference_mode(False), torch.no_grad(), gradients_kept(tensors):
+    with section("the sharding of state", job), torch.inference_mode(False), torch.no_grad(), gradients_kept(tensors):
         for tensor in tensors:
             if type(tensor) is ShardedView:
                 _make_whole(tensor)

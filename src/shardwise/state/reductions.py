@@ -11,8 +11,9 @@ from shardwise.comm import ops
 from shardwise.layout.layout import Shape
 from shardwise.layout.mesh import rank_groups
 from shardwise.source import user_line
+from shardwise.state import alone
 from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import Placement
+from shardwise.state.shards import Placement, is_padded
 
 aten = torch.ops.aten
 
@@ -48,7 +49,7 @@ def _norms(tensors: list[ShardedTensor], ord: float = 2, dtype: torch.dtype | No
         return aten._foreach_norm.Scalar(parts, ord, _wide(dtype or parts[0].dtype))
 
     join: Join = torch.sum if ord == 0 else partial(torch.linalg.vector_norm, ord=ord)
-    norms = _over_ranks(tensors, of_parts, join, "norm")
+    norms = _over_ranks(tensors, of_parts, join, f"norm of order {ord}")
     return [norm.to((dtype or tensor.dtype).to_real()) for tensor, norm in zip(tensors, norms, strict=True)]
 
 
@@ -84,21 +85,45 @@ def _over_ranks(tensors: list[ShardedTensor], of_parts: OfParts, join: Join, wha
     groups: dict[tuple[torch.dtype, tuple[int, ...]], list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault((tensor.dtype, _holders(tensor.placement, tensor.shape)), []).append(index)
-    own = [_own_numbers([tensors[index] for index in group], of_parts, join) for group in groups.values()]
-
-    (job,) = {tensor.job() for tensor in tensors}
-    name = f"the {what} of a sharded tensor, which every rank must take (or else use sw.gather)"
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=name)
+    name = f"the {what} of a sharded tensor"
+    if alone.must_read_alone(tensors, name):
+        by_holder = [
+            torch.stack([_read_numbers(tensors[index], holders, of_parts, join) for index in group], 1)
+            for (_, holders), group in groups.items()
+        ]
+    else:
+        (job,) = {tensor.job() for tensor in tensors}
+        spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=name)
+        own = [_numbers([_own_parts(tensors[index]) for index in group], of_parts, join) for group in groups.values()]
+        by_holder = [
+            by_rank if len(holders) == job.size else by_rank[list(holders)]
+            for (_, holders), by_rank in zip(groups, ops.exchange(own, spec), strict=True)
+        ]
     results: dict[int, Tensor] = {}
-    for ((_, holders), group), by_rank in zip(groups.items(), ops.exchange(own, spec), strict=True):
-        counted = by_rank if len(holders) == job.size else by_rank[list(holders)]
+    for group, counted in zip(groups.values(), by_holder, strict=True):
         results.update(zip(group, aten.unbind_copy.int(join(counted, dim=0)), strict=True))
     return [results[index] for index in range(len(tensors))]
 
 
-def _own_numbers(tensors: list[ShardedTensor], of_parts: OfParts, join: Join) -> Tensor:
-    """This rank's number for each tensor. If it holds only padding, that is any number, which no rank will count."""
-    parts = [tensor.without_padding() or [tensor.local.new_zeros(1)] for tensor in tensors]
+def _own_parts(tensor: ShardedTensor) -> list[Tensor]:
+    """If this rank holds only padding, it gives any number, which no rank will count."""
+    return tensor.without_padding() or [tensor.local.new_zeros(1)]
+
+
+def _read_numbers(tensor: ShardedTensor, holders: tuple[int, ...], of_parts: OfParts, join: Join) -> Tensor:
+    """The number that each of those ranks would give for the tensor."""
+    (mesh, layout), shape = tensor.placement, tuple(tensor.shape)
+    parts = [
+        [shard[box.in_shard] for box in layout.boxes(shape, mesh, rank)]
+        if is_padded(tensor.placement, shape)
+        else [shard]
+        for rank, shard in zip(holders, alone.read_shards(tensor, list(holders)), strict=True)
+    ]
+    return _numbers(parts, of_parts, join)
+
+
+def _numbers(parts: list[list[Tensor]], of_parts: OfParts, join: Join) -> Tensor:
+    """One for each list of parts."""
     numbers = iter(of_parts([part for own in parts for part in own]))
     by_tensor = [[next(numbers) for _ in own] for own in parts]
     return torch.stack([own[0] if len(own) == 1 else join(torch.stack(own), dim=0) for own in by_tensor])

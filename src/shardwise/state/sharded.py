@@ -12,21 +12,24 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.subclass import become, new_view_wrapper, new_wrapper
+from shardwise.capture.namespaces import TensorAttributes
 from shardwise.comm import ops
 from shardwise.comm.job import Job, current_job
 from shardwise.errors import Error
-from shardwise.layout.layout import Shape, Split
+from shardwise.layout.layout import Shape
 from shardwise.layout.mesh import rank_groups
 from shardwise.layout.text import format_layout
 from shardwise.source import user_line
-from shardwise.state import loans
+from shardwise.state import alone, loans
 from shardwise.state.hollow import Hollow
+from shardwise.state.ledger import ledger
 from shardwise.state.shards import Placement, assemble, dense_strides, is_padded, take_shard
 
 Groups = tuple[tuple[int, ...], ...]
 
 # Every sharded tensor that may share its shard with another, by id. When one moves, its aliases are found here.
 _aliased: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_being_saved: "weakref.WeakValueDictionary[object, torch.UntypedStorage]" = weakref.WeakValueDictionary()
 
 
 class Sharded(Hollow):
@@ -48,7 +51,7 @@ class Sharded(Hollow):
         return whole_root
 
     def whole(self, purpose: str) -> Tensor:
-        """A plain copy. Every rank must ask for it, for the same purpose."""
+        """A plain copy. In a section, every rank must ask for it, for the same purpose."""
         raise NotImplementedError
 
     def meta(self) -> Tensor:
@@ -62,8 +65,6 @@ class Sharded(Hollow):
         )
 
     def raw(self, what: str) -> Tensor:
-        if not loans.all_ranks_run_this():
-            raise self.refusal(what)
         return loans.borrow(self)
 
     def memory(self) -> Tensor:
@@ -152,6 +153,7 @@ class ShardedTensor(Root):
     ) -> "ShardedTensor":
         tensor: ShardedTensor = new_wrapper(cls, shape, local, strides)
         tensor.local, tensor.placement, tensor.rank = local, placement, rank
+        ledger.note(tensor, local)
         return tensor
 
     def memory_id(self) -> int:
@@ -169,7 +171,13 @@ class ShardedTensor(Root):
         return alias
 
     def assign(self, whole: Tensor) -> None:
-        self.local.copy_(take_shard(whole, self.placement, self.rank))
+        if ledger.in_section:
+            self.local.copy_(take_shard(whole, self.placement, self.rank))
+            return
+        with ledger.between_sections():
+            alone.before_writing(self)
+            self.local.copy_(take_shard(whole, self.placement, self.rank))
+            alone.note_values(self, whole)
 
     def from_rank_0(self, tensor: Tensor, purpose: str) -> Tensor:
         return self.transfer("broadcast", tensor, purpose)
@@ -192,12 +200,18 @@ class ShardedTensor(Root):
         spec = ops.transfer_spec(kind, groups or (job.everyone,), source=user_line(), name=name)
         return ops.finish(ops.begin([tensor], spec))[0]
 
-    def whole(self, purpose: str) -> Tensor:
+    def whole(self, purpose: str, device: torch.device | None = None) -> Tensor:
+        with ledger.between_sections():
+            if alone.must_read_alone([self], purpose):
+                return alone.read_whole(self, device)
+            return self._gathered(purpose).to(device)
+
+    def _gathered(self, purpose: str) -> Tensor:
         axes = self.placement.axes
         groups = rank_groups(self.placement.mesh, axes)  # Replicas take no part in each other's gathers.
         members = next(group for group in groups if self.rank in group)
-        shards, (rows, rest) = self.transfer("all_gather", self.local, purpose, groups), divmod(len(self), len(members))
-        if self.placement.layout.splits == (Split(0, 1, rows, axes),) and not rest and self.is_contiguous():
+        shards = self.transfer("all_gather", self.local, purpose, groups)
+        if self.placement.is_even_by_rows(self.shape) and self.is_contiguous():
             return shards.as_strided(self.shape, self.stride()).detach()  # In order already, so no second copy.
         return assemble(dict(zip(members, shards, strict=True)), tuple(self.shape), self.placement, self.stride())
 
@@ -217,12 +231,32 @@ class ShardedTensor(Root):
         return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, layout={text!r}, mesh={mesh})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
-        result = memo[id(self)] = self.with_local(copy.deepcopy(self.local, memo))
+        with ledger.between_sections(), ledger.making_known_tensors():
+            result = memo[id(self)] = self.with_local(copy.deepcopy(self.local, memo))
+            if not ledger.in_section:
+                ledger.set_recipe(result, alone.recipe_of(self))
         result.requires_grad_(self.requires_grad)
         vars(result).update({name: copy.deepcopy(x, memo) for name, x in vars(self).items() if name not in _FIELDS})
         result.serial = None
         note_aliased(result)  # Aliases that are copied together share the copy of their shard.
         return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As an ordinary tensor. It is on the host, so that a model that no GPU could hold whole can be saved."""
+        if loans.has_loans():
+            loans.write_back([self])
+        # Tied weights share their memory in the file, which keeps that alive.
+        identity = ledger.finished, alone.recipe_of(self).digest, self.memory_id()
+        if ledger.in_section or (storage := _being_saved.get(identity)) is None:
+            storage = _being_saved[identity] = self.whole("saving", torch.device("cpu")).untyped_storage()
+        with torch.inference_mode(False):
+            plain = torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape, self.stride())
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        plain = (
+            torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain.requires_grad_(self.requires_grad)
+        )
+        vars(plain).update({name: x for name, x in TensorAttributes(self).items() if name not in _FIELDS})
+        return plain.__reduce_ex__(protocol)
 
 
 class ShardedView(Sharded):
@@ -250,6 +284,9 @@ class ShardedView(Sharded):
 
     def boxes(self) -> list[tuple[Shape, Tensor]]:
         raise self.refusal("Saving or loading a view")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole("saving").cpu().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedView(shape={list(self.shape)}, dtype={self.dtype}, of {self.viewed!r})"

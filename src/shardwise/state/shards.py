@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.mesh import Axes, Mesh
+from shardwise.layout.layout import Layout, Shape, Split
+from shardwise.layout.mesh import Axes, Mesh, rank_groups, ranks_along, wide_axes
 
 
 class Placement(NamedTuple):
@@ -24,6 +24,16 @@ class Placement(NamedTuple):
     def axes(self) -> Axes:
         """Those along which ranks hold different parts."""
         return tuple(sorted(self.layout.used_axes))
+
+    @property
+    def holders(self) -> list[int]:
+        """Ranks that together hold each part once."""
+        return list(rank_groups(self.mesh, self.axes)[0])
+
+    def is_even_by_rows(self, shape: Shape) -> bool:
+        """Whether the holders' shards, one after another, are the whole tensor."""
+        rows, rest = divmod(shape[0], ranks_along(self.mesh, self.axes))
+        return not rest and self.layout.splits == (Split(0, 1, rows, self.axes),)
 
 
 @lru_cache(maxsize=4096)
@@ -70,3 +80,27 @@ def with_strides(tensor: Tensor, strides: Shape | None) -> Tensor:
     if strides is None or strides == tensor.stride():
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def stack_shards(whole: Tensor, placement: Placement) -> Tensor:
+    """Every rank's shard, along a new first dimension. It may be a view."""
+    mesh, split = placement.mesh, _simple_split(placement)
+    if split is None:
+        return torch.stack([take_shard(whole, placement, rank) for rank in range(mesh.size)])
+    if missing := split.inner * mesh.size - whole.shape[split.dim]:
+        whole = torch.nn.functional.pad(whole, (0, 0) * (whole.ndim - 1 - split.dim) + (0, missing))
+    return whole.unflatten(split.dim, (mesh.size, split.inner)).movedim(split.dim, 0).contiguous()
+
+
+def join_shards(stacked: Tensor, shape: Shape, placement: Placement) -> Tensor:
+    """The contiguous whole, from what `stack_shards` gives. It may be a view."""
+    if (split := _simple_split(placement)) is None:
+        return assemble({rank: stacked[rank] for rank in placement.holders}, shape, placement)
+    padded = stacked.movedim(0, split.dim).flatten(split.dim, split.dim + 1)
+    return padded.narrow(split.dim, 0, shape[split.dim]).contiguous()
+
+
+def _simple_split(placement: Placement) -> Split | None:
+    """The one split, if it gives each rank in turn one run of a dimension."""
+    (split, *others), mesh = placement.layout.splits, placement.mesh
+    return split if not others and split.outer == 1 and split.axes == wide_axes(mesh) else None

@@ -13,3 +13,12 @@ class Transport(Protocol):
 
     def wait(self, call: CollectiveCall, transfer: Any) -> None:
         """Return once the results of what `start` returned can be used, or raise `RankError`."""
+
+
+class HostTransport(Transport, Protocol):
+    """For CPU tensors."""
+
+    def ends_within(self, transfer: Any, seconds: float) -> bool:
+        """Wait at most that long. It may be asked again."""
+
+    def close(self) -> None: ...

@@ -42,6 +42,9 @@ class EngineTransport:
         if not self._engine.wait(transfer, SLICE_SECONDS):
             self._watchdog.watch(call.text, lambda: self._advance(transfer))
 
+    def ends_within(self, transfer: object, seconds: float) -> bool:
+        return bool(self._engine.wait(transfer, seconds))
+
     def drain(self) -> None:
         self._watchdog.watch("a collective that was started but never waited for", lambda: self._advance(None))
 

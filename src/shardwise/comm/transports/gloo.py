@@ -104,6 +104,9 @@ class GlooTransport:
         if not transfer.done.wait(SLICE_SECONDS):
             self._watchdog.watch(call.text, lambda: self._advance(transfer))
 
+    def ends_within(self, transfer: _Transfer, seconds: float) -> bool:
+        return transfer.done.wait(seconds)
+
     def drain(self) -> None:
         for transfer in list(self._open):
             self.wait(transfer.call, transfer)

@@ -1,5 +1,6 @@
 """A real rank's shards. State is sharded already, so only data is cut for each run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class RankShards(Shards):
         self._local_shapes = [value.shape for value in graph.inputs]
         # A module's backward comes later, when the caller may have changed the tensor.
         self._only_read = set() if compilation.parts else only_read(graph)
-        self._dense = Tensor.contiguous if self._spec.device.type == "cpu" else _aligned
+        self._dense = dense_on(self._spec.device)
         self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self.standing]
         # Data that the function refers to, and does not take as an argument, may need converting too.
         self._converted = self._varying + [
@@ -182,6 +183,11 @@ class RankShards(Shards):
         shard = with_strides(shard, strides)
         mark_agreed(shard)
         return shard
+
+
+def dense_on(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """What gives a tensor as a program for that device can read it."""
+    return Tensor.contiguous if device.type == "cpu" else _aligned
 
 
 def _aligned(tensor: Tensor) -> Tensor:

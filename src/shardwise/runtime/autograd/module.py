@@ -1,7 +1,8 @@
 """A module in the user's own loop: its forward runs now, and its backward when autograd gets there."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.paths import Paths
 from shardwise.runtime.traces import Call
 from shardwise.state.gradients import note_local_loss, past_the_sum
+from shardwise.state.ledger import ledger
 
 ByOutput = dict[int, Tensor]
 
@@ -89,7 +91,8 @@ class ModuleBinding(Binding):
             repeat = Repeat(call, held, old_values, self._job)
             repeat.note_outputs({index: outputs[index] for index in self._brought})
             saved += [given.dense[index].data for index in activations]
-        key = call.attempts.key if call.trace.is_random else None
+        key, same_draws = call.attempts.key if call.trace.is_random else None, self._same_draws()
+        can_run_backward = self._backward_check()
         shares = [share for _, share in targets]
 
         def gradients(outputs: list[int], shards: ByOutput) -> list[Tensor | None]:
@@ -97,6 +100,9 @@ class ModuleBinding(Binding):
             return [past_the_sum(tensors[self._owners[i]], grads.get(i)) for i in outputs]
 
         def backward(saved: list[Tensor], grads: ByOutput) -> Gradients:
+            if not can_run_backward(grads):
+                with torch.enable_grad():
+                    return [None if grad is None else grad.detach() for grad in backward_with_graph(saved, grads)]
             if not grads.keys().isdisjoint(self._spec.local_outputs):
                 note_local_loss()
             # A device's backward has a thread of its own, for which the thread that holds the lock may be waiting.
@@ -116,9 +122,10 @@ class ModuleBinding(Binding):
             values = {id(tensors[i]): self.shards.whole_input(i, shard.detach(), sizes) for i, shard in pairs}
             first_key = None if key is None else torch.tensor(self._job.share(lambda: key), device=self._device)
             wanted = [target for target, _ in find_targets()]
-            found = repeat.gradients(
-                grads, wanted, values, first_key, lambda i: self.shards.division(i, tensors, sizes)
-            )
+            with same_draws():
+                found = repeat.gradients(
+                    grads, wanted, values, first_key, lambda i: self.shards.division(i, tensors, sizes)
+                )
             ordered = zip(found, shares, strict=True)
             return [x if x is None or share == 1 else x / share for x, share in ordered] + [None] * len(self._idle)
 
@@ -127,22 +134,33 @@ class ModuleBinding(Binding):
         forward = Forward(outputs, list(self._brought), sources, saved, unchanging, *ways_back, deferred, self._feeding)
         return self._finish(call, given, attached(forward))
 
+    def _backward_check(self) -> Callable[[ByOutput], bool]:
+        """What says later whether this run's backward program can run. If not, the forward runs again as Python."""
+        return lambda grads: True
+
+    def _same_draws(self) -> Callable[[], AbstractContextManager[object]]:
+        """What gives Python the random numbers of the forward that has just run, if its key does not."""
+        return nullcontext
+
     def _old_values(self, given: Given) -> dict[str, Tensor]:
         """Copies of what the forward is about to write to, such as the vectors of a spectral norm."""
         written = ((self.shards.names[index], given.tensors[index]) for index in self.shards.written)
         return {name: tensor.detach().clone() for name, tensor in written if isinstance(tensor, Tensor)}
 
+    def _agree_on_backward(self, outputs: tuple[int, ...], sizes: Sizes) -> None:
+        program = self.token.hex()
+        description = {"the outputs that have a gradient": str(list(outputs)), "the program": program}
+        shapes = [size for symbol, size in sizes.items() if symbol[0] == "s"]  # Two forwards may be waiting.
+        description["the sizes of its forward"] = str(shapes)
+        what = f"the backward of {self.compilation.name}"
+        agree = partial(self._job.agree, token_of(program, outputs, shapes), lambda: description, what)
+        ledger.enter_for_backward(self._job, what, agree)
+
     def _backward(
         self, saved: list[Tensor], grads: ByOutput, tensors: list[Any], sizes: Sizes
     ) -> tuple[ByOutput, Callable[[], ByOutput]]:
         """The shards of the gradients that are ready, and what gives them all."""
-        outputs, program = tuple(grads), self.token.hex()
-        description = {"the outputs that have a gradient": str(list(outputs)), "the program": program}
-        shapes = [size for symbol, size in sizes.items() if symbol[0] == "s"]  # Two forwards may be waiting.
-        description["the sizes of its forward"] = str(shapes)
-        self._job.agree(
-            token_of(program, outputs, shapes), lambda: description, f"the backward of {self.compilation.name}"
-        )
+        self._agree_on_backward(outputs := tuple(grads), sizes)
         executable, gives = self.compilation.backward(outputs)
         saved += [self.shards.gradient_shard(i, self._brought[i], grad, tensors, sizes) for i, grad in grads.items()]
         if not isinstance(executable, Pausing):

@@ -1,0 +1,131 @@
+"""One rank of `shardwise run`: the script, in a process where torch's DistributedDataParallel is ours."""
+
+import atexit
+import importlib.abc
+import json
+import os
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwise.comm.job import leave_job
+from shardwise.ddp import weights
+from shardwise.ddp.wrapper import DistributedDataParallel, launched
+from shardwise.errors import Error
+
+SETTINGS = "SHARDWISE_RUN"  # The variable in which the launcher passes its flags on.
+
+# By module, the functions and classes with which a script shards its model itself.
+_OTHER_SHARDING = {"torch.distributed.fsdp": ("FullyShardedDataParallel", "fully_shard"), "deepspeed": ("initialize",)}
+
+
+def main(script: Sequence[str]) -> None:
+    """`script` is what follows `python` on a command line."""
+    prepare()
+    is_module = script[0] == "-m"
+    sys.argv = list(script[is_module:])
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script[0]))
+    try:
+        if is_module:
+            runpy.run_module(script[1], run_name="__main__", alter_sys=True)
+        else:
+            _run_file(script[0])
+    except SystemExit as exit:
+        if exit.code not in (None, 0):  # Then it must not wait for the other ranks to finish.
+            leave_job(exit)
+        raise
+
+
+def prepare() -> None:
+    """Before the script imports anything."""
+    settings = json.loads(os.environ.get(SETTINGS, "{}"))
+    launched.pins = settings.pop("pins", {})
+    launched.options = {name: value for name, value in settings.items() if value is not None}
+    if "reduce_dtype" in launched.options:
+        launched.options["reduce_dtype"] = getattr(torch, launched.options["reduce_dtype"])
+    for module in (torch.nn.parallel, torch.nn.parallel.distributed):
+        vars(module)["DistributedDataParallel"] = DistributedDataParallel
+    sys.meta_path.insert(0, _AfterImport())
+    for name in _OTHER_SHARDING.keys() & sys.modules.keys():
+        _refuse_sharding_by(sys.modules[name])
+    check = _FirstStep()
+    register_optimizer_step_pre_hook(check)
+    atexit.register(check.say_if_nothing_is_wrapped, os.getpid())
+
+
+class _FirstStep:
+    """By an optimizer's first step, a script has wrapped what it is going to train."""
+
+    def __init__(self) -> None:
+        self._has_spoken = False
+
+    def __call__(self, *_: object) -> None:
+        if not launched.has_wrapped:
+            self.say_if_nothing_is_wrapped(os.getpid())
+        for pattern in launched.pins if launched.has_wrapped else ():
+            if pattern not in launched.matched:
+                raise weights.unmatched(pattern, launched.names)
+
+    def say_if_nothing_is_wrapped(self, process: int) -> None:
+        is_first_rank = os.environ.get("RANK", "0") == "0" and process == os.getpid()
+        if is_first_rank and not (launched.has_wrapped or self._has_spoken or hasattr(sys, "last_value")):
+            self._has_spoken = True
+            text = "the script has not wrapped a module in DistributedDataParallel, so it runs as under torchrun"
+            print(f"shardwise: {text}", file=sys.stderr)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Those modules are slow to import, or not installed, so they are changed only if the script imports them."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in _OTHER_SHARDING:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader.exec_module = partial(_execute_and_change, spec.loader.exec_module)
+        return spec
+
+
+def _execute_and_change(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+    execute(module)
+    _refuse_sharding_by(module)
+
+
+def _refuse_sharding_by(module: ModuleType) -> None:
+    for name in _OTHER_SHARDING[module.__name__]:
+        found, text = getattr(module, name, None), f"{module.__name__}.{name}"
+        if isinstance(found, type):
+            found.__init__ = _refusing(found.__init__, text)  # type: ignore[misc]
+        elif found is not None:
+            setattr(module, name, _refusing(found, text))
+
+
+def _refusing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @wraps(function)
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise Error(
+            f"the script calls {name}, but shardwise run shards the model itself. Wrap the model in "
+            "DistributedDataParallel instead, or start the script with torchrun."
+        )
+
+    return refuse
+
+
+def _run_file(path: str) -> None:
+    """Not by `runpy.run_path`, whose `__main__` is gone before the script's threads and exit handlers have run."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = path = os.path.abspath(path)
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(module))
+
+
+if __name__ == "__main__":
+    importlib.import_module("shardwise.cli.rank").main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""`sw.DistributedDataParallel`: DDP's meaning on sharded state. Start at `wrapper.py`."""

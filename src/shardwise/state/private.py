@@ -1,0 +1,38 @@
+"""Turning sharded tensors into plain ones on one rank alone, since the other ranks do not have the same values."""
+
+import gc
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from shardwise.state import alone
+from shardwise.state.aliases import moving
+from shardwise.state.ledger import Entry, ledger
+from shardwise.state.recipes import Constant
+from shardwise.state.sharded import ShardedTensor, aliased
+
+
+def make_plain(entries: list[Entry]) -> None:
+    # An entry knows only the tensors that operators have made or written to. Others are seldom needed.
+    needs_all = any(entry.key is not None for entry in entries)
+    candidates: list[Any] = (
+        gc.get_objects() if needs_all else [*(held() for x in entries for held in x.holders), *aliased()]
+    )
+    holders: dict[int, dict[int, ShardedTensor]] = defaultdict(dict)
+    for tensor in candidates:
+        if type(tensor) is ShardedTensor and "local" in vars(tensor):
+            holders[id(tensor.local)][id(tensor)] = tensor
+    del candidates
+    groups = [(entry, list(holders[id(entry.local())].values())) for entry in entries]
+    groups = [(entry, tensors) for entry, tensors in groups if tensors]
+    # A parameter leads, so that its gradient and its hooks stay with it.
+    leaders = [max(tensors, key=lambda tensor: isinstance(tensor, torch.nn.Parameter)) for _, tensors in groups]
+    with torch.inference_mode(False), torch.no_grad(), moving(leaders) as mover:
+        for (entry, _), leader in zip(groups, leaders, strict=True):
+            whole = alone.read_whole(leader)
+            entry.recipe = Constant(whole)  # For an autograd graph that has saved the sharded tensor.
+            mover.move(leader, whole)
+
+
+ledger.make_plain = make_plain
