@@ -195,8 +195,8 @@ def test_news_and_questions_reach_ranks_that_are_not_neighbours(watchdogs):
         assert watchdogs[0].ask([19], "double", 4, seconds=60) == {19: [0, 8]}
     assert messages.call_count <= 6
     with watchdogs[19].busy():
-        eventually(lambda: watchdogs[0]._last_busy > 0)
-    eventually(lambda: time.monotonic() - watchdogs[0]._last_busy > 0.5)  # It does not echo for ever.
+        eventually(lambda: watchdogs[0].last_busy > 0)
+    eventually(lambda: time.monotonic() - watchdogs[0].last_busy > 0.5)  # It does not echo for ever.
     for link in watchdogs[19]._links.values():
         link.shutdown(socket.SHUT_RDWR)
     eventually(lambda: all("died" in dog.gone.get(19, "") for dog in watchdogs if dog.rank != 19))

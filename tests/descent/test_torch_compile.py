@@ -59,3 +59,14 @@ def test_around(ranks, between, whole_step):
         assert is_split(ours[0].first[0].weight) and not graphs
 
     ranks(2, run)
+
+
+def test_other_modules_are_compiled_and_traced_as_before_a_descent():
+    with pytest.warns(match="sw.compile runs"):
+        descending(Around(untraceable), backend="simulator", mesh=2)(BATCHES[0])
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    torch.compile(model, backend=recording(graphs := []), fullgraph=True)(torch.ones(2))
+    compiled = sw.compile(model, 2, backend="simulator")
+    for model[0].unread in range(3):
+        compiled(torch.ones(2))
+    assert len(graphs) == sw.stats(compiled).traces == 1

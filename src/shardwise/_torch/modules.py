@@ -12,6 +12,9 @@ CALL_SLOT = "_compiled_call_impl"
 
 Call = Callable[..., Any]
 
+# A trace takes `vars(module)` for a read of every attribute. It does not see this.
+_attributes_of: Callable[[Module], dict[str, Any]] = vars(Module)["__dict__"].__get__
+
 
 def call_past_overrides(module: Any) -> Call:
     """What `nn.Module.__call__` runs: the module's hooks and its forward."""
@@ -24,7 +27,9 @@ def redirect_calls(call_for: Callable[[Module], Call | None]) -> None:
     """From now on, calling any module first asks `call_for` what to run in its place. None leaves the call alone."""
 
     def get(module: Module) -> Call | None:
-        return call_for(module) or vars(module).get(CALL_SLOT)
+        if torch.compiler.is_dynamo_compiling():  # It would break its graph at every module.
+            return vars(module).get(CALL_SLOT)
+        return call_for(module) or _attributes_of(module).get(CALL_SLOT)
 
     def assign(module: Module, call: Call | None) -> None:
         vars(module)[CALL_SLOT] = call

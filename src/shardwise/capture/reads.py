@@ -138,6 +138,7 @@ class Reads:
         self._reaches: dict[tuple[int, bool], _Reach] = {}
         self._open: list[_Reach] = []
         self._probes: list[_Probe] = []
+        self._empty: list[Namespace] = []
         self._waiting: dict[int, list[Callable[[], None]]] = {}  # By the id of code that has not run yet.
         self._imports: list[Callable[[], None]] = []
         self._done: dict[Any, Any] = {}  # Keeps what it has the ids of alive.
@@ -197,6 +198,8 @@ class Reads:
             guards.append(ValueGuard(f"the cache of {name}", partial(_still_holds, function, keys), True))
         for reach in self._reaches.values():
             guards += self._guards_of(reach, changes)
+        if self._empty:  # Most functions have no attributes, so one guard serves them all.
+            guards.append(ValueGuard("the attributes of a function", partial(any, self._empty), False))
         return guards
 
     def _guards_of(self, reach: _Reach, changes: Changes) -> Iterator[Guard]:
@@ -230,6 +233,8 @@ class Reads:
             yield SizeGuard(name, namespace, len(namespace))
             if reach.is_own and len(before) > 1:  # Their order.
                 yield ValueGuard(name, partial(tuple, namespace), tuple(namespace))
+        elif reach.is_open and not reach.is_container and not now:
+            self._empty.append(namespace)
         elif reach.is_open and not reach.is_container:
             known, names, is_whole = frozenset(now), self.names, reach.is_whole
 
@@ -390,7 +395,7 @@ class Reads:
         way = way._replace(depth=way.depth + 1)
         if kind is FunctionType:
             self._when_run(value.__code__, partial(self._use_function, value, way))
-            if vars(value):
+            if vars(value) or way.by_own_code:
                 self._use_function_attributes(value, way)
         elif issubclass(kind, type):
             for base in value.__mro__:

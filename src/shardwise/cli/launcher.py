@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch.distributed import run as torchrun
 
-from shardwise.cli import rank
+from shardwise.cli import rank, run_rank
 from shardwise.comm.launch import export_variables, launch
 
 _STARTS_RANKS = ("nnodes", "nproc_per_node", "standalone", "rdzv_endpoint")
@@ -39,11 +39,7 @@ def run(arguments: Sequence[str], add_own_flags: Callable[[argparse.ArgumentPars
         folders = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ["PYTHONPATH"] = os.pathsep.join(folders)
     else:
-        given.module, given.run_path, given.training_script, given.training_script_args = (
-            True,
-            False,
-            rank.__name__,
-            script,
-        )
+        given.module, given.run_path = True, False
+        given.training_script, given.training_script_args = run_rank.__name__, script
     sys.argv = ["torchrun", *arguments]
     torchrun.run(given)

@@ -125,7 +125,3 @@ def _run_file(path: str) -> None:
     with open(path, "rb") as file:
         code = compile(file.read(), path, "exec", dont_inherit=True)
     exec(code, vars(module))
-
-
-if __name__ == "__main__":
-    importlib.import_module("shardwise.cli.rank").main(sys.argv[1:])

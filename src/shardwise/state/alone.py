@@ -80,7 +80,7 @@ def must_read_alone(tensors: Sequence[Any], purpose: str) -> bool:
     if ledger.in_section:
         return False
     recipes = list(map(recipe_of, tensors))
-    if not all(recipe.is_readable for recipe in recipes):
+    if not all(recipe.is_readable for recipe in recipes) or not ledger.is_serving:
         return False
     if all(recipe.digest in ledger.wholes for recipe in recipes):
         return True

@@ -78,6 +78,11 @@ class Ledger:
         return bool(self._depth) and (threading.get_ident() == self._owner or autograd.backward_pass() is not None)
 
     @property
+    def is_serving(self) -> bool:
+        """Not once the job has ended. In a later job, all ranks together can still gather its tensors."""
+        return self.job is not None and self.job.server is not None
+
+    @property
     def has_pending(self) -> bool:
         return bool(self._pending)
 

@@ -190,7 +190,10 @@ class ShardedTensor(Root):
         """The current job, which must have all of the tensor's ranks."""
         job = current_job()
         if job.size != self.placement.mesh.size:
-            raise Error(f"{self!r} needs all of its ranks, but this job has {job.size}. Gather before the job ends.")
+            raise Error(
+                f"{self!r} needs all of its ranks, but this job has {job.size}. Gather before the job ends, with "
+                "sw.gather."
+            )
         return job
 
     def transfer(self, kind: str, tensor: Tensor, purpose: str, groups: Groups = ()) -> Tensor:
