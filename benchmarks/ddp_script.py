@@ -1,43 +1,21 @@
 """One DDP script, with its eager optimizer: under `shardwise run`, and beside DDP and FSDP2, eager and compiled."""
 
 import argparse
-import random
 import statistics
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from contest import contest, print_times
-from systems import SYSTEMS, System, WithLoss, by_hand, new_model, own_rows
-from workloads import WORKLOADS, Workload, tokens_for
+from systems import SYSTEMS, System, own_rows, script, wrapped
+from workloads import WORKLOADS, OwnLengths
 
 import shardwise as sw
 
-
-@dataclass(frozen=True)
-class OwnLengths(Workload):
-    """Each rank goes through the lengths in an order of its own."""
-
-    def new_batches(self):
-        tokens, lengths = tokens_for(self), list(range(self.shortest, self.seq + 1, 4))
-        random.Random(dist.get_rank() if dist.is_initialized() else 0).shuffle(lengths)
-        return [{"tokens": tokens[:, : length + 1].contiguous()} for length in lengths]
-
-
 CASES = {"wide": WORKLOADS["wide"], "long": WORKLOADS["long"], "own-lengths": OwnLengths(**asdict(WORKLOADS["varied"]))}
-
-
-def wrapped(workload, **options):
-    """The script of the DDP peer, with the class that `shardwise run` gives it."""
-    module = WithLoss(new_model(workload), workload)
-    return sw.DistributedDataParallel(module, gradient_as_bucket_view=True, fullgraph=True, **options)
-
-
-def script(workload, **options):
-    return by_hand(wrapped(workload, **options), workload, own_rows(workload))
 
 
 def measure(name, options):

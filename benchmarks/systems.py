@@ -88,6 +88,16 @@ def ddp(workload, compiled):
     return by_hand(torch.compile(module) if compiled else module, workload, own_rows(workload))
 
 
+def wrapped(workload, **options):
+    """The script of the DDP peer, with the class that `shardwise run` gives it."""
+    module = WithLoss(new_model(workload), workload)
+    return sw.DistributedDataParallel(module, gradient_as_bucket_view=True, fullgraph=True, **options)
+
+
+def script(workload, **options):
+    return by_hand(wrapped(workload, **options), workload, own_rows(workload))
+
+
 def fsdp2(workload, compiled, gathers_again=False):
     from torch.distributed.fsdp import fully_shard
 
