@@ -1,6 +1,6 @@
-"""Supervised fine-tuning with TRL, sharded by one changed line.
+"""Supervised fine-tuning with TRL, with no line about sharding.
 
-    torchrun --standalone --nproc-per-node 2 examples/sft.py HuggingFaceTB/SmolLM2-135M-Instruct samples.jsonl
+    shardwise run --standalone --nproc-per-node 2 examples/sft.py HuggingFaceTB/SmolLM2-135M-Instruct samples.jsonl
 
 Each line of the file is a sample in one of TRL's formats, such as {"text": ...}. It needs trl, and peft for --lora.
 """
@@ -11,15 +11,12 @@ import datasets
 import torch
 import trl
 
-import shardwise as sw
-
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
 parser.add_argument("samples", help="a JSON Lines file")
 parser.add_argument("--output", default="tuned", help="a folder for checkpoints and the result (default: tuned)")
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--lora", action="store_true", help="train only an adapter")
-parser.add_argument("--backend", choices=["inductor", "eager"], default="inductor", help="eager starts sooner")
 arguments = parser.parse_args()
 
 has_gpu, adapter = torch.cuda.is_available(), None
@@ -38,9 +35,6 @@ config = trl.SFTConfig(
     report_to="none",
 )
 data = datasets.Dataset.from_json(arguments.samples)
-
-SFTTrainer = sw.hf.sharded(trl.SFTTrainer, backend=arguments.backend)  # The changed line.
-
-trainer = SFTTrainer(arguments.model, config, train_dataset=data, peft_config=adapter)
+trainer = trl.SFTTrainer(arguments.model, config, train_dataset=data, peft_config=adapter)
 trainer.train()
 trainer.save_model()

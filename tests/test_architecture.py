@@ -20,11 +20,11 @@ ORDER = [
         "compiler",
         "runtime",
         "descent",
-        "ddp",
         "package",
         "generation",
+        "ddp",
     ),
-    *("api", "embedding", "remote", "testing", "loaders", "hf", "lightning", "cli", "__main__", "__init__"),
+    *("api", "embedding", "remote", "testing", "hf", "lightning", "cli", "__main__", "__init__"),
 ]
 
 

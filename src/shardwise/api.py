@@ -1,5 +1,6 @@
 """`sw.compile`, and the objects that it returns."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -92,12 +93,14 @@ def stats(compiled: object) -> Stats:
     """How often a compiled function or module has been called, traced, planned and compiled so far, and why."""
     if isinstance(compiled, DistributedDataParallel):
         return stats_of(compiled)
+    if isinstance(compiled, Unit):
+        return copy.deepcopy(compiled.programs.stats)
     function = compiled._compiled if isinstance(compiled, (CompiledModule, _BoundCompiled)) else compiled
     if not isinstance(function, Compiled):
         raise TypeError(
             f"sw.stats takes what sw.compile returned, or a sw.DistributedDataParallel, not {type(compiled).__name__}"
         )
-    return function._descent.stats(function._unit)
+    return function._descent.stats()
 
 
 class _Exports:
@@ -132,15 +135,11 @@ def _as_arguments(call: object) -> tuple[Args, Kwargs]:
 class Compiled(_Exports):
     """A function that runs sharded. Every rank calls it, with the same arguments."""
 
-    def __init__(
-        self, function: Callable[..., object], options: Options, within: tuple[Descent, Unit] | None = None
-    ) -> None:
-        """It is `within` another's descent if it only shows a module that was compiled there."""
+    def __init__(self, function: Callable[..., object], options: Options) -> None:
         self.__wrapped__, self._options = function, options
-        self._descent = within[0] if within else Descent(function, options)
-        self._unit = within[1] if within else self._descent.root
-        self._programs = self._unit.programs
-        if isinstance(function, torch.nn.Module) and not within:
+        self._descent = Descent(function, options)
+        self._programs = self._descent.root.programs
+        if isinstance(function, torch.nn.Module):
             note_compiled(function)
 
     @not_compiled
@@ -150,18 +149,16 @@ class Compiled(_Exports):
         args, kwargs = with_remote_values(args, kwargs)
         if is_transformed():
             return self._run_transformed(args, kwargs)
-        if self._unit is not self._descent.root:
-            return self._descent.run_python(self._unit.name, self.__wrapped__, args, kwargs)
         return self._descent(args, kwargs)
 
     @functools.cached_property
     def _generate(self) -> Generate:
         return Generate(self.__wrapped__, self._descent)
 
-    def _attribute(self, module: torch.nn.Module, name: str, generate: Generate | None = None) -> Any:
+    def _attribute(self, module: torch.nn.Module, name: str) -> Any:
         """An attribute of a module that this compiles. Its methods call compiled modules."""
         found = getattr(module, name)
-        if name == "generate" and (ours := (generate or self._generate).in_place_of(found)) is not found:
+        if name == "generate" and (ours := self._generate.in_place_of(found)) is not found:
             return ours
         if type(found) is not MethodType or not isinstance(found.__self__, torch.nn.Module):
             return found
@@ -282,7 +279,7 @@ class CompiledModule(torch.nn.Module, _Exports):
         if not set(map(id, wrapper.parameters())).isdisjoint(id(p) for p in self.parameters() if p.requires_grad):
             raise Error(
                 "a compiled module is wrapped in DistributedDataParallel, but it sums its own gradients. Remove the "
-                "wrapper. If a trainer added that, remove sw.compile, and use sw.hf or sw.lightning.Strategy."
+                "wrapper. If a trainer added that, remove sw.compile, and start the script with shardwise run."
             )
 
     def plan(self, /, *args: object, **kwargs: object) -> Plan:

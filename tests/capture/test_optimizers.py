@@ -283,3 +283,14 @@ def test_no_tensor_is_mistaken_for_a_freed_stand_in():
     for parameter in model:
         expected = {"zeros": torch.zeros(2)} | {key: parameter + key for key in range(8)}
         torch.testing.assert_close(optimizer.state[parameter], expected)
+
+
+@pytest.mark.parametrize("steps_the_wrapper", [False, True])
+def test_a_wrapper_that_shares_an_optimizers_state_counts_each_step_once(steps_the_wrapper):
+    model = mlp()
+    inner = optim.Adam(model.parameters())
+    wrapper = copy.copy(inner)  # As Lightning makes one.
+    step = simulated(lambda model, used, other, x: regression_step(model, used, x), pins=PINS)
+    for x in BATCHES:
+        step(model, *([wrapper, inner] if steps_the_wrapper else [inner, wrapper]), x)
+    assert wrapper.state is inner.state and {state["step"].item() for state in inner.state.values()} == {len(BATCHES)}

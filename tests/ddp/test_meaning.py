@@ -419,3 +419,24 @@ def test_torch_compile_is_harmless(ranks, order):
         return train(model, lambda step: model(rows()).sin().mean())
 
     beside_ddp(ranks, 2, script, assert_joint, pins={"*0.weight": "S0"})
+
+
+@pytest.mark.parametrize("holds_it", [False, True])
+def test_a_closure_that_ends_an_accumulation_in_a_module_that_holds_its_optimizer(ranks, holds_it):
+    def script(wrap):
+        model = wrap(mlp(nn.BatchNorm1d(WIDTH), nn.Dropout(0.1)))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-2)
+        model.module.optimizer = optimizer if holds_it else None
+
+        def backward():
+            model(torch.randn(4, WIDTH)).sin().mean().backward()
+
+        for step in range(4):
+            for _ in range(step // 2):
+                with model.no_sync():
+                    backward()
+            optimizer.step(backward)
+            optimizer.zero_grad()
+        return state_of(model, optimizer)
+
+    beside_ddp(ranks, 2, script, pins=PINS)

@@ -28,7 +28,8 @@ def ours(module, **options):
 def alone_in_a_job(function, *args):
     """A job that has wrapped a module treats eager code differently, so later tests get a new one."""
     result = function(*args)
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()
     leave_job()
     return result
 

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from frameworks.tiny import is_sharded, llama
 from torch.testing import assert_close
 
 import shardwise as sw
@@ -228,8 +229,6 @@ def test_with_no_dtype_in_the_config_the_files_decide(tmp_path):
 
 def test_what_cannot_be_loaded_is_refused(tmp_path):
     build("experts").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="cannot take device_map"):
-        sw.hf.from_pretrained(tmp_path, device_map="auto")
     with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         sw.hf.from_pretrained(tmp_path, vocab_size=70)
     weights = safetensors.load_file(tmp_path / "model.safetensors")
@@ -237,10 +236,22 @@ def test_what_cannot_be_loaded_is_refused(tmp_path):
     safetensors.save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(sw.FormatError, match=r"cannot make model\.layers\.1\.mlp\.experts\.gate_up_proj"):
         sw.load(tmp_path, model=build("experts"))
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    with pytest.raises(sw.FormatError, match="is quantised"):
-        sw.hf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"variant": "other", "device_map": "cpu"}], ids=["pickled", "a variant"])
+def test_what_only_transformers_can_read_is_cut_as_it_loads(ranks, tmp_path, options):
+    model = llama(intermediate_size=1024)
+    model.save_pretrained(tmp_path, variant="other")
+    if not options:
+        (tmp_path / "model.other.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+
+    def run():
+        loaded = sw.hf.from_pretrained(tmp_path, **options)
+        assert is_sharded(loaded) and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+        return sw.gather(loaded)
+
+    assert_close(ranks(2, run)[1], model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_rank_reads_only_its_share_of_the_experts_and_converts_each_group_once(ranks, tmp_path):

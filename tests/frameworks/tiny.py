@@ -1,4 +1,4 @@
-"""Tiny models and data for the real trainers, and running those on two ranks beside one process."""
+"""Tiny models and data for the real trainers."""
 
 import os
 import random
@@ -33,19 +33,33 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
-def llama():
+def llama(seed=0, **settings):
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes | tokens | settings, tie_word_embeddings=True)
+    )
+
+
+def t5():
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **tokens, tie_word_embeddings=True))
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2, "vocab_size": len(WORDS)}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes))
 
 
 def texts(count, seed=0):
     """No two neighbours have one length."""
     chance = random.Random(seed)
     return [" ".join(chance.choices(WORDS[3:], k=3 + 3 * index % 11)) for index in range(count)]
+
+
+def tokenised(count, seed=0):
+    return [{"input_ids": ids} for ids in tokenizer()(texts(count, seed)).input_ids]
 
 
 def is_sharded(model):

@@ -49,3 +49,34 @@ def without_function_mode(mode: object) -> AbstractContextManager[Any]:
         return nullcontext()
     popped: AbstractContextManager[Any] = torch.overrides._pop_mode_temporarily()
     return popped
+
+
+class OwnCall:
+    """For a module's slot. A copy or a pickle of the module has nothing there."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def take_over_calls(module: Module, call: Call) -> None:
+    """Calling this module runs `call`, unless `redirect_calls` sends it elsewhere."""
+    vars(module)[CALL_SLOT] = OwnCall(call)
+
+
+def is_taken_over(module: Module) -> bool:
+    return type(vars(module).get(CALL_SLOT)) is OwnCall
+
+
+def forward_hooks(module: Module) -> dict[int, Call]:
+    return module._forward_hooks
+
+
+def is_being_recorded() -> bool:
+    """Whether a tracer, an exporter or a counter of operators watches this thread, and so must see each operator."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0

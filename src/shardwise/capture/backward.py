@@ -1,5 +1,7 @@
 """Tracing the backward that a caller will run from a module's outputs, so that both directions are planned together."""
 
+from collections.abc import Container
+
 import torch
 
 from shardwise.capture.captured import Input
@@ -10,9 +12,10 @@ from shardwise.graph.ir import Graph, Value
 from shardwise.graph.recorder import Untraceable
 
 
-def trace_backward(stand_ins: StandIns) -> dict[str, torch.Tensor]:
+def trace_backward(stand_ins: StandIns, left_out: Container[int]) -> dict[str, torch.Tensor]:
     """From a new input for each differentiable output. Gives the gradients of the inputs that it reaches, by name."""
-    roots = {index: fake for index, fake in enumerate(stand_ins.output_fakes) if fake.requires_grad}
+    outputs = enumerate(stand_ins.output_fakes)
+    roots = {index: fake for index, fake in outputs if fake.requires_grad and index not in left_out}
     leaves = {name: fake for name, fake in stand_ins.fakes.items() if fake.requires_grad and fake.is_leaf}
     before = [fake.grad for fake in leaves.values()]
     for fake in leaves.values():

@@ -188,6 +188,12 @@ def called_globals(code: CodeType) -> dict[int, str]:
     return found
 
 
+def is_looped_over(frame: FrameType) -> bool:
+    """Whether the result of the frame's running call goes straight to a `for`."""
+    following = (op.opname for op in _around(frame)[1] if op.opname != "CALL")  # In 3.11, PRECALL may make the call.
+    return next(following, None) == "GET_ITER"
+
+
 def _is_called(ops: list[dis.Instruction], place: int) -> bool:
     if sys.version_info >= (3, 11):  # The argument's lowest bit says that a call follows.
         return bool((ops[place].arg or 0) & 1) and ops[place + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD")

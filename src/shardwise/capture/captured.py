@@ -1,6 +1,7 @@
 """A traced step: its graph, where the inputs come from, and where the outputs go."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -61,6 +62,15 @@ class Setting(NamedTuple):
     build: Build
 
 
+class LazyOutput(NamedTuple):
+    """An output that is computed only if it is read. In its place, the graph gives the recipe's first input."""
+
+    recipe: Graph
+    state: list[str]  # The names of the recipe's other inputs.
+    requires_grad: bool = False
+    feeds: Sequence[int] = ()  # The outputs that the step has computed from it.
+
+
 @dataclass
 class Captured:
     graph: Graph
@@ -85,6 +95,7 @@ class Captured:
     replaced_data: dict[str, bool] = field(default_factory=dict)
     handlers: dict[str, str] = field(default_factory=dict)  # For an operator's line, that of a `try` block around it.
     draws: Draws = field(default_factory=dict)
+    lazy: dict[int, LazyOutput] = field(default_factory=dict)
 
     def receivers(self) -> list[tuple[str, str]]:
         """The inputs that get a gradient or optimizer state, each with what it gets.

@@ -1,7 +1,7 @@
 """Keeping numbers live through `float`, `int`, `min`, `max` and `math`, which would insist on plain ones.
 
-While a step is traced, the globals of the code that runs have our versions of those functions, and of `len`, `type`,
-`print` and `warnings.warn`. For ordinary values they do what the originals do.
+While a step is traced, the globals of the code that runs have our versions of those functions, and of `len`, `range`,
+`type`, `print` and `warnings.warn`. For ordinary values they do what the originals do.
 """
 
 import builtins
@@ -22,7 +22,7 @@ import torch
 from shardwise._torch.symbols import PLAIN_TYPES, SYMBOLIC
 from shardwise._torch.tracing import FakeTensor, is_traced
 from shardwise.capture.arithmetic import MATH, ROUNDINGS
-from shardwise.capture.bytecode import called_globals
+from shardwise.capture.bytecode import called_globals, is_looped_over
 from shardwise.capture.habits import Appending
 from shardwise.capture.live import Counter, Live, Numbers
 from shardwise.capture.observer import Observer
@@ -71,7 +71,7 @@ def converting(observer: Observer, numbers: Numbers, deferred: dict[Any, Functio
     """`deferred` has further versions, by their originals, for code outside torch."""
     of_numbers = {function: partial(_convert, numbers, function) for function in (float, int, *MATH, *ROUNDINGS[1:])}
     of_numbers |= {min: partial(_choose, min, operator.lt), max: partial(_choose, max, operator.gt)}
-    for_users = {**of_numbers, len: _length, type: _type, **deferred}
+    for_users = {**of_numbers, len: _length, range: _range, type: _type, **deferred}
     done: set[tuple[int, str]] = set()
 
     def prepare(frame: FrameType) -> None:
@@ -145,6 +145,18 @@ def _choose(function: Function, is_better: Function, *args: Any, **kwargs: Any) 
 
 def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+def _range(*args: Any, **kwargs: Any) -> range:
+    """A loop over chunks of a variable size depends only on how many there are, and not on the size itself."""
+    is_by_chunks = [type(arg) for arg in args] == [int, torch.SymInt, int] and args[2] > 1 and not kwargs
+    if not is_by_chunks or not is_looped_over(sys._getframe(2)):
+        return range(*args, **kwargs)
+    start, stop, step = args
+    end = start
+    while end < stop:
+        end += step
+    return range(start, end, step)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:

@@ -25,9 +25,8 @@ class _ParameterState(dict[Any, Any]):
     def __init__(self, start: Callable[[Hashable, Any], object]) -> None:
         super().__init__()
         self._start = start
-        self.first_read: dict[
-            Hashable, Callable[[], torch.Tensor | None]
-        ] = {}  # Entries for which a constant is as good as absence.
+        # Entries for which a constant is as good as absence.
+        self.first_read: dict[Hashable, Callable[[], torch.Tensor | None]] = {}
 
     def get(self, key: Hashable, default: object = None) -> Any:
         if key not in self and key in self.first_read and (value := self.first_read[key]()) is not None:
@@ -46,6 +45,8 @@ class LentOptimizer:
         self._settings = [dict(group) for group in self._groups]
         self._state: dict[torch.Tensor, _ParameterState] = {}
         self._before: dict[torch.Tensor, dict[Any, Any]] = {}
+        # A wrapper, such as Lightning's, shares its counts with the optimizer in it. Only the one that steps writes.
+        self._counted_from: dict[str, int] = {}
         self._made_counters: dict[str, tuple[torch.dtype, torch.device]] = {}
         for group, lent in zip(optimizer.param_groups, self._groups, strict=True):
             for parameter in group["params"]:
@@ -80,7 +81,7 @@ class LentOptimizer:
                     yield Effect(Target.OPTIMIZER_STATE, place, key, build)
                 elif key not in before or state[key] is not before[key]:
                     yield Effect(Target.OPTIMIZER_STATE, place, key, self._stand_ins.build_for(state[key], owner))
-                elif type(state[key]) is Counter:
+                elif type(state[key]) is Counter and state[key].number.index != self._counted_from[entry]:
                     counters[entry] = state[key].number.index
 
     def _lend_group(self, index: int, group: dict[str, Any]) -> dict[str, Any]:
@@ -123,6 +124,7 @@ class LentOptimizer:
                 state.update({key: stand_ins.swap.substitute(value)})
             else:
                 number = stand_ins.number(shared)
+                self._counted_from[state_name(self._name, owner, key)] = number.index
                 state.update({key: Counter(number, value) if isinstance(value, torch.Tensor) else number})
         self._state[fake], self._before[fake] = state, dict(state)
 

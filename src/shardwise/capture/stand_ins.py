@@ -84,6 +84,9 @@ class StandIns:
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._names[id(tensor)]
 
+    def input_of(self, value: Value) -> Input:
+        return self._inputs[value]
+
     def contents_of(self, value: Value) -> object:
         """What the call has for an input of the graph: a tensor or a number. None for any other value."""
         if value not in self._inputs:  # An empty constant, or a tensor that is about to be written.

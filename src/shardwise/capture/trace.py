@@ -1,7 +1,7 @@
 """Running a step once on stand-ins, and leaving everything as it was."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from shardwise.capture.captured import Captured, Effect, Input, Target
 from shardwise.capture.conversions import converting
 from shardwise.capture.decisions import Guide
 from shardwise.capture.habits import Habit, holds_only_numbers
+from shardwise.capture.lazy_outputs import make_outputs_lazy
 from shardwise.capture.live import plain_key
 from shardwise.capture.namespaces import Entry, Items, Namespace, changed_keys, contents_of
 from shardwise.capture.optimizers import LentOptimizer
@@ -55,6 +56,7 @@ class TraceOptions(NamedTuple):
     in_package: Wrapper | None = None  # For an export, what goes around each call of a torch function.
     # Whether `torch.compiler.is_compiling()` is true outside torch. Libraries then read no values, and lose fast paths.
     reports_tracing: bool = False
+    has_lazy_outputs: bool = False  # Whether it may leave out logits and the like, until they are read.
 
 
 class Attempt:
@@ -176,9 +178,11 @@ class Attempt:
         effects += self._namespace_effects(before)
         effects += _grad_effects(self._signature, stand_ins, grads)
         changed_settings = settings.changes(rewriter.retaining, rewriter.ran_backward)
+        may_be_lazy = self._options.has_lazy_outputs and not changed_settings
+        lazy = make_outputs_lazy(stand_ins) if may_be_lazy else {}
         first_gradient = None
         if self._with_backward and any(fake.requires_grad for fake in stand_ins.output_fakes):
-            first_gradient = self._record_backward()
+            first_gradient = self._record_backward(lazy)
         graph, inputs = stand_ins.finished_graph()
         if first_gradient is not None:
             inputs = finish_joint_graph(graph, inputs, first_gradient)
@@ -206,17 +210,18 @@ class Attempt:
             replaced_data=stand_ins.replaced_data(),
             handlers=self._handlers,
             draws=stand_ins.recorder.draws,
+            lazy=lazy,
         )
         if (symbols := stand_ins.recorder.symbols) is not None:  # Last, since any look at a size may add one.
             graph.conditions, stand_ins.numbers.untraced = symbols.conditions(), None
         return captured
 
-    def _record_backward(self) -> int:
+    def _record_backward(self, lazy: Container[int]) -> int:
         """Gives the index of the first gradient among the outputs."""
         before = [contents_of(namespace) for _, namespace in self._signature.namespaces]
         self._is_in_backward = True
         with self._tracing():
-            gradients = trace_backward(self._stand_ins)
+            gradients = trace_backward(self._stand_ins, lazy)
             if self.failures:
                 raise self.failures[0]
         list(self._namespace_effects(before))  # What backward stores becomes outputs, to be checked.

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardwise.cli import libraries
 from shardwise.comm.job import leave_job
 from shardwise.ddp import weights
 from shardwise.ddp.wrapper import DistributedDataParallel, launched
@@ -52,8 +53,8 @@ def prepare() -> None:
     for module in (torch.nn.parallel, torch.nn.parallel.distributed):
         vars(module)["DistributedDataParallel"] = DistributedDataParallel
     sys.meta_path.insert(0, _AfterImport())
-    for name in _OTHER_SHARDING.keys() & sys.modules.keys():
-        _refuse_sharding_by(sys.modules[name])
+    for name in _CHANGES.keys() & sys.modules.keys():
+        _CHANGES[name](sys.modules[name])
     check = _FirstStep()
     register_optimizer_step_pre_hook(check)
     atexit.register(check.say_if_nothing_is_wrapped, os.getpid())
@@ -84,7 +85,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     """Those modules are slow to import, or not installed, so they are changed only if the script imports them."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in _OTHER_SHARDING:
+        if name not in _CHANGES:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, specs), None)
@@ -95,7 +96,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def _execute_and_change(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
     execute(module)
-    _refuse_sharding_by(module)
+    _CHANGES[module.__name__](module)
 
 
 def _refuse_sharding_by(module: ModuleType) -> None:
@@ -116,6 +117,9 @@ def _refusing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         )
 
     return refuse
+
+
+_CHANGES = dict.fromkeys(_OTHER_SHARDING, _refuse_sharding_by) | libraries.CHANGES
 
 
 def _run_file(path: str) -> None:

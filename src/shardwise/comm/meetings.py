@@ -23,6 +23,7 @@ from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
 
 _LEAST_SECONDS = 0.005
 _BUSY_SECONDS = 0.5  # A rank that said it was busy this recently still is.
+_READING_SECONDS = 10.0  # Likewise for one that has read a shard.
 _TOKEN = struct.Struct("<ii4xi")  # Three parts of a token, which are small enough to be negated.
 _FLAGS = 4
 
@@ -47,19 +48,20 @@ class Meetings:
         self._first, self._second = (CollectiveCall(spec, rank, [(n,)], [torch.int64], ()) for n in (6 + _FLAGS, 1))
         self._abandoned: list[_Round] = []  # Of a meeting that some rank has yet to come to.
         self._patience: dict[Hashable, float] = {}
-        self._in_use = threading.Lock()
+        self._in_use, self._insists = threading.Lock(), False
 
     def attend(
         self, token: bytes, flags: Sequence[bool], site: Hashable, seconds: float, insists: bool = False
     ) -> Outcome | None:
         """None if some rank has not come within `seconds`. Each time that happens at a `site`, it waits less there.
 
-        While some rank has yet to come to an earlier meeting, it does not wait at all, unless it `insists`.
+        While some rank has yet to come to an earlier meeting, it does not wait at all, unless it `insists`. Then it
+        also waits for as long as another rank goes on reading shards, as one that saves a large model does.
         """
         if not self._in_use.acquire(blocking=seconds == math.inf):
             return None
         try:
-            share = self._patience.get(site, 1.0)
+            share, self._insists = self._patience.get(site, 1.0), insists
             deadline = time.monotonic() + max(seconds * share, _LEAST_SECONDS)
             if not self._has_caught_up(deadline if insists else 0):
                 return None
@@ -112,6 +114,7 @@ class Meetings:
         while not self._transport.ends_within(round.transfer, min(max(deadline - time.monotonic(), 0), SLICE_SECONDS)):
             interrupts.deliver_if_overdue(began)
             is_busy = deadline and time.monotonic() - watchdog.last_busy < _BUSY_SECONDS
+            is_busy = is_busy or (self._insists and time.monotonic() - watchdog.last_read < _READING_SECONDS)
             if watchdog.gone or watchdog.failure or (time.monotonic() >= deadline and not is_busy):
                 return False
             if is_busy:

@@ -142,6 +142,7 @@ class Server:
                         link.close()
 
     def _answer(self, link: socket.socket) -> None:
+        self._watchdog.last_read = time.monotonic()
         request = _REQUEST.unpack(link.recv(_REQUEST.size, socket.MSG_WAITALL))
         try:
             tensor = self._find(request)

@@ -48,6 +48,7 @@ class Watchdog:
         self._reach = 1 if len(links) == size - 1 else size.bit_length()  # No rank is more hops away.
         self._news: dict[int, tuple[str, bool]] = {}  # Of ranks that have gone, yet to be passed on.
         self._busy_hops = 0  # How much further to pass on that some rank is busy.
+        self.last_read = 0.0  # When another rank last read this one's shards.
         self.last_busy = 0.0  # When another rank was last known to be busy.
         self._question_numbers = count()
         self._answers: dict[int, dict[int, Any]] = {}

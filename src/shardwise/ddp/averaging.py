@@ -41,6 +41,7 @@ class Pass:
     """One backward pass, with any that run inside it. Only autograd holds it, so it is dropped if the pass fails."""
 
     _running: ClassVar["weakref.ref[Pass] | None"] = None
+    count: ClassVar[int] = 0
 
     def __init__(self) -> None:
         self.reached: dict[Averaged, None] = {}
@@ -51,7 +52,7 @@ class Pass:
         found = None if cls._running is None else cls._running()
         if found is None:
             found = Pass()
-            cls._running = weakref.ref(found)
+            cls._running, cls.count = weakref.ref(found), cls.count + 1
             autograd.after_backward_pass(found._finish)
         return found
 

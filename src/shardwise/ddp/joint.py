@@ -88,7 +88,7 @@ class JointPrograms:
         trace, owner, job = call.trace, self._owner, self._owner.traffic.job
         numbers = [call.numbers[register] for register in trace.captured.registers.values()]
         serials = [weight.serial if (weight := owner.weight_of(x)) else None for x in call.inputs()]
-        if not _all_ranks_are_here(owner, (trace.graph.fingerprint, numbers, serials, state), FORWARD_SECONDS):
+        if not all_ranks_are_here(owner, (trace.graph.fingerprint, numbers, serials, state), FORWARD_SECONDS):
             return NOT_JOINT
         with section(f"the call of {trace.name}", job) as opened:
             binding = None if opened.found_differences and owner.notice_differences() else self._binding_for(call, job)
@@ -128,6 +128,8 @@ class JointPrograms:
 
     def _compile(self, call: Call, job: Job) -> Compilation | None:
         trace, tensors, options = call.trace, call.inputs(), self._options
+        if options.memory:
+            options = replace(options, memory=max(options.memory - self._owner.memory.copied_bytes, 1))
         weights = {index: tensor for index, tensor in enumerate(tensors) if self._owner.weight_of(tensor)}
         shared = {*weights, *(index for index, input in enumerate(trace.inputs) if input.role is Role.NUMBER)}
         brought = [index for index, input in enumerate(trace.inputs) if input.gradient_of is not None]
@@ -159,7 +161,7 @@ class JointPrograms:
         return compilation
 
 
-def _all_ranks_are_here(owner: Any, token: object, seconds: float) -> bool:
+def all_ranks_are_here(owner: Any, token: object, seconds: float) -> bool:
     """Ranks that have come for anything else try again, as they do for a rank's eager code."""
     job = owner.traffic.job
     if job.meetings is None or not job.is_current:
@@ -182,7 +184,7 @@ class JointShards(PlainShards):
         shard = super()._shard_of(call, index, tensor)
         return shard.detach()[None] if tensor is not None or self.names[index] == DRAWS else shard
 
-    def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Any:
+    def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any:
         if (weight := self.weights.get(self.indices.get(self._task.outputs[index].owner or "", -1))) is not None:
             weight.add_mean(shard)
             return None
@@ -215,6 +217,9 @@ class JointBinding(ModuleBinding):
             draws.finish()
         return results
 
+    def _note_lazy_gradient(self) -> None:
+        self.shards.owner.forget_lazy_outputs()
+
     def _same_draws(self) -> Callable[[], AbstractContextManager[object]]:
         return nullcontext if self.shards.draws is None else self.shards.draws.from_the_start
 
@@ -228,7 +233,7 @@ class JointBinding(ModuleBinding):
         trained = [weights[index] for index in self._owners.values() if index in weights]
         if len(averaged_at_once(owner, trained)) < len(trained):
             return False
-        return _all_ranks_are_here(owner, (self.token, run, list(grads)), BACKWARD_SECONDS)
+        return all_ranks_are_here(owner, (self.token, run, list(grads)), BACKWARD_SECONDS)
 
     def _agree_on_backward(self, outputs: tuple[int, ...], sizes: Sizes) -> None:
         """The meeting has done that. Its gradients are no sharded tensors yet, so it needs no section."""

@@ -21,7 +21,8 @@ _FOR_PYTHON, _GROWTH = 0.5, 1.5  # As for layers under `sw.compile`.
 class Memory:
     """Every rank makes one, once the parameters are sharded."""
 
-    def __init__(self, parameters: list[Tensor], options: Options, job: Job, bucket_bytes: int) -> None:
+    def __init__(self, parameters: list[Tensor], options: Options, job: Job, bucket_bytes: int, trains: bool) -> None:
+        self._trains, self.copied_bytes = trains, 0
         self._parameters, self._copies, device = parameters, options.optimizer, parameters[0].device
         self.total = options.memory or (options.hardware and parse_bytes(options.hardware.memory)) or None
         if self.total is None and options.hardware is None:
@@ -46,6 +47,14 @@ class Memory:
             budgets.append(budgets[-1] * _GROWTH)
         return [max(int(min(budget, spare)), 1) for budget in budgets]
 
+    def set_aside(self, copied: list[Tensor]) -> None:
+        """For the copies of these weights that lazy outputs keep."""
+        self.copied_bytes = max(self.copied_bytes, sum(getattr(x, "local", x).nbytes for x in copied))
+
+    def for_generating(self) -> int:
+        """What gradients and the optimizer's state leave to the weights, a cache and temporaries."""
+        return int(self._for_programs()) + sum(getattr(x, "local", x).nbytes for x in self._parameters)
+
     def room_to_keep(self, own: list[Tensor]) -> float:
         return math.inf if self.total is None else self._share(own) * self._for_programs()
 
@@ -65,12 +74,12 @@ class Memory:
         return (sum(x.nbytes for x in own) / max(self._whole, 1) + len(own) / len(self._parameters)) / 2
 
     def _for_programs(self) -> float:
-        return self._spare() - self._whole * self.holds_own_gradients
+        return self._spare() - self._whole * self.holds_own_gradients - self.copied_bytes
 
     def _spare(self) -> float:
         """What the parameters, their gradients and the optimizer's state leave."""
         assert self.total is not None
-        held = ((getattr(x, "local", x).nbytes, x.requires_grad) for x in self._parameters)
+        held = ((getattr(x, "local", x).nbytes, self._trains and x.requires_grad) for x in self._parameters)
         state = sum(nbytes * (2 + self._copies if trains else 1) for nbytes, trains in held) + self._in_flight
         if state >= self.total:
             raise PlanError(

@@ -3,6 +3,7 @@
 They need no agreement with other ranks, which may have other shapes, take other paths, or be doing something else.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -24,6 +25,8 @@ from shardwise.compiler.supplies import with_supplied_draws, with_supplied_weigh
 from shardwise.compiler.trace import Trace
 from shardwise.ddp.averaging import Pass
 from shardwise.ddp.draws import Draws
+from shardwise.ddp.lazy import lazy_output
+from shardwise.ddp.memory import Memory
 from shardwise.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS, Script, Traffic, Weight
 from shardwise.errors import CaptureError, TraceError
 from shardwise.graph import ops
@@ -54,9 +57,11 @@ class Owner(Protocol):
     traffic: Traffic
     is_armed: bool
     has_room_for_wholes: bool
+    memory: Memory
 
     def weight_of(self, tensor: object) -> Weight | None: ...
     def averages_at_once(self, weight: Weight) -> bool: ...
+    def forget_lazy_outputs(self) -> None: ...
 
 
 class OwnPrograms(Programs):
@@ -71,11 +76,18 @@ class OwnPrograms(Programs):
     def job(self) -> Job:
         return self._alone
 
+    def forget_lazy_outputs(self) -> None:
+        """Later traces give all outputs at once."""
+        if self.traces.has_lazy_outputs:
+            self._start_afresh()
+
     def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
         try:
             call = self.traces.find(args, kwargs, _refuse_parts, self._owner.traffic.job.busy, True, attempts)
         except CaptureError as error:  # A collective has a meaning here, but only in Python.
             raise error if isinstance(error, TraceError) else TraceError(str(error)) from None
+        if lazy := call.trace.captured.lazy:
+            self._owner.memory.set_aside([call.signature.tensor(name) for each in lazy.values() for name in each.state])
         return call
 
     def compile(self, call: Call, job: Job) -> Compilation:
@@ -127,6 +139,16 @@ class PlainShards(Shards):
         self.weights = {i: x for i, tensor in enumerate(self.standing) if (x := owner.weight_of(tensor)) is not None}
         self._shapes = [value.shape for value in compilation.program.graph.inputs]
         self.draws: Draws | None = None  # Of the latest run.
+        self._lazy = call.trace.captured.lazy
+
+    def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Any:
+        found = self._plain_output(index, shard, sizes)
+        if (lazy := self._lazy.get(index)) is None:
+            return found
+        return lazy_output(lazy.recipe, found, [tensors[self.indices[name]] for name in lazy.state], sizes)
+
+    @abstractmethod
+    def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any: ...
 
     def _cut(self, call: Call, tensors: list[Any]) -> Given:
         self.draws = Draws(call.trace.captured, call.sizes) if call.trace.captured.draws else None
@@ -163,7 +185,7 @@ class OwnShards(PlainShards):
     def _shard_of(self, call: Call, index: int, tensor: Any) -> Tensor:
         return self.fetched[index].ticket if index in self.fetched else super()._shard_of(call, index, tensor)
 
-    def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Any:
+    def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any:
         if (weight := self.fetched.get(self.indices.get(self._task.outputs[index].owner or "", -1))) is not None:
             return self.kept.pop(weight, None)
         return with_strides(shard, self._output_form(index, sizes)[2])
@@ -213,6 +235,9 @@ class OwnModuleBinding(OwnBinding, ModuleBinding):
     def __init__(self, call: Call, compilation: Compilation, shards: OwnShards, job: Job, token: bytes) -> None:
         super().__init__(call, compilation, shards, job, token)
         self._scripts: dict[object, Script] = {}
+
+    def _note_lazy_gradient(self) -> None:
+        self.shards.owner.forget_lazy_outputs()
 
     def _same_draws(self) -> Callable[[], AbstractContextManager[object]]:
         return nullcontext if self.shards.draws is None else self.shards.draws.from_the_start

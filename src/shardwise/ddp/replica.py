@@ -2,45 +2,46 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch.autograd import next_node_number, version_of
-from shardwise._torch.dynamo import ignoring_torch_compile
-from shardwise._torch.modules import call_past_overrides
+from shardwise._torch.autograd import is_transformed, next_node_number
+from shardwise._torch.dynamo import ignoring_torch_compile, not_compiled
+from shardwise._torch.modules import call_past_overrides, is_being_recorded, is_taken_over, take_over_calls
 from shardwise.comm import interrupts
 from shardwise.comm.job import Job
 from shardwise.compiler.options import Options
 from shardwise.ddp import weights
 from shardwise.ddp.averaging import Pass, has_own_gradient, hook_of
+from shardwise.ddp.fetch import fetched_weights
+from shardwise.ddp.hugging_face import HuggingFaceModels
 from shardwise.ddp.joint import NOT_JOINT, JointPrograms
 from shardwise.ddp.memory import Memory
-from shardwise.ddp.own import OwnPrograms, averaged_at_once
-from shardwise.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS, Traffic, Weight
-from shardwise.descent.calls import calls_going_to, send_calls_in_backward
+from shardwise.ddp.own import OwnPrograms
+from shardwise.ddp.traffic import Traffic, Weight
+from shardwise.descent.calls import calls_going_to, is_descending, send_calls_in_backward
 from shardwise.descent.run import Unit, kind_of
 from shardwise.descent.saved import bytes_saved, shard_saved_tensors
-from shardwise.descent.weights import gathered_weights, write_back_always
 from shardwise.errors import TraceError
-from shardwise.graph.execute import plain_operators
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.programs import Compilations, Layer
 from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import Args, Attempts, Kwargs, PythonCall
+from shardwise.runtime.traces import Args, Attempts, Kwargs, PythonCall, runs_plainly
 from shardwise.source import levels_to_the_caller, reason_in
 from shardwise.state import optimizers, replicas
 from shardwise.state.ledger import ledger, section
 from shardwise.state.materialize import fill_state
 from shardwise.state.recipes import digest_of_values
 from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import take_shard, with_strides
 from shardwise.trees import leaves
 
 _traffic = weakref.WeakKeyDictionary[Job, Traffic]()
@@ -48,12 +49,15 @@ _replicas = weakref.WeakSet["Replica"]()
 
 
 class Replica:
-    """Every rank makes one. `ignored` names the parameters that stay each rank's own."""
+    """Every rank makes one. `ignored` names the parameters that stay each rank's own.
+
+    One that never `trains` only keeps its module sharded, and compiles its calls.
+    """
 
     entered: object = None
 
-    def __init__(self, module: nn.Module, options: Options, job: Job, ignored: set[str]) -> None:
-        self.module, self._options = module, options
+    def __init__(self, module: nn.Module, options: Options, job: Job, ignored: set[str], trains: bool = True) -> None:
+        self.module, self.options = module, options
         if any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()]):
             fill_state(dict(module.named_modules()), module.parameters())
         named: dict[str, Tensor] = {
@@ -66,10 +70,16 @@ class Replica:
             ledger.start_serving()
         self.traffic, self.number, self.divisor = _traffic.setdefault(job, Traffic(job)), next(job.serials), job.size
         self.parameters = list({id(parameter): parameter for parameter in named.values()}.values())
-        self._weights = [weights.adopt(parameter, self.traffic, options, self) for parameter in self.parameters]
-        self.trained = [weight for weight in self._weights if weight.parameter.requires_grad]
-        self.memory = Memory(self.parameters, options, job, self.traffic.bucket_bytes(self.parameters[0].device))
+        self._weights = [weights.adopt(parameter, self.traffic, options) for parameter in self.parameters]
+        self.trained = [weight for weight in self._weights if trains and weight.parameter.requires_grad]
+        for weight in self.trained:
+            weights.average_for(weight, self)
+        self.memory = Memory(
+            self.parameters, options, job, self.traffic.bucket_bytes(self.parameters[0].device), trains
+        )
         self.has_room_for_wholes = self.memory.has_room_for_wholes
+        for weight in self._weights:
+            weight.has_room_for_wholes = self.has_room_for_wholes
         self.is_armed = self.may_differ = False  # Whether the ranks' replicas may, as they can under DDP.
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []  # Those that have stepped its parameters.
 
@@ -78,10 +88,17 @@ class Replica:
         self._shared: dict[str, Compilations] = {}
         self._untraced: set[Hashable] = set()
         self._eager: dict[str, str] = {}
-        self._stats, self._could_be_joint = Stats(), True
-        self.joint = JointPrograms(self, replace(options, memory=self.memory.total, plan=None), self._stats, settled)
+        self.own_stats, self._could_be_joint, self._has_warned = Stats(), True, False
+        self._has_lazy_outputs, self._was_redirected = True, False
+        self._first_forward = vars(module).get("forward")
+        self._passes_at_forward = -1  # How many backward passes there had been by the latest forward with gradients.
+        self.joint = JointPrograms(self, replace(options, memory=self.memory.total, plan=None), self.own_stats, settled)
         self._written = replicas.Replicas({str(x.serial): x.parameter for x in self._weights if not x.is_split}, set())
         self._splits = [weight.is_split for weight in self._weights]
+        self._hugging_face = HuggingFaceModels(module, self)
+        for layer in module.modules():
+            if layer is module or is_taken_over(layer):
+                take_over_calls(layer, partial(self._call_directly, layer))
         _replicas.add(self)
         _watch_optimizers()
 
@@ -97,35 +114,82 @@ class Replica:
             # Without room for a rank's own whole gradients, every backward averages them.
             self.is_armed |= synchronises or not self.has_room_for_wholes
             self.memory.holds_own_gradients |= not self.is_armed
-        self._stats.calls += 1
+            self._passes_at_forward = Pass.count
         first = next_node_number()
-        with calls_going_to(self), ignoring_torch_compile():
+        with self._calling():
             result = self.module(*args, **kwargs)
         if self._eager and torch.is_grad_enabled():
             outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
             for node in filter(None, (output.grad_fn for output in outputs)):
                 node.register_prehook(_begin_pass)  # Before a checkpoint's pass, which runs inside this one.
-            if self._options.memory:
+            if self.options.memory:
                 self.memory.check(bytes_saved(first, outputs))
         return result
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self.own_stats.calls += 1
+        self._hugging_face.drop_repeated_hooks()
+        with calls_going_to(self), ignoring_torch_compile():
+            yield
+
+    @not_compiled
+    def _call_directly(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A call that passes the wrapper by, as libraries make to evaluate. It is compiled too, if it cannot train."""
+        is_plain = runs_plainly() or is_descending() or is_transformed() or is_being_recorded()
+        is_plain = is_plain or self.traffic.job is not ledger.job or self._hugging_face.is_generating
+        if is_plain or (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())):
+            return call_past_overrides(module)(*args, **kwargs)
+        with self._calling():
+            return self.call_module(module, *args, **kwargs)
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether no backward has run since the latest forward with gradients."""
+        return self._passes_at_forward == Pass.count
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         send_calls_in_backward(module, self._call_in_backward)
         python, kind = partial(self._run_as_python, module, args, kwargs), (module, kind_of(module, kwargs))
         if kind in self._untraced:
             return python()
+        if module is self.module and self._is_redirected():
+            self._eager.setdefault(self._names[module], "a trainer replaces its forward, to run other methods.")
+            return python()
         unit = self._unit(module)
         try:
             if module is self.module and (result := self._run_jointly(unit, args, kwargs)) is not NOT_JOINT:
                 return result
         except TraceError as error:
-            if self._options.fullgraph:
+            if self.options.fullgraph:
                 raise
             failure = error
         else:
             fall_back = partial(self._fall_back, unit.name, kind, python)
-            return unit.dispatch(args, kwargs, None if self._options.fullgraph else fall_back)
+            return unit.dispatch(args, kwargs, None if self.options.fullgraph else fall_back)
         return self._fall_back(unit.name, kind, python, failure)
+
+    def _is_redirected(self) -> bool:
+        """Whether a library has put a function in place of `forward`, as Lightning does to run its steps.
+
+        Such a module is tied to its trainer, which changes at every step, so none of its calls is worth a trace.
+        """
+        forward = vars(self.module).get("forward")
+        self._was_redirected |= type(forward) is FunctionType and forward is not self._first_forward
+        return self._was_redirected
+
+    def forget_lazy_outputs(self) -> None:
+        """The caller differentiates one, which takes a program that gives it at once."""
+        self._has_lazy_outputs = False
+        self._unit(self.module).programs.forget_lazy_outputs()  # type: ignore[attr-defined]
+
+    def digest_of_whole_weights(self) -> list[bytes]:
+        """Of those that eager code has written to, perhaps with other values on each rank."""
+        touched = (self.traffic.weights[int(serial)].parameter for serial in self._written.touched())
+        return [digest_of_values(tensor) for tensor in touched if type(tensor) is not ShardedTensor]
+
+    def layers(self) -> dict[str, Unit]:
+        return {unit.name: unit for unit in self._units.values()}
 
     def notice_differences(self) -> bool:
         """Every rank calls this. Says whether a weight has become each rank's own, since they wrote other values."""
@@ -139,7 +203,7 @@ class Replica:
         self.may_differ = True
 
     def stats(self) -> Stats:
-        total = deepcopy(self._stats)
+        total = deepcopy(self.own_stats)
         for unit in self._units.values():
             own = unit.programs.stats
             total.traces += own.traces
@@ -158,12 +222,13 @@ class Replica:
             return NOT_JOINT
         with one_at_a_time, interrupts.held():
             call = programs.find(args, kwargs, programs.job(), attempts := Attempts())
+            programs.paths.note_guess(call.trace.captured.arithmetic.path)  # So that the rank's own run finds it.
             self._could_be_joint = not call.trace.captured.arithmetic.late
             if not self.joint.could_serve(call):
                 return NOT_JOINT
             refuse_shared_memory(call, call.inputs())
             touched = [self.traffic.weights[int(serial)].parameter for serial in self._written.touched()]
-            state = [digest_of_values(tensor) for tensor in touched if type(tensor) is not ShardedTensor]
+            state = self.digest_of_whole_weights()
             result = self.joint.run(call._replace(python=PythonCall(programs.traces, args, kwargs)), state)
             if result is not NOT_JOINT:
                 programs.traces.remember_call()
@@ -178,24 +243,25 @@ class Replica:
         if module not in self._units:
             own: list[Tensor] = list(module.parameters())
             shared = self._shared.setdefault(repr((type(module), [(x.shape, x.dtype) for x in own])), Compilations())
-            dynamic = self._options.dynamic
-            options = replace(
-                self._options, dynamic=dynamic if module is self.module or type(dynamic) is bool else None
-            )
+            dynamic = self.options.dynamic
+            options = replace(self.options, dynamic=dynamic if module is self.module or type(dynamic) is bool else None)
             layer = Layer(shared, partial(self.memory.budgets, own), partial(self.memory.room_to_keep, own))
             # Only a plan for the whole module knows whether there is room.
             programs = OwnPrograms(module, options, layer, self, module is self.module or self.has_room_for_wholes)
+            programs.traces.has_lazy_outputs = module is self.module and self._has_lazy_outputs
             self._units[module] = Unit(programs, self._names.get(module, type(module).__name__))
         return self._units[module]
 
     def _fall_back(self, name: str, kind: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
-        is_first, is_new = not self._eager, name not in self._eager
+        is_first, is_new = not self._has_warned, name not in self._eager
+        self._has_warned = True
         self._eager.setdefault(name, reason := reason_in(str(error)))
         try:
             result = python()
         except BaseException:  # A call that fails in eager too says nothing about the next.
             if is_new:
                 del self._eager[name]
+            self._has_warned = not is_first
             raise
         self._untraced.add(kind)
         if is_first and self.traffic.job.rank == 0:
@@ -208,82 +274,15 @@ class Replica:
 
     def _run_as_python(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         first = next_node_number()
-        with gathered_weights(module, self._fetched, _write_back_if_changed) as gathered:
+        with fetched_weights(module, self) as gathered:
             result = call_past_overrides(module)(*args, **kwargs)
         if gathered and not self.has_room_for_wholes:
             shard_saved_tensors(first, [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)], gathered, None)
         return result
 
-    def _fetched(self, parameters: list[ShardedTensor]) -> Any:
-        if None in map(weights.weight_of, parameters):  # A copy's, such as an average of the weights.
-            return [_FetchOther.apply(parameter) for parameter in parameters]
-        return _Fetch.apply(self, torch.is_grad_enabled(), *parameters)
-
     def _call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with calls_going_to(self), ignoring_torch_compile():
             return self.call_module(module, *args, **kwargs)
-
-
-class _Fetch(torch.autograd.Function):
-    """Whole copies of the weights of a layer that runs as Python."""
-
-    @staticmethod
-    def forward(ctx: Any, replica: Replica, trains: bool, *parameters: ShardedTensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.replica, ctx.weights, traffic = replica, list(map(weights.weight_of, parameters)), replica.traffic
-        script, seconds = (
-            traffic.script_for((False, x) for x in ctx.weights),
-            FORWARD_SECONDS if trains else EVALUATION_SECONDS,
-        )
-        with (
-            plain_operators(),
-            traffic.running(script, (id(replica), trains), seconds, replica.has_room_for_wholes) as session,
-        ):
-            wholes = [with_strides(session.fetch(x), x.parameter.stride()).data for x in ctx.weights]
-        ctx.mark_non_differentiable(*(x for x, own in zip(wholes, parameters, strict=True) if not own.requires_grad))
-        return tuple(wholes)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        replica, traffic = ctx.replica, ctx.replica.traffic
-        dense = [x for x, grad in zip(ctx.weights, grads, strict=True) if grad is not None and not grad.is_sparse]
-        averaged = [] if torch.is_grad_enabled() else averaged_at_once(replica, dense)
-        by_weight = dict(zip(ctx.weights, grads, strict=True))
-        script = traffic.script_for((True, weight) for weight in averaged)
-        with plain_operators(), traffic.running(script, (id(replica), "backward"), BACKWARD_SECONDS) as session:
-            for weight in averaged:
-                session.give(weight, by_weight.pop(weight))
-        return (
-            None,
-            None,
-            *(
-                by_weight.pop(weight, None) if weight not in averaged else session.kept.pop(weight, None)
-                for weight in ctx.weights
-            ),
-        )
-
-
-class _FetchOther(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: ShardedTensor) -> Tensor:
-        return parameter.whole("a layer's weight").data
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
-def _write_back_if_changed(parameter: ShardedTensor, whole: Tensor) -> None:
-    """A write through `.data` or a pointer shows only in the values."""
-    if type(parameter) is not ShardedTensor:
-        return
-    has_changed = not whole.is_inference() and version_of(whole)
-    with torch.no_grad():
-        shard = take_shard(whole, parameter.placement, parameter.rank)
-        boxes = parameter.placement.layout.boxes(tuple(parameter.shape), parameter.placement.mesh, parameter.rank)
-        has_changed = has_changed or not all(torch.equal(shard[x.in_shard], parameter.local[x.in_shard]) for x in boxes)
-    if has_changed:
-        write_back_always(parameter, whole)
 
 
 def _begin_pass(grads: object) -> None:
@@ -293,26 +292,32 @@ def _begin_pass(grads: object) -> None:
 @cache
 def _watch_optimizers() -> None:
     optimizers.before_steps.append(_before_step)
+    optimizers.before_updates.append(_before_update)
     optimizers.serve_optimizers()
 
 
 def _before_step(optimizer: torch.optim.Optimizer) -> None:
-    if not ledger.has_replicas:
-        return
     # Each rank steps only some parameters of that optimizer, and broadcasts them.
     is_partitioned = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
-    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    own = [
-        each
-        for each in _replicas
-        if each.traffic.job is ledger.job and not stepped.isdisjoint(map(id, each.parameters))
-    ]
-    for replica in sorted(own, key=lambda replica: replica.number):
+    for replica in _stepped_by(optimizer):
         replica.joint.may_move_weights = False
         if all(reference() is not optimizer for reference in replica.optimizers):
             replica.optimizers.append(weakref.ref(optimizer))
             if is_partitioned:
                 replica.make_whole()
-    if weights.settle_gradients(optimizer):
-        for replica in own:
+
+
+def _before_update(optimizer: torch.optim.Optimizer) -> None:
+    if ledger.has_replicas and weights.settle_gradients(optimizer):
+        for replica in _stepped_by(optimizer):
             replica.may_differ = True
+
+
+def _stepped_by(optimizer: torch.optim.Optimizer) -> list[Replica]:
+    """In the same order on every rank."""
+    if not ledger.has_replicas:
+        return []
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    current = (replica for replica in _replicas if replica.traffic.job is ledger.job)
+    own = (replica for replica in current if not stepped.isdisjoint(map(id, replica.parameters)))
+    return sorted(own, key=lambda replica: replica.number)

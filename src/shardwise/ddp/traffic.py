@@ -41,13 +41,15 @@ _MOST_IN_FLIGHT = 2
 class Weight(Supplier):
     """A parameter of a wrapped module. Programs fetch it, and hand its gradient over, through its ticket."""
 
-    def __init__(self, parameter: Tensor, traffic: "Traffic", reduce_dtype: torch.dtype | None) -> None:
+    reduce_dtype: torch.dtype | None = None
+    has_room_for_wholes = False  # Whether a rank could hold all of the module's weights.
+
+    def __init__(self, parameter: Tensor, traffic: "Traffic") -> None:
         super().__init__()
-        self._parameter, self.traffic, self.reduce_dtype = weakref.ref(parameter), traffic, reduce_dtype
+        self._parameter, self.traffic = weakref.ref(parameter), traffic
         self.serial = next(traffic.job.serials)
-        self.mean: Tensor | None = (
-            None  # This rank's part of the ranks' mean gradient, in the backward that is running.
-        )
+        # This rank's part of the ranks' mean gradient, in the backward that is running.
+        self.mean: Tensor | None = None
         traffic.weights[self.serial] = self
 
     @property

@@ -74,15 +74,25 @@ def shard(module: nn.Module, named: dict[str, Tensor], options: Options, job: Jo
     return wholes | {id(named[name]) for name in layouts}
 
 
-def adopt(parameter: Tensor, traffic: Traffic, options: Options, module: Any) -> Weight:
-    """Every rank passes its parameters in the same order. As under DDP, one that is frozen now is never averaged."""
+def adopt(parameter: Tensor, traffic: Traffic, options: Options) -> Weight:
+    """Every rank passes its parameters in the same order."""
     if (weight := weight_of(parameter)) is None:
-        weight = _weights[parameter] = Weight(parameter, traffic, options.reduce_dtype)
-    if parameter.requires_grad:
-        if (hook := hook_of(weight)) is None or hook.weight is not weight:
-            set_own_hook(parameter, hook := GradientHook(weight))
-        hook.modules.add(module)
+        weight = _weights[parameter] = Weight(parameter, traffic)
+    weight.reduce_dtype = options.reduce_dtype
     return weight
+
+
+def average_for(weight: Weight, module: Any) -> None:
+    """From now on, a backward that reaches this weight counts as one of that wrapped module."""
+    if (hook := hook_of(weight)) is None or hook.weight is not weight:
+        set_own_hook(weight.parameter, hook := GradientHook(weight))
+    hook.modules.add(module)
+
+
+def is_too_large_to_hold(tensors: Iterable[object]) -> bool:
+    """Whether some of them are sharded, and a rank is not known to have room for whole copies."""
+    found = (weight_of(tensor) for tensor in tensors if type(tensor) is ShardedTensor)
+    return any(weight is None or not weight.has_room_for_wholes for weight in found)
 
 
 def make_whole(parameters: list[Tensor], optimizers: Iterable[torch.optim.Optimizer], job: Job) -> None:

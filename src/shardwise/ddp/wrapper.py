@@ -97,6 +97,8 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
             place([(buffer, None) for buffer in module.buffers() if is_split(buffer)], current_job())
             if given["init_sync"] and (given.get("forward_sync_buffers") is not None or self.broadcast_buffers):
                 self._broadcast_buffers(0)
+        if self.device_type == "cuda":  # Lightning wraps on a stream of its own, and never waits for that.
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _take_settings(self, given: Mapping[str, Any]) -> None:
         self.device = next(self.module.parameters()).device
@@ -217,6 +219,31 @@ _OWN_METHODS = (
     *(name for name in vars(ddp.WithoutReducer) if name[1] != "_"),
 )
 _TORCHS_OWN = {name: getattr(ddp.TorchDDP, name) for name in _OWN_METHODS}
+
+
+def shard_without_training(module: nn.Module, options: Mapping[str, Any]) -> None:
+    """For a model that no wrapper gets, such as a reference model. Every rank calls this.
+
+    Its calls without gradients are compiled. Of the pins, those that match count.
+    """
+    chosen = _KEYWORDS | launched.options | dict(options) | {"plan": None}
+    pins = chosen["pins"] or {}
+    matches = weights.pins_of(dict(module.named_parameters(remove_duplicate=False)), pins)
+    chosen["pins"] = {pattern: pins[pattern] for pattern, names in matches.items() if names}
+    Replica(module, _options_for(module, chosen), current_job(), set(), trains=False)  # The module keeps it alive.
+
+
+def checked_keywords(options: Mapping[str, Any], who: str) -> dict[str, Any]:
+    """For an adapter that makes the wrapper later, so that a mistake is found where it was made."""
+    if unknown := sorted(options.keys() - _KEYWORDS.keys()):
+        raise TypeError(f"{who} takes the keywords of sw.compile, but for outputs; got {', '.join(unknown)}")
+    checked_options(outputs="whole", **_KEYWORDS | dict(options))
+    return dict(options)
+
+
+def layers_of(wrapper: object) -> dict[str, Any]:
+    """By name, the modules that have been compiled, for `sw.stats`."""
+    return replica.layers() if (replica := getattr(wrapper, "_replica", None)) else {}
 
 
 def stats_of(wrapper: DistributedDataParallel) -> Stats:

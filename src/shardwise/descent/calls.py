@@ -29,7 +29,7 @@ _in_backward: "WeakKeyDictionary[nn.Module, WeakMethod[Any]]" = WeakKeyDictionar
 
 
 @contextmanager
-def calls_going_to(caller: Caller) -> Iterator[None]:
+def calls_going_to(caller: Caller | None) -> Iterator[None]:
     """In this block and thread, `caller` gets each call of a module that has parameters."""
     redirect_calls(_call_for)
     before, _current.caller = _current.caller, caller

@@ -49,7 +49,6 @@ class Descent:
         self.budget = Budget(options, self.state)
         self.layers: dict[nn.Module, Unit] = {}
         self.functions: dict[Callable[..., Any], nn.Module] = {}  # Those of torch that are compiled like modules.
-        self.is_container: Callable[[nn.Module], bool] = lambda module: False  # Such modules are never traced.
         self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
         self._shared: dict[str, Compilations] = {}
         self._eager: dict[str, str] = {}  # A reason for each name. It is empty until that Python has run to its end.
@@ -118,20 +117,16 @@ class Descent:
             run.entered = function if is_untraced else None
             return run.call_with_borders(function, args, kwargs, "whole")
 
-    def stats(self, top: Unit) -> Stats:
-        """A unit's own, with the traces and programs of the modules below it."""
-        total = deepcopy(top.programs.stats)
-
-        def is_below(name: str) -> bool:
-            return top is self.root or f"{name}.".startswith(f"{top.name}.")
-
-        for unit in (unit for unit in self.layers.values() if unit is not top and is_below(unit.name)):
+    def stats(self) -> Stats:
+        """The function's own, with the traces and programs of the modules below it."""
+        total = deepcopy(self.root.programs.stats)
+        for unit in self.layers.values():
             own = unit.programs.stats
             total.traces += own.traces
             total.plans += own.plans
             total.programs += own.programs
             total.reasons += [f"{unit.name}: {reason}" for reason in own.reasons]
-        total.eager = [f"{name}: {reason}" for name, reason in self._eager.items() if reason and is_below(name)]
+        total.eager = [f"{name}: {reason}" for name, reason in self._eager.items() if reason]
         return total
 
     def layer(self, module: nn.Module) -> Unit:

@@ -46,7 +46,6 @@ class Owner(Protocol):
     state: State
     budget: Budget
     functions: dict[Callable[..., Any], nn.Module]
-    is_container: Callable[[nn.Module], bool]
 
     def layer(self, module: nn.Module) -> Unit: ...
     def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any: ...
@@ -97,9 +96,6 @@ class Run:
         self.entered, self.has_called_a_module = None, True
         self.meet()
         send_calls_in_backward(module, descent.call_in_backward)
-        if descent.is_container(module):
-            with self._compiling_large_calls(module):
-                return call_past_overrides(module)(*args, **kwargs)
         descent.state.adopt(module)
         python = partial(self._run_module, module, args, kwargs)
         if is_entered:

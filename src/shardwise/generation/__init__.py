@@ -17,9 +17,6 @@ class Generate:
         self._module, self._descent = module, descent
         self._decoder: Any = None
 
-    def for_module(self, module: Any) -> "Generate":
-        return Generate(module, self._descent)
-
     def in_place_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """A `generate` that is not transformers' stays as it is."""
 
@@ -32,12 +29,12 @@ class Generate:
             if runs_plainly() or is_gathered(self._module) or "adapter_names" in kwargs:
                 args, kwargs = own_rows((args, kwargs))
                 return original(*args, **kwargs)
-            with section("generate", self._descent.root.programs.job()):
+            with section("generate", descent.root.programs.job()):
                 if self._decoder is None or self._decoder.model is not model:
-                    self._decoder = Decoder(model, self._module, self._descent)
-                return generate(self._decoder, args, kwargs)
+                    self._decoder = Decoder(model, self._module, descent.options, descent.root.programs.stats)
+                return generate(self._decoder, descent, args, kwargs)
 
-        model = _generating_model(self._module)
+        model, descent = _generating_model(self._module), self._descent
         return original if model is None else generate
 
 

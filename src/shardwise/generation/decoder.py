@@ -15,8 +15,8 @@ from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.io_spec import IOSpec, with_caches
+from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Misfit, Planned, plan_step
-from shardwise.descent.descent import Descent
 from shardwise.generation import steps
 from shardwise.generation.steps import POSITIONS, ROWS, SLOTS, Inputs
 from shardwise.generation.store import Layouts, Store
@@ -89,10 +89,8 @@ class _SimulatedPrograms(SimulatedPrograms):
 class Decoder:
     """`model` is transformers', and `compiled` the module that the user compiled: the same, or a wrapper of PEFT's."""
 
-    def __init__(self, model: Any, compiled: torch.nn.Module, descent: Descent) -> None:
-        options, stats = descent.options, descent.root.programs.stats
+    def __init__(self, model: Any, compiled: torch.nn.Module, options: Options, stats: Stats) -> None:
         self.model, self.options, self.weights = model, options, Weights(model)
-        self.descent = descent
         plan = options.plan
         self._keeps_layouts = plan is not None
         options = replace(
@@ -189,14 +187,21 @@ class Decoder:
                 inputs[name] = inputs[name].expand(rows, -1).contiguous()
         return dict(sorted(inputs.items()))
 
+    def probe(self, inputs: Inputs, job: Job) -> Call:
+        """The trace of a first token, whose result says what the model keeps in its cache."""
+        ids = torch.zeros(1, 1, dtype=torch.int64, device=steps.new_positions(inputs).device)
+        example = {"input_ids": ids}
+        if (states := inputs.get("encoder_outputs")) is not None:
+            example = {"decoder_input_ids": ids, "encoder_outputs": states.new_zeros(1, 2, states.shape[2])}
+        example |= {name: ids.clone() for name in _BY_POSITION[:2] if name in inputs and inputs[name].ndim == 2}
+        return self._probe.find((self.model, example), {}, partial(exchange_counts, job=job), job.busy, True)
+
     def _prepare(self, store: Store, inputs: Inputs, job: Job) -> tuple[list[Shape], Layouts]:
         """The shapes and layouts of its shelves, given the first call's inputs."""
         tokens, states = steps.new_positions(inputs), inputs.get("encoder_outputs")
         rows, count, ids_name = *tokens.shape[:2], "input_ids" if states is None else "decoder_input_ids"
         ids = torch.zeros(rows, 1, dtype=torch.int64, device=tokens.device)
-        example = {ids_name: ids.new_zeros(1, 1)}
-        example |= {} if states is None else {"encoder_outputs": states.new_zeros(1, 2, states.shape[2])}
-        probe = self._probe.find((self.model, example), {}, partial(exchange_counts, job=job), job.busy, True)
+        probe = self.probe(inputs, job)
         arrangement = store.arrange(probe.trace.captured.result([], probe.numbers))
         shapes = store.shapes(rows, count, 0 if states is None else states.shape[1])
         if job.size == 1:

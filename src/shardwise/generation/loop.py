@@ -10,6 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job, job_size
+from shardwise.descent.descent import Descent
 from shardwise.generation import steps
 from shardwise.generation.decoder import Decoder
 from shardwise.generation.ranks import Agreed, Own, OwnStreamer, drawing_alike, joined
@@ -22,7 +23,7 @@ _STARTING = "the start of generate"
 _USUAL_LENGTH = 256  # To plan for, before `generate` has said how long it will go on.
 
 
-def generate(decoder: Decoder, args: Args, kwargs: Kwargs) -> Any:
+def generate(decoder: Decoder, descent: Descent, args: Args, kwargs: Kwargs) -> Any:
     model = decoder.model
     with decoder.running() as job, drawing_alike(job, model.device):
         ranks = decoder.options.ranks(job_size())
@@ -32,24 +33,23 @@ def generate(decoder: Decoder, args: Args, kwargs: Kwargs) -> Any:
             kwargs = kwargs | {"streamer": OwnStreamer(kwargs["streamer"], local)}
         view = object.__new__(_view_class(model.__class__))
         object.__setattr__(view, "__dict__", vars(model))
-        object.__setattr__(view, "_run", run := _Run(decoder, job, own))
-        run.is_all_stock = not args[1:] and _is_stock(model) and all(map(_is_stock, leaves(kwargs)))
+        object.__setattr__(view, "_run", run := _Run(decoder, descent, job, own))
+        run.is_all_stock = not args[1:] and is_stock(model) and all(map(is_stock, leaves(kwargs)))
         result = view.generate(*args, **kwargs)
     return local.of(result, run.longest) if local else result
 
 
-def _is_stock(value: object) -> bool:
-    return not inspect.isroutine(value) and type(value).__module__.partition(".")[0] in (
-        "builtins",
-        "torch",
-        "transformers",
-    )
+def is_stock(value: object) -> bool:
+    """Whether it brings none of the user's code."""
+    package = type(value).__module__.partition(".")[0]
+    return not inspect.isroutine(value) and package in ("builtins", "torch", "transformers")
 
 
 class _Run:
     """One call of `generate`."""
 
-    def __init__(self, decoder: Decoder, job: Job, own: Own | None) -> None:
+    def __init__(self, decoder: Decoder, descent: Descent, job: Job, own: Own | None) -> None:
+        self.descent = descent
         self.decoder, self.model, self.job, self.own = decoder, decoder.model, job, own
         self.stores: dict[int, Store] = {}  # By the id of the cache.
         self.ending: list[ExitStack] = []
@@ -65,7 +65,7 @@ class _Run:
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         name = self.cache_name
-        store, inputs = self.stores.get(id(cache := kwargs.get(name))), _inputs(kwargs, name)
+        store, inputs = self.stores.get(id(cache := kwargs.get(name))), inputs_of(kwargs, name)
 
         if args or not (self._fits(store, inputs) if store else cache is None and kwargs.get("use_cache") is False):
             self._release(cache, True)
@@ -73,7 +73,7 @@ class _Run:
 
         def python() -> Any:
             self._release(cache, True)
-            return self.decoder.descent.run_python("generate", self.model, args, kwargs, is_untraced=True)
+            return self.descent.run_python("generate", self.model, args, kwargs, is_untraced=True)
 
         def compiled() -> Any:
             if store is None:
@@ -85,7 +85,7 @@ class _Run:
                 outputs["logits"] = outputs["logits"][:, -kept:]
             return outputs
 
-        return self.decoder.descent.attempt("generate", tuple(inputs), compiled, python)
+        return self.descent.attempt("generate", tuple(inputs), compiled, python)
 
     def encode(self, **kwargs: Any) -> Any:
         def example() -> Store:
@@ -94,7 +94,7 @@ class _Run:
 
         inputs = dict(sorted((name, x) for name, x in kwargs.items() if x is not None))
         compiled = partial(self.decoder.encoded, inputs, example)
-        descent, name = self.decoder.descent, "the encoder of generate"
+        descent, name = self.descent, "the encoder of generate"
         python = partial(descent.run_python, name, self.model.get_encoder(), (), kwargs, is_untraced=True)
         return descent.attempt(name, tuple(inputs), compiled, python)
 
@@ -108,7 +108,7 @@ class _Run:
             store.close(hands_back)
 
 
-def _inputs(kwargs: Kwargs, cache_name: str) -> Inputs:
+def inputs_of(kwargs: Kwargs, cache_name: str) -> Inputs:
     left_out = (cache_name, "use_cache", "return_dict")
     inputs: Inputs = {
         name: kwargs[name] for name in sorted(kwargs) if kwargs[name] is not None and name not in left_out

@@ -2,12 +2,13 @@
 
 Transformers first loads the model from meta tensors that have the names, shapes and dtypes of those in the files. So it
 decides the class, every dtype and which weights are new, and it reports what does not fit. Then each rank reads its
-share of the values.
+share of the values. With options or files that this cannot serve, transformers loads each weight whole, and we cut it.
 """
 
 import copy
 import inspect
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from shardwise.checkpoint.objects import module_state
 from shardwise.checkpoint.pretrained import open_weights
 from shardwise.comm.devices import device
 from shardwise.comm.job import Job, current_job
-from shardwise.errors import FormatError
+from shardwise.hf.in_shares import IS_INITIALISED, load_in_shares
+from shardwise.hf.large_models import take_over_saving
 from shardwise.state.agreement import agree_on
 from shardwise.state.boxes import is_whole
 from shardwise.state.ledger import section
@@ -50,7 +52,6 @@ _LOADING_OPTIONS = (
     "torch_dtype",
     "use_safetensors",
 )
-_IS_INITIALISED = "_is_hf_initialized"  # Transformers' initialisers skip the modules and tensors that have this mark.
 
 
 def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: Any) -> Any:
@@ -58,15 +59,23 @@ def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: An
 
     `cls` is by default the class that the model's config names. `dtype` is by default float32, which training needs;
     "auto" takes the checkpoint's. Weights that the checkpoint lacks, such as a new head, are initialised from rank 0's
-    seed. Options that place or quantise weights, such as `device_map`, are refused.
+    seed.
     """
+    import transformers
+
+    take_over_saving(transformers.PreTrainedModel)
     job = current_job()
     wants_report = options.pop("output_loading_info", False)
     if options.get("dtype") is None and options.get("torch_dtype") is None:
         options["dtype"] = torch.float32
-    loading = _Loading(os.fspath(name), cls, options)
+    loading = _Loading(os.fspath(name), cls, options.copy())
     with section("sw.hf.from_pretrained", job), torch.inference_mode(False), torch.no_grad():
-        job.collect(loading.build)
+        if not all(job.collect(loading.build)):
+            load = partial(loading.kind.from_pretrained, name, **options, output_loading_info=True)
+            with rank_0s_random_numbers(job, device()):
+                model, report = load_in_shares(load, lambda nbytes: True)
+            model = model if options.get("device_map") else model.to(device())
+            return (model, report) if wants_report else model
         model = loading.model
         facts = {key: f"{tensor.dtype}{list(tensor.shape)}" for key, tensor in _tensors_of(model).items()}
         agree_on(facts, "what to load", job)
@@ -81,6 +90,7 @@ def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: An
 class _Loading:
     """The steps of `from_pretrained` that each rank takes by itself."""
 
+    kind: Any  # The model's class.
     model: Any
     report: dict[str, Any]  # Transformers' loading info.
     missing: set[str]  # The keys of the model's state that the files did not fill.
@@ -93,17 +103,19 @@ class _Loading:
         self._config = options.pop("config", None)
         self._config_options = options
 
-    def build(self) -> None:
-        """Let transformers load the model onto the meta device."""
+    def build(self) -> bool:
+        """Let transformers load the model onto the meta device. False if only its own loading can do what is asked."""
         config, unused = self._read_config()
-        if getattr(config, "quantization_config", None):
-            raise FormatError(f"{self._name} is quantised, and cannot be loaded in shares. Load an unquantised model.")
         example = self._example_model(config)
+        self.kind = type(example)
         constructor = inspect.signature(type(example).__init__).parameters
-        if refused := [key for key in unused if key not in constructor]:
-            raise ValueError(f"a model that is loaded in shares cannot take {', '.join(refused)}. Remove that.")
+        if getattr(config, "quantization_config", None) or any(key not in constructor for key in unused):
+            return False
+        path = self._folder() / (getattr(config, "transformers_weights", None) or "")
+        if path.is_dir() and not any(path.glob("*.safetensors")):
+            return False
 
-        self._stored = open_weights(self._folder() / (getattr(config, "transformers_weights", None) or ""))
+        self._stored = open_weights(path)
         with torch.random.fork_rng(devices=[]):  # New weights are drawn for real later.
             self.model, self.report = type(example).from_pretrained(
                 None,
@@ -119,6 +131,7 @@ class _Loading:
         if self.model.can_generate() and self._options.get("generation_config") is None:
             hub = {"proxies": None, "trust_remote_code": self._trusts_code, **self._hub}
             self.model.adjust_generation_fn(None, False, None, self._name, **hub, **self._config_options)
+        return True
 
     def read(self, job: Job) -> None:
         """Fill this rank's share of each tensor that the files have. Weights are left untied."""
@@ -198,14 +211,14 @@ def _on_meta_device(stored: Weights, model: Any) -> dict[str, torch.Tensor]:
 def _initialise_the_rest(model: Any, missing: set[str], job: Job) -> None:
     """Set new weights and the buffers that no file holds, and tie weights. This is how transformers ends a load."""
     for module in model.modules():
-        vars(module).pop(_IS_INITIALISED, None)
+        vars(module).pop(IS_INITIALISED, None)
     for tensor in _tensors_of(model).values():
         if not tensor.is_meta:
-            setattr(tensor, _IS_INITIALISED, True)
+            setattr(tensor, IS_INITIALISED, True)
 
     def initialise(_: object) -> None:
         for key in model.all_tied_weights_keys:
-            setattr(model.get_parameter_or_buffer(key), _IS_INITIALISED, True)
+            setattr(model.get_parameter_or_buffer(key), IS_INITIALISED, True)
         model.initialize_weights()
 
     with job.busy(), rank_0s_random_numbers(job, device()):

@@ -1,25 +1,29 @@
-"""`sw.hf.save_pretrained`: writing a Hugging Face folder, with no rank holding the whole model.
+"""Writing a Hugging Face folder, with no rank holding the whole model.
 
-Rank 0 writes every file into a hidden folder, and moves them into place once all are complete.
+One rank reads a tensor at a time, and writes every file into a hidden folder. They move into place once all are whole.
 """
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise._torch.ddp import TorchDDP
 from shardwise.checkpoint.conversions import is_transformers_model
 from shardwise.comm.job import current_job
-from shardwise.state.gather import gather
+from shardwise.state.gather import gather, is_split
+from shardwise.state.ledger import section
 from shardwise.state.safetensors import SafetensorsWriter
+from shardwise.state.sharded import ShardedTensor
+
+State = Mapping[str, Tensor]
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -31,28 +35,55 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], *, max_shard_siz
 
     Every rank calls it, and rank 0 writes, a tensor at a time. If it fails, the folder keeps its old weights.
     """
-    model = unwrapped(model)
-    with _staging(Path(folder)) as staged:
+    job = current_job()
+    section("sw.hf.save_pretrained", job).close()  # From now on one rank can read whatever the ranks have made.
+
+    def write() -> None:
+        with job.busy():
+            write_pretrained(unwrapped(model), Path(folder), max_shard_size)
+
+    job.share(write)
+
+
+def write_pretrained(model: Any, folder: Path, max_shard_size: int | str, state: State | None = None) -> None:
+    """As `save_pretrained`, by this rank alone. `state` is by default the model's."""
+    with _staging(folder) as staged:
         if is_peft(model) or has_added_adapter(model):
-            _write_adapter(model, Path(folder), staged)
+            if (folder / "README.md").exists():  # PEFT updates the model card that it finds.
+                shutil.copy(folder / "README.md", staged)
+            model.save_pretrained(staged)
             return
         if hasattr(model, "save_pretrained"):  # Its configs, and its code if it is custom.
-            current_job().share(lambda: model.save_pretrained(staged, state_dict={}))
+            model.save_pretrained(staged, state_dict={})
+        state = dict(model.state_dict() if state is None else state)
         if is_transformers_model(model):
-            _write_published_format(model, staged, max_shard_size)
+            _write_published_format(model, state, staged, max_shard_size)
         else:
-            _write_state_dict(model, staged)
+            write_state(state, staged / WEIGHTS)
 
 
-def save_weights(model: Any, folder: str | os.PathLike[str]) -> None:
-    """Write the model's `state_dict()` to one file, with no config and no conversions. Every rank calls it."""
+def write_weights(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Write the model's `state_dict()` to one file, with no config and no conversions, by this rank alone."""
     with _staging(Path(folder)) as staged:
-        _write_state_dict(unwrapped(model), staged)
+        write_state(unwrapped(model).state_dict(), staged / WEIGHTS)
+
+
+def write_state(state: State, path: Path) -> None:
+    """To a safetensors file, a tensor at a time. Of tied tensors only the first is written, as Accelerate does."""
+    first_key: dict[object, str] = {}
+    for key, tensor in state.items():
+        first_key.setdefault(_memory_of(tensor), key)
+    tensors = {key: state[key] for key in first_key.values()}
+    writer = SafetensorsWriter({path: tensors}, has_state_dict_keys=True)
+    writer.start()
+    for key, tensor in tensors.items():
+        writer.write({key: gather(tensor)})
+    writer.finish()
 
 
 def unwrapped(model: Any) -> Any:
-    while "__wrapped__" in vars(model):
-        model = vars(model)["__wrapped__"]
+    while isinstance(model, TorchDDP) or "__wrapped__" in vars(model):
+        model = model.module if isinstance(model, TorchDDP) else vars(model)["__wrapped__"]
     return model
 
 
@@ -65,71 +96,43 @@ def has_added_adapter(model: object) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def _write_adapter(model: Any, folder: Path, staged: Path) -> None:
-    from peft import get_peft_model_state_dict
-
-    state = model.state_dict()
-    saved = {id(x) for name in model.peft_config for x in get_peft_model_state_dict(model, state, name).values()}
-    state |= gather({key: tensor for key, tensor in state.items() if id(tensor) in saved})
-
-    def write() -> None:
-        if (folder / "README.md").exists():  # PEFT updates the model card that it finds.
-            shutil.copy(folder / "README.md", staged)
-        model.save_pretrained(staged, state_dict=state)
-
-    current_job().share(write)
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for tied tensors."""
+    if type(tensor) is ShardedTensor:
+        return tensor.memory_id()
+    return id(tensor) if is_split(tensor) or not tensor.numel() else (tensor.data_ptr(), tensor.shape, tensor.stride())
 
 
-def _write_state_dict(model: Any, staged: Path) -> None:
-    """Of tied tensors, only the one to which the others are tied is written."""
-    state, tied = model.state_dict(keep_vars=True), getattr(model, "all_tied_weights_keys", None) or {}
-    first_key: dict[int, str] = {}
-    for key in sorted(state, key=lambda key: key in tied):
-        first_key.setdefault(id(state[key]), key)
-    tensors = {key: state[key] for key in first_key.values()}
-
-    job, writer = current_job(), SafetensorsWriter({staged / WEIGHTS: tensors}, has_state_dict_keys=True)
-    job.share(writer.start)
-    for key, tensor in tensors.items():
-        job.share(partial(writer.write, {key: gather(tensor)}))
-    job.share(writer.finish)
-
-
-def _write_published_format(model: Any, staged: Path, max_shard_size: int | str) -> None:
+def _write_published_format(model: Any, state: dict[str, Tensor], staged: Path, max_shard_size: int | str) -> None:
     """Undo the conversions that transformers makes as it loads: on meta tensors for the headers, and then for real."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    state = _state_to_save(model)
+    state = _state_to_save(model, state)
     outlines = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in state.items()}
     published = revert_weight_conversion(model, outlines.copy())
     split = _split_into_files(published, max_shard_size)
     files = {staged / name: {key: published[key] for key in keys} for name, keys in split.filename_to_tensors.items()}
-    job, writer = current_job(), SafetensorsWriter(files)
-    job.share(writer.start)
-
-    def convert_and_write(group: dict[str, Tensor]) -> None:
-        writer.write(revert_weight_conversion(model, group))
-
+    writer = SafetensorsWriter(files)
+    writer.start()
     for keys in _conversion_groups(model, list(state)):
-        job.share(partial(convert_and_write, gather({key: state.pop(key) for key in keys})))
+        writer.write(revert_weight_conversion(model, gather({key: state.pop(key) for key in keys})))
     # The rest are at most renamed. One renaming may depend on another, so the names are those of the whole model's.
     new_names = {id(outline): name for name, outline in published.items()}
     for key, tensor in state.items():
-        job.share(partial(writer.write, {new_names[id(outlines[key])]: gather(tensor)}))
-    job.share(writer.finish)
+        writer.write({new_names[id(outlines[key])]: gather(tensor)})
+    writer.finish()
 
     if split.is_sharded:
         metadata = {"total_parameters": model.num_parameters(), **split.metadata}
         text = json.dumps({"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True)
-        job.share(lambda: (staged / INDEX).write_text(text + "\n", encoding="utf-8"))
+        (staged / INDEX).write_text(text + "\n", encoding="utf-8")
 
 
-def _state_to_save(model: Any) -> dict[str, Tensor]:
+def _state_to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """A weight is left out only if loading will tie it again. One that was tied by hand is saved under each name."""
-    state = model.state_dict(keep_vars=True)
     left_out = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
     for key, source in getattr(model, "all_tied_weights_keys", {}).items():
-        if key != source and state.get(key) is state.get(source):
+        if key != source and {key, source} <= state.keys() and _memory_of(state[key]) == _memory_of(state[source]):
             left_out.add(key)
     return {key: tensor for key, tensor in state.items() if key not in left_out}
 
@@ -166,20 +169,15 @@ def _split_into_files(tensors: dict[str, Tensor], max_shard_size: int | str) -> 
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    """An empty folder on rank 0. If the block succeeds, its files replace those of `folder`."""
-    job, staged = current_job(), folder / ".saving"
-
-    def create() -> None:
-        shutil.rmtree(staged, ignore_errors=True)  # A save that was killed has left it.
-        staged.mkdir(parents=True)
-
-    job.share(create)
+    """An empty folder. If the block succeeds, its files replace those of `folder`."""
+    staged = folder / ".saving"
+    shutil.rmtree(staged, ignore_errors=True)  # A save that was killed has left it.
+    staged.mkdir(parents=True)
     try:
         yield staged
-        job.share(partial(_move_into_place, staged, folder))
+        _move_into_place(staged, folder)
     finally:
-        if job.rank == 0:
-            shutil.rmtree(staged, ignore_errors=True)
+        shutil.rmtree(staged, ignore_errors=True)
 
 
 def _move_into_place(staged: Path, folder: Path) -> None:

@@ -39,6 +39,13 @@ def default_budget(job: Job, device: torch.device, sharers: int) -> int | None:
     return max(budget - taken, 1)
 
 
+def own_budget(ranks_on_the_machine: int) -> int:
+    """As far as this rank can tell without the others, on the device that it is likely to use."""
+    if torch.cuda.is_available():
+        return gpu_budget(torch.device("cuda", 0), 1)
+    return min(_memory_pools().values()) // ranks_on_the_machine
+
+
 def gpu_budget(device: torch.device, sharers: int) -> int:
     return int(GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory / sharers)
 

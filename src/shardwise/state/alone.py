@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.autograd import backward_pass
 from shardwise._torch.tracing import schema_of
 from shardwise.source import user_line
-from shardwise.state.ledger import ledger
+from shardwise.state.ledger import ledger, section
 from shardwise.state.recipes import (
     Blank,
     Computed,
@@ -30,6 +31,7 @@ EAGER, SCRIPT, UNSETTLED = range(3)
 
 _SECONDS, _BYTES_A_SECOND = 0.1, 2**26  # How long it is worth waiting for the other ranks, to move that much.
 _DEEPEST = 64
+_MOST_COPIED_BYTES = 2**24
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 _MAKES_ALIKE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_empty", "new_empty_strided")
 
@@ -113,7 +115,18 @@ def before_writing(tensor: Any) -> None:
 
 def note_values(tensor: Any, whole: Tensor) -> None:
     """A sharded tensor has got its part of a plain one, which the other ranks may not have."""
-    ledger.set_recipe(tensor, Constant(whole))
+    ledger.set_recipe(tensor, _operand(whole))
+
+
+def settle_large_writes() -> None:
+    """Recipes keep a copy of each plain tensor that was written, which in `load_state_dict` would be the whole model.
+
+    If all ranks have written the same, a section publishes that, and the copies go.
+    """
+    if ledger.copied_bytes >= _MOST_COPIED_BYTES and not ledger.in_section and backward_pass() is None:
+        nbytes, ledger.copied_bytes = ledger.copied_bytes, 0
+        if all_ranks_are_here(("large writes", ledger.pending_digest()), nbytes):
+            section("the settling of eager writes", ledger.job).close()
 
 
 class Call:
@@ -144,4 +157,7 @@ def _is_sharded(tensor: Tensor) -> bool:
 
 
 def _operand(tensor: Any) -> Recipe:
-    return recipe_of(tensor) if _is_sharded(tensor) else Constant(tensor)
+    if _is_sharded(tensor):
+        return recipe_of(tensor)
+    ledger.copied_bytes += tensor.nbytes
+    return Constant(tensor)

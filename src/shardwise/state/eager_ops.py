@@ -13,7 +13,7 @@ from shardwise._torch.autograd import backward_pass
 from shardwise._torch.subclass import reshape_wrapper
 from shardwise._torch.tracing import schema_of
 from shardwise.graph.functional import named_overloads
-from shardwise.state import foreach, gradients, loans, reductions
+from shardwise.state import alone, foreach, gradients, loans, reductions
 from shardwise.state.elementwise import is_element_wise, lines_up, on_shards, run_on_shards
 from shardwise.state.fallback import run_collective, run_gathered, written_by
 from shardwise.state.ledger import ledger
@@ -34,7 +34,10 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_looked_at = loans.has_loans() and not schema_of(op).is_view
     lent = instances_in((args, kwargs), Sharded) if is_looked_at else []
     with ledger.between_sections(), loans.using_shards(schema_of(op).is_mutating, lent):
-        return _run(op, args, kwargs)
+        result = _run(op, args, kwargs)
+    if op is aten.copy_.default and not loans.has_loans():
+        alone.settle_large_writes()
+    return result
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.source import user_line
 from shardwise.state import alone, loans
 from shardwise.state.ledger import ledger, section
-from shardwise.state.sharded import Root, Sharded, ShardedTensor
+from shardwise.state.sharded import Root, Sharded, ShardedTensor, ShardedView
 from shardwise.trees import leaves, map_leaves
 
 COSTLY_BYTES, COSTLY_COUNT = 2**26, 1000
@@ -74,13 +74,15 @@ def _run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
     purpose = f"the gathering for eager {op}"
     roots: dict[int, tuple[Root, Tensor]] = {}  # By memory, so that aliases stay aliases.
     originals: dict[int, Tensor] = {}
+    written = [x.root.memory_id() for x in written_by(op, args, kwargs) if isinstance(x, Sharded)]
 
     def gathered(tensor: Sharded) -> Tensor:
         root = tensor.root
         if root.memory_id() not in roots:
             if not loans.is_lending() and backward_pass() is None:  # A descent has warned, and a forward was counted.
                 Cost.add(root)
-            roots[root.memory_id()] = root, root.whole(purpose)
+            is_only_read = type(tensor) is ShardedView and not written
+            roots[root.memory_id()] = root, _whole_of_viewed(root, purpose) if is_only_read else root.whole(purpose)
         copy = tensor.seen_in(roots[root.memory_id()][1].detach())
         originals[id(copy)] = tensor
         return copy
@@ -93,7 +95,7 @@ def _run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
     def agreed(root: Root, whole: Tensor) -> Tensor:
         return whole.copy_(root.from_rank_0(whole, purpose)) if may_differ and ledger.in_section else whole
 
-    for key in dict.fromkeys(x.root.memory_id() for x in written_by(op, args, kwargs) if isinstance(x, Sharded)):
+    for key in dict.fromkeys(written):
         root, whole = roots[key]
         root.assign(agreed(root, whole))
 
@@ -104,3 +106,14 @@ def _run_gathered(op: OpOverload, args: object, kwargs: dict[str, Any]) -> Any:
         return tensor if like is None or not ledger.in_section else like.cut(agreed(like, tensor))
 
     return map_leaves(result, Tensor, returned)
+
+
+def _whole_of_viewed(root: Root, purpose: str) -> Tensor:
+    """The latest is kept until the next section, since a loop over slices of a weight would gather it for each."""
+    is_served = ledger.has_replicas and not ledger.in_section and type(root) is ShardedTensor
+    if not is_served or not (recipe := alone.recipe_of(root)).is_readable:
+        return root.whole(purpose)
+    if (key := (recipe.digest, root.stride())) not in ledger.viewed:
+        ledger.viewed.clear()
+        ledger.viewed[key] = root.whole(purpose)
+    return ledger.viewed[key]

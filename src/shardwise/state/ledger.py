@@ -57,7 +57,9 @@ class Ledger:
         self.job: Job | None = None
         self.has_replicas = False  # Whether each rank has its own data and random numbers, as under DDP.
         self.finished = 0  # How many sections.
+        self.copied_bytes = 0  # Of the plain tensors that recipes have copied since the last.
         self.wholes: dict[bytes, Tensor] = {}  # Copies that are kept until the next section, by their recipes' digests.
+        self.viewed: dict[object, Tensor] = {}  # Likewise, of the last tensor whose view was read.
         self._entries: dict[int, Entry] = {}  # These two are by the id of the shard.
         self._pending: dict[int, Entry] = {}
         self._served: dict[Key, Tensor] = {}
@@ -85,6 +87,9 @@ class Ledger:
     @property
     def has_pending(self) -> bool:
         return bool(self._pending)
+
+    def pending_digest(self) -> bytes:
+        return digest_of(sorted(entry.identity for entry in list(self._pending.values())))
 
     def note(self, holder: Any, local: Tensor) -> None:
         """A sharded tensor has been made around this shard."""
@@ -168,6 +173,8 @@ class Ledger:
             self._open_the_gate()
             raise
         self.wholes.clear()
+        self.viewed.clear()
+        self.copied_bytes = 0
         section, self._unknowns, self._owner = Section(self), 0, thread
         section.found_differences = not is_alike
         for entry in sorted(common, key=lambda entry: entry.identity):

@@ -20,6 +20,8 @@ from shardwise.state.regions import mark_state
 from shardwise.state.sharded import placement_of
 
 before_steps: list[Callable[[torch.optim.Optimizer], None]] = []
+# These run once the step's gradients exist: after its closure, if it has one.
+before_updates: list[Callable[[torch.optim.Optimizer], None]] = []
 
 
 @cache
@@ -31,8 +33,7 @@ def serve_optimizers() -> None:
             return None
         for prepare in before_steps:
             prepare(optimizer)
-        if any(map(placement_of, _parameters(optimizer))):
-            args, kwargs = _in_a_section(args, kwargs)
+        args, kwargs = _in_a_section(optimizer, args, kwargs)
         fill_meta_state(optimizer)
         _refuse_meta_state(optimizer)
         _follow_parameters(optimizer)
@@ -60,18 +61,27 @@ class _Keywords(dict[str, Any]):
     sections: list[Section]
 
 
-def _in_a_section(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Begin one for a step with these arguments. A closure is no part of it, since it may do anything."""
-    keywords, what = _Keywords(kwargs), "the optimizer's step"
-    keywords.sections = sections = [section(what)]
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+def _in_a_section(
+    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Begin one for a step with these arguments, if it has sharded parameters. A closure is no part of it."""
+    keywords, closure = _Keywords(kwargs), args[1] if len(args) > 1 else kwargs.get("closure")
+    keywords.sections = sections = list[Section]()
+
+    def begin(has_gradients: bool) -> None:
+        for prepare in before_updates if has_gradients else ():
+            prepare(optimizer)
+        is_sharded = any(map(placement_of, _parameters(optimizer)))
+        sections.append(section("the optimizer's step") if is_sharded else Section(None))
+
+    begin(has_gradients=not callable(closure))
     if not callable(closure):
         return args, keywords
 
     def outside(*own: Any, **options: Any) -> Any:
         sections.pop().close()
         result = closure(*own, **options)
-        sections.append(section(what))
+        begin(has_gradients=True)
         return result
 
     if len(args) > 1:

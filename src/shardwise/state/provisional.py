@@ -35,10 +35,15 @@ def blank(like: Tensor, dtype: torch.dtype, device: torch.device, placement: Pla
 
 def share_of(whole: Tensor, job: Job) -> Tensor:
     """What this rank keeps of a tensor that is the same on every rank."""
-    placement = provisional_placement(tuple(whole.shape), job.size)
+    return share_among(whole, job.rank, job.size)
+
+
+def share_among(whole: Tensor, rank: int, ranks: int) -> Tensor:
+    """As `share_of`, for ranks that may not have joined their job yet."""
+    placement = provisional_placement(tuple(whole.shape), ranks)
     if placement is None:
         return whole
-    return _provisional(take_shard(whole, placement, job.rank), whole, placement, job.rank)
+    return _provisional(take_shard(whole, placement, rank), whole, placement, rank)
 
 
 def in_format_of(share: Tensor, like: Tensor) -> Tensor:

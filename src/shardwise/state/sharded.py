@@ -2,15 +2,17 @@
 
 import copy
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from shardwise._torch import saving
 from shardwise._torch.subclass import become, new_view_wrapper, new_wrapper
 from shardwise.capture.namespaces import TensorAttributes
 from shardwise.comm import ops
@@ -249,16 +251,22 @@ class ShardedTensor(Root):
         if loans.has_loans():
             loans.write_back([self])
         # Tied weights share their memory in the file, which keeps that alive.
-        identity = ledger.finished, alone.recipe_of(self).digest, self.memory_id()
+        is_late = saving.can_be_saved_late(self, sys._getframe(1))
+        identity = is_late, ledger.finished, alone.recipe_of(self).digest, self.memory_id()
+        attributes = {name: x for name, x in TensorAttributes(self).items() if name not in _FIELDS}
+        read = partial(self.whole, "saving", torch.device("cpu"))
+        if is_late:  # Then no rank holds more than one whole tensor at a time.
+            late: Any = _being_saved.setdefault(identity, saving.late_storage(self.nbytes, read))
+            return saving.reduced_late(self, late, attributes)
         if ledger.in_section or (storage := _being_saved.get(identity)) is None:
-            storage = _being_saved[identity] = self.whole("saving", torch.device("cpu")).untyped_storage()
+            storage = _being_saved[identity] = read().untyped_storage()
         with torch.inference_mode(False):
             plain = torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape, self.stride())
         is_parameter = isinstance(self, torch.nn.Parameter)
         plain = (
             torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain.requires_grad_(self.requires_grad)
         )
-        vars(plain).update({name: x for name, x in TensorAttributes(self).items() if name not in _FIELDS})
+        vars(plain).update(attributes)
         return plain.__reduce_ex__(protocol)
 
 

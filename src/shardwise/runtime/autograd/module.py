@@ -50,6 +50,10 @@ class ModuleBinding(Binding):
         self._read = [place for place in self._saved if place < len(task.inputs)]
         self._data = [index for index, input in enumerate(task.inputs) if input.role is Role.DATA]
         self._feeding = feeding_outputs(call.trace.captured.graph, list(self._brought))
+        self._lazy = [index for index, lazy in call.trace.captured.lazy.items() if lazy.requires_grad]
+        for index in self._lazy:
+            for fed in self._brought.keys() & call.trace.captured.lazy[index].feeds:
+                self._feeding.setdefault(fed, []).append(index)
         # Their hooks must wait to hear whether the loss is local. The user's own would be called with None.
         self._idle = [
             tensor
@@ -100,7 +104,9 @@ class ModuleBinding(Binding):
             return [past_the_sum(tensors[self._owners[i]], grads.get(i)) for i in outputs]
 
         def backward(saved: list[Tensor], grads: ByOutput) -> Gradients:
-            if not can_run_backward(grads):
+            if has_lazy_gradient := not grads.keys().isdisjoint(self._lazy):
+                self._note_lazy_gradient()
+            if has_lazy_gradient or not can_run_backward(grads):
                 with torch.enable_grad():
                     return [None if grad is None else grad.detach() for grad in backward_with_graph(saved, grads)]
             if not grads.keys().isdisjoint(self._spec.local_outputs):
@@ -131,12 +137,16 @@ class ModuleBinding(Binding):
 
         sources = [target for target, _ in targets] + self._idle
         ways_back = backward, backward_with_graph if repeat else None
-        forward = Forward(outputs, list(self._brought), sources, saved, unchanging, *ways_back, deferred, self._feeding)
+        differentiable = [*self._brought, *self._lazy]
+        forward = Forward(outputs, differentiable, sources, saved, unchanging, *ways_back, deferred, self._feeding)
         return self._finish(call, given, attached(forward))
 
     def _backward_check(self) -> Callable[[ByOutput], bool]:
         """What says later whether this run's backward program can run. If not, the forward runs again as Python."""
         return lambda grads: True
+
+    def _note_lazy_gradient(self) -> None:
+        """The program has no backward from a lazy output, so the forward is about to run again as Python."""
 
     def _same_draws(self) -> Callable[[], AbstractContextManager[object]]:
         """What gives Python the random numbers of the forward that has just run, if its key does not."""

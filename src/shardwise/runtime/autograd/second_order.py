@@ -73,7 +73,7 @@ class Repeat:
             output, division = outputs.get(index), division_of(index)
             if output is not None and division is not None:
                 output = own_rows(output, division, self._job)
-            if output is None or not _is_close(_sample(output), self._samples[index]):
+            if output is None or (index in self._samples and not _is_close(_sample(output), self._samples[index])):
                 raise Error(
                     "create_graph=True runs a compiled module's forward again, and that now gives another result. Run "
                     "this backward before you change the module or its arguments, or compile a whole step."
