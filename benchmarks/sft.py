@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer and GRPOTrainer on SmolLM2-135M under DDP, FSDP2 and shardwise; and the memory of loading.
+"""TRL's SFTTrainer and GRPOTrainer on SmolLM2-135M under DDP, FSDP2 and `shardwise run`; and the memory of loading.
 
 The samples are the paragraphs of `pydoc_data.topics`, cut at 128 tokens. Systems take turns, a few steps at a time, and
 see the same global batches. Accelerate has no FSDP for CPUs, so there `fully_shard` is applied by hand.
@@ -21,6 +21,7 @@ from contest import contest, print_table, print_times
 from systems import System, device_mesh
 
 import shardwise as sw
+from shardwise.cli import rank as launcher
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -116,14 +117,30 @@ def ddp(kind):
     return kind
 
 
-def shardwise(kind):
-    return sw.hf.sharded(kind)
+def with_distributed_config(kind):
+    """Transformers' own FSDP2, for a model that it loads."""
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    def make(name, *args, **kwargs):
+        config = DistributedConfig(fsdp_size=dist.get_world_size())
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, distributed_config=config)
+        return kind(model, *args, **kwargs)
+
+    return make
+
+
+def shardwise_run(kind):
+    """The trainer as it is, in a process that is set up as `shardwise run` does it."""
+    launcher.prepare()
+    return kind
 
 
 SYSTEMS = [
     System("DDP", partial(build, make=ddp)),
     System("FSDP2", partial(build, make=with_fsdp2)),
-    System("shardwise", partial(build, make=shardwise), is_peer=False),
+    System("distributed_config", partial(build, make=with_distributed_config)),
+    System("shardwise run", partial(build, make=shardwise_run), is_peer=False),
 ]
 
 
@@ -146,11 +163,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["memory", "full", "lora"], help="of memory, full, lora and grpo")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--systems", nargs="*", default=[""], help="the starts of their names")
     options = parser.parse_args()
     for part in options.parts:
         with contest(Tuning(lora=part == "lora", is_grpo=part == "grpo")) as turns:
-            for system in [System("memory", loading_and_saving, ranks=4)] if part == "memory" else SYSTEMS:
-                turns.enter(replace(system, agrees=part != "grpo"))  # DDP's ranks sample with seeds of their own.
+            chosen = [system for system in SYSTEMS if system.name.startswith(tuple(options.systems))]
+            for system in [System("memory", loading_and_saving, ranks=4)] if part == "memory" else chosen:
+                turns.enter(replace(system, agrees=part != "grpo"))  # Rounding may change a token that is sampled.
             for contender in turns.contenders * options.rounds * (part != "memory"):
                 contender.run(1 if part == "grpo" else 4, as_mean=True)
         if part != "memory":

@@ -202,3 +202,13 @@ def test_our_checkpoints_hold_a_wrapped_model(ranks, tmp_path):
         return sw.gather(train(model, lambda step: model(x).sum(), 2, optimizer))
 
     torch.testing.assert_close(ranks(2, alone_in_a_job, run, True)[0], ranks(3, alone_in_a_job, run, False)[0])
+
+
+@pytest.mark.parametrize("memory", [None, "1GiB"])
+def test_frozen_weights_are_split_only_if_a_budget_asks_for_it(ranks, memory):
+    def run():
+        module = nn.Sequential(nn.Linear(128, 128).requires_grad_(False), nn.Linear(128, 128))
+        sw.DistributedDataParallel(module, backend="eager", memory=memory)
+        return [is_split(layer.weight) for layer in module]
+
+    assert ranks(2, alone_in_a_job, run) == [[memory is not None, True]] * 2

@@ -27,7 +27,8 @@ def own_options(rank):
     """Each rank has other rows, lengths and options. The first fills all of GPT-2's positions."""
     ids = torch.arange(3, 3 + (rank + 1) * (7 - 2 * rank)).view(rank + 1, -1)
     mask = (torch.arange(ids.shape[1]) >= torch.arange(len(ids))[:, None]).long()
-    sampling = {"do_sample": rank != 1, "max_new_tokens": 5 + 2 * rank, "min_new_tokens": 4, "pad_token_id": 0}
+    sampling = {"do_sample": rank != 1, "pad_token_id": 0}
+    sampling |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), 5 + 2 * rank)
     return {"input_ids": ids, "attention_mask": mask} | sampling
 
 

@@ -1,13 +1,16 @@
 """Dividing a rank's memory between a wrapped module's state and the rank's own programs."""
 
 import math
+from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from shardwise.backends.allocator import keep_freed_memory
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import Job
 from shardwise.compiler.options import Options
+from shardwise.ddp.traffic import Traffic
 from shardwise.errors import PlanError
 from shardwise.graph import ops
 from shardwise.planner.task import Task
@@ -15,20 +18,32 @@ from shardwise.runtime.budget import default_budget
 from shardwise.units import format_bytes, parse_bytes
 
 _BUCKETS_IN_FLIGHT = 5
+_FOR_FROZEN_WEIGHTS = 1 / 8  # Of the default budget.
 _FOR_PYTHON, _GROWTH = 0.5, 1.5  # As for layers under `sw.compile`.
 
 
-class Memory:
-    """Every rank makes one, once the parameters are sharded."""
+def total_budget(options: Options, job: Job, device: torch.device) -> int | None:
+    """Every rank calls this."""
+    if options.memory or options.hardware:
+        return options.memory or (options.hardware and parse_bytes(options.hardware.memory)) or None
+    return default_budget(job, device, device_sharers(job, device))
 
-    def __init__(self, parameters: list[Tensor], options: Options, job: Job, bucket_bytes: int, trains: bool) -> None:
+
+def keeps_frozen_weights_whole(parameters: Iterable[Tensor], options: Options, total: int | None) -> bool:
+    """Gathering them is most of the traffic when only an adapter trains. A user who gives a budget wants them split."""
+    nbytes = sum(parameter.nbytes for parameter in parameters)
+    return options.memory is None and total is not None and nbytes <= _FOR_FROZEN_WEIGHTS * total
+
+
+class Memory:
+    """For parameters that have been sharded. Unless the module `trains`, they need no gradients and no optimizer."""
+
+    def __init__(self, parameters: list[Tensor], options: Options, total: int | None, traffic: Traffic, trains: bool):
         self._trains, self.copied_bytes = trains, 0
         self._parameters, self._copies, device = parameters, options.optimizer, parameters[0].device
-        self.total = options.memory or (options.hardware and parse_bytes(options.hardware.memory)) or None
-        if self.total is None and options.hardware is None:
-            self.total = default_budget(job, device, device_sharers(job, device))
+        self.total, bucket_bytes = total, traffic.bucket_bytes(device)
         self._whole = sum(parameter.nbytes for parameter in parameters)
-        self._in_flight = min(_BUCKETS_IN_FLIGHT * bucket_bytes, self._whole // 4) * (job.size > 1)
+        self._in_flight = min(_BUCKETS_IN_FLIGHT * bucket_bytes, self._whole // 4) * (traffic.job.size > 1)
         self.holds_own_gradients = False  # Whole ones, as under `no_sync`.
         # Whole weights and whole gradients at once must leave half of the memory to the programs.
         self.has_room_for_wholes = self.total is None or 4 * self._whole <= self._spare()

@@ -24,7 +24,7 @@ from shardwise.ddp.averaging import Pass, has_own_gradient, hook_of
 from shardwise.ddp.fetch import fetched_weights
 from shardwise.ddp.hugging_face import HuggingFaceModels
 from shardwise.ddp.joint import NOT_JOINT, JointPrograms
-from shardwise.ddp.memory import Memory
+from shardwise.ddp.memory import Memory, keeps_frozen_weights_whole, total_budget
 from shardwise.ddp.own import OwnPrograms
 from shardwise.ddp.traffic import Traffic, Weight
 from shardwise.descent.calls import calls_going_to, is_descending, send_calls_in_backward
@@ -65,7 +65,9 @@ class Replica:
         }
         with section("the wrapping of a module", job):
             ledger.join(job)
-            settled = weights.shard(module, named, options, job)
+            total = total_budget(options, job, next(module.parameters()).device)
+            keeps_frozen = trains and keeps_frozen_weights_whole(module.parameters(), options, total)
+            settled = weights.shard(module, named, options, job, keeps_frozen)
         if job.size > 1 and job.server is None:
             ledger.start_serving()
         self.traffic, self.number, self.divisor = _traffic.setdefault(job, Traffic(job)), next(job.serials), job.size
@@ -74,9 +76,7 @@ class Replica:
         self.trained = [weight for weight in self._weights if trains and weight.parameter.requires_grad]
         for weight in self.trained:
             weights.average_for(weight, self)
-        self.memory = Memory(
-            self.parameters, options, job, self.traffic.bucket_bytes(self.parameters[0].device), trains
-        )
+        self.memory = Memory(self.parameters, options, total, self.traffic, trains)
         self.has_room_for_wholes = self.memory.has_room_for_wholes
         for weight in self._weights:
             weight.has_room_for_wholes = self.has_room_for_wholes

@@ -51,8 +51,11 @@ def unmatched(pattern: str, names: Iterable[str]) -> PlanError:
     return PlanError(f"the pin {pattern!r} matches no parameter. The nearest names are {', '.join(nearest)}.")
 
 
-def shard(module: nn.Module, named: dict[str, Tensor], options: Options, job: Job) -> set[int]:
-    """Every rank calls this. The parameters get rank 0's values. Gives the ids of those whose layouts are settled."""
+def shard(module: nn.Module, named: dict[str, Tensor], options: Options, job: Job, keeps_frozen: bool) -> set[int]:
+    """Every rank calls this. The parameters get rank 0's values. Gives the ids of those whose layouts are settled.
+
+    If it `keeps_frozen` weights, those stay whole unless they are pinned.
+    """
     agree_on({name: f"{x.dtype}{list(x.shape)}" for name, x in named.items()}, "the module to wrap", job)
     sparse = [
         layer.weight
@@ -69,7 +72,8 @@ def shard(module: nn.Module, named: dict[str, Tensor], options: Options, job: Jo
             wanted[id(tensor)] = tensor, _pinned(name, tensor, layouts[name], options, job)
         elif id(tensor) not in wanted and not why_untraceable(tensor):
             placement = placement_of(tensor) or provisional_placement(tuple(tensor.shape), job.size)
-            wanted[id(tensor)] = tensor, None if id(tensor) in wholes else placement
+            is_whole = id(tensor) in wholes or (keeps_frozen and not tensor.requires_grad)
+            wanted[id(tensor)] = tensor, None if is_whole else placement
     place(list(wanted.values()), job)
     return wholes | {id(named[name]) for name in layouts}
 

@@ -75,6 +75,7 @@ class JoinedBatch:
         self._exchange(inputs, is_active=True)
         return self._own_outputs(self._decoder.decoded(self._store, self._inputs, True), 1)
 
+    @torch.no_grad()
     def finish(self) -> None:
         """Go on with this rank's share of the work, until all ranks' loops have ended."""
         while self._exchange({name: self._inputs[name][self._own] for name in self._by_token()}, is_active=False):
