@@ -28,6 +28,7 @@ from shardwise.ddp.memory import Memory, keeps_frozen_weights_whole, total_budge
 from shardwise.ddp.own import OwnPrograms
 from shardwise.ddp.traffic import Traffic, Weight
 from shardwise.descent.calls import calls_going_to, is_descending, send_calls_in_backward
+from shardwise.descent.garbage import Garbage
 from shardwise.descent.run import Unit, kind_of
 from shardwise.descent.saved import bytes_saved, shard_saved_tensors
 from shardwise.errors import TraceError
@@ -90,6 +91,7 @@ class Replica:
         self._eager: dict[str, str] = {}
         self.own_stats, self._could_be_joint, self._has_warned = Stats(), True, False
         self._has_lazy_outputs, self._was_redirected = True, False
+        self._garbage = Garbage()
         self._first_forward = vars(module).get("forward")
         self._passes_at_forward = -1  # How many backward passes there had been by the latest forward with gradients.
         self.joint = JointPrograms(self, replace(options, memory=self.memory.total, plan=None), self.own_stats, settled)
@@ -129,6 +131,7 @@ class Replica:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         self.own_stats.calls += 1
+        self._garbage.collect()
         self._hugging_face.drop_repeated_hooks()
         with calls_going_to(self), ignoring_torch_compile():
             yield
@@ -254,7 +257,7 @@ class Replica:
 
     def _fall_back(self, name: str, kind: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
         is_first, is_new = not self._has_warned, name not in self._eager
-        self._has_warned = True
+        self._has_warned = self._garbage.exists = True
         self._eager.setdefault(name, reason := reason_in(str(error)))
         try:
             result = python()

@@ -72,7 +72,7 @@ class Budget:
                     layouts[input.name] = f"S{placement.layout.splits[0].dim}"
         return layouts if self._total and excess > self._fair_share(module) else {}
 
-    def check(self, name: str, saved: dict[int, int], job: Job) -> None:
+    def check(self, name: str, saved: dict[int, int], outputs: list[Tensor], job: Job) -> None:
         """After a forward, on every rank. `saved` has the bytes that it keeps for backward, by their address."""
         assert self._total
         state = 0.0
@@ -80,10 +80,13 @@ class Budget:
             local = getattr(parameter, "local", parameter)
             saved.pop(local.untyped_storage().data_ptr(), None)
             state += local.nbytes * self._copies(parameter, with_gradient=False)
-        needed = max(job.collect(lambda: state + sum(saved.values())))
+        whole = 2 * _bytes([output for output in outputs if output.requires_grad])  # With their gradients.
+        needed = max(job.collect(lambda: state + sum(saved.values()) + whole))
         if needed > self._total:
             raise PlanError(
-                self._misfit(f"{name} runs as Python, and its state and what it keeps for backward", needed)
+                self._misfit(
+                    f"{name} runs as Python, and its state, its outputs and what it keeps for backward", needed
+                )
             )
 
     def _spare(self) -> float:

@@ -21,6 +21,7 @@ from shardwise.comm import interrupts
 from shardwise.compiler.options import Options
 from shardwise.descent.budget import Budget
 from shardwise.descent.calls import calls_going_to
+from shardwise.descent.garbage import Garbage
 from shardwise.descent.run import Run, Unit, kind_of
 from shardwise.descent.state import State
 from shardwise.errors import TraceError
@@ -52,10 +53,11 @@ class Descent:
         self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
         self._shared: dict[str, Compilations] = {}
         self._eager: dict[str, str] = {}  # A reason for each name. It is empty until that Python has run to its end.
-        self._has_warned = False
+        self._has_warned, self._garbage = False, Garbage()
 
     def __call__(self, args: Args, kwargs: Kwargs) -> Any:
         """Call the function: as one graph if all ranks can, and otherwise as Python."""
+        self._garbage.collect()
         return self.call(self.root, args, kwargs, partial(self._run_root, args, kwargs), kind_of(self.function, kwargs))
 
     def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
@@ -79,6 +81,7 @@ class Descent:
         return self._fall_back(name, (name, kind), python, failure)
 
     def _fall_back(self, name: str, key: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
+        self._garbage.exists = True
         with self._noting(name, str(error)):
             result = python()
             self._untraced.add(key)  # Not before: a call that fails in eager too says nothing about the next.

@@ -155,7 +155,7 @@ class Run:
         if job.size > 1:
             shard_saved_tensors(first, outputs, weights, job)
         if not self._depth and descent.options.memory and descent.state.is_real:
-            descent.budget.check(self._name, bytes_saved(first, outputs), job)
+            descent.budget.check(self._name, bytes_saved(first, outputs), outputs, job)
         return result
 
 

@@ -3,7 +3,7 @@
 Every rank has run the same Python on the same whole tensors, so each can drop all but its own piece without a word.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardwise.state.sharded import ShardedTensor
 from shardwise.trees import leaves
 
 _SMALLEST_BYTES = 2**18  # A smaller tensor is not worth a collective.
-_PIECES = "shardwise.pieces"  # In a node's metadata: the pieces that it has in place of its saved tensors.
+_PIECES = "shardwise.pieces"  # In a node's metadata: what it holds, once hooks hide that.
 _WHOLE = "shardwise.whole"  # In a compiled node's: the addresses of its arguments, which all ranks have alike.
 
 Restore = Callable[[], Tensor]
@@ -38,8 +38,8 @@ def shard_saved_tensors(
     pieces: dict[int, Tensor] = {}
     alive = []  # So that no other tensor gets one of those addresses meanwhile.
     for node in nodes_since(first, outputs):
-        is_compiled = is_compiled_node(node)
-        for raw, tensor in list(saved_by(node)):
+        is_compiled, saved = is_compiled_node(node), list(saved_by(node))
+        for raw, tensor in saved:
             if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
                 continue
             if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
@@ -56,6 +56,8 @@ def shard_saved_tensors(
                 raw.register_hooks(partial(_pack, [memories[address]]), _unpack)
             if address in pieces:
                 node.metadata.setdefault(_PIECES, {})[_address(pieces[address])] = pieces[address].nbytes
+        if len(held := _bytes_of(tensor for _, tensor in saved)) > len(rest := held.keys() - memories.keys()):
+            node.metadata.setdefault(_PIECES, {}).update({address: held[address] for address in rest})
 
 
 def note_whole_arguments(first: int, arguments: object, result: object) -> None:
@@ -70,11 +72,13 @@ def bytes_saved(first: int, outputs: list[Tensor]) -> dict[int, int]:
     """What those nodes hold on this rank, by address."""
     held: dict[int, int] = {}
     for node in nodes_since(first, outputs):
-        held |= node.metadata.get(_PIECES, {})
-        for _, tensor in saved_by(node):
-            if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
-                held[_address(tensor)] = tensor.untyped_storage().nbytes()
+        held |= node.metadata.get(_PIECES, {}) | _bytes_of(tensor for _, tensor in saved_by(node))
     return held
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> dict[int, int]:
+    plain = (x for x in tensors if type(x) is Tensor and x.layout == torch.strided and not x.is_nested)
+    return {_address(tensor): tensor.untyped_storage().nbytes() for tensor in plain}
 
 
 def _address(tensor: Tensor) -> int:
