@@ -2,6 +2,8 @@
 
 import copy
 import io
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from descent.test_memory import most_allocated
 from plans import random_plans
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from toys import Decoder, Workload
 
 import shardwise as sw
@@ -212,3 +216,30 @@ def test_frozen_weights_are_split_only_if_a_budget_asks_for_it(ranks, memory):
         return [is_split(layer.weight) for layer in module]
 
     assert ranks(2, alone_in_a_job, run) == [[memory is not None, True]] * 2
+
+
+def test_a_loop_over_slices_of_a_weight_gathers_it_once(ranks):
+    def run():
+        weight = ours(mlp(), pins=PINS).module[0].weight
+        expected = sw.gather(weight).sum(0)
+        with mock.patch.object(type(weight), "whole", autospec=True, side_effect=type(weight).whole) as gathers:
+            assert_close(sum(row.clone() for row in weight.detach()), expected)
+            assert gathers.call_count == 1
+        weight.detach().mul_(2)
+        assert_close(sum(row.clone() for row in weight.detach()), 2 * expected)
+
+    ranks(2, alone_in_a_job, run)
+
+
+def test_direct_calls_of_the_module_are_compiled_but_not_in_copies_or_under_a_tracer(ranks):
+    def run():
+        model, x = ours(nn.GRU(WIDTH, WIDTH), pins={"weight_ih_l0": "S0"}), torch.ones(2, WIDTH)
+        with torch.no_grad():
+            expected = model.module(x)
+            assert sw.stats(model).programs == sw.stats(model).calls == 1
+            assert_close(pickle.loads(pickle.dumps(model.module))(x), expected)
+            with FlopCounterMode(display=False):
+                assert_close(model.module(x), expected)
+        assert sw.stats(model).calls == 1
+
+    ranks(2, alone_in_a_job, run)

@@ -469,6 +469,29 @@ def the_wrapper_and_reading_alone(backend):
 
 
 @case
+def sync_batch_norm_in_the_wrapper(backend):
+    """The ranks have other numbers of rows. The model is sharded on the host, and then moved."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    with sw.build_sharded():
+        module = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.Tanh())
+    plain = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.Tanh())
+    plain.load_state_dict(sw.gather(module))
+    module = nn.SyncBatchNorm.convert_sync_batchnorm(module).to(sw.device())
+    model = sw.DistributedDataParallel(module, broadcast_buffers=False, backend=backend, hardware=FREE_LINKS)
+    batches = [data(3 + other, 128, seed=other) for other in range(size)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "shardwise runs")
+        model(batches[rank]).sin().sum().backward()
+    (plain(torch.cat(batches).cpu()).sin().sum() / size).backward()
+    found, expected = (sw.gather([gradients(each), dict(each.named_buffers())]) for each in (module, plain))
+    assert_close(found, expected, check_device=False, rtol=1e-4, atol=1e-4)
+    assert size == 1 or type(module[0].weight) is not nn.Parameter
+    dist.barrier()
+    leave_job()
+
+
+@case
 def collectives(backend):
     """One rank would skip the process group, so it is sent there."""
     job = current_job()

@@ -32,5 +32,5 @@ def _built():
 assert "torch" not in sys.modules, "torch looks for CUDA only once, so import hostcuda first"
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when torch imports it.
 native = ctypes.CDLL(str(_built()))
-for _name in ("runtime", "attention"):
+for _name in ("runtime", "attention", "batch_norm"):
     importlib.import_module(f"hostcuda.{_name}")

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 from hostcuda import native
 
@@ -49,7 +50,7 @@ def _cloned(storage):
 
 def _through_the_host(collective):
     def run(*args, **kwargs):
-        return collective(*(on_host(x) if torch.is_tensor(x) else x for x in args), **kwargs)
+        return collective(*tree_map_only(torch.Tensor, on_host, args), **kwargs)
 
     return run
 
@@ -80,6 +81,7 @@ torch.backends.cudnn.is_acceptable = lambda tensor: torch.compiler.is_compiling(
 for _name in (
     "all_reduce",
     "all_gather_single",
+    "all_gather",
     "reduce_scatter_single",
     "all_to_all_single",
     "broadcast",

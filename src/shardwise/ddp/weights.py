@@ -93,6 +93,11 @@ def average_for(weight: Weight, module: Any) -> None:
     hook.modules.add(module)
 
 
+def is_averaged(parameter: Tensor) -> bool:
+    weight = weight_of(parameter)
+    return weight is not None and (hook := hook_of(weight)) is not None and bool(hook.modules)
+
+
 def is_too_large_to_hold(tensors: Iterable[object]) -> bool:
     """Whether some of them are sharded, and a rank is not known to have room for whole copies."""
     found = (weight_of(tensor) for tensor in tensors if type(tensor) is ShardedTensor)

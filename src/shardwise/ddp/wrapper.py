@@ -97,8 +97,8 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
             place([(buffer, None) for buffer in module.buffers() if is_split(buffer)], current_job())
             if given["init_sync"] and (given.get("forward_sync_buffers") is not None or self.broadcast_buffers):
                 self._broadcast_buffers(0)
-        if self.device_type == "cuda":  # Lightning wraps on a stream of its own, and never waits for that.
-            torch.cuda.current_stream(self.device).synchronize()
+        if self.device_type != "cpu":  # Lightning wraps on a stream of its own, and never waits for that.
+            torch.accelerator.current_stream(self.device).synchronize()
 
     def _take_settings(self, given: Mapping[str, Any]) -> None:
         self.device = next(self.module.parameters()).device
@@ -226,6 +226,8 @@ def shard_without_training(module: nn.Module, options: Mapping[str, Any]) -> Non
 
     Its calls without gradients are compiled. Of the pins, those that match count.
     """
+    if any(map(weights.is_averaged, module.parameters())):  # A wrapper has it.
+        return
     chosen = _KEYWORDS | launched.options | dict(options) | {"plan": None}
     pins = chosen["pins"] or {}
     matches = weights.pins_of(dict(module.named_parameters(remove_duplicate=False)), pins)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from shardwise.checkpoint import load
 from shardwise.comm.job import joined_job
@@ -105,8 +106,9 @@ class AcceleratorCheckpoints:
                 job.collect(bool)
 
         staged = folder / _UNFINISHED if folder.exists() else parent / f".{folder.name}{_UNFINISHED}"
+        is_in_charge = self.is_local_main_process  # Machines may or may not share the disk.
         wait_for_all()
-        if self._writes():
+        if is_in_charge:
             _finish_moving(folder)
             for old in (staged, parent / f".{folder.name}{_UNFINISHED}"):
                 shutil.rmtree(old, ignore_errors=True)
@@ -114,10 +116,8 @@ class AcceleratorCheckpoints:
         with job.busy() if job is not None else nullcontext():
             yield staged
         wait_for_all()
-        if self._writes():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            staged.rename(folder / _FINISHED if folder.exists() else folder)
-            _finish_moving(folder)
+        if is_in_charge:
+            _publish(staged, folder)
         wait_for_all()
 
     @contextmanager
@@ -145,12 +145,26 @@ def _weights_file(folder: Path, number: int) -> Path:
 
 
 def _read_weights(models: list[Any], folder: Path) -> None:
-    """Each rank reads only its share. Accelerate loads whichever models this leaves in the list."""
+    """Accelerate would find tied weights by their memory, which makes them whole. It loads what stays in the list."""
     files = [_weights_file(folder, number) for number in range(len(models))]
-    if all(map(Path.is_file, files)):
-        for model, file in zip(models, files, strict=True):
-            load(file, model=model)
-        models.clear()
+    if not all(map(Path.is_file, files)):
+        return
+    for model, file in zip(models, files, strict=True):
+        stored, live = load_file(file), model.state_dict(keep_vars=True)
+        by_tensor = {id(live[key]): tensor for key, tensor in stored.items() if key in live}
+        tied = {key: by_tensor[id(tensor)] for key, tensor in live.items() if id(tensor) in by_tensor}
+        model.load_state_dict(tied | stored)
+    models.clear()
+
+
+def _publish(staged: Path, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):  # Another machine has done it.
+        try:
+            staged.rename(folder)
+        except OSError:  # The folder has files already.
+            staged.rename(folder / _FINISHED)
+    _finish_moving(folder)
 
 
 def _finish_moving(folder: Path) -> None:

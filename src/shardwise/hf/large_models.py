@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwise.comm.job import job_size
+from shardwise.comm.job import current_job, job_size
 from shardwise.ddp.weights import is_too_large_to_hold
 from shardwise.ddp.wrapper import launched, shard_without_training
 from shardwise.hf.in_shares import all_ranks_load, load_in_shares
@@ -70,7 +70,9 @@ def take_over_loading(base: Any, cuts_early: bool, when_large: bool) -> None:
             _current.is_loading = False
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if dist.is_initialized() and any(map(is_split, model.parameters())):
-            shard_without_training(model, options or {})
+            # It may yet move to a GPU, so the budget of the device that it is on now would mislead.
+            memory = (options or {}).get("memory") or min(current_job().collect(_budget))
+            shard_without_training(model, {**(options or {}), "memory": memory})
         return loaded
 
     base.from_pretrained = classmethod(from_pretrained)

@@ -71,13 +71,18 @@ def _checkpoints_in(folder: Path) -> list[Path]:
 
 def _whole_in_place_of(checkpoint: Any) -> Any:
     """Scripts often find the last folder themselves. If that was cut off, it stands for the last whole one."""
+    from accelerate.utils import gather_object
+
     found = _checkpoints_in(Path(checkpoint).parent)
-    if found[-1:] != [Path(checkpoint)] or _is_whole(found[-1]):
+    own = found[-1:] == [Path(checkpoint)], {path.name for path in found if _is_whole(path)}
+    are_last, whole = zip(*gather_object([own]), strict=True)  # Each machine may have a disk of its own.
+    common = set.intersection(*whole)
+    if not all(are_last) or Path(checkpoint).name in common:
         return checkpoint
-    if (whole := next(filter(_is_whole, reversed(found)), None)) is None:
+    if not (earlier := [path for path in found if path.name in common]):
         raise FormatError(f"the saving of {checkpoint} was cut off, and there is no earlier one. Delete that folder.")
-    warnings.warn(f"the saving of {checkpoint} was cut off, so training resumes from {whole}.", stacklevel=3)
-    return str(whole)
+    warnings.warn(f"the saving of {checkpoint} was cut off, so training resumes from {earlier[-1]}.", stacklevel=3)
+    return str(earlier[-1])
 
 
 def _is_whole(checkpoint: Path) -> bool:
