@@ -50,6 +50,10 @@ def _laid_out_like(like, tensor):
     return torch.empty_like(like).copy_(tensor)
 
 
+def _order_of(tensor):
+    return sorted((dim for dim, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
+
+
 def _no_seed(shape, dtype, device):
     return torch.zeros(shape, dtype=torch.int64, device=device).view(dtype)
 
@@ -94,5 +98,9 @@ def cudnn_attention(
 
 @_kernel
 def cudnn_attention_backward(grad, query, key, value, out, logsumexp, seed, offset, bias, *rest, scale=None):
+    # Torch looks its plan up by the query, key and value alone, and that plan has the strides of an earlier call.
+    for name, tensor in {"out": out, "its gradient": grad}.items():
+        if _order_of(tensor) != _order_of(query):
+            raise RuntimeError(f"{name} is read as the query {query.stride()} lies, but has {tensor.stride()}")
     grads, _ = _backward(grad, query, key, value, bias, out, logsumexp, rest[-1], scale)
     return tuple(map(_laid_out_like, (query, key, value), grads))

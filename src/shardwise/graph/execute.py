@@ -62,6 +62,9 @@ def _attention_kernel(op: OpOverload) -> Callable[..., Any]:
     names, special = [parameter.name for parameter in schema.parameters], dict[str, Callable[..., torch.Tensor]]()
     if "for_cpu" not in schema.name:
         special = {"logsumexp": torch.Tensor.contiguous} | ({"out": _by_position} if "efficient" in schema.name else {})
+    if "cudnn" in schema.name and "backward" in schema.name:
+        # Torch keeps one plan for each layout of the query, and that plan has the strides of an earlier call's `out`.
+        special |= dict.fromkeys(("grad_out", "query", "out"), _by_position)
 
     def prepared(name: str, given: object) -> object:
         return special.get(name, _dense_rows)(given) if isinstance(given, torch.Tensor) else given
