@@ -289,14 +289,14 @@ def test_a_folder_with_the_keys_of_the_model_in_memory_loads(tmp_path):
 def test_a_conversion_that_keeps_the_name_is_applied_once(tmp_path):
     from transformers.core_model_loading import Transpose, WeightConverter
 
-    from shardwise.hf.saving import save_weights
+    from shardwise.hf.saving import write_weights
 
     def mapping(*_, **__):
         return [WeightConverter("q_proj.weight", "q_proj.weight", [Transpose()])]
 
     model = build("tied")
     with mock.patch("transformers.conversion_mapping.get_model_conversion_mapping", mapping):
-        for save, is_transposed in [(sw.hf.save_pretrained, True), (save_weights, False)]:
+        for save, is_transposed in [(sw.hf.save_pretrained, True), (write_weights, False)]:
             save(model, tmp_path)
             weight = contents(tmp_path)["model.safetensors"]["model.layers.0.self_attn.q_proj.weight"]
             assert torch.equal(weight.T if is_transposed else weight, model.model.layers[0].self_attn.q_proj.weight)

@@ -21,6 +21,7 @@ ADAPTERS = [f"sft_{name}" for name in ("lora", "dora", "ia3", "prompt_tuning", "
 GROUPS = {
     "trainer": ("trainer", []),
     "sft": ("trl", ["sft", "sft_packed", *ADAPTERS]),
+    "quantised": ("trl", ["sft_quantised"]),
     "preferences": ("trl", ["dpo", "dpo_lora", "kto", "reward_model"]),
     "generating": ("trl", ["grpo", "grpo_lora", "rloo", "distillation"]),
     "accelerate": ("accelerate", []),
@@ -80,7 +81,8 @@ def test_both_launchers_agree(tmp_path, group):
     for path in results:
         kinds = contents(path)["kinds"]
         assert "ShardedTensor" in kinds["parameters"] and kinds["programs"], path
-        assert len(kinds["eager"]) == (path.parent.name in REDIRECTED), (path, kinds["eager"])
+        if group != "quantised":  # Its layers run as Python.
+            assert len(kinds["eager"]) == (path.parent.name in REDIRECTED), (path, kinds["eager"])
 
 
 @pytest.mark.full

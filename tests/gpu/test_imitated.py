@@ -184,6 +184,32 @@ def test_a_plan_that_is_made_on_a_cpu_runs_on_gpus(gpu_ranks, tmp_path):
     assert gpu_ranks(run) == [(plan.layouts, SMALL.vocab // 2)] * 2
 
 
+def test_a_gpu_without_triton_runs_operator_by_operator(gpu_ranks):
+    def run():
+        from shardwise.backends.inductor import can_compile
+
+        (model, plain), x = twins(lambda: nn.Linear(6, 6)), data(4, 6)
+        can_compile.cache_clear()
+        with mock.patch("torch.utils._triton.has_triton", return_value=False), pytest.warns(match="found no Triton"):
+            assert_close(compiled(model, "inductor", pins={"weight": "S0"})(x), plain(x))
+        can_compile.cache_clear()
+
+    gpu_ranks(run)
+
+
+def test_groups_of_some_ranks_wait_as_long_as_the_job_does(gpu_ranks):
+    def run():
+        from shardwise.comm.job import current_job
+        from shardwise.comm.transports.device import DeviceTransport
+
+        transport = DeviceTransport(current_job().watchdog, None)
+        with mock.patch.dict(os.environ, SHARDWISE_TIMEOUT="7200"), mock.patch.object(dist, "new_group") as new_group:
+            transport.prepare([(1, 0)], "nccl")
+        return new_group.call_args.args[1].total_seconds()
+
+    assert gpu_ranks(run) == [7200] * 2
+
+
 def on_inductor(name):
     from hostcuda.triton_source import interpreting, launches
 

@@ -295,3 +295,10 @@ def _border_guards(borders: Collection[OpOverload]) -> tuple[Callable[[list[Any]
             return first == second and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
 
     return mark, WithinRegions()
+
+
+def has_triton() -> bool:
+    """Whether it is installed, and supports this machine's GPU."""
+    from torch.utils import _triton
+
+    return _triton.has_triton()

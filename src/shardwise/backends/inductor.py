@@ -38,9 +38,16 @@ _PLAIN = Kernels(has_compiler=True)
 
 
 @functools.cache
-def can_compile() -> bool:
-    """For the CPU. If not, it warns once."""
-    if not (found := inductor.has_cpp_compiler()):
+def can_compile(device_type: str = "cpu") -> bool:
+    """If not, it warns once."""
+    if device_type == "cuda" and not inductor.has_triton():
+        warnings.warn(
+            "shardwise found no Triton that supports this GPU, so steps run operator by operator, which is slower. "
+            'Install the Triton that goes with your torch, or pass backend="eager" to silence this.',
+            stacklevel=1,
+        )
+        return False
+    if not (found := device_type != "cpu" or inductor.has_cpp_compiler()):
         warnings.warn(
             "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ (or name "
             'another in CXX) and the headers of Python, or pass backend="eager" to silence this.',

@@ -75,7 +75,7 @@ def start_process_group(found: Launch) -> None:
     if (found.rank, host) == (0, _LOOPBACK) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         store = loopback_store(port or 0)
     else:
-        store, *_ = next(dist.rendezvous("env://", timeout=_timeout()))
+        store, *_ = next(dist.rendezvous("env://", timeout=group_timeout()))
     init_process_group(store, found.rank, found.size, found.is_local)
 
 
@@ -92,13 +92,16 @@ def init_process_group(store: dist.Store, rank: int, size: int, is_local: bool) 
         os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     if size > FAN:  # Or gloo would connect every pair of ranks now.
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
-    rendezvous, cards = Rendezvous(lambda: store, rank, size, _timeout().total_seconds()), dict[str, list[list[str]]]()
+    rendezvous, cards = (
+        Rendezvous(lambda: store, rank, size, group_timeout().total_seconds()),
+        dict[str, list[list[str]]](),
+    )
     for machine, own in rendezvous.exchange("cards", [machine_identity(), visible_cards()]):
         cards.setdefault(machine, []).append(own)
     have_own = all(all(by_rank) and len(set().union(*by_rank)) >= len(by_rank) for by_rank in cards.values())
     backend = "cpu:gloo,cuda:nccl" if have_own and dist.is_nccl_available() else "gloo"
     fresh = dist.PrefixStore(rendezvous.prefix, store)
-    dist.init_process_group(backend, timeout=_timeout(), store=fresh, rank=rank, world_size=size)
+    dist.init_process_group(backend, timeout=group_timeout(), store=fresh, rank=rank, world_size=size)
 
 
 def visible_cards() -> list[str]:
@@ -107,7 +110,7 @@ def visible_cards() -> list[str]:
     return [str(getattr(torch.cuda.get_device_properties(index), "uuid", index))[:13] for index in indices]
 
 
-def _timeout() -> timedelta:
+def group_timeout() -> timedelta:
     return timedelta(seconds=max(stall_seconds(), 600))
 
 

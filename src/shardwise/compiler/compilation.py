@@ -45,7 +45,7 @@ def compile_step(
     again: inductor.Again = nullcontext,
 ) -> "Compilation":
     on_cpu = spec.device.type == "cpu"
-    if options.backend == "inductor" and on_cpu and not all(team.collect(inductor.can_compile)):
+    if options.backend == "inductor" and not all(team.collect(lambda: inductor.can_compile(spec.device.type))):
         options = replace(options, backend="eager")
     writes_cpp = options.backend == "inductor" and on_cpu
     planned = plan_step(trace, spec, options, measure, team, own_kernels if writes_cpp else bool)

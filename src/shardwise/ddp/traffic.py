@@ -114,7 +114,11 @@ class Traffic:
     ) -> Iterator["Session"]:
         """Around code that follows the script. If it runs alone and `keeps_wholes`, it reads each weight only once."""
         joint: Script = ()
-        while script and (outcome := self.attend(script, site, seconds, is_script=True)) is not None:
+        may_meet = bool(script)
+        if may_meet and seconds == EVALUATION_SECONDS and ledger.has_overwritten:
+            # One rank may have swapped other weights in to evaluate them. Settling that would make them whole for good.
+            may_meet = alone.all_ranks_are_here(("an evaluation after writes", ledger.pending_digest()), 0)
+        while may_meet and (outcome := self.attend(script, site, seconds, is_script=True)) is not None:
             if not outcome.flags[alone.EAGER]:  # Such a rank goes on alone, and this one tries again.
                 joint = self._joint_script(script, outcome)
                 break

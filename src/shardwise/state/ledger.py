@@ -88,6 +88,11 @@ class Ledger:
     def has_pending(self) -> bool:
         return bool(self._pending)
 
+    @property
+    def has_overwritten(self) -> bool:
+        """Whether eager code has written to a published tensor since the last section."""
+        return any(entry.key is not None for entry in list(self._pending.values()))
+
     def pending_digest(self) -> bytes:
         return digest_of(sorted(entry.identity for entry in list(self._pending.values())))
 

@@ -2,6 +2,8 @@
 
 import datasets
 import peft
+import torch
+import transformers
 import trl
 from frameworks.tiny import llama, texts
 from harness import CASES, QUIET, case, logs_of, main, saved
@@ -50,6 +52,15 @@ for name, adapter in ADAPTERS.items():
     CASES[f"sft_{name}"] = lambda name=name, adapter=adapter: trained(
         trl.SFTTrainer, trl.SFTConfig, table("text"), {"gradient_checkpointing": name == "lora"}, peft_config=adapter()
     )
+
+
+@case
+def sft_quantised():
+    quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    settings = {"model_init_kwargs": {"quantization_config": quantisation, "device_map": "cpu"}}
+    found = trained(trl.SFTTrainer, trl.SFTConfig, table("text"), settings, peft_config=lora())
+    assert any(weight.dtype == torch.uint8 for weight in found["weights"].values())
+    return found
 
 
 @case

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.comm.call import CollectiveCall
+from shardwise.comm.launch import group_timeout
 from shardwise.comm.spec import REDUCING_KINDS
 from shardwise.comm.topology import FAN, tree_groups
 from shardwise.comm.transports import Transport
@@ -47,7 +48,7 @@ class DeviceTransport:
     def prepare(self, groups: Sequence[tuple[int, ...]], backend: str) -> None:
         for members in groups:
             if len(members) > 1 and members not in self.groups:
-                self.groups[members] = dist.new_group(list(members), backend=backend)
+                self.groups[members] = dist.new_group(list(members), group_timeout(), backend)
 
     def start(self, call: CollectiveCall, buffers: list[Tensor]) -> _Transfer:
         if call.members not in self.groups:

@@ -103,7 +103,7 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
             errors[name] = max(difference, errors.get(name, 0.0))
 
     compare(simulate, lambda: _first_difference(planned, wholes, call.sizes))
-    if backend == "inductor" and (any(device.type != "cpu" for device in planned.program.devices) or can_compile()):
+    if backend == "inductor" and can_compile(planned.spec.device.type):
         compare(run_compiled, lambda: _INDUCTORS_FAULT)
     return CheckReport(planned.plan, errors)
 
