@@ -10,7 +10,7 @@ PACKAGE = Path(shardwise.__file__).parent
 # Each imports only from those before it.
 ORDER = [
     *("errors", "source", "units", "folders", "cache", "paths", "trees", "layout", "_torch", "comm", "stages"),
-    *("measurements", "graph", "decompositions", "capture", "rules"),
+    *("measurements", "quantised", "graph", "decompositions", "capture", "rules"),
     *(
         "planner",
         "lowering",

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
+import kernel_cases  # noqa: F401
 import torch
 import torch.distributed as dist
 from gpu_cases import CASES, compiled, data, twins

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import kernel_cases  # noqa: F401
 import pytest
 import torch
 import torch.distributed as dist
@@ -259,3 +260,78 @@ def test_make_test_gpu_fails_without_one():
         ["make", "test-gpu", f"PYTHON={sys.executable}"], cwd=ROOT, capture_output=True, text=True, timeout=120
     )
     assert done.returncode and "needs a GPU, and torch finds none" in done.stderr
+
+
+def code_for(function, *args):
+    from plans import program_of
+
+    from shardwise.backends.inductor import generated_code
+
+    return generated_code(program_of(sw.compile(function, 1, hardware="h100"), *args).graph, False).source
+
+
+@pytest.mark.full
+def test_ranks_share_generated_code_and_softmax_takes_one_pass(gpu_ranks, tmp_path):
+    def run():
+        from hostcuda.triton_source import interpreting
+
+        from shardwise._torch import inductor
+
+        def function(x):
+            return (x * 3).log_softmax(-1) + torch.arange(x.shape[1], device=x.device)
+
+        def code_on(index, cache):
+            with torch.cuda.device(index), mock.patch.dict(os.environ, SHARDWISE_CACHE=str(tmp_path / cache)):
+                source = code_for(function, torch.ones(512, 4096, device=f"cuda:{index}"))
+            return re.sub(r"(?m)^\s*#.*|'(kernel_name|backend_hash)': '\w+'", "", source)
+
+        if dist.get_rank() == 0:
+            with interpreting(), mock.patch.object(inductor, "generate", wraps=inductor.generate) as generate:
+                first, shared, own = code_on(0, "a"), code_on(3, "a"), code_on(3, "b")
+            assert generate.call_count == 2 and shared == own != first
+            assert "online_softmax" in own
+        dist.barrier()
+
+    gpu_ranks(run)
+
+
+@pytest.mark.full
+def test_generated_code_gets_aligned_inputs_where_torch_leaves_that_to_the_caller(gpu_ranks):
+    def run():
+        from hostcuda.triton_source import interpreting
+        from plans import program_of
+
+        from shardwise.backends import inductor
+
+        def as_from_torch_2_11(*args):
+            code = generated_code(*args)
+            return code._replace(source=re.sub(r"(?m)^.*misaligned.*\n", "", code.source))
+
+        generated_code, x = inductor.generated_code, data(65)[1:]
+        with interpreting(), mock.patch.object(inductor, "generated_code", as_from_torch_2_11):
+            graph = program_of(sw.compile(torch.sin, 1, hardware="h100"), x.clone()).graph
+            assert_close(inductor.compiler(graph, False)([x, *[torch.zeros(())] * (len(graph.inputs) - 1)])[0], x.sin())
+
+    gpu_ranks(run)
+
+
+@pytest.mark.full
+def test_no_rewrite_moves_a_product_behind_a_wait(gpu_ranks):
+    def run():
+        from hostcuda.triton_source import interpreting
+
+        from shardwise._torch import inductor
+
+        def step(x, weight):
+            product = x @ weight
+            return torch.ops.shardwise.strided(x.flatten(), [8, 8], [8, 1], 0) + product,
+
+        types, border = [((8, 8), torch.float32, sw.device())] * 2, torch.ops.shardwise.strided.default
+        with interpreting():
+            fused, apart = (
+                inductor.generate(torch.fx.symbolic_trace(step), types, borders, False).source
+                for borders in ([], [border])
+            )
+        return "extern_kernels.addmm" in fused, "extern_kernels.addmm" not in apart
+
+    assert gpu_ranks(run) == [(True, True)] * 2

@@ -1,7 +1,7 @@
 """Four imitated "cuda" devices, with real values, for the CPU build of torch. Import this before torch.
 
 Autograd has its device threads, mixing devices is an error, and ranks use the device transport, over gloo. There are no
-streams, no NCCL and no sparse tensors, and torch chooses no fused attention by itself. A pass here is no run on a GPU.
+streams, no NCCL and no sparse tensors, and only 16-bit attention is fused. A pass here is no run on a GPU.
 """
 
 import ctypes
@@ -32,5 +32,5 @@ def _built():
 assert "torch" not in sys.modules, "torch looks for CUDA only once, so import hostcuda first"
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when torch imports it.
 native = ctypes.CDLL(str(_built()))
-for _name in ("runtime", "attention", "batch_norm"):
+for _name in ("runtime", "attention", "batch_norm", "other_kernels"):
     importlib.import_module(f"hostcuda.{_name}")

@@ -40,6 +40,9 @@ def _properties(device=None):
         L2_cache_size=2**25,
         shared_memory_per_block=48 * 2**10,
         shared_memory_per_block_optin=227 * 2**10,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
+        clock_rate=1_980_000,
         gcnArchName="",
     )
 
@@ -65,7 +68,7 @@ vars(torch.cuda).update(
     current_device=lambda: native.current_device(),
     set_device=lambda device: native.set_device(_index(device)),
     _exchange_device=_exchange_device,
-    _maybe_exchange_device=_exchange_device,
+    _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo wants each to be another function.
     synchronize=lambda device=None: None,
     get_device_properties=_properties,
     get_device_name=lambda device=None: "imitated",
@@ -74,7 +77,7 @@ vars(torch.cuda).update(
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
 )
 torch.UntypedStorage.clone = _cloned
-torch.accelerator.synchronize = torch.cuda.synchronize
+torch.accelerator.synchronize = lambda device=None: None
 torch.accelerator.current_stream = torch.Stream
 # So that recurrent layers try to flatten their weights, as they do with cuDNN.
 torch.backends.cudnn.is_acceptable = lambda tensor: torch.compiler.is_compiling()

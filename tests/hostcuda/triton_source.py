@@ -50,6 +50,9 @@ class _Kernel:
 
     def run(self, *args, stream):
         launches.append(self._name)
+        for (place,), hints in self._tuner.triton_meta["configs"][0].items():
+            if torch.is_tensor(args[place]) and ["tt.divisibility", 16] in hints and args[place].data_ptr() % 16:
+                raise RuntimeError(f"{self._name} takes argument {place} to start at a multiple of 16 bytes")
         choice = self._tuner.configs[0]
         args, grid = self._tuner._interpret_args_grid([on_host(x) if torch.is_tensor(x) else x for x in args], choice)
         with _one_at_a_time, np.errstate(all="ignore"):
@@ -71,7 +74,7 @@ def interpreting():
         mock.patch.object(CudaInterface, "is_triton_capable", return_value=True),
         mock.patch.object(triton_helpers, "set_driver_to_gpu"),
         mock.patch.object(async_compile.AsyncCompile, "triton", lambda _, name, source, **__: _Kernel(name, source)),
-        config.patch(compile_threads=1, autotune_local_cache=False),
+        config.patch(compile_threads=1, autotune_local_cache=False, shape_padding=False),  # That one times kernels.
     ]
     with ExitStack() as stack:
         for patch in patches:

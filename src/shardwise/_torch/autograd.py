@@ -158,3 +158,16 @@ def leaves_that_accumulate() -> set[int]:
             if hasattr(node, "variable") and torch._C._will_engine_execute_node(node):
                 found.add(id(node.variable))
     return found
+
+
+@contextmanager
+def recording_in_a_kernel() -> Iterator[None]:
+    """Let a custom operator's kernel use autograd, which the dispatcher has switched off on the way there."""
+    keys = torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield

@@ -1,6 +1,7 @@
 """Inductor as a function from an FX graph to Python source, and from that source to a callable."""
 
 import math
+import re
 import shutil
 import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -24,8 +25,6 @@ _SETTINGS: dict[str, Any] = {
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
     "reorder_for_compute_comm_overlap": False,
-    # Its rewrites move operators too, and swap attention that was written out for kernels that draw random numbers.
-    "pattern_matcher": False,
     # Inputs are checked once, by the caller.
     "size_asserts": False,
     "alignment_asserts": False,
@@ -40,6 +39,9 @@ _SETTINGS: dict[str, Any] = {
 }
 _LENGTH = Size.of(Symbol("s0", 1 << 20, 1 << 20))  # Of a kernel for any length, at a typical value.
 _LARGE_ALLOCATOR = "empty_large"
+_GPU_INDEX = re.compile(
+    r"""(_DeviceGuard\(|set_device\(|get_raw_stream\(|type='cuda', index=|['"]cuda:|stream(?=\d))\d+"""
+)
 
 Types = Sequence[tuple[tuple[Any, ...], torch.dtype, torch.device]]
 PythonKernels = dict[OpOverload, Callable[..., Any]]
@@ -50,6 +52,16 @@ class Generated(NamedTuple):
     constants: dict[str, torch.Tensor]
     cpp_kernels: dict[str, str]  # The text of those that the source calls.
     conditions: Sequence[Condition] = ()
+
+    def on_gpu(self, index: int) -> "Generated":
+        """The same code for another GPU of the same kind."""
+        constants = {name: x.to(f"cuda:{index}") if x.is_cuda else x for name, x in self.constants.items()}
+        return self._replace(source=_GPU_INDEX.sub(rf"\g<1>{index}", self.source), constants=constants)
+
+    @property
+    def aligns_its_inputs(self) -> bool:
+        """GPU kernels take their inputs to start at multiples of 16 bytes. Torch 2.11 leaves that to the caller."""
+        return "misaligned" in self.source
 
 
 @contextmanager
@@ -75,10 +87,13 @@ def compiling(
         ]
     # If what is read twice is stored, no layer adds up the whole residual stream again, and layers share kernels.
     settings = _SETTINGS if any_length else _SETTINGS | {"realize_reads_threshold": 1}
+    # On a GPU its rewrites pad products and make softmax one pass. On a CPU none of them gains.
+    settings = settings | {"pattern_matcher": any(device.type == "cuda" for *_, device in types)}
     mark_borders, fusion_policy = _border_guards(borders)
     with (
         torch.no_grad(),
         symbols.current(),
+        _rewriting_within(borders),
         _summing_accurately(),
         _sending_one_copy(),
         _freeing_what_was_lent(),
@@ -183,6 +198,22 @@ def _name_of(op: OpOverload) -> str:
 
 def _output_count(module: torch.fx.GraphModule) -> int:
     return len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+@contextmanager
+def _rewriting_within(borders: Collection[OpOverload]) -> Iterator[None]:
+    """No rewrite joins operators from both sides of a border. Inductor already keeps that promise around writes.
+
+    A batched product is a border too, or attention that was written out would become a kernel that takes a seed.
+    """
+    from torch._inductor import pattern_matcher
+
+    def is_border(node: torch.fx.Node) -> bool:
+        return node.target in borders or node.target is torch.ops.aten.bmm.default or is_write(node)
+
+    is_write = pattern_matcher.is_mutation_op
+    with mock.patch.object(pattern_matcher, "is_mutation_op", is_border):
+        yield
 
 
 @contextmanager

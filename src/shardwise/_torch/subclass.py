@@ -14,7 +14,14 @@ T = TypeVar("T", bound=torch.Tensor)
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
+set_attributes = torch._utils._set_obj_state
+
 _library = torch.library.Library("aten", "IMPL")
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether torch would now call this class's `__torch_function__`. Inside that method it usually would not."""
+    return kind.__torch_function__ is not no_torch_function and torch._C._is_torch_function_enabled()
 
 
 def new_wrapper(kind: type[T], shape: Sequence[int], like: torch.Tensor, strides: Sequence[int] | None = None) -> T:

@@ -111,6 +111,7 @@ def forget_constant(fake: Any) -> None:
 
 without_torch_functions = torch._C.DisableTorchFunction
 PARAMETER_MARK = "_is_param"
+GROUPED_MM = torch._grouped_mm
 # What GradScaler asks of an optimizer, and its two kernels.
 SCALES_BY_ITSELF = "_step_supports_amp_scaling"
 UNSCALE, UPDATE_SCALE = torch._amp_foreach_non_finite_check_and_unscale_, torch._amp_update_scale_

@@ -34,6 +34,7 @@ from shardwise.lowering.program import START, START_ROWS, STARTS, WAIT, WAIT_ROW
 Again = Callable[[str], AbstractContextManager[object]]  # Surrounds a compilation at a later call, given the reason.
 
 _MOST_VERSIONS = 64
+_ALIGNMENT = 16
 _PLAIN = Kernels(has_compiler=True)
 
 
@@ -77,6 +78,8 @@ def compiler(
             texts = generated.cpp_kernels.items()
             show(lambda: "\n".join([generated.source, *(f"// {name}\n{text}" for name, text in texts)]))
         run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
+        if graph.device.type == "cuda" and not generated.aligns_its_inputs:
+            run = _with_aligned_inputs(run, graph)
         if any_length:
             vector = next((place for place, value in enumerate(graph.inputs) if value.ndim), 0)
             return lambda inputs, sizes=FIXED: run([*inputs, inputs[vector].numel()]), ()
@@ -88,6 +91,26 @@ def compiler(
         return aliasing.separating(run_at, generated.constants.values()), generated.conditions
 
     return _ForAllSizes(graph, built, again) if graph.sizes() else built(graph)[0]
+
+
+def _with_aligned_inputs(run: Callable[[list[Any]], Any], graph: Graph) -> Callable[[list[Any]], Any]:
+    """A view that an earlier part of the program has made may start anywhere."""
+    places, written = (
+        [at for at, value in enumerate(graph.inputs) if value.device.type == "cuda"],
+        graph.written_inputs(),
+    )
+
+    def run_aligned(inputs: list[Any]) -> Any:
+        copied = {place: inputs[place] for place in places if inputs[place].data_ptr() % _ALIGNMENT}
+        for place, tensor in copied.items():
+            inputs[place] = tensor.clone()
+        to_write_back = [(tensor, inputs[place]) for place, tensor in copied.items() if place in written]
+        results = run(inputs)
+        for tensor, copy in to_write_back:
+            tensor.copy_(copy)
+        return results
+
+    return run_aligned
 
 
 def _transfers(
@@ -180,7 +203,9 @@ def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _PLAIN) ->
         return pickle.loads(cache.made_once(_entry(graph, any_length, kernels, *sizes), generate, stall_seconds()))
 
     generated = kept()  # It may have been made at other sizes.
-    return kept(seen) if broken(generated.conditions, seen) else generated
+    if broken(generated.conditions, seen):
+        generated = kept(seen)
+    return generated.on_gpu(graph.device.index) if graph.device.type == "cuda" else generated
 
 
 def _has_work(graph: Graph) -> bool:
@@ -206,6 +231,7 @@ def _python_kernels(graph: Graph) -> inductor.PythonKernels:
 
 def _target(devices: set[torch.device]) -> list[object]:
     """Everything besides the graph that generated code depends on."""
-    cards = sorted((str(d), torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
+    # Not a GPU's index, so that the ranks of a machine share their code.
+    cards = sorted((d.type, torch.cuda.get_device_name(d) if d.type == "cuda" else "") for d in devices)
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
     return [cache.code_version(), toolchain(), torch.get_num_threads(), cards, modes]

@@ -46,8 +46,11 @@ def to_fx(graph: Graph, kernels: Kernels) -> torch.fx.GraphModule:
     unknowns = {size: fx.placeholder(f"size_{i}") for i, size in enumerate(unknowns_in(graph.sizes()))}
     computed = cache(lambda size: fx.call_function(_computing(size), tuple(map(unknowns.get, unknowns_in([size])))))
     for node in graph.nodes:
-        function = kernels.replacement(node) or kernel(node.op)
-        call = fx.call_function(function, *map_sizes(node.arguments(nodes.__getitem__), computed))
+        if (fused := kernels.call_for(node)) is not None:
+            call = fx.call_function(fused[0], tuple(nodes[value] for value in fused[1]))
+        else:
+            function = kernels.replacement(node) or kernel(node.op)
+            call = fx.call_function(function, *map_sizes(node.arguments(nodes.__getitem__), computed))
         gives_several = len(node.results) > 1 or schema_of(node.op).returns != ("Tensor",)
         for index, value in enumerate(node.results):
             if value is not None:

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.autograd import EndOfRecomputation, has_saved_tensor_hooks
+from shardwise._torch.subclass import overrides_functions
 from shardwise._torch.tracing import is_traced, run_backward
 from shardwise.capture.bytecode import is_printing
 from shardwise.capture.live import Counter, Live
@@ -18,8 +19,10 @@ from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.values import Values
 from shardwise.comm import interrupts
 from shardwise.decompositions.functions import REWRITTEN, WITH_TENSORS_FOR_NUMBERS
+from shardwise.decompositions.operators import replacement_for
 from shardwise.decompositions.recurrent import is_flattening_weights
 from shardwise.graph.recorder import Untraceable
+from shardwise.quantised.parts import is_composite, is_composite_class
 from shardwise.source import calling_frame
 from shardwise.trees import leaves, map_leaves
 
@@ -72,25 +75,33 @@ class CallRewriter(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._scalar, self._adopt, self._redirect = values.tensor_for, stand_ins.adopt, stand_ins.recorder.redirect
+        self._refuse_to_train = stand_ins.refuse_to_train
         self._values, self._failures, self._for_meta = values, failures, for_meta
         self._for_package = in_package is not None
         self.torch_call = in_package(self._call, values.key_of) if in_package else self._call
         self.decide, self.check = values.decide, values.check
         self.unobserved: AbstractContextManager[object] = nullcontext()
+        self.has_own_draws = False  # As in `TraceOptions`.
         self.ran_backward = self.used_grads = False
         self.retaining: list[torch.Tensor] = []  # Those whose `retain_grad` was called.
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if interrupts.is_pending():
             with self.unobserved:  # A signal's handler is no part of the step.
                 interrupts.deliver()
-        if getattr(getattr(function, "__self__", None), "__name__", None) in ("grad", "_grad"):
-            self.used_grads = True
+        is_about_grad = getattr(getattr(function, "__self__", None), "__name__", None) in ("grad", "_grad")
+        self.used_grads |= is_about_grad
+        composites = list(filter(is_composite, leaves((args, kwargs))))
+        for composite in composites if is_about_grad or torch.is_grad_enabled() else ():
+            self._refuse_to_train(composite)
         # Observing halves Python's speed, and none of the step's code runs inside such a function.
-        is_closed = type(function) in _WRITTEN_IN_C and not has_saved_tensor_hooks()
+        is_closed = type(function) in _WRITTEN_IN_C and not has_saved_tensor_hooks() and not composites
         try:
+            for subclass in types:
+                if is_composite_class(subclass) and overrides_functions(subclass):
+                    args, kwargs = _map_live((args, kwargs or {}), Live.fixed)  # Torch would not pass them on.
+                    with self:  # What its own code calls is rewritten too.
+                        return subclass.__torch_function__(function, types, args, kwargs)
             with self.unobserved if is_closed else nullcontext():
                 return self.torch_call(function, args, kwargs or {})
         except EndOfRecomputation:
@@ -152,11 +163,18 @@ class CallRewriter(TorchFunctionMode):
                 return self.torch_call(function, *_map_live((args, kwargs), Live.fixed))
             if type(factor) is Live or (is_tensor and any(map(_is_inexact, given))):
                 return self._by_formula(formula, args, kwargs, in_place=name.endswith("_"))
+        if (replacement := replacement_for(function)) is not None:
+            given_args, given_kwargs = args, kwargs
+            if replacement.takes_tensors_for_numbers:
+                given_args, given_kwargs = _map_live((args, kwargs), self._on_the_host)
+            with self:  # It may call the user's own functions, as flex_attention does.
+                if (result := replacement.function(*given_args, **given_kwargs)) is not NotImplemented:
+                    return result
         if Live in kinds:
             return self._with_live_numbers(function, name, args, kwargs)
         if function in REWRITTEN and (result := REWRITTEN[function](*args, **kwargs)) is not NotImplemented:
             return result
-        if _attention_dropout(function, args, kwargs):
+        if not self.has_own_draws and _attention_dropout(function, args, kwargs):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
@@ -174,6 +192,9 @@ class CallRewriter(TorchFunctionMode):
         if function in _CONVERSIONS:
             return _CONVERSIONS[function](number)
         return number.fixed() if tensor.dtype == torch.bool else number
+
+    def _on_the_host(self, number: Live) -> torch.Tensor:
+        return self._scalar(number, _widest(number), torch.device("cpu"))
 
     def _off_meta(self, value: object) -> object:
         return self._for_meta if _is_meta_device(value) else value

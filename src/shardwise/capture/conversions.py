@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -67,11 +67,11 @@ class WhenCalled(str):
 
 
 @contextmanager
-def converting(observer: Observer, numbers: Numbers, deferred: dict[Any, Function]) -> Iterator[None]:
-    """`deferred` has further versions, by their originals, for code outside torch."""
+def converting(observer: Observer, numbers: Numbers, further: dict[Any, Function]) -> Iterator[None]:
+    """`further` has more versions, by their originals, for code outside torch."""
     of_numbers = {function: partial(_convert, numbers, function) for function in (float, int, *MATH, *ROUNDINGS[1:])}
     of_numbers |= {min: partial(_choose, min, operator.lt), max: partial(_choose, max, operator.gt)}
-    for_users = {**of_numbers, len: _length, range: _range, type: _type, **deferred}
+    for_users = {**of_numbers, len: _length, range: _range, type: _type, **further}
     done: set[tuple[int, str]] = set()
 
     def prepare(frame: FrameType) -> None:
@@ -81,7 +81,7 @@ def converting(observer: Observer, numbers: Numbers, deferred: dict[Any, Functio
         versions: dict[Any, Any] = for_users if is_user_file(code.co_filename) else of_numbers
         for name in code.co_names:
             value = scope.get(name, vars(builtins).get(name))
-            is_function = isinstance(value, (type, type(len))) and value in versions
+            is_function = isinstance(value, (type, type(len), FunctionType)) and value in versions
             if (is_function or value is math or value is warnings) and (id(scope), name) not in done:
                 done.add((id(scope), name))
                 undo.enter_context(_replaced(scope, name, value, versions))

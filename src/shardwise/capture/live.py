@@ -125,6 +125,7 @@ class Live:
     def __init__(self, numbers: Numbers, index: int, traced: object) -> None:
         self.numbers, self.index, self.traced = numbers, index, traced
         self.as_key = traced
+        self.is_from_a_counter = False  # If so, eager code has a tensor here.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # So that isinstance(x, float) takes the branch that it takes in eager code.
@@ -158,8 +159,14 @@ class Live:
         return result.fixed() if type(result.traced) is bool else result
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(type(self.traced), name):
+        if name.startswith("__"):
             raise AttributeError(name)
+        if not hasattr(type(self.traced), name):
+            if not (self.is_from_a_counter and hasattr(torch.Tensor, name)):
+                raise AttributeError(name)
+            assert self.numbers.tracer is not None, "a number of a trace has outlived it"
+            options = {"dtype": torch.float32, "device": "cpu"}
+            return getattr(self.numbers.tracer.torch_call(torch.tensor, (self,), options), name)
         return getattr(self.fixed(), name)
 
     def __hash__(self) -> int:
@@ -205,7 +212,7 @@ class Counter(torch.Tensor):
     def __new__(cls: Any, number: Live, like: torch.Tensor) -> "Counter":
         with outside_tracing():
             counter: Counter = torch.empty((), dtype=like.dtype, device="cpu").as_subclass(cls)
-        counter.number = number
+        counter.number, number.is_from_a_counter = number, True
         return counter
 
     def item(self) -> Any:
@@ -213,6 +220,7 @@ class Counter(torch.Tensor):
 
     def add_(self, amount: object) -> "Counter":  # type: ignore[override]
         self.number = self.number.numbers.apply(operator.add, self.number, amount)
+        self.number.is_from_a_counter = True
         return self
 
     __iadd__ = add_
@@ -223,6 +231,7 @@ def _record(name: str, function: Callable[..., Any], reflected: bool = False, fi
         if any(not isinstance(other, (int, float, Live, *SYMBOLIC)) for other in others):
             return NotImplemented
         result = self.numbers.apply(function, *((*others, self) if reflected else (self, *others)))
+        result.is_from_a_counter |= any(type(x) is Live and x.is_from_a_counter for x in (self, *others))
         return result.fixed() if fixed else result
 
     def counter_method(self: Counter, *others: object) -> Any:

@@ -14,6 +14,7 @@ from shardwise.capture.signature import counts_in_tensors, is_counter, state_nam
 from shardwise.capture.stand_ins import StandIns
 from shardwise.capture.swap import lent_attributes
 from shardwise.graph.recorder import Untraceable
+from shardwise.quantised.parts import is_composite
 
 # Settings that choose a kernel, not a result. The plain loop is traced; the back end does the fusing.
 _KERNEL_CHOICES = ("foreach", "fused", "capturable")
@@ -50,7 +51,10 @@ class LentOptimizer:
         self._made_counters: dict[str, tuple[torch.dtype, torch.device]] = {}
         for group, lent in zip(optimizer.param_groups, self._groups, strict=True):
             for parameter in group["params"]:
-                self._lend_state(parameter, group, lent)
+                if is_composite(parameter):  # If it is frozen, the optimizer passes it over.
+                    stand_ins.refuse_to_train(parameter)
+                else:
+                    self._lend_state(parameter, group, lent)
 
     def lent(self) -> AbstractContextManager[None]:
         # A fused kernel would take GradScaler's verdict as a tensor. The plain loop leaves the branch to the scaler.
@@ -105,7 +109,9 @@ class LentOptimizer:
             entry = state_name(self._name, owner, key)
             if type(value) in (int, float):
                 return stand_ins.numbers.apply(type(value), value)
-            fill = stand_ins.constant_fill(value) if isinstance(value, torch.Tensor) else None
+            fill = (
+                stand_ins.constant_fill(value) if isinstance(value, torch.Tensor) and not is_composite(value) else None
+            )
             if fill is None:
                 return value
             on_device = group.get("fused") or group.get("capturable")

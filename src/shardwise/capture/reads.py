@@ -65,6 +65,7 @@ _FOLLOWED_IN_TORCH = tuple(package.__path__[0] + os.sep for package in (torch.nn
 _GLOBAL_GENERATORS = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 _TAKEN_WHOLE = (type, FunctionType, dict, list, tuple, torch.Tensor, torch.nn.Module, torch.optim.Optimizer, *VOLATILE)
 _DEEPEST = 64
+_LEAST_ADDRESS = 1 << 32
 _HEAP_TYPE = 1 << 9  # Only such a class can be assigned to.
 
 
@@ -143,6 +144,7 @@ class Reads:
         self._imports: list[Callable[[], None]] = []
         self._done: dict[Any, Any] = {}  # Keeps what it has the ids of alive.
         walks = signature.call, signature.standing.walk
+        self._containers: list[object] = [x for walk in walks for x in [*walk.dicts, *(x for x, _ in walk.volatile)]]
         self._covered = {place for _, namespace in signature.namespaces for place in places_of(namespace)}
         self._in_signature = {identity for walk in walks for identity in walk.visited}
         self._walked = self._in_signature.copy()
@@ -157,6 +159,13 @@ class Reads:
     def reached(self, value: object) -> bool:
         """Whether code that ran could call this, or a built-in method of it."""
         return id(value) in self._bound or (id(value), True) in self._done or (id(value), False) in self._done
+
+    def reaches_addresses(self) -> bool:
+        """Whether a lasting dict or set within the step's reach has a key that may have come from `id`."""
+        containers = [*self._containers, *(reach.namespace for reach in self._reaches.values() if reach.is_container)]
+        containers += [probe.holder for probe in self._probes]
+        keys = (key for each in containers if isinstance(each, (dict, set, frozenset)) for key in list(each))
+        return any(type(key) is int and key >= _LEAST_ADDRESS for key in keys)
 
     def guard_setting(self, name: str, read: Callable[[], object]) -> None:
         """The step has called this getter of torch's. Those that take arguments follow from the signature."""

@@ -16,6 +16,7 @@ from shardwise.capture.habits import Appending
 from shardwise.capture.live import Live, plain_key
 from shardwise.capture.namespaces import attributes_of
 from shardwise.graph.recorder import Untraceable
+from shardwise.quantised.parts import is_composite, parts_of
 from shardwise.trees import maker_of
 
 # Makes an object from a run's tensors and its live numbers. The tensors are the graph's outputs, followed by the
@@ -55,6 +56,8 @@ class Rebuilder:
             self._traced_leaves += 1
             register = value.index
             return lambda outputs, numbers: numbers[register]
+        if is_composite(value):
+            return self._build_composite(value)
         if isinstance(value, torch.Tensor):
             self._traced_leaves += 1
             index = self._output_index(value)
@@ -67,6 +70,17 @@ class Rebuilder:
             if build is not None and (self._traced_leaves > before or type(value) in _MUTABLE):
                 return build
         return lambda outputs, numbers: value
+
+    def _build_composite(self, composite: Any) -> Build:
+        if id(composite) in self._lasting:
+            return lambda outputs, numbers: composite
+        if composite.requires_grad or not hasattr(composite, "__tensor_flatten__"):
+            raise Untraceable(f"it returns or stores a {type(composite).__name__} that a graph cannot rebuild.")
+        names, settings = composite.__tensor_flatten__()
+        parts = self.build_for({name: getattr(composite, name) for name in names})
+        build_settings, kind = self.build_for(settings), type(composite)
+        shape, strides = tuple(map(int, composite.shape)), tuple(map(int, composite.stride()))
+        return lambda *results: kind.__tensor_unflatten__(parts(*results), build_settings(*results), shape, strides)
 
     def _build_container(self, value: object) -> Build | None:
         kind: Any = type(value)
@@ -109,6 +123,8 @@ class Rebuilder:
 
 def holds_traced(value: object, is_skipped: Callable[[int], bool] = lambda _: False, depth: int = 4) -> bool:
     """Whether an object is, or refers to, a traced tensor or a live number. `is_skipped` takes ids."""
+    if is_composite(value):
+        return any(map(is_traced, parts_of(value).values()))
     if type(value) in (Live, *SYMBOLIC) or isinstance(value, torch.Tensor):
         return not isinstance(value, torch.Tensor) or is_traced(value)
     if not depth or isinstance(value, (type, ModuleType)):

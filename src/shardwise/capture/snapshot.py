@@ -51,14 +51,15 @@ class Snapshot:
         self._sets, self._members = [value for value, _ in sets], [members for _, members in sets]
         self._digests = [(value, before) for value, before in walk.volatile if type(before.contents) is not frozenset]
         self._contents = Objects(self._read_contents())
-        self._forms = list(map(tensor_form, walk.tensors.values()))
+        self._tensors = [*walk.tensors.values(), *walk.composites]
+        self._forms = list(map(tensor_form, self._tensors))
         self._settings = list(map(autograd_settings, leaves))
 
     def is_current(self) -> bool:
         return (
             not any(self._empty)
             and self._contents.are(self._read_contents())
-            and list(map(tensor_form, self._walk.tensors.values())) == self._forms
+            and list(map(tensor_form, self._tensors)) == self._forms
             and list(map(autograd_settings, self._leaves)) == self._settings
             and self._bare.are_bare()
             and self._sets == self._members

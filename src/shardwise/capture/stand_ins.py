@@ -8,7 +8,7 @@ import torch
 from torch.types import Number
 
 from shardwise._torch.symbols import Symbols
-from shardwise._torch.tracing import FakeTensor, mark_like, outside_tracing, share_with_threads
+from shardwise._torch.tracing import FakeTensor, is_traced, mark_like, outside_tracing, share_with_threads
 from shardwise.capture.callbacks import CallRebuilder
 from shardwise.capture.captured import Input, Output
 from shardwise.capture.live import Counter, Live, Numbers
@@ -22,6 +22,7 @@ from shardwise.graph.functional import fill_value
 from shardwise.graph.ir import Graph, TensorType, Value
 from shardwise.graph.recorder import Recorder, Tracked, Untraceable
 from shardwise.layout.sizes import Size
+from shardwise.quantised.parts import is_composite, payload_of
 from shardwise.source import user_line
 
 
@@ -64,6 +65,8 @@ class StandIns:
         """The stand-in for a tensor. One that the signature lacks is followed by identity from here on."""
         if isinstance(tensor, FakeTensor):
             return tensor
+        if is_composite(tensor) and self._is_ours(tensor):
+            return tensor
         if type(tensor) is Counter:
             with outside_tracing():
                 return self.scalar(tensor.number, tensor.dtype, tensor.device)
@@ -80,6 +83,21 @@ class StandIns:
                 self.adopted[name] = tensor
                 self._stand_in(Input(name, Role.DATA), tensor)
         return self.fakes[self._names[id(tensor)]]
+
+    def refuse_to_train(self, composite: torch.Tensor) -> None:
+        """Call it where a composite's gradient could matter. The caller's own has no stand-in to take one."""
+        with outside_tracing():
+            if self._is_in_the_signature(composite) and composite.requires_grad:
+                kind = type(composite).__name__
+                raise Untraceable(f"it uses a {kind} that requires grad. Freeze it, or call under torch.no_grad().")
+
+    def _is_in_the_signature(self, composite: torch.Tensor) -> bool:
+        return any(id(composite) in walk.visited for walk in (self.signature.call, self.signature.standing.walk))
+
+    def _is_ours(self, composite: torch.Tensor) -> bool:
+        """Whether the signature has it, or the step has made it."""
+        with outside_tracing():
+            return self._is_in_the_signature(composite) or is_traced(payload_of(composite))
 
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._names[id(tensor)]

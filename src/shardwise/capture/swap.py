@@ -24,6 +24,7 @@ from shardwise.capture.namespaces import Namespace, TensorAttributes, changed_ke
 from shardwise.capture.signature import Signature
 from shardwise.capture.walk import Digest, TensorLike, digest, grad_dtype_of, join
 from shardwise.graph.recorder import Untraceable
+from shardwise.quantised.parts import is_composite
 from shardwise.source import is_user_file
 from shardwise.trees import leaves, map_tree
 
@@ -49,6 +50,8 @@ class Swap:
 
     def substitute(self, value: object, name: str | None = None) -> Any:
         if type(value) in weakref.ProxyTypes:
+            return value
+        if is_composite(value):  # Its own attributes are a namespace.
             return value
         if isinstance(value, (torch.Tensor, TensorLike)):
             return self._tensor(value)

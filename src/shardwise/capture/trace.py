@@ -33,6 +33,7 @@ from shardwise.capture.values import Values
 from shardwise.capture.walk import digest, join
 from shardwise.capture.writes import Writes
 from shardwise.decompositions.fast_paths import taking_fast_paths
+from shardwise.decompositions.varlen import transformers_functions
 from shardwise.graph.ir import Graph, Value
 from shardwise.graph.recorder import Untraceable, noting_failures
 from shardwise.graph.views import memory_order
@@ -57,6 +58,7 @@ class TraceOptions(NamedTuple):
     # Whether `torch.compiler.is_compiling()` is true outside torch. Libraries then read no values, and lose fast paths.
     reports_tracing: bool = False
     has_lazy_outputs: bool = False  # Whether it may leave out logits and the like, until they are read.
+    has_own_draws: bool = False  # Whether each rank draws from torch's generators, as under DDP.
 
 
 class Attempt:
@@ -76,13 +78,14 @@ class Attempt:
         self.values = Values(stand_ins, guide, takes_random_paths=not options.falls_back)
         self.arithmetic = stand_ins.numbers.arithmetic
         self.rewriter = CallRewriter(stand_ins, self.values, self.failures, self._for_meta, options.in_package)
+        self.rewriter.has_own_draws = options.has_own_draws
         stand_ins.recorder.on_check = self._note_handler
         stand_ins.recorder.read = self.rewriter.needed_by_an_operator
         stand_ins.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
         self._calls: list[Effect] = []
         self._caches_to_undo: list[Any] = []
         self._habits: dict[str, Habit] = {}
-        self._is_in_backward = self._used_grads = self._has_undone = False
+        self._took_ids = self._is_in_backward = self._used_grads = self._has_undone = False
         self.hid_tracing = False  # Whether some code asked if it is being compiled, and was told no.
         self.has_python_effects = False  # After a failure: whether the step had printed or assigned by then.
 
@@ -102,6 +105,10 @@ class Attempt:
                 with noting_failures(self.failures):
                     captured = self._record(call, before, optimizers)
                 self._refuse_read_lists()
+                if self._took_ids and reads.reaches_addresses():
+                    raise Untraceable(
+                        "it looks a tensor up by its id(). Use the tensor itself, or its name, as the key."
+                    )
             except BaseException as error:
                 self._has_undone = self._has_assigned(before)
                 self.has_python_effects = self._options.falls_back and (bool(self._calls) or self._has_undone)
@@ -240,7 +247,7 @@ class Attempt:
             with (
                 refusing_numpys_generator(self._reads, self._writes),
                 deferring(self._defer),
-                converting(observer, numbers, effects.deferred),
+                converting(observer, numbers, effects.deferred | transformers_functions() | {id: self._id}),
                 effects.stopping(),
                 tracing.compiling(self._is_told),
                 tracing.enable_python_dispatcher(),
@@ -260,6 +267,11 @@ class Attempt:
         finally:
             torch.clear_autocast_cache()
             numbers.tracer = None
+
+    def _id(self, value: object) -> int:
+        """In place of `id`. A stand-in's is not that of its tensor."""
+        self._took_ids |= isinstance(value, tracing.FakeTensor)
+        return id(value)
 
     def _is_told(self) -> bool:
         """Whether the code that asks is told that it is traced."""

@@ -27,6 +27,7 @@ from shardwise.capture.namespaces import Attributes, Entries, Items, Namespace, 
 from shardwise.capture.opaque import is_opaque_id
 from shardwise.capture.spans import AttributeSpan, Extent
 from shardwise.errors import CaptureError
+from shardwise.quantised.parts import is_composite, payload_of, prepare_layer
 from shardwise.source import is_user_file
 
 MAX_ITEMS = (
@@ -88,6 +89,7 @@ class Walk:
     tensors: dict[str, Any] = field(default_factory=dict)
     roles: dict[str, Role] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # A tied tensor's later names, to its first.
+    composites: list[torch.Tensor] = field(default_factory=list)  # Their parts are among `tensors`.
     numbers: dict[str, float] = field(default_factory=dict)
     integers: dict[str, int] = field(default_factory=dict)  # The arguments that could be live numbers too.
     namespaces: list[tuple[str, Namespace]] = field(default_factory=list)
@@ -193,6 +195,9 @@ class Walk:
             if role is Role.PARAMETER:
                 self.roles[first_name] = role
             return
+        if is_composite(tensor):
+            self._add_composite(name, tensor, role)
+            return
         if reason := why_untraceable(tensor):
             self.unsupported.append(f"{name} {reason}")
             self.guards.append((name, reason))
@@ -212,6 +217,17 @@ class Walk:
                     self.visit(join(name, "hooks"), hooks, Role.BUFFER)
         if role is Role.PARAMETER or (isinstance(tensor, torch.Tensor) and vars(tensor) and TensorAttributes(tensor)):
             self.add_namespace(name, TensorAttributes(tensor), Role.BUFFER)
+
+    def _add_composite(self, name: str, composite: torch.Tensor, role: Role) -> None:
+        """Walk it like any object that holds tensors. So in a trace it is itself, around stand-ins of its parts."""
+        self.visited[id(composite)] = name
+        self.objects.append(composite)
+        self.composites.append(composite)
+        form = f"{type(composite).__name__} of {composite.dtype}{list(composite.shape)}"
+        self.guards.append((name, f"a {form} that requires grad" if composite.requires_grad else f"a frozen {form}"))
+        self.add_tensor(name, payload_of(composite), role)
+        self.add_namespace(name, vars(composite), role)
+        self.visit(join(name, "__class__"), type(composite))
 
     def add_namespace(self, name: str, namespace: Namespace, role: Role, code: types.CodeType | None = None) -> None:
         """`code` has the namespace's keys as its variables."""
@@ -323,6 +339,7 @@ class Walk:
         if not self.modules:
             self.visit("the hooks of all modules", tracing.GLOBAL_MODULE_HOOKS, Role.BUFFER)
         self.modules[name] = module
+        prepare_layer(module)
         roles = {tracing.MODULE_PARAMETERS: Role.PARAMETER, tracing.MODULE_BUFFERS: Role.BUFFER}
         for key in (*roles, tracing.MODULE_CHILDREN):
             self.add_namespace(name, attributes[key], roles.get(key, Role.BUFFER))

@@ -6,6 +6,7 @@ own, and is named by a hash of its bytes, so that what several ranks have alike 
 
 import hashlib
 import io
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +31,14 @@ from shardwise.comm.job import Job
 from shardwise.errors import Error
 from shardwise.layout.layout import Shape
 from shardwise.state.boxes import boxes_of, is_whole
+from shardwise.state.gather import whole
 from shardwise.state.place import is_agreed
+from shardwise.state.provisional import share_of
 from shardwise.state.regions import held_part
+from shardwise.state.sharded import placement_of
 from shardwise.state.stored import memory_of
+
+_MOST_BOXES = 64
 
 
 class Entry(NamedTuple):
@@ -137,14 +143,23 @@ class Inventory:
                 raise Error(f"{key} holds no values yet. Call the model, sw.materialize or sw.load before saving it.")
             if held_part(tensor).layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise TypeError(f"{key} is a sparse, nested or quantized tensor. Save a dense one.")
+            stored = _in_few_boxes(tensor, job)
             source = key if is_common or job.size == 1 else _hash_of(tensor)
             self._tensors[id(tensor)] = tensor, Entry(path, source, tensor.dtype, tuple(tensor.shape)), is_common
             if job.rank == 0 or not is_common or not is_whole(tensor) or is_agreed(tensor):
-                self.items |= {BoxName(source, offset, tuple(box.shape)): box for offset, box in boxes_of(tensor)}
+                self.items |= {BoxName(source, offset, tuple(box.shape)): box for offset, box in boxes_of(stored)}
         _, entry, is_common = self._tensors[id(tensor)]
         (self.common if is_common else self._own)[key] = entry._replace(path=path)
         if is_common:
             self.facts[key] = f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def _in_few_boxes(tensor: Tensor, job: Job) -> Tensor:
+    """Each box costs over a kilobyte. A packed weight that is split by columns would have one for each row."""
+    placement = placement_of(tensor)
+    if placement is None or math.prod(split.outer for split in placement.layout.splits) <= _MOST_BOXES:
+        return tensor
+    return share_of(whole(tensor), job)
 
 
 def _hash_of(tensor: Tensor) -> bytes:

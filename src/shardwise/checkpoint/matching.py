@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.composites import flattened
 from shardwise.checkpoint.objects import (
     OBJECT,
     OF_TORCH_OPTIM,
@@ -66,7 +67,7 @@ class Matcher:
             key, own = key_of((name, *path)), saved.get(path[0]) if path else saved
             made_like |= self._parameters_of_state(key, optimizer, own, content.get("shapes", {}).get(path))
             own.setdefault("state", {})
-            for entry, tensor in tensors_of(optimizer.state_dict(), key).items():
+            for entry, tensor in tensors_of(flattened(optimizer.state_dict()), key).items():
                 if entry not in made_like or tensor.is_meta:
                     tensors.pop(entry, None)
         if is_module:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from shardwise.checkpoint.composites import flattened, unflattened, with_parts_of_weights, without_parts_of_weights
 from shardwise.checkpoint.trees import map_tree
 from shardwise.comm.job import current_job
+from shardwise.quantised.parts import named_parts, prepare_layer, weights_of
 from shardwise.state.optimizers import fill_meta_state, serve_optimizers
 from shardwise.state.provisional import share_of
 from shardwise.state.regions import Outline, held_part, mark_state, outlined, region_of
@@ -48,14 +50,16 @@ def state_of(thing: object) -> Any:
 
 def _own_state(thing: Any) -> Any:
     if isinstance(thing, torch.nn.Module):
-        return module_state(thing)
+        return with_parts_of_weights(module_state(thing))
     if isinstance(thing, torch.Generator):
         return {"state": thing.get_state()}
-    return thing.state_dict() if has_state(thing) else thing
+    return flattened(thing.state_dict() if has_state(thing) else thing)
 
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
     """With the tensors themselves, so that ties show, unless its own `state_dict` has no such option."""
+    for layer in module.modules():
+        prepare_layer(layer)
     options = {}
     with suppress(TypeError):
         inspect.signature(module.state_dict).bind(keep_vars=True)
@@ -65,15 +69,20 @@ def module_state(module: torch.nn.Module) -> dict[str, Any]:
 
 def common_tensors(thing: object) -> list[torch.Tensor]:
     """Those that a compiled call would make the same on all ranks."""
-    found = [*thing.parameters(), *thing.buffers()] if isinstance(thing, torch.nn.Module) else []
+    found = (
+        [*weights_of(thing), *named_parts(thing.named_buffers()).values()] if isinstance(thing, torch.nn.Module) else []
+    )
     for optimizer in optimizers_of(thing).values():
         for state in optimizer.state.values():
-            map_tree(state, (), lambda _, leaf: found.append(leaf) if isinstance(leaf, torch.Tensor) else None)
+            map_tree(
+                flattened(state), (), lambda _, leaf: found.append(leaf) if isinstance(leaf, torch.Tensor) else None
+            )
     return found
 
 
 def set_state(thing: Any, state: Any) -> None:
     state = map_tree(state, (), lambda _, leaf: held_part(leaf))
+    state = without_parts_of_weights(state, thing) if isinstance(thing, torch.nn.Module) else unflattened(state)
     if isinstance(thing, torch.optim.SGD):
         serve_optimizers()  # Its next step may need the momentum sparse again.
     if isinstance(thing, torch.Generator):

@@ -9,7 +9,9 @@ from shardwise._torch.tracing import schema_of
 from shardwise.errors import TraceError
 from shardwise.graph import ops
 from shardwise.graph.builder import Builder
+from shardwise.graph.execute import ATTENTION_KERNELS
 from shardwise.graph.ir import Graph, Node, TensorType, Value
+from shardwise.graph.own_draws import described
 from shardwise.graph.recorder import Draws
 from shardwise.source import refusal
 
@@ -27,7 +29,7 @@ def with_supplied_draws(graph: Graph, draws: Draws) -> Graph:
     """Each random operator asks one more input, a ticket, for the draw with its place in `draws`."""
     for node, _ in draws.values():
         is_by_shape = schema_of(node.op).name in _BY_SHAPE_ALONE and len(node.operands) <= 1
-        if not is_by_shape and node.op not in (aten.bernoulli.p, aten.normal.float_float):
+        if not is_by_shape and node.op not in (aten.bernoulli.p, aten.normal.float_float, *ATTENTION_KERNELS):
             reason = f"{node.op} draws by the values of a tensor, so a graph cannot keep eager's order of draws."
             raise TraceError(refusal(reason, [node.source]))
     builder, places = Builder(), {draw: place for place, draw in enumerate(draws)}
@@ -38,6 +40,11 @@ def with_supplied_draws(graph: Graph, draws: Draws) -> Graph:
         builder.source = node.source
         if node.draw is None:
             return builder.copy(node, args, kwargs)
+        if node.op in ATTENTION_KERNELS:
+            operands, call = described(node.op, (args, kwargs), node.results)
+            types: list[TensorType | None] = [value.type for value in node.values]
+            results = iter(builder.add(ops.drawing, (ticket, places[node.draw], operands, call), {}, types))
+            return [None if result is None else next(results) for result in node.results]
         drawn = _supplied(builder, ticket, places[node.draw], node.values[-1].type)
         if node.op is not aten.native_dropout.default:
             return [drawn]

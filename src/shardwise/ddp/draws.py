@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.capture.captured import Captured
-from shardwise.graph.execute import plain_operators
+from shardwise.graph.execute import ATTENTION_KERNELS, kernel, plain_operators
 from shardwise.graph.ir import Value
 from shardwise.graph.ops import Supplier
 from shardwise.layout.sizes import Sizes, at
@@ -28,18 +28,26 @@ class Draws(Supplier):
         self._early: dict[int, Tensor] = {}  # Those that came before one that was asked for.
 
     def supply(self, index: int) -> Tensor:
-        while len(self._states) <= index:
-            self._states.append(random_state.current(self._device))
-            self._early[len(self._states) - 1] = self._drawn(len(self._states) - 1)
+        self._draw_the_first(index + 1)
         if index in self._early:
             return self._early.pop(index)
         with self.from_the_start(index):
             return self._drawn(index)
 
+    @contextmanager
+    def drawing(self, index: int) -> Iterator[None]:
+        self._draw_the_first(index)
+        if len(self._states) == index:
+            self._states.append(random_state.current(self._device))
+            yield
+        else:
+            self._early.pop(index, None)  # A draw on blank tensors has moved the generators past it.
+            with self.from_the_start(index):
+                yield
+
     def finish(self) -> None:
         """Eager code draws what it never uses, too."""
-        if len(self._states) < len(self._draws):
-            self.supply(len(self._draws) - 1)
+        self._draw_the_first(len(self._draws))
         self._early.clear()
 
     def take_back(self) -> None:
@@ -57,13 +65,20 @@ class Draws(Supplier):
         finally:
             random_state.restore(now, self._device)
 
+    def _draw_the_first(self, count: int) -> None:
+        while len(self._states) < count:
+            self._states.append(random_state.current(self._device))
+            self._early[len(self._states) - 1] = self._drawn(len(self._states) - 1)
+
     def _drawn(self, index: int) -> Tensor:
         node, order = self._draws[index]
         args, kwargs = node.arguments(partial(self._blank, order))
         args, kwargs = at((args, kwargs), self._sizes)
         with plain_operators(), torch.no_grad():
-            if node.op is not aten.native_dropout.default:
-                drawn: Tensor = node.op(*args, **kwargs)
+            if node.op in ATTENTION_KERNELS:
+                drawn: Tensor = kernel(node.op)(*args, **kwargs)[1]
+            elif node.op is not aten.native_dropout.default:
+                drawn = node.op(*args, **kwargs)
             elif args[0].is_cpu and args[2] is not False:  # As `F.dropout` draws there.
                 drawn = torch.empty_like(args[0], dtype=torch.bool).bernoulli_(1 - args[1])
             else:

@@ -30,6 +30,8 @@ from shardwise.state.ledger import section
 from shardwise.state.recipes import digest_of_values
 from shardwise.trees import leaves
 
+_QUANTISED = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
+
 
 class Generating:
     """For one model in a wrapped module."""
@@ -139,6 +141,9 @@ class _Run:
         trace = self._generating.decoder.probe(inputs, self._job).trace
         captured = trace.captured
         is_pure = not (captured.draws or captured.arithmetic.late or captured.graph.writes)
+        # So might the scale of an activation that is quantised.
+        casts = (node for node in trace.graph.nodes if node.op is torch.ops.aten._to_copy.default)
+        is_pure = is_pure and not any(node.values[0].dtype in _QUANTISED for node in casts)
         return trace.graph.fingerprint if is_pure else None
 
     def _finish_after_an_error(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -1,10 +1,9 @@
 """Dividing a rank's memory between a wrapped module's state and the rank's own programs."""
 
 import math
-from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.backends.allocator import keep_freed_memory
 from shardwise.comm.devices import device_sharers
@@ -14,6 +13,7 @@ from shardwise.ddp.traffic import Traffic
 from shardwise.errors import PlanError
 from shardwise.graph import ops
 from shardwise.planner.task import Task
+from shardwise.quantised.parts import is_composite
 from shardwise.runtime.budget import default_budget
 from shardwise.units import format_bytes, parse_bytes
 
@@ -29,8 +29,13 @@ def total_budget(options: Options, job: Job, device: torch.device) -> int | None
     return default_budget(job, device, device_sharers(job, device))
 
 
-def keeps_frozen_weights_whole(parameters: Iterable[Tensor], options: Options, total: int | None) -> bool:
-    """Gathering them is most of the traffic when only an adapter trains. A user who gives a budget wants them split."""
+def keeps_frozen_weights_whole(parameters: list[nn.Parameter], options: Options, total: int | None) -> bool:
+    """Gathering them is most of the traffic when only an adapter trains.
+
+    A user who gives a budget, or who quantises the model, is short of memory and wants them split.
+    """
+    if any(map(is_composite, parameters)):
+        return False
     nbytes = sum(parameter.nbytes for parameter in parameters)
     return options.memory is None and total is not None and nbytes <= _FOR_FROZEN_WEIGHTS * total
 

@@ -76,6 +76,10 @@ class OwnPrograms(Programs):
     def job(self) -> Job:
         return self._alone
 
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._traces.has_own_draws = True
+
     def forget_lazy_outputs(self) -> None:
         """Later traces give all outputs at once."""
         if self.traces.has_lazy_outputs:

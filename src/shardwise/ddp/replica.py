@@ -32,6 +32,10 @@ from shardwise.descent.garbage import Garbage
 from shardwise.descent.run import Unit, kind_of
 from shardwise.descent.saved import bytes_saved, shard_saved_tensors
 from shardwise.errors import TraceError
+from shardwise.quantised.parts import (
+    named_weights,
+    weights_of,
+)
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.programs import Compilations, Layer
@@ -59,15 +63,18 @@ class Replica:
 
     def __init__(self, module: nn.Module, options: Options, job: Job, ignored: set[str], trains: bool = True) -> None:
         self.module, self.options = module, options
+        prefixes_to_ignore = tuple(f"{name}." for name in ignored)
         if any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()]):
             fill_state(dict(module.named_modules()), module.parameters())
-        named: dict[str, Tensor] = {
-            name: x for name, x in module.named_parameters(remove_duplicate=False) if name not in ignored
-        }
+        named = named_weights(
+            module, remove_duplicate=False, only_frozen=True
+        )  # Any other needs its gradient averaged.
+        # An ignored weight's scales are ignored too.
+        named = {name: x for name, x in named.items() if not f"{name}.".startswith(prefixes_to_ignore)}
         with section("the wrapping of a module", job):
             ledger.join(job)
             total = total_budget(options, job, next(module.parameters()).device)
-            keeps_frozen = trains and keeps_frozen_weights_whole(module.parameters(), options, total)
+            keeps_frozen = trains and keeps_frozen_weights_whole(list(module.parameters()), options, total)
             settled = weights.shard(module, named, options, job, keeps_frozen)
         if job.size > 1 and job.server is None:
             ledger.start_serving()
@@ -244,7 +251,7 @@ class Replica:
     def _unit(self, module: nn.Module) -> Unit:
         """Modules that look alike share their programs."""
         if module not in self._units:
-            own: list[Tensor] = list(module.parameters())
+            own = weights_of(module, only_frozen=True)
             shared = self._shared.setdefault(repr((type(module), [(x.shape, x.dtype) for x in own])), Compilations())
             dynamic = self.options.dynamic
             options = replace(self.options, dynamic=dynamic if module is self.module or type(dynamic) is bool else None)

@@ -18,11 +18,14 @@ from shardwise.ddp.averaging import GradientHook, has_own_gradient, hook_of
 from shardwise.ddp.traffic import Traffic, Weight
 from shardwise.errors import PlanError
 from shardwise.layout.text import parse_layout
+from shardwise.quantised.parts import (
+    payload_of,
+)
 from shardwise.state.agreement import agree_on
 from shardwise.state.aliases import overlapping
 from shardwise.state.ledger import ledger, section
 from shardwise.state.place import place
-from shardwise.state.provisional import provisional_placement
+from shardwise.state.provisional import placement_of_weight
 from shardwise.state.recipes import digest_of_values
 from shardwise.state.sharded import ShardedTensor, placement_of
 from shardwise.state.shards import Placement
@@ -63,7 +66,7 @@ def shard(module: nn.Module, named: dict[str, Tensor], options: Options, job: Jo
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
     ]
     wholes = {*map(id, sparse), *map(id, overlapping(list(named.values())))}
-    wholes |= {id(x) for x in named.values() if why_untraceable(x) or not x.is_floating_point()}
+    wholes |= {id(x) for x in named.values() if why_untraceable(x) or x.is_complex()}
     layouts = {name: options.pins[pattern] for pattern, names in pins_of(named, options.pins).items() for name in names}
     layouts |= {name: text for name, text in (options.plan.layouts if options.plan else {}).items() if name in named}
     wanted: dict[int, tuple[Tensor, Placement | None]] = {}
@@ -71,7 +74,7 @@ def shard(module: nn.Module, named: dict[str, Tensor], options: Options, job: Jo
         if name in layouts and id(tensor) not in wholes:
             wanted[id(tensor)] = tensor, _pinned(name, tensor, layouts[name], options, job)
         elif id(tensor) not in wanted and not why_untraceable(tensor):
-            placement = placement_of(tensor) or provisional_placement(tuple(tensor.shape), job.size)
+            placement = placement_of(tensor) or placement_of_weight(tensor, job.size)
             is_whole = id(tensor) in wholes or (keeps_frozen and not tensor.requires_grad)
             wanted[id(tensor)] = tensor, None if is_whole else placement
     place(list(wanted.values()), job)
@@ -100,6 +103,7 @@ def is_averaged(parameter: Tensor) -> bool:
 
 def is_too_large_to_hold(tensors: Iterable[object]) -> bool:
     """Whether some of them are sharded, and a rank is not known to have room for whole copies."""
+    tensors = (payload_of(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors)
     found = (weight_of(tensor) for tensor in tensors if type(tensor) is ShardedTensor)
     return any(weight is None or not weight.has_room_for_wholes for weight in found)
 

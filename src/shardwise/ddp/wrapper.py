@@ -20,6 +20,9 @@ from shardwise.ddp import weights
 from shardwise.ddp.averaging import average
 from shardwise.ddp.replica import Replica
 from shardwise.errors import Error
+from shardwise.quantised.parts import (
+    named_weights,
+)
 from shardwise.runtime.stats import Stats
 from shardwise.runtime.traces import runs_plainly
 from shardwise.source import levels_to_the_caller
@@ -230,7 +233,7 @@ def shard_without_training(module: nn.Module, options: Mapping[str, Any]) -> Non
         return
     chosen = _KEYWORDS | launched.options | dict(options) | {"plan": None}
     pins = chosen["pins"] or {}
-    matches = weights.pins_of(dict(module.named_parameters(remove_duplicate=False)), pins)
+    matches = weights.pins_of(named_weights(module, remove_duplicate=False), pins)
     chosen["pins"] = {pattern: pins[pattern] for pattern, names in matches.items() if names}
     Replica(module, _options_for(module, chosen), current_job(), set(), trains=False)  # The module keeps it alive.
 
@@ -301,7 +304,7 @@ def _refuse_what_cannot_be_honoured(module: nn.Module, given: Mapping[str, Any],
 
 
 def _options_for(module: nn.Module, chosen: dict[str, Any]) -> Any:
-    named: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    named = named_weights(module, remove_duplicate=False)
     own = chosen["pins"]
     for pattern, names in weights.pins_of(named, dict(own) if isinstance(own, Mapping) else {}).items():
         if not names:

@@ -1,7 +1,7 @@
 """Functions that torch traces wrongly, or not at all, written in terms of others."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import zip_longest
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._torch.symbols import hint_of
-from shardwise._torch.tracing import UNSCALE, UPDATE_SCALE, FakeTensor, is_traced
+from shardwise._torch.tracing import GROUPED_MM, UNSCALE, UPDATE_SCALE, FakeTensor, is_traced
 from shardwise.decompositions.fast_paths import FUSED_KERNELS
+from shardwise.decompositions.gpu_kernels import attention_without_plans, under_autocast, without_cudnn
 from shardwise.decompositions.recurrent import RECURRENT
 from shardwise.trees import leaves
 
@@ -66,18 +67,22 @@ def _einsum(equation: Any, *operands: Any) -> Any:
     return torch.ops.aten.einsum(equation, operands, path=[place for pair in path for place in pair])
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: object, **__: object) -> Any:
-    """Only a check. Eager adds the mask to the scores in place, but torch's traced form would broadcast them to it."""
+def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    _check_mask(query, key, attn_mask)
+    return attention_without_plans(query, key, value, attn_mask, *args, **kwargs)
+
+
+def _check_mask(query: Tensor, key: Tensor, attn_mask: Any) -> None:
+    """Eager adds the mask to the scores in place, but torch's traced form would broadcast them to it."""
     if not torch.is_tensor(attn_mask) or not is_traced(attn_mask):
-        return NotImplemented
+        return
     if min(query.ndim, key.ndim) < 2 or query.numel() == 0 or key.numel() == 0:
-        return NotImplemented
+        return
     pairs = zip_longest(reversed(query.shape[:-2]), reversed(key.shape[:-2]), fillvalue=1)
     scores = [key.shape[-2], query.shape[-2], *(other if size == 1 else size for size, other in pairs)]  # Last first.
     for size, of_mask in zip_longest(scores, reversed(attn_mask.shape), fillvalue=1):
         if size == 1 and of_mask != 1:
             raise RuntimeError(f"a mask of shape {list(attn_mask.shape)} does not fit scores of shape {scores[::-1]}")
-    return NotImplemented
 
 
 def _equal(input: Tensor, other: Tensor) -> bool:
@@ -177,6 +182,8 @@ REWRITTEN: dict[Any, Callable[..., Any]] = {
     F.bilinear: _bilinear,
     F.one_hot: _one_hot,
     F.scaled_dot_product_attention: _attention,
+    **{function: without_cudnn(function) for function in (F.grid_sample, torch.grid_sampler)},
+    GROUPED_MM: partial(under_autocast, GROUPED_MM),
     torch.einsum: _einsum,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     torch.tensor: _from_tensors,

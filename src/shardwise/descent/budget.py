@@ -12,6 +12,9 @@ from shardwise.compiler.planning import Planned
 from shardwise.descent.state import State
 from shardwise.errors import PlanError
 from shardwise.planner.task import Task
+from shardwise.quantised.parts import (
+    named_weights,
+)
 from shardwise.runtime.budget import default_budget
 from shardwise.state.provisional import provisional_placement
 from shardwise.units import format_bytes, parse_bytes
@@ -61,7 +64,7 @@ class Budget:
         A plan cannot tell the memory that a module has only while it runs from the memory that it has for good.
         """
         task, mesh = planned.spec.task, planned.plan.mesh
-        parameters, layouts, excess = dict(module.named_parameters()), {}, 0.0
+        parameters, layouts, excess = named_weights(module), {}, 0.0
         for input, layout in zip(task.inputs, planned.sharding.arriving, strict=True):
             parameter = parameters.get(input.name)
             placement = None if parameter is None else provisional_placement(tuple(parameter.shape), mesh.size)

@@ -21,6 +21,11 @@ from shardwise.compiler.options import Options
 from shardwise.errors import PlanError
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.text import parse_layout
+from shardwise.quantised.parts import (
+    named_parts,
+    named_weights,
+    weights_of,
+)
 from shardwise.runtime.arguments.forms import keep_layout
 from shardwise.runtime.traces import Args, Kwargs, Traces
 from shardwise.state import gradients, replicas
@@ -30,7 +35,7 @@ from shardwise.state.gather import is_split
 from shardwise.state.materialize import fill_state
 from shardwise.state.optimizers import serve_optimizers
 from shardwise.state.place import is_agreed, place
-from shardwise.state.provisional import provisional_placement
+from shardwise.state.provisional import placement_of_weight
 from shardwise.state.random_state import is_generator
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement
@@ -53,13 +58,17 @@ class State:
         self._tensors: dict[str, Tensor] = {}
         self._pinned = WeakIdKeyDictionary()  # The text of each tensor's pin.
         self._adopted = WeakSet[nn.Module]()
+        self._parts = WeakIdKeyDictionary()  # A set of the weights that are no `nn.Parameter`s.
         self._generators: list[Any] = []
         self._replicas = replicas.Replicas({}, set())
         self._job: Job | None = None
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [tensor for tensor in self._tensors.values() if isinstance(tensor, nn.Parameter)]
+        """With the parts of quantised ones."""
+        return [
+            tensor for tensor in self._tensors.values() if isinstance(tensor, nn.Parameter) or tensor in self._parts
+        ]
 
     def find(self, traces: Traces, args: Args, kwargs: Kwargs) -> None:
         """Look for the state of a call, unless it passes the same modules and optimizers as the last."""
@@ -93,14 +102,15 @@ class State:
         if any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()]):
             fill_state(dict(module.named_modules()), module.parameters())
         prefix = self.name_of(module)
-        named = {join(prefix, name): x for name, x in [*module.named_parameters(), *module.named_buffers()]}
+        named = {join(prefix, name): x for name, x in _named_state(module).items()}
+        self._parts.update(dict.fromkeys(x for x in self.parameters_of(module) if not isinstance(x, nn.Parameter)))
         self._hold(named, self.parameters_of(module), self._job)
         if not any(map(nn.parameter.is_lazy, named.values())):  # Those have no values before their first call.
             self._adopted.update(module.modules())
 
     def keep_layouts_in_use(self, module: nn.Module) -> None:
         """Before a module may be planned. Moving a weight that eager code has just used would lose that gradient."""
-        for parameter in module.parameters():
+        for parameter in weights_of(module):
             if getattr(parameter, "is_provisional", type(parameter) is nn.Parameter) and is_in_a_graph(parameter):
                 if type(parameter) is ShardedTensor:
                     parameter.is_provisional = False
@@ -110,12 +120,11 @@ class State:
         return self.lasting.get(id(module)) or type(module).__name__
 
     def parameters_of(self, module: nn.Module) -> list[Tensor]:
-        return [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
+        return [parameter for parameter in weights_of(module, only_frozen=True) if not nn.parameter.is_lazy(parameter)]
 
     def pins_within(self, module: nn.Module) -> dict[str, str]:
         """Under the names that the module's own trace has for its tensors."""
-        named = [*module.named_parameters(), *module.named_buffers()]
-        return {name: self._pinned[tensor] for name, tensor in named if tensor in self._pinned}
+        return {name: self._pinned[tensor] for name, tensor in _named_state(module).items() if tensor in self._pinned}
 
     def generators(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """The random generators that the Python can reach, besides the global ones."""
@@ -167,7 +176,7 @@ class State:
                 wanted.append((tensor, self._pinned_placement(name, tensor)))
             elif not is_split(tensor) and (id(tensor) in splitting or not is_agreed(tensor)):
                 may_move = id(tensor) in splitting and not is_in_a_graph(tensor)
-                wanted.append((tensor, provisional_placement(tuple(tensor.shape), job.size) if may_move else None))
+                wanted.append((tensor, placement_of_weight(tensor, job.size) if may_move else None))
                 provisional.append(tensor)
         place(wanted, job)
         for tensor in provisional:
@@ -188,6 +197,10 @@ class State:
         except ValueError as error:
             raise PlanError(f"the pin {self._pinned[tensor]!r} does not fit {name}: {error}") from None
         return Placement.of(self.pinned_mesh, layout)
+
+
+def _named_state(module: nn.Module) -> dict[str, Tensor]:
+    return named_weights(module, only_frozen=True) | named_parts(module.named_buffers())
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -24,6 +24,10 @@ from shardwise.generation.weights import Weights
 from shardwise.layout.layout import Shape
 from shardwise.layout.sizes import at
 from shardwise.layout.text import format_layout
+from shardwise.quantised.parts import (
+    named_weights,
+    weights_of,
+)
 from shardwise.runtime.arguments.parts import exchange_counts
 from shardwise.runtime.dispatch import Dispatcher
 from shardwise.runtime.lock import one_at_a_time
@@ -126,10 +130,10 @@ class Decoder:
             if job is not self._job:
                 self._job, self._layouts = job, {}
                 self.weights.forget()
-            weights = list(self.model.parameters())
+            weights = weights_of(self.model)
             if any(weight.is_meta for weight in weights):
                 fill_state(dict(self.model.named_modules()), [*weights, *self.model.buffers()])
-                weights = list(self.model.parameters())
+                weights = weights_of(self.model)
             grads = [(weight, weight.grad) for weight in weights if weight.grad is not None]
             self._is_running = True
             try:
@@ -265,10 +269,10 @@ class _Unmade(TensorLike):
 
 def _pins_for(model: Any, compiled: torch.nn.Module, pins: dict[str, str]) -> dict[str, str]:
     """Those of parameters, under the names that they have here."""
-    names = {weight: f"model.{name}" for name, weight in model.named_parameters()}
+    names = {weight: f"model.{name}" for name, weight in named_weights(model).items()}
     return {
         names[weight]: text
         for glob, text in pins.items()
-        for name, weight in compiled.named_parameters(remove_duplicate=False)
+        for name, weight in named_weights(compiled, remove_duplicate=False).items()
         if weight in names and (name == glob or fnmatch.fnmatchcase(name, glob))
     }

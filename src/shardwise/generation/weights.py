@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm.job import Job
+from shardwise.quantised.parts import (
+    named_weights,
+    weights_of,
+)
 from shardwise.rules.shard import whole_positions
 from shardwise.runtime.dispatch import forget_bindings
 from shardwise.state.place import is_agreed, is_placed, moved, place
@@ -28,7 +32,7 @@ class Weights:
 
     def whole_names(self) -> list[str]:
         """In the model's order. They reach the key of the plan's cache, and each process orders a set differently."""
-        named = self._model.named_parameters()
+        named = named_weights(self._model).items()
         return [name for name, weight in named if self._wanted.get(weight, ()) == (weight.shape, None)]
 
     def forget(self) -> None:
@@ -36,7 +40,7 @@ class Weights:
 
     @contextmanager
     def lent(self, job: Job) -> Iterator[None]:
-        weights = list(self._model.parameters())
+        weights = weights_of(self._model)
         self.bound = {weight: placement_of(weight) for weight in weights if is_agreed(weight)}
         self._aside = {}
         known = {weight: self._wanted[weight] for weight in weights if weight in self._wanted}
@@ -58,7 +62,7 @@ class Weights:
                     self._aside[weight] = moved(weight, to, job)
                     replace_contents(weight, self._aside[weight])  # They trade places.
         place(list(wanted.items()), job)
-        for weight in self._model.parameters():
+        for weight in weights_of(self._model):
             if type(weight) is ShardedTensor:
                 _zero_padding(weight)
 

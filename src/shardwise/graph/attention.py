@@ -59,13 +59,16 @@ def _attend_rows(
     for rows, calls in _calls(seen):
         parts = []
         for keys, is_causal in calls:
-            given = {
+            given: dict[str, Any] = {
                 "query": query[:, :, rows],
                 "key": key[:, :, keys],
                 "value": value[:, :, keys],
                 "is_causal": is_causal,
             }
-            part, logsumexp, *_ = called(_KERNELS[name], given | options, prepared=True)
+            if given["key"].shape[2] == 1:
+                part, logsumexp = _attend_one_key(given["query"], given["key"], given["value"], scale)
+            else:
+                part, logsumexp, *_ = called(_KERNELS[name], given | options, prepared=True)
             parts.append((part, plain_sums(logsumexp, part.shape[2])))
         part, total = parts[0]
         for other, its in parts[1:]:
@@ -89,13 +92,36 @@ def _attend_rows_backward(
         }
         given["logsumexp"] = kernels_sums(op, sums[:, :, rows], ndim)
         for keys, is_causal in calls:
-            own = {"key": key[:, :, keys], "value": value[:, :, keys], "is_causal": is_causal}
-            terms = called(op, given | own | options, prepared=True)
+            own: dict[str, Any] = {"key": key[:, :, keys], "value": value[:, :, keys], "is_causal": is_causal}
+            if own["key"].shape[2] == 1:
+                terms = _one_key_backward(given["grad_out"], given["query"], own, given["out"], sums[:, :, rows], scale)
+            else:
+                terms = called(op, given | own | options, prepared=True)
             for total, term in zip(
                 (of_query[:, :, rows], of_key[:, :, keys], of_value[:, :, keys]), terms, strict=False
             ):
                 total += term
     return of_query, of_key, of_value
+
+
+def _attend_one_key(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+    """cuDNN's kernel refuses this case."""
+    wide = torch.promote_types(query.dtype, torch.float32)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = (query.to(wide) * key).sum(-1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return value.expand(*query.shape[:3], -1), scores
+
+
+def _one_key_backward(
+    grad: Tensor, query: Tensor, own: dict[str, Any], out: Tensor, sums: Tensor, scale: float | None
+) -> tuple[Tensor, ...]:
+    """That key's terms of the gradients. `out` and `sums` are those over all keys."""
+    values, scores = _attend_one_key(query, own["key"], own["value"], scale)
+    weights, grad, heads = (scores - sums).exp()[..., None], grad.to(scores.dtype), own["key"].shape[1]
+    of_scores = weights * (grad * (values.to(grad.dtype) - out)).sum(-1, keepdim=True)
+    of_scores = of_scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+    shared = (x.sum(2, keepdim=True).unflatten(1, (heads, -1)).sum(2) for x in (of_scores * query, weights * grad))
+    return of_scores * own["key"].repeat_interleave(query.shape[1] // heads, 1), *shared
 
 
 def _blank_rows(name: str, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:

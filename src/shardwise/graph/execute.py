@@ -42,6 +42,8 @@ def kernel(op: Any) -> Callable[..., Any]:
     prepare: Callable[[torch.Tensor], torch.Tensor]
     if op in ATTENTION_KERNELS:
         return _attention_kernel(op)
+    if op is aten._scaled_mm.default:
+        return _float8_product
     if op in (aten.view_as_complex.default, aten.view.dtype):
         prepare = _fresh
     elif schema.is_view or schema.name in _ANY_STRIDES or torch.Tag.pointwise in op.tags:
@@ -73,6 +75,12 @@ def _attention_kernel(op: OpOverload) -> Callable[..., Any]:
         return op(*map(prepared, names, args), **{name: prepared(name, given) for name, given in kwargs.items()})
 
     return run
+
+
+def _float8_product(a: torch.Tensor, b: torch.Tensor, *args: object, **kwargs: object) -> Any:
+    """The kernel wants its second matrix by columns."""
+    args, kwargs = map_leaves((args, kwargs), torch.Tensor, torch.Tensor.contiguous)
+    return aten._scaled_mm.default(a.contiguous(), b.T.contiguous().T, *args, **kwargs)
 
 
 def _by_position(heads: torch.Tensor) -> torch.Tensor:

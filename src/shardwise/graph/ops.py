@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 import torch
@@ -23,6 +24,8 @@ _library.define("per_rank(Tensor[] operands, str call) -> Tensor[]")
 # These call the `Supplier` whose number is in the ticket. `hand_over` must be done with the tensor when it returns.
 _library.define("supply(Tensor ticket, int index, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
 _library.define("hand_over(Tensor ticket, Tensor tensor) -> Tensor")
+# Runs the operator that `call` describes, such as attention with dropout, with the generators as at that draw.
+_library.define("drawing(Tensor ticket, int index, Tensor[] operands, str call) -> Tensor[]")
 NEVER_KEPT = -1  # As an index: backward asks for that tensor again, whatever the budget.
 
 
@@ -39,6 +42,10 @@ class Supplier:
 
     def supply(self, index: int) -> torch.Tensor:
         """A fresh, contiguous tensor. It may be asked for again."""
+        raise NotImplementedError
+
+    def drawing(self, index: int) -> AbstractContextManager[None]:
+        """For a block that makes that draw itself. It may be entered again."""
         raise NotImplementedError
 
     def receive(self, tensor: torch.Tensor) -> None:
@@ -95,6 +102,7 @@ torch.library.register_fake("shardwise::hand_over", lambda ticket, _: torch.empt
 
 per_rank = torch.ops.shardwise.per_rank.default
 supply = torch.ops.shardwise.supply.default
+drawing = torch.ops.shardwise.drawing.default
 hand_over = torch.ops.shardwise.hand_over.default
 strided = torch.ops.shardwise.strided.default
 patch = torch.ops.shardwise.patch.default

@@ -32,6 +32,7 @@ from shardwise.graph.ir import Graph, Node, TensorType, Value
 from shardwise.graph.known import known_values, on_cpu, zeros_for
 from shardwise.graph.views import UNMARKED_VIEWS, View, memory_order, normal_views, strided_views
 from shardwise.layout.sizes import Size, map_sizes
+from shardwise.quantised.parts import is_composite_class
 from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -161,15 +162,16 @@ class Recorder(TorchDispatchMode):
         forget_constant(tensor)
         setattr(tensor, _TRACKED, self._tracked(other))
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_composite_class, types)):
+            return NotImplemented  # Torch then asks the subclass, whose operators on its parts come back here.
         with self.around_operators, without_torch_functions():
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
             raise Untraceable(
-                f"{op} runs a function of its own, which a graph cannot hold. Use a Python loop for a scan, or "
-                "F.scaled_dot_product_attention for flex_attention."
+                f"{op} runs a function of its own, which a graph cannot hold. For a scan or a map, write a Python loop."
             )
         schema = schema_of(op)
         if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
@@ -276,7 +278,10 @@ class Recorder(TorchDispatchMode):
         # The dispatcher drops arguments that equal their defaults. Rules should see one form of a call.
         defaults = [p.default for p in schema_of(op).parameters[len(args) :] if not p.keyword_only]
         args = (*args, *defaults)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema_of(op).name
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if "attention" in schema_of(op).name:  # Its backward only repeats the forward's draws.
+            named = dict(zip((parameter.name for parameter in schema_of(op).parameters), args, strict=False))
+            is_random = is_random and bool(named.get("dropout_p")) and "backward" not in schema_of(op).name
         args, kwargs = map_leaves(self.untraced((args, kwargs)), torch.Tensor, self.value_of)
         node = Node(
             op,

@@ -14,10 +14,11 @@ from shardwise._torch.distributed import default_store
 from shardwise.comm.job import job_size
 from shardwise.comm.launch import launch
 from shardwise.comm.rendezvous import wait_until
+from shardwise.quantised.bitsandbytes import wrap
+from shardwise.quantised.parts import is_composite, prepare_layer
 from shardwise.state.aliases import overlapping
-from shardwise.state.provisional import share_among
+from shardwise.state.quantised import keep_share, split_replacements
 from shardwise.state.recipes import digest_of
-from shardwise.state.sharded import replace_contents
 
 IS_INITIALISED = "_is_hf_initialized"  # Transformers' initialisers skip the modules and tensors that have this mark.
 
@@ -35,29 +36,38 @@ def load_in_shares(load: Callable[[], Any], is_wanted: Callable[[int], bool], cu
     """
     thread, sizes, decision = threading.get_ident(), dict[object, int](), list[bool]()
 
-    def cut(parameter: nn.Parameter, nbytes: int) -> None:
+    def cut(parameter: nn.Parameter, layer: nn.Module, nbytes: int) -> None:
         if not decision:
             decision.append(is_wanted(nbytes))
-        if decision[0] and type(parameter) is nn.Parameter and parameter.is_floating_point():
-            share = share_among(whole := parameter.detach(), _rank(), job_size())
-            if share is not whole:
-                replace_contents(parameter, share)
+        if not decision[0]:
+            return
+        wrap(parameter, layer)
+        if is_composite(parameter) or (type(parameter) is nn.Parameter and parameter.is_floating_point()):
+            keep_share(parameter, _rank(), job_size())
 
     def on_registration(module: nn.Module, name: str, parameter: Any) -> None:
         if threading.get_ident() != thread or parameter is None:
             return
         if parameter.is_meta:
             sizes[module, name] = parameter.nbytes
-        elif cuts_early and getattr(parameter, IS_INITIALISED, False):  # A new head has yet to be drawn.
-            cut(parameter, sum(sizes.values()))
+        # Any other, such as a new head, has yet to be drawn.
+        elif cuts_early and (getattr(parameter, IS_INITIALISED, False) or is_composite(parameter)):
+            cut(parameter, module, sum(sizes.values()))
 
     with _reading_one_at_a_time(), nn.modules.module.register_module_parameter_registration_hook(on_registration):
         loaded = load()
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
     if not cuts_early:
-        parameters = list((loaded[0] if isinstance(loaded, tuple) else loaded).parameters())
-        nbytes, shared = sum(each.nbytes for each in parameters), set(map(id, overlapping(list(parameters))))
-        for parameter in (each for each in parameters if id(each) not in shared and not each.is_meta):
-            cut(parameter, nbytes)
+        parameters = list(model.parameters())
+        nbytes, shared = sum(each.nbytes for each in parameters), set(map(id, overlapping(parameters)))
+        for layer in model.modules():
+            for parameter in layer.parameters(recurse=False):
+                if id(parameter) not in shared and not parameter.is_meta:
+                    cut(parameter, layer, nbytes)
+    if any(decision) and any(map(is_composite, model.parameters())):
+        for layer in model.modules():
+            prepare_layer(layer)
+        split_replacements()
     return loaded
 
 

@@ -19,7 +19,8 @@ from shardwise.comm.job import current_job, job_size
 from shardwise.ddp.weights import is_too_large_to_hold
 from shardwise.ddp.wrapper import launched, shard_without_training
 from shardwise.hf.in_shares import all_ranks_load, load_in_shares
-from shardwise.hf.saving import has_added_adapter, write_pretrained
+from shardwise.hf.saving import can_stream, has_added_adapter, save_configs, write_pretrained
+from shardwise.quantised.parts import payload_of, weights_of
 from shardwise.runtime.budget import own_budget
 from shardwise.state.gather import is_split
 from shardwise.units import parse_bytes
@@ -69,7 +70,7 @@ def take_over_loading(base: Any, cuts_early: bool, when_large: bool) -> None:
         finally:
             _current.is_loading = False
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if dist.is_initialized() and any(map(is_split, model.parameters())):
+        if dist.is_initialized() and any(map(is_split, weights_of(model))):
             # It may yet move to a GPU, so the budget of the device that it is on now would mislead.
             memory = (options or {}).get("memory") or min(current_job().collect(_budget))
             shard_without_training(model, {**(options or {}), "memory": memory})
@@ -91,21 +92,23 @@ def take_over_saving(base: Any) -> None:
         bound.apply_defaults()
         given = bound.arguments
         state = given["state_dict"]
-        is_ordinary = getattr(self, "hf_quantizer", None) is None and not has_added_adapter(self)
-        is_large = is_too_large_to_hold(self.parameters()) and (state is None or any(map(is_split, state.values())))
+        is_ordinary = can_stream(self) and not has_added_adapter(self)
+        is_large = is_too_large_to_hold(self.parameters()) and (
+            state is None or any(is_split(payload_of(x)) for x in state.values())
+        )
         if not (is_ordinary and is_large and set(chosen) <= set(_STREAMED)):
             return original(self, *args, **kwargs)
-        if _is_the_writer(partial(original, self, is_main_process=given["is_main_process"], state_dict={})):
+        if _is_the_writer(self, partial(original, self, is_main_process=given["is_main_process"])):
             write_pretrained(self, Path(given["save_directory"]), given["max_shard_size"], state)
         return None
 
     base.save_pretrained = save_pretrained
 
 
-def _is_the_writer(save_configs: Callable[[str], None]) -> bool:
+def _is_the_writer(model: Any, save: Callable[..., None]) -> bool:
     """Which ranks write is the library's own choice."""
     with tempfile.TemporaryDirectory() as folder:
-        save_configs(folder)
+        save_configs(model, folder, save)
         return bool(os.listdir(folder))
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.quantised.parts import is_composite, map_parts
 from shardwise.state.ledger import section
 from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import take_shard
+from shardwise.trees import map_leaves
 
 
 def has_sharded_parameters(optimizer: Any) -> bool:
@@ -30,16 +33,16 @@ def _cut(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, A
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     parameters = dict(zip(numbers, (x for group in optimizer.param_groups for x in group["params"]), strict=False))
 
-    def own(value: object, parameter: object) -> object:
-        if not isinstance(value, Tensor):
-            return value
+    def own(value: Tensor, parameter: object) -> Tensor:
+        if is_composite(value):
+            return map_parts(value, lambda part: own(part, parameter))
         if type(parameter) is not ShardedTensor or type(value) is not Tensor or value.shape != parameter.shape:
             return value.clone()  # The file may be replaced later.
         return parameter.with_local(take_shard(value, parameter.placement, parameter.rank).to(parameter.device))
 
     with section("the loading of an optimizer"):
         state = {
-            number: {key: own(value, parameters.get(number)) for key, value in values.items()}
+            number: map_leaves(values, Tensor, partial(own, parameter=parameters.get(number)))
             for number, values in saved["state"].items()
         }
     return saved | {"state": state}

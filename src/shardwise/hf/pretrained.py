@@ -71,6 +71,8 @@ def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: An
     loading = _Loading(os.fspath(name), cls, options.copy())
     with section("sw.hf.from_pretrained", job), torch.inference_mode(False), torch.no_grad():
         if not all(job.collect(loading.build)):
+            if loading.is_quantised:  # Such a model cannot always be moved later.
+                options.setdefault("device_map", {"": device()})
             load = partial(loading.kind.from_pretrained, name, **options, output_loading_info=True)
             with rank_0s_random_numbers(job, device()):
                 model, report = load_in_shares(load, lambda nbytes: True)
@@ -91,6 +93,7 @@ class _Loading:
     """The steps of `from_pretrained` that each rank takes by itself."""
 
     kind: Any  # The model's class.
+    is_quantised: bool
     model: Any
     report: dict[str, Any]  # Transformers' loading info.
     missing: set[str]  # The keys of the model's state that the files did not fill.
@@ -109,7 +112,8 @@ class _Loading:
         example = self._example_model(config)
         self.kind = type(example)
         constructor = inspect.signature(type(example).__init__).parameters
-        if getattr(config, "quantization_config", None) or any(key not in constructor for key in unused):
+        self.is_quantised = bool(getattr(config, "quantization_config", None) or unused.get("quantization_config"))
+        if self.is_quantised or any(key not in constructor for key in unused):
             return False
         path = self._folder() / (getattr(config, "transformers_weights", None) or "")
         if path.is_dir() and not any(path.glob("*.safetensors")):

@@ -7,17 +7,20 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.ddp import TorchDDP
+from shardwise.capture.swap import lent_attributes
 from shardwise.checkpoint.conversions import is_transformers_model
 from shardwise.comm.job import current_job
+from shardwise.quantised.parts import is_composite, payload_of
 from shardwise.state.gather import gather, is_split
 from shardwise.state.ledger import section
 from shardwise.state.safetensors import SafetensorsWriter
@@ -53,13 +56,30 @@ def write_pretrained(model: Any, folder: Path, max_shard_size: int | str, state:
                 shutil.copy(folder / "README.md", staged)
             model.save_pretrained(staged)
             return
-        if hasattr(model, "save_pretrained"):  # Its configs, and its code if it is custom.
-            model.save_pretrained(staged, state_dict={})
+        if not can_stream(model):
+            model.save_pretrained(staged, max_shard_size=max_shard_size)
+            return
+        save_configs(model, staged)
         state = dict(model.state_dict() if state is None else state)
         if is_transformers_model(model):
-            _write_published_format(model, state, staged, max_shard_size)
+            with _without_the_quantizers_conversions(model):
+                _write_published_format(model, state, staged, max_shard_size)
         else:
             write_state(state, staged / WEIGHTS)
+
+
+def can_stream(model: Any) -> bool:
+    """Whether its weights can be written a tensor at a time. Other libraries' quantised models are never sharded."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return quantizer is None or (quantizer.is_serializable() and any(map(is_composite, model.parameters())))
+
+
+def save_configs(model: Any, folder: str | Path, save: Callable[..., None] | None = None) -> None:
+    """All that `save_pretrained` writes besides the weights: the configs, and the code if it is custom."""
+    if hasattr(model, "save_pretrained"):
+        # A quantizer would put the weights back.
+        with _without_the_quantizers_conversions(model), lent_attributes(model, {"hf_quantizer": None}):
+            (save or model.save_pretrained)(folder, state_dict={})
 
 
 def write_weights(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -96,8 +116,22 @@ def has_added_adapter(model: object) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
+def _without_the_quantizers_conversions(model: Any) -> AbstractContextManager[None]:
+    """Those that read a quantised folder have no reverse, and need none: the state has the folder's entries."""
+    quantizer, used = getattr(model, "hf_quantizer", None), getattr(model, "_weight_conversions", None)
+    if quantizer is None or not used:
+        return nullcontext()
+
+    def steps_of(conversion: Any) -> list[type]:
+        return list(map(type, getattr(conversion, "operations", ())))
+
+    own = [steps for conversion in quantizer.get_weight_conversions() if (steps := steps_of(conversion))]
+    return lent_attributes(model, {"_weight_conversions": [each for each in used if steps_of(each) not in own]})
+
+
 def _memory_of(tensor: Tensor) -> object:
     """Equal for tied tensors."""
+    tensor = payload_of(tensor)
     if type(tensor) is ShardedTensor:
         return tensor.memory_id()
     return id(tensor) if is_split(tensor) or not tensor.numel() else (tensor.data_ptr(), tensor.shape, tensor.stride())
@@ -107,12 +141,18 @@ def _write_published_format(model: Any, state: dict[str, Tensor], staged: Path, 
     """Undo the conversions that transformers makes as it loads: on meta tensors for the headers, and then for real."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    state = _state_to_save(model, state)
-    outlines = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in state.items()}
+    state, metadata = _state_to_save(model, state), {}
+    if (quantizer := getattr(model, "hf_quantizer", None)) is not None:
+        # It takes quantised tensors apart, and refuses any other subclass, such as a sharded one.
+        shown = {key: _outline_of(x) if is_split(x) else x for key, x in state.items()}
+        flat, metadata = quantizer.get_state_dict_and_metadata(SimpleNamespace(state_dict=shown.copy))
+        if flat is not None:
+            state = {key: state[key] if is_split(state.get(key)) else x for key, x in flat.items()}
+    outlines = {key: _outline_of(tensor) for key, tensor in state.items()}
     published = revert_weight_conversion(model, outlines.copy())
     split = _split_into_files(published, max_shard_size)
     files = {staged / name: {key: published[key] for key in keys} for name, keys in split.filename_to_tensors.items()}
-    writer = SafetensorsWriter(files)
+    writer = SafetensorsWriter(files, metadata=metadata)
     writer.start()
     for keys in _conversion_groups(model, list(state)):
         writer.write(revert_weight_conversion(model, gather({key: state.pop(key) for key in keys})))
@@ -123,9 +163,13 @@ def _write_published_format(model: Any, state: dict[str, Tensor], staged: Path, 
     writer.finish()
 
     if split.is_sharded:
-        metadata = {"total_parameters": model.num_parameters(), **split.metadata}
-        text = json.dumps({"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True)
+        totals = {"total_parameters": model.num_parameters(), **split.metadata}
+        text = json.dumps({"metadata": totals, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True)
         (staged / INDEX).write_text(text + "\n", encoding="utf-8")
+
+
+def _outline_of(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _state_to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

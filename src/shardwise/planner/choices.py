@@ -71,6 +71,12 @@ class Choices:
         self._leads: dict[Value, Placed] = {}  # What a value's light users follow.
         self._undecided: set[Value] = set()  # Pending sums, whose first user decides how they are settled.
         self._order: dict[Value, int] = {}
+        # Parameters of one byte to an element, and what has been made of them without getting wider.
+        self._packed = {
+            value
+            for value, input in zip(task.graph.inputs, task.inputs, strict=True)
+            if input.role is Role.PARAMETER and value.dtype.itemsize == 1
+        }
         self._options = cache(Options)
         self._enumerated = cache(self._enumerate)
         self._followed = cache(self._follow)
@@ -166,7 +172,7 @@ class Choices:
         """The operand that the node follows, or None if it needs a variable."""
         if node in self.task.patching:  # What is written moves, and never what it is written to.
             return 0
-        if factors.rule.flops or not factors.covering:
+        if factors.rule.flops or not factors.covering or self._unpacks(node, roots):
             return None
         if factors.rule.linear and len(roots) == 1:
             return 0
@@ -181,6 +187,13 @@ class Choices:
             if roots[leader].nbytes > _SMALL_BYTES or len(settled) < len(factors.covering):
                 return None
         return leader
+
+    def _unpacks(self, node: Node, roots: list[Value]) -> bool:
+        """Whether it widens a quantised weight. With a variable of its own, the weight can travel packed."""
+        if self._packed.isdisjoint(roots):
+            return False
+        self._packed.update(value for value in node.values if value.dtype.itemsize == 1)
+        return any(value.dtype.itemsize > 1 for value in node.values)
 
     def _place_output(self, index: int) -> Placed:
         owner, shape = self.task.outputs[index].owner, self.task.graph.outputs[index].shape

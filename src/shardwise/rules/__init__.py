@@ -10,6 +10,7 @@ from shardwise.rules import (  # noqa: F401
     norms,
     per_rank,
     pointwise,
+    quantised,
     random,
     reductions,
     shapes,

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from shardwise._torch.symbols import traced
 from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.graph import ops
 from shardwise.graph.attention import SEEDS, attend_rows, attend_rows_backward, called, kernels_sums, plain_sums
 from shardwise.graph.execute import ATTENTION_KERNELS
+from shardwise.graph.flex import flex_attention, flex_attention_backward
 from shardwise.graph.ir import Node, TensorType, Value
+from shardwise.graph.varlen import varlen_attention, varlen_attention_backward
 from shardwise.layout.layout import Layout, Split
 from shardwise.rules.factors import Factors
 from shardwise.rules.rule import WHOLE, Rule, equation, named_arguments, node_rule
@@ -25,6 +28,8 @@ def _attention(node: Node) -> Rule | None:
     given = named_arguments(node)
     query, key, is_causal = given["query"], given["key"], given.get("is_causal")
     mask = next((given[name] for name in ("attn_mask", "attn_bias") if given.get(name) is not None), None)
+    if given.get("dropout_p"):  # The backward of a rank's own attention. Its mask depends on the shapes.
+        return _whole(node, _flops(query, key, True, is_causal))
     if query.shape[0] != key.shape[0] or (mask is not None and mask.ndim not in (2, 4)):
         return None
     is_odd = given.get("return_debug_mask") or (is_causal and (mask is not None or query.shape[2] != key.shape[2]))
@@ -58,6 +63,46 @@ def _attention_by_rows(node: Node) -> Rule:
         for side in (node.operands, node.values)
     )
     return Rule(equation(*terms), sizes={"h": key.shape[1]}, flops=_flops(query, key, is_backward, True), fill=None)
+
+
+@node_rule(ops.drawing)
+def _attention_with_dropout(node: Node) -> Rule:
+    _, query, key, *_ = node.operands
+    return _whole(node, _flops(query, key, False, None))
+
+
+@node_rule(varlen_attention, varlen_attention_backward)
+def _varlen_attention(node: Node) -> Rule:
+    """Where the sequences lie is data, so only heads are split, and rows if a mask marks each by itself."""
+    given = named_arguments(node)
+    query, key, rows = given["query"], given["key"], "b" if given["kind"] == "mask" else WHOLE
+    tensors = node.operands[: -len(given["marks"])]
+    operands, results = ([f"{rows}_(h_)" + WHOLE * (x.ndim - 3) for x in side] for side in (tensors, node.values))
+    operands += [rows + WHOLE * (mark.ndim - 1) for mark in given["marks"]]
+    # As for one sequence in each row, which is the most that it can be.
+    flops = 4 * query.numel() * key.shape[1] * (2.5 if "out" in given else 1) / (2 if given["is_causal"] else 1)
+    return Rule(equation(operands, results), sizes={"h": key.shape[2]}, flops=flops)
+
+
+@node_rule(flex_attention, flex_attention_backward)
+def _flex_attention(node: Node) -> Rule:
+    """The gradient of a captured tensor, such as a learnt bias, is a sum over the rows and the heads."""
+    given = named_arguments(node)
+    query, key, is_backward = given["query"], given["key"], node.op is flex_attention_backward
+
+    def by_head(values: list[Value]) -> list[str]:
+        return ["b(h_)" + WHOLE * (value.ndim - 2) for value in values]
+
+    operands = [*by_head([*given.get("grads", ()), query, key, given["value"]]), "b", "(h_)"]
+    operands += [*by_head(given["blocks"]), *(WHOLE * value.ndim for value in given["captured"])]
+    results = by_head(node.values[:3]) + [WHOLE * value.ndim for value in node.values[3:]]
+    flops = _flops(query, key, is_backward, None) + (_flops(query, key, False, None) if is_backward else 0)
+    return Rule(equation(operands, results), sizes={"h": key.shape[1]}, flops=flops)
+
+
+def _whole(node: Node, flops: float) -> Rule:
+    terms = ([WHOLE * value.ndim for value in side] for side in (node.operands, node.values))
+    return Rule(equation(*terms), flops=flops)
 
 
 def _flops(query: Value, key: Value, is_backward: bool, is_causal: bool | None) -> float:

@@ -19,7 +19,7 @@ from shardwise.layout.sizes import map_sizes, seen
 from shardwise.rules.empty import error_in_eager, gives_only_zeros
 from shardwise.rules.factors import SizesMustAgree, call_key, factor_finder, rule_of
 from shardwise.rules.picking import without_picking
-from shardwise.rules.rule import RANDOM_REWRITES, REWRITES, named_arguments
+from shardwise.rules.rule import RANDOM_REWRITES, REWRITES
 from shardwise.rules.unsorting import without_sorting
 from shardwise.source import refusal
 from shardwise.trees import leaves
@@ -135,6 +135,8 @@ class _Normaliser:
             return template_of(RANDOM_REWRITES[str(node.op)], (seed, *node.args), node.kwargs)
         except (KeyError, NotImplementedError):
             reason = f"{node.op} has no form that draws the same on every mesh. Draw outside, and pass the numbers in."
+            if "attention" in schema_of(node.op).name:
+                reason = f"{node.op} draws a mask that depends on the sharding. Use F.scaled_dot_product_attention."
             raise TraceError(refusal(reason, [node.source])) from None
 
     def _expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
@@ -146,9 +148,6 @@ class _Normaliser:
         return self._expansions[key]
 
     def _find_expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
-        if "attention" in schema_of(node.op).name and named_arguments(node).get("dropout_p"):
-            reason = f"{node.op} draws a mask that depends on the sharding. Use F.scaled_dot_product_attention."
-            raise TraceError(refusal(reason, [node.source]))
         if (rewrite := REWRITES.get(str(node.op))) and (found := self._traced(rewrite, node)):
             return found
         if rule_of(node) is not None or schema_of(node.op).is_view or (node.results and not node.operands):

@@ -176,7 +176,7 @@ class Traces:
         self._variables, self._ignores_unread = Variables(dynamic), ignores_unread
         self._aligned = WeakSet[Standing]()  # Those that have served a call.
         self.room: Room | None = None
-        self.has_lazy_outputs = False
+        self.has_lazy_outputs = self.has_own_draws = False
         self.paths, self._calls_back = Paths(), False
         self._outside: dict[str, object] = {}
         self._reasons, self._with_backward, self._then = Reasons(stats, warns=not is_layer), with_backward, then
@@ -387,7 +387,9 @@ class Traces:
         if falls_back:
             self._refuse_to_multiply()
         options = TraceOptions(self._meta_device, self._with_backward, falls_back, self._in_package)
-        options = options._replace(has_lazy_outputs=self.has_lazy_outputs and falls_back)
+        options = options._replace(
+            has_lazy_outputs=self.has_lazy_outputs and falls_back, has_own_draws=self.has_own_draws
+        )
         with request.busy(), stage(f"tracing {self.name}"):
             with running_plainly():
                 captured = capture(request.invoke, signature, self._definition, options, guide)

@@ -57,12 +57,12 @@ def may_be_private(tensor: Any) -> bool:
     return entry is not None and entry.key is None and recipe_of(tensor).is_readable
 
 
-def all_ranks_are_here(what: object, nbytes: int) -> bool:
+def all_ranks_are_here(what: object, nbytes: int, seconds: float = _SECONDS) -> bool:
     """Whether they have all come to do this. If so, they may make collectives."""
     job = ledger.job
     if job is None or job.meetings is None or not job.is_current:
         return False
-    outcome = job.meetings.attend(digest_of(what), [True], user_line(), _SECONDS + nbytes / _BYTES_A_SECOND)
+    outcome = job.meetings.attend(digest_of(what), [True], user_line(), seconds + nbytes / _BYTES_A_SECOND)
     return outcome is not None and outcome.is_unanimous
 
 

@@ -13,7 +13,7 @@ from shardwise._torch.autograd import backward_pass
 from shardwise._torch.subclass import reshape_wrapper
 from shardwise._torch.tracing import schema_of
 from shardwise.graph.functional import named_overloads
-from shardwise.state import alone, foreach, gradients, loans, reductions
+from shardwise.state import alone, blockwise, foreach, gradients, loans, reductions
 from shardwise.state.elementwise import is_element_wise, lines_up, on_shards, run_on_shards
 from shardwise.state.fallback import run_collective, run_gathered, written_by
 from shardwise.state.ledger import ledger
@@ -70,6 +70,8 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _views(op, args, kwargs)
     if op in _READ_NO_VALUES:
         return _made_like(op, args, kwargs)
+    if blockwise.update_on_shards(op, args, kwargs):
+        return None
     result = reductions.reduced(op, args, kwargs)
     return run_gathered(op, args, kwargs) if result is NotImplemented else result
 

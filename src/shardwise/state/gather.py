@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise.comm import ops
 from shardwise.comm.job import current_job
 from shardwise.errors import Error
+from shardwise.quantised.parts import map_parts, weights_of
 from shardwise.source import user_line
 from shardwise.state.aliases import moving
 from shardwise.state.dtensors import is_dtensor
@@ -44,7 +45,7 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         raise Error("sharded embedding tables stay split. Pass gathered the dense part, or copy them with sw.gather.")
     attributes = [value for module in model.modules() for value in vars(module).values()]
     grads = [parameter.grad for parameter in model.parameters()]
-    tensors = [*model.parameters(), *grads, *model.buffers(), *attributes]
+    tensors = [*weights_of(model), *grads, *model.buffers(), *attributes]
     split = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     opened: list[tuple[Tensor, ShardedTensor]] = []  # Each with a tensor that has its layout and its old shard.
     _open.append(inside := set(map(id, model.parameters())))
@@ -98,10 +99,14 @@ def _gathered(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
             if isinstance(outline := outlined(x), Outline):
                 done[id(x)] = x, _joined_sparse(outline) if outline.local.is_sparse else _joined(outline)
             else:
-                done[id(x)] = x, whole(x) if is_split(x) else x.detach().clone()
+                done[id(x)] = x, map_parts(x, _whole_copy)
         return done[id(x)][1]
 
     return map_tree(tree, gathered_leaf)
+
+
+def _whole_copy(tensor: Tensor) -> Tensor:
+    return whole(tensor) if is_split(tensor) else tensor.detach().clone()
 
 
 def is_split(tensor: object) -> bool:

@@ -1,6 +1,7 @@
 """What an optimizer that runs in eager code needs of sharded state."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -9,13 +10,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise._torch.autograd import version_of
-from shardwise.comm.job import current_job, joined_job
+from shardwise._torch.dynamo import ignoring_torch_compile
+from shardwise.comm.job import joined_job
 from shardwise.errors import Error
 from shardwise.state import replicas
 from shardwise.state.aliases import moving
 from shardwise.state.foreach_batches import in_batches
 from shardwise.state.ledger import Section, section
-from shardwise.state.place import place
+from shardwise.state.new_state import follow_parameters, splitting_new_state
 from shardwise.state.regions import mark_state
 from shardwise.state.sharded import placement_of
 
@@ -58,7 +60,23 @@ def serve_optimizers() -> None:
 class _Keywords(dict[str, Any]):
     """A step's keywords, which hold its section. No hook runs if the step raises, but they are dropped then."""
 
-    sections: list[Section]
+    sections: list["Section | _SectionOfALibrary"]
+
+
+class _SectionOfALibrary:
+    """For an optimizer from outside torch. Like a `Section`, it ends when it is closed or dropped."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._stack = ExitStack()
+        self._stack.enter_context(section("the optimizer's step"))
+        self._stack.enter_context(ignoring_torch_compile())  # It cannot take sharded tensors.
+        self._stack.enter_context(splitting_new_state(optimizer))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __del__(self) -> None:
+        self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # As after an error, so without a collective.
 
 
 def _in_a_section(
@@ -66,13 +84,17 @@ def _in_a_section(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Begin one for a step with these arguments, if it has sharded parameters. A closure is no part of it."""
     keywords, closure = _Keywords(kwargs), args[1] if len(args) > 1 else kwargs.get("closure")
-    keywords.sections = sections = list[Section]()
+    sections = keywords.sections = list[Section | _SectionOfALibrary]()
 
     def begin(has_gradients: bool) -> None:
         for prepare in before_updates if has_gradients else ():
             prepare(optimizer)
-        is_sharded = any(map(placement_of, _parameters(optimizer)))
-        sections.append(section("the optimizer's step") if is_sharded else Section(None))
+        if not any(map(placement_of, _parameters(optimizer))):
+            sections.append(Section(None))
+        elif type(optimizer).__module__.startswith("torch."):
+            sections.append(section("the optimizer's step"))
+        else:
+            sections.append(_SectionOfALibrary(optimizer))
 
     begin(has_gradients=not callable(closure))
     if not callable(closure):
@@ -138,12 +160,5 @@ def _refuse_meta_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
-    wanted = [
-        (value, placement_of(parameter))
-        for parameter in _parameters(optimizer)
-        for value in optimizer.state.get(parameter, {}).values()
-        if placement_of(value) != placement_of(parameter)
-        if isinstance(value, Tensor) and value.shape == parameter.shape
-    ]
-    if wanted:
-        place(wanted, current_job())
+    states = ((parameter, optimizer.state.get(parameter, {})) for parameter in _parameters(optimizer))
+    follow_parameters([(parameter, value) for parameter, state in states for value in state.values()])

@@ -11,10 +11,12 @@ from shardwise._torch.autograd import version_of
 from shardwise.comm import ops
 from shardwise.comm.job import Job
 from shardwise.errors import CaptureError, RankError
+from shardwise.quantised.parts import known_payloads
 from shardwise.source import user_line
 from shardwise.state.aliases import moving
 from shardwise.state.gather import is_split, whole
 from shardwise.state.ledger import section
+from shardwise.state.quantised import split_replacements
 from shardwise.state.regions import region_of
 from shardwise.state.sharded import ShardedTensor, ShardedView, gradients_kept, placement_of
 from shardwise.state.shards import Placement, dense_strides, take_shard
@@ -56,6 +58,8 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
             "a compiled function uses the weight of a sharded embedding table, of which each rank has another part. "
             "Look ids up and step the tables' optimizer outside it, and pass the Pending in with sw.from_local."
         )
+    if known_payloads:
+        split_replacements()
     tensors = [tensor for tensor, _ in wanted]
     with section("the sharding of state", job), torch.inference_mode(False), torch.no_grad(), gradients_kept(tensors):
         for tensor in tensors:

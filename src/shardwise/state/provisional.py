@@ -12,15 +12,26 @@ from shardwise.state.sharded import ShardedTensor
 from shardwise.state.shards import Placement, dense_strides, is_padded, take_shard
 
 SMALL = 2**14  # Tensors with fewer elements, such as biases and norms, stay whole.
+_SMALL_PART = 2**9
+_PACKED_BLOCK = 256  # A long vector may be a quantised weight's bytes. Runs of this length keep its blocks whole.
 
 
-def provisional_placement(shape: Shape, ranks: int) -> Placement | None:
+def placement_of_weight(weight: Tensor, ranks: int) -> Placement | None:
+    """As `provisional_placement`, for a parameter or a part of a quantised one, whose scales are small but many."""
+    least = SMALL if isinstance(weight, torch.nn.Parameter) else _SMALL_PART
+    return provisional_placement(tuple(weight.shape), ranks, least)
+
+
+def provisional_placement(shape: Shape, ranks: int, least: int = SMALL) -> Placement | None:
     """A split of the first dimension that wastes at most an eighth on padding, else of the longest."""
-    if ranks == 1 or math.prod(shape) < SMALL:
+    if ranks == 1 or math.prod(shape) < least:
         return None
     fitting = (dim for dim, size in enumerate(shape) if -size % ranks <= size // 8)
     dim, mesh = next(fitting, shape.index(max(shape))), Mesh(ranks)
-    return Placement(mesh, Layout((even_split(dim, shape[dim], (0,), mesh),)))
+    unit = 1
+    if math.prod(shape) == shape[dim] and shape[dim] % _PACKED_BLOCK == 0 and shape[dim] >= 8 * ranks * _PACKED_BLOCK:
+        unit = _PACKED_BLOCK
+    return Placement(mesh, Layout((even_split(dim, shape[dim], (0,), mesh, unit=unit),)))
 
 
 def blank(like: Tensor, dtype: torch.dtype, device: torch.device, placement: Placement | None, job: Job) -> Tensor:
@@ -35,12 +46,11 @@ def blank(like: Tensor, dtype: torch.dtype, device: torch.device, placement: Pla
 
 def share_of(whole: Tensor, job: Job) -> Tensor:
     """What this rank keeps of a tensor that is the same on every rank."""
-    return share_among(whole, job.rank, job.size)
+    return share_in(provisional_placement(tuple(whole.shape), job.size), whole, job.rank)
 
 
-def share_among(whole: Tensor, rank: int, ranks: int) -> Tensor:
-    """As `share_of`, for ranks that may not have joined their job yet."""
-    placement = provisional_placement(tuple(whole.shape), ranks)
+def share_in(placement: Placement | None, whole: Tensor, rank: int) -> Tensor:
+    """As `share_of`, for a rank that may not have joined its job yet."""
     if placement is None:
         return whole
     return _provisional(take_shard(whole, placement, rank), whole, placement, rank)

@@ -6,6 +6,7 @@ The `safetensors` package would map a file and copy each slice to read it, and n
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,12 +90,17 @@ def has_state_dict_keys(tensors: dict[str, StoredTensor]) -> bool:
 class SafetensorsWriter:
     """Writes files whose tensors arrive in any order. `files` gives each file's keys, with their shapes and dtypes."""
 
-    def __init__(self, files: dict[Path, dict[str, torch.Tensor]], has_state_dict_keys: bool = False) -> None:
+    def __init__(
+        self,
+        files: dict[Path, dict[str, torch.Tensor]],
+        has_state_dict_keys: bool = False,
+        metadata: Mapping[str, str] = {},
+    ) -> None:
         self._headers: dict[Path, bytes] = {}
         self._unwritten: dict[str, tuple[Path, int, torch.Size, torch.dtype]] = {}
         dtype_names = {dtype: name for name, dtype in DTYPES.items()}
         for path, tensors in files.items():
-            header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+            header: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
             end = 0
             for key in sorted(tensors, key=lambda key: -tensors[key].element_size()):  # So that all are aligned.
                 tensor = tensors[key]

@@ -21,6 +21,7 @@ from shardwise.errors import Error
 from shardwise.layout.layout import Shape
 from shardwise.layout.mesh import rank_groups
 from shardwise.layout.text import format_layout
+from shardwise.quantised.parts import is_composite_class
 from shardwise.source import user_line
 from shardwise.state import alone, loans
 from shardwise.state.hollow import Hollow
@@ -40,7 +41,9 @@ class Sharded(Hollow):
     run_operator: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if len(types) > 1 and any(map(is_composite_class, types)):
+            return NotImplemented  # That subclass runs the operator on its parts.
         return Sharded.run_operator(op, args, kwargs or {})
 
     @property
@@ -84,6 +87,8 @@ class Sharded(Hollow):
     def data(self, value: Tensor) -> None:
         if value is self:  # `module.to` assigns even if it has nothing to change.
             return
+        if type(value) is type(self) is ShardedTensor and value.local is self.local and value.stride() == self.stride():
+            return  # As in `p.data = p.data.contiguous()`, which an optimizer may do at every step.
         value = value.whole("an assignment") if isinstance(value, ShardedView) else value.detach()
         if type(self) is not ShardedTensor:
             return replace_contents(self, value)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from shardwise.layout.layout import Layout, Shape, Split
-from shardwise.layout.mesh import Axes, Mesh, rank_groups, ranks_along, wide_axes
+from shardwise.layout.mesh import Axes, Mesh, position, rank_groups, ranks_along, wide_axes
+
+_MANY_RUNS = 16
 
 
 class Placement(NamedTuple):
@@ -46,6 +48,9 @@ def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0)
     mesh, layout = placement
     shape = tuple(whole.shape)
     shard = torch.empty(layout.local_shape(shape), dtype=whole.dtype, device=whole.device)
+    if (runs := _runs_of(whole.detach(), placement, rank)) is not None:
+        shard.view(runs.shape).copy_(runs)
+        return shard
     if is_padded(placement, shape):
         shard.fill_(padding)
     for box in layout.boxes(shape, mesh, rank):
@@ -58,9 +63,21 @@ def assemble(shards: Mapping[int, Tensor], shape: Shape, placement: Placement, s
     like = next(iter(shards.values()))
     whole = like.new_empty(shape) if strides is None else like.new_empty_strided(shape, strides)
     for rank in sorted(shards, reverse=True):
+        if (runs := _runs_of(whole, placement, rank)) is not None:
+            runs.copy_(shards[rank].reshape(runs.shape))
+            continue
         for box in placement.layout.boxes(shape, placement.mesh, rank):
             whole[box.in_whole] = shards[rank][box.in_shard]
     return whole
+
+
+def _runs_of(whole: Tensor, placement: Placement, rank: int) -> Tensor | None:
+    """One view of a rank's elements, if they lie in many equal runs, which would be slow to copy one by one."""
+    splits, shape = placement.layout.splits, tuple(whole.shape)
+    if len(splits) != 1 or splits[0].outer <= _MANY_RUNS or is_padded(placement, shape):
+        return None
+    dim, outer, inner, axes = splits[0]
+    return whole.unflatten(dim, (outer, -1, inner)).select(dim + 1, position(placement.mesh, axes, rank))
 
 
 def dense_strides(tensor: Tensor) -> Shape:

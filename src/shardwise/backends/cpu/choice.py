@@ -10,7 +10,7 @@ from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu import attention, products, tiled_attention
 from shardwise.comm.job import Job
-from shardwise.graph.ir import Node
+from shardwise.graph.ir import Node, Value
 from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed
 
 PYTHON_KERNELS: PythonKernels = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | tiled_attention.PYTHON_KERNELS
@@ -28,6 +28,11 @@ class Kernels(NamedTuple):
     product: str = "aten"  # Or "onednn", or "tiled".
     tiles_attention: bool = False
     has_compiler: bool = False  # A package runs where there is none, and so cannot call our own C++.
+
+    def call_for(self, node: Node) -> tuple[Callable[..., Any], list[Value]] | None:
+        """A function and other operands, to give Inductor in place of the node and of what only it needs."""
+        weight = products.int8_weight_of(node) if self.has_compiler else None
+        return None if weight is None else (products.product_by_int8, [node.operands[0], weight])
 
     def replacement(self, node: Node) -> Callable[..., Any] | None:
         """What to give Inductor in place of the node's operator, if anything."""

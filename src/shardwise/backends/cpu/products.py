@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu.building import few_rows_kernel, own_kernels
-from shardwise.graph.ir import Node
+from shardwise.graph.ir import Node, Value
 
 aten = torch.ops.aten
 
@@ -26,10 +26,11 @@ def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _few_rows_product(a: Tensor, b: Tensor) -> Tensor:
     (rows, depth), columns, is_transposed = a.shape, b.shape[1], not b.is_contiguous()
-    if rows > _MOST_STREAMING_ROWS or (is_transposed and b.stride() != (1, depth)):
-        return a @ b
-    out = a.new_empty(rows, columns)
-    few_rows_kernel()(a.contiguous(), b, out, rows, depth, columns, int(is_transposed), torch.get_num_threads())
+    is_int8 = b.dtype == torch.int8
+    if rows > _MOST_STREAMING_ROWS or ((is_transposed or is_int8) and b.stride() != (1, depth)):
+        return a @ b.to(a.dtype)
+    out, options = a.new_empty(rows, columns), (int(is_transposed), int(is_int8), torch.get_num_threads())
+    few_rows_kernel()(a.contiguous(), b, out, rows, depth, columns, *options)
     return out
 
 
@@ -70,6 +71,25 @@ def product_kernel(node: Node, fastest: str, has_compiler: bool) -> Callable[[Te
     is_large = min(rows, depth, columns) >= _SMALLEST_SIDE and 2 * rows * depth * columns >= _FEWEST_FLOPS
     choices: dict[str, Any] = {"onednn": _through_onednn, "tiled": torch.ops.shardwise.tiled_product.default}
     return choices.get(fastest) if is_large and a.dtype == torch.float32 else None
+
+
+def int8_weight_of(node: Node) -> Value | None:
+    """For a float32 product of few rows by transposed int8 weights that were cast for it: those weights."""
+    if node.op is not aten.mm.default or node.values[0].type[1:] != (torch.float32, torch.device("cpu")):
+        return None
+    rows, weight = node.operands
+    steps = []
+    while weight.node is not None and weight.node.op in (aten._to_copy.default, aten.permute.default):
+        steps.append(weight.node.op)
+        weight = weight.node.operands[0]
+    is_transposed = steps.count(aten.permute.default) == 1 and weight.shape == node.operands[1].shape[::-1]
+    is_suitable = is_transposed and len(steps) == 2 and weight.type[1:] == (torch.int8, rows.device)
+    return weight if is_suitable and rows.shape[0] <= _MOST_STREAMING_ROWS else None
+
+
+def product_by_int8(rows: Tensor, weight: Tensor) -> Tensor:
+    result: Tensor = torch.ops.shardwise.few_rows.default(rows, weight.t())
+    return result
 
 
 def _row_by_rows(a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Quantised tensors, seen as the plain tensors that they are made of."""
