@@ -26,6 +26,9 @@ from systems import System, device_mesh
 import shardwise as sw
 from shardwise.quantised.parts import is_composite, parts_of
 
+# Assumed for consumer cards on PCIe. 22 GiB is what such a card has left once CUDA has started.
+TWO_CARDS = sw.Hardware(1e14, 8e11, 1.2e10, 2e-5, device="cuda", memory="22GiB", launch_latency=5e-6)
+
 
 @dataclass(frozen=True)
 class QLoRA:
@@ -166,9 +169,32 @@ def time_generating(rounds, llama_cpp):
     print_table("One row", ["System", "Tokens a second", "Range"], rows)
 
 
+def predict_70b():
+    """The planner's figures for QLoRA of Llama-3 70B on two 24 GB cards. Nothing runs."""
+    import bitsandbytes as bnb
+    from planning import step_arguments
+
+    model, *_ = step_arguments("70B")
+    bnb.functional.quantize_blockwise(torch.ones(256))  # The library makes a table at its first use, from real numbers.
+    with torch.device("meta"):
+        for name, linear in list(model.model.named_modules()):
+            if isinstance(linear, torch.nn.Linear):
+                layer = bnb.nn.Linear4bit(
+                    linear.in_features, linear.out_features, False, torch.bfloat16, quant_type="nf4"
+                )
+                layer.weight.data = linear.weight.data
+                layer.weight._quantize("meta")
+                model.model.set_submodule(name, layer)
+        model.is_loaded_in_4bit = True
+        model, ids = with_adapter(model).to(torch.bfloat16), torch.zeros(1, 512, dtype=torch.int64)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    plan = sw.compile(train_step, 2, hardware=TWO_CARDS).plan(model, optimizer, ids)
+    print(*str(plan).splitlines()[:8], sep="\n")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["step", "shares", "int8"], help="of step, shares and int8")
+    parser.add_argument("parts", nargs="*", default=["step", "shares", "int8"], help="of step, shares, int8 and 70B")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--llama-cpp")
     options = parser.parse_args()
@@ -183,5 +209,7 @@ if __name__ == "__main__":
     if "shares" in options.parts:
         with contest(QLoRA()) as turns:
             turns.enter(System("shares", shares, ranks=4))
+    if "70B" in options.parts:
+        predict_70b()
     if "int8" in options.parts:
         time_generating(options.rounds, options.llama_cpp)

@@ -176,8 +176,8 @@ def test_from_a_folder_through_training_to_generate_and_save_pretrained(ranks, t
         optimizer, step = torch.optim.SGD(model.parameters(), 0.5), eager_ranks(lm_step, pins={"*_tokens.weight": "S1"})
         step(model, optimizer, IDS)
         if dist.get_rank() == 0:
-            with pytest.raises(Exception, match=r"sw\.gather"):
-                model.save_pretrained(tmp_path / "no")
+            model.save_pretrained(tmp_path / "alone")
+            assert_close(type(model).from_pretrained(tmp_path / "alone").state_dict(), sw.gather(model))
         tokens = model.generate(IDS, max_new_tokens=2)
         with sw.gathered(model):
             assert torch.equal(model.generate(IDS, max_new_tokens=2), tokens)

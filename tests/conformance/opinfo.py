@@ -175,6 +175,8 @@ class Case:
 
     def compare_by_descent(self, dim):
         """On each rank of a job of two. Gives whether the first tensor was split."""
+        if self.first is not None and self.leaves[self.first].layout != torch.strided:
+            dim = None
         step, arguments = self.compiled(2, dim, "eager", fullgraph=False, hardware=FREE_LINKS), self.arguments()
         torch.manual_seed(0)
         outputs, gradients = step(*arguments)

@@ -27,9 +27,20 @@ def test_a_slice_is_right_or_refused_and_mostly_stays_split():
     assert sum(result.stays_split for result in results) > 0.7 * SLICE
 
 
-@pytest.mark.parametrize("name", sorted(REFUSED))
+# These need a tensor's own memory, or what lies around it, which a sharded tensor does not have.
+NEED_MEMORY = {"as_strided.partial_views": "out of bounds for storage", "resize_as_": "needs the whole of a tensor"}
+
+
+@pytest.mark.parametrize("name", sorted(REFUSED - NEED_MEMORY.keys()))
 def test_what_no_graph_can_hold_is_right_by_descent(ranks, name):
-    assert min(ranks(2, opinfo.judge_descent, name, 3)) > 0
+    split_runs = min(ranks(2, opinfo.judge_descent, name, 3))
+    assert (split_runs > 0) != name.startswith("sparse.")  # A sparse tensor stays whole.
+
+
+@pytest.mark.parametrize("name", NEED_MEMORY)
+def test_what_needs_a_sharded_tensors_memory_is_an_error(ranks, name):
+    with pytest.raises(Exception, match=NEED_MEMORY[name]):
+        ranks(2, opinfo.judge_descent, name, 3)
 
 
 def test_a_slice_with_symbolic_sizes_is_right_or_refused_and_mostly_needs_no_new_trace():

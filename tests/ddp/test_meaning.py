@@ -349,6 +349,27 @@ def test_eager_writes_to_the_weights(ranks, write):
     beside_ddp(ranks, 2, script, check, pins=PINS)
 
 
+def test_gradients_that_only_one_rank_has_zeroed_when_they_meet(ranks):
+    """Rank 1 evaluates before it zeroes them, and later reads their norm while rank 0 is clipping."""
+
+    def script(wrap):
+        model, norms = wrap(mlp()), []
+        optimizer = sgd(model)
+        for _ in range(2):
+            model(rows()).sin().mean().backward()
+            if dist.get_rank() == 1:
+                norms.append(nn.utils.get_total_norm([p.grad for p in model.parameters()]))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            if dist.get_rank() == 1:
+                with torch.no_grad():
+                    model(rows())
+            optimizer.zero_grad(set_to_none=False)
+        return norms, state_of(model, optimizer)
+
+    beside_ddp(ranks, 2, script, pins=PINS)
+
+
 @pytest.mark.parametrize("averages", [True, False])
 def test_gradients_that_the_script_averages_itself_or_never(ranks, averages):
     def script(wrap):

@@ -81,8 +81,7 @@ def test_both_launchers_agree(tmp_path, group):
     for path in results:
         kinds = contents(path)["kinds"]
         assert "ShardedTensor" in kinds["parameters"] and kinds["programs"], path
-        if group != "quantised":  # Its layers run as Python.
-            assert len(kinds["eager"]) == (path.parent.name in REDIRECTED), (path, kinds["eager"])
+        assert len(kinds["eager"]) == (path.parent.name in REDIRECTED), (path, kinds["eager"])
 
 
 @pytest.mark.full

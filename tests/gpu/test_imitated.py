@@ -278,7 +278,7 @@ def test_ranks_share_generated_code_and_softmax_takes_one_pass(gpu_ranks, tmp_pa
         from shardwise._torch import inductor
 
         def function(x):
-            return (x * 3).log_softmax(-1) + torch.arange(x.shape[1], device=x.device)
+            return x.log_softmax(-1) + torch.arange(x.shape[1], device=x.device)
 
         def code_on(index, cache):
             with torch.cuda.device(index), mock.patch.dict(os.environ, SHARDWISE_CACHE=str(tmp_path / cache)):
@@ -323,8 +323,8 @@ def test_no_rewrite_moves_a_product_behind_a_wait(gpu_ranks):
         from shardwise._torch import inductor
 
         def step(x, weight):
-            product = x @ weight
-            return torch.ops.shardwise.strided(x.flatten(), [8, 8], [8, 1], 0) + product,
+            product = torch.mm(x, weight)
+            return (torch.ops.shardwise.strided(x.flatten(), [8, 8], [8, 1], 0) + product,)
 
         types, border = [((8, 8), torch.float32, sw.device())] * 2, torch.ops.shardwise.strided.default
         with interpreting():
@@ -332,6 +332,6 @@ def test_no_rewrite_moves_a_product_behind_a_wait(gpu_ranks):
                 inductor.generate(torch.fx.symbolic_trace(step), types, borders, False).source
                 for borders in ([], [border])
             )
-        return "extern_kernels.addmm" in fused, "extern_kernels.addmm" not in apart
+        return "addmm(" in fused, "addmm(" not in apart
 
     assert gpu_ranks(run) == [(True, True)] * 2

@@ -220,8 +220,8 @@ def test_few_rows_are_multiplied_by_int8_weights_as_they_are(count):
 
     layer, x = FORMATS["ao_int8"](nn.Linear(203, 51, bias=False)), torch.randn(count, 203)
     with torch.no_grad():
-        assert_close((step := sw.compile(layer, 1, hardware=FREE_LINKS))(x), layer(x))
-        source = generated_code(program_of(step, x).graph, False).source
+        assert_close((step := sw.compile(lambda layer, x: layer(x), 1, hardware=FREE_LINKS))(layer, x), layer(x))
+        source = generated_code(program_of(step, layer, x).graph, False).source
     assert (
         "few_rows" in source
         and "(203, 51), (1, 203), torch.float32" not in source

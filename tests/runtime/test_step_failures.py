@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from toys import batch, eager_ranks, mlp, regression_step
+from toys import batch, eager_ranks, mlp, regression_step, unseen
 
 import shardwise as sw
 
@@ -114,8 +114,10 @@ def test_a_rank_that_leaves_is_named_with_the_users_line(tmp_path, monkeypatch, 
 
 @pytest.mark.full
 def test_a_slow_trace_is_no_stall_and_only_rank_0_reports_it(monkeypatch, capfd):
+    pause = unseen(lambda seconds: time.sleep(seconds))
+
     def slow(x, seconds):
-        time.sleep(seconds)
+        pause(seconds)
         return x.sum()
 
     def run():

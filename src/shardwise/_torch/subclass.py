@@ -112,3 +112,8 @@ def local_part(dtensor: Any) -> torch.Tensor:
 def has_views(tensor: torch.Tensor) -> bool:
     """Whether any other live tensor shares this one's memory."""
     return storage_users(tensor) > 1
+
+
+def is_held_by_torch(tensor: Any) -> bool:
+    """Whether anything but its Python object refers to it, as the owner of a gradient does."""
+    return bool(tensor._use_count() > 1)

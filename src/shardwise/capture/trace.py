@@ -37,7 +37,7 @@ from shardwise.decompositions.varlen import transformers_functions
 from shardwise.graph.ir import Graph, Value
 from shardwise.graph.recorder import Untraceable, noting_failures
 from shardwise.graph.views import memory_order
-from shardwise.source import calling_frame, is_user_file, user_line
+from shardwise.source import is_user_file, user_line
 
 # Untold, these would cut the batch into chunks by themselves, and call kernels that have no fake form.
 _BETTER_TOLD = ("transformers.integrations.moe",)
@@ -275,7 +275,9 @@ class Attempt:
 
     def _is_told(self) -> bool:
         """Whether the code that asks is told that it is traced."""
-        frame = calling_frame()
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_code.co_filename == tracing.__file__:  # The flag's own methods.
+            frame = frame.f_back
         is_told = self._options.reports_tracing or not is_user_file(frame.f_code.co_filename)
         is_told |= (frame.f_back or frame).f_globals.get("__name__") in _BETTER_TOLD
         self.hid_tracing |= not is_told

@@ -8,6 +8,7 @@ import ctypes
 import enum
 import functools
 import hashlib
+import itertools
 import mmap
 import sys
 import types
@@ -226,7 +227,11 @@ class Walk:
         form = f"{type(composite).__name__} of {composite.dtype}{list(composite.shape)}"
         self.guards.append((name, f"a {form} that requires grad" if composite.requires_grad else f"a frozen {form}"))
         self.add_tensor(name, payload_of(composite), role)
+        known = len(self.aliases)
         self.add_namespace(name, vars(composite), role)
+        for alias in list(itertools.islice(reversed(self.aliases), len(self.aliases) - known)):
+            if self.aliases[alias] == name:  # The payload needs no second name, which plans would list too.
+                del self.aliases[alias]
         self.visit(join(name, "__class__"), type(composite))
 
     def add_namespace(self, name: str, namespace: Namespace, role: Role, code: types.CodeType | None = None) -> None:

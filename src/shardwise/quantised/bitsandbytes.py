@@ -124,8 +124,8 @@ def wrap(weight: Any, layer: Any) -> None:
     if is_4_bit:
         is_packed = weight.quant_state is not None
     else:
-        is_packed = weight.dtype == torch.int8 and isinstance(layer, library.Linear8bitLt)
-    if not is_packed or weight.is_meta or weight.requires_grad:
+        is_packed = weight.dtype == torch.int8 and isinstance(layer, library.Linear8bitLt) and not weight.is_meta
+    if not is_packed or weight.requires_grad:
         return
     payload = weight.data
     if not is_4_bit:

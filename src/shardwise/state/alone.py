@@ -31,6 +31,7 @@ EAGER, SCRIPT, UNSETTLED = range(3)
 
 _SECONDS, _BYTES_A_SECOND = 0.1, 2**26  # How long it is worth waiting for the other ranks, to move that much.
 _DEEPEST = 64
+_MOST_READS_BEHIND = 16
 _MOST_COPIED_BYTES = 2**24
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 _MAKES_ALIKE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_empty", "new_empty_strided")
@@ -57,13 +58,25 @@ def may_be_private(tensor: Any) -> bool:
     return entry is not None and entry.key is None and recipe_of(tensor).is_readable
 
 
-def all_ranks_are_here(what: object, nbytes: int, seconds: float = _SECONDS) -> bool:
+def all_ranks_are_here(what: object, nbytes: int) -> bool:
     """Whether they have all come to do this. If so, they may make collectives."""
     job = ledger.job
     if job is None or job.meetings is None or not job.is_current:
         return False
-    outcome = job.meetings.attend(digest_of(what), [True], user_line(), seconds + nbytes / _BYTES_A_SECOND)
+    outcome = job.meetings.attend(digest_of(what), [True], user_line(), _SECONDS + nbytes / _BYTES_A_SECOND)
     return outcome is not None and outcome.is_unanimous
+
+
+def all_ranks_come(what: object, seconds: float) -> bool:
+    """As `all_ranks_are_here`, for work that is worth waiting for ranks that are still busy with earlier reads."""
+    job = ledger.job
+    if job is None or job.meetings is None or not job.is_current:
+        return False
+    for _ in range(_MOST_READS_BEHIND):  # A rank that has come for a read goes on alone, and may be here next.
+        outcome = job.meetings.attend(digest_of(what), [True], user_line(), seconds, insists=True)
+        if outcome is None or outcome.is_unanimous:
+            return outcome is not None
+    return False
 
 
 def describe(calls: object) -> object:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from shardwise._torch.subclass import has_history, is_held_by_torch
 from shardwise.state import alone
 from shardwise.state.aliases import moving
 from shardwise.state.ledger import Entry, ledger
 from shardwise.state.recipes import Constant
-from shardwise.state.sharded import ShardedTensor, aliased
+from shardwise.state.sharded import ShardedTensor, aliased, gradients_kept
 
 
 def make_plain(entries: list[Entry]) -> None:
@@ -28,11 +29,20 @@ def make_plain(entries: list[Entry]) -> None:
     groups = [(entry, tensors) for entry, tensors in groups if tensors]
     # A parameter leads, so that its gradient and its hooks stay with it.
     leaders = [max(tensors, key=lambda tensor: isinstance(tensor, torch.nn.Parameter)) for _, tensors in groups]
-    with torch.inference_mode(False), torch.no_grad(), moving(leaders) as mover:
+    owners = _owners_of_gradients([tensor for _, tensors in groups for tensor in tensors])
+    with torch.inference_mode(False), torch.no_grad(), gradients_kept(owners), moving(leaders) as mover:
         for (entry, _), leader in zip(groups, leaders, strict=True):
             whole = alone.read_whole(leader)
             entry.recipe = Constant(whole)  # For an autograd graph that has saved the sharded tensor.
             mover.move(leader, whole)
+
+
+def _owners_of_gradients(tensors: list[ShardedTensor]) -> list[torch.Tensor]:
+    """Those whose `.grad` is one of these. Otherwise that would go on showing the sharded contents."""
+    held = {id(tensor) for tensor in tensors if is_held_by_torch(tensor)}
+    everything = gc.get_objects() if held else []
+    leaves = (x for x in everything if issubclass(type(x), torch.Tensor) and not has_history(x))
+    return [leaf for leaf in leaves if id(leaf.grad) in held]
 
 
 ledger.make_plain = make_plain

@@ -40,7 +40,7 @@ def _split_replacement(layer: nn.Module, name: str, weight: Any) -> None:
     if not is_composite(weight) or type(payload_of(weight)) is not Tensor:
         return
     digests = list(map(digest_of_values, parts_of(weight).values()))
-    if ledger.in_section or alone.all_ranks_are_here(("a new quantised weight", digests), weight.nbytes, _SECONDS):
+    if ledger.in_section or alone.all_ranks_come(("a new quantised weight", digests), _SECONDS):
         with section("the splitting of a new quantised weight", ledger.job):
             keep_share(weight, ledger.job.rank, ledger.job.size)
     known_payloads[layer][name] = payload_of(weight)
