@@ -53,7 +53,6 @@ def with_adapter(model):
 def loaded(storage=torch.uint8):
     import transformers
 
-    transformers.logging.disable_progress_bar()
     return with_adapter(transformers.AutoModelForCausalLM.from_pretrained(NAME, device_map="cpu", **nf4(storage)))
 
 
@@ -198,7 +197,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--llama-cpp")
     options = parser.parse_args()
-    os.environ["SHARDWISE_QUIET"] = "1"
+    os.environ.update(SHARDWISE_QUIET="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     if "step" in options.parts:
         with contest(QLoRA()) as turns:
             for system in (System("DDP", ddp), System("FSDP2", fsdp2), System("The wrapper", wrapper, is_peer=False)):

@@ -178,3 +178,11 @@ def test_a_step_that_only_updates_has_no_main_graph_to_compile():
     expected = model.weight.detach() / 2
     sw.compile(shrink, hardware=FREE_LINKS)(model)
     assert torch.equal(model.weight, expected)
+
+
+def test_a_lookup_by_blocks_fills_a_last_block_that_is_short():
+    def scaled(x, scales):
+        return x * scales[torch.arange(len(x)) // 256]
+
+    x, scales = torch.rand(700), torch.rand(3)
+    assert torch.equal(sw.compile(scaled, 1, hardware=FREE_LINKS)(x, scales), scaled(x, scales))

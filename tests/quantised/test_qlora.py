@@ -14,7 +14,7 @@ from torchao.quantization import Int8WeightOnlyConfig
 import shardwise as sw
 from shardwise.quantised.parts import is_composite, named_weights, parts_of
 
-OPTIONS = {"hardware": FREE_LINKS, "backend": "eager", "fullgraph": True, "pins": {"*_proj*.weight": "S0"}}
+OPTIONS = {"hardware": FREE_LINKS, "backend": "eager", "fullgraph": True}
 CONFIGS = {
     "nf4": lambda: transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True

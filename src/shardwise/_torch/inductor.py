@@ -95,6 +95,7 @@ def compiling(
         symbols.current(),
         _rewriting_within(borders),
         _summing_accurately(),
+        _splitting_only_even_loops(),
         _sending_one_copy(),
         _freeing_what_was_lent(),
         tracing(TracingContext(fake_mode)),
@@ -227,6 +228,30 @@ def _summing_accurately() -> Iterator[None]:
 
     decide: Any = CppKernel.need_use_acc_helper
     with mock.patch.object(CppKernel, "need_use_acc_helper", needs_chunks):
+        yield
+
+
+@contextmanager
+def _splitting_only_even_loops() -> Iterator[None]:
+    """For an index such as `i // 256`, Inductor splits a CPU's loop in two, and drops the remainder of its length."""
+    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.virtualized import V
+    from torch.utils._sympy.functions import FloorDiv
+
+    def has_a_remainder(node: Any) -> bool:
+        (sizes, _), body, _ = node.node.get_default_sizes_body()
+        lengths = dict(zip(body.iter_vars, sizes, strict=True))
+        indices = (index for index in body.indexing_exprs.values() if hasattr(index, "find"))
+        divisions = (division.args for index in indices for division in index.find(FloorDiv))
+        is_multiple = V.graph.sizevars.statically_known_multiple_of
+        return any(x in lengths and by.is_Integer and not is_multiple(lengths[x], int(by)) for x, by in divisions)
+
+    def split_if_even(scheduling: Any, nodes: list[Any]) -> Any:
+        is_element_wise = not any(node.group[1][1] for node in nodes)
+        return split(scheduling, nodes) if is_element_wise and not any(map(has_a_remainder, nodes)) else nodes
+
+    split: Any = CppScheduling.try_loop_split
+    with mock.patch.object(CppScheduling, "try_loop_split", split_if_even):
         yield
 
 

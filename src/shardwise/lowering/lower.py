@@ -161,6 +161,8 @@ class _Lowering:
         zeros = tuple(through_permute(operand)[0] in self._zero_padded for operand in operands)
         call = self.builder, node, factors, strategy, self.mesh, self.ranks.__getitem__, (args, kwargs)
         shards = balanced_attention(*call) or local_results(*call, zeros)
+        if node.op is torch.ops.aten._to_copy.default and all(zeros):  # As when a quantised weight is widened.
+            self._zero_padded.update(shard for shard in shards if shard is not None)
         made = zip(node.values, factors.result_layouts(strategy), shards, strict=True)
         for index, (value, layout, shard) in enumerate(made):
             if factors.rule.reduce != "sum" and (axes := factors.reduced_axes(index, strategy)):

@@ -4,6 +4,7 @@ Inputs and heavy operators each get a variable. A light operator follows an oper
 operand's variable it takes the strategy that moves nothing.
 """
 
+import itertools
 from collections.abc import Callable, Container, Iterable
 from functools import cache
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from shardwise.rules.per_rank import own_strategy
 
 # Below this, an operator on whole tensors is not worth a variable of its own.
 _SMALL_BYTES = 2**16
+_FEWEST_TO_SPLIT = 2**10
 
 
 class Options:
@@ -120,6 +122,7 @@ class Choices:
         seeds += [(value, dim, PLAIN) for value in data for dim in range(value.ndim)]
         self._cuts = cuts_from(tuple(seeds))
         used = {operand for node in task.graph.nodes for operand in node.operands}
+        quantised = self._parts_of_quantised_weights()
 
         for index, (value, input) in enumerate(zip(values, task.inputs, strict=True)):
             if input.gradient_of is not None:
@@ -130,6 +133,8 @@ class Choices:
                 held = self._fixed(Layout((), wide_axes(mesh)))
             elif input.owner is not None and task.inputs[self._indices[input.owner]].role is Role.PARAMETER:
                 held = self.made[values[self._indices[input.owner]]]
+            elif input.name in quantised and value in used and value.numel() >= _FEWEST_TO_SPLIT:
+                held = self._free(value, must_split=True)  # Whoever quantises a model is short of memory.
             elif input.role is Role.PARAMETER and value in used:
                 held = self._free(value)
             elif input.name in task.caches:
@@ -141,6 +146,17 @@ class Choices:
             if input.role is Role.DATA and index not in fixed and held == self._whole and value not in task.patches:
                 self._leads[value] = self._free(value)  # Every rank has it whole, so any part of it is at hand.
             self.arriving.append(self._fixed(given.get(index, REPLICATED)) if is_argument else held)
+
+    def _parts_of_quantised_weights(self) -> set[str]:
+        """The names of the packed weights, and of their scales, which go on from those names."""
+        named = zip(self.task.graph.inputs, self.task.inputs, strict=True)
+        packed = {input.name for value, input in named if value in self._packed}
+        found = set()
+        for input in self.task.inputs if packed else ():
+            beginnings = itertools.accumulate(input.name.split("."), lambda start, word: f"{start}.{word}")
+            if input.role is Role.PARAMETER and not packed.isdisjoint(beginnings):
+                found.add(input.name)
+        return found
 
     def _add_node(self, node: Node) -> None:
         factors = self.factors_of(node)
@@ -234,9 +250,13 @@ class Choices:
         self.counts.append(len(options.layouts))
         return Placed(len(self.counts) - 1, options)
 
-    def _free(self, value: Value, whole_dims: Container[int] = ()) -> Placed:
+    def _free(self, value: Value, whole_dims: Container[int] = (), must_split: bool = False) -> Placed:
         cuts = self._cuts.of(value, (dim for dim in range(value.ndim) if dim not in whole_dims))
-        return self._variable(self._enumerated(cuts, value.shape, False, None))
+        options = self._enumerated(cuts, value.shape, False, None)
+        if must_split:
+            most = max(len(layout.used_axes) for layout in options.layouts)
+            options = self._each(layout for layout in options.layouts if len(layout.used_axes) == most)
+        return self._variable(options)
 
     def _enumerate(
         self, cuts: tuple[tuple[int, Cut]], shape: Shape, may_pend: bool, factors: Factors | None
