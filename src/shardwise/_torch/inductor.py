@@ -239,8 +239,8 @@ def _splitting_only_even_loops() -> Iterator[None]:
     from torch.utils._sympy.functions import FloorDiv
 
     def has_a_remainder(node: Any) -> bool:
-        (sizes, _), body, _ = node.node.get_default_sizes_body()
-        lengths = dict(zip(body.iter_vars, sizes, strict=True))
+        body = node.node.get_default_sizes_body()[1]
+        lengths = body.var_ranges
         indices = (index for index in body.indexing_exprs.values() if hasattr(index, "find"))
         divisions = (division.args for index in indices for division in index.find(FloorDiv))
         is_multiple = V.graph.sizevars.statically_known_multiple_of
