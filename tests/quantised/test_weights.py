@@ -227,3 +227,14 @@ def test_few_rows_are_multiplied_by_int8_weights_as_they_are(count):
         and "(203, 51), (1, 203), torch.float32" not in source
         and "(51, 203), (203, 1), torch.float32" not in source
     )
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_our_kernel_unpacks_4_bits_as_the_library_does(kind):
+    import bitsandbytes.functional as library
+
+    import shardwise.backends.cpu.four_bits  # noqa: F401
+
+    packed, state = library.quantize_4bit(torch.randn(5, 192), blocksize=32, quant_type=kind)
+    found = torch.ops.shardwise.unpacked(packed, state.absmax, 32, kind, [5, 192])
+    assert torch.equal(found, library.dequantize_4bit(packed, state))

@@ -17,6 +17,11 @@ def few_rows_kernel() -> Callable[..., None]:
 
 
 @functools.cache
+def four_bits_kernel() -> Callable[..., None]:
+    return _library(["four_bits"], None)["four_bits"]
+
+
+@functools.cache
 def own_kernels() -> dict[str, Callable[..., None]]:
     return _library(["tiled_product", "tiled_attention", "table_rows"], "tiles")
 

@@ -8,12 +8,13 @@ import torch
 
 from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu import attention, products, tiled_attention
+from shardwise.backends.cpu import attention, four_bits, products, tiled_attention
 from shardwise.comm.job import Job
 from shardwise.graph.ir import Node, Value
 from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed
 
 PYTHON_KERNELS: PythonKernels = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | tiled_attention.PYTHON_KERNELS
+PYTHON_KERNELS |= four_bits.PYTHON_KERNELS
 
 # In a step, oneDNN needs some operands transposed, and BLAS waits for those that are not in the cache.
 _HANDICAPS = {"aten": 1.05, "onednn": 1.2, "tiled": 1}
@@ -38,6 +39,7 @@ class Kernels(NamedTuple):
         """What to give Inductor in place of the node's operator, if anything."""
         found: Callable[..., Any] | None = products.product_kernel(node, self.product, self.has_compiler)
         found = found or attention.attention_kernel(node) or attention.cache_attention(node)
+        found = found or (four_bits.unpacking_kernel(node) if self.has_compiler else None)
         return found or (tiled_attention.tiled_attention(node) if self.tiles_attention else None)
 
 
