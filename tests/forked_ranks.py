@@ -14,7 +14,7 @@ from unittest import mock
 
 from quick_imports import lasting_imports
 
-_IMPORTED = ["shardwise.comm.rank_main", "shardwise.checkpoint", "torch._inductor.compile_fx", "pytest"]
+_IMPORTED = ["shardwise.comm.rank_main", "shardwise.io.checkpoint", "torch._inductor.compile_fx", "pytest"]
 _IMPORTED += [
     "transformers.models.llama.modeling_llama"
 ]  # A rank imports its test's module, and many of those need it.

@@ -8,8 +8,8 @@ import numpy as np
 
 import shardwise as sw
 from shardwise.compiler import planning
-from shardwise.planner import search
-from shardwise.planner.solver import Solution
+from shardwise.compiler.search import search
+from shardwise.compiler.search.solver import Solution
 
 FREE_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e18, link_latency=0)
 

@@ -7,25 +7,20 @@ from pathlib import Path
 import shardwise
 
 PACKAGE = Path(shardwise.__file__).parent
-# Each imports only from those before it.
-ORDER = [
-    *("errors", "source", "units", "folders", "cache", "paths", "trees", "layout", "_torch", "comm", "stages"),
-    *("measurements", "quantised", "graph", "decompositions", "capture", "rules"),
-    *(
-        "planner",
-        "lowering",
-        "backends",
-        "state",
-        "checkpoint",
-        "compiler",
-        "runtime",
-        "descent",
-        "package",
-        "generation",
-        "ddp",
-    ),
-    *("api", "embedding", "remote", "testing", "hf", "lightning", "cli", "__main__", "__init__"),
+# Each layer imports only from itself and from those before it. A module belongs to the longest name that it starts with.
+LAYERS = [
+    *("errors", "source", "units", "folders", "cache", "paths", "trees", "old_pickles", "ir.layout", "_torch", "comm"),
+    *("stages", "measurements", "quantised", "ir", "compiler.moe.ops"),
+    *("compiler.rules", "compiler.moe.rules", "compiler.search", "compiler.spmd", "compiler.schedule", "compiler.moe"),
+    *("compiler.memory", "backends", "frontend", "tensor", "init", "io", "compiler", "runtime", "runtime.fallback"),
+    *("io.package", "runtime.generation", "runtime.ddp", "api", "embedding", "remote", "testing", "extend"),
+    *("integrations", "hf", "lightning", "cli", "__main__", "__init__"),
 ]
+
+
+def layer_of(name):
+    """Takes a dotted name below `shardwise`."""
+    return max((layer for layer in LAYERS if f"{name}.".startswith(f"{layer}.")), key=len)
 
 
 def module_name(path):
@@ -35,7 +30,7 @@ def module_name(path):
 def imports():
     """Those in functions and under TYPE_CHECKING too."""
     for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        part = layer_of(".".join(path.relative_to(PACKAGE).with_suffix("").parts))
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{path} has a relative import"
@@ -45,9 +40,13 @@ def imports():
 
 
 def test_folders_import_only_from_earlier_ones():
-    own = [(path, part, name.split(".")[1]) for path, part, name in imports() if name.startswith("shardwise.")]
+    own = [
+        (path, part, layer_of(name.partition(".")[2]))
+        for path, part, name in imports()
+        if name.startswith("shardwise.")
+    ]
     assert len(own) > 100
-    assert [(path, used) for path, part, used in own if ORDER.index(used) > ORDER.index(part)] == []
+    assert [(path, used) for path, part, used in own if LAYERS.index(used) > LAYERS.index(part)] == []
     assert [path for path, _, name in imports() if name == "shardwise"] == []
 
 
@@ -60,11 +59,12 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_only_the_top_imports_our_modules_by_name():
     by_name = re.compile(r"(import_module|__import__|sys\.modules)\W*(get\W*)?f?\W*shardwise(?!\.comm\._core)")
-    assert [path for path in PACKAGE.rglob("*.py") if by_name.search(path.read_text())] == [PACKAGE / "__init__.py"]
+    found = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py") if by_name.search(path.read_text())}
+    assert found == {"__init__.py", "old_pickles.py"}
 
 
 def test_layouts_need_no_torch():
-    assert [name for _, part, name in imports() if part == "layout" and name.startswith("torch")] == []
+    assert [name for _, part, name in imports() if part == "ir.layout" and name.startswith("torch")] == []
 
 
 def test_private_torch_names_stay_in_one_folder():
@@ -72,3 +72,7 @@ def test_private_torch_names_stay_in_one_folder():
     outside = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_torch"]
     assert [path for path in outside if private.search(path.read_text())] == []
     assert [path for path, part, name in imports() if part != "_torch" and private.match(name)] == []
+
+
+def test_the_product_uses_no_test_tools():
+    assert [path for path, _, name in imports() if name.startswith(("unittest", "pytest"))] == []

@@ -1,37 +1,37 @@
 """Write a PyTorch step for one device; run it sharded on many."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from shardwise import comm
 from shardwise.api import compile, stats
-from shardwise.capture.callbacks import callback
-from shardwise.capture.opaque import opaque
 from shardwise.comm.devices import device
 from shardwise.comm.loader_workers import protect_loader_workers
 from shardwise.comm.preemption import should_stop
 from shardwise.comm.spawn import spawn
-from shardwise.ddp.wrapper import DistributedDataParallel
+from shardwise.compiler.rules.rule import Rule, rule
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.plan import Plan
+from shardwise.compiler.search.prediction import Collective
 from shardwise.errors import CaptureError, Error, FormatError, MismatchError, PlanError, RankError
-from shardwise.layout.mesh import Mesh
-from shardwise.planner.hardware import Hardware
-from shardwise.planner.plan import Plan
-from shardwise.planner.prediction import Collective
-from shardwise.rules.rule import Rule, rule
+from shardwise.frontend.effects.callbacks import callback
+from shardwise.frontend.guards.opaque import opaque
+from shardwise.init.build import build_sharded
+from shardwise.init.materialize import materialize
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.old_pickles import register_old_modules
 from shardwise.runtime.arguments.parts import from_local
 from shardwise.runtime.checking.check import CheckReport
-from shardwise.state.applied_gradients import watch_optimizers
-from shardwise.state.build import build_sharded
-from shardwise.state.gather import gather, gathered
-from shardwise.state.materialize import materialize
+from shardwise.runtime.ddp.wrapper import DistributedDataParallel
+from shardwise.tensor.applied_gradients import watch_optimizers
+from shardwise.tensor.gather import gather, gathered
 
 if TYPE_CHECKING:
     from shardwise import embedding, remote, testing
     from shardwise import hf as hf
     from shardwise import lightning as lightning
-    from shardwise.checkpoint import load, save, save_async
-    from shardwise.package import load_program, read_weights
+    from shardwise.io.checkpoint import load, save, save_async
+    from shardwise.io.package import load_program, read_weights
 
 __all__ = [
     "CaptureError",
@@ -74,15 +74,11 @@ __all__ = [
 # A checkpoint depends on both, and by the first `sw.should_stop` or `sw.save` it would be too late for them.
 protect_loader_workers()
 watch_optimizers()
-
-# Pickles name the module that a class had when they were made.
-_MOVED = {"compiled": "api", "options": "compiler.options", "check": "runtime.checking.check"}
-_MOVED |= {"parts": "runtime.arguments.parts"}
-sys.modules.update({f"shardwise.runtime.{old}": sys.modules[f"shardwise.{new}"] for old, new in _MOVED.items()})
+register_old_modules()
 
 # Imported at first use, since the parts of torch that they need are slow to import.
-_LATER = dict.fromkeys(["save", "save_async", "load"], "checkpoint")
-_LATER |= dict.fromkeys(["load_program", "read_weights"], "package")
+_LATER = dict.fromkeys(["save", "save_async", "load"], "io.checkpoint")
+_LATER |= dict.fromkeys(["load_program", "read_weights"], "io.package")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,27 +14,27 @@ from shardwise._torch.autograd import is_transformed
 from shardwise._torch.distributed import running_ddp
 from shardwise._torch.dynamo import not_compiled
 from shardwise._torch.tracing import MODULE_CONTENTS
-from shardwise.capture.walk import TensorLike
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
-from shardwise.compiler.variables import Dynamic
-from shardwise.ddp.wrapper import DistributedDataParallel, stats_of
-from shardwise.descent.calls import is_descending
-from shardwise.descent.check import check_by_descent
-from shardwise.descent.descent import Descent
-from shardwise.descent.run import Unit
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.plan import Plan
 from shardwise.errors import Error, TraceError
-from shardwise.generation import Generate
-from shardwise.layout.mesh import Mesh
-from shardwise.planner.hardware import Hardware
-from shardwise.planner.plan import Plan
+from shardwise.frontend.call import Args, Kwargs, runs_plainly
+from shardwise.frontend.guards.walk import TensorLike
+from shardwise.frontend.stats import Stats
+from shardwise.frontend.variables import Dynamic
+from shardwise.ir.layout.mesh import Mesh
 from shardwise.runtime.arguments.remote import with_remote_values
 from shardwise.runtime.checking.check import CheckReport
 from shardwise.runtime.checking.paths import check_call
+from shardwise.runtime.ddp.wrapper import DistributedDataParallel, stats_of
+from shardwise.runtime.fallback.calls import is_descending
+from shardwise.runtime.fallback.check import check_by_descent
+from shardwise.runtime.fallback.descent import Descent
+from shardwise.runtime.fallback.run import Unit
+from shardwise.runtime.generation import Generate
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.lookalikes import note_compiled
-from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import Args, Kwargs, runs_plainly
-from shardwise.state.gather import is_gathered
+from shardwise.runtime.module_order_check import note_compiled
+from shardwise.tensor.gather import is_gathered
 from shardwise.trees import leaves
 
 
@@ -115,7 +115,7 @@ class _Exports:
         self._export(path, map(_as_arguments, calls))
 
     def _export(self, path: str | os.PathLike[str], calls: Iterable[tuple[Args, Kwargs]]) -> None:
-        from shardwise.package.export import export  # Slow to import, and seldom needed.
+        from shardwise.io.package.export import export  # Slow to import, and seldom needed.
 
         calls = [with_remote_values(*call) for call in calls]
         with one_at_a_time:

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.compiler.pipeline import normalise
+from shardwise.compiler.rules.factors import Factors, call_key, rule_of
+from shardwise.compiler.rules.shard import run_local
+from shardwise.compiler.search.cuts import PLAIN, layouts_from
 from shardwise.errors import MismatchError, PlanError
-from shardwise.graph.builder import Builder, trace
-from shardwise.graph.execute import kernel, plain_operators, run_node
-from shardwise.graph.ir import Graph, Node, TensorType, Value
-from shardwise.layout.conditions import broken
-from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.mesh import Mesh, position, rank_groups, ranks_along
-from shardwise.layout.sizes import FIXED, Sizes, at
-from shardwise.layout.text import format_layout
-from shardwise.planner.cuts import PLAIN, layouts_from
-from shardwise.rules.factors import Factors, call_key, rule_of
-from shardwise.rules.normalise import normalise
-from shardwise.rules.shard import run_local
-from shardwise.state.shards import Placement, assemble, take_shard
+from shardwise.ir.builder import Builder, trace
+from shardwise.ir.execute import kernel, plain_operators, run_node
+from shardwise.ir.graph import Graph, Node, TensorType, Value
+from shardwise.ir.layout.conditions import broken
+from shardwise.ir.layout.layout import Layout, Shape
+from shardwise.ir.layout.mesh import Mesh, position, rank_groups, ranks_along
+from shardwise.ir.layout.sizes import FIXED, Sizes, at
+from shardwise.ir.layout.text import format_layout
+from shardwise.tensor.shards import Placement, assemble, take_shard
 from shardwise.trees import leaves, map_leaves
 
 __all__ = ["check_rule"]

@@ -12,7 +12,7 @@ from shardwise._torch import inductor as torch_inductor
 from shardwise._torch import kernels
 from shardwise.backends import inductor
 from shardwise.backends.allocator import empty_huge
-from shardwise.lowering.program import START, WAIT
+from shardwise.compiler.spmd.program import START, WAIT
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -15,7 +15,7 @@ import shardwise as sw
 from shardwise import cache
 from shardwise.backends import repeats
 from shardwise.backends.script import script_of
-from shardwise.graph.execute import memory_owner
+from shardwise.ir.execute import memory_owner
 
 
 class Tower(nn.Module):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from toys import eager_ranks, simulated, trace_count
 
-from shardwise.decompositions.fast_paths import taking_fast_paths
+from shardwise.frontend.decompositions.fast_paths import taking_fast_paths
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:.*mismatched")
 

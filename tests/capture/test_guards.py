@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from toys import batch, mlp, regression_step, simulated, split_rows, trace_count
 
 import shardwise as sw
-from shardwise.capture.guards import Objects
+from shardwise.frontend.guards.observed import Objects
 
 X = batch(0)
 
@@ -344,7 +344,7 @@ def test_debuggers_and_profilers_see_the_trace_and_hide_nothing(myproj, debugs, 
 
 @pytest.mark.filterwarnings("ignore:sw.compile has traced")
 def test_the_commonest_trace_outlives_a_rotation(monkeypatch):
-    monkeypatch.setattr("shardwise.runtime.traces.MOST_TRACES", 3)
+    monkeypatch.setattr("shardwise.frontend.cache.MOST_TRACES", 3)
     step = split_rows(lambda x: x * 2, X, dynamic=False)
     for rows in [9, 8, 10, 8, 11, 8, 12, 8, 13, 8, 9, 8]:
         assert_close(step(batch(0, rows)), batch(0, rows) * 2)

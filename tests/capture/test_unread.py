@@ -24,7 +24,7 @@ from torch.testing import assert_close
 from toys import assert_same_state, batch, eager_ranks, mlp, regression_step, simulated, trace_count
 
 import shardwise as sw
-from shardwise.capture import signature
+from shardwise.frontend.guards import signature
 
 X = batch(0)
 

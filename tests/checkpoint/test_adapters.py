@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import shardwise as sw
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")

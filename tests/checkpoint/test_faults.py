@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from toys import batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
-from shardwise.checkpoint import saving, writing
+from shardwise.io.checkpoint import saving, writing
 
 PINS = {"model.0.weight": "S0", "model.2.weight": "S1"}
 
@@ -268,7 +268,7 @@ def test_ranks_that_share_no_folder_or_disagree_are_told(ranks, folder):
         rank, state = dist.get_rank(), trained(1)
         own = folder.with_name(f"own{rank}")
         with (
-            mock.patch("shardwise.checkpoint.visibility._SECONDS_UNDER_OTHER_PATHS", 0),
+            mock.patch("shardwise.io.checkpoint.visibility._SECONDS_UNDER_OTHER_PATHS", 0),
             pytest.raises(sw.Error, match="all of them share"),
         ):
             sw.save(own, **state)

@@ -33,8 +33,8 @@ from torch.testing import assert_close
 from toys import mlp
 
 import shardwise as sw
-from shardwise.checkpoint import inventory, writing
-from shardwise.checkpoint.pickles.archives import read_archive
+from shardwise.io.checkpoint import inventory, writing
+from shardwise.io.checkpoint.pickles.archives import read_archive
 
 CALLS = []
 

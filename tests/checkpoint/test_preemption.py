@@ -15,8 +15,8 @@ from torch.testing import assert_close
 from toys import batch, eager_ranks, mlp, regression_step, simulated
 
 import shardwise as sw
-from shardwise.checkpoint import visibility, writing
 from shardwise.comm.job import current_job
+from shardwise.io.checkpoint import visibility, writing
 
 PINS = {"model.0.weight": "S0", "model.2.weight": "S1"}
 

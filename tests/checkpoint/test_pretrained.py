@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from toys import eager_ranks, mlp
 
 import shardwise as sw
-from shardwise.state import stored
-from shardwise.state.safetensors import open_safetensors
+from shardwise.io import stored
+from shardwise.io.safetensors import open_safetensors
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")

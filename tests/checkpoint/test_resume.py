@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from toys import assert_same_state, batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -181,7 +181,7 @@ def test_plain_pytorch_reads_the_folder(unbroken, tmp_path):
     assert_close(torch.load(tmp_path / "whole.pt", weights_only=False)["model"], weights, **EXACT)
     script = "import pickletools, sys; print([arg for _, arg, _ in pickletools.genops(open(sys.argv[1], 'rb'))])"
     names = subprocess.run([sys.executable, "-c", script, folder / "2" / ".metadata"], capture_output=True, text=True)
-    assert "model.fused.weight" in names.stdout and "shardwise.checkpoint" not in names.stdout
+    assert "model.fused.weight" in names.stdout and "shardwise.io.checkpoint" not in names.stdout
 
 
 def test_ties_and_replicas_are_written_once_and_the_work_is_shared(unbroken):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from toys import eager_ranks, regression_step
 
 import shardwise as sw
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
 WAYS = {"plain": contextlib.nullcontext, "meta": lambda: torch.device("meta"), "build_sharded": sw.build_sharded}

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
 from shardwise._torch import checkpoint, dataloader
-from shardwise.checkpoint.metadata import parse_metadata
+from shardwise.io.checkpoint.metadata import parse_metadata
 
 
 def names_in(value):

@@ -57,7 +57,7 @@ class CountingTransport:
             self.received_bytes += length
 
 
-def stand_ins(size):
+def fake_inputs(size):
     groups = {group for rank in range(size) for group in topology.tree_groups(rank, size)}
     queues = {(first, second): SimpleQueue() for group in groups for first in group for second in group}
     transports = [CountingTransport(rank, queues) for rank in range(size)]
@@ -66,7 +66,7 @@ def stand_ins(size):
 
 @pytest.mark.full
 def test_an_agreement_and_a_report_cost_each_of_1024_ranks_few_messages():
-    ranks, transports = stand_ins(MANY)
+    ranks, transports = fake_inputs(MANY)
 
     def run(rank):
         assert ranks[rank].agree(bytes(16), dict, "step", rank) == list(range(MANY))
@@ -81,7 +81,7 @@ def test_an_agreement_and_a_report_cost_each_of_1024_ranks_few_messages():
 
 @pytest.mark.parametrize("size", [2, 9, 17, 65])
 def test_exchanges_are_right_in_trees_that_are_not_full(size):
-    ranks, _ = stand_ins(size)
+    ranks, _ = fake_inputs(size)
 
     def run(rank):
         own = ranks[rank]
@@ -237,7 +237,7 @@ def test_real_ranks_train_and_save_through_a_deep_tree(ranks, transport, tmp_pat
 def test_ranks_that_lower_one_trace_differently_are_stopped(ranks):
     def run():
         model, step = mlp(), eager_ranks(lambda model, x: model(x).sum(), pins={"model.0.weight": "S0"})
-        otherwise = mock.patch("shardwise.lowering.lower.checksum", lambda x: x.long().sum())
+        otherwise = mock.patch("shardwise.compiler.spmd.lower.checksum", lambda x: x.long().sum())
         with otherwise if dist.get_rank() else nullcontext(), pytest.raises(sw.RankError, match="the lowered program"):
             step(model, batch(0))
 

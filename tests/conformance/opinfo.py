@@ -13,7 +13,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 import shardwise as sw
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor
 
 FREE_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e18, link_latency=0)
 SLOW_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e3, link_latency=0)

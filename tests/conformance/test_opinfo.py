@@ -5,7 +5,7 @@ import random
 import pytest
 from conformance import degenerate, opinfo, symbolic
 
-from shardwise.rules.rule import RULES, Rule
+from shardwise.compiler.rules.rule import RULES, Rule
 
 pytestmark = pytest.mark.full
 

@@ -41,7 +41,7 @@ SHOWS_ITSELF = """
 def test_a_script_gets_its_own_flags_and_says_once_that_it_wraps_nothing(tmp_path, how):
     script(tmp_path, SHOWS_ITSELF)
     process = succeeds("shardwise", "--memory", "1GiB", *how, "--memory", "its own", "-m", folder=tmp_path)
-    shown = ["__main__", ["--memory", "its own", "-m"], str(tmp_path), "shardwise.ddp.wrapper"]
+    shown = ["__main__", ["--memory", "its own", "-m"], str(tmp_path), "shardwise.runtime.ddp.wrapper"]
     assert process.stdout.count(json.dumps(shown)) == 2 and process.stderr.count("has not wrapped a module") == 1
 
 

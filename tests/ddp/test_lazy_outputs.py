@@ -10,7 +10,7 @@ from ddp.twins import assert_split, beside_ddp, joint_plan, sgd, state_of
 from torch import nn
 
 import shardwise as sw
-from shardwise.ddp.lazy import LazyTensor
+from shardwise.runtime.ddp.lazy import LazyTensor
 
 WORDS, ROWS = 2048, 160
 PINS = {"head.weight": "S0"}

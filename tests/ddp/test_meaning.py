@@ -16,7 +16,7 @@ from torch.distributed.algorithms.join import Join
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 
 def rows(count=4):

@@ -20,7 +20,7 @@ from toys import Decoder, Workload
 
 import shardwise as sw
 from shardwise._torch.ddp import TorchDDP
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 SLOW_LINKS = sw.Hardware(flops=1e8, memory_bandwidth=1e10, link_bandwidth=1e7, link_latency=1e-6)
 

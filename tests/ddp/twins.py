@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 import shardwise as sw
 from shardwise._torch.ddp import TorchDDP
 from shardwise.comm.job import leave_job
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 WIDTH = 8
 PINS = {"0.weight": "S0", "2.weight": "S1"}

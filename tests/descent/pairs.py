@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from toys import assert_same_state
 
 import shardwise as sw
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 WIDTH = 8
 

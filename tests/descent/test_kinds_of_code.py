@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from toys import assert_same_state, mlp, simulated
 
 import shardwise as sw
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 BATCHES = [rows(seed) for seed in range(3)]
 PINS = {"*.0.weight": "S0", "*scale": "S1"}

@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import assert_same_state
 
 import shardwise as sw
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 BATCHES = [rows(seed) for seed in range(3)]
 PINS = {"*.0.weight": "S0"}

@@ -6,7 +6,7 @@ from descent.pairs import WIDTH, block, descending, eager_names, rows, train_bes
 from torch import nn
 
 import shardwise as sw
-from shardwise.state.gather import is_split
+from shardwise.tensor.gather import is_split
 
 BATCHES = [rows(seed) for seed in range(3)]
 

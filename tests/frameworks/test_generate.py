@@ -13,9 +13,9 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import shardwise as sw
-from shardwise.generation import steps, store, weights
-from shardwise.state import place
-from shardwise.state.sharded import placement_of
+from shardwise.runtime.generation import steps, store, weights
+from shardwise.tensor import place
+from shardwise.tensor.sharded import placement_of
 
 transformers = pytest.importorskip("transformers")
 

@@ -7,8 +7,8 @@ from ddp.twins import alone_in_a_job, ours
 from frameworks.tiny import is_sharded, llama, t5
 from torch.testing import assert_close
 
-from shardwise.ddp import generating
-from shardwise.generation.joined import JoinedBatch
+from shardwise.runtime.ddp import generating
+from shardwise.runtime.generation.joined import JoinedBatch
 
 transformers = pytest.importorskip("transformers")
 

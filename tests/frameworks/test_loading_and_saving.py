@@ -13,9 +13,10 @@ from frameworks.tiny import is_sharded, llama
 from torch.testing import assert_close
 
 import shardwise as sw
-from shardwise.checkpoint import conversions
-from shardwise.state import provisional, stored
-from shardwise.state.sharded import ShardedTensor
+from shardwise.io import stored
+from shardwise.io.checkpoint import conversions
+from shardwise.tensor import unplanned as unplanned
+from shardwise.tensor.sharded import ShardedTensor
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -67,7 +68,7 @@ def build(name, **changes):
 
 
 def splitting_small_tensors():
-    return mock.patch.object(provisional, "SMALL", 64)
+    return mock.patch.object(unplanned, "SMALL", 64)
 
 
 def tensors_of(model):
@@ -289,7 +290,7 @@ def test_a_folder_with_the_keys_of_the_model_in_memory_loads(tmp_path):
 def test_a_conversion_that_keeps_the_name_is_applied_once(tmp_path):
     from transformers.core_model_loading import Transpose, WeightConverter
 
-    from shardwise.hf.saving import write_weights
+    from shardwise.integrations.hf.saving import write_weights
 
     def mapping(*_, **__):
         return [WeightConverter("q_proj.weight", "q_proj.weight", [Transpose()])]

@@ -147,8 +147,8 @@ def test_replicas_agree_under_any_plan_on_two_axes(gpu_ranks, seed):
         from plans import random_plans
 
         from shardwise.backends import simulator
-        from shardwise.graph.execute import run_node
-        from shardwise.lowering.replicas import _is_exact
+        from shardwise.compiler.spmd.replicas import _is_exact
+        from shardwise.ir.execute import run_node
 
         def inexactly(node, tensors, sizes):
             run_node(node, tensors, sizes)

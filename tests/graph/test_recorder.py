@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 import shardwise as sw
 from shardwise._torch.tracing import schema_of
-from shardwise.graph.builder import Builder, trace
-from shardwise.graph.execute import run_node
-from shardwise.graph.ir import TensorType, Value
-from shardwise.graph.recorder import Untraceable
+from shardwise.ir.builder import Builder, trace
+from shardwise.ir.execute import run_node
+from shardwise.ir.graph import TensorType, Value
+from shardwise.ir.recorder import Untraceable
 
 aten = torch.ops.aten
 X = torch.arange(24.0).reshape(4, 6).sin()

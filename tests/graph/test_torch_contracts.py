@@ -8,8 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import fast_paths, tracing
-from shardwise.graph.ir import TensorType
-from shardwise.graph.recorder import Recorder
+from shardwise.ir.graph import TensorType
+from shardwise.ir.recorder import Recorder
 
 aten = torch.ops.aten
 

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from shardwise import Mesh
-from shardwise.graph.ir import TensorType
-from shardwise.layout.layout import Layout
-from shardwise.layout.mesh import position, rank_groups
-from shardwise.layout.route import route
-from shardwise.layout.text import format_layout, parse_layout
-from shardwise.lowering import reshard
-from shardwise.planner.cuts import layouts_from
-from shardwise.rules.shard import whole_positions
-from shardwise.state.shards import Placement, assemble, take_shard
+from shardwise.compiler.rules.shard import whole_positions
+from shardwise.compiler.search.cuts import layouts_from
+from shardwise.compiler.spmd import reshard
+from shardwise.ir.graph import TensorType
+from shardwise.ir.layout.layout import Layout
+from shardwise.ir.layout.mesh import position, rank_groups
+from shardwise.ir.layout.route import route
+from shardwise.ir.layout.text import format_layout, parse_layout
+from shardwise.tensor.shards import Placement, assemble, take_shard
 
 CUTS = [(0, (1, 1)), (0, (5, 1)), (1, (1, 1)), (1, (3, 1)), (1, (1, 4))]
 SHAPE = (10, 12)

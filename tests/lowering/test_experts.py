@@ -15,10 +15,10 @@ from toys import regression_step, train_both
 
 import shardwise as sw
 from shardwise.backends.script import script_of
-from shardwise.graph.grouped import grouped_mm, grouped_outer
-from shardwise.lowering.program import START_ROWS, WAIT_ROWS
+from shardwise.compiler.moe.ops import grouped_mm, grouped_outer
+from shardwise.compiler.spmd.program import START_ROWS, WAIT_ROWS
 
-# Arithmetic is dear, and weights are dearer to move than the few rows here.
+# ScalarProgram is dear, and weights are dearer to move than the few rows here.
 HARDWARE = sw.Hardware(flops=1e7, memory_bandwidth=1e10, link_bandwidth=1e8, link_latency=0, overlaps=False)
 FORMS = ["einsum", "matmul", "sorting"]
 

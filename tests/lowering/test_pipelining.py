@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from toys import assert_same_state, regression_step
 
 import shardwise as sw
-from shardwise.lowering import fit
-from shardwise.lowering.program import STARTS, WAITS
+from shardwise.compiler.memory import fit
+from shardwise.compiler.spmd.program import STARTS, WAITS
 
 HARDWARE = sw.Hardware(flops=2e10, memory_bandwidth=1e12, link_bandwidth=2e7, link_latency=1e-6)
 PINS = {"model.0.weight": "S0", "model.2.weight": "S1"}

@@ -10,7 +10,7 @@ from plans import FREE_LINKS, with_a_random_plan
 from toys import Decoder, Workload, tokens_for, train_both, train_step
 
 import shardwise as sw
-from shardwise.graph import attention
+from shardwise.ir.kernels import attention
 
 HARDWARE = sw.Hardware(flops=1e6, memory_bandwidth=1e10, link_bandwidth=1e9, link_latency=0)
 

@@ -7,8 +7,8 @@ from torch import nn
 from toys import TINY, WORKLOADS, Decoder, simulated, tokens_for, train_both, train_step
 
 import shardwise as sw
-from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import START, WAIT
+from shardwise.compiler.spmd.arrival import arrive
+from shardwise.compiler.spmd.program import START, WAIT
 
 LINK = sw.Hardware(85e9, 16e9, 120e6, 300e-6)
 FAST_LINK = sw.Hardware(85e9, 16e9, 2e9, 20e-6)

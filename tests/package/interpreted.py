@@ -10,7 +10,7 @@ from plans import FREE_LINKS
 import shardwise as sw
 from shardwise._torch.aot import Library
 from shardwise.backends.eager import interpreter
-from shardwise.package import native
+from shardwise.io.package import native
 
 _graphs = {}
 

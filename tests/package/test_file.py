@@ -13,7 +13,7 @@ from torch import nn
 from toys import batch, mlp
 
 import shardwise as sw
-from shardwise.package import explain_package, export, file, is_package, native, read_weights
+from shardwise.io.package import explain_package, export, file, is_package, native, read_weights
 
 VERSION_1 = Path(__file__).with_name("weights_version_1.swpkg")
 

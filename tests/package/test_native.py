@@ -24,8 +24,8 @@ import shardwise as sw
 from shardwise import cache
 from shardwise._torch import aot
 from shardwise.comm.spec import parse_spec
-from shardwise.package import native
-from shardwise.package.file import open_package
+from shardwise.io.package import native
+from shardwise.io.package.file import open_package
 
 pytestmark = pytest.mark.timeout(900)
 

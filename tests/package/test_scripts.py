@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from toys import regression_step
 
 import shardwise as sw
-from shardwise.package import explain_package
-from shardwise.package.file import open_package
+from shardwise.io.package import explain_package
+from shardwise.io.package.file import open_package
 
 HARDWARE = sw.Hardware(flops=1e7, memory_bandwidth=1e10, link_bandwidth=1e8, link_latency=0, overlaps=False)
 

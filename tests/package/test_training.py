@@ -8,7 +8,7 @@ from torch import nn
 from toys import batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
-from shardwise.package import read_weights
+from shardwise.io.package import read_weights
 
 PINS = {"model.0.weight": "S0", "model.2.weight": "S1"}
 OPTIMIZERS = {

@@ -9,7 +9,7 @@ from toys import Decoder, Workload, tokens_for, train_both, train_step
 
 import shardwise as sw
 from shardwise.compiler import planning
-from shardwise.lowering import loop_search
+from shardwise.compiler.memory import loop_search
 
 LINK = sw.Hardware(85e9, 16e9, 1e9, 15e-6)
 DEEP = Workload(dim=256, layers=6, batch=16, seq=128, vocab=256)

@@ -4,8 +4,8 @@ from pinned import pins_for
 from toys import Decoder, Workload, tokens_for, train_step
 
 import shardwise as sw
-from shardwise.planner import solver
-from shardwise.planner.costs import Costs
+from shardwise.compiler.search import solver
+from shardwise.compiler.search.costs import Costs
 
 CLUSTER = Workload(dim=4096, layers=4, batch=32, seq=2048, vocab=32000, head_dim=128)
 

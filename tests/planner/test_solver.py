@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from shardwise.planner import solver
-from shardwise.planner.problem import Link, Problem, Reader, simplified
+from shardwise.compiler.search import solver
+from shardwise.compiler.search.problem import Link, Problem, Reader, simplified
 
 
 def random_problem(seed):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from toys import eager_ranks
 
 import shardwise as sw
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor
 
 OPTIMIZERS = [
     lambda parameters: torch.optim.SGD(parameters, 0.05, momentum=0.9),

@@ -13,7 +13,7 @@ from ddp.twins import PINS, WIDTH, beside_ddp, mlp, state_of
 from torch import nn
 
 import shardwise as sw
-from shardwise.ddp import joint, own
+from shardwise.runtime.ddp import joint, own
 
 
 def saved(thing):

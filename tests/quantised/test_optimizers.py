@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from toys import eager_ranks
 
 import shardwise as sw
-from shardwise.checkpoint.composites import flattened
-from shardwise.state.fallback import Cost
+from shardwise.io.checkpoint.composites import flattened
+from shardwise.tensor.fallback import Cost
 from shardwise.trees import leaves
 
 OPTIMIZERS = {

@@ -5,7 +5,7 @@ import torch
 from rules.calls import CALLS, X
 
 from shardwise import testing
-from shardwise.rules.rule import NODE_RULES, RULES
+from shardwise.compiler.rules.rule import NODE_RULES, RULES
 
 
 @pytest.mark.parametrize("name", CALLS)

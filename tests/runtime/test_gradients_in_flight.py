@@ -14,7 +14,7 @@ from toys import assert_same_state, batch, eager_ranks
 
 import shardwise as sw
 from shardwise.comm.deliveries import Collective
-from shardwise.lowering.arrival import ticket_for
+from shardwise.compiler.spmd.arrival import ticket_for
 
 EVENTS = []
 SLOW_LINKS = sw.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e3, link_latency=0)

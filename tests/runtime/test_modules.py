@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from toys import assert_same_state, batch, eager_ranks, mlp, regression_step, simulated
 
 import shardwise as sw
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor
 
 PINS = {"0.weight": "S0", "2.weight": "S1"}
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from toys import batch, eager_ranks, mlp, regression_step, simulated
 
 import shardwise as sw
+from shardwise.compiler.pipeline import LOWER, NORMALISE, SCHEDULE
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,7 +61,7 @@ def test_a_given_plan_is_no_search():
 
 
 def stages_in(folder):
-    return {path.stem.partition("-")[2]: path.read_text() for path in sorted(folder.iterdir())}
+    return {path.stem.partition("-")[2]: path.read_text() for path in sorted(folder.glob("*.txt"))}
 
 
 def test_rank_0_dumps_each_stage_of_each_compilation(ranks, tmp_path):
@@ -79,6 +80,11 @@ def test_rank_0_dumps_each_stage_of_each_compilation(ranks, tmp_path):
     assert list(module) == [*step, "forward", "backward"]
     assert "x: float32[8, 6]\n" in step["guards"] and "# model.0.weight\n" in step["captured"]
     assert "shardwise.start" in step["scheduled"] and "shardwise.start" not in step["lowered"]
+    passes = stages_in(folders[0] / "passes")
+    before, lower, schedule = ([each.name for each in listed] for listed in (NORMALISE, LOWER, SCHEDULE))
+    assert list(passes) == [*before, "partition", *lower, "fit", *schedule]
+    assert "shardwise.start" in passes["overlap"] and "shardwise.start" not in passes["moe-dispatch"]
+    assert "update, with" in passes["split-off-updates"] and "update, with" not in passes["find-patches"]
 
 
 def test_generated_code_is_dumped_and_a_bad_folder_stops_nothing(monkeypatch, tmp_path):

@@ -8,9 +8,9 @@ import random
 
 import pytest
 
-from shardwise.layout.conditions import Condition, Equations
-from shardwise.layout.size_text import parse_size
-from shardwise.layout.sizes import Size, Symbol, applied, at, gcd, piece, quotient
+from shardwise.ir.layout.conditions import Condition, Equations
+from shardwise.ir.layout.size_text import parse_size
+from shardwise.ir.layout.sizes import Size, Symbol, applied, at, gcd, piece, quotient
 
 SYMBOLS = {name: Symbol(name, n, n) for name, n in {"s0": 4, "s1": 12, "s10": 4, "s11": 12}.items()}
 ROWS, LENGTH, OTHER_ROWS, OTHER_LENGTH = map(Size.of, SYMBOLS.values())

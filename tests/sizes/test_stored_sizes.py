@@ -15,7 +15,7 @@ from toys import assert_same_state, batch, eager_ranks, mlp, regression_step, si
 
 import shardwise as sw
 from shardwise.compiler import planning
-from shardwise.package import explain_package
+from shardwise.io.package import explain_package
 
 PLAN_VERSION_2 = Path(__file__).parents[1] / "planner" / "plan_version_2.json"
 PACKAGE_VERSION_2 = Path(__file__).parents[1] / "package" / "weights_version_2.swpkg"
@@ -123,7 +123,7 @@ def test_native_code_serves_every_size(ranks, tmp_path):
 
     path, w = tmp_path / "summed.swpkg", torch.randn(6, 4)
     options = {"hardware": FREE_LINKS, "pins": {"x": "S1"}, "dynamic": {"x": {1: 64}}}
-    with mock.patch("shardwise.package.export.for_other_sizes", return_value=[]):  # Each would compile for long.
+    with mock.patch("shardwise.io.package.export.for_other_sizes", return_value=[]):  # Each would compile for long.
         sw.compile(summed, 2, **options).export(path, torch.ones(3, 9, 6), w, 5)
 
     def run():

@@ -8,11 +8,11 @@ from rules.calls import CALLS
 
 import shardwise as sw
 from shardwise import testing
-from shardwise.graph.execute import plain_operators, run_node
-from shardwise.layout.conditions import broken
-from shardwise.layout.sizes import at, sizes_in
-from shardwise.rules.factors import Factors, call_key
-from shardwise.rules.rule import NODE_RULES, RULES
+from shardwise.compiler.rules.factors import Factors, call_key
+from shardwise.compiler.rules.rule import NODE_RULES, RULES
+from shardwise.ir.execute import plain_operators, run_node
+from shardwise.ir.layout.conditions import broken
+from shardwise.ir.layout.sizes import at, sizes_in
 from shardwise.trees import leaves, map_leaves
 
 

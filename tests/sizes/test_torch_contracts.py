@@ -6,8 +6,8 @@ from torch._subclasses import FakeTensorMode
 from toys import unseen
 
 from shardwise._torch.symbols import Symbols, always_holds, hint_of, passing_for_numbers
-from shardwise.layout.conditions import broken
-from shardwise.layout.sizes import Size, Symbol, at
+from shardwise.ir.layout.conditions import broken
+from shardwise.ir.layout.sizes import Size, Symbol, at
 
 LENGTH = Size.of(Symbol("s0", 12, 12))
 

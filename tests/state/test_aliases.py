@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from toys import batch, eager_ranks, mlp, regression_step, simulated
 
 import shardwise as sw
-from shardwise.state.geometry import Geometry
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.geometry import Geometry
+from shardwise.tensor.sharded import ShardedTensor
 
 PINS = {"model.0.weight": "S0", "model.2.weight": "S1", "model.*.bias": "R"}
 OTHER_PINS = {"model.0.weight": "S1", "model.2.weight": "R", "model.0.bias": "S0"}

@@ -16,9 +16,9 @@ from toys import batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
 from shardwise.comm import ops
-from shardwise.state.fallback import Cost
-from shardwise.state.gradients import _Hook
-from shardwise.state.sharded import ShardedTensor
+from shardwise.tensor.fallback import Cost
+from shardwise.tensor.gradients import _Hook
+from shardwise.tensor.sharded import ShardedTensor
 
 PINS = {"0.weight": "S0", "0.bias": "S0", "2.weight": "S1"}
 MESHES = [(2, None, PINS), (3, None, PINS), (4, sw.Mesh(2, 2), {"0.weight": "R,S0", "2.weight": "S0,S1"})]

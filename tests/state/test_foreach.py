@@ -17,13 +17,13 @@ from torch.testing import assert_close
 import shardwise as sw
 from shardwise.comm import ops
 from shardwise.comm.job import current_job
-from shardwise.layout.text import parse_layout
-from shardwise.state import foreach_batches
-from shardwise.state.fallback import Cost
-from shardwise.state.optimizers import serve_optimizers
-from shardwise.state.place import place
-from shardwise.state.sharded import Sharded, ShardedTensor
-from shardwise.state.shards import Placement
+from shardwise.ir.layout.text import parse_layout
+from shardwise.tensor import foreach_batches
+from shardwise.tensor.fallback import Cost
+from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.place import place
+from shardwise.tensor.sharded import Sharded, ShardedTensor
+from shardwise.tensor.shards import Placement
 
 # Even, uneven, empty on some ranks, in several boxes, and not split.
 SHAPES = [(12, 6), (7, 5), (1, 5), (10, 3), (4,)]

@@ -14,8 +14,8 @@ from toys import assert_same_state, eager_ranks, regression_step, simulated, tra
 
 import shardwise as sw
 from shardwise._torch.subclass import has_views
-from shardwise.state.on_demand import Workbench
-from shardwise.state.sharded import ShardedTensor
+from shardwise.init.on_demand import Workbench
+from shardwise.tensor.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -385,7 +385,7 @@ def test_the_first_call_initialises_and_the_plan_is_free(ranks, pins):
             assert_close(step(*ours, x), regression_step(*theirs, x))
         assert_same_state(ours, theirs)
         assert trace_count(step) <= 2  # With and without optimizer state, but never on meta tensors.
-        assert not any(getattr(p, "is_provisional", False) for p in model.parameters())
+        assert not any(getattr(p, "is_unplanned", False) for p in model.parameters())
         return getattr(model[0].weight, "local", model[0].weight).shape
 
     assert ranks(2, run) == [(131, 130 if "model.*" in pins else 65)] * 2
@@ -433,7 +433,7 @@ def test_only_a_tensor_or_two_is_whole_at_a_time(ranks):
     assert ranks(2, run) == [(True, 1)] * 2
 
 
-def test_a_provisional_split_does_not_bind_the_planner(ranks):
+def test_a_unplanned_split_does_not_bind_the_planner(ranks):
     def run():
         slow_links = sw.Hardware(flops=1e12, memory_bandwidth=1e12, link_bandwidth=1e3, link_latency=1)
         model = sw.materialize(on_meta(wide_mlp))

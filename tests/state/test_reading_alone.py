@@ -18,8 +18,8 @@ from toys import batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
 from shardwise.comm.job import current_job, leave_job
-from shardwise.state import ledger
-from shardwise.state.gather import is_split
+from shardwise.tensor import ledger
+from shardwise.tensor.gather import is_split
 
 PINS = {"model.0.weight": "S0", "model.2.weight": "S1"}
 

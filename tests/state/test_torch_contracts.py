@@ -5,13 +5,13 @@ import torch
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._foreach_utils import _has_foreach_support
 
-import shardwise.state.foreach  # noqa: F401
+import shardwise.tensor.foreach  # noqa: F401
 from shardwise._torch import ownership
 from shardwise._torch.subclass import has_history, passes_gradients_to
-from shardwise.layout.layout import Layout, Split
-from shardwise.layout.mesh import Mesh
-from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import Placement
+from shardwise.ir.layout.layout import Layout, Split
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.shards import Placement
 
 
 def test_torch_chooses_foreach_kernels_by_two_lists_of_classes():

@@ -243,7 +243,7 @@ def test_paths_without_end_are_refused_with_the_line():
             x = x + 1
 
     with (
-        mock.patch("shardwise.capture.values.MOST_DECISIONS", 64),
+        mock.patch("shardwise.frontend.scalars.values.MOST_DECISIONS", 64),
         pytest.raises(sw.CaptureError, match="over 64 times"),
     ):
         simulated(forever, 1)(torch.ones(()))

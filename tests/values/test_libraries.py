@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from toys import eager_ranks, simulated
 
 import shardwise as sw
-from shardwise.rules.rule import named_arguments
+from shardwise.compiler.rules.rule import named_arguments
 
 transformers = pytest.importorskip("transformers")
 

@@ -18,8 +18,8 @@ from shardwise._torch.inductor import Types, compiling
 from shardwise._torch.kernels import toolchain
 from shardwise._torch.tracing import OpOverload
 from shardwise.folders import explaining_folders, temporary_folder
-from shardwise.layout.conditions import Condition
-from shardwise.layout.sizes import Size
+from shardwise.ir.layout.conditions import Condition
+from shardwise.ir.layout.sizes import Size
 
 _SETTINGS: dict[str, Any] = {
     "cpp.dynamic_threads": True,  # The ranks will not have the exporting process's number of threads.

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
 from shardwise._torch import kernels
+from shardwise._torch.patching import replaced_attribute, replaced_entries
 from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import OpOverload
 from shardwise.folders import explaining_folders
-from shardwise.layout.conditions import Condition
-from shardwise.layout.sizes import Size, Symbol
+from shardwise.ir.layout.conditions import Condition
+from shardwise.ir.layout.sizes import Size, Symbol
 from shardwise.trees import map_leaves
 
 _SETTINGS: dict[str, Any] = {
@@ -213,7 +213,7 @@ def _rewriting_within(borders: Collection[OpOverload]) -> Iterator[None]:
         return node.target in borders or node.target is torch.ops.aten.bmm.default or is_write(node)
 
     is_write = pattern_matcher.is_mutation_op
-    with mock.patch.object(pattern_matcher, "is_mutation_op", is_border):
+    with replaced_attribute(pattern_matcher, "is_mutation_op", is_border):
         yield
 
 
@@ -227,7 +227,7 @@ def _summing_accurately() -> Iterator[None]:
         return (varies and (reduction, dtype) == ("sum", torch.float32)) or decide(kernel, reduction, dtype, *rest)
 
     decide: Any = CppKernel.need_use_acc_helper
-    with mock.patch.object(CppKernel, "need_use_acc_helper", needs_chunks):
+    with replaced_attribute(CppKernel, "need_use_acc_helper", needs_chunks):
         yield
 
 
@@ -251,7 +251,7 @@ def _splitting_only_even_loops() -> Iterator[None]:
         return split(scheduling, nodes) if is_element_wise and not any(map(has_a_remainder, nodes)) else nodes
 
     split: Any = CppScheduling.try_loop_split
-    with mock.patch.object(CppScheduling, "try_loop_split", split_if_even):
+    with replaced_attribute(CppScheduling, "try_loop_split", split_if_even):
         yield
 
 
@@ -270,7 +270,7 @@ def _sending_one_copy() -> Iterator[None]:
         return (ticket, sent.get(node.all_input_nodes[0], given), *rest), {}
 
     constraints = dict.fromkeys((ours.start.default, ours.start_rows.default), for_start)
-    with mock.patch.dict(
+    with replaced_entries(
         lowering._maybe_layout_constraints,
         constraints | dict.fromkeys((ours.wait.default, ours.wait_rows.default), for_wait),
     ):
@@ -292,7 +292,7 @@ def _freeing_what_was_lent() -> Iterator[None]:
             wrapper.writeline(FreeLine(wrapper, buffer))
 
     plain_free: Any = PythonWrapperCodegen.codegen_free
-    with mock.patch.object(PythonWrapperCodegen, "codegen_free", free):
+    with replaced_attribute(PythonWrapperCodegen, "codegen_free", free):
         yield
 
 

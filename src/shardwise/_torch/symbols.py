@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.layout.conditions import Condition, distinct, equated
-from shardwise.layout.sizes import INFIX, Applied, Atom, Size, applied, map_sizes, seen
+from shardwise.ir.layout.conditions import Condition, distinct, equated
+from shardwise.ir.layout.sizes import INFIX, Applied, Atom, Size, applied, map_sizes, seen
 from shardwise.source import is_standard_file, is_user_file
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -9,7 +9,6 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -25,6 +24,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardwise._torch.patching import replaced_attribute
 
 __all__ = [
     "DataDependentOutputException",
@@ -200,7 +201,7 @@ def showing_tolist(mode: object) -> Iterator[None]:
         return torch.Tensor.tolist(fake) if is_seen else one_by_one(fake)
 
     one_by_one: Any = FakeTensor.tolist
-    with mock.patch.object(FakeTensor, "tolist", tolist):
+    with replaced_attribute(FakeTensor, "tolist", tolist):
         yield
 
 

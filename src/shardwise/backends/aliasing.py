@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._torch.tracing import OpOverload
-from shardwise.layout.sizes import FIXED, Sizes
+from shardwise.ir.layout.sizes import FIXED, Sizes
 from shardwise.trees import leaves, map_leaves
 
 _REMEMBERED_SIZES = 4096

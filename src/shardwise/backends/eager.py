@@ -6,9 +6,9 @@ import torch
 
 from shardwise.backends.aliasing import Runner, separated, weakly_held
 from shardwise.backends.cpu.attention import cache_attention
-from shardwise.graph.execute import last_uses, run_node
-from shardwise.graph.ir import Graph, Value
-from shardwise.layout.sizes import FIXED, Sizes
+from shardwise.ir.execute import last_uses, run_node
+from shardwise.ir.graph import Graph, Value
+from shardwise.ir.layout.sizes import FIXED, Sizes
 
 
 def bound_inputs(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Value, torch.Tensor]:

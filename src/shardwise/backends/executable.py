@@ -10,11 +10,11 @@ from torch import Tensor
 from shardwise._torch.profiler import named
 from shardwise.backends.eager import Runner, placed_constants
 from shardwise.backends.script import Script, script_of
-from shardwise.graph.ir import Graph
-from shardwise.layout.sizes import FIXED, Sizes
-from shardwise.lowering.partition import Paused
-from shardwise.lowering.program import Program
-from shardwise.lowering.runtime_checks import Verify, enforce
+from shardwise.compiler.spmd.partition import Paused
+from shardwise.compiler.spmd.program import Program
+from shardwise.compiler.spmd.runtime_checks import Verify, enforce
+from shardwise.ir.graph import Graph
+from shardwise.ir.layout.sizes import FIXED, Sizes
 
 # Gives a graph's runner. The flag says that the graph is an update kernel, which must take vectors of any length.
 Compiler = Callable[[Graph, bool], Runner]

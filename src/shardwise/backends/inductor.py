@@ -24,12 +24,12 @@ from shardwise.backends.eager import interpreter
 from shardwise.backends.translation import BORDERS, to_fx, without_lines
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
+from shardwise.compiler.spmd.program import START, START_ROWS, STARTS, WAIT, WAIT_ROWS, WAITS
 from shardwise.errors import Error
-from shardwise.graph.ir import Graph
-from shardwise.graph.ops import fold, fold_into
-from shardwise.layout.conditions import Condition, broken, renamed
-from shardwise.layout.sizes import FIXED, Size, Sizes, applied
-from shardwise.lowering.program import START, START_ROWS, STARTS, WAIT, WAIT_ROWS, WAITS
+from shardwise.ir.graph import Graph
+from shardwise.ir.layout.conditions import Condition, broken, renamed
+from shardwise.ir.layout.sizes import FIXED, Size, Sizes, applied
+from shardwise.ir.ops import fold, fold_into
 
 Again = Callable[[str], AbstractContextManager[object]]  # Surrounds a compilation at a later call, given the reason.
 

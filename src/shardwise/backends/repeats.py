@@ -11,10 +11,10 @@ from itertools import accumulate, count, pairwise
 
 import torch
 
-from shardwise.graph import ops
-from shardwise.graph.ir import Graph, Node, Value
-from shardwise.lowering.memory import fuses_with_others, is_view
-from shardwise.rules.factors import call_key
+from shardwise.compiler.memory.liveness import fuses_with_others, is_view
+from shardwise.compiler.rules.factors import call_key
+from shardwise.ir import ops
+from shardwise.ir.graph import Graph, Node, Value
 
 # Costs, in the time that it takes to compile one node.
 _PART = 40  # What any graph costs.

@@ -8,15 +8,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shardwise.backends.aliasing import Runner
-from shardwise.backends.passes import Passes
+from shardwise.backends.loop_runner import Passes
 from shardwise.backends.repeats import cuts_of, with_early_values
-from shardwise.graph import grouped, ops
-from shardwise.graph.execute import memory_owner
-from shardwise.graph.ir import Graph, Node, Value
-from shardwise.layout.conditions import renamed
-from shardwise.layout.sizes import FIXED, Size, Sizes
-from shardwise.lowering.memory import lifetimes
-from shardwise.lowering.program import Loop
+from shardwise.compiler.memory.liveness import lifetimes
+from shardwise.compiler.moe import ops as grouped
+from shardwise.compiler.spmd.program import Loop
+from shardwise.ir import ops
+from shardwise.ir.execute import memory_owner
+from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.layout.conditions import renamed
+from shardwise.ir.layout.sizes import FIXED, Size, Sizes
 
 
 class Step(NamedTuple):

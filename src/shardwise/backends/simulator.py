@@ -8,15 +8,15 @@ from torch import Tensor
 
 from shardwise.backends.eager import bound_inputs, finish, interpreter
 from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
-from shardwise.backends.passes import Passes, Run
+from shardwise.backends.loop_runner import Passes, Run
 from shardwise.backends.script import Script, late_length
 from shardwise.comm.ops import padded, row_splits
-from shardwise.graph import grouped
-from shardwise.graph.execute import last_uses, run_node, store_results
-from shardwise.graph.ir import Node, TensorType, Value
-from shardwise.layout.mesh import rank_groups
-from shardwise.layout.sizes import FIXED, Sizes, at
-from shardwise.lowering.program import START_ROWS, STARTS, WAITS, Loop, Program
+from shardwise.compiler.moe import ops as grouped
+from shardwise.compiler.spmd.program import START_ROWS, STARTS, WAITS, Loop, Program
+from shardwise.ir.execute import last_uses, run_node, store_results
+from shardwise.ir.graph import Node, TensorType, Value
+from shardwise.ir.layout.mesh import rank_groups
+from shardwise.ir.layout.sizes import FIXED, Sizes, at
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

@@ -15,9 +15,9 @@ from shardwise.backends.executable import NO_HOOKS, Executable, Hooks, graphs_of
 from shardwise.backends.script import script_of
 from shardwise.backends.simulator import received, received_rows
 from shardwise.comm.spec import parse_spec
+from shardwise.compiler.spmd.program import Program
 from shardwise.errors import MismatchError
-from shardwise.layout.sizes import FIXED, Sizes
-from shardwise.lowering.program import Program
+from shardwise.ir.layout.sizes import FIXED, Sizes
 
 _Ticket = tuple[list[Tensor], str, Sequence[int]]
 

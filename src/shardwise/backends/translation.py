@@ -13,11 +13,11 @@ from shardwise._torch.symbols import traced_from, unknowns_in
 from shardwise._torch.tracing import schema_of
 from shardwise.backends.cpu.choice import Kernels
 from shardwise.comm.spec import parse_spec
-from shardwise.graph.execute import kernel, memory_owner
-from shardwise.graph.ir import Graph, Value
-from shardwise.layout.sizes import Size, map_sizes
-from shardwise.lowering.arrival import arrive
-from shardwise.lowering.program import STARTS, WAITS
+from shardwise.compiler.spmd.arrival import arrive
+from shardwise.compiler.spmd.program import STARTS, WAITS
+from shardwise.ir.execute import kernel, memory_owner
+from shardwise.ir.graph import Graph, Value
+from shardwise.ir.layout.sizes import Size, map_sizes
 
 aten = torch.ops.aten
 

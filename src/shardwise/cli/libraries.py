@@ -9,28 +9,28 @@ from types import ModuleType
 
 
 def _transformers_models(module: ModuleType) -> None:
-    from shardwise.hf.large_models import take_over_loading, take_over_saving
+    from shardwise.integrations.hf.large_models import take_over_loading, take_over_saving
 
     take_over_loading(module.PreTrainedModel, cuts_early=True, when_large=True)
     take_over_saving(module.PreTrainedModel)
 
 
 def _diffusers_models(module: ModuleType) -> None:
-    from shardwise.hf.large_models import take_over_loading
+    from shardwise.integrations.hf.large_models import take_over_loading
 
     take_over_loading(module.ModelMixin, cuts_early=False, when_large=True)
 
 
 def _trainer(module: ModuleType) -> None:
-    from shardwise.hf.mixing import with_mixin
-    from shardwise.hf.trainer_checkpoints import TrainerCheckpoints
+    from shardwise.integrations.hf.mixing import with_mixin
+    from shardwise.integrations.hf.trainer_checkpoints import TrainerCheckpoints
 
     vars(module)["Trainer"] = with_mixin(module.Trainer, TrainerCheckpoints)
 
 
 def _accelerator(module: ModuleType) -> None:
-    from shardwise.hf.accelerator_checkpoints import AcceleratorCheckpoints
-    from shardwise.hf.mixing import with_mixin
+    from shardwise.integrations.hf.accelerator_checkpoints import AcceleratorCheckpoints
+    from shardwise.integrations.hf.mixing import with_mixin
 
     vars(module)["Accelerator"] = with_mixin(module.Accelerator, AcceleratorCheckpoints)
 

@@ -14,12 +14,12 @@ from shardwise import cache
 from shardwise.api import compile
 from shardwise.cli import language_model
 from shardwise.compiler.options import SEARCH_SECONDS
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.pins import candidate_meshes, pinned_axes
+from shardwise.compiler.search.plan import Plan
 from shardwise.errors import Error
-from shardwise.layout.mesh import Mesh
+from shardwise.ir.layout.mesh import Mesh
 from shardwise.measurements import stored_measurements
-from shardwise.planner.hardware import Hardware
-from shardwise.planner.pins import candidate_meshes, pinned_axes
-from shardwise.planner.plan import Plan
 from shardwise.units import format_bytes, parse_bytes
 
 MOST_RANKS = 2**16
@@ -115,7 +115,7 @@ def _refuse_long_search(mesh: Mesh | int, pins: dict[str, str]) -> None:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    from shardwise import package  # Slow to import.
+    from shardwise.io import package
 
     if not package.is_package(options.file):
         _show(Plan.load(options.file), options.html)

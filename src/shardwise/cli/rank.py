@@ -16,9 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise.cli import libraries
 from shardwise.comm.job import leave_job
-from shardwise.ddp import weights
-from shardwise.ddp.wrapper import DistributedDataParallel, launched
 from shardwise.errors import Error
+from shardwise.runtime.ddp import weights
+from shardwise.runtime.ddp.wrapper import DistributedDataParallel, launched
 
 SETTINGS = "SHARDWISE_RUN"  # The variable in which the launcher passes its flags on.
 

@@ -14,24 +14,24 @@ from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import Executable, Pausing, Runnable, graphs_of
 from shardwise.backends.script import script_of
 from shardwise.backends.translation import without_lines
-from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
 from shardwise.compiler.dump import program_text
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, Team, plan_step
 from shardwise.compiler.probe import probe_of
-from shardwise.compiler.trace import Trace
-from shardwise.graph.ir import Graph
-from shardwise.layout.conditions import broken
-from shardwise.layout.layout import REPLICATED
-from shardwise.layout.sizes import Sizes
-from shardwise.lowering.partition import ForwardBackward, paused
-from shardwise.lowering.program import Program
-from shardwise.planner.hardware import Hardware
-from shardwise.planner.pins import pinned_layouts
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.pins import pinned_layouts
+from shardwise.compiler.spmd.partition import ForwardBackward, paused
+from shardwise.compiler.spmd.program import Program
+from shardwise.frontend.trace.trace import Trace
+from shardwise.ir.graph import Graph
+from shardwise.ir.layout.conditions import broken
+from shardwise.ir.layout.layout import REPLICATED
+from shardwise.ir.layout.sizes import Sizes
+from shardwise.ir.roles import STATE, Role
 from shardwise.stages import stage
-from shardwise.state.shards import Placement
+from shardwise.tensor.shards import Placement
 
 Build = Callable[[Program], Runnable]
 

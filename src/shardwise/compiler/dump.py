@@ -8,30 +8,44 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shardwise.capture.signature import guard_text
-from shardwise.compiler.trace import Trace
-from shardwise.graph.ir import Graph
-from shardwise.lowering.program import Loop, Program
+from shardwise.compiler.spmd.program import Loop, Program
+from shardwise.frontend.guards.signature import guard_text
+from shardwise.frontend.trace.trace import Trace
+from shardwise.ir.graph import Graph
 from shardwise.stages import is_rank_0
 
 
+def is_dumping() -> bool:
+    """Whether this process writes dumps."""
+    return bool(os.environ.get("SHARDWISE_DUMP")) and is_rank_0()
+
+
 class Dump:
-    """With no name, or without the variable, it writes nothing and no text is made."""
+    """Writes the stages of one compilation to numbered files. One that has no name writes nothing."""
 
     def __init__(self, name: str | None = None) -> None:
-        root = os.environ.get("SHARDWISE_DUMP") if name and is_rank_0() else None
-        self._root, self._name = root and Path(root).expanduser(), re.sub(r"\W", "", name or "")[:64]
+        self._root = Path(os.environ["SHARDWISE_DUMP"]).expanduser() if name and is_dumping() else None
+        self._name = re.sub(r"\W", "", name or "")[:64]
         self._folder: Path | None = None
-        self._numbers = itertools.count(1)
+        self._stage_numbers, self._pass_numbers = itertools.count(1), itertools.count(1)
 
     def write(self, stage: str, text: Callable[[], str]) -> None:
-        if not self._root:
+        """Write one of the main stages. `text` is called only if there is a dump."""
+        self._write(f"{next(self._stage_numbers):02}-{stage}.txt", text)
+
+    def write_pass(self, name: str, text: Callable[[], str]) -> None:
+        """Write the result of one pass of `pipeline.py`."""
+        self._write(f"passes/{next(self._pass_numbers):02}-{name}.txt", text)
+
+    def _write(self, name: str, text: Callable[[], str]) -> None:
+        if self._root is None:
             return
         try:
             self._folder = self._folder or _new_folder(self._root, self._name)
-            path = self._folder / f"{next(self._numbers):02}-{stage}.txt"
+            path = self._folder / name
+            path.parent.mkdir(exist_ok=True)
             path.write_text(text() + "\n", "utf-8", "backslashreplace")
-        except OSError as error:  # The other ranks would be left waiting.
+        except OSError as error:  # Raising would leave the other ranks waiting.
             warnings.warn(f"nothing more is dumped: {error}. Set SHARDWISE_DUMP to a writable folder.", stacklevel=1)
             self._root = None
 

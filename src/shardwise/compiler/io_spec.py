@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.capture.walk import STATE, Role
 from shardwise.compiler.options import Options
-from shardwise.compiler.rows import Rows, follow_rows
-from shardwise.compiler.trace import Trace
+from shardwise.compiler.rows import follow_rows
+from shardwise.compiler.search.task import Task
 from shardwise.errors import CaptureError
-from shardwise.layout.mesh import Mesh
-from shardwise.layout.sizes import Sizes, at
-from shardwise.layout.text import format_layout
-from shardwise.planner.task import Task
-from shardwise.state.shards import Placement
+from shardwise.frontend.trace.trace import Trace
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.ir.layout.sizes import Sizes, at
+from shardwise.ir.layout.text import format_layout
+from shardwise.ir.roles import STATE, Role, Rows
+from shardwise.tensor.shards import Placement
 
 _LARGE_BUFFER = 2**16
 

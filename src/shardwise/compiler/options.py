@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from shardwise.compiler.optimizer_room import copies_held_by
-from shardwise.compiler.variables import Dynamic, checked_dynamic
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.pins import candidate_meshes, pinned_axes
+from shardwise.compiler.search.plan import Plan
 from shardwise.errors import PlanError
-from shardwise.layout.mesh import Mesh
-from shardwise.planner.hardware import Hardware
-from shardwise.planner.pins import candidate_meshes, pinned_axes
-from shardwise.planner.plan import Plan
-from shardwise.state.dtensors import mesh_of
+from shardwise.frontend.variables import Dynamic, checked_dynamic
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.tensor.dtensors import mesh_of
 from shardwise.units import parse_bytes
 
 BACKENDS = ("inductor", "eager", "simulator")

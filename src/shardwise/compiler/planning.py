@@ -11,31 +11,30 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 
 from shardwise import cache
-from shardwise.capture.walk import Role
 from shardwise.compiler.dump import Dump, graph_text, guards_text, program_text
 from shardwise.compiler.io_spec import IOSpec
+from shardwise.compiler.memory.growth import room_to_grow
+from shardwise.compiler.memory.loop_search import Batch
 from shardwise.compiler.options import Options
+from shardwise.compiler.pipeline import fit_and_schedule, lower
 from shardwise.compiler.report import Report
-from shardwise.compiler.trace import Trace
+from shardwise.compiler.rules.factors import factor_finder
+from shardwise.compiler.schedule.work import Work
+from shardwise.compiler.search.costs import Costs
+from shardwise.compiler.search.explain import explain_misfit
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.plan import Plan, sharding_from_json, sharding_to_json
+from shardwise.compiler.search.pricing import Prices
+from shardwise.compiler.search.search import Search
+from shardwise.compiler.search.task import Sharding, Task
+from shardwise.compiler.search.verify import verify_sharding
+from shardwise.compiler.spmd.program import Program
 from shardwise.errors import PlanError
-from shardwise.graph import ops
-from shardwise.layout.conditions import renamed
-from shardwise.layout.sizes import map_sizes
-from shardwise.lowering.fit import fit
-from shardwise.lowering.growth import room_to_grow
-from shardwise.lowering.loop_search import Batch
-from shardwise.lowering.lower import lower
-from shardwise.lowering.program import Program
-from shardwise.lowering.work import Work
-from shardwise.planner.costs import Costs
-from shardwise.planner.explain import explain_misfit
-from shardwise.planner.hardware import Hardware
-from shardwise.planner.plan import Plan, sharding_from_json, sharding_to_json
-from shardwise.planner.pricing import Prices
-from shardwise.planner.search import Search
-from shardwise.planner.task import Sharding, Task
-from shardwise.planner.verify import verify_sharding
-from shardwise.rules.factors import factor_finder
+from shardwise.frontend.trace.trace import Trace
+from shardwise.ir import ops
+from shardwise.ir.layout.conditions import renamed
+from shardwise.ir.layout.sizes import map_sizes
+from shardwise.ir.roles import Role
 from shardwise.stages import stage
 from shardwise.units import parse_bytes
 
@@ -134,6 +133,10 @@ def plan_step(
     dump.write("plan", lambda: str(planned.plan))
     dump.write("lowered", lambda: graph_text(program.unscheduled or program.graph, names))
     dump.write("scheduled", lambda: program_text(program, names))
+    for name, graph in trace.history.items():
+        dump.write_pass(name, functools.partial(graph_text, graph, names[: len(trace.inputs)]))
+    for name, result in program.history:
+        dump.write_pass(name, functools.partial(program_text, result, names))
     return planned._replace(dump=dump)
 
 
@@ -189,7 +192,7 @@ class Planner:
         spec, work = self._spec, self._work_on(sharding.mesh)
         is_one_piece = spec.first_gradient is None and not spec.leaving
         lowered = lower(self._task, sharding, self._factors_of, spec.in_flight, is_one_piece)
-        fitted = fit(
+        fitted = fit_and_schedule(
             lowered, work, fuses, math.inf if memory is None else memory, _batch(self._task), spec.scratch, is_thorough
         )
         again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)

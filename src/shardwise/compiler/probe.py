@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardwise.capture.arithmetic import UNKNOWN
+from shardwise.compiler.pipeline import ScheduleContext, lower, schedule
 from shardwise.compiler.planning import Planned
-from shardwise.graph import ops
-from shardwise.graph.ir import Node
-from shardwise.lowering.experts import with_experts_reached
-from shardwise.lowering.lower import lower
-from shardwise.lowering.program import Program
-from shardwise.lowering.schedule import scheduled
-from shardwise.rules.factors import factor_finder
+from shardwise.compiler.rules.factors import factor_finder
+from shardwise.compiler.spmd.program import Program
+from shardwise.frontend.scalars.program import UNKNOWN
+from shardwise.ir import ops
+from shardwise.ir.graph import Node
 
 _CHEAP = 0.05  # Of the step's time.
 
@@ -50,5 +48,5 @@ def probe_of(planned: Planned) -> Probe | None:
     )
     task = replace(task, graph=replace(task.graph, nodes=list(nodes), outputs=[], writes={}), outputs=[], wanted={})
     program = lower(task, sharding._replace(strategies=list(strategies), outputs=[]), factor_finder())
-    program = with_experts_reached(program.with_graph(program.graph.pruned(), {}), work)
-    return Probe(scheduled(program, work, planned.program.reach), places, count)
+    program = program.with_graph(program.graph.pruned(), {})
+    return Probe(schedule(program, ScheduleContext(work, planned.program.reach)), places, count)

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.capture.walk import Role
-from shardwise.graph.execute import memory_owner
-from shardwise.graph.ir import Node, Value
-from shardwise.layout.layout import REPLICATED, Layout
-from shardwise.layout.mesh import ranks_along
-from shardwise.layout.text import format_layout
-from shardwise.lowering.estimate import Estimate
-from shardwise.lowering.fit import Fitted
-from shardwise.lowering.program import WAITS, Loop, Program, Transfer, sent_by
-from shardwise.lowering.work import Work
-from shardwise.planner.pins import pinned_layouts
-from shardwise.planner.plan import Plan
-from shardwise.planner.prediction import Collective, Pieces, Repetition
-from shardwise.planner.task import Sharding, Task
-from shardwise.rules.factors import Factors
+from shardwise.compiler.memory.fit import Fitted
+from shardwise.compiler.rules.factors import Factors
+from shardwise.compiler.schedule.estimate import Estimate
+from shardwise.compiler.schedule.work import Work
+from shardwise.compiler.search.pins import pinned_layouts
+from shardwise.compiler.search.plan import Plan
+from shardwise.compiler.search.prediction import Collective, Pieces, Repetition
+from shardwise.compiler.search.task import Sharding, Task
+from shardwise.compiler.spmd.program import WAITS, CollectiveOp, Loop, Program, sent_by
+from shardwise.ir.execute import memory_owner
+from shardwise.ir.graph import Node, Value
+from shardwise.ir.layout.layout import REPLICATED, Layout
+from shardwise.ir.layout.mesh import ranks_along
+from shardwise.ir.layout.text import format_layout
+from shardwise.ir.roles import Role
 
 _CURVE_POINTS = 400
 _NAMED_LINES = 3
@@ -119,7 +119,7 @@ class Report:
                         whole_data.remove(operand)
         return list(shown.values())
 
-    def _reason(self, transfer: Transfer, sharding: Sharding) -> str:
+    def _reason(self, transfer: CollectiveOp, sharding: Sharding) -> str:
         if transfer.kind == "broadcast":
             return "Replicas take the first one's value, since GPUs may round the same work differently."
         if transfer.kind == "permute":

@@ -7,17 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.graph.ir import Graph, Node, Value
-from shardwise.rules.factors import Factors, factor_finder
-
-
-class Rows(NamedTuple):
-    """A local output. Along `dim` it is `outer` blocks, each with `unit` elements for each row of `part`."""
-
-    dim: int
-    unit: int
-    part: int | None  # An input's index. With none, the dimension splits evenly.
-    outer: int = 1
+from shardwise.compiler.rules.factors import Factors, factor_finder
+from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.roles import Rows
 
 
 class _Mark(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import schema_of
-from shardwise.graph import ops
-from shardwise.graph.builder import Builder
-from shardwise.graph.ir import Graph, Node, TensorType, Value
-from shardwise.rules.factors import rule_of
-from shardwise.rules.per_rank import OwnCall
-from shardwise.rules.pointwise import general_rule
+from shardwise.compiler.rules.factors import rule_of
+from shardwise.compiler.rules.per_rank import OwnCall
+from shardwise.compiler.rules.pointwise import general_rule
+from shardwise.ir import ops
+from shardwise.ir.builder import Builder
+from shardwise.ir.graph import Graph, Node, TensorType, Value
 
 aten = torch.ops.aten
 

@@ -7,12 +7,12 @@ import torch
 
 from shardwise._torch.tracing import schema_of
 from shardwise.errors import TraceError
-from shardwise.graph import ops
-from shardwise.graph.builder import Builder
-from shardwise.graph.execute import ATTENTION_KERNELS
-from shardwise.graph.ir import Graph, Node, TensorType, Value
-from shardwise.graph.own_draws import described
-from shardwise.graph.recorder import Draws
+from shardwise.ir import ops
+from shardwise.ir.builder import Builder
+from shardwise.ir.execute import ATTENTION_KERNELS
+from shardwise.ir.graph import Graph, Node, TensorType, Value
+from shardwise.ir.kernels.own_draws import described
+from shardwise.ir.recorder import Draws
 from shardwise.source import refusal
 
 aten = torch.ops.aten

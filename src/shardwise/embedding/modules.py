@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.capture.walk import EagerOnly
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import current_job
 from shardwise.comm.pending import Pending
+from shardwise.compiler.search.hardware import Hardware
 from shardwise.embedding.batch import Prefetched, Sent
 from shardwise.embedding.jagged import Jagged
 from shardwise.embedding.lookup import look_up
@@ -21,12 +21,12 @@ from shardwise.embedding.table import Table, checked_tables
 from shardwise.embedding.weights import TableWeight
 from shardwise.embedding.wiring import Wiring
 from shardwise.errors import CaptureError, Error
-from shardwise.planner.hardware import Hardware
+from shardwise.frontend.guards.walk import EagerOnly
 from shardwise.runtime.budget import set_aside
 from shardwise.runtime.measure import job_hardware
-from shardwise.state.agreement import agree_on
-from shardwise.state.optimizers import serve_optimizers
-from shardwise.state.provisional import default_device
+from shardwise.tensor.agreement import agree_on
+from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.unplanned import default_device
 
 Batch = Mapping[str, Jagged]
 

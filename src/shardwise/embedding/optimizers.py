@@ -13,7 +13,7 @@ from shardwise.comm.job import current_job
 from shardwise.embedding import kernels
 from shardwise.embedding.exchange import send_pieces
 from shardwise.errors import Error
-from shardwise.state.regions import region_of
+from shardwise.tensor.regions import region_of
 
 
 class RowwiseAdagrad(torch.optim.Optimizer):

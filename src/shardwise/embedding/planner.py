@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardwise.compiler.search.hardware import Hardware
 from shardwise.embedding.plan import TablePlacement, TablePlan, format_seconds, shards_of
 from shardwise.embedding.table import SHARDINGS, Table, checked_tables
 from shardwise.errors import PlanError
-from shardwise.planner.hardware import Hardware
 from shardwise.runtime.measure import local_hardware
 from shardwise.units import format_bytes, parse_bytes
 

@@ -10,7 +10,7 @@ from shardwise._torch.grad_scaler import after_overflow_check
 from shardwise.comm.collectives import all_reduce
 from shardwise.embedding.weights import TableWeight
 from shardwise.errors import Error
-from shardwise.state.regions import region_of
+from shardwise.tensor.regions import region_of
 
 
 @cache

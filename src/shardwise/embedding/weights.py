@@ -11,8 +11,8 @@ from shardwise.comm.transports.shm import prefer_huge_pages
 from shardwise.embedding.plan import TablePlacement
 from shardwise.embedding.table import Table
 from shardwise.errors import Error
-from shardwise.state.dtensors import is_dtensor
-from shardwise.state.regions import Outline, Region, held_part, mark_region, outlined, region_of
+from shardwise.tensor.dtensors import is_dtensor
+from shardwise.tensor.regions import Outline, Region, held_part, mark_region, outlined, region_of
 
 _BLOCK = 2**18  # The elements that are drawn from one seed.
 _HUGE_PAGE_BYTES = 2**22

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from shardwise.capture.bytecode import assigns_outside, globals_in
 from shardwise.comm.pickling import is_importable
+from shardwise.frontend.guards.bytecode import assigns_outside, globals_in
 
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _NAMED_KINDS = (FunctionType, BuiltinFunctionType, type)

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.executable import ByPlace, Hooks, Pausing
-from shardwise.capture.captured import Target
-from shardwise.capture.walk import STATE
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
-from shardwise.graph.execute import plain_operators
+from shardwise.frontend.call import Call
+from shardwise.frontend.paths import Paths
+from shardwise.frontend.trace.captured import Target
+from shardwise.ir.execute import plain_operators
+from shardwise.ir.roles import STATE
 from shardwise.runtime.arguments.in_flight import earlier_waits
 from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.autograd.deferred import Deferred
 from shardwise.runtime.effects import finish_call
-from shardwise.runtime.paths import Paths
-from shardwise.runtime.traces import Call
-from shardwise.state.applied_gradients import applied_in, note_applied
-from shardwise.state.shards import dense_strides
+from shardwise.tensor.applied_gradients import applied_in, note_applied
+from shardwise.tensor.shards import dense_strides
 
 Roots = list[tuple[Tensor, Tensor]]  # Where backward continues, and with which gradients.
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from shardwise.comm.job import Job
-from shardwise.planner.hardware import GPU_MEMORY_SHARE
+from shardwise.compiler.search.hardware import GPU_MEMORY_SHARE
 
 # Of a container's limit, what tensors may take. The interpreter counts against the limit too, and exceeding it kills.
 CONTAINER_MEMORY_SHARE = 0.85

@@ -14,17 +14,20 @@ from torch import Tensor
 from shardwise._torch.autograd import without_saved_tensor_hooks
 from shardwise._torch.profiler import named
 from shardwise.backends.allocator import keep_freed_memory
-from shardwise.capture.arithmetic import size_name
-from shardwise.capture.decisions import WrongGuess
-from shardwise.capture.walk import STATE, Role
 from shardwise.comm import interrupts
 from shardwise.comm.exchanges import UntracedElsewhere, token_of
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.errors import CaptureError, Error, TraceError
-from shardwise.graph.ops import ERRORS
-from shardwise.layout.mesh import rank_groups
-from shardwise.layout.sizes import at
+from shardwise.frontend.cache import MOST_TRACES
+from shardwise.frontend.call import Args, Call, CallState, Kwargs
+from shardwise.frontend.paths import Paths
+from shardwise.frontend.scalars.branch_hints import WrongGuess
+from shardwise.frontend.scalars.program import size_name
+from shardwise.ir.layout.mesh import rank_groups
+from shardwise.ir.layout.sizes import at
+from shardwise.ir.ops import ERRORS
+from shardwise.ir.roles import STATE, Role
 from shardwise.runtime.arguments.forms import form_of, input_forms
 from shardwise.runtime.arguments.remote import with_remote_values
 from shardwise.runtime.arguments.shards import Shards
@@ -32,16 +35,14 @@ from shardwise.runtime.autograd.module import ModuleBinding
 from shardwise.runtime.binding import Binding, PausingBinding
 from shardwise.runtime.effects import refuse_clashing_layouts, refuse_shared_memory
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.paths import Paths
 from shardwise.runtime.replaced_data import restore_old_values, save_old_values
-from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs
 from shardwise.source import refusal
-from shardwise.state import replicas
-from shardwise.state.gather import is_split
-from shardwise.state.ledger import Section, ledger
-from shardwise.state.place import is_agreed, is_placed, place, refuse_unequal
-from shardwise.state.sharded import ShardedTensor, placement_of
-from shardwise.state.shards import Placement
+from shardwise.tensor import replicas
+from shardwise.tensor.gather import is_split
+from shardwise.tensor.ledger import Section, ledger
+from shardwise.tensor.place import is_agreed, is_placed, place, refuse_unequal
+from shardwise.tensor.sharded import ShardedTensor, placement_of
+from shardwise.tensor.shards import Placement
 
 _AGAIN = object()
 _dispatchers = WeakSet["Dispatcher"]()
@@ -63,7 +64,7 @@ class ProgramTable(ABC):
         """The ranks that make this call."""
 
     @abstractmethod
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
         """The call with a trace whose guards hold for it. The function is traced if there is none."""
 
     @abstractmethod
@@ -104,7 +105,7 @@ class Dispatcher:
         with one_at_a_time, interrupts.held():
             job = table.job()
             table.note_call()
-            attempts = Attempts()
+            attempts = CallState()
             while (returned := self._attempt(args, kwargs, job, attempts)) is _AGAIN:
                 pass
         if attempts.refusal is not None:
@@ -116,11 +117,13 @@ class Dispatcher:
             function(*own, **keywords)
         return returned
 
-    def _attempt(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> object:
+    def _attempt(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> object:
         table = self._table
         with named("check the call of", table.name), without_saved_tensor_hooks():
             try:
                 call, binding, saved, section = self._agreed_call(args, kwargs, job, attempts)
+            except SizesFixed:
+                return _AGAIN
             except TraceError as error:
                 attempts.refusal = error
                 return None
@@ -143,15 +146,13 @@ class Dispatcher:
             return returned
 
     def _agreed_call(
-        self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts
+        self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState
     ) -> tuple[Call, Binding, list[tuple[Tensor, Tensor]], Section]:
         """The call and its binding, the values to put back afterwards, and the section in which all ranks run it."""
         table = self._table
         try:
-            try:
-                binding = self._binding_for(call := table.find(args, kwargs, job, attempts), job)
-            except SizesFixed:
-                binding = self._binding_for(call := table.find(args, kwargs, job, attempts), job)
+            call = table.find(args, kwargs, job, attempts)
+            binding = self._binding_for(call, job)
             binding.shards.refuse_shared_memory(call)
             saved = save_old_values(call)
         except TraceError as error:

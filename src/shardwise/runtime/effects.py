@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.capture.callbacks import deferring
-from shardwise.capture.captured import Captured, Target
-from shardwise.capture.counters import write_counts
-from shardwise.capture.settings import apply_setting
-from shardwise.capture.walk import Role
 from shardwise.errors import CaptureError, Error, TraceError
-from shardwise.layout.sizes import at
-from shardwise.runtime.traces import Call
-from shardwise.state.place import is_placed
-from shardwise.state.sharded import Sharded
-from shardwise.state.shards import Placement
+from shardwise.frontend.call import Call
+from shardwise.frontend.effects.callbacks import deferring
+from shardwise.frontend.effects.settings import apply_setting
+from shardwise.frontend.guards.counters import write_counts
+from shardwise.frontend.trace.captured import Captured, Target
+from shardwise.ir.layout.sizes import at
+from shardwise.ir.roles import Role
+from shardwise.tensor.place import is_placed
+from shardwise.tensor.sharded import Sharded
+from shardwise.tensor.shards import Placement
 
 Address = tuple[int, int]  # A byte of plain memory is (0, pointer). Each sharded tensor counts from its own start.
 

@@ -12,9 +12,9 @@ from shardwise.backends.cpu.choice import library_products
 from shardwise.backends.cpu.products import MULTIPLY
 from shardwise.comm import ops
 from shardwise.comm.job import Job, joined_job
-from shardwise.layout.route import traffic
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.ir.layout.route import traffic
 from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed
-from shardwise.planner.hardware import Hardware
 from shardwise.runtime.budget import default_budget, gpu_budget
 from shardwise.stages import stage
 

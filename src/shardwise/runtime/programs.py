@@ -10,36 +10,39 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from shardwise.backends.simulator import Simulation
-from shardwise.capture.captured import Captured, Target
-from shardwise.capture.signature import Signature, SignatureKey
-from shardwise.capture.walk import Role
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job, current_job, job_size
-from shardwise.compiler.accumulation import Room
 from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
+from shardwise.compiler.pipeline import normalise_step
 from shardwise.compiler.planning import Misfit, Planned, plan_step
-from shardwise.compiler.trace import Trace
+from shardwise.compiler.rules.rule import rules_version
+from shardwise.compiler.search.task import Task
 from shardwise.errors import PlanError, RankError
-from shardwise.layout.conditions import broken
-from shardwise.planner.task import Task
-from shardwise.rules.rule import rules_version
+from shardwise.frontend.cache import MOST_TRACES
+from shardwise.frontend.call import Args, Call, CallState, Kwargs
+from shardwise.frontend.guards.signature import Signature, SignatureKey
+from shardwise.frontend.reasons import condition_text
+from shardwise.frontend.stats import Stats
+from shardwise.frontend.trace.accumulation import Room
+from shardwise.frontend.trace.captured import Captured, Target
+from shardwise.frontend.trace.trace import Trace
+from shardwise.ir.layout.conditions import broken
+from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.forms import spec_of
 from shardwise.runtime.arguments.parts import count_as_equal, exchange_counts
 from shardwise.runtime.arguments.real import RankShards
 from shardwise.runtime.arguments.shards import Shards
 from shardwise.runtime.arguments.simulated import SimulatedShards
 from shardwise.runtime.dispatch import ProgramTable, SizesFixed, prepare_to_run
-from shardwise.runtime.lookalikes import refuse_other_lookalike
 from shardwise.runtime.measure import job_hardware, local_hardware
-from shardwise.runtime.reasons import condition_text
-from shardwise.runtime.stats import Stats
-from shardwise.runtime.traces import MOST_TRACES, Args, Attempts, Call, Kwargs, Traces
+from shardwise.runtime.module_order_check import refuse_other_lookalike
+from shardwise.runtime.traces import Traces
 from shardwise.stages import stage
-from shardwise.state import gradients
-from shardwise.state.gather import is_split
+from shardwise.tensor import gradients
+from shardwise.tensor.gather import is_split
 
 T = TypeVar("T", Compilation, Planned)
 
@@ -102,17 +105,17 @@ class Programs(ProgramTable):
             "ignores_unread": True,
             "falls_back": not options.fullgraph,
             "is_layer": layer is not None,
-            "trace_of": self._trace_of,
         }
         self._new_traces = partial(Traces, function, self.stats, device, with_backward, then, options.variables, **how)
         self._start_afresh()
         self.name = self._traces.name
 
     def _trace_of(self, name: str, captured: Captured, key: SignatureKey) -> Trace:
-        return Trace.of(name, captured, key)
+        return normalise_step(name, captured, key)
 
     def _start_afresh(self) -> None:
         self._rules, self._traces = rules_version(), self._new_traces()
+        self._traces.normalise = self._trace_of
         self.paths = self._traces.paths
         self._planned_alone: dict[str, Planned] = {}
         self._shared.forget_outdated()
@@ -141,10 +144,10 @@ class Programs(ProgramTable):
     def note_call(self) -> None:
         self.stats.calls += 1
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
         return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, True, attempts)
 
-    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False, attempts: Attempts | None = None) -> Call:
+    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False, attempts: CallState | None = None) -> Call:
         """Without the other ranks."""
         count_rows = partial(count_as_equal, ranks=self._options.ranks(job_size()))
         return self.traces.find(args, kwargs, count_rows, nullcontext, runs, attempts)
@@ -172,7 +175,7 @@ class Programs(ProgramTable):
         self._note_program(call, compilation)
         return compilation
 
-    def planned_call(self, args: Args, kwargs: Kwargs, attempts: Attempts | None = None) -> tuple[Call, Planned]:
+    def planned_call(self, args: Args, kwargs: Kwargs, attempts: CallState | None = None) -> tuple[Call, Planned]:
         """Without the other ranks."""
         with suppress(SizesFixed):
             return (call := self.find_alone(args, kwargs, False, attempts)), self.plan_alone(call)
@@ -289,7 +292,7 @@ class SimulatedPrograms(Programs):
     def job(self) -> Job:
         return self._alone
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: Attempts) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
         return self.find_alone(args, kwargs, True, attempts)
 
     def compile(self, call: Call, job: Job) -> Compilation:

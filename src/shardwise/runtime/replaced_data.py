@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import TraceError
-from shardwise.runtime.traces import Call
-from shardwise.state.aliases import may_have_aliases, memory_id, with_aliases
-from shardwise.state.geometry import Geometry
-from shardwise.state.sharded import ShardedTensor
+from shardwise.frontend.call import Call
+from shardwise.tensor.aliases import may_have_aliases, memory_id, with_aliases
+from shardwise.tensor.geometry import Geometry
+from shardwise.tensor.sharded import ShardedTensor
 
 
 def save_old_values(call: Call) -> list[tuple[Tensor, Tensor]]:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._torch.tracing import OpOverload, TorchDispatchMode, schema_of
-from shardwise.capture.randomness import Draws
-from shardwise.graph.functional import pure_form
-from shardwise.rules.rule import RANDOM_REWRITES
+from shardwise.compiler.rules.rule import RANDOM_REWRITES
+from shardwise.frontend.trace.randomness import Draws
+from shardwise.ir.functional import pure_form
 from shardwise.trees import leaves
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.inductor import PythonKernels
-from shardwise.graph import ops
-from shardwise.graph.execute import kernel, shares_memory
-from shardwise.graph.ir import Node, Value
-from shardwise.rules.rule import named_arguments
+from shardwise.compiler.rules.rule import named_arguments
+from shardwise.ir import ops
+from shardwise.ir.execute import kernel, shares_memory
+from shardwise.ir.graph import Node, Value
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu import attention, four_bits, products, tiled_attention
 from shardwise.comm.job import Job
-from shardwise.graph.ir import Node, Value
+from shardwise.ir.graph import Node, Value
 from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed
 
 PYTHON_KERNELS: PythonKernels = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | tiled_attention.PYTHON_KERNELS

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu.building import four_bits_kernel
-from shardwise.graph.ir import Node
+from shardwise.ir.graph import Node
 
 _OPERATOR = "bitsandbytes.dequantize_4bit.default"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu.building import few_rows_kernel, own_kernels
-from shardwise.graph.ir import Node, Value
+from shardwise.ir.graph import Node, Value
 
 aten = torch.ops.aten
 

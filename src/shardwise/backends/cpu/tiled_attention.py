@@ -8,9 +8,9 @@ from torch import Tensor
 
 from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu.building import own_kernels
-from shardwise.graph.ir import Node
-from shardwise.layout.sizes import elements
-from shardwise.rules.rule import named_arguments
+from shardwise.compiler.rules.rule import named_arguments
+from shardwise.ir.graph import Node
+from shardwise.ir.layout.sizes import elements
 
 aten = torch.ops.aten
 

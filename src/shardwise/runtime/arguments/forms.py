@@ -7,20 +7,21 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.subclass import has_views
-from shardwise.capture.attempts import capture
-from shardwise.capture.decisions import Guide
-from shardwise.capture.signature import Pattern, Signature
-from shardwise.capture.walk import STATE, Role
 from shardwise.compiler.io_spec import Form, IOSpec, io_spec
 from shardwise.compiler.options import Options
-from shardwise.compiler.trace import Trace
+from shardwise.compiler.pipeline import normalise_step
+from shardwise.frontend.call import Call, running_plainly
+from shardwise.frontend.guards.signature import Pattern, Signature
+from shardwise.frontend.scalars.branch_hints import BranchHints
+from shardwise.frontend.trace.capture import capture
+from shardwise.frontend.trace.trace import Trace
+from shardwise.ir.roles import STATE, Role
 from shardwise.runtime.arguments.in_flight import is_in_flight
 from shardwise.runtime.arguments.parts import Part
-from shardwise.runtime.traces import Call, running_plainly
-from shardwise.state.aliases import overlapping
-from shardwise.state.dtensors import dtensor_placement, is_dtensor
-from shardwise.state.gather import is_split
-from shardwise.state.sharded import ShardedTensor, planned_placement
+from shardwise.tensor.aliases import overlapping
+from shardwise.tensor.dtensors import dtensor_placement, is_dtensor
+from shardwise.tensor.gather import is_split
+from shardwise.tensor.sharded import ShardedTensor, planned_placement
 
 _PLAIN = Form()
 
@@ -86,10 +87,10 @@ def _with_doubled_rows(call: Call) -> Trace:
         for part, counts in before:
             part.counts = [2 * count for count in counts]
         with running_plainly():
-            guide = Guide(likely=[call.trace.captured.arithmetic.path])
+            guide = BranchHints(likely=[call.trace.captured.arithmetic.path])
             options = call.trace.options._replace(with_backward=False)
-            captured = capture(call.invoke, _with_new_shapes(call), "", options, guide)
-        return Trace.of(call.trace.name, captured)
+            captured = capture(call.invoke, _with_new_shapes(call), "", options, guide).result()
+        return normalise_step(call.trace.name, captured)
     finally:
         for part, counts in before:
             part.counts = counts

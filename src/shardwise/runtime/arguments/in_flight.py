@@ -10,10 +10,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from shardwise._torch.distributed import is_async_tensor, is_collective_node
 from shardwise._torch.subclass import local_part
-from shardwise.capture.walk import TensorLike
 from shardwise.comm import Pending, adopt
 from shardwise.comm.autograd import is_wait
-from shardwise.state.dtensors import is_dtensor
+from shardwise.frontend.guards.walk import TensorLike
+from shardwise.tensor.dtensors import is_dtensor
 
 TensorLike.register(Pending)
 

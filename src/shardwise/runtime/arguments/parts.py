@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.capture.walk import TensorLike
 from shardwise.comm import ops
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
 from shardwise.errors import RankError
+from shardwise.frontend.guards.walk import TensorLike
 from shardwise.runtime.arguments.in_flight import waited
 from shardwise.source import user_line
-from shardwise.state.dtensors import padded
+from shardwise.tensor.dtensors import padded
 from shardwise.trees import KeyPath, map_tree
 
 _MOST_SHOWN = 16

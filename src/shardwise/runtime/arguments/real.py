@@ -7,32 +7,31 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.subclass import local_part
-from shardwise.capture.walk import STATE, Role
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.options import Options
-from shardwise.compiler.rows import Rows
+from shardwise.compiler.spmd.arrival import only_read, ticket_for
 from shardwise.errors import CaptureError
-from shardwise.graph.execute import plain_operators
-from shardwise.graph.views import memory_order
-from shardwise.layout.layout import REPLICATED, Shape
-from shardwise.layout.mesh import Mesh
-from shardwise.layout.sizes import Sizes, at
-from shardwise.lowering.arrival import only_read, ticket_for
+from shardwise.frontend.call import Call
+from shardwise.ir.execute import plain_operators
+from shardwise.ir.layout.layout import REPLICATED, Shape
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.ir.layout.sizes import Sizes, at
+from shardwise.ir.roles import STATE, Role, Rows
+from shardwise.ir.views import memory_order
 from shardwise.runtime.arguments import parts
 from shardwise.runtime.arguments.forms import form_of, keep_layout
 from shardwise.runtime.arguments.in_flight import collective_behind, waited
 from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.arguments.whole import Division
 from shardwise.runtime.effects import made_input
-from shardwise.runtime.traces import Call
-from shardwise.state import dtensors
-from shardwise.state.gather import is_split, whole
-from shardwise.state.optimizers import serve_optimizers
-from shardwise.state.place import agreed_until_written, is_agreed, mark_agreed
-from shardwise.state.replicas import Replicas
-from shardwise.state.sharded import ShardedTensor, ShardedView
-from shardwise.state.shards import Placement, strides_in_order, take_shard, with_strides
+from shardwise.tensor import dtensors
+from shardwise.tensor.gather import is_split, whole
+from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.place import agreed_until_written, is_agreed, mark_agreed
+from shardwise.tensor.replicas import Replicas
+from shardwise.tensor.sharded import ShardedTensor, ShardedView
+from shardwise.tensor.shards import Placement, strides_in_order, take_shard, with_strides
 
 _ALIGNMENT = 16  # Inductor's GPU kernels take inputs to start at a multiple of this many bytes.
 

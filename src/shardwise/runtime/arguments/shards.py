@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise.capture.walk import Role
 from shardwise.compiler.compilation import Compilation
-from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.sizes import Sizes, at
+from shardwise.frontend.call import Call
+from shardwise.ir.layout.layout import Layout, Shape
+from shardwise.ir.layout.sizes import Sizes, at
+from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.whole import Division
 from shardwise.runtime.effects import refuse_shared_memory
-from shardwise.runtime.traces import Call
-from shardwise.state.replicas import Replicas
-from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import strides_in_order
+from shardwise.tensor.replicas import Replicas
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.shards import strides_in_order
 
 
 class Given(NamedTuple):

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import Error, MismatchError
-from shardwise.graph.execute import plain_operators
-from shardwise.layout.layout import Layout, Shape
-from shardwise.layout.mesh import Mesh
-from shardwise.layout.sizes import Sizes, at
+from shardwise.frontend.call import Call
+from shardwise.ir.execute import plain_operators
+from shardwise.ir.layout.layout import Layout, Shape
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.ir.layout.sizes import Sizes, at
 from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.effects import made_input
-from shardwise.runtime.traces import Call
-from shardwise.state.sharded import ShardedTensor
-from shardwise.state.shards import Placement, assemble, take_shard, with_strides
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.shards import Placement, assemble, take_shard, with_strides
 
 _POISON = 77  # In integer padding. Float padding is NaN, so that any leak shows.
 

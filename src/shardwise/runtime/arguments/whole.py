@@ -10,7 +10,7 @@ from shardwise.comm.job import Job
 from shardwise.runtime.arguments.in_flight import collective_behind, is_in_flight, waited
 from shardwise.runtime.arguments.parts import Part, count_as_equal, exchange_counts
 from shardwise.source import user_line
-from shardwise.state.dtensors import is_dtensor, padded
+from shardwise.tensor.dtensors import is_dtensor, padded
 from shardwise.trees import KeyPath, map_tree
 
 

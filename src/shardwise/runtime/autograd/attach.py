@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shardwise._torch.autograd import is_node_of, stamp_of, take_saved_tensors
 from shardwise._torch.dynamo import not_compiled
-from shardwise.capture.results import take_apart
-from shardwise.capture.signature import Signature
 from shardwise.errors import Error
-from shardwise.graph.execute import plain_operators
+from shardwise.frontend.guards.signature import Signature
+from shardwise.frontend.trace.results import take_apart
+from shardwise.ir.execute import plain_operators
 from shardwise.runtime.autograd.deferred import Deferred, Gradients
 from shardwise.runtime.autograd.incomplete import Fed, known_part
 

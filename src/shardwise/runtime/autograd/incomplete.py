@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise._torch.autograd import after_backward_pass
 from shardwise._torch.subclass import new_wrapper, no_torch_function
 from shardwise.errors import Error
-from shardwise.graph.ir import Graph, TensorType, Value
+from shardwise.ir.graph import Graph, TensorType, Value
 
 aten = torch.ops.aten
 

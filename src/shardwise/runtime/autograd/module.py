@@ -11,13 +11,15 @@ from torch import Tensor
 from shardwise._torch.autograd import has_users_hooks
 from shardwise._torch.profiler import named
 from shardwise.backends.executable import Pausing, picked
-from shardwise.capture.walk import Role
 from shardwise.comm import interrupts
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
-from shardwise.graph.execute import plain_operators
-from shardwise.layout.sizes import Sizes
+from shardwise.frontend.call import Call
+from shardwise.frontend.paths import Paths
+from shardwise.ir.execute import plain_operators
+from shardwise.ir.layout.sizes import Sizes
+from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.in_flight import summing_copies
 from shardwise.runtime.arguments.shards import Given, Shards
 from shardwise.runtime.autograd.attach import Forward, attached
@@ -26,10 +28,8 @@ from shardwise.runtime.autograd.incomplete import feeding_outputs
 from shardwise.runtime.autograd.second_order import Repeat, history_of
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.paths import Paths
-from shardwise.runtime.traces import Call
-from shardwise.state.gradients import note_local_loss, past_the_sum
-from shardwise.state.ledger import ledger
+from shardwise.tensor.gradients import note_local_loss, past_the_sum
+from shardwise.tensor.ledger import ledger
 
 ByOutput = dict[int, Tensor]
 

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.capture.observer import Observer
-from shardwise.capture.randomness import Draws
-from shardwise.capture.results import take_apart
-from shardwise.capture.swap import Swap
 from shardwise.comm.job import Job
 from shardwise.errors import Error
+from shardwise.frontend.call import Call, running_plainly
+from shardwise.frontend.guards.observer import Observer
+from shardwise.frontend.trace.randomness import Draws
+from shardwise.frontend.trace.results import take_apart
+from shardwise.frontend.trace.swap import Swap
 from shardwise.runtime.arguments.in_flight import waited
 from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.whole import Division, joined_rows, own_rows
 from shardwise.runtime.effects import without_output
 from shardwise.runtime.same_draws import drawing_from
-from shardwise.runtime.traces import Call, running_plainly
 from shardwise.source import refusal, user_line
-from shardwise.state import gradients, loans
-from shardwise.state.dtensors import is_dtensor
+from shardwise.tensor import gradients, loans
+from shardwise.tensor.dtensors import is_dtensor
 from shardwise.trees import map_tree
 
 _SAMPLES = 4  # Along each dimension of an output.
@@ -88,18 +88,18 @@ class Repeat:
     def _outputs(self, differentiable: Callable[[Tensor], Tensor], key: Tensor | None) -> dict[int, Tensor]:
         """Of a plain run that leaves no mark, by their places among the program's outputs."""
         signature, invoke = self._traces.read(*self._arguments)
-        stand_ins: dict[int, Tensor] = {}
+        fake_inputs: dict[int, Tensor] = {}
         for name, tensor in signature.tensors.items():
             if name in self._old_values:
-                stand_ins[id(tensor)] = self._old_values[name].clone()
+                fake_inputs[id(tensor)] = self._old_values[name].clone()
             elif type(tensor) is Part:
                 rows = waited(tensor.tensor)
                 rows = differentiable(rows) if rows.requires_grad else rows
-                stand_ins[id(tensor)] = joined_rows(rows, Division(tensor.dim, tensor.counts), self._job)
+                fake_inputs[id(tensor)] = joined_rows(rows, Division(tensor.dim, tensor.counts), self._job)
             else:
                 own: Any = differentiable(tensor) if tensor.requires_grad else tensor
-                stand_ins[id(tensor)] = waited(own.full_tensor()) if is_dtensor(own) else own
-        swap = Swap(signature, lambda tensor: stand_ins.get(id(tensor), tensor), signature.call.numbers.__getitem__)
+                fake_inputs[id(tensor)] = waited(own.full_tensor()) if is_dtensor(own) else own
+        swap = Swap(signature, lambda tensor: fake_inputs.get(id(tensor), tensor), signature.call.numbers.__getitem__)
         observer, draws, lasting = Observer(), Draws(), signature.standing.walk.visited
         draws.follow(observer)
         with (

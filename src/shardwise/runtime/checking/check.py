@@ -19,24 +19,25 @@ from shardwise.backends.executable import NO_HOOKS, Hooks
 from shardwise.backends.inductor import can_compile
 from shardwise.backends.simulator import simulate
 from shardwise.backends.threaded import run_compiled
-from shardwise.capture.captured import Target
-from shardwise.capture.signature import state_name
-from shardwise.capture.walk import Role, join
 from shardwise.compiler.planning import Planned
+from shardwise.compiler.rules.factors import rule_of
+from shardwise.compiler.search.plan import Plan
+from shardwise.compiler.search.task import Task
+from shardwise.compiler.spmd.program import Program
 from shardwise.errors import MismatchError
-from shardwise.graph.execute import last_uses, plain_operators, run_node
-from shardwise.graph.ir import Node, Value
-from shardwise.layout.mesh import rank_groups
-from shardwise.layout.sizes import Sizes, at, elements
-from shardwise.lowering.program import Program
-from shardwise.planner.plan import Plan
-from shardwise.planner.task import Task
-from shardwise.rules.factors import rule_of
+from shardwise.frontend.call import Call
+from shardwise.frontend.guards.signature import state_name
+from shardwise.frontend.guards.walk import join
+from shardwise.frontend.trace.captured import Target
+from shardwise.ir.execute import last_uses, plain_operators, run_node
+from shardwise.ir.graph import Node, Value
+from shardwise.ir.layout.mesh import rank_groups
+from shardwise.ir.layout.sizes import Sizes, at, elements
+from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.simulated import cut, joined, whole_inputs
 from shardwise.runtime.checking.reference import Outcome, eager_outcome, named_tensors
-from shardwise.runtime.traces import Call
 from shardwise.source import quoted_line
-from shardwise.state.shards import Placement, assemble
+from shardwise.tensor.shards import Placement, assemble
 
 # Each noise is tried with both signs, so that one of them takes a value at a kink, as ReLU's, to the other side.
 _SEEDS = (1, -1, 2, -2, 3, -3)

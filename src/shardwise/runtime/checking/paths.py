@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardwise.capture.decisions import WrongGuess
 from shardwise.compiler.options import Options
-from shardwise.compiler.variables import variables_of
 from shardwise.errors import MismatchError
+from shardwise.frontend.call import Args, CallState, Kwargs
+from shardwise.frontend.paths import MOST_GUESSES
+from shardwise.frontend.scalars.branch_hints import WrongGuess
+from shardwise.frontend.variables import variables_of
 from shardwise.runtime.autograd.attach import backward_from
 from shardwise.runtime.checking.check import CheckReport, check
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.paths import MOST_GUESSES
 from shardwise.runtime.programs import Compilations, Layer, Programs
-from shardwise.runtime.traces import Args, Attempts, Kwargs
 
 
 def check_call(
     function: Callable[..., object], options: Options, programs: Programs, args: Args, kwargs: Kwargs
 ) -> CheckReport:
     """`programs` are those of the function, with those options."""
-    attempts = Attempts(follows_values=True)
+    attempts = CallState(follows_values=True)
     for _ in range(MOST_GUESSES):
         try:
             with one_at_a_time:
@@ -30,7 +30,7 @@ def check_call(
 
 
 def _check_path(
-    function: Callable[..., object], options: Options, programs: Programs, arguments: tuple[Args, Kwargs, Attempts]
+    function: Callable[..., object], options: Options, programs: Programs, arguments: tuple[Args, Kwargs, CallState]
 ) -> CheckReport:
     call, planned = programs.planned_call(*arguments)
     if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.

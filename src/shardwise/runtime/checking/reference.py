@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.tracing import OpOverload, TorchDispatchMode
-from shardwise.capture.captured import Target
-from shardwise.capture.randomness import Draws
-from shardwise.capture.reads import Reads
-from shardwise.capture.results import take_apart
-from shardwise.capture.signature import Signature, state_name
-from shardwise.capture.swap import Swap, copy_autograd_settings, lent_attributes
-from shardwise.capture.walk import Role, join
-from shardwise.capture.writes import Writes
+from shardwise.frontend.call import Call, running_plainly
+from shardwise.frontend.guards.reads import Reads
+from shardwise.frontend.guards.signature import Signature, state_name
+from shardwise.frontend.guards.walk import join
+from shardwise.frontend.guards.writes import Writes
+from shardwise.frontend.trace.captured import Target
+from shardwise.frontend.trace.randomness import Draws
+from shardwise.frontend.trace.results import take_apart
+from shardwise.frontend.trace.swap import Swap, copy_autograd_settings, lent_attributes
+from shardwise.ir.roles import Role
 from shardwise.runtime.effects import without_output
 from shardwise.runtime.same_draws import drawing_from
-from shardwise.runtime.traces import Call, running_plainly
 from shardwise.trees import leaves
 
 aten = torch.ops.aten

@@ -1,6 +1,0 @@
-"""`sw.save` and `sw.load`: folders in the format of torch.distributed.checkpoint."""
-
-from shardwise.checkpoint.loading import load
-from shardwise.checkpoint.saving import save, save_async
-
-__all__ = ["load", "save", "save_async"]

@@ -1,0 +1,1 @@
+"""Mixtures of experts: their operators, sharding rules, graph rewrites and lowering."""

@@ -1,0 +1,133 @@
+"""A rule, and the tables in which rules and rewrites are registered."""
+
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from shardwise._torch.tracing import overloads_of, schema_of
+from shardwise.ir.graph import Node
+from shardwise.ir.layout.sizes import planned
+
+LETTERS = string.ascii_letters
+WHOLE = "_"
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Which dimensions of an operator's tensors are the same index, written like an einsum: `"mk,kn->mn"`.
+
+    Any factor (letter) can be split over ranks. `_` is a dimension that must stay whole, as is any of size 1.
+    `(ab)` is a dimension made of two factors, the outer first. A result that lacks a factor is the sum over it;
+    `*` is a result that is the same whatever the split.
+
+    Attributes:
+        equation: One term for each tensor argument and each tensor result.
+        sizes: The sizes of factors that appear only inside parentheses.
+        linear: Whether f(a + a', b + b') = f(a, b) + f(a', b'), so that a pending sum may pass through.
+        reduce: How the ranks' results combine over a factor that a result lacks.
+        local: `local(shard, *args, **kwargs)` runs on one rank's pieces, if the operator itself cannot.
+        flops: The arithmetic of the whole call, if it outweighs reading the tensors.
+        fill: What padding is set to before the call, or None if any value there is harmless.
+        lookup: Factors that `local` only looks elements up in, so their padding is never read.
+    """
+
+    equation: str
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    linear: bool = False
+    reduce: Literal["sum", "max", "min"] = "sum"
+    local: Callable[..., Any] | None = None
+    flops: float = 0
+    fill: float | None = 0
+    lookup: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.equation, str):
+            raise TypeError(f"a Rule's equation is text such as 'mk,kn->mn', not {self.equation!r}")
+        object.__setattr__(self, "flops", planned(self.flops))
+        if self.reduce not in ("sum", "max", "min"):
+            raise ValueError(f"reduce must be 'sum', 'max' or 'min', not {self.reduce!r}")
+        if self.linear not in (True, False) or (self.linear and self.reduce != "sum"):
+            raise ValueError("linear is True, for an operator that is linear in all its tensors together, or False")
+
+    @property
+    def structure(self) -> str:
+        """All that a plan depends on, as text that is the same in every process."""
+        return repr((self.equation, sorted(self.sizes.items()), self.linear, self.reduce, self.flops))
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# By operator name, so that a library's operator can have a rule before that library is imported.
+RULES: dict[str, Callable[..., Rule | None]] = {}
+NODE_RULES: dict[str, Callable[[Node], Rule | None]] = {}
+REWRITES: dict[str, Callable[..., Any]] = {}
+RANDOM_REWRITES: dict[str, Callable[..., Any]] = {}
+
+
+_registered: list[Callable[..., Any]] = []
+
+
+def rules_version() -> int:
+    """Grows with each registration, so that a rule which is corrected in a running process takes effect."""
+    return len(_registered)
+
+
+def _registers(table: dict[str, Any], ops: tuple[Any, ...]) -> Callable[[Function], Function]:
+    names = [str(overload) for op in ops for overload in ([op] if isinstance(op, str) else overloads_of(op))]
+
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(names, function))
+        _registered.append(function)
+        return function
+
+    return register
+
+
+def rule(*ops: object) -> Callable[[Function], Function]:
+    """Register a function that takes an operator's arguments and gives its Rule, or None to run that call whole.
+
+    Tensor arguments have only `shape`, `ndim`, `dtype`, `device` and `numel()`.
+    """
+    return _registers(RULES, ops)
+
+
+def node_rule(*ops: object) -> Callable[[Function], Function]:
+    """The same for a function that serves operators of many signatures, and so takes the node."""
+    return _registers(NODE_RULES, ops)
+
+
+def rewrite(*ops: object) -> Callable[[Function], Function]:
+    """Register an operator's meaning in simpler ones. It may use the operator itself, or return NotImplemented."""
+    return _registers(REWRITES, ops)
+
+
+def random_rewrite(*ops: object) -> Callable[[Function], Function]:
+    """The same for a random operator. The function takes a seed before the operator's arguments."""
+    return _registers(RANDOM_REWRITES, ops)
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """A call's arguments by their names in the schema: the given ones in order, then the defaults."""
+    parameters = schema_of(node.op).parameters
+    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
+    return given | {parameter.name: parameter.default for parameter in parameters if parameter.name not in given}
+
+
+def equation(operands: list[str], results: list[str]) -> str:
+    return f"{','.join(operands)}->{','.join(results)}"
+
+
+def letters(count: int) -> str:
+    return LETTERS[:count]
+
+
+def replace_at(term: str, dims: Any, new: str) -> str:
+    """`term`, of one letter for each dimension, with `new` in place of those at `dims`."""
+    chosen = {dim % len(term) for dim in ([dims] if isinstance(dims, int) else dims)} if term else set()
+    return "".join(new if dim in chosen else letter for dim, letter in enumerate(term))
+
+
+def aligned(term: str, ndim: int) -> str:
+    """The end of `term` that a tensor of `ndim` dimensions broadcasts against."""
+    return term[len(term) - ndim :]

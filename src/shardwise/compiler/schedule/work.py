@@ -1,0 +1,57 @@
+"""The arithmetic and time of a local graph's nodes."""
+
+from collections.abc import Hashable
+
+from shardwise._torch.tracing import OpOverload, schema_of
+from shardwise.compiler.memory.cutting import local_factor_finder
+from shardwise.compiler.rules.factors import call_key, rule_of
+from shardwise.compiler.search.costs import Costs
+from shardwise.compiler.spmd.arrival import arrive
+from shardwise.compiler.spmd.program import STARTS, WAITS, CollectiveOp, Loop, sent_by
+from shardwise.ir import ops
+from shardwise.ir.graph import Node
+
+
+class Work:
+    def __init__(self, costs: Costs) -> None:
+        self.costs = costs
+        self.factors_of = local_factor_finder()
+        self._by_node: dict[Node, tuple[float, float]] = {}
+        self._by_call: dict[Hashable, tuple[float, float]] = {}
+
+    def flops(self, node: Node) -> float:
+        """Zero for a light operator."""
+        return (self._by_node.get(node) or self._measure(node))[0]
+
+    def seconds(self, node: Node) -> float:
+        """A start or a wait takes none. A transfer that is not yet split into them takes all of its time."""
+        return (self._by_node.get(node) or self._measure(node))[1]
+
+    def transfer_seconds(self, transfer: CollectiveOp, node: Node) -> float:
+        return self.costs.transfer(transfer.kind, transfer.axes, sum(value.nbytes for value in sent_by(node)))
+
+    def _measure(self, node: Node) -> tuple[float, float]:
+        if isinstance(node.op, CollectiveOp):
+            return 0, self.transfer_seconds(node.op, node)
+        if isinstance(node.op, Loop):
+            return node.op.flops, node.op.seconds
+        if node.op is ops.fold:
+            return 0, self.costs.memory_pass(2 * node.operands[0].nbytes)
+        if not isinstance(node.op, OpOverload) or schema_of(node.op).is_view or is_border(node):
+            return 0, 0
+        if node.op is ops.patch:
+            return 0, self.costs.compute(0, [node.args[2].nbytes])
+        key = call_key(node)
+        if key not in self._by_call:
+            rule = rule_of(node)
+            flops = rule.flops if rule else 0
+            touched = node.values if rule and rule.lookup and not flops else node.operands + node.values
+            sizes, types = [value.nbytes for value in touched], [value.type for value in touched]
+            self._by_call[key] = flops, self.costs.compute(flops, sizes, types)
+        self._by_node[node] = self._by_call[key]
+        return self._by_node[node]
+
+
+def is_border(node: Node) -> bool:
+    """Whether the node is a start or a wait, which no work may be moved across."""
+    return node.op in STARTS or node.op in WAITS or node.op is arrive

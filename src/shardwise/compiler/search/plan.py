@@ -1,0 +1,201 @@
+"""The Plan: a sharding, what it is predicted to cost, and its file."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from shardwise.compiler.search.explain import explain
+from shardwise.compiler.search.hardware import Hardware
+from shardwise.compiler.search.page import page
+from shardwise.compiler.search.prediction import Collective, Pieces, Prediction, Repetition
+from shardwise.compiler.search.task import Sharding
+from shardwise.compiler.search.verify import EDIT_REMEDY
+from shardwise.errors import FormatError, PlanError
+from shardwise.folders import replace_file
+from shardwise.ir.layout.layout import Layout, Split
+from shardwise.ir.layout.mesh import Mesh
+from shardwise.ir.layout.size_text import is_symbols_name, parse_size
+from shardwise.ir.layout.sizes import Symbol, map_sizes
+from shardwise.paths import local_path
+from shardwise.units import parse_bytes
+
+FORMAT = "shardwise plan"
+# Version 2 adds variable sizes, and 3 loops, repeated work and experts. A plan is written as the first that holds it.
+FORMAT_VERSION = 3
+MAX_FILE_BYTES = 2**28
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Prediction):
+    """How a step is sharded. All figures are predictions, for one rank and one call."""
+
+    _sharding: Sharding
+
+    def __post_init__(self) -> None:
+        if self.mesh.shape != self._sharding.mesh.shape:
+            raise PlanError(f"a plan for {self._sharding.mesh} cannot run on {self.mesh}. {EDIT_REMEDY}")
+        object.__setattr__(self, "_sharding", self._sharding._replace(shown=self.layouts))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {symbol.name: symbol.planned for symbol in self._sharding.symbols}
+
+    def __str__(self) -> str:
+        return explain(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan on {self.mesh}: {len(self.collectives)} collectives, {self.seconds * 1e3:.3g} ms>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as `.json`, for `Plan.load`, or as one self-contained `.html` page, for people."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".json", ".html", ".htm"):
+            raise ValueError(f"a plan is saved as JSON or as a page, so {os.fspath(path)!r} must end in .json or .html")
+        text = json.dumps(_with_checksums(plan_to_json(self))) if suffix == ".json" else page(self)
+        replace_file(local_path(path), text.encode(errors="backslashreplace") + b"\n")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        """Read a saved plan. Pass it to `sw.compile(..., plan=plan)` to run it without a search."""
+        name = os.fspath(path)
+        if os.path.getsize(path) > MAX_FILE_BYTES:
+            raise FormatError(f"{name} is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a plan")
+        try:
+            data = json.loads(Path(path).read_bytes())
+            if not isinstance(data, dict) or data.get("format") != FORMAT:
+                raise FormatError(f"{name} is not a shardwise plan. Pass a file that Plan.save wrote.")
+            if data["version"] > FORMAT_VERSION:
+                raise FormatError(
+                    f"{name} has format version {data['version']}, and this shardwise reads up to {FORMAT_VERSION}. "
+                    "Upgrade shardwise."
+                )
+            plan = plan_from_json(data)
+            if edited := _edited_fields(data, plan):
+                raise FormatError(
+                    f"{name} was edited or damaged in {', '.join(map(repr, edited))}, which a run would not follow. "
+                    f"{EDIT_REMEDY}"
+                )
+            return plan
+        except (ValueError, LookupError, TypeError, ScalarProgramError, RecursionError) as error:
+            raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
+
+
+_FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap", "recomputed_flops")
+_NOTES = ("loops", "repeated")
+_LAYOUT_LISTS = ("arriving", "held", "strategies", "outputs")
+
+
+def _with_checksums(data: dict[str, Any]) -> dict[str, Any]:
+    """One for each field that only describes the plan. A run obeys the budget, and verifies the sharding itself."""
+    text = json.dumps(data | {"mesh": data["sharding"]["mesh"], "sharding": None})
+    checksums = {
+        name: hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=4).hexdigest()
+        for name, value in json.loads(text, parse_int=float).items()  # Tools that rewrite JSON turn 1.0 into 1.
+        if name not in ("format", "version", "memory", "sharding")
+    }
+    return data | {"checksums": checksums}
+
+
+def _edited_fields(data: dict[str, Any], plan: Plan) -> list[str]:
+    """The earliest files have no checksums."""
+    saved, found = dict(data.get("checksums", {})), _with_checksums(data)["checksums"]
+    edited = {name for name in saved if found.get(name) != saved[name]}
+    if plan.layouts.keys() != plan._types.keys():
+        edited.add("layouts")
+    return sorted(edited | (data.keys() - {*plan_to_json(plan), "checksums"}))
+
+
+def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
+    mesh, lists = sharding.mesh, [getattr(sharding, name) for name in _LAYOUT_LISTS]
+    table = {layout: index for index, layout in enumerate(dict.fromkeys(x for layouts in lists for x in layouts))}
+    indices = {name: [table[x] for x in layouts] for name, layouts in zip(_LAYOUT_LISTS, lists, strict=True)}
+    data = {"mesh": mesh.shape, "axis_names": mesh.names, "table": map_sizes(list(table), str), **indices}
+    return data | ({"symbols": sharding.symbols} if sharding.symbols else {})
+
+
+def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None = None) -> Sharding:
+    """`symbols` take the place of the file's own."""
+    own = {name: Symbol(name, int(seen), int(planned)) for name, seen, planned in data.get("symbols", ())}
+    if not all(map(is_symbols_name, own)):
+        raise ValueError(f"{list(own)} are not the names of sizes")
+
+    def split(dim: int, outer: int | str, inner: int | str, axes: list[int]) -> Split:
+        return Split(
+            int(dim), parse_size(outer, symbols or own), parse_size(inner, symbols or own), tuple(map(int, axes))
+        )
+
+    names = data["axis_names"]
+    mesh = Mesh(**dict(zip(names, data["mesh"], strict=True))) if names else Mesh(*data["mesh"])
+    table = [Layout.of([split(*entry) for entry in splits], map(int, pending)) for splits, pending in data["table"]]
+    arriving, held, strategies, outputs = ([table[index] for index in data[name]] for name in _LAYOUT_LISTS)
+    return Sharding(mesh, arriving, held, strategies, outputs, symbols=tuple(own.values()))
+
+
+def plan_to_json(plan: Plan) -> dict[str, Any]:
+    notes = {name: list(map(asdict, entries)) for name in _NOTES if (entries := getattr(plan, name))}
+    has_experts = any(len(set(x.used_axes)) < len(x.used_axes) for x in plan._sharding.strategies)
+    return {
+        "format": FORMAT,
+        "version": 3 if notes or has_experts else 2 if plan.sizes else 1,
+        **notes,
+        "fingerprint": plan.fingerprint,
+        **{
+            name: getattr(plan, name)
+            for name in (*_FIGURES, "layouts", "fallbacks", "timed_out", "memory", "peak_parts")
+        },
+        "memory_curve": plan._memory_curve,
+        "types": plan._types,
+        "hardware": asdict(plan.hardware),
+        "collectives": [asdict(collective) for collective in plan.collectives],
+        "sharding": sharding_to_json(plan._sharding),
+    }
+
+
+def plan_from_json(data: dict[str, Any]) -> Plan:
+    """Raises a ValueError, LookupError or TypeError if anything is missing or of the wrong kind."""
+    sharding = sharding_from_json(data["sharding"])
+    return Plan(
+        mesh=sharding.mesh,
+        layouts=_texts(data["layouts"]),
+        collectives=[_collective(entry, sharding.mesh) for entry in data["collectives"]],
+        fallbacks=list(map(str, data["fallbacks"])),
+        hardware=Hardware(**data["hardware"]),
+        timed_out=bool(data["timed_out"]),
+        fingerprint=str(data["fingerprint"]),
+        memory=parse_bytes(data["memory"]),
+        peak_parts={name: _amount(size) for name, size in dict(data["peak_parts"]).items()},
+        _memory_curve=[(_amount(time), _amount(size)) for time, size in data["memory_curve"]],
+        _types=_texts(data["types"]),
+        _sharding=sharding,
+        **{name: _amount(data[name]) for name in _FIGURES},
+        loops=tuple(_note(Pieces, entry) for entry in data.get("loops", ())),
+        repeated=tuple(_note(Repetition, entry) for entry in data.get("repeated", ())),
+    )
+
+
+def _note(kind: Any, entry: dict[str, Any]) -> Any:
+    return kind(*((str if field.type is str else _amount)(entry[field.name]) for field in fields(kind)))
+
+
+def _collective(entry: dict[str, Any], mesh: Mesh) -> Collective:
+    begins, lasts = map(_amount, entry["stall"])
+    known = {name: _amount(entry[name]) for name in ("bytes", "seconds", "tensors", "ends_at")}
+    known |= {name: str(entry[name]) for name in ("kind", "source", "reason")}
+    return Collective(axes=tuple(range(mesh.ndim)[axis] for axis in entry["axes"]), stall=(begins, lasts), **known)
+
+
+def _amount(number: Any) -> Any:
+    if not 0 <= number < 1e30:
+        raise ValueError(f"{number!r} is not an amount")
+    return number
+
+
+def _texts(entries: Any) -> dict[str, str]:
+    return {str(name): str(text) for name, text in dict(entries).items()}

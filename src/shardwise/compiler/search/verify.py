@@ -1,0 +1,103 @@
+"""Checking a sharding that came from a file, which may have been edited or damaged, before it runs."""
+
+from collections.abc import Callable
+
+import torch
+
+from shardwise.compiler.moe.rules import sending, sent_along
+from shardwise.compiler.rules.factors import Factors
+from shardwise.compiler.search.choices import through_permute
+from shardwise.compiler.search.cuts import cut_of
+from shardwise.compiler.search.task import Sharding, Task
+from shardwise.errors import PlanError
+from shardwise.ir.graph import Node, Value
+from shardwise.ir.layout.layout import Layout, Shape, Split, even_split
+from shardwise.ir.layout.mesh import Mesh, ranks_along, wide_axes
+from shardwise.ir.layout.text import format_layout
+from shardwise.ir.roles import Role
+
+EDIT_REMEDY = "To change a plan, pass mesh=, pins= or hardware= to sw.compile in place of plan=, and save the new one."
+
+
+def verify_sharding(task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors]) -> None:
+    graph, mesh = task.graph, sharding.mesh
+    sizes = [len(graph.inputs), len(graph.inputs), len(graph.nodes), len(graph.outputs)]
+    lists = sharding.arriving, sharding.held, sharding.strategies, sharding.outputs
+    _require(sizes == list(map(len, lists)), "its number of layouts")
+    made: dict[Value, Layout] = {}
+    for input, value, arriving, held in zip(task.inputs, graph.inputs, sharding.arriving, sharding.held, strict=True):
+        pending = wide_axes(mesh) if input.role is Role.RANDOM_KEY else ()
+        _require(all(_fits(x, value.shape, mesh) and x.pending == pending for x in (arriving, held)), input.name)
+        made[value] = held
+    for node, strategy in zip(graph.nodes, sharding.strategies, strict=True):
+        if node.op is not torch.ops.aten.permute.default:
+            factors = factors_of(node)
+            allowed = all(split.dim in factors.splittable for split in strategy.splits)
+            plain = strategy.without(sent) if allowed and (sent := sent_along(factors, strategy)) else strategy
+            allowed &= _fits(plain, factors.sizes, mesh) and factors.is_valid(plain)
+            _require(allowed and (plain == strategy or strategy in sending(factors, plain, mesh)), str(node.op))
+            if strategy.pending:
+                sources = [made.get(through_permute(operand)[0], Layout()) for operand in node.operands]
+                has_terms = all(set(strategy.pending) <= set(source.pending) for source in sources)
+                _require(factors.rule.linear and bool(sources) and has_terms, str(node.op))
+            made.update(zip(node.values, factors.result_layouts(strategy), strict=True))
+    for index, (value, layout) in enumerate(zip(graph.outputs, sharding.outputs, strict=True)):
+        _require(_fits(layout, value.shape, mesh) and not layout.pending, "an output")
+        if task.outputs[index].owner is None and task.wanted_layout(index, mesh) not in (None, layout):
+            raise PlanError("the saved plan was made with another value of outputs=. Pass that one, or plan again.")
+    given = task.given_layouts(mesh)
+    for index, input in enumerate(task.inputs):
+        if input.gradient_of is not None:
+            _require(sharding.arriving[index] == sharding.outputs[input.gradient_of], input.name)
+        elif input.role is Role.DATA and given.get(index, Layout()) != sharding.arriving[index]:
+            raise PlanError(f"the saved plan takes {input.name} split in another way. Pass it as then, or plan again.")
+    if sharding.shown is not None:
+        _verify_shown(task, sharding, sharding.shown, factors_of)
+
+
+def _verify_shown(task: Task, sharding: Sharding, shown: dict[str, str], factors_of: Callable[[Node], Factors]) -> None:
+    """Data that arrives whole may be shown as an operator cuts it."""
+    inputs = list(zip(task.inputs, task.graph.inputs, sharding.held, strict=True))
+    layouts = {value: [held] for _, value, held in inputs}
+    whole_data = {value for input, value, held in inputs if input.role is Role.DATA and not held.splits}
+    for node, strategy in zip(task.graph.nodes, sharding.strategies, strict=True):
+        if node.op is not torch.ops.aten.permute.default and not whole_data.isdisjoint(node.operands):
+            for operand, layout in zip(node.operands, factors_of(node).operand_layouts(strategy), strict=True):
+                if operand in whole_data:
+                    layouts[operand].append(layout)
+    for input, value, _ in inputs:
+        texts = [format_layout(layout, value.shape, sharding.mesh) for layout in layouts[value]]
+        for name in (input.name, *input.aliases) if input.gradient_of is None else ():
+            if name in shown and shown[name] not in texts:
+                raise PlanError(
+                    f"the saved plan was edited: it shows {name} as {shown[name]}, but its operators are planned for "
+                    f"{texts[0]}. To run what it shows, pass mesh=plan.mesh, pins=plan.layouts in place of plan=."
+                )
+
+
+def _fits(layout: Layout, shape: Shape, mesh: Mesh) -> bool:
+    axes = layout.used_axes
+    if len(set(axes)) < len(axes) or not set(axes) <= set(wide_axes(mesh)):
+        return False
+    return all(
+        0 <= split.dim < len(shape)
+        and 0 < split.outer <= shape[split.dim]
+        and shape[split.dim] % split.outer == 0
+        and 0 < split.inner <= split.period(shape) <= split.inner * ranks_along(mesh, split.axes)
+        and bool(split.axes)
+        and _fits_at_all_sizes(split, shape, mesh)
+        and list(split.axes) == sorted(split.axes)
+        for split in layout.splits
+    ) and layout.nests(shape)
+
+
+def _fits_at_all_sizes(split: Split, shape: Shape, mesh: Mesh) -> bool:
+    period = split.period(shape)
+    if type(period) is type(split.inner) is int or not split.is_padded(shape, mesh):
+        return True
+    return split == even_split(split.dim, shape[split.dim], split.axes, mesh, split.outer, cut_of(split, shape)[1])
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise PlanError(f"the saved plan is damaged: it does not fit the graph at {what}. Plan again, and save that.")

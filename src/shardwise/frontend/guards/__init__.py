@@ -1,0 +1,1 @@
+"""Deciding whether an earlier trace holds for a new call. Start at `signature.py`."""

@@ -1,0 +1,251 @@
+"""The fake tensors and live numbers that take the place of a call's real ones, and become the graph's border."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.types import Number
+
+from shardwise._torch.symbols import Symbols
+from shardwise._torch.tracing import FakeTensor, is_traced, mark_like, outside_tracing, share_with_threads
+from shardwise.frontend.effects.callbacks import CallRebuilder
+from shardwise.frontend.guards.signature import Signature
+from shardwise.frontend.guards.walk import why_untraceable
+from shardwise.frontend.scalars.traced import Counter, Numbers, TracedScalar
+from shardwise.frontend.trace.randomness import Draws
+from shardwise.frontend.trace.results import Build, Rebuilder
+from shardwise.frontend.trace.swap import Swap, copy_autograd_settings
+from shardwise.ir.checked import checks_its_operands
+from shardwise.ir.functional import fill_value
+from shardwise.ir.graph import Graph, TensorType, Value
+from shardwise.ir.layout.sizes import Size
+from shardwise.ir.recorder import Recorder, Tracked, Untraceable
+from shardwise.ir.roles import Input, Output, Role
+from shardwise.quantised.parts import is_composite, payload_of
+from shardwise.source import user_line
+
+
+class FakeInputs:
+    def __init__(self, signature: Signature, meta_device: torch.device, runs_hooks: bool = True) -> None:
+        self.signature = signature
+        self.draws = Draws()
+        self.recorder = Recorder(user_line, self.draws, self.adopt, Symbols(user_line) if signature.sizes else None)
+        self.numbers = Numbers()
+        self.numbers.untraced = self.recorder.untraced if signature.sizes else None
+        self.swap = Swap(signature, self.adopt, self.number)
+        self.fakes: dict[str, torch.Tensor] = {}
+        self.registers: dict[str, int] = {}
+        self.fills: dict[str, Number] = {}
+        self.adopted: dict[str, torch.Tensor] = {}
+        self.outputs: list[Output] = []
+        self.output_fakes: list[torch.Tensor] = []
+        self._meta_device, self._runs_hooks = meta_device, runs_hooks
+        self._inputs: dict[Value, Input] = {}
+        self._names: dict[int, str] = {}  # By the id of a real tensor or of its stand-in.
+        self._first_memory: dict[str, Tracked] = {}  # Of the stand-in for each real tensor.
+        self._named: list[torch.Tensor] = []  # Kept alive, so that no other tensor gets one of those ids.
+        self._scalars: dict[tuple[int, torch.dtype, torch.device], torch.Tensor] = {}
+        self._output_indices: dict[tuple[int, Output], int] = {}
+
+        tensors, standing = signature.tensors, signature.standing
+        roles, owners = standing.walk.roles | signature.call.roles, standing.owners | signature.owners
+        aliases: dict[str, list[str]] = {}
+        for alias, name in (standing.walk.aliases | signature.call.aliases).items():
+            if ".param_groups." not in alias:
+                aliases.setdefault(name, []).append(alias)
+        for name, tensor in tensors.items():
+            owner = owners.get(name)
+            owner = owner if owner is not None and tensors[owner].shape == tensor.shape else None
+            self._stand_in(Input(name, roles[name], owner, tuple(aliases.get(name, ()))), tensor)
+        for owner in signature.owners.values():
+            self.fakes[owner].grad = self.adopt(tensors[owner].grad)
+
+    def adopt(self, tensor: Any) -> torch.Tensor:
+        """The stand-in for a tensor. One that the signature lacks is followed by identity from here on."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if is_composite(tensor) and self._is_ours(tensor):
+            return tensor
+        if type(tensor) is Counter:
+            with outside_tracing():
+                return self.scalar(tensor.number, tensor.dtype, tensor.device)
+        if id(tensor) not in self._names:
+            with outside_tracing():
+                if reason := why_untraceable(tensor):
+                    raise Untraceable(f"it uses a tensor that {reason}")
+                if tensor.requires_grad:
+                    raise Untraceable(
+                        "it uses a tensor that requires grad and cannot be reached from the arguments. Pass the "
+                        "tensor, or its module, as an argument."
+                    )
+                name = f"<tensor {len(self.adopted)}>"
+                self.adopted[name] = tensor
+                self._stand_in(Input(name, Role.DATA), tensor)
+        return self.fakes[self._names[id(tensor)]]
+
+    def refuse_to_train(self, composite: torch.Tensor) -> None:
+        """Call it where a composite's gradient could matter. The caller's own has no stand-in to take one."""
+        with outside_tracing():
+            if self._is_in_the_signature(composite) and composite.requires_grad:
+                kind = type(composite).__name__
+                raise Untraceable(f"it uses a {kind} that requires grad. Freeze it, or call under torch.no_grad().")
+
+    def _is_in_the_signature(self, composite: torch.Tensor) -> bool:
+        return any(id(composite) in walk.visited for walk in (self.signature.call, self.signature.standing.walk))
+
+    def _is_ours(self, composite: torch.Tensor) -> bool:
+        """Whether the signature has it, or the step has made it."""
+        with outside_tracing():
+            return self._is_in_the_signature(composite) or is_traced(payload_of(composite))
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        return self._names[id(tensor)]
+
+    def input_of(self, value: Value) -> Input:
+        return self._inputs[value]
+
+    def contents_of(self, value: Value) -> object:
+        """What the call has for an input of the graph: a tensor or a number. None for any other value."""
+        if value not in self._inputs:  # An empty constant, or a tensor that is about to be written.
+            return None
+        name, role, *_ = self._inputs[value]
+        if role is Role.NUMBER:
+            return self.numbers.all[self.registers[name]].traced
+        return self.fills[name] if name in self.fills else (self.adopted | self.signature.tensors).get(name)
+
+    def identity_of(self, value: Value, constant: torch.Tensor | None) -> object:
+        """Of an input or a constant, what is the same in another trace for this call."""
+        if constant is not None:
+            with outside_tracing():
+                return constant.tolist()
+        if value not in self._inputs:  # An empty tensor that is about to be written.
+            return None
+        name, role, *_ = self._inputs[value]
+        return (
+            self.contents_of(value) if role is Role.NUMBER else id(self.adopted[name]) if name in self.adopted else name
+        )
+
+    def number(self, name: str) -> Any:
+        if (symbol := self.signature.positions.get(name)) and self.recorder.symbols:
+            return self.recorder.symbols.traced(Size.of(self.signature.symbols()[symbol]))
+        return self.numbers.input(name, self.signature.call.numbers[name])
+
+    def scalar(self, number: TracedScalar, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        key = (number.index, dtype, device)
+        if key not in self._scalars:
+            name = f"<number {len(self._scalars)}>"
+            self.registers[name] = number.index
+            self._scalars[key] = self._new_input(Input(name, Role.NUMBER), TensorType((), dtype, device))
+        return self._scalars[key]
+
+    def constant_fill(self, tensor: torch.Tensor) -> Any:
+        """The number that a newly made tensor is filled with, or None if it is not such a tensor."""
+        value = self.recorder.value_of(tensor)
+        if value.node is None:
+            constant = self.recorder.graph.constants.get(value)
+            with outside_tracing():
+                return constant.item() if constant is not None and constant.numel() == 1 else None
+        return fill_value(value.node)
+
+    def new_state(self, name: str, owner: str, made: torch.Tensor, fill: Number) -> torch.Tensor:
+        """Turn a newly made, constant tensor into an input of the graph."""
+        self.fills[name] = fill
+        type = TensorType.of(made).reshaped(map(int, made.shape))  # State has fixed sizes.
+        fake = self._new_input(
+            Input(name, Role.COMPANION, owner if type.shape == self.fakes[owner].shape else None), type
+        )
+        self.recorder.redirect(made, fake)
+        self._name(made, name)
+        return made
+
+    def gradient_for(self, output: int) -> torch.Tensor:
+        input = Input(f"the gradient of output {output}", Role.DATA, gradient_of=output)
+        return self._new_input(input, self.recorder.type_of(self.output_fakes[output]))
+
+    def build_for(self, value: object, owner: str | None = None, is_returned: bool = False) -> Build:
+        """How to make `value` after a run. Its tensors become outputs, laid out like `owner` if they have its shape."""
+
+        if not is_returned and (name := self._names.get(id(value))) in self.fills:
+            index = ~list(self.fills).index(name)
+            return lambda outputs, numbers: outputs[index]
+        output_index = partial(self._output_index, owner=owner, is_returned=is_returned)
+        return Rebuilder(output_index, self.signature.standing.walk.visited, self.numbers.of_size).build_for(value)
+
+    def build_for_call(self, parts: object, detaches: bool, is_lasting: Callable[[object], bool]) -> Build:
+        """As `build_for`, in the middle of a step. The tensors are taken as they are now."""
+
+        def output_index(tensor: torch.Tensor) -> int:
+            tensor = self.adopt(tensor)
+            return self._output_index(tensor.detach() if detaches else tensor.view_as(tensor))
+
+        return CallRebuilder(self.signature, is_lasting, output_index, (), self.numbers.of_size).build_for(parts)
+
+    def _output_index(self, tensor: torch.Tensor, owner: str | None = None, is_returned: bool = False) -> int:
+        tensor = self.adopt(tensor)
+        shares_layout = owner is not None and tensor.shape == self.fakes[owner].shape
+        output = Output(owner if shares_layout else None, is_returned)
+        if (id(tensor), output) not in self._output_indices:
+            self._output_indices[id(tensor), output] = len(self.outputs)
+            self.outputs.append(output)
+            self.output_fakes.append(tensor)
+            self.recorder.graph.outputs.append(self.recorder.value_of(tensor))
+        return self._output_indices[id(tensor), output]
+
+    def finished_graph(self) -> tuple[Graph, list[Input]]:
+        """Inputs are in an order that is the same before and after the optimizer has made its state."""
+        graph = self.recorder.graph
+        order = {Role.COMPANION: 1, Role.NUMBER: 2}
+
+        def place(value: Value) -> tuple[int, str]:
+            name, role, *_ = self._inputs[value]
+            return order.get(role, 0), name if role is Role.COMPANION else ""
+
+        graph.inputs.sort(key=place)
+        for value in graph.inputs:
+            final = self.recorder.value_of(self.fakes[self._inputs[value].name])
+            if final is not value and self._inputs[value].role is Role.NUMBER:
+                raise Untraceable("an optimizer changes its step count in an unusual way. Write state['step'] += 1.")
+            if final is not value:
+                graph.writes[value] = final
+        return graph.pruned(keep=checks_its_operands), [self._inputs[value] for value in graph.inputs]
+
+    def replaced_data(self) -> dict[str, bool]:
+        """As `Captured.replaced_data`. Refuses a step that leaves two of the caller's tensors sharing memory."""
+        holders: dict[Tracked, str] = {}
+        for name in self._first_memory:
+            other = holders.setdefault(self.recorder.memory_of(self.fakes[name]), name)
+            if other != name:
+                raise Untraceable(
+                    f"an assignment to .data leaves {other} and {name} sharing memory after the call, which a compiled "
+                    "step cannot do. To copy the values, use copy_() or assign a clone(). To tie two weights, assign "
+                    "the Parameter itself before the call."
+                )
+        replaced = {name: first for name, first in self._first_memory.items() if holders.get(first) != name}
+        return {name: first.version > 0 or first in holders for name, first in replaced.items()}
+
+    def _stand_in(self, input: Input, tensor: Any) -> None:
+        device = self._meta_device if tensor.device.type == "meta" else tensor.device
+        shape, strides = tuple(tensor.shape), tensor.stride() if isinstance(tensor, torch.Tensor) else None
+        if input.name in self.signature.patterns:
+            shape, strides = self.signature.layout_of(input.name)
+        fake = self._new_input(input, TensorType(shape, tensor.dtype, device), strides)
+        self._names[id(tensor)] = input.name
+        self._first_memory[input.name] = self.recorder.memory_of(fake)
+        with outside_tracing():
+            if isinstance(tensor, torch.Tensor):
+                mark_like(fake, tensor)
+                copy_autograd_settings(tensor, fake, self._runs_hooks)
+                share_with_threads(fake, lambda: tensor)
+            else:
+                fake.requires_grad_(tensor.requires_grad)
+
+    def _new_input(self, input: Input, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
+        fake = self.recorder.new_input(type, strides)
+        self._inputs[self.recorder.graph.inputs[-1]] = input
+        self._name(fake, input.name)
+        return fake
+
+    def _name(self, fake: torch.Tensor, name: str) -> None:
+        self.fakes[name], self._names[id(fake)] = fake, name
+        self._named.append(fake)

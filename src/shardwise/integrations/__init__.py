@@ -1,0 +1,1 @@
+"""Adapters for other libraries. They use only the public names of shardwise."""

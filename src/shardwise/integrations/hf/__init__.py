@@ -1,0 +1,1 @@
+"""The adapters behind `sw.hf`, for transformers, TRL, PEFT, diffusers and Accelerate."""

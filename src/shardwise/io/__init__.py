@@ -1,0 +1,1 @@
+"""Files: checkpoints, exported packages and safetensors."""

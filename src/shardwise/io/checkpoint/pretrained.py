@@ -1,0 +1,113 @@
+"""Hugging Face folders: finding their safetensors files, and matching their tensors with a module's."""
+
+import json
+import re
+import warnings
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.errors import FormatError
+from shardwise.init.adapters import Adapter, adapters_of
+from shardwise.io.checkpoint.conversions import Weights, converted, is_transformers_model
+from shardwise.io.checkpoint.matching import listed
+from shardwise.io.checkpoint.objects import module_state
+from shardwise.io.safetensors import MAX_HEADER_BYTES, open_safetensors
+from shardwise.io.stored import StoredTensor
+
+_INDEX = ".safetensors.index.json"
+_PEFT_WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module)\.")
+_STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")  # Older releases saved them.
+
+
+def open_weights(location: Path) -> Weights:
+    """The tensors of a folder, of an index or of one file."""
+    file = _main_file(location) if location.is_dir() else location
+    if not file.name.endswith(".json"):
+        return open_safetensors(file)
+    try:
+        with open(file, "rb") as index:
+            homes = json.loads(index.read(MAX_HEADER_BYTES))["weight_map"]
+        shards = {name: open_safetensors(file.parent / name) for name in dict.fromkeys(homes.values())}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise FormatError(f"{file} is not a readable safetensors index ({type(error).__name__}: {error}).") from error
+    if absent := [key for key, name in homes.items() if key not in shards[name]]:
+        raise FormatError(f"{file} says that {absent[0]} is in {homes[absent[0]]}, but it is not. Download both again.")
+    return {key: shards[name][key] for key, name in homes.items()}
+
+
+def _main_file(folder: Path) -> Path:
+    try:
+        names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("._"))  # Those are macOS's.
+    except OSError as error:
+        raise FormatError(f"cannot read {folder}: {error.strerror}.") from error
+    usual = [name for name in ("model.safetensors", f"model{_INDEX}") if name in names]
+    found = usual[:1] or [n for n in names if n.endswith(_INDEX)] or [n for n in names if n.endswith(".safetensors")]
+    if len(found) == 1:
+        return folder / found[0]
+    if found:
+        raise FormatError(f"{folder} has {listed(found)}, and no model{_INDEX} to choose. Pass the path of one file.")
+    if any(name.endswith(".distcp") for name in names):
+        cause = "its .metadata file is missing. The save did not finish, or a copy left out this hidden file"
+    elif any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        cause = "its weights are pickled, not safetensors. Open them with from_pretrained and call save_pretrained"
+    else:
+        cause = "it has no .metadata file and no safetensors file"
+    raise FormatError(f"there is no checkpoint at {folder}: {cause}.")
+
+
+def state_for(module: torch.nn.Module, stored: Weights, location: Path) -> dict[str, Any]:
+    """The module's state, with a stored tensor for each of its own. PEFT's adapters stay, if the files have none."""
+    state, adapters = module_state(module), list(adapters_of(module))
+    added = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
+    if not adapters or any(key in stored for key, value in state.items() if id(value) in added):
+        return _with_stored(module, state, stored, location)
+    if any(adapter.initialise is None or _is_stale_after_a_load(adapter) for adapter in adapters):
+        raise FormatError(
+            f"{location} holds only the base model's weights, and the first values of this kind of adapter depend on "
+            "them, or can only be made by PEFT. Load the base model with sw.load first, and then call get_peft_model."
+        )
+    base: Any = module.get_base_model() if hasattr(type(module), "get_base_model") else module  # type: ignore[operator]
+    own = {key: value for key, value in module_state(base).items() if id(value) not in added}
+    live = {_PEFT_WRAPPER.sub("", key): value for key, value in own.items()}
+    # A module that is trained whole may be a new head.
+    optional = {_PEFT_WRAPPER.sub("", key) for key in own if ".original_module." in f".{key}"}
+    found = _with_stored(base, live, stored, location, optional)
+    by_id = {id(live[key]): value for key, value in found.items() if isinstance(value, StoredTensor)}
+    return {key: by_id.get(id(value), value) for key, value in state.items()}
+
+
+def _is_stale_after_a_load(adapter: Adapter) -> bool:
+    return adapter.reads_base and not all(tensor.is_meta for tensor in adapter.tensors)
+
+
+def _with_stored(
+    module: torch.nn.Module, live: dict[str, Any], stored: Weights, location: Path, optional: Container[str] = ()
+) -> dict[str, Any]:
+    named = converted(module, live, stored) if is_transformers_model(module) else stored
+    tied = {id(tensor): named[key] for key, tensor in live.items() if key in named}
+    state = {key: named.get(key) or tied.get(id(value), value) for key, value in live.items()}
+    prefix = getattr(module, "base_model_prefix", "")
+    never_saved = getattr(module, "_keys_to_ignore_on_save", None) or ()
+    unfilled = [key for key, value in state.items() if isinstance(value, torch.Tensor)]
+    if lacking := [key for key in unfilled if key not in optional and key not in never_saved]:
+        is_head = prefix in dict(module.named_children()) and not any(key.startswith(f"{prefix}.") for key in lacking)
+        remedy = "Check the model's config."
+        if is_head:
+            remedy = f"To train a new head, load into model.{prefix}, or use sw.hf.from_pretrained."
+        raise FormatError(f"{location} does not fit: it lacks {listed(lacking)}. {remedy}")
+
+    ignored = [*_STALE_BUFFERS, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    unused = [key for key in named if key not in live and not any(re.search(pattern, key) for pattern in ignored)]
+    layers = {_any_layer(key, prefix) for key in live}
+    if deeper := [key for key in unused if _any_layer(key, prefix) in layers]:
+        raise FormatError(f"{location} does not fit: it has more layers, with {listed(deeper)}. Check the config.")
+    if unused:
+        warnings.warn(f"{location} has {listed(unused)}, which the model does not use.", stacklevel=1)
+    return state
+
+
+def _any_layer(key: str, prefix: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", key.removeprefix(f"{prefix}."))

@@ -1,0 +1,49 @@
+"""What a tensor has beside its values, for those that a load makes anew. A tensor that is filled keeps its own."""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import FormatError
+from shardwise.io.checkpoint.pickles.names import Refused
+from shardwise.io.checkpoint.pickles.ordinary import set_attributes
+from shardwise.io.stored import StoredTensor
+from shardwise.tensor.shards import dense_strides
+
+
+def traits_of(tensor: Tensor) -> dict[str, Any]:
+    """Only what differs from a new tensor's."""
+    traits: dict[str, Any] = {}
+    if not tensor.is_contiguous():
+        traits["strides"] = dense_strides(tensor)
+    if isinstance(tensor, nn.Parameter):
+        traits["is_parameter"] = True
+    attributes: dict[str, Any] = {"requires_grad": True} if tensor.requires_grad else {}
+    if tensor.is_leaf and (grad_dtype := getattr(tensor, "grad_dtype", tensor.dtype)) != tensor.dtype:
+        attributes["grad_dtype"] = grad_dtype
+    for name, value in vars(tensor).items() if type(tensor) in (Tensor, nn.Parameter) else ():
+        with suppress(Exception):  # Libraries hang functions and handles on tensors, which must not stop a save.
+            pickle.dumps(value)
+            attributes[name] = value
+    return traits | ({"attributes": attributes} if attributes else {})
+
+
+def tensor_for(stored: StoredTensor, traits: dict[str, Any]) -> Tensor:
+    """To be filled."""
+    tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    if "strides" in traits:
+        tensor = tensor.as_strided(stored.shape, traits["strides"]).detach()
+    if traits.get("is_parameter"):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    attributes = dict(traits.get("attributes", {}))
+    for name in ("requires_grad", "grad_dtype"):
+        if name in attributes:
+            setattr(tensor, name, attributes.pop(name))
+    try:
+        set_attributes(tensor, attributes)
+    except Refused as error:
+        raise FormatError(f"{stored.name} is not loaded, since a stored attribute would replace a method.") from error
+    return tensor

@@ -1,0 +1,1 @@
+"""Operators of our own that stand for a fused kernel in a graph."""

@@ -1,0 +1,43 @@
+"""The kernel of `ops.drawing`, by which a rank's own program keeps a fused kernel that draws random numbers."""
+
+import json
+
+import torch
+from torch import Tensor
+
+from shardwise.ir.call_text import appended_to, decoded, encoded, operator_named
+from shardwise.ir.execute import kernel
+from shardwise.ir.graph import Value
+from shardwise.ir.kernels.pure_calls import parsed
+from shardwise.ir.ops import Supplier
+
+
+def described(op: object, arguments: object, results: list[Value | None]) -> tuple[list[Value], str]:
+    """The operands and the `call` for `ops.drawing`, which gives only those results that are tensors."""
+    operands: list[Value] = []
+    places = [place for place, result in enumerate(results) if result is not None]
+    call = {"operator": str(op), "arguments": encoded(arguments, appended_to(operands)), "results": places}
+    return operands, json.dumps(call)
+
+
+def _results(operands: list[Tensor], call: str) -> list[Tensor]:
+    description = parsed(call)
+    args, kwargs = decoded(description["arguments"], operands)
+    results = kernel(operator_named(description["operator"]))(*args, **kwargs)
+    return [results[place] for place in description["results"]]
+
+
+def _drawing(ticket: Tensor, index: int, operands: list[Tensor], call: str) -> list[Tensor]:
+    with Supplier.by_number[int(ticket)].drawing(index):
+        results = _results(operands, call)
+    # A kernel gives None for some results that its traced form has as empty tensors.
+    return [operands[0].new_empty(0) if result is None else result.contiguous() for result in results]
+
+
+def _fake_drawing(ticket: Tensor, index: int, operands: list[Tensor], call: str) -> list[Tensor]:
+    return [result.contiguous() for result in _results(operands, call)]
+
+
+_library = torch.library.Library("shardwise", "FRAGMENT")
+_library.impl("drawing", _drawing, "CompositeExplicitAutograd")
+torch.library.register_fake("shardwise::drawing", _fake_drawing, lib=_library)

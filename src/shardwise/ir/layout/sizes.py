@@ -1,0 +1,326 @@
+"""Sizes that vary from call to call: polynomials in symbols, in one normal form.
+
+Two are equal, and one divides another, only if that is so for all values of the symbols. Ordering is by the values
+that plans are priced at, so it may guide a choice but proves nothing. A `Size` is not an int on purpose: code that
+needs its value fails, and does not get that of one call.
+"""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache, reduce
+from types import CodeType, MappingProxyType
+from typing import Any, NamedTuple
+
+from shardwise.trees import leaves, maker_of
+
+Sizes = Mapping[str, int]  # One call's value of each symbol, by name.
+FIXED: Sizes = MappingProxyType({})
+
+INFIX: dict[str, Callable[..., Any]] = {
+    **{"//": operator.floordiv, "/": operator.truediv, "**": operator.pow},
+    **{"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le},
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (max, min, abs, float, round, math.floor, math.ceil, math.trunc)},
+    "piece": lambda size, ranks: -(-size // ranks),
+    "sqrt": math.sqrt,
+    "either": lambda *conditions: any(conditions),
+    "both": lambda *conditions: all(conditions),
+}
+_SCOPE = {"__builtins__": {}, **FUNCTIONS}
+
+
+class Symbol(NamedTuple):
+    name: str  # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride.
+    seen: int  # In the call that was traced.
+    planned: int  # Its bound, or else a large value that was seen.
+
+    @property
+    def dim(self) -> int:
+        return int(self.name[-1])
+
+    @property
+    def is_late(self) -> bool:
+        """Whether only the run finds it, as it does "r1": how many rows come to this rank's experts."""
+        return self.name[0] == "r"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Applied(NamedTuple):
+    """What is no polynomial. ScalarProgram treats it as one more symbol."""
+
+    function: str
+    operands: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        if self.function not in INFIX:
+            return f"{self.function}({', '.join(map(str, self.operands))})"
+        return f"({f' {self.function} '.join(x if x.isalnum() else f'({x})' for x in map(str, self.operands))})"
+
+
+Atom = Symbol | Applied
+Terms = dict[tuple[Atom, ...], int]  # The coefficient of each product of atoms.
+
+
+class Size:
+    """Equal sizes are one object. Whatever comes out constant is a plain number instead."""
+
+    terms: Terms
+
+    @staticmethod
+    def of(atom: Atom) -> "Size":
+        size: Size = _sum({(atom,): 1})
+        return size
+
+    def mapped(self, value_of: Callable[[Any], Any]) -> Any:
+        """The polynomial, with another value for each atom."""
+        products = (
+            reduce(operator.mul, [*map(value_of, atoms), *[factor] * (factor != 1 or not atoms)])
+            for atoms, factor in self.terms.items()
+        )
+        return reduce(operator.add, products)
+
+    def at(self, sizes: Sizes) -> Any:
+        return eval(self._code, _SCOPE, sizes)  # The text is always made by `__repr__`, never read from a file.
+
+    @cached_property
+    def atoms(self) -> tuple[Atom, ...]:
+        """At any depth."""
+        own = [atom for atoms in self.terms for atom in atoms]
+        inner = [x for atom in own if type(atom) is Applied for x in atom.operands if type(x) is Size]
+        return tuple(dict.fromkeys([*own, *(atom for size in inner for atom in size.atoms)]))
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return [atom for atom in self.atoms if type(atom) is Symbol]
+
+    @cached_property
+    def seen(self) -> Any:
+        return self.at({symbol.name: symbol.seen for symbol in self.symbols})
+
+    @cached_property
+    def planned(self) -> Any:
+        return self.at({symbol.name: symbol.planned for symbol in self.symbols})
+
+    @cached_property
+    def _code(self) -> CodeType:
+        return compile(repr(self), "<a size>", "eval")
+
+    @cached_property
+    def _text(self) -> str:
+        terms = ("*".join(map(str, [n] * (n != 1 or not atoms) + list(atoms))) for atoms, n in self.terms.items())
+        return " + ".join(terms).replace("+ -", "- ").replace("- 1*", "- ")
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> Any:
+        return _sum, (self.terms,)
+
+    def __add__(self, other: object) -> Any:
+        return _added(self, other) if type(other) in _NUMBERS else NotImplemented
+
+    def __mul__(self, other: object) -> Any:
+        return _multiplied(self, other) if type(other) in _NUMBERS else NotImplemented
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: object) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: object) -> Any:
+        return _floor_divided(self, other) if type(other) in (int, Size) else NotImplemented
+
+    def __rfloordiv__(self, other: object) -> Any:
+        return _floor_divided(other, self) if type(other) is int else NotImplemented
+
+    def __mod__(self, other: object) -> Any:
+        return self - self // other * other
+
+    def __rmod__(self, other: object) -> Any:
+        return other - other // self * self
+
+    def __truediv__(self, other: object) -> Any:
+        return applied("/", self, other)
+
+    def __rtruediv__(self, other: object) -> Any:
+        return applied("/", other, self)
+
+    def __pow__(self, other: object) -> Any:
+        return math.prod([self] * other) if type(other) is int and other >= 0 else applied("**", self, other)
+
+    # Ties go by the text, so that every rank sorts alike.
+    def __lt__(self, other: object) -> bool:
+        return (self.planned, repr(self)) < (planned(other), repr(other))
+
+    def __gt__(self, other: object) -> bool:
+        return (self.planned, repr(self)) > (planned(other), repr(other))
+
+    def __le__(self, other: object) -> bool:
+        return bool(self.planned <= planned(other))
+
+    def __ge__(self, other: object) -> bool:
+        return bool(self.planned >= planned(other))
+
+
+_NUMBERS = (int, bool, float, Size)
+_known: weakref.WeakValueDictionary[object, Size] = weakref.WeakValueDictionary()
+_remembered = lru_cache(maxsize=1 << 14, typed=True)
+
+
+def planned(size: Any) -> Any:
+    return size.planned if type(size) is Size else size
+
+
+def seen(size: Any) -> Any:
+    return size.seen if type(size) is Size else size
+
+
+def elements(shape: tuple[int, ...]) -> int:
+    """How many a plan counts on."""
+    count = math.prod(shape)
+    return count if type(count) is int else max(planned(count), 0)
+
+
+def applied(function: str, *operands: Any) -> Any:
+    if Size not in map(type, operands):
+        return (INFIX.get(function) or FUNCTIONS[function])(*operands)
+    if function == "//":
+        return operands[0] // operands[1]
+    if function == "piece" and (exact := quotient(*operands)) is not None:
+        return exact
+    operands = tuple(sorted(operands, key=str)) if function in ("min", "max") else operands
+    return Size.of(Applied(function, tuple(_sum(_terms(operand)) for operand in operands)))
+
+
+def piece(size: int, ranks: int) -> int:
+    """The length that each of `ranks` holds, padding included."""
+    length: int = applied("piece", size, ranks)
+    return length
+
+
+@_remembered
+def quotient(dividend: Any, divisor: Any) -> Any:
+    """None unless it divides exactly."""
+    if divisor == 0:
+        return None
+    (leading, factor), found = next(iter(_terms(divisor).items())), 0
+    while dividend != 0:
+        atoms, count = next(iter(_terms(dividend).items()))
+        if count % factor or any(atoms.count(atom) < leading.count(atom) for atom in leading):
+            return None
+        rest = list(atoms)
+        for atom in leading:
+            rest.remove(atom)
+        term = _sum({tuple(rest): count // factor})
+        found, dividend = found + term, dividend - term * divisor
+    return found
+
+
+def gcd(*sizes: int) -> int:
+    """Of symbolic sizes a common divisor, which is nearly always the greatest."""
+    return reduce(_gcd, sizes) if Size in map(type, sizes) else math.gcd(*sizes)
+
+
+def common_factor(size: Any) -> Any:
+    """The product that all its terms share."""
+    terms = _terms(size)
+    shared = [atom for atom in dict.fromkeys(next(iter(terms))) for _ in range(min(t.count(atom) for t in terms))]
+    return _sum({tuple(shared): math.gcd(*terms.values())})
+
+
+def map_sizes(tree: Any, convert: Callable[[Any], Any], kinds: type | tuple[type, ...] = Size) -> Any:
+    """Through lists, dicts and tuples, named ones too: a shape, a type, a layout or a call's arguments."""
+    if isinstance(tree, kinds):
+        return convert(tree)
+    if isinstance(tree, (list, tuple)):
+        items = [map_sizes(item, convert, kinds) for item in tree]
+        if all(map(operator.is_, items, tree)):
+            return tree
+        return (maker_of(type(tree)) if hasattr(tree, "_fields") or type(tree) is list else tuple)(items)
+    return {key: map_sizes(item, convert, kinds) for key, item in tree.items()} if type(tree) is dict else tree
+
+
+def at(tree: Any, sizes: Sizes) -> Any:
+    """With one call's numbers in place of the symbolic sizes."""
+    return map_sizes(tree, lambda size: size.at(sizes)) if sizes else tree
+
+
+def sizes_in(tree: object) -> Iterator[Size]:
+    return (leaf for leaf in leaves(tree) if type(leaf) is Size)
+
+
+@_remembered
+def _gcd(first: Any, second: Any) -> Any:
+    if first == 0 or second == 0:
+        return found if seen(found := first + second) > 0 else -found
+    factors = common_factor(first), common_factor(second)
+    rests = [quotient(size, factor) for size, factor in zip((first, second), factors, strict=True)]
+    rest = next((a for a, b in (rests, rests[::-1]) if quotient(b, a) is not None), 1)
+    (own, count), (other, other_count) = (next(iter(_terms(factor).items())) for factor in factors)
+    shared = [atom for atom in dict.fromkeys(own) for _ in range(min(own.count(atom), other.count(atom)))]
+    return _gcd(_sum({tuple(shared): math.gcd(count, other_count)}) * rest, 0)
+
+
+@_remembered
+def _floor_divided(dividend: Any, divisor: Any) -> Any:
+    if (exact := quotient(dividend, divisor)) is not None:
+        return exact
+    if type(divisor) is not int or divisor <= 0:
+        return Size.of(Applied("//", (dividend, divisor)))
+    whole = _sum({atoms: count // divisor for atoms, count in dividend.terms.items()})
+    rest = dividend - whole * divisor
+    if type(rest) is int:
+        return whole
+    if (shared := math.gcd(divisor, *(count for atoms, count in rest.terms.items() if atoms))) > 1:
+        return whole + _sum({atoms: count // shared for atoms, count in rest.terms.items()}) // (divisor // shared)
+    for (inner, *others), count in ((atoms, count) for atoms, count in rest.terms.items() if atoms):
+        is_division = type(inner) is Applied and inner.function == "//" and type(inner.operands[1]) is int
+        if is_division and count == 1 and not others and inner.operands[1] > 0:
+            above, below = inner.operands
+            return whole + (above + (rest - Size.of(inner)) * below) // (below * divisor)
+    return whole + Size.of(Applied("//", (rest, divisor)))
+
+
+@_remembered
+def _added(first: Size, second: Any) -> Any:
+    terms = dict(first.terms)
+    for atoms, count in _terms(second).items():
+        terms[atoms] = terms.get(atoms, 0) + count
+    return _sum(terms)
+
+
+@_remembered
+def _multiplied(first: Size, second: Any) -> Any:
+    terms: Terms = {}
+    for own, count in first.terms.items():
+        for other, other_count in _terms(second).items():
+            atoms = tuple(sorted(own + other, key=str))
+            terms[atoms] = terms.get(atoms, 0) + count * other_count
+    return _sum(terms)
+
+
+def _terms(size: Any) -> Terms:
+    if type(size) is Size:
+        return size.terms
+    return {(Applied("float", (repr(repr(size)),)),): 1} if type(size) is float else {(): int(size)}
+
+
+def _sum(terms: Terms) -> Any:
+    """The terms are kept in graded order, which long division needs."""
+    ordered = sorted((term for term in terms.items() if term[1]), key=lambda t: (-len(t[0]), list(map(str, t[0]))))
+    if not ordered or not ordered[0][0]:
+        return terms.get((), 0)
+    made = Size()
+    made.terms = dict(ordered)
+    return _known.setdefault(tuple(ordered), made)

@@ -1,0 +1,71 @@
+"""Finding a number that a step reads while it is traced, by running what leads to it whole, in this process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.tracing import outside_tracing
+from shardwise.compiler.rules.rule import RANDOM_REWRITES
+from shardwise.frontend.guards.signature import Signature
+from shardwise.ir.execute import kernel, plain_operators, store_results
+from shardwise.ir.graph import Graph, Value
+from shardwise.ir.layout.sizes import at
+from shardwise.ir.roles import Role
+from shardwise.runtime.arguments.parts import Part
+from shardwise.tensor.gather import is_split, whole
+
+_LARGEST_BYTES = 2**26
+
+
+class ConcreteEval:
+    """It answers only for small work on the data, which all ranks have, unless it is `thorough`."""
+
+    def __init__(self, signature: Signature, thorough: bool) -> None:
+        self._sizes, self._thorough = signature.sizes, thorough
+        roles = signature.standing.walk.roles | signature.call.roles
+        self._data = {id(x) for name, x in signature.tensors.items() if roles[name] is Role.DATA and type(x) is Tensor}
+        self._graph: Graph | None = None
+        self._tensors: dict[Value, Any] = {}
+
+    def __call__(self, graph: Graph, vector: Value, contents_of: Callable[[Value], Any]) -> list[Any] | None:
+        if graph is not self._graph:
+            self._graph, self._tensors = graph, {}
+        tensors, nodes = self._tensors, graph.needed_for([vector], self._tensors)
+        is_small = all(node.draw is None and value.nbytes <= _LARGEST_BYTES for node in nodes for value in node.values)
+        if not (self._thorough or is_small):
+            return None
+        with outside_tracing(), plain_operators():
+            for value in {vector, *(x for node in nodes for x in node.operands)}:
+                if value.node is None and value not in tensors:
+                    given = graph.constants[value] if value in graph.constants else self._whole(contents_of(value))
+                    if given is None:
+                        return None
+                    tensors[value] = torch.as_tensor(given, dtype=value.dtype, device=value.device).expand(
+                        at(value.shape, self._sizes)
+                    )
+            try:
+                for node in nodes:
+                    args, kwargs = at(node.arguments(tensors.__getitem__), self._sizes)
+                    if node.draw is None:
+                        store_results(node, kernel(node.op)(*args, **kwargs), tensors)
+                    else:
+                        seed = _next_key().to(node.values[0].device) ^ node.draw
+                        store_results(node, RANDOM_REWRITES[str(node.op)](seed, *args, **kwargs), tensors)
+            except (RuntimeError, LookupError):  # Such as an index out of range, which a run reports in its own way.
+                return None
+            return tensors[vector].tolist()
+
+    def _whole(self, given: Any) -> Any:
+        if type(given) in (bool, int, float):
+            return given
+        if type(given) is Part and self._thorough and isinstance(given.tensor, Tensor):
+            given = torch.cat([given.tensor] * len(given.counts), given.dim)
+        if not isinstance(given, Tensor) or not (self._thorough or id(given) in self._data) or given.is_meta:
+            return None
+        return whole(given) if is_split(given) else given.detach()
+
+
+def _next_key() -> Tensor:
+    return torch.randint(2**62, (), generator=torch.default_generator.clone_state(), device="cpu")

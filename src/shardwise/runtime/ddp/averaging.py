@@ -1,0 +1,213 @@
+"""DDP's rule for gradients: at the end of a backward that synchronises, each `.grad` is the mean of the ranks'.
+
+Programs average a sharded weight's gradient as soon as it exists, into `Weight.mean`. Any other gradient reaches
+`.grad` through autograd, whole and the rank's own, as it does under `no_sync`.
+The end of backward averages those too.
+"""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._torch import autograd
+from shardwise._torch.tracing import is_traced
+from shardwise.comm import interrupts, ops
+from shardwise.frontend.guards.walk import grad_dtype_of
+from shardwise.ir.execute import plain_operators
+from shardwise.runtime.ddp.traffic import Traffic, Weight
+from shardwise.tensor import alone
+from shardwise.tensor.ledger import section
+from shardwise.tensor.sharded import Sharded, ShardedTensor
+from shardwise.tensor.shards import dense_strides, stack_shards, with_strides
+
+_BUCKET_BYTES = 2**24
+
+
+class Averaged(Protocol):
+    """A wrapped module."""
+
+    traffic: Traffic
+    number: int
+    trained: list[Weight]
+    is_armed: bool  # Whether the next backward that reaches it synchronises.
+    divisor: int
+
+
+class Pass:
+    """One backward pass, with any that run inside it. Only autograd holds it, so it is dropped if the pass fails."""
+
+    _running: ClassVar["weakref.ref[Pass] | None"] = None
+    count: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        self.reached: dict[Averaged, None] = {}
+        self.before: dict[GradientHook, object] = {}  # The state of each `.grad` when its gradient came.
+
+    @classmethod
+    def current(cls) -> "Pass":
+        found = None if cls._running is None else cls._running()
+        if found is None:
+            found = Pass()
+            cls._running, cls.count = weakref.ref(found), cls.count + 1
+            autograd.after_backward_pass(found._finish)
+        return found
+
+    def _finish(self) -> None:
+        Pass._running = None
+        for hook, before in self.before.items():
+            if _state_of(hook.weight.parameter) != before:
+                hook.is_own = True
+                self.reached.update(dict.fromkeys(hook.modules))
+        if armed := sorted((module for module in self.reached if module.is_armed), key=lambda module: module.number):
+            average(armed)
+
+    def __del__(self) -> None:
+        for module in self.reached:
+            for weight in module.trained:
+                weight.mean = None
+
+
+class GradientHook:
+    """Sees each gradient that autograd is about to add to a parameter's `.grad`, or to return."""
+
+    is_local = sets_aside = False  # As `state.gradients` asks of a parameter's hook.
+
+    def __init__(self, weight: Weight) -> None:
+        self.weight, self.modules = weight, weakref.WeakSet[Any]()
+        self.is_own = False  # Whether `.grad` has a term that has not been averaged.
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None or is_traced(grad):
+            return None
+        parameter = self.weight.parameter
+        if isinstance(parameter.grad, Sharded):
+            parameter.grad = parameter.grad.whole("a gradient that is added to")
+        Pass.current().before.setdefault(self, _state_of(parameter))
+        return _Whole.apply(grad) if isinstance(grad, Sharded) else None
+
+
+def hook_of(weight: Weight) -> GradientHook | None:
+    hook = autograd.own_hook(weight.parameter)
+    return hook if isinstance(hook, GradientHook) else None
+
+
+def has_own_gradient(weight: Weight) -> bool:
+    """Whether its `.grad` may differ between the ranks."""
+    grad, hook = weight.parameter.grad, hook_of(weight)
+    if grad is None or isinstance(grad, Sharded):
+        return False
+    return weight.is_split or hook is None or hook.is_own
+
+
+def average(modules: list[Averaged], has_joined: bool = False) -> None:
+    """Every rank calls this. One that `has_joined`, having run out of inputs, gives zeros and takes nothing."""
+    traffic, what = modules[0].traffic, "the averaging of gradients"
+    job, weights = traffic.job, list(dict.fromkeys(weight for module in modules for weight in module.trained))
+    for module in modules:
+        module.is_armed = False
+    with interrupts.held(), torch.no_grad(), plain_operators():
+        traffic.wait_for_all(what, [module.number for module in modules])
+        with section(what, job):
+            own = [0 if has_joined or not has_own_gradient(x) else 1 + x.parameter.grad.is_sparse for x in weights]
+            spec = ops.transfer_spec("all_reduce", (job.everyone,), op="max", name=what)
+            (kinds,) = ops.exchange([torch.tensor(own, dtype=torch.uint8, device="cpu")], spec)
+            by_kind = list(zip(weights, kinds.tolist(), strict=True))
+            dense = [weight for weight, kind in by_kind if kind == 1]
+            # A rank whose gradient is sharded reads it whole, before any rank replaces its part.
+            grads = {weight: None if has_joined else _whole_gradient(weight) for weight in dense}
+            for weight in (weight for weight, kind in by_kind if kind == 2):
+                _average_sparse(weight.parameter, modules[0].divisor, has_joined)
+            for bucket in _buckets(dense):
+                means = _means(bucket, [grads.pop(weight) for weight in bucket], traffic, modules[0].divisor)
+                for weight, mean in zip(bucket, means, strict=True) if not has_joined else ():
+                    _replace_gradient(weight, mean)
+            for weight in weights:
+                _add_mean(weight)
+
+
+def _whole_gradient(weight: Weight) -> Tensor | None:
+    grad: Tensor | None = weight.parameter.grad
+    return alone.read_whole(grad) if type(grad) is ShardedTensor else grad
+
+
+def _means(weights: list[Weight], grads: list[Tensor | None], traffic: Traffic, divisor: int) -> list[Tensor]:
+    """This rank's part of each."""
+    terms = []
+    for weight, grad in zip(weights, grads, strict=True):
+        parameter = weight.parameter
+        dtype = weight.reduce_dtype or grad_dtype_of(parameter)
+        term = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device) if grad is None else grad.to(dtype)
+        term = term / divisor if dtype == torch.float16 else term
+        terms.append(stack_shards(term, parameter.placement) if weight.is_split else term)
+    kind = "reduce_scatter" if weights[0].is_split else "all_reduce"
+    totals = ops.exchange(terms, ops.transfer_spec(kind, (traffic.job.everyone,), name="the averaging of gradients"))
+    means = [total if total.dtype == torch.float16 else total.div_(divisor) for total in totals]
+    return [mean.to(grad_dtype_of(weight.parameter)) for weight, mean in zip(weights, means, strict=True)]
+
+
+def _replace_gradient(weight: Weight, mean: Tensor) -> None:
+    parameter = weight.parameter
+    if weight.is_split or parameter.grad is None or isinstance(parameter.grad, Sharded):
+        parameter.grad = _like(parameter, mean)
+    else:
+        parameter.grad.copy_(mean)
+
+
+def _add_mean(weight: Weight) -> None:
+    parameter, mean, weight.mean = weight.parameter, weight.mean, None
+    if (hook := hook_of(weight)) is not None:
+        hook.is_own = False
+    if mean is not None and parameter.grad is None:
+        parameter.grad = _like(parameter, mean)
+    elif mean is not None:
+        parameter.grad.add_(_like(parameter, mean))
+
+
+def _like(parameter: Any, own_part: Tensor) -> Tensor:
+    if type(parameter) is ShardedTensor:
+        return parameter.with_local(own_part)
+    return with_strides(own_part, None if parameter.is_contiguous() else dense_strides(parameter))
+
+
+def _average_sparse(parameter: Tensor, divisor: int, has_joined: bool) -> None:
+    """Through the script's own process group, as DDP does."""
+    if parameter.grad is None or has_joined:
+        total = torch.zeros_like(parameter).to_sparse(1)
+    else:
+        total = parameter.grad / divisor
+    dist.all_reduce(total)
+    if not has_joined:
+        parameter.grad = total
+
+
+def _buckets(weights: list[Weight]) -> Iterator[list[Weight]]:
+    by_kind: dict[object, list[Weight]] = {}
+    for weight in weights:
+        by_kind.setdefault((weight.is_split, weight.parameter.device), []).append(weight)
+    for alike in by_kind.values():
+        start = size = 0
+        for place, weight in enumerate(alike):
+            if size and size + weight.parameter.nbytes > _BUCKET_BYTES:
+                yield alike[start:place]
+                start, size = place, 0
+            size += weight.parameter.nbytes
+        yield alike[start:]
+
+
+def _state_of(parameter: Tensor) -> object:
+    """It changes when autograd adds to the gradient, in place or not."""
+    return None if parameter.grad is None else autograd.stamp_of(parameter.grad)
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Sharded) -> Tensor:
+        return tensor.whole("a gradient")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad

@@ -1,0 +1,90 @@
+"""The random numbers of one call of a program, drawn by eager's own operators and in eager's order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.frontend.trace.captured import Captured
+from shardwise.ir.execute import ATTENTION_KERNELS, kernel, plain_operators
+from shardwise.ir.graph import Value
+from shardwise.ir.layout.sizes import Sizes, at
+from shardwise.ir.ops import Supplier
+from shardwise.tensor import random_state
+
+aten = torch.ops.aten
+
+
+class Draws(Supplier):
+    """A draw that is asked for again, as recomputation does, is made again from the generators' state at that time."""
+
+    def __init__(self, captured: Captured, sizes: Sizes) -> None:
+        super().__init__()
+        self._draws, self._sizes, self._device = list(captured.draws.values()), sizes, captured.graph.device
+        self._states: list[random_state.RandomState] = []  # Before each draw that has been made.
+        self._early: dict[int, Tensor] = {}  # Those that came before one that was asked for.
+
+    def supply(self, index: int) -> Tensor:
+        self._draw_the_first(index + 1)
+        if index in self._early:
+            return self._early.pop(index)
+        with self.from_the_start(index):
+            return self._drawn(index)
+
+    @contextmanager
+    def drawing(self, index: int) -> Iterator[None]:
+        self._draw_the_first(index)
+        if len(self._states) == index:
+            self._states.append(random_state.current(self._device))
+            yield
+        else:
+            self._early.pop(index, None)  # A draw on blank tensors has moved the generators past it.
+            with self.from_the_start(index):
+                yield
+
+    def finish(self) -> None:
+        """Eager code draws what it never uses, too."""
+        self._draw_the_first(len(self._draws))
+        self._early.clear()
+
+    def take_back(self) -> None:
+        """For a run that turns out not to count."""
+        if self._states:
+            random_state.restore(self._states[0], self._device)
+
+    @contextmanager
+    def from_the_start(self, index: int = 0) -> Iterator[None]:
+        """In the block, the generators are where they were before that draw."""
+        now = random_state.current(self._device)
+        random_state.restore(self._states[index] if self._states else now, self._device)
+        try:
+            yield
+        finally:
+            random_state.restore(now, self._device)
+
+    def _draw_the_first(self, count: int) -> None:
+        while len(self._states) < count:
+            self._states.append(random_state.current(self._device))
+            self._early[len(self._states) - 1] = self._drawn(len(self._states) - 1)
+
+    def _drawn(self, index: int) -> Tensor:
+        node, order = self._draws[index]
+        args, kwargs = node.arguments(partial(self._blank, order))
+        args, kwargs = at((args, kwargs), self._sizes)
+        with plain_operators(), torch.no_grad():
+            if node.op in ATTENTION_KERNELS:
+                drawn: Tensor = kernel(node.op)(*args, **kwargs)[1]
+            elif node.op is not aten.native_dropout.default:
+                drawn = node.op(*args, **kwargs)
+            elif args[0].is_cpu and args[2] is not False:  # As `F.dropout` draws there.
+                drawn = torch.empty_like(args[0], dtype=torch.bool).bernoulli_(1 - args[1])
+            else:
+                drawn = node.op(*args, **kwargs)[1]
+        return drawn.contiguous()
+
+    def _blank(self, order: Any, value: Value) -> Tensor:
+        shape = at(value.shape, self._sizes)
+        return torch.empty_permuted(shape, list(order or range(len(shape))), dtype=value.dtype, device=value.device)

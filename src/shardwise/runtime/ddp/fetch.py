@@ -1,0 +1,87 @@
+"""Whole copies of weights, for layers that run as Python."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.autograd import version_of
+from shardwise.ir.execute import plain_operators
+from shardwise.runtime.ddp import weights
+from shardwise.runtime.ddp.own import Owner, averaged_at_once
+from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS
+from shardwise.runtime.fallback.weights import gathered_weights, write_back_always
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.shards import take_shard, with_strides
+
+
+def fetched_weights(module: nn.Module, replica: Owner) -> AbstractContextManager[list[tuple[ShardedTensor, Tensor]]]:
+    """In this block, a module with no layers of its own has plain weights. Their gradients are averaged as usual."""
+
+    def fetch(parameters: list[ShardedTensor]) -> Any:
+        if None in map(weights.weight_of, parameters):  # A copy's, such as an average of the weights.
+            return [_FetchOther.apply(parameter) for parameter in parameters]
+        return _Fetch.apply(replica, torch.is_grad_enabled(), *parameters)
+
+    return gathered_weights(module, fetch, _write_back_if_changed)
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replica: Owner, trains: bool, *parameters: ShardedTensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.replica, ctx.weights, traffic = replica, list(map(weights.weight_of, parameters)), replica.traffic
+        script, seconds = (
+            traffic.script_for((False, x) for x in ctx.weights),
+            FORWARD_SECONDS if trains else EVALUATION_SECONDS,
+        )
+        with (
+            plain_operators(),
+            traffic.running(script, (id(replica), trains), seconds, replica.has_room_for_wholes) as session,
+        ):
+            wholes = [with_strides(session.fetch(x), x.parameter.stride()).data for x in ctx.weights]
+        ctx.mark_non_differentiable(*(x for x, own in zip(wholes, parameters, strict=True) if not own.requires_grad))
+        return tuple(wholes)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        replica, traffic = ctx.replica, ctx.replica.traffic
+        dense = [x for x, grad in zip(ctx.weights, grads, strict=True) if grad is not None and not grad.is_sparse]
+        averaged = [] if torch.is_grad_enabled() else averaged_at_once(replica, dense)
+        by_weight = dict(zip(ctx.weights, grads, strict=True))
+        script = traffic.script_for((True, weight) for weight in averaged)
+        with plain_operators(), traffic.running(script, (id(replica), "backward"), BACKWARD_SECONDS) as session:
+            for weight in averaged:
+                session.give(weight, by_weight.pop(weight))
+        return (
+            None,
+            None,
+            *(
+                by_weight.pop(weight, None) if weight not in averaged else session.kept.pop(weight, None)
+                for weight in ctx.weights
+            ),
+        )
+
+
+class _FetchOther(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: ShardedTensor) -> Tensor:
+        return parameter.whole("a layer's weight").data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _write_back_if_changed(parameter: ShardedTensor, whole: Tensor) -> None:
+    """A write through `.data` or a pointer shows only in the values."""
+    if type(parameter) is not ShardedTensor:
+        return
+    has_changed = not whole.is_inference() and version_of(whole)
+    with torch.no_grad():
+        shard = take_shard(whole, parameter.placement, parameter.rank)
+        boxes = parameter.placement.layout.boxes(tuple(parameter.shape), parameter.placement.mesh, parameter.rank)
+        has_changed = has_changed or not all(torch.equal(shard[x.in_shard], parameter.local[x.in_shard]) for x in boxes)
+    if has_changed:
+        write_back_always(parameter, whole)

@@ -1,0 +1,333 @@
+"""One rank's side of a wrapped module: each call is compiled, or runs as Python around compiled modules."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.autograd import is_transformed, next_node_number
+from shardwise._torch.dynamo import ignoring_torch_compile, not_compiled
+from shardwise._torch.modules import call_past_overrides, is_being_recorded, is_taken_over, take_over_calls
+from shardwise.comm import interrupts
+from shardwise.comm.job import Job
+from shardwise.compiler.options import Options
+from shardwise.errors import TraceError
+from shardwise.frontend.call import Args, CallState, Kwargs, PythonCall, runs_plainly
+from shardwise.frontend.stats import Stats
+from shardwise.init.materialize import fill_state
+from shardwise.quantised.parts import (
+    named_weights,
+    weights_of,
+)
+from shardwise.runtime.ddp import weights
+from shardwise.runtime.ddp.averaging import Pass, has_own_gradient, hook_of
+from shardwise.runtime.ddp.fetch import fetched_weights
+from shardwise.runtime.ddp.hugging_face import HuggingFaceModels
+from shardwise.runtime.ddp.joint import NOT_JOINT, JointPrograms
+from shardwise.runtime.ddp.memory import Memory, keeps_frozen_weights_whole, total_budget
+from shardwise.runtime.ddp.own import OwnPrograms
+from shardwise.runtime.ddp.traffic import Traffic, Weight
+from shardwise.runtime.effects import refuse_shared_memory
+from shardwise.runtime.fallback.calls import calls_going_to, is_descending, send_calls_in_backward
+from shardwise.runtime.fallback.garbage import Garbage
+from shardwise.runtime.fallback.run import Unit, kind_of
+from shardwise.runtime.fallback.saved import bytes_saved, shard_saved_tensors
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.programs import Compilations, Layer
+from shardwise.source import levels_to_the_caller, reason_in
+from shardwise.tensor import optimizers, replicas
+from shardwise.tensor.ledger import ledger, section
+from shardwise.tensor.recipes import digest_of_values
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.trees import leaves
+
+_traffic = weakref.WeakKeyDictionary[Job, Traffic]()
+_replicas = weakref.WeakSet["Replica"]()
+
+
+class Replica:
+    """Every rank makes one. `ignored` names the parameters that stay each rank's own.
+
+    One that never `trains` only keeps its module sharded, and compiles its calls.
+    """
+
+    entered: object = None
+
+    def __init__(self, module: nn.Module, options: Options, job: Job, ignored: set[str], trains: bool = True) -> None:
+        self.module, self.options = module, options
+        prefixes_to_ignore = tuple(f"{name}." for name in ignored)
+        if any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()]):
+            fill_state(dict(module.named_modules()), module.parameters())
+        named = named_weights(
+            module, remove_duplicate=False, only_frozen=True
+        )  # Any other needs its gradient averaged.
+        # An ignored weight's scales are ignored too.
+        named = {name: x for name, x in named.items() if not f"{name}.".startswith(prefixes_to_ignore)}
+        with section("the wrapping of a module", job):
+            ledger.join(job)
+            total = total_budget(options, job, next(module.parameters()).device)
+            keeps_frozen = trains and keeps_frozen_weights_whole(list(module.parameters()), options, total)
+            settled = weights.shard(module, named, options, job, keeps_frozen)
+        if job.size > 1 and job.server is None:
+            ledger.start_serving()
+        self.traffic, self.number, self.divisor = _traffic.setdefault(job, Traffic(job)), next(job.serials), job.size
+        self.parameters = list({id(parameter): parameter for parameter in named.values()}.values())
+        self._weights = [weights.adopt(parameter, self.traffic, options) for parameter in self.parameters]
+        self.trained = [weight for weight in self._weights if trains and weight.parameter.requires_grad]
+        for weight in self.trained:
+            weights.average_for(weight, self)
+        self.memory = Memory(self.parameters, options, total, self.traffic, trains)
+        self.has_room_for_wholes = self.memory.has_room_for_wholes
+        for weight in self._weights:
+            weight.has_room_for_wholes = self.has_room_for_wholes
+        self.is_armed = self.may_differ = False  # Whether the ranks' replicas may, as they can under DDP.
+        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []  # Those that have stepped its parameters.
+
+        self._names = {layer: name or type(module).__name__ for name, layer in module.named_modules()}
+        self._units: dict[nn.Module, Unit] = {}
+        self._shared: dict[str, Compilations] = {}
+        self._untraced: set[Hashable] = set()
+        self._eager: dict[str, str] = {}
+        self.own_stats, self._could_be_joint, self._has_warned = Stats(), True, False
+        self._has_lazy_outputs, self._was_redirected = True, False
+        self._garbage = Garbage()
+        self._first_forward = vars(module).get("forward")
+        self._passes_at_forward = -1  # How many backward passes there had been by the latest forward with gradients.
+        self.joint = JointPrograms(self, replace(options, memory=self.memory.total, plan=None), self.own_stats, settled)
+        self._written = replicas.Replicas({str(x.serial): x.parameter for x in self._weights if not x.is_split}, set())
+        self._splits = [weight.is_split for weight in self._weights]
+        self._hugging_face = HuggingFaceModels(module, self)
+        for layer in module.modules():
+            if layer is module or is_taken_over(layer):
+                take_over_calls(layer, partial(self._call_directly, layer))
+        _replicas.add(self)
+        _watch_optimizers()
+
+    weight_of = staticmethod(weights.weight_of)
+
+    def averages_at_once(self, weight: Weight) -> bool:
+        """Whether a program may average this gradient itself."""
+        hook = hook_of(weight)
+        return hook is not None and self in hook.modules and not has_own_gradient(weight)
+
+    def __call__(self, args: Args, kwargs: Kwargs, synchronises: bool) -> Any:
+        if torch.is_grad_enabled():
+            # Without room for a rank's own whole gradients, every backward averages them.
+            self.is_armed |= synchronises or not self.has_room_for_wholes
+            self.memory.holds_own_gradients |= not self.is_armed
+            self._passes_at_forward = Pass.count
+        first = next_node_number()
+        with self._calling():
+            result = self.module(*args, **kwargs)
+        if self._eager and torch.is_grad_enabled():
+            outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+            for node in filter(None, (output.grad_fn for output in outputs)):
+                node.register_prehook(_begin_pass)  # Before a checkpoint's pass, which runs inside this one.
+            if self.options.memory:
+                self.memory.check(bytes_saved(first, outputs))
+        return result
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self.own_stats.calls += 1
+        self._garbage.collect()
+        self._hugging_face.drop_repeated_hooks()
+        with calls_going_to(self), ignoring_torch_compile():
+            yield
+
+    @not_compiled
+    def _call_directly(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A call that passes the wrapper by, as libraries make to evaluate. It is compiled too, if it cannot train."""
+        is_plain = runs_plainly() or is_descending() or is_transformed() or is_being_recorded()
+        is_plain = is_plain or self.traffic.job is not ledger.job or self._hugging_face.is_generating
+        if is_plain or (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())):
+            return call_past_overrides(module)(*args, **kwargs)
+        with self._calling():
+            return self.call_module(module, *args, **kwargs)
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether no backward has run since the latest forward with gradients."""
+        return self._passes_at_forward == Pass.count
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        send_calls_in_backward(module, self._call_in_backward)
+        python, kind = partial(self._run_as_python, module, args, kwargs), (module, kind_of(module, kwargs))
+        if kind in self._untraced:
+            return python()
+        if module is self.module and self._is_redirected():
+            self._eager.setdefault(self._names[module], "a trainer replaces its forward, to run other methods.")
+            return python()
+        unit = self._unit(module)
+        try:
+            if module is self.module and (result := self._run_jointly(unit, args, kwargs)) is not NOT_JOINT:
+                return result
+        except TraceError as error:
+            if self.options.fullgraph:
+                raise
+            failure = error
+        else:
+            fall_back = partial(self._fall_back, unit.name, kind, python)
+            return unit.dispatch(args, kwargs, None if self.options.fullgraph else fall_back)
+        return self._fall_back(unit.name, kind, python, failure)
+
+    def _is_redirected(self) -> bool:
+        """Whether a library has put a function in place of `forward`, as Lightning does to run its steps.
+
+        Such a module is tied to its trainer, which changes at every step, so none of its calls is worth a trace.
+        """
+        forward = vars(self.module).get("forward")
+        self._was_redirected |= type(forward) is FunctionType and forward is not self._first_forward
+        return self._was_redirected
+
+    def forget_lazy_outputs(self) -> None:
+        """The caller differentiates one, which takes a program that gives it at once."""
+        self._has_lazy_outputs = False
+        self._unit(self.module).programs.forget_lazy_outputs()  # type: ignore[attr-defined]
+
+    def digest_of_whole_weights(self) -> list[bytes]:
+        """Of those that eager code has written to, perhaps with other values on each rank."""
+        touched = (self.traffic.weights[int(serial)].parameter for serial in self._written.touched())
+        return [digest_of_values(tensor) for tensor in touched if type(tensor) is not ShardedTensor]
+
+    def layers(self) -> dict[str, Unit]:
+        return {unit.name: unit for unit in self._units.values()}
+
+    def notice_differences(self) -> bool:
+        """Every rank calls this. Says whether a weight has become each rank's own, since they wrote other values."""
+        self.may_differ |= any(was and not x.is_split for was, x in zip(self._splits, self._weights, strict=True))
+        return self.may_differ
+
+    def make_whole(self) -> None:
+        """Every rank calls this. From then on it is plain DDP's memory, and the replicas may differ."""
+        known = [optimizer for reference in self.optimizers if (optimizer := reference()) is not None]
+        weights.make_whole(self.parameters, known, self.traffic.job)
+        self.may_differ = True
+
+    def stats(self) -> Stats:
+        total = deepcopy(self.own_stats)
+        for unit in self._units.values():
+            own = unit.programs.stats
+            total.traces += own.traces
+            total.plans += own.plans
+            total.programs += own.programs
+            total.reasons += [
+                reason if unit.name == self._names[self.module] else f"{unit.name}: {reason}" for reason in own.reasons
+            ]
+        total.eager = [f"{name}: {reason}" for name, reason in self._eager.items()]
+        return total
+
+    def _run_jointly(self, unit: Unit, args: Args, kwargs: Kwargs) -> object:
+        programs, job = unit.programs, self.traffic.job
+        is_wanted = job.size > 1 and self.is_armed and torch.is_grad_enabled() and not self.memory.holds_own_gradients
+        if not is_wanted or not self._could_be_joint or self.notice_differences():
+            return NOT_JOINT
+        with one_at_a_time, interrupts.held():
+            call = programs.find(args, kwargs, programs.job(), attempts := CallState())
+            programs.paths.note_guess(call.trace.captured.arithmetic.path)  # So that the rank's own run finds it.
+            self._could_be_joint = not call.trace.captured.arithmetic.late
+            if not self.joint.could_serve(call):
+                return NOT_JOINT
+            refuse_shared_memory(call, call.inputs())
+            touched = [self.traffic.weights[int(serial)].parameter for serial in self._written.touched()]
+            state = self.digest_of_whole_weights()
+            result = self.joint.run(call._replace(python=PythonCall(programs.traces, args, kwargs)), state)
+            if result is not NOT_JOINT:
+                programs.traces.remember_call()
+                replicas.accept(touched)
+                self._splits = [weight.is_split for weight in self._weights]
+        for function, own, keywords in attempts.callbacks:
+            function(*own, **keywords)
+        return result
+
+    def _unit(self, module: nn.Module) -> Unit:
+        """Modules that look alike share their programs."""
+        if module not in self._units:
+            own = weights_of(module, only_frozen=True)
+            shared = self._shared.setdefault(repr((type(module), [(x.shape, x.dtype) for x in own])), Compilations())
+            dynamic = self.options.dynamic
+            options = replace(self.options, dynamic=dynamic if module is self.module or type(dynamic) is bool else None)
+            layer = Layer(shared, partial(self.memory.budgets, own), partial(self.memory.room_to_keep, own))
+            # Only a plan for the whole module knows whether there is room.
+            programs = OwnPrograms(module, options, layer, self, module is self.module or self.has_room_for_wholes)
+            programs.traces.has_lazy_outputs = module is self.module and self._has_lazy_outputs
+            self._units[module] = Unit(programs, self._names.get(module, type(module).__name__))
+        return self._units[module]
+
+    def _fall_back(self, name: str, kind: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
+        is_first, is_new = not self._has_warned, name not in self._eager
+        self._has_warned = self._garbage.exists = True
+        self._eager.setdefault(name, reason := reason_in(str(error)))
+        try:
+            result = python()
+        except BaseException:  # A call that fails in eager too says nothing about the next.
+            if is_new:
+                del self._eager[name]
+            self._has_warned = not is_first
+            raise
+        self._untraced.add(kind)
+        if is_first and self.traffic.job.rank == 0:
+            message = f"shardwise runs {name} as Python, around compiled modules, because {reason}"
+            warnings.warn(
+                f"{message}\nThat is right but slower. sw.stats(model).eager lists all that runs so.",
+                stacklevel=levels_to_the_caller(),
+            )
+        return result
+
+    def _run_as_python(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        first = next_node_number()
+        with fetched_weights(module, self) as gathered:
+            result = call_past_overrides(module)(*args, **kwargs)
+        if gathered and not self.has_room_for_wholes:
+            shard_saved_tensors(first, [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)], gathered, None)
+        return result
+
+    def _call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with calls_going_to(self), ignoring_torch_compile():
+            return self.call_module(module, *args, **kwargs)
+
+
+def _begin_pass(grads: object) -> None:
+    Pass.current()
+
+
+@cache
+def _watch_optimizers() -> None:
+    optimizers.before_steps.append(_before_step)
+    optimizers.before_updates.append(_before_update)
+    optimizers.serve_optimizers()
+
+
+def _before_step(optimizer: torch.optim.Optimizer) -> None:
+    # Each rank steps only some parameters of that optimizer, and broadcasts them.
+    is_partitioned = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+    for replica in _stepped_by(optimizer):
+        replica.joint.may_move_weights = False
+        if all(reference() is not optimizer for reference in replica.optimizers):
+            replica.optimizers.append(weakref.ref(optimizer))
+            if is_partitioned:
+                replica.make_whole()
+
+
+def _before_update(optimizer: torch.optim.Optimizer) -> None:
+    if ledger.has_replicas and weights.settle_gradients(optimizer):
+        for replica in _stepped_by(optimizer):
+            replica.may_differ = True
+
+
+def _stepped_by(optimizer: torch.optim.Optimizer) -> list[Replica]:
+    """In the same order on every rank."""
+    if not ledger.has_replicas:
+        return []
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    current = (replica for replica in _replicas if replica.traffic.job is ledger.job)
+    own = (replica for replica in current if not stepped.isdisjoint(map(id, replica.parameters)))
+    return sorted(own, key=lambda replica: replica.number)

@@ -1,0 +1,291 @@
+"""Gathering weights and averaging gradients for ranks that each run code of their own.
+
+Before a rank runs a program, or a layer as Python, it comes to a meeting with a *script*: the buckets of weights that
+it will fetch, and of gradients that it will give, in order. If the ranks' scripts differ, they all follow one that
+holds every step, and a rank gives zeros in a step that is not its own. If some rank does not come, this one reads the
+weights from its peers' servers, and keeps its gradients until the end of backward.
+"""
+
+import difflib
+import math
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.comm import ops
+from shardwise.comm.job import Job
+from shardwise.comm.meetings import Outcome
+from shardwise.errors import RankError
+from shardwise.frontend.guards.walk import grad_dtype_of
+from shardwise.ir.ops import Supplier
+from shardwise.source import user_line
+from shardwise.tensor import alone, loans
+from shardwise.tensor.ledger import ledger, section
+from shardwise.tensor.recipes import digest_of
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.shards import join_shards, stack_shards
+
+FORWARD_SECONDS, EVALUATION_SECONDS = 5.0, 0.5  # How long a rank waits for the others before it goes on alone.
+BACKWARD_SECONDS = 30.0  # Here that costs memory.
+
+_BUCKET_BYTES, _BUCKET_BYTES_WITHOUT_OVERLAP = 2**24, 2**19
+_MOST_IN_FLIGHT = 2
+
+
+class Weight(Supplier):
+    """A parameter of a wrapped module. Programs fetch it, and hand its gradient over, through its ticket."""
+
+    reduce_dtype: torch.dtype | None = None
+    has_room_for_wholes = False  # Whether a rank could hold all of the module's weights.
+
+    def __init__(self, parameter: Tensor, traffic: "Traffic") -> None:
+        super().__init__()
+        self._parameter, self.traffic = weakref.ref(parameter), traffic
+        self.serial = next(traffic.job.serials)
+        # This rank's part of the ranks' mean gradient, in the backward that is running.
+        self.mean: Tensor | None = None
+        traffic.weights[self.serial] = self
+
+    @property
+    def parameter(self) -> Any:
+        return self._parameter()
+
+    @property
+    def is_split(self) -> bool:
+        return type(self.parameter) is ShardedTensor
+
+    def add_mean(self, term: Tensor) -> None:
+        self.mean = term if self.mean is None else self.mean.add_(term)
+
+    def supply(self, index: int) -> Tensor:
+        return self.traffic.session.fetch(self)
+
+    def receive(self, tensor: Tensor) -> None:
+        self.traffic.session.give(self, tensor)
+
+
+class Step(NamedTuple):
+    gives: bool  # Or else it fetches.
+    serials: tuple[int, ...]
+
+
+Script = tuple[Step, ...]
+
+
+class Traffic:
+    """For all wrapped modules of one job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.weights = weakref.WeakValueDictionary[int, Weight]()
+        self.session = Session(self, (), (), keeps_wholes=False)
+
+    def overlaps(self, device: torch.device) -> bool:
+        return device.type != "cpu" or self.job.overlaps_on_the_host
+
+    def bucket_bytes(self, device: torch.device) -> int:
+        return _BUCKET_BYTES if self.overlaps(device) else _BUCKET_BYTES_WITHOUT_OVERLAP
+
+    def script_for(self, events: Iterable[tuple[bool, Weight]]) -> Script:
+        """Each event says whether a gradient is given or a weight is fetched, and which."""
+        buckets: dict[bool, list[list[tuple[int, Weight]]]] = {False: [], True: []}
+        for time, (gives, weight) in enumerate(events):
+            last, tensor = [each for _, each in buckets[gives][-1]] if buckets[gives] else [], weight.parameter
+            fits = sum(each.parameter.nbytes for each in last) + tensor.nbytes <= self.bucket_bytes(tensor.device)
+            if not (last and fits and weight not in last and last[0].parameter.device == tensor.device):
+                buckets[gives].append([])
+            buckets[gives][-1].append((time, weight))
+        timed = [(bucket[-1][0] + 0.0, True, bucket) for bucket in buckets[True]]
+        for place, bucket in enumerate(buckets[False]):
+            is_early = place and self.overlaps(bucket[0][1].parameter.device)  # It travels while the last one is used.
+            timed.append((buckets[False][place - 1][0][0] + 0.5 if is_early else bucket[0][0], False, bucket))
+        timed.sort(key=lambda entry: entry[0])
+        return tuple(Step(gives, tuple(weight.serial for _, weight in bucket)) for _, gives, bucket in timed)
+
+    @contextmanager
+    def running(
+        self, script: Script, site: Hashable, seconds: float, keeps_wholes: bool = False
+    ) -> Iterator["Session"]:
+        """Around code that follows the script. If it runs alone and `keeps_wholes`, it reads each weight only once."""
+        joint: Script = ()
+        may_meet = bool(script)
+        if may_meet and seconds == EVALUATION_SECONDS and ledger.has_overwritten:
+            # One rank may have swapped other weights in to evaluate them. Settling that would make them whole for good.
+            may_meet = alone.all_ranks_are_here(("an evaluation after writes", ledger.pending_digest()), 0)
+        while may_meet and (outcome := self.attend(script, site, seconds, is_script=True)) is not None:
+            if not outcome.flags[alone.EAGER]:  # Such a rank goes on alone, and this one tries again.
+                joint = self._joint_script(script, outcome)
+                break
+        earlier, self.session = self.session, Session(self, joint, script, keeps_wholes)
+        try:
+            yield self.session
+        finally:
+            session, self.session = self.session, earlier
+            session.finish()
+
+    def wait_for_all(self, what: str, token: object) -> None:
+        """Take part in the other ranks' scripts, until they have all come here too."""
+        while self.job.meetings is not None:
+            outcome = self.attend((what, token), None, math.inf, is_script=False)
+            assert outcome is not None
+            if outcome.flags[alone.EAGER]:
+                continue
+            if outcome.flags[alone.SCRIPT]:
+                Session(self, self._joint_script((), outcome), (), keeps_wholes=False).finish()
+            elif outcome.is_unanimous:
+                return
+            else:
+                raise RankError(
+                    f"ranks disagree about {what} at {user_line()}. As under DDP, each rank's backward must reach the "
+                    "same wrapped modules."
+                )
+
+    def attend(self, token: object, site: Hashable, seconds: float, is_script: bool) -> Outcome | None:
+        job = self.job
+        if job.meetings is None or not (job.is_current or seconds == math.inf):
+            return None
+        if not loans.is_lending():
+            loans.end_loans()
+        flags = [False, is_script, ledger.has_pending]
+        return job.meetings.attend(digest_of(token), flags, site, seconds, insists=seconds >= BACKWARD_SECONDS)
+
+    def _joint_script(self, script: Script, outcome: Outcome) -> Script:
+        """After a meeting that all ranks have attended."""
+        if outcome.flags[alone.UNSETTLED]:  # Eager code has written to weights, perhaps not on all ranks.
+            section("the settling of eager writes", self.job).close()
+        if not outcome.is_unanimous:
+            script = _merged(tuple(dict.fromkeys(self.job.collect(lambda: script))))
+            if not all(self.job.collect(lambda: all(x in self.weights for step in script for x in step.serials))):
+                return ()  # A rank has dropped that module.
+        return script
+
+
+@lru_cache(maxsize=256)
+def _merged(scripts: tuple[Script, ...]) -> Script:
+    """A script that has the steps of each, in their order."""
+    joint = scripts[0]
+    for script in scripts[1:]:
+        steps: list[Step] = []
+        for kind, start, end, own_start, own_end in difflib.SequenceMatcher(None, joint, script, False).get_opcodes():
+            steps += joint[start:end] + (() if kind == "equal" else script[own_start:own_end])
+        joint = tuple(steps)
+    return joint
+
+
+class Session:
+    """One rank's way through a joint script. What its code asks beyond its own script, it does alone."""
+
+    def __init__(self, traffic: Traffic, joint: Script, own: Script, keeps_wholes: bool) -> None:
+        self._traffic, self._keeps_wholes = traffic, keeps_wholes
+        self._steps: deque[tuple[Step, bool]] = deque()  # Those not yet started, each with whether it is this rank's.
+        wanted = deque(own)
+        for step in joint:
+            self._steps.append((step, is_own := bool(wanted) and wanted[0] == step))
+            if is_own:
+                wanted.popleft()
+        self._fetching: deque[tuple[list[Weight], Any]] = deque()
+        self._reducing: deque[tuple[list[Weight], Any]] = deque()
+        self._arrived: dict[Weight, Tensor] = {}
+        self._given: dict[Weight, Tensor] = {}  # Stacked by rank, until their step starts.
+        self.kept: dict[Weight, Tensor] = {}  # This rank's own gradients, which are for autograd to accumulate.
+
+    def fetch(self, weight: Weight) -> Tensor:
+        is_coming = weight in self._arrived or any(weight in weights for weights, _ in self._fetching)
+        if not is_coming and (step := self._own_step(False, weight)) is not None:
+            self._start_through(step)
+        while weight not in self._arrived and self._fetching:
+            self._finish_fetch()
+        if (
+            self._steps
+            and not self._steps[0][0].gives
+            and not self._fetching
+            and self._traffic.overlaps(weight.parameter.device)
+        ):
+            self._start_through(self._steps[0][0])
+        return self._arrived.pop(weight) if weight in self._arrived else self._read_alone(weight)
+
+    def give(self, weight: Weight, gradient: Tensor) -> None:
+        """The caller may reuse the gradient's memory once this has returned."""
+        step = self._own_step(True, weight) if weight.is_split and weight not in self._given else None
+        if step is None:
+            self.kept[weight] = self.kept[weight] + gradient if weight in self.kept else gradient.clone()
+            return
+        stacked = stack_shards(gradient.to(weight.reduce_dtype or gradient.dtype), weight.parameter.placement)
+        is_last = all(x == weight.serial or self._traffic.weights[x] in self._given for x in step.serials)
+        waits = is_last and not self._traffic.overlaps(gradient.device)
+        is_borrowed = stacked.data_ptr() == gradient.data_ptr()
+        self._given[weight] = stacked.clone() if is_borrowed and not waits else stacked
+        if is_last:
+            self._start_through(step)
+        while len(self._reducing) > (0 if waits else _MOST_IN_FLIGHT):
+            self._finish_reduction()
+
+    def finish(self) -> None:
+        while self._steps:
+            self._start_next()
+        while self._fetching:
+            self._finish_fetch()
+        while self._reducing:
+            self._finish_reduction()
+        self._arrived.clear()
+
+    def _own_step(self, gives: bool, weight: Weight) -> Step | None:
+        own = (step for step, is_own in self._steps if is_own and step.gives == gives)
+        return next((step for step in own if weight.serial in step.serials), None)
+
+    def _start_through(self, last: Step) -> None:
+        while self._start_next() is not last:
+            pass
+
+    def _start_next(self) -> Step:
+        (step, is_own), job = self._steps.popleft(), self._traffic.job
+        weights = [weight for serial in step.serials if (weight := self._traffic.weights[serial]).is_split]
+        if not weights:
+            return step
+        if step.gives:
+            stacks = [self._given.pop(x) if is_own and x in self._given else _zeros_for(x, job) for x in weights]
+            stacks = [x / job.size if x.dtype == torch.float16 else x for x in stacks]  # Their sum could overflow.
+            spec = ops.transfer_spec("reduce_scatter", (job.everyone,), name="the averaging of gradients")
+            self._reducing.append((weights, ops.begin(stacks, spec)))
+            while len(self._reducing) > _MOST_IN_FLIGHT:
+                self._finish_reduction()
+        else:
+            spec = ops.transfer_spec("all_gather", (job.everyone,), name="the gathering of weights")
+            transfer = ops.begin([weight.parameter.local for weight in weights], spec)
+            if is_own:
+                self._fetching.append((weights, transfer))
+            else:
+                ops.finish(transfer)
+        return step
+
+    def _finish_fetch(self) -> None:
+        weights, transfer = self._fetching.popleft()
+        for weight, stacked in zip(weights, ops.finish(transfer), strict=True):
+            self._arrived[weight] = join_shards(stacked, tuple(weight.parameter.shape), weight.parameter.placement)
+
+    def _finish_reduction(self) -> None:
+        weights, transfer = self._reducing.popleft()
+        for weight, total in zip(weights, ops.finish(transfer), strict=True):
+            mean = total if total.dtype == torch.float16 else total.div_(self._traffic.job.size)
+            weight.add_mean(mean.to(grad_dtype_of(weight.parameter)))
+
+    def _read_alone(self, weight: Weight) -> Tensor:
+        parameter = weight.parameter
+        if not weight.is_split:
+            return parameter.detach().clone(memory_format=torch.contiguous_format)
+        with ledger.between_sections():
+            whole, digest = alone.read_whole(parameter).contiguous(), alone.recipe_of(parameter).digest
+            if self._keeps_wholes and digest not in ledger.wholes:
+                ledger.wholes[digest] = whole.clone()
+        return whole
+
+
+def _zeros_for(weight: Weight, job: Job) -> Tensor:
+    local = weight.parameter.local
+    return local.new_zeros((job.size, *local.shape), dtype=weight.reduce_dtype or grad_dtype_of(weight.parameter))

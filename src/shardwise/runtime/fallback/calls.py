@@ -1,0 +1,64 @@
+"""Sending the calls of modules to whoever is running the Python that makes them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakMethod
+
+from torch import nn
+
+from shardwise._torch.autograd import backward_pass, is_transformed
+from shardwise._torch.modules import redirect_calls
+from shardwise.frontend.call import runs_plainly
+
+
+class Caller(Protocol):
+    entered: object  # A module that is about to be called, and is known to need its Python.
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class _Current(threading.local):
+    caller: Caller | None = None
+
+
+_current = _Current()
+_in_backward: "WeakKeyDictionary[nn.Module, WeakMethod[Any]]" = WeakKeyDictionary()
+
+
+@contextmanager
+def calls_going_to(caller: Caller | None) -> Iterator[None]:
+    """In this block and thread, `caller` gets each call of a module that has parameters."""
+    redirect_calls(_call_for)
+    before, _current.caller = _current.caller, caller
+    try:
+        yield
+    finally:
+        _current.caller = before
+
+
+def send_calls_in_backward(module: nn.Module, method: Callable[..., Any]) -> None:
+    """A checkpointed block calls its modules again, perhaps after the block above has ended. `method` gets those."""
+    _in_backward[module] = WeakMethod(method)
+
+
+def is_descending() -> bool:
+    """Whether this thread is in Python that a descent runs."""
+    return _current.caller is not None
+
+
+def _call_for(module: nn.Module) -> Callable[..., Any] | None:
+    """What calling a module runs instead of its own Python, if anything. It is asked at every call of any module."""
+    caller = _current.caller
+    if caller is None and (backward_pass() is None or module not in _in_backward):
+        return None
+    if runs_plainly() or is_transformed() or "__wrapped__" in vars(module):
+        return None
+    if caller is None:
+        method = _in_backward[module]()
+        return None if method is None else partial(method, module)
+    if caller.entered is not module and next(module.parameters(), None) is None:  # There is nothing to shard.
+        return None
+    return partial(caller.call_module, module)

@@ -1,0 +1,210 @@
+"""A compiled function's fallback: its Python runs on whole tensors, and each module that it calls is compiled instead.
+
+A module that cannot be traced either runs as Python in turn, and so on down. Every rank runs the same Python.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from types import CodeType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm import interrupts
+from shardwise.compiler.options import Options
+from shardwise.errors import TraceError
+from shardwise.frontend.call import Args, Kwargs
+from shardwise.frontend.guards.bytecode import names_in
+from shardwise.frontend.stats import Stats
+from shardwise.runtime.arguments.parts import Part
+from shardwise.runtime.fallback.budget import Budget
+from shardwise.runtime.fallback.calls import calls_going_to
+from shardwise.runtime.fallback.garbage import Garbage
+from shardwise.runtime.fallback.run import Run, Unit, kind_of
+from shardwise.runtime.fallback.state import State
+from shardwise.runtime.lock import one_at_a_time
+from shardwise.runtime.programs import Compilations, Layer, Programs, SimulatedPrograms
+from shardwise.source import levels_to_the_caller, reason_in, refusal
+from shardwise.trees import leaves
+
+_COST = (
+    "That is right but slower: every rank runs that Python on the whole batch, and nothing is fused or overlapped "
+    "across it. sw.stats(...).eager lists all that runs so, and fullgraph=True makes it an error."
+)
+
+
+class Descent:
+    """All that one `sw.compile` has made of a function or a module, and of the modules below it."""
+
+    def __init__(self, function: Callable[..., object], options: Options) -> None:
+        self.function, self.options = function, options
+        self._kind = SimulatedPrograms if options.backend == "simulator" else Programs
+        self.root = self._unit(self._kind(function, options))
+        self.state = State(options, function)
+        self.budget = Budget(options, self.state)
+        self.layers: dict[nn.Module, Unit] = {}
+        self.functions: dict[Callable[..., Any], nn.Module] = {}  # Those of torch that are compiled like modules.
+        self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
+        self._shared: dict[str, Compilations] = {}
+        self._eager: dict[str, str] = {}  # A reason for each name. It is empty until that Python has run to its end.
+        self._has_warned, self._garbage = False, Garbage()
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        """Call the function: as one graph if all ranks can, and otherwise as Python."""
+        self._garbage.collect()
+        return self.call(self.root, args, kwargs, partial(self._run_root, args, kwargs), kind_of(self.function, kwargs))
+
+    def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
+        """Run the unit's program, or else `python`. Later calls of the same `kind` then go straight to that."""
+        if (unit, kind) in self._untraced:
+            unit.programs.note_call()
+            return python()
+        fall_back = partial(self._fall_back, unit.name, (unit, kind), python)
+        return unit.dispatch(args, kwargs, None if self.options.fullgraph else fall_back)
+
+    def attempt(self, name: str, kind: Hashable, compiled: Callable[[], Any], python: Callable[[], Any]) -> Any:
+        """As `call`, for programs that the caller keeps. `compiled` must fail on all ranks, or on none."""
+        if (name, kind) in self._untraced:
+            return python()
+        try:
+            return compiled()
+        except TraceError as error:
+            if self.options.fullgraph:
+                raise
+            failure = error
+        return self._fall_back(name, (name, kind), python, failure)
+
+    def _fall_back(self, name: str, key: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
+        self._garbage.exists = True
+        with self._noting(name, str(error)):
+            result = python()
+            self._untraced.add(key)  # Not before: a call that fails in eager too says nothing about the next.
+        return result
+
+    def call_method(self, method: MethodType, args: Args, kwargs: Kwargs) -> Any:
+        """Run another method of the module as Python.
+
+        One rank alone may call a method that only looks something up, such as a count of parameters. So the ranks meet
+        when a method first calls a module. They meet at its start, before it can draw, if it is likely to call one.
+        """
+        name = f"{self.root.name}.{method.__name__}"
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        with self._running(name) as run:
+            if any(type(leaf) is Part for leaf in leaves((args, kwargs))):
+                result = run.call_with_borders(method, args, kwargs, self.options.outputs)
+            else:
+                has_tensor = any(isinstance(value, Tensor) for value in [*args, *kwargs.values()])
+                if name in self._eager or (has_tensor and code and _names_weights(code, method.__self__)):
+                    run.meet()
+                result = method(*args, **kwargs)
+        if run.has_called_a_module and name not in self._eager:
+            place = [f"{code.co_filename}:{code.co_firstlineno}"] if code else []
+            with self._noting(name, refusal("only a module's forward is traced.", place)):
+                pass
+        return result
+
+    def run_python(
+        self, name: str, function: Callable[..., Any], args: Args, kwargs: Kwargs, is_untraced: bool = False
+    ) -> Any:
+        """Run code that all ranks call together, such as a trainer's step. Its results stay whole.
+
+        A module that `is_untraced` is known to need its Python.
+        """
+        with self._running(name) as run:
+            run.entered = function if is_untraced else None
+            return run.call_with_borders(function, args, kwargs, "whole")
+
+    def stats(self) -> Stats:
+        """The function's own, with the traces and programs of the modules below it."""
+        total = deepcopy(self.root.programs.stats)
+        for unit in self.layers.values():
+            own = unit.programs.stats
+            total.traces += own.traces
+            total.plans += own.plans
+            total.programs += own.programs
+            total.reasons += [f"{unit.name}: {reason}" for reason in own.reasons]
+        total.eager = [f"{name}: {reason}" for name, reason in self._eager.items() if reason]
+        return total
+
+    def layer(self, module: nn.Module) -> Unit:
+        """Modules that look alike share their programs, so equal layers are planned and compiled once."""
+        if module not in self.layers:
+            dynamic = self.options.dynamic if isinstance(self.options.dynamic, bool) else None
+            pins, copies = self.state.pins_within(module), self.state.optimizer_copies
+            options = replace(self.options, outputs="whole", plan=None, pins=pins, dynamic=dynamic, optimizer=copies)
+            options = replace(options, mesh=self.state.pinned_mesh or options.mesh)
+            look = repr((type(module), pins, [(x.shape, x.dtype) for x in self.state.parameters_of(module)]))
+            budgets, splits = partial(self.budget.for_layer, module), partial(self.budget.splits, module)
+            layer = Layer(
+                self._shared.setdefault(look, Compilations()),
+                budgets,
+                partial(self.budget.room_to_keep, module),
+                splits,
+            )
+            self.layers[module] = self._unit(self._kind(module, options, layer=layer), self.state.name_of(module))
+        return self.layers[module]
+
+    def _unit(self, programs: Programs, name: str | None = None) -> Unit:
+        unit = Unit(programs, name)
+        programs.traces.on_second_derivative = partial(self._note_second_derivative, unit.name)
+        return unit
+
+    def _run_root(self, args: Args, kwargs: Kwargs) -> Any:
+        with (
+            one_at_a_time,
+            interrupts.held(most=1),
+            torch.autograd.set_multithreading_enabled(False),  # A GPU's thread for backward would wait for the lock.
+            self._running(self.root.name) as run,
+        ):
+            run.entered = self.function
+            self.state.find(self.root.programs.traces, args, kwargs)
+            return run.call_with_borders(self.function, args, kwargs, self.options.outputs)
+
+    @contextmanager
+    def _running(self, name: str) -> Iterator[Run]:
+        with ExitStack() as ending, calls_going_to(run := Run(self, name, ending)):
+            yield run
+
+    def call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self._running(self.root.name) as run:
+            run.resume()
+            return run.call_module(module, *args, **kwargs)
+
+    @contextmanager
+    def _noting(self, name: str, message: str) -> Iterator[None]:
+        """Around the first run of some Python. Outer functions are listed first, and the outermost warns."""
+        is_outermost, is_new = all(self._eager.values()), name not in self._eager
+        if is_new:
+            self._eager[name] = ""
+        try:
+            yield
+        except BaseException:
+            if is_new:
+                del self._eager[name]
+            raise
+        if is_new:
+            self._eager[name] = reason_in(message)
+        if is_outermost:
+            self._warn(name)
+
+    def _note_second_derivative(self, name: str, message: str) -> None:
+        with self._noting(f"the backward of {name}", message):
+            pass
+
+    def _warn(self, name: str) -> None:
+        if not self._has_warned and self._eager[name]:
+            self._has_warned = True
+            what = f"sw.compile runs {name} as Python, around compiled modules, because {self._eager[name]}"
+            warnings.warn(f"{what}\n{_COST}", stacklevel=levels_to_the_caller())
+
+
+def _names_weights(code: CodeType, module: Any) -> bool:
+    """Whether code names a parameter of the module, or a layer that has some."""
+    holders = {name.partition(".")[0] for name, _ in module.named_parameters()}
+    return not holders.isdisjoint(names_in(code))

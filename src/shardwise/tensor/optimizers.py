@@ -1,0 +1,164 @@
+"""What an optimizer that runs in eager code needs of sharded state."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise._torch.autograd import version_of
+from shardwise._torch.dynamo import ignoring_torch_compile
+from shardwise.comm.job import joined_job
+from shardwise.errors import Error
+from shardwise.tensor import replicas
+from shardwise.tensor.aliases import moving
+from shardwise.tensor.foreach_batches import in_batches
+from shardwise.tensor.ledger import Section, section
+from shardwise.tensor.new_state import follow_parameters, splitting_new_state
+from shardwise.tensor.regions import mark_state
+from shardwise.tensor.sharded import placement_of
+
+before_steps: list[Callable[[torch.optim.Optimizer], None]] = []
+# These run once the step's gradients exist: after its closure, if it has one.
+before_updates: list[Callable[[torch.optim.Optimizer], None]] = []
+
+
+@cache
+def serve_optimizers() -> None:
+    """From now on, every optimizer's eager `step` gets its state laid out, runs in batches, and counts as an update."""
+
+    def enter(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        for prepare in before_steps:
+            prepare(optimizer)
+        args, kwargs = _in_a_section(optimizer, args, kwargs)
+        fill_meta_state(optimizer)
+        _refuse_meta_state(optimizer)
+        _follow_parameters(optimizer)
+        mark_state(optimizer)
+        _restore_sparse_momentum(optimizer)
+        if (job := joined_job()) and any(map(replicas.is_known, _parameters(optimizer))):
+            job.progress.begin_update()
+        return (in_batches(optimizer), *args[1:]), kwargs  # The first argument is `self`.
+
+    def leave(optimizer: torch.optim.Optimizer, _: object, kwargs: dict[str, Any]) -> None:
+        if type(kwargs) is _Keywords:
+            kwargs.sections.pop().close()
+        if not torch.compiler.is_compiling():
+            mark_state(optimizer)
+            if replicas.accept(_parameters(optimizer)) and (job := joined_job()):
+                job.progress.end_update()
+
+    register_optimizer_step_pre_hook(enter)
+    register_optimizer_step_post_hook(leave)
+
+
+class _Keywords(dict[str, Any]):
+    """A step's keywords, which hold its section. No hook runs if the step raises, but they are dropped then."""
+
+    sections: list["Section | _SectionOfALibrary"]
+
+
+class _SectionOfALibrary:
+    """For an optimizer from outside torch. Like a `Section`, it ends when it is closed or dropped."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._stack = ExitStack()
+        self._stack.enter_context(section("the optimizer's step"))
+        self._stack.enter_context(ignoring_torch_compile())  # It cannot take sharded tensors.
+        self._stack.enter_context(splitting_new_state(optimizer))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __del__(self) -> None:
+        self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # As after an error, so without a collective.
+
+
+def _in_a_section(
+    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Begin one for a step with these arguments, if it has sharded parameters. A closure is no part of it."""
+    keywords, closure = _Keywords(kwargs), args[1] if len(args) > 1 else kwargs.get("closure")
+    sections = keywords.sections = list[Section | _SectionOfALibrary]()
+
+    def begin(has_gradients: bool) -> None:
+        for prepare in before_updates if has_gradients else ():
+            prepare(optimizer)
+        if not any(map(placement_of, _parameters(optimizer))):
+            sections.append(Section(None))
+        elif type(optimizer).__module__.startswith("torch."):
+            sections.append(section("the optimizer's step"))
+        else:
+            sections.append(_SectionOfALibrary(optimizer))
+
+    begin(has_gradients=not callable(closure))
+    if not callable(closure):
+        return args, keywords
+
+    def outside(*own: Any, **options: Any) -> Any:
+        sections.pop().close()
+        result = closure(*own, **options)
+        begin(has_gradients=True)
+        return result
+
+    if len(args) > 1:
+        return (args[0], outside, *args[2:]), keywords
+    keywords["closure"] = outside
+    return args, keywords
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _restore_sparse_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """A checkpoint holds SGD's sparse momentum as a dense tensor, which Nesterov's rule cannot add to a sparse one."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("nesterov") else ():
+            momentum, grad = optimizer.state.get(parameter, {}).get("momentum_buffer"), parameter.grad
+            if momentum is not None and grad is not None and grad.is_sparse and not momentum.is_sparse:
+                optimizer.state[parameter]["momentum_buffer"] = momentum.to_sparse(grad.sparse_dim())
+
+
+def fill_meta_state(optimizer: torch.optim.Optimizer) -> None:
+    """Adagrad makes its state in its constructor. If the parameters have left the meta device since, make it again."""
+    if not isinstance(optimizer, torch.optim.Adagrad):
+        return
+    start = optimizer.defaults["initial_accumulator_value"]
+    for parameter, key, meta in _meta_state(optimizer):
+        if key not in ("step", "sum") or version_of(meta):  # Then something else has made it, or written to it.
+            continue
+        with torch.inference_mode(False), moving([meta]) as mover:
+            if key == "step":
+                value = torch.zeros_like(meta, device=parameter.device if optimizer.defaults.get("fused") else "cpu")
+            else:
+                value = torch.full_like(parameter.detach(), complex(start, start) if parameter.is_complex() else start)
+            mover.move(meta, value)
+
+
+def _meta_state(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Any, Tensor]]:
+    """Each entry that is on the meta device though its parameter is not, as the parameter, the key and the tensor."""
+    return [
+        (parameter, key, value)
+        for parameter in _parameters(optimizer)
+        for key, value in optimizer.state.get(parameter, {}).items()
+        if isinstance(value, Tensor) and value.is_meta and not parameter.is_meta
+    ]
+
+
+def _refuse_meta_state(optimizer: torch.optim.Optimizer) -> None:
+    for _, key, _ in _meta_state(optimizer):
+        raise Error(
+            f"the state {key!r} of {type(optimizer).__name__} was made on the meta device, and holds no values. Call "
+            "sw.materialize(model) or sw.load before making the optimizer."
+        )
+
+
+def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    states = ((parameter, optimizer.state.get(parameter, {})) for parameter in _parameters(optimizer))
+    follow_parameters([(parameter, value) for parameter, state in states for value in state.values()])

@@ -1,0 +1,148 @@
+"""Moving live state into the layouts that a program wants, starting from rank 0's values."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise._torch.autograd import version_of
+from shardwise.comm import ops
+from shardwise.comm.job import Job
+from shardwise.errors import CaptureError, RankError
+from shardwise.quantised.parts import known_payloads
+from shardwise.source import user_line
+from shardwise.tensor.aliases import moving
+from shardwise.tensor.gather import is_split, whole
+from shardwise.tensor.ledger import section
+from shardwise.tensor.quantised import split_replacements
+from shardwise.tensor.regions import region_of
+from shardwise.tensor.sharded import ShardedTensor, ShardedView, gradients_kept, placement_of
+from shardwise.tensor.shards import Placement, dense_strides, take_shard
+
+_BROADCAST_BYTES = 2**25  # Bounds the extra memory while a model is being sharded.
+
+_agreed = WeakIdKeyDictionary()  # Plain tensors that are known to be the same on every rank, until they are resized.
+_agreed_versions = WeakIdKeyDictionary()  # For those of them that are compared again after any write.
+
+
+def mark_agreed(tensor: Tensor) -> None:
+    _agreed[tensor] = None if is_split(tensor) else tensor.shape
+    _agreed_versions.pop(tensor, None)
+
+
+def agreed_until_written(tensor: Tensor) -> None:
+    """For an argument that every rank keeps whole between calls. Eager code may write other values on each rank."""
+    if not is_split(tensor) and not tensor.is_inference():
+        _agreed_versions[tensor] = version_of(tensor)
+
+
+def is_agreed(tensor: Tensor) -> bool:
+    """Whether `place` has nothing to settle about a tensor that is in the right layout."""
+    if isinstance(tensor, ShardedTensor):
+        return not tensor.is_unplanned
+    if tensor in _agreed_versions and _agreed_versions[tensor] != version_of(tensor):
+        return False
+    return bool(_agreed.get(tensor) == tensor.shape)
+
+
+def is_placed(tensor: Tensor, placement: Placement | None) -> bool:
+    return not is_split(tensor) if placement is None else placement == placement_of(tensor)
+
+
+def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
+    """Change each tensor in place, with its aliases. Every rank passes the same list."""
+    if any(region_of(tensor) for tensor, _ in wanted):
+        raise CaptureError(
+            "a compiled function uses the weight of a sharded embedding table, of which each rank has another part. "
+            "Look ids up and step the tables' optimizer outside it, and pass the Pending in with sw.from_local."
+        )
+    if known_payloads:
+        split_replacements()
+    tensors = [tensor for tensor, _ in wanted]
+    with section("the sharding of state", job), torch.inference_mode(False), torch.no_grad(), gradients_kept(tensors):
+        for tensor in tensors:
+            if type(tensor) is ShardedView:
+                _make_whole(tensor)
+        going = {id(tensor): tensor for tensor, placement in wanted if not is_placed(tensor, placement)}
+        with moving(going.values()) as mover:
+            if not all(map(is_split, going.values())):
+                job.collect(partial(_refuse_arrays, mover.seen_by_arrays))
+            for batch in _batches(tensors):
+                copy_rank_0s([x for x in tensors[batch] if not is_agreed(x) and not is_split(x)], job)
+                for tensor, placement in wanted[batch]:
+                    if id(tensor) in going and not is_placed(tensor, placement):
+                        mover.move(tensor, moved(tensor, placement, job))
+                    elif isinstance(tensor, ShardedTensor):
+                        tensor.is_unplanned = False
+                    mark_agreed(tensor)
+
+
+def _make_whole(view: ShardedView) -> None:
+    """A program takes only plain tensors and shards. A view is plain once the tensor that it views is whole."""
+    root = view.root
+    if type(root) is not ShardedTensor:
+        raise CaptureError(
+            f"a compiled function has {view!r} as state, but tensors that lie inside it have been split. Give it, or "
+            "them, memory of their own with clone(), or pin them to 'R'."
+        )
+    with moving([root]) as mover:
+        mover.move(root, whole(root))
+
+
+def _refuse_arrays(tensors: list[Tensor]) -> None:
+    if tensors:
+        raise CaptureError(
+            f"a NumPy array shares the memory of a {tensors[0].dtype} tensor of shape {list(tensors[0].shape)}, which "
+            f"the call at {user_line()} would split over the ranks. The array would keep the old values. Take a copy "
+            "with .numpy().copy(), or delete the array before the call. No state was changed."
+        )
+
+
+def moved(tensor: Tensor, placement: Placement | None, job: Job) -> Tensor:
+    """A copy in another layout."""
+    contents = whole(tensor) if is_split(tensor) else tensor
+    if placement is None:
+        return contents
+    shard = take_shard(contents, placement, job.rank)
+    return ShardedTensor(shard, tuple(tensor.shape), placement, job.rank, dense_strides(tensor))
+
+
+def copy_rank_0s(tensors: list[Tensor], job: Job) -> None:
+    for batch in _batches(tensors) if job.size > 1 else ():
+        spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
+        for tensor, first in zip(tensors[batch], ops.finish(ops.begin(tensors[batch], spec)), strict=True):
+            if job.rank and not torch.equal(tensor, first):
+                _without_repeats(tensor.data).copy_(_without_repeats(first, like=tensor))
+
+
+def refuse_unequal(arguments: dict[str, Tensor], job: Job) -> None:
+    """Before arguments become state. Taking rank 0's values would hide that each rank had brought its own."""
+    spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of an argument")
+    for name, tensor in arguments.items():
+        if job.size > 1 and not is_split(tensor) and not is_agreed(tensor):
+            own = tensor.detach().reshape(-1).view(torch.uint8)
+            is_equal = job.collect(partial(torch.equal, own, ops.finish(ops.begin([own], spec))[0]))
+            if not all(is_equal):
+                raise RankError(
+                    f"{name} holds different data on rank {is_equal.index(False)} than on rank 0, in {user_line()}. "
+                    "Every rank must pass the same values; make a new cache with torch.zeros. No state was changed."
+                )
+            mark_agreed(tensor)
+
+
+def _without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """An expanded buffer cannot be written to, but its one copy of the data can."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in (tensor if like is None else like).stride())]
+
+
+def _batches(tensors: list[Tensor]) -> Iterator[slice]:
+    start, size = 0, 0
+    for index, tensor in enumerate(tensors):
+        if size > _BROADCAST_BYTES or tensors[start].device != tensor.device:
+            yield slice(start, index)
+            start, size = index, 0
+        size += tensor.numel() * tensor.element_size()
+    if tensors:
+        yield slice(start, None)
