@@ -97,5 +97,5 @@ def test_operators_that_take_a_function_are_refused_with_a_way_out():
     def loop(x):
         return torch.ops.higher_order.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,), ())
 
-    with pytest.raises(sw.CaptureError, match="Use a Python loop"):
+    with pytest.raises(sw.CaptureError, match="write a Python loop"):
         simulated(loop)(X)

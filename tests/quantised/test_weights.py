@@ -10,6 +10,7 @@ from ddp.twins import beside_ddp
 from plans import FREE_LINKS, is_split, with_a_random_plan
 from quantised.formats import FORMATS, Model, assert_same_weights, rows, sgd, share_held, train_step
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 from torch.testing import assert_close
 from toys import eager_ranks, simulated
 
@@ -116,7 +117,11 @@ def test_a_checkpoint_holds_packed_bytes_and_resumes_on_other_ranks(ranks, tmp_p
         return share_held(model)
 
     ranks(2, save)
-    assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 0.5 * 2 * 128 * 384 * 4
+    entries = FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    tensors = [entry for key, entry in entries.items() if key.startswith("model.") and hasattr(entry, "size")]
+    stored = sum(entry.size.numel() * entry.properties.dtype.itemsize for entry in tensors)
+    torch.save(Model(format).state_dict(), by_torch := io.BytesIO())
+    assert 0.7 * by_torch.tell() < stored < by_torch.tell()
     assert max(ranks(3, resume)) < 0.45
     sw.load(tmp_path, model=(alone := Model(format, seed=1)))
     trained(plain := Model(format))

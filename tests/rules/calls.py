@@ -23,7 +23,7 @@ def with_gradients(function):
         sources = [arg.requires_grad_() for arg in args if torch.is_tensor(arg) and arg.is_floating_point()]
         with torch.enable_grad():
             result = function(*args)
-            upstream = torch.arange(result.numel()).reshape(result.shape).sin().to(result.dtype)
+            upstream = torch.arange(result.numel()).reshape(result.shape).sin().to(result)
             return result.detach(), *torch.autograd.grad(result, sources, upstream)
 
     return both

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from rules.calls import CALLS, X
+from rules.kernel_calls import NOT_IN_CALLS
 
 from shardwise import testing
 from shardwise.rules.rule import NODE_RULES, RULES
@@ -18,7 +19,7 @@ def test_the_calls_reach_every_rule():
     reached = {str(node.op) for op, *args in CALLS.values() for node in testing._normal_graph(op, args, {}).nodes}
     ours = {op: rule for op, rule in (RULES | NODE_RULES).items() if rule.__module__.startswith("shardwise.")}
     missed = {rule.__qualname__ for rule in ours.values()} - {ours[op].__qualname__ for op in reached & ours.keys()}
-    assert len(ours) > 100 and missed == {"_read", "_grouped", "_stacked"}  # They have no choice of split.
+    assert len(ours) > 100 and missed == NOT_IN_CALLS
 
 
 @pytest.mark.parametrize(

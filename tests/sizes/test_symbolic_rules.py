@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from rules.calls import CALLS
+from rules.kernel_calls import NOT_IN_CALLS
 
 import shardwise as sw
 from shardwise import testing
@@ -82,4 +83,4 @@ def test_the_calls_reach_every_rule_with_a_symbol():
     reached = {str(n.op) for n in nodes if not n.values or any(sizes_in([v.shape for v in n.operands + n.values]))}
     ours = {op: rule for op, rule in (RULES | NODE_RULES).items() if rule.__module__.startswith("shardwise.")}
     missed = {rule.__qualname__ for rule in ours.values()} - {ours[op].__qualname__ for op in reached & ours.keys()}
-    assert missed == {"_read", "_grouped", "_stacked"}  # They have no choice of split.
+    assert missed == NOT_IN_CALLS

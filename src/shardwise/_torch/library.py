@@ -85,3 +85,8 @@ def traced_line() -> str:
     """`file:line` of the user's code that Dynamo is tracing, or ""."""
     frames = [frame for frame in TracingContext.extract_stack() if is_user_file(frame.filename)]
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def is_operator(function: object) -> bool:
+    """Whether it is an operator from `torch.ops`, an overload of one, or a higher-order operator."""
+    return type(function).__module__.startswith(("torch._ops", "torch._higher_order_ops"))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from shardwise._torch.library import is_operator
 from shardwise.decompositions import flex, gpu_kernels, optimizer_kernels, varlen
 from shardwise.graph.call_text import operator_named
 from shardwise.quantised.bitsandbytes import UPDATE_8_BIT, UPDATE_32_BIT
@@ -31,5 +32,4 @@ _BY_NAME = {
 
 def replacement_for(function: object) -> Replacement | None:
     """For an operator from `torch.ops`, an overload of one, or a higher-order operator."""
-    is_operator = type(function).__module__.startswith(("torch._ops", "torch._higher_order_ops"))
-    return _BY_NAME.get(str(function).removesuffix(".default")) if is_operator else None
+    return _BY_NAME.get(str(function).removesuffix(".default")) if is_operator(function) else None

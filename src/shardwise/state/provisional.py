@@ -18,13 +18,12 @@ _PACKED_BLOCK = 256  # A long vector may be a quantised weight's bytes. Runs of 
 
 def placement_of_weight(weight: Tensor, ranks: int) -> Placement | None:
     """As `provisional_placement`, for a parameter or a part of a quantised one, whose scales are small but many."""
-    least = SMALL if isinstance(weight, torch.nn.Parameter) else _SMALL_PART
-    return provisional_placement(tuple(weight.shape), ranks, least)
+    return provisional_placement(tuple(weight.shape), ranks, is_part=not isinstance(weight, torch.nn.Parameter))
 
 
-def provisional_placement(shape: Shape, ranks: int, least: int = SMALL) -> Placement | None:
+def provisional_placement(shape: Shape, ranks: int, is_part: bool = False) -> Placement | None:
     """A split of the first dimension that wastes at most an eighth on padding, else of the longest."""
-    if ranks == 1 or math.prod(shape) < least:
+    if ranks == 1 or math.prod(shape) < (_SMALL_PART if is_part else SMALL):
         return None
     fitting = (dim for dim, size in enumerate(shape) if -size % ranks <= size // 8)
     dim, mesh = next(fitting, shape.index(max(shape))), Mesh(ranks)
