@@ -7,7 +7,7 @@ from pathlib import Path
 import shardwise
 
 PACKAGE = Path(shardwise.__file__).parent
-# Each layer imports only from itself and from those before it. A module belongs to the longest name that it starts with.
+# Each layer imports only from itself and from those before it. A module is in the longest name that fits it.
 LAYERS = [
     *("errors", "source", "units", "folders", "cache", "paths", "trees", "old_pickles", "ir.layout", "_torch", "comm"),
     *("stages", "measurements", "quantised", "ir", "compiler.moe.ops"),

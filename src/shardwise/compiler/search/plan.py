@@ -83,7 +83,7 @@ class Plan(Prediction):
                     f"{EDIT_REMEDY}"
                 )
             return plan
-        except (ValueError, LookupError, TypeError, ScalarProgramError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
             raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
 
 

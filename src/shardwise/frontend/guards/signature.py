@@ -93,7 +93,7 @@ class Standing:
             walk.add_namespace(name, namespace, Role.DATA)
         for name, optimizer in list(walk.optimizers.items()):
             self._add_optimizer(name, optimizer)
-        # A trace knows namespaces and objects by their index. A new mutation can shift those, and change no other guard.
+        # A trace knows namespaces and objects by their index. A new mutation can shift those and no other guard.
         counts = "how many namespaces and objects it reaches", (len(walk.namespaces), len(walk.objects))
         self.guards = HashedGuards([*walk.guards, counts])
         self.has_meta = any(getattr(tensor, "is_meta", False) for tensor in walk.tensors.values())

@@ -13,7 +13,7 @@ from shardwise.frontend.scalars.branch_hints import Decision, Known, Path, Wrong
 from shardwise.ir.layout.size_text import parse_size
 
 UNKNOWN: Any = None  # The result of a late step, until the values that it needs are there.
-NUMBER_ERRORS = (ScalarProgramError, ValueError)
+NUMBER_ERRORS = (ArithmeticError, ValueError)
 
 
 def size_name(symbol: str) -> str:

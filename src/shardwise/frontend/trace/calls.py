@@ -60,7 +60,7 @@ Wrapper = Callable[[TorchCall, Callable[[torch.Tensor], str]], TorchCall]
 
 
 class CallRewriter(TorchFunctionMode):
-    """It is also the live numbers' `ScalarTracer`. `for_meta` is the device that stand-ins of meta tensors are on, if any.
+    """It is also a `ScalarTracer`. `for_meta` is the device that stand-ins of meta tensors are on, if any.
 
     An error of any call goes to `failures`, since real tensors might not have raised it.
     """

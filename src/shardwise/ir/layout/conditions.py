@@ -20,7 +20,7 @@ class Condition(NamedTuple):
     def holds(self, sizes: Sizes) -> bool:
         try:
             return bool(self.test.at(sizes))
-        except (ScalarProgramError, ValueError):
+        except (ArithmeticError, ValueError):
             return False
 
 

@@ -1,4 +1,4 @@
-"""An output of a wrapped module that is computed when something first reads it. See `frontend/trace/lazy_outputs.py`."""
+"""An output of a wrapped module that is computed when something first reads it. See `lazy_outputs.py`."""
 
 from collections.abc import Callable
 from functools import cache, partial
