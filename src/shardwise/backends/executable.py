@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwise._torch.profiler import named
 from shardwise.backends.eager import Runner, placed_constants
 from shardwise.backends.script import Script, script_of
-from shardwise.compiler.spmd.partition import Paused
+from shardwise.compiler.schedule.split import Paused
 from shardwise.compiler.spmd.program import Program
 from shardwise.compiler.spmd.runtime_checks import Verify, enforce
 from shardwise.ir.graph import Graph

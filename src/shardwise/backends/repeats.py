@@ -11,8 +11,8 @@ from itertools import accumulate, count, pairwise
 
 import torch
 
-from shardwise.compiler.memory.liveness import fuses_with_others, is_view
 from shardwise.compiler.rules.factors import call_key
+from shardwise.compiler.spmd.liveness import fuses_with_others, is_view
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.loop_runner import Passes
 from shardwise.backends.repeats import cuts_of, with_early_values
-from shardwise.compiler.memory.liveness import lifetimes
 from shardwise.compiler.moe import ops as grouped
+from shardwise.compiler.spmd.liveness import lifetimes
 from shardwise.compiler.spmd.program import Loop
 from shardwise.ir import ops
 from shardwise.ir.execute import memory_owner

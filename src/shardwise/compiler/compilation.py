@@ -20,9 +20,9 @@ from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, Team, plan_step
 from shardwise.compiler.probe import probe_of
+from shardwise.compiler.schedule.split import ForwardBackward, paused
 from shardwise.compiler.search.hardware import Hardware
 from shardwise.compiler.search.pins import pinned_layouts
-from shardwise.compiler.spmd.partition import ForwardBackward, paused
 from shardwise.compiler.spmd.program import Program
 from shardwise.frontend.trace.trace import Trace
 from shardwise.ir.graph import Graph

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardwise.compiler.memory.liveness import held_bytes
 from shardwise.compiler.memory.loop_search import Batch, LoopSearch
 from shardwise.compiler.memory.looping import copied_pieces
 from shardwise.compiler.memory.recompute import recomputed
@@ -14,6 +13,7 @@ from shardwise.compiler.schedule.collective_matmul import pipelined
 from shardwise.compiler.schedule.estimate import Estimate, estimate, input_bytes
 from shardwise.compiler.schedule.order import compacted
 from shardwise.compiler.schedule.work import Work
+from shardwise.compiler.spmd.liveness import held_bytes
 from shardwise.compiler.spmd.program import Loop, Program
 from shardwise.ir.graph import Value
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from operator import attrgetter
 from typing import Any
 
-from shardwise.compiler.memory.liveness import Life, lifetimes, memory_profile
+from shardwise.compiler.spmd.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.spmd.program import Program
 from shardwise.ir.graph import Graph, Value
 from shardwise.ir.layout.conditions import Condition

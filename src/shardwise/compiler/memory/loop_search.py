@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from shardwise.compiler.memory.cutting import Cut, Cutting
-from shardwise.compiler.memory.liveness import lifetimes, memory_profile
 from shardwise.compiler.memory.looping import looped
 from shardwise.compiler.memory.regions import Region, Regions, with_plain_nodes
 from shardwise.compiler.memory.sketch import Sketch
 from shardwise.compiler.schedule.work import Work
+from shardwise.compiler.spmd.cutting import Cut, Cutting
+from shardwise.compiler.spmd.liveness import lifetimes, memory_profile
 from shardwise.compiler.spmd.program import Loop, Program
 from shardwise.ir import ops
 from shardwise.ir.graph import Value

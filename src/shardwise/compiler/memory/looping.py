@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from shardwise.compiler.memory.cutting import Cut, Cutting
 from shardwise.compiler.memory.regions import Region
 from shardwise.compiler.spmd.copying import Copier
+from shardwise.compiler.spmd.cutting import Cut, Cutting
 from shardwise.compiler.spmd.local import local_results, local_type
 from shardwise.compiler.spmd.program import Loop, Program
 from shardwise.ir import ops

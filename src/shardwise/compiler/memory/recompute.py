@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.compiler.memory.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.schedule.work import Work, is_border
 from shardwise.compiler.spmd.copying import Copier
+from shardwise.compiler.spmd.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.spmd.program import CollectiveOp, Program
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value

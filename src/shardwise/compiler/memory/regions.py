@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardwise.compiler.memory.cutting import Cutting
-from shardwise.compiler.memory.liveness import is_element_wise, is_view
+from shardwise.compiler.spmd.cutting import Cutting
+from shardwise.compiler.spmd.liveness import is_element_wise, is_view
 from shardwise.compiler.spmd.program import CollectiveOp
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.sizes import elements

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.compiler.memory.cutting import Cut, Cutting
-from shardwise.compiler.memory.liveness import lifetimes, memory_profile
 from shardwise.compiler.memory.looping import in_order
 from shardwise.compiler.memory.regions import Region
 from shardwise.compiler.schedule.work import Work
+from shardwise.compiler.spmd.cutting import Cut, Cutting
+from shardwise.compiler.spmd.liveness import lifetimes, memory_profile
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.sizes import planned
 

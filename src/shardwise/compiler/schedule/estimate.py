@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.compiler.memory.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.schedule.timeline import Timeline
 from shardwise.compiler.schedule.work import Work
+from shardwise.compiler.spmd.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.spmd.program import Program
 from shardwise.ir.graph import Value
 from shardwise.ir.layout.sizes import elements

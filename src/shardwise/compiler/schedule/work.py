@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 
 from shardwise._torch.tracing import OpOverload, schema_of
-from shardwise.compiler.memory.cutting import local_factor_finder
 from shardwise.compiler.rules.factors import call_key, rule_of
 from shardwise.compiler.search.costs import Costs
 from shardwise.compiler.spmd.arrival import arrive
+from shardwise.compiler.spmd.cutting import local_factor_finder
 from shardwise.compiler.spmd.program import STARTS, WAITS, CollectiveOp, Loop, sent_by
 from shardwise.ir import ops
 from shardwise.ir.graph import Node

@@ -9,9 +9,9 @@ from collections.abc import Collection
 
 import torch
 
-from shardwise.compiler.memory.liveness import is_element_wise, is_view
 from shardwise.compiler.spmd.arrival import arrive
 from shardwise.compiler.spmd.copying import Copier
+from shardwise.compiler.spmd.liveness import is_element_wise, is_view
 from shardwise.compiler.spmd.program import CollectiveOp
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.compiler.memory.liveness import is_element_wise, is_view
 from shardwise.compiler.schedule.order import REACH, scheduled
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.search.task import Task
 from shardwise.compiler.spmd.arrival import arrive
 from shardwise.compiler.spmd.copying import Copier
+from shardwise.compiler.spmd.liveness import is_element_wise, is_view
 from shardwise.compiler.spmd.program import Loop, Program, RuntimeChecks, Update
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value
