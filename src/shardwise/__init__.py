@@ -27,7 +27,7 @@ from shardwise.tensor.applied_gradients import watch_optimizers
 from shardwise.tensor.gather import gather, gathered
 
 if TYPE_CHECKING:
-    from shardwise import embedding, remote, testing
+    from shardwise import embedding, extend, remote, testing
     from shardwise import hf as hf
     from shardwise import lightning as lightning
     from shardwise.io.checkpoint import load, save, save_async
@@ -53,6 +53,7 @@ __all__ = [
     "compile",
     "device",
     "embedding",
+    "extend",
     "from_local",
     "gather",
     "gathered",
@@ -82,7 +83,7 @@ _LATER |= dict.fromkeys(["load_program", "read_weights"], "io.package")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("embedding", "hf", "lightning", "remote", "testing"):
+    if name in ("embedding", "extend", "hf", "lightning", "remote", "testing"):
         return importlib.import_module(f"shardwise.{name}")
     if name not in _LATER:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")

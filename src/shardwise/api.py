@@ -1,4 +1,4 @@
-"""`sw.compile`, and the objects that it returns."""
+"""`sw.compile`, and the functions and modules that it returns. `runtime/dispatch.py` shows what a call of one does."""
 
 import copy
 import functools
@@ -76,8 +76,20 @@ def compile(
         fullgraph: Whether code that cannot be traced is a `CaptureError`. By default it runs as Python, and the modules
             that it calls are compiled in its place.
     """
-    last = search_seconds, reduce_dtype, dynamic, optimizer, fullgraph
-    options = checked_options(mesh, backend, memory, pins, outputs, hardware, plan, *last)
+    options = checked_options(
+        mesh,
+        backend,
+        memory,
+        pins,
+        outputs,
+        hardware,
+        plan,
+        search_seconds,
+        reduce_dtype,
+        dynamic,
+        optimizer,
+        fullgraph,
+    )
 
     def wrap(function: Callable[..., Any]) -> Any:
         if not callable(function):
@@ -122,14 +134,17 @@ class _Exports:
             export(path, *self._exported(), calls)
 
     def _exported(self) -> tuple[Callable[..., object], Options, Args]:
-        """The plain function, its options, and the arguments that come before the caller's."""
+        """Return the plain function, its options, and any arguments that go before the caller's, such as `self`."""
         raise NotImplementedError
 
 
 def _as_arguments(call: object) -> tuple[Args, Kwargs]:
+    """Turn one of `export_many`'s calls into positional and keyword arguments."""
     if isinstance(call, Mapping):
         return (), dict(call)
-    return tuple(call) if isinstance(call, (tuple, list)) else (call,), {}
+    if isinstance(call, (tuple, list)):
+        return tuple(call), {}
+    return (call,), {}
 
 
 class Compiled(_Exports):
@@ -156,7 +171,11 @@ class Compiled(_Exports):
         return Generate(self.__wrapped__, self._descent)
 
     def _attribute(self, module: torch.nn.Module, name: str) -> Any:
-        """An attribute of a module that this compiles. Its methods call compiled modules."""
+        """Get an attribute of the module that this compiles.
+
+        A method is wrapped, so that it runs as Python and the modules that it calls are compiled. transformers'
+        `generate` is replaced by one that runs on our programs.
+        """
         found = getattr(module, name)
         if name == "generate" and (ours := self._generate.in_place_of(found)) is not found:
             return ours
@@ -174,7 +193,10 @@ class Compiled(_Exports):
         return method
 
     def _run_transformed(self, args: Args, kwargs: Kwargs) -> object:
-        """A program would drop tangents and batch dimensions. Eager code on the sharded state keeps them."""
+        """Run the function eagerly on the sharded state, under forward-mode autograd or `torch.func`.
+
+        A compiled program would drop their tangents and batch dimensions.
+        """
         if self._options.outputs != "whole" or any(isinstance(x, TensorLike) for x in leaves((args, kwargs))):
             raise Error(
                 "under forward-mode differentiation or a transform of torch.func, a compiled function runs eagerly, so "
@@ -189,9 +211,8 @@ class Compiled(_Exports):
         path, assumed = call.trace.captured.arithmetic.path, sorted(call.trace.captured.ordinary)
         if not assumed or self._programs.paths.was_taken(path):
             return planned.plan
-        return replace(
-            planned.plan, assumed=list(dict.fromkeys(f"{path[i].outcome} at {path[i].line}" for i in assumed))
-        )
+        branches = [f"{path[place].outcome} at {path[place].line}" for place in assumed]
+        return replace(planned.plan, assumed=list(dict.fromkeys(branches)))
 
     def check(self, /, *args: object, **kwargs: object) -> CheckReport:
         """Run the plan on simulated ranks beside eager PyTorch, or raise `MismatchError`. Changes no state."""
@@ -215,7 +236,7 @@ class Compiled(_Exports):
 
 
 class _BoundCompiled(_Exports):
-    """A compiled method, as seen through an instance."""
+    """A compiled method that is bound to an instance."""
 
     def __init__(self, compiled: Compiled, instance: object) -> None:
         self._compiled, self._instance = compiled, instance
@@ -241,7 +262,10 @@ _DELEGATED = (
 
 
 class _WithOriginalSignature:
-    """A method that looks like the original's, since trainers choose a data set's columns by its parameters."""
+    """Makes `CompiledModule.forward` show the signature of the original module's `forward`.
+
+    Trainers choose a data set's columns by the names of its parameters.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -276,6 +300,7 @@ class CompiledModule(torch.nn.Module, _Exports):
         return self._compiled(*args, **kwargs)
 
     def _refuse(self, wrapper: torch.nn.Module) -> None:
+        """Raise if torch's DDP wrapper would average gradients that this module has summed already."""
         if not set(map(id, wrapper.parameters())).isdisjoint(id(p) for p in self.parameters() if p.requires_grad):
             raise Error(
                 "a compiled module is wrapped in DistributedDataParallel, but it sums its own gradients. Remove the "
@@ -303,6 +328,8 @@ class CompiledModule(torch.nn.Module, _Exports):
 
 
 def _delegate(name: str) -> None:
+    """Give `CompiledModule` a method that calls the original module's method of this name."""
+
     def method(self: CompiledModule, /, *args: object, **kwargs: object) -> Any:
         result = getattr(self.__wrapped__, name)(*args, **kwargs)
         return self if result is self.__wrapped__ else result

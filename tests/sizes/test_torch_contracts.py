@@ -5,7 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from toys import unseen
 
-from shardwise._torch.symbols import Symbols, always_holds, hint_of, passing_for_numbers
+from shardwise._torch.plain_numbers import passing_for_numbers
+from shardwise._torch.symbols import Symbols, always_holds, hint_of
 from shardwise.ir.layout.conditions import broken
 from shardwise.ir.layout.sizes import Size, Symbol, at
 

@@ -1,4 +1,4 @@
-"""AOTInductor as a function from an FX graph to a shared library, and from that library to a callable."""
+"""AOTInductor, torch's ahead-of-time compiler: from an FX graph to a shared library, and from that to a callable."""
 
 import functools
 import itertools
@@ -16,6 +16,7 @@ import torch
 from shardwise import cache
 from shardwise._torch.inductor import Types, compiling
 from shardwise._torch.kernels import toolchain
+from shardwise._torch.patching import replaced_attribute
 from shardwise._torch.tracing import OpOverload
 from shardwise.folders import explaining_folders, temporary_folder
 from shardwise.ir.layout.conditions import Condition
@@ -28,6 +29,8 @@ _SETTINGS: dict[str, Any] = {
 
 _COMMENT = re.compile(r"^\s*//.*$", re.M)  # They name the graph's nodes.
 
+_COLLECTIVES = ("shardwise::start", "shardwise::wait", "shardwise::exchange")
+
 _twins, _twin_numbers = torch.library.Library("shardwise_package", "FRAGMENT"), itertools.count()
 _raised = threading.local()
 
@@ -35,6 +38,8 @@ Tensors = list[torch.Tensor]
 
 
 class Library(NamedTuple):
+    """A graph that AOTInductor has compiled. It holds only at sizes that meet its `conditions`."""
+
     binary: bytes
     calls: bytes  # JSON that describes the operators which the binary calls through the dispatcher.
     conditions: Sequence[Condition] = ()
@@ -48,7 +53,10 @@ def generate(
     any_length: bool,
     unknowns: Sequence[Size] = (),
 ) -> Library:
-    """Takes the arguments of `compiling`. The code takes each of the `unknowns` as a last input of shape [0, it]."""
+    """Compile a graph to a shared library. `types`, `borders` and `any_length` are as in `inductor.compiling`.
+
+    The library takes only tensors. So it takes each symbolic size in `unknowns` as a last input of shape [0, size].
+    """
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_aot
 
@@ -68,15 +76,11 @@ def generate(
 
 @contextmanager
 def _reusing_builds(binary: Path) -> Iterator[None]:
-    """In here, AOTInductor hands its generated C++ to `_build`."""
+    """Have AOTInductor pass its generated C++ to `_build`, which looks in our cache first."""
     from torch._inductor.codecache import AotCodeCompiler
 
-    original = vars(AotCodeCompiler)["compile"]
-    AotCodeCompiler.compile = functools.partial(_build, AotCodeCompiler.compile, binary)  # type: ignore[method-assign]
-    try:
+    with replaced_attribute(AotCodeCompiler, "compile", functools.partial(_build, AotCodeCompiler.compile, binary)):
         yield
-    finally:
-        AotCodeCompiler.compile = original  # type: ignore[method-assign]
 
 
 def _build(
@@ -106,14 +110,13 @@ def _build(
 
 
 def with_specs(library: Library, specs: Mapping[str, str]) -> Library:
-    """With other specs for its starts and waits. Strings are not compiled in, but kept in `calls`."""
+    """Return the library with other descriptions of its collectives. `specs` maps each old one to the new.
+
+    Nothing is compiled again, since strings are kept in `calls` and not in the binary.
+    """
     calls = json.loads(library.calls)
     for call in (entry["node"] for entry in calls["nodes"]):
-        if call["target"].partition(".")[0].removesuffix("_rows") in (
-            "shardwise::start",
-            "shardwise::wait",
-            "shardwise::exchange",
-        ):
+        if call["target"].partition(".")[0].removesuffix("_rows") in _COLLECTIVES:
             (spec,) = (given["arg"] for given in call["inputs"] if given["name"] == "spec")
             spec["as_string"] = specs[spec["as_string"]]
     return library._replace(calls=json.dumps(calls).encode())
@@ -122,10 +125,11 @@ def with_specs(library: Library, specs: Mapping[str, str]) -> Library:
 def load(
     library: Library, device: torch.device, kernel_of: Callable[[OpOverload], Callable[..., Any]]
 ) -> Callable[[Tensors], Tensors]:
-    """The callable checks nothing, and holds the GIL except while an operator of ours waits.
+    """Load a library, and return a function from its input tensors to its outputs.
 
-    `kernel_of` gives what to call for an operator that is not ATen's. torch's own `aoti_load_package`
-    will not do, since it imports Inductor and runs the compiler to learn about the processor.
+    That function checks nothing, and holds the GIL except while one of our operators waits. `kernel_of` says what to
+    call for an operator that is not ATen's. We cannot use torch's `aoti_load_package`, since it imports Inductor and
+    runs the C++ compiler to learn about the processor.
     """
     calls = json.loads(library.calls)
     for call in (entry["node"] for entry in calls["nodes"]):
@@ -153,7 +157,7 @@ def load(
 
 
 def find_operator(name: str) -> OpOverload:
-    """The overload of a name such as `aten::sort.stable`. Raises AttributeError if it is not registered."""
+    """Return the overload with a name such as `aten::sort.stable`, or raise AttributeError if there is none."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
@@ -161,16 +165,20 @@ def find_operator(name: str) -> OpOverload:
 
 @functools.cache
 def _twin(op: OpOverload, kernel: Callable[..., Any], empty: frozenset[str]) -> str:
-    """The name of a Python operator that does what `op` does, and mends two faults of the native runner.
+    """Register an operator that has the schema of `op` and calls `kernel`, and return its name.
 
-    That runner turns any exception into a RuntimeError, and passes None for the arguments that are `empty` lists.
+    It works around two faults of torch's native runner, which turns any exception into a RuntimeError, and passes None
+    for an empty list. `empty` names the arguments that are empty lists.
     """
     places = [place for place, argument in enumerate(op._schema.arguments) if argument.name in empty]
 
     def run(*args: object, **kwargs: object) -> Any:
-        given = [[] if place in places else value for place, value in enumerate(args)] if places else args
+        if places:
+            args = tuple([] if place in places else value for place, value in enumerate(args))
+        if kwargs:
+            kwargs |= dict.fromkeys(empty & kwargs.keys(), ())
         try:
-            return kernel(*given, **(kwargs and kwargs | dict.fromkeys(empty & kwargs.keys(), ())))
+            return kernel(*args, **kwargs)
         except BaseException as error:
             _raised.error = error
             raise

@@ -12,38 +12,43 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils import checkpoint
 
-OWN_HOOK: Any = "shardwise"  # Its key among a tensor's hooks.
-EndOfRecomputation = checkpoint._StopRecomputationError  # No fault: it leaves a checkpointed block early.
+OWN_HOOK: Any = "shardwise"  # The key of our hook among a tensor's hooks.
+# Activation checkpointing raises this to stop recomputing once it has all that it needs. It is not a failure.
+EndOfRecomputation = checkpoint._StopRecomputationError
 
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """Changes when the tensor is written to in place, and when `become` gives it other contents."""
+    """Return a value that changes when the tensor is written to in place, or `become` gives it other contents."""
     return tensor._cdata, 0 if tensor.is_inference() else tensor._version
 
 
 def take_saved_tensors(ctx: Any) -> list[torch.Tensor]:
-    """In backward. Unless the graph is retained, the list then holds the only references to them."""
+    """Return the tensors that a custom function has saved, and have autograd let go of them.
+
+    Call it in backward. Unless the graph is retained, the list then holds the only references, so each can be freed
+    early.
+    """
     saved = list(ctx.saved_tensors)
     ctx.maybe_clear_saved_tensors()
     return saved
 
 
 def run_after(node: Any, other: Any) -> None:
-    """When both are ready, autograd runs `other` first."""
+    """Make autograd run `other` before `node`, whenever both are ready."""
     node._set_sequence_nr(max(min(node._sequence_nr(), other._sequence_nr() - 1), 0))
 
 
 def backward_pass() -> int | None:
-    """The number of the backward pass that this thread is in."""
+    """Return the number of the backward pass that this thread is in, or None outside backward."""
     number: int = torch._C._current_graph_task_id()
     return None if number < 0 else number
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
-    """The pass holds the callback, and drops it uncalled if it fails."""
+    """Call `callback` at the end of the running backward pass. A pass that fails drops it uncalled."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -53,7 +58,7 @@ def is_transformed() -> bool:
 
 
 def no_gradient_yet(like: torch.Tensor) -> torch.Tensor:
-    """Zeros that take no memory and no time, and that stay recognisable until something is added to them."""
+    """Return zeros that take no memory. `is_no_gradient` recognises them until something is added to them."""
     return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
 
 
@@ -62,15 +67,17 @@ def is_no_gradient(tensor: torch.Tensor) -> bool:
 
 
 def own_hook(tensor: torch.Tensor) -> Any:
+    """Return the hook that `set_own_hook` has put on the tensor, or None."""
     return (tensor._backward_hooks or {}).get(OWN_HOOK)
 
 
 def has_users_hooks(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has any hook on its gradient besides ours."""
     return bool((tensor._backward_hooks or {}).keys() - {OWN_HOOK} or tensor._post_accumulate_grad_hooks)
 
 
 def set_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
-    """A hook on the tensor's gradient that runs before the user's, whose handles go on working."""
+    """Put a hook on the tensor's gradient that runs before the user's hooks. Their handles go on working."""
     if tensor._backward_hooks is None:
         tensor._backward_hooks = OrderedDict()
     hooks = tensor._backward_hooks
@@ -80,16 +87,17 @@ def set_own_hook(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
 
 
 def is_node_of(node: Node, function: type[torch.autograd.Function]) -> bool:
+    """Whether an autograd node is the backward of this custom function."""
     return isinstance(node, function._backward_cls)
 
 
 def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes, in order."""
+    """Return the sequence number of the next autograd node. Each thread numbers its nodes from zero."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
 def nodes_since(number: int, outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
-    """The nodes behind these tensors that were made since `next_node_number` gave that number."""
+    """Yield the autograd nodes behind `outputs` that were made since `next_node_number` returned `number`."""
     waiting: list[Any] = [output.grad_fn for output in outputs]
     seen = set()
     while waiting:
@@ -101,9 +109,10 @@ def nodes_since(number: int, outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
 
 
 def saved_by(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
-    """Each tensor that a node has saved for backward, after the object that takes hooks for it.
+    """Yield each tensor that a node has saved for backward, as a pair of torch's `SavedTensor` and the tensor.
 
-    Tensors that have hooks already are left out, and so are those that backward will refuse, or has freed.
+    The first takes hooks. Tensors that have hooks already are left out, and so are those that backward has freed or
+    will refuse.
     """
     for raw_name, name in _saved_names(node.__class__):
         try:
@@ -121,6 +130,7 @@ def saved_by(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
 
 @cache
 def _saved_names(kind: type) -> list[tuple[str, str]]:
+    """Return the attributes in which nodes of this class keep saved tensors: pairs of raw and unpacked."""
     if issubclass(kind, torch.autograd.function.BackwardCFunction):
         return [("_raw_saved_tensors", "saved_tensors")]
     return [(name, name.removeprefix("_raw")) for name in dir(kind) if name.startswith("_raw_saved_")]
@@ -132,12 +142,16 @@ def is_in_a_graph(leaf: Any) -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
+    """Whether the caller is inside `saved_tensors_hooks`, as it is under activation checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """For work that is no part of the caller's forward. A checkpoint around the caller counts every saved tensor."""
+    """Suspend the caller's saved-tensor hooks, for work that is no part of the caller's forward.
+
+    Activation checkpointing counts every saved tensor, and would fail if its recomputation saved fewer.
+    """
     suspended = []
     while (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
         suspended.append(hooks)
@@ -150,7 +164,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def leaves_that_accumulate() -> set[int]:
-    """In a node's backward: the ids of the leaves behind it to whose `.grad` this pass will add."""
+    """Return the ids of the running backward node's inputs whose `.grad` this pass will add to."""
     found = set()
     node: Any
     for node, _ in torch._C._current_autograd_node().next_functions:

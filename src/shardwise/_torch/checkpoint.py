@@ -41,12 +41,12 @@ METADATA_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def storage_info(file: str, offset: int, length: int) -> Any:
-    """How `.metadata` says where a record lies. It has `relative_path`, `offset` and `length`."""
+    """Make the entry of `.metadata` that says where a record is: `relative_path`, `offset` and `length`."""
     return _StorageInfo(file, offset, length)
 
 
 def dtype_of_storage_class(name: str) -> torch.dtype:
-    """A pickle gives a storage's dtype as a class, such as `FloatStorage`."""
+    """Return the dtype of a storage class such as `FloatStorage`, which is how a pickle names it."""
     if name == "UntypedStorage":
         return torch.uint8
     dtype: torch.dtype = torch.storage._get_dtype_from_pickle_storage_type(name)
@@ -54,10 +54,10 @@ def dtype_of_storage_class(name: str) -> torch.dtype:
 
 
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
-    """As the makers of tensors take it."""
+    """Wrap a storage in the form that the functions in `TENSOR_MAKERS` take."""
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def validate_sparse_tensors() -> None:
-    """Torch keeps each sparse tensor that a pickle has made in a list, until this is called."""
+    """Check the sparse tensors that unpickling has made. Torch keeps them alive until this is called."""
     torch._utils._validate_loaded_sparse_tensors()

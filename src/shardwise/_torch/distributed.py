@@ -15,12 +15,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 
 def default_store() -> dist.Store:
-    """The store of the default process group."""
+    """Return the key-value store of the default process group."""
     return _get_default_store()
 
 
 def new_gloo_backend(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
-    """gloo connections of our own, on this address, that no process group knows about."""
+    """Open gloo connections of our own on this address. No process group knows about them."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
@@ -42,7 +42,10 @@ def is_collective_node(node: Node) -> bool:
 
 @cache
 def _collective_nodes() -> set[str]:
-    """Asked of torch, on tensors with no data. Some are written in C++, and have no class of their own."""
+    """Return the names of the backward nodes of torch's functional collectives.
+
+    They are found by calling each on the meta device, since some are written in C++ and have no class to compare with.
+    """
     newer, older = torch.ops._c10d_functional, torch.ops._c10d_functional_autograd
     with outside_tracing(), torch.inference_mode(False), torch.enable_grad():
         x = torch.empty(1, device="meta", requires_grad=True)
@@ -60,7 +63,7 @@ def _collective_nodes() -> set[str]:
 
 
 def wait_for_async_tensor(x: Any) -> torch.Tensor:
-    """The plain tensor inside an `AsyncCollectiveTensor`, once it is ready. Any other tensor is returned as it is."""
+    """Wait for an `AsyncCollectiveTensor` and return its plain tensor. Return any other tensor as it is."""
     result: torch.Tensor = x.trigger_wait() if is_async_tensor(x) else x
     return result
 
@@ -72,18 +75,18 @@ def wraps_other_tensors(x: torch.Tensor) -> bool:
 
 @contextmanager
 def outside_tracing() -> Iterator[None]:
-    """Tensors made in this block are real, whatever fake or tracing mode is on."""
+    """Make real tensors inside this block, whatever fake or tracing mode is on."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 
 def running_ddp() -> torch.nn.Module | None:
-    """The DistributedDataParallel whose forward is running, if any."""
+    """Return the DistributedDataParallel whose forward is running, or None."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
 def wait_for_work(result: object) -> None:
-    """For what one of torch's collective operators has returned."""
+    """Wait for the handles or tensors that one of torch's collective operators has returned."""
     for part in result if isinstance(result, (tuple, list)) else [result]:
         if isinstance(part, torch.ScriptObject):
             dist.Work.unbox(part).wait()

@@ -11,12 +11,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def not_compiled(function: F) -> F:
-    """A decorator. `torch.compile` breaks its graph at this function, and leaves all that it calls alone."""
+    """Decorate a function so that `torch.compile` breaks its graph there, and leaves all that it calls alone."""
     return cast(F, torch._disable_dynamo(function))
 
 
 def ignoring_torch_compile() -> AbstractContextManager[Any]:
-    """In this block, whatever `torch.compile` has wrapped is the plain function."""
+    """Return a context in which whatever `torch.compile` has wrapped runs as the plain function."""
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
     stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")

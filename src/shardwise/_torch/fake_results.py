@@ -1,4 +1,8 @@
-"""Remembering what ATen's operators give on fake tensors. Torch's own cache costs several times as much to consult."""
+"""A cache of the shapes and strides that ATen's operators give on fake tensors.
+
+Repeated layers call the same operators on the same shapes, so this saves much of a trace's time. Torch has such a cache
+too, but consulting it costs several times as much.
+"""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -12,6 +16,8 @@ _META = torch.device("meta")
 
 
 class _Result(NamedTuple):
+    """What is needed to make an operator's fake result again."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -21,7 +27,10 @@ class _Result(NamedTuple):
 
 
 class FakeResults:
-    """For operators that change nothing. Call it where `mode` would get the operator next."""
+    """Runs operators on fake tensors, and remembers their results' shapes.
+
+    It is only for operators that write to no argument. Call it where `mode` would be the next to get the operator.
+    """
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
@@ -45,6 +54,7 @@ class FakeResults:
             return FakeTensor(self._mode, data, known.device)
 
     def _key(self, items: Any) -> tuple[Hashable, ...]:
+        """Return a hashable description of arguments, or raise TypeError if their results cannot be cached."""
         key: list[Any] = []
         for item in items:
             if (kind := type(item)) in _PLAIN:
@@ -59,14 +69,20 @@ class FakeResults:
 
 
 def _is_plain(x: object) -> bool:
-    """The mode follows the values of small constants, which we leave to it."""
+    """Whether `x` is a dense fake tensor of fixed shape.
+
+    Small constants are not, since the mode follows their values.
+    """
     if not isinstance(x, FakeTensor) or x.constant is not None or x.layout != torch.strided:
         return False
     return not (x._has_symbolic_sizes_strides or x.is_conj() or x.is_neg() or x._is_zerotensor())
 
 
 def _described(returned: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result | None:
-    """None unless it is one new tensor that the arguments' types decide."""
+    """Describe an operator's result for the cache.
+
+    Return None unless it is one tensor that the arguments' types decide.
+    """
     if op.namespace != "aten" or not _is_plain(returned) or "as_strided" in op.name():
         return None
     given = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._torch.patching import replaced_attribute
+
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 
@@ -46,14 +48,12 @@ def allowing_fused_kernels(mode: object) -> Iterator[None]:
             return False
         return original(args)
 
-    torch.overrides.has_torch_function = has_torch_function
-    try:
+    with replaced_attribute(torch.overrides, "has_torch_function", has_torch_function):
         yield
-    finally:
-        torch.overrides.has_torch_function = original
 
 
 def _redirected(self, src, mask=None, src_key_padding_mask=None, is_causal=None, *, replacement):  # type: ignore[no-untyped-def]
+    """The code that `replacing_encoder_forward` gives to the encoder's forward."""
     return replacement(self, src, mask, src_key_padding_mask, is_causal)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.patching import patch_for_process
+
 
 def before_scaling(hook: Callable[[], None]) -> None:
     """From now on, call `hook` whenever an enabled scaler scales a loss."""
@@ -18,7 +20,7 @@ def before_scaling(hook: Callable[[], None]) -> None:
             hook()
         return scale(scaler, outputs)
 
-    torch.amp.GradScaler.scale = scale_with_hook  # type: ignore[method-assign, assignment]
+    patch_for_process(torch.amp.GradScaler, "scale", scale_with_hook)
 
 
 def after_overflow_check(hook: Callable[[torch.optim.Optimizer, list[Tensor]], None]) -> None:
@@ -34,4 +36,4 @@ def after_overflow_check(hook: Callable[[torch.optim.Optimizer, list[Tensor]], N
         hook(optimizer, list(flags.values()))
         return flags
 
-    torch.amp.GradScaler._unscale_grads_ = unscale_with_hook  # type: ignore[method-assign, assignment]
+    patch_for_process(torch.amp.GradScaler, "_unscale_grads_", unscale_with_hook)

@@ -1,4 +1,7 @@
-"""Inductor's C++ kernels, built together. Inductor builds each alone, and then most of the time goes to its headers."""
+"""Building and loading the C++ kernels that Inductor generates, many in one library.
+
+Inductor would build each kernel alone, and then most of the time goes to reading its headers again.
+"""
 
 import ctypes
 import functools
@@ -19,7 +22,8 @@ import torch
 from shardwise import cache
 from shardwise.folders import temporary_folder
 
-NO_PROBES = {"cpp.vec_isa_ok": True}  # Otherwise one is compiled for each instruction set that the processor has.
+# Without this setting, Inductor compiles a test program for each instruction set that the processor has.
+NO_PROBES = {"cpp.vec_isa_ok": True}
 
 _INCLUDE = re.compile(r"^#include .*$", re.M)
 _LIBRARIES_BEFORE_PRECOMPILING = 4
@@ -30,12 +34,15 @@ _BINDINGS = Path(__file__).with_suffix(".h")
 
 
 def name_of(text: str) -> str:
-    """Equal kernels of several graphs are built once."""
+    """Return the name of the kernel with this C++ text.
+
+    Equal kernels of several graphs share a name, and are built once.
+    """
     return f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
 
 def toolchain() -> tuple[object, ...]:
-    """What a library depends on, besides its kernels' text. It is built for this very processor."""
+    """Return all that a library depends on besides its kernels' text. That includes this very processor."""
     from torch._inductor import config
 
     rounding = config.cpp.enable_unsafe_math_opt_flag, config.cpp.enable_floating_point_contract_flag
@@ -50,9 +57,10 @@ def _platform() -> tuple[object, ...]:
 
 
 def libraries_for(texts: Iterable[str], share_of_cores: float = 1) -> list[bytes]:
-    """Libraries that hold these kernels, each under `name_of` its text. Only those that the cache lacks are built.
+    """Return shared libraries that together hold the kernels with these C++ texts, each under its `name_of`.
 
-    The key is the text itself, so a kernel is found again by other graphs, and after a change to shardwise.
+    Only kernels that the cache lacks are built. The key is the text itself, so other graphs find a kernel again, and so
+    does another release of shardwise.
     """
     libraries: dict[str, bytes | None] = {}  # By their entries' names.
     missing: dict[str, str] = {}
@@ -62,7 +70,8 @@ def libraries_for(texts: Iterable[str], share_of_cores: float = 1) -> list[bytes
             libraries[holder] = cache.read(cache.entry("libraries", holder))
         if libraries.get(holder) is None:
             missing[name] = text
-    for library, names in build(missing, share_of_cores) if missing else ():
+    built = build(missing, share_of_cores) if missing else []
+    for library, names in built:
         holder = hashlib.sha256(library).hexdigest()
         libraries[holder] = library
         cache.write(cache.entry("libraries", holder), library)
@@ -72,16 +81,17 @@ def libraries_for(texts: Iterable[str], share_of_cores: float = 1) -> list[bytes
 
 
 def _index_entry(name: str) -> Path:
-    """It says which library holds a kernel."""
+    """Return the cache file that says which library holds the kernel of this name."""
     return cache.entry("index", name, toolchain())
 
 
 def build(
     kernels: dict[str, str], share_of_cores: float = 1, common: str = "", flags: Sequence[str] = ()
 ) -> list[tuple[bytes, list[str]]]:
-    """Shared libraries, as many as are worth compiling at once, each with the names of the kernels that it holds.
+    """Compile kernels, given by name, into as many libraries as are worth compiling in parallel.
 
-    `common` is text that all of them use. With `flags` of their own, they cannot use precompiled headers.
+    Returns each library's bytes with the names of its kernels. `common` is C++ text that all of them use. With `flags`
+    of their own, they cannot use precompiled headers.
     """
     from torch._inductor import config
     from torch._inductor.async_compile import get_compile_threads
@@ -115,7 +125,11 @@ def build(
 
 
 def _precompiled_header(settings: dict[str, Any]) -> str | None:
-    """Making it takes as long as two builds save, so a first step goes without. Inductor names it with openssl."""
+    """Return the path of Inductor's precompiled header, or None to go without.
+
+    Making it takes as long as it saves in two builds, so we wait until the cache holds a few libraries. Inductor needs
+    the `openssl` program to name it.
+    """
     from torch._inductor import codecache, config
     from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
 
@@ -128,6 +142,7 @@ def _precompiled_header(settings: dict[str, Any]) -> str | None:
 
 @functools.lru_cache(128)  # Programs and their parts share libraries, and a loaded one is never unloaded.
 def load(library: bytes) -> dict[str, Callable[..., None]]:
+    """Load a library from its bytes, and return its kernels by name."""
     parent = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Where users point Inductor if /tmp forbids execution.
     parent = parent if parent and os.access(parent, os.W_OK) else None
     with temporary_folder(parent) as folder:
@@ -140,7 +155,10 @@ def load(library: bytes) -> dict[str, Callable[..., None]]:
 
 
 def _translation_unit(kernels: dict[str, str], common: str) -> str:
-    """Each kernel's code defines `extern "C" kernel`. If it ever does otherwise, this does not compile."""
+    """Join kernels into one C++ file, each in a namespace of its own.
+
+    Inductor's code for a kernel defines `extern "C" kernel`. If it ever does otherwise, the file does not compile.
+    """
     includes = dict.fromkeys(line for code in kernels.values() for line in _INCLUDE.findall(code))
     parts = [*includes, _BINDINGS.read_text(), common]
     for name, code in kernels.items():

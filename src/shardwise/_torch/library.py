@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:
-    """Calls of such operators are never dropped, merged or swapped with each other."""
+    """Mark an operator as having an effect, so that its calls are never dropped, merged or reordered."""
     library._register_effectful_op(name, EffectType.ORDERED)
 
 
@@ -34,16 +34,17 @@ def keep_in_place(start: OpOverload, wait: OpOverload) -> None:
 
 @cache
 def _register_with_inductor(start: OpOverload, wait: OpOverload) -> None:
+    """Add the patterns and the lowering that `keep_in_place` needs, once."""
     from torch._inductor import lowering, pattern_matcher
     from torch._inductor.fx_passes import joint_graph, post_grad
     from torch._inductor.virtualized import V
 
     def save_result(match: "Match", *args: object, **kwargs: object) -> None:
-        """Activation checkpointing marks all its nodes for recomputation, which ordered ones do not survive."""
+        """Keep the result. Activation checkpointing would recompute it, which breaks an ordered operator."""
         match.output_node().meta.pop("recompute", None)
 
     def begin_region(match: "Match", *args: object, **kwargs: object) -> None:
-        """`reorder_for_locality`, and fusions such as addmm, sink work to its use: but not into another region."""
+        """Start a new region at the wait. Inductor moves work down to its use, but never into another region."""
         node = match.output_node()
         while node.op != "root":
             if "mutation_region_id" in node.meta:
@@ -51,7 +52,7 @@ def _register_with_inductor(start: OpOverload, wait: OpOverload) -> None:
             node = node.next
 
     def lower(*args: object, **kwargs: object) -> Any:
-        """`reorder_for_peak_memory` takes any order that the dependencies allow."""
+        """Make the wait depend on all earlier buffers, or `reorder_for_peak_memory` could move it up."""
         earlier, count = [buffer.get_name() for buffer in V.graph.buffers], len(V.graph.operations)
         result = lowering.fallback_handler(wait, add_to_fallback_set=False)(*args, **kwargs)
         for operation in V.graph.operations[count:]:
@@ -82,7 +83,7 @@ def constant_when_compiled(fn: F) -> F:
 
 
 def traced_line() -> str:
-    """`file:line` of the user's code that Dynamo is tracing, or ""."""
+    """Return the `file:line` of the user's code that Dynamo is tracing, or "" if there is none."""
     frames = [frame for frame in TracingContext.extract_stack() if is_user_file(frame.filename)]
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from shardwise._torch.patching import patch_for_process
+
 CALL_SLOT = "_compiled_call_impl"
 
 Call = Callable[..., Any]
@@ -17,7 +19,7 @@ _attributes_of: Callable[[Module], dict[str, Any]] = vars(Module)["__dict__"].__
 
 
 def call_past_overrides(module: Any) -> Call:
-    """What `nn.Module.__call__` runs: the module's hooks and its forward."""
+    """Return what `nn.Module.__call__` runs: the hooks and `forward`, without a subclass's own `__call__`."""
     call: Call = module._call_impl
     return call
 
@@ -34,17 +36,20 @@ def redirect_calls(call_for: Callable[[Module], Call | None]) -> None:
     def assign(module: Module, call: Call | None) -> None:
         vars(module)[CALL_SLOT] = call
 
-    setattr(Module, CALL_SLOT, property(get, assign))
+    patch_for_process(Module, CALL_SLOT, property(get, assign))
 
 
 def refresh_cached_weights(module: Module) -> None:
-    """After its parameters were replaced. A recurrent layer keeps a list of them, which would keep the old alive."""
+    """Tell a module that its parameters have been replaced.
+
+    A recurrent layer keeps a list of them, which would keep the old ones alive.
+    """
     if isinstance(module, torch.nn.RNNBase):
         module._update_flat_weights()
 
 
 def without_function_mode(mode: object) -> AbstractContextManager[Any]:
-    """Takes it off the stack for a block, unless it is not the innermost."""
+    """Return a context that takes a torch function mode off the stack, if it is the innermost one."""
     if torch.overrides._get_current_function_mode() is not mode:
         return nullcontext()
     popped: AbstractContextManager[Any] = torch.overrides._pop_mode_temporarily()
@@ -52,7 +57,7 @@ def without_function_mode(mode: object) -> AbstractContextManager[Any]:
 
 
 class OwnCall:
-    """For a module's slot. A copy or a pickle of the module has nothing there."""
+    """The function that `take_over_calls` puts in a module's slot. A copy or a pickle of the module gets None there."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -65,15 +70,17 @@ class OwnCall:
 
 
 def take_over_calls(module: Module, call: Call) -> None:
-    """Calling this module runs `call`, unless `redirect_calls` sends it elsewhere."""
+    """Make calling this module run `call`, unless `redirect_calls` sends the call elsewhere."""
     vars(module)[CALL_SLOT] = OwnCall(call)
 
 
 def is_taken_over(module: Module) -> bool:
+    """Whether `take_over_calls` has been applied to this module."""
     return type(vars(module).get(CALL_SLOT)) is OwnCall
 
 
 def forward_hooks(module: Module) -> dict[int, Call]:
+    """Return the module's own dict of forward hooks."""
     return module._forward_hooks
 
 

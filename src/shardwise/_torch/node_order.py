@@ -9,10 +9,11 @@ import torch
 
 
 def next_sequence_number() -> int:
-    """The number that this thread's next node will get."""
+    """Return the number that this thread's next node will get."""
     return torch.autograd._get_sequence_nr()
 
 
 def raise_sequence_number(node: Any, least: int) -> None:
+    """Raise a node's number to at least `least`, so that backward runs it sooner."""
     if node._sequence_nr() < least:
         node._set_sequence_nr(least)

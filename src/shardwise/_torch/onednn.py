@@ -9,7 +9,7 @@ def is_available() -> bool:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, contiguous. Nothing is copied if `a` is contiguous, and `b` is or its transpose is."""
+    """Return `a @ b`, contiguous. No input is copied if `a` is contiguous, and either `b` or its transpose is."""
     weight = b.t()
     if not (b.is_contiguous() or weight.is_contiguous()):
         weight = weight.contiguous()

@@ -1,4 +1,4 @@
-"""Who else can reach a tensor's memory."""
+"""Finding out what else can reach a tensor's memory: views, autograd graphs and NumPy arrays."""
 
 import gc
 import sys
@@ -15,7 +15,7 @@ def owns_its_memory(tensor: Any) -> bool:
 
 
 def storage_id(tensor: Any) -> int | None:
-    """The same for all tensors on one storage, on the meta device too. None unless it is a plain, strided tensor."""
+    """Return a number that all tensors on one storage share, or None unless it is a plain, strided tensor."""
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     with torch._C.DisableTorchFunction():
@@ -25,7 +25,7 @@ def storage_id(tensor: Any) -> int | None:
 
 
 def storage_users(tensor: Any) -> int:
-    """How many tensors are on this one's storage. That includes itself, and those that only C++ holds."""
+    """Count the tensors on this one's storage, including itself and those that only C++ holds."""
     if storage_id(tensor) is None:
         return 1
     storage = tensor.untyped_storage()
@@ -33,9 +33,10 @@ def storage_users(tensor: Any) -> int:
 
 
 def tensors_on_storages(groups: list[list[torch.Tensor]]) -> list[torch.Tensor]:
-    """Each group has tensors on one storage. Gives all Python tensors on those storages that have further users.
+    """Find all Python tensors that share memory with the given ones. Each group has the known tensors of one storage.
 
-    Torch keeps no list of a storage's tensors, so this asks the garbage collector. That takes tens of milliseconds.
+    Storages that have no further users are left out. Torch keeps no list of a storage's tensors, so this asks the
+    garbage collector, which takes tens of milliseconds.
     """
     users = {storage_id(group[0]): count for group in groups if (count := storage_users(group[0])) > len(group)}
     if not users:
@@ -53,10 +54,10 @@ def tensors_on_storages(groups: list[list[torch.Tensor]]) -> list[torch.Tensor]:
 
 
 def held_by_arrays(groups: dict[int, list[Any]], known: set[int]) -> set[int]:
-    """The ids of the tensors in `groups` that NumPy arrays stand on. Those in `known` are not among them.
+    """Return the ids of the tensors in `groups` that a NumPy array holds. Those in `known` are not considered.
 
-    `numpy()` forbids resizing the storage, and makes a tensor for the array to hold. Arrays are hidden from the garbage
-    collector, so that tensor is one that no container, no frame and no C++ code is seen to hold.
+    `numpy()` forbids resizing the storage, and makes a tensor for the array to hold. The garbage collector cannot see
+    arrays. So that tensor is one that no container, no frame and no C++ code is seen to hold.
     """
     suspects = tuple(
         tensor
@@ -71,7 +72,9 @@ def held_by_arrays(groups: dict[int, list[Any]], known: set[int]) -> set[int]:
     for holder in gc.get_referrers(*suspects):
         if id(holder) not in ours:
             unseen.difference_update(map(id, gc.get_referents(holder)))
-    for innermost in sys._current_frames().values() if unseen else ():
+    if not unseen:
+        return unseen
+    for innermost in sys._current_frames().values():
         frame: Any = innermost
         while frame is not None:
             unseen.difference_update(map(id, list(frame.f_locals.values())))

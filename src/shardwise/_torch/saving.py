@@ -1,4 +1,4 @@
-"""Tensors whose values `torch.save` fetches only when it writes them, one at a time."""
+"""Letting `torch.save` fetch a sharded tensor's values only when it writes them, so that one is whole at a time."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 class LateStorage(torch.UntypedStorage):
-    """It is on the meta device, so `torch.save` asks for `cpu()` just before it writes the bytes."""
+    """A storage that calls `read` for its bytes.
+
+    It is on the meta device, so `torch.save` calls its `cpu()` just before it writes them.
+    """
 
     read: Callable[[], Tensor]
 
@@ -23,19 +26,23 @@ def _no_hooks() -> dict[int, Any]:
 
 
 def can_be_saved_late(tensor: Tensor, pickling_frame: FrameType) -> bool:
-    """Any other caller of `__reduce_ex__`, such as `copy.copy`, would take a late storage for a meta one."""
+    """Whether the frame that is pickling this tensor is `torch.save`'s own.
+
+    Any other caller of `__reduce_ex__`, such as `copy.copy`, would take a `LateStorage` for a meta storage.
+    """
     is_saving = pickling_frame.f_code is torch.serialization._save.__code__
     return is_saving and tensor.dtype in torch.storage._dtype_to_storage_type_map()
 
 
 def late_storage(nbytes: int, read: Callable[[], Tensor]) -> LateStorage:
+    """Make a storage of this size whose bytes are those of the tensor that `read` returns."""
     storage = LateStorage(nbytes, device="meta")
     storage.read = read
     return storage
 
 
 def reduced_late(tensor: Tensor, storage: LateStorage, attributes: dict[str, Any]) -> Any:
-    """What `__reduce_ex__` gives for a dense CPU tensor like this one."""
+    """Return what `__reduce_ex__` would for a dense CPU tensor like this one, with its values in `storage`."""
     if isinstance(tensor, torch.nn.Parameter):
         parts = tensor.detach(), tensor.requires_grad, _no_hooks()
         if attributes:

@@ -1,4 +1,4 @@
-"""Tensors that have a shape but no memory, and changing what a live tensor object is."""
+"""Making wrapper subclasses, which have a shape but no memory, and changing the class of an existing tensor."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,11 +25,15 @@ def overrides_functions(kind: Any) -> bool:
 
 
 def new_wrapper(kind: type[T], shape: Sequence[int], like: torch.Tensor, strides: Sequence[int] | None = None) -> T:
+    """Make an instance of a wrapper subclass, with the dtype and device of `like`."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)
 
 
 def new_view_wrapper(kind: type[T], meta: torch.Tensor, of: torch.Tensor) -> T:
-    """With the sizes, strides and dtype of `meta`. Autograd gives it the version counter of `of`, if that has one."""
+    """Make a wrapper that is a view of `of`, with the sizes, strides and dtype of `meta`.
+
+    Autograd gives it the version counter of `of`, if that has one.
+    """
     with torch.inference_mode(of.is_inference()):
         wrapper = torch.Tensor._make_wrapper_subclass(
             kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=of.device
@@ -53,9 +57,10 @@ def allow_foreach_kernels(kind: type[torch.Tensor]) -> None:
 
 
 def lend_memory(memory_for: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> None:
-    """Have `a.data = b` point `a` at `memory_for(a, b)`, a plain tensor with the strides of the wrapper `b`.
+    """Make `a.data = b` work for a wrapper subclass `b`, by pointing `a` at `memory_for(a, b)`.
 
-    The assignment never reaches the subclass, and would take its null pointer. It does ask one operator first.
+    That must be a plain tensor with the strides of `b`, or None to leave the assignment alone. The assignment never
+    reaches the subclass, and would copy its null pointer. But it first calls one operator, so that is where we step in.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -92,7 +97,10 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 
 def has_history(tensor: torch.Tensor) -> bool:
-    """Whether it is no leaf, or is a view of a tensor that requires grad. `is_leaf` raises for some such views."""
+    """Whether the tensor is not a leaf, or is a view of one that requires grad.
+
+    `is_leaf` alone raises for some such views.
+    """
     return (tensor._base is not None and tensor._base.requires_grad) or not tensor.is_leaf
 
 
@@ -105,7 +113,7 @@ def passes_gradients_to(view: torch.Tensor, base: torch.Tensor) -> bool:
 
 
 def local_part(dtensor: Any) -> torch.Tensor:
-    """A DTensor's own piece, without the view that `to_local` takes of it."""
+    """Return a DTensor's local tensor itself, where `to_local` would take a view of it."""
     return dtensor._local_tensor
 
 
@@ -115,5 +123,5 @@ def has_views(tensor: torch.Tensor) -> bool:
 
 
 def is_held_by_torch(tensor: Any) -> bool:
-    """Whether anything but its Python object refers to it, as the owner of a gradient does."""
+    """Whether C++ code refers to the tensor, as a parameter does to its gradient."""
     return bool(tensor._use_count() > 1)

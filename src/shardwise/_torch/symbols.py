@@ -1,22 +1,24 @@
-"""Our symbolic sizes as torch's, for tracing, and back; and the conditions that torch's reasoning on them assumed."""
+"""Converting between our symbolic sizes and torch's `SymInt`s, and collecting what torch has assumed about them.
+
+Our graphs use polynomials of our own (`ir/layout/sizes.py`). Torch's symbols are used only while torch computes shapes,
+in a trace or in Inductor. Each guard that torch adds meanwhile comes back as a `Condition`.
+"""
 
 import math
 import operator
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, reduce
-from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 
+from shardwise._torch.patching import patch_for_process
 from shardwise.ir.layout.conditions import Condition, distinct, equated
 from shardwise.ir.layout.sizes import INFIX, Applied, Atom, Size, applied, map_sizes, seen
-from shardwise.source import is_standard_file, is_user_file
+from shardwise.source import is_user_file
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -37,34 +39,39 @@ _current: ContextVar["Symbols"] = ContextVar("symbols")
 
 
 class Symbols:
-    """The symbolic sizes of one trace. `source` gives the line to blame for a condition.
+    """The torch symbols of one trace, with their `ShapeEnv`. `source` returns the line to blame for a condition.
 
-    The length of a rank's piece is a symbol of its own, somewhat more than it truly is. So there is always padding in
-    the trace, and what is right for any amount of padding is right for none.
+    The length of a rank's piece of a variable dimension is a symbol of its own, with a value somewhat larger than the
+    true one. So the trace always sees padding, and code that is right for any amount of padding is right for none.
     """
 
     def __init__(self, source: Callable[[], str] = str, for_inductor: bool = False) -> None:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self.env = ShapeEnv(allow_scalar_outputs=for_inductor, allow_dynamic_output_shape_ops=for_inductor)
-        self.env.guards = self._guards = _Guards(source)
+        self.env.guards = self._guards = _GuardList(source)
         self._slack = 1 if for_inductor else 101  # Inductor tunes its kernels for the sizes that it is shown.
         self._theirs: dict[Size, Any] = {}
         self._ours: dict[object, Any] = {}
         self._assumed: list[Condition] = []
 
     def traced(self, tree: Any) -> Any:
+        """Replace our sizes in a nested value with torch's symbolic numbers."""
         return map_sizes(tree, self._traced)
 
     def untraced(self, tree: Any) -> Any:
-        """A number that has no form of ours is fixed at its value."""
+        """Replace torch's symbolic numbers in a nested value with our sizes.
+
+        A number that we cannot express is specialised to its value.
+        """
         return map_sizes(tree, self._untraced, SYMBOLIC)
 
     def conditions(self, only_for_values: bool = False) -> list[Condition]:
-        """`only_for_values` is for code that is right at every size.
+        """Return all that torch has assumed about the sizes so far.
 
-        Torch asks whether sizes differ, or there is any padding, only to take a shortcut if not. So such answers are
-        then left out, unless it was the user's code that asked.
+        Pass `only_for_values` for code that is right at every size. Torch asks whether two sizes differ, or whether
+        there is padding, only to take a shortcut if not. Such answers are then left out, unless it was the user's code
+        that asked.
         """
         found = []
         for guard, (source, is_users) in zip(self._guards, self._guards.origins, strict=True):
@@ -88,6 +95,7 @@ class Symbols:
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Make these the symbols that the function `traced` uses."""
         _choose_convolutions_quietly()
         token = _current.set(self)
         try:
@@ -99,9 +107,13 @@ class Symbols:
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        for unknown in () if size in self._theirs else unknowns_in([size]):
+        if size in self._theirs:
+            return self._theirs[size]
+        for unknown in unknowns_in([size]):
             if unknown not in self._theirs:
-                hint = unknown.seen + self._slack * is_piece(unknown.atoms[0])
+                hint = unknown.seen
+                if is_piece(unknown.atoms[0]):
+                    hint += self._slack
                 source = ConstantSource(f"size{len(self._theirs)}")
                 symbol = self.env.create_symbol(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
                 self._theirs[unknown] = self.env.create_symintnode(symbol, hint=hint, source=source)
@@ -120,6 +132,7 @@ class Symbols:
         return applied("float", size) if type(number) is torch.SymFloat and type(seen(size)) is not float else size
 
     def _conditions(self, expression: Any, source: str) -> list[Condition]:
+        """Convert one of torch's guards. If we cannot express it, its symbols are fixed at their values."""
         expression = expression.to_nnf(simplify=False)
         if type(expression).__name__ == "And":
             return [condition for part in expression.args for condition in self._conditions(part, source)]
@@ -132,7 +145,7 @@ class Symbols:
         return [Condition(test, source) for test in tests if type(test) is Size]
 
     def _size(self, expression: Any) -> Any:
-        """Raises KeyError for what has no form of ours."""
+        """Convert a sympy expression to a size or number of ours, or raise KeyError if there is no such form."""
         if expression not in self._ours:
             kind = type(expression).__name__
             if expression.is_Integer or expression.is_Float:  # Not kept: 2 and 2.0 may be one key.
@@ -154,21 +167,22 @@ class Symbols:
 
 
 def traced(tree: Any) -> Any:
-    """Sizes as the running trace has them, for use with its tensors."""
+    """Replace our sizes in a nested value with the running trace's symbols, for use with its tensors."""
     return map_sizes(tree, lambda size: _current.get().traced(size))
 
 
 def is_piece(atom: Atom) -> bool:
+    """Whether an atom is the length of a rank's piece of a dimension."""
     return type(atom) is Applied and atom.function == "piece"
 
 
 def hint_of(number: Any) -> Any:
-    """Its value in the traced call, with no condition on it."""
+    """Return a symbolic number's value in the traced call, without adding a guard."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
 def always_holds(test: Any) -> bool:
-    """Whether a comparison of sizes is known to be true, with no condition on them."""
+    """Whether a comparison of sizes is known to be true. It adds no guard."""
     if type(test) is bool:
         return test
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -177,13 +191,13 @@ def always_holds(test: Any) -> bool:
 
 
 def unknowns_in(sizes: Iterable[Size]) -> list[Size]:
-    """Those that are symbols to torch. Compiled code takes their values."""
+    """Return the parts of these sizes that are symbols to torch. Compiled code takes their values as inputs."""
     atoms = dict.fromkeys(atom for size in sizes for atom in size.atoms)
     return [Size.of(atom) for atom in atoms if type(atom) is not Applied or is_piece(atom)]
 
 
 def traced_from(size: Size, unknowns: Mapping[Size, Any]) -> Any:
-    """`unknowns` gives torch's symbol for each."""
+    """Compute a size from torch's symbols. `unknowns` has the symbol for each of its `unknowns_in`."""
 
     def value_of(atom: Atom) -> Any:
         if type(atom) is not Applied or is_piece(atom):
@@ -197,14 +211,20 @@ def traced_from(size: Size, unknowns: Mapping[Size, Any]) -> Any:
 
 @cache
 def _choose_convolutions_quietly() -> None:
-    """A fake convolution asks which kernel would run, only to copy its memory format. That depends on every size."""
+    """Keep a fake convolution's choice of kernel from adding guards while we trace.
+
+    It asks which kernel would run only to copy that one's memory format, but the answer depends on every size.
+    """
     select = torch._C._select_conv_backend
 
     def quietly(*args: Any, **kwargs: Any) -> Any:
-        with symbols.env.suppress_guards() if (symbols := _current.get(None)) else nullcontext():
+        symbols = _current.get(None)
+        if symbols is None:
+            return select(*args, **kwargs)
+        with symbols.env.suppress_guards():
             return select(*args, **kwargs)
 
-    torch._C._select_conv_backend = quietly
+    patch_for_process(torch._C, "_select_conv_backend", quietly)
 
 
 def _is_always_true(condition: Condition) -> bool:
@@ -213,12 +233,13 @@ def _is_always_true(condition: Condition) -> bool:
 
 
 def _is_inequality(test: Size) -> bool:
+    """Whether a test says that some sizes differ."""
     function, operands = Condition(test).relation
     return function == "!=" or (function == "either" and any(_is_inequality(x) for x in operands if type(x) is Size))
 
 
-class _Guards(list[Any]):
-    """Notes for each its line, and whether the user's own code made the comparison."""
+class _GuardList(list[Any]):
+    """A `ShapeEnv`'s list of guards. It notes each one's source line, and whether the user's own code made it."""
 
     def __init__(self, source: Callable[[], str]) -> None:
         self._source, self.origins = source, list[tuple[str, bool]]()
@@ -235,76 +256,3 @@ class _Guards(list[Any]):
 
 _TRUTH_TESTS = {kind.__bool__.__code__ for kind in SYMBOLIC}
 PLAIN_TYPES: dict[type, type] = dict(zip(SYMBOLIC, (int, float, bool), strict=True))
-
-
-def _may_fail(name: str, first: Any, second: Any) -> bool:
-    """Whether Python's operator of that name could raise, or give a complex number. The trace depends on the answer."""
-    if name == "pow":
-        return not (type(second) is int and second >= 0) and bool(first <= 0)
-    return bool(second == 0)
-
-
-@contextmanager
-def passing_for_numbers() -> Iterator[None]:
-    """To this thread's code outside torch, a symbolic number is a plain one. What needs its value fixes that.
-
-    Otherwise `isinstance(n, int)` and `f"{n}"` would silently give other results than in eager.
-    """
-    thread, own_hash = threading.get_ident(), {kind: kind.__hash__ for kind in SYMBOLIC}
-
-    def is_asked_by_the_step() -> bool:
-        frame: Any = sys._getframe(2)
-        while is_standard_file(frame.f_code.co_filename) and frame.f_back:  # As for `isinstance(n, numbers.Integral)`.
-            frame = frame.f_back
-        return threading.get_ident() == thread and is_user_file(frame.f_code.co_filename)
-
-    def plain(number: Any) -> Any:
-        return PLAIN_TYPES[type(number)](number)
-
-    def attribute(number: Any, name: str) -> Any:
-        kind = PLAIN_TYPES[type(number)]
-        if name == "__class__" and is_asked_by_the_step():
-            return kind
-        if name[0] != "_" and hasattr(kind, name) and is_asked_by_the_step():
-            return getattr(plain(number), name)
-        return object.__getattribute__(number, name)
-
-    def text(number: Any) -> str:
-        return repr(plain(number)) if is_asked_by_the_step() else str(number.node.expr)
-
-    def formatted(number: Any, spec: str) -> str:
-        return format(plain(number), spec) if spec or is_asked_by_the_step() else str(number.node.expr)
-
-    def hashed(number: Any) -> int:
-        return hash(plain(number)) if is_asked_by_the_step() else own_hash[type(number)](number)
-
-    def array(number: Any, *args: Any, **kwargs: Any) -> Any:
-        return np.array(plain(number), *args, **kwargs)
-
-    methods = {"__getattribute__": attribute, "__repr__": text, "__format__": formatted, "__hash__": hashed}
-    methods["__array__"] = array
-
-    def checked(kind: type, name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
-        """Torch's own operator would never raise, at this size or at a later one."""
-        unchecked, function = getattr(kind, f"__{'r' * is_reflected}{name}__"), getattr(operator, name)
-
-        def method(number: Any, other: Any) -> Any:
-            operands = (other, number) if is_reflected else (number, other)
-            if type(other) in (int, float, *SYMBOLIC) and is_asked_by_the_step() and _may_fail(name, *operands):
-                return function(*(plain(x) if type(x) in SYMBOLIC else x for x in operands))
-            return unchecked(number, other)
-
-        return method
-
-    patches: dict[tuple[type, str], Any] = {(kind, name): methods[name] for kind in SYMBOLIC for name in methods}
-    for kind, name, is_reflected in product(SYMBOLIC[:2], ("truediv", "floordiv", "mod", "pow"), (False, True)):
-        if hasattr(kind, special := f"__{'r' * is_reflected}{name}__"):
-            patches[kind, special] = checked(kind, name, is_reflected)
-    before = {(kind, name): vars(kind).get(name) for kind, name in patches}
-    try:
-        for (kind, name), method in patches.items():
-            setattr(kind, name, method)
-        yield
-    finally:
-        for (kind, name), method in before.items():
-            delattr(kind, name) if method is None else setattr(kind, name, method)

@@ -1,4 +1,4 @@
-"""Fake tensors, dispatch modes and operator schemas."""
+"""What tracing needs of torch: fake tensors, dispatch modes, operators' schemas, hooks and modules' private dicts."""
 
 import inspect
 import operator
@@ -40,6 +40,8 @@ __all__ = [
 
 
 class Parameter(NamedTuple):
+    """One parameter in an operator's schema."""
+
     name: str
     type: str
     is_written: bool
@@ -49,6 +51,8 @@ class Parameter(NamedTuple):
 
 
 class Schema(NamedTuple):
+    """An operator's signature, and whether it returns a view or writes to an argument."""
+
     namespace: str
     name: str
     parameters: tuple[Parameter, ...]
@@ -59,6 +63,7 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(op: OpOverload) -> Schema:
+    """Return an operator's schema as plain Python values, which are much quicker to read than torch's."""
     raw = op._schema
     parameters = tuple(
         Parameter(
@@ -78,7 +83,7 @@ def schema_of(op: OpOverload) -> Schema:
 
 
 def overloads_of(op: object) -> list[OpOverload]:
-    """The operator itself, or all overloads of a packet such as `torch.ops.aten.add`, or those of a `custom_op`."""
+    """Return all overloads of a packet such as `torch.ops.aten.add` or of a `custom_op`, or one overload itself."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverload):
         return [op]
@@ -89,7 +94,7 @@ def overloads_of(op: object) -> list[OpOverload]:
 
 @cache
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
-    """Torch's definition of `op` in terms of simpler operators."""
+    """Return torch's definition of `op` in terms of simpler operators, or None if it has none."""
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
@@ -105,7 +110,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 
 def forget_constant(fake: Any) -> None:
-    """The fake mode follows the values of small constants. Make it drop this one and its views."""
+    """Make the fake mode forget the values of this tensor and its views. It follows those of small constants."""
     if fake.constant is not None:
         fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
 
@@ -137,7 +142,7 @@ def outside_tracing() -> Iterator[None]:
 
 
 class _InThisThread:
-    """True in the thread that made it, until it is switched off. Torch has one flag for all threads."""
+    """Stands for torch's flag `is_compiling`, which all threads share, but is true only in the tracing thread."""
 
     def __init__(self, is_told: Callable[[], bool]) -> None:
         self.thread: int | None = threading.get_ident()
@@ -166,14 +171,17 @@ class _InThisThread:
 
 @contextmanager
 def compiling(is_told: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true in this thread. Code that is not told sees no fakes either."""
+    """Make `torch.compiler.is_compiling()` true in this thread, for code for which `is_told()` is true.
+
+    Other code is not shown that tensors are fake either, so it takes the paths that it takes in eager PyTorch.
+    """
     with _hiding_fakes(is_told), _cond_as_a_branch(), _flagged(is_told):
         yield
 
 
 @contextmanager
 def _hiding_fakes(is_told: Callable[[], bool]) -> Iterator[None]:
-    """Under the name by which libraries know the class."""
+    """Make `isinstance(x, torch._subclasses.FakeTensor)` false for code that is not told of the trace."""
     thread = threading.get_ident()
 
     def fake_class(module: ModuleType) -> type:
@@ -189,12 +197,15 @@ def _hiding_fakes(is_told: Callable[[], bool]) -> Iterator[None]:
 
 
 class _Nothing:
-    """It has no instances."""
+    """A class with no instances, which `_hiding_fakes` hands out in place of `FakeTensor`."""
 
 
 @contextmanager
 def showing_tolist(mode: object) -> Iterator[None]:
-    """A fake tensor's would take each element by itself, and no function mode would see the whole call."""
+    """Let the torch function mode `mode` see calls of `tolist` on fake tensors.
+
+    A fake tensor's own `tolist` reads each element by itself, so no mode would see the whole call.
+    """
 
     def tolist(fake: torch.Tensor) -> Any:
         is_seen = mode in torch.overrides._get_current_function_mode_stack()
@@ -211,7 +222,7 @@ def _cond(pred, true_fn, false_fn, operands=()):  # type: ignore[no-untyped-def]
 
 @contextmanager
 def _cond_as_a_branch() -> Iterator[None]:
-    """`torch.cond` would compile its functions, even in eager code. What it means is this, in any thread."""
+    """Make `torch.cond` a plain `if`. It would otherwise compile its two functions, even in eager code."""
     code, torch.cond.__code__ = torch.cond.__code__, _cond.__code__
     try:
         yield
@@ -221,7 +232,7 @@ def _cond_as_a_branch() -> Iterator[None]:
 
 @contextmanager
 def _flagged(is_told: Callable[[], bool]) -> Iterator[None]:
-    """`is_compiling` returns our flag, which is worked out in the code that tests it."""
+    """Make `is_compiling()` return an `_InThisThread`, whose truth is worked out in the code that tests it."""
     settings, flag = vars(torch.compiler), _InThisThread(is_told)
     # Newer releases keep a flag for each thread.
     has_threads = not isinstance(settings.get("_is_compiling_flag"), (bool, _InThisThread))
@@ -240,8 +251,8 @@ def _flagged(is_told: Callable[[], bool]) -> Iterator[None]:
                 settings[name] = before
 
 
-class _SharedStandIn(FakeTensor):
-    """Sits where other threads can see it. To them it is the real tensor."""
+class _SharedFake(FakeTensor):
+    """A fake tensor in a place that other threads can see, such as a module. To them it is the real tensor."""
 
     _tracing_thread: int
     _real: Callable[[], torch.Tensor]
@@ -252,7 +263,7 @@ class _SharedStandIn(FakeTensor):
         given = args[:1] if args and type(args[0]) is cls else tree_leaves((args, kwargs))
         first = next((leaf for leaf in given if type(leaf) is cls), None)
         if first is not None and first._tracing_thread != threading.get_ident():
-            args, kwargs = tree_map_only(cls, lambda stand_in: stand_in._real(), (args, kwargs))
+            args, kwargs = tree_map_only(cls, lambda fake: fake._real(), (args, kwargs))
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             returned = function(*args, **kwargs)
@@ -263,13 +274,13 @@ class _SharedStandIn(FakeTensor):
 
 
 def share_with_threads(fake: torch.Tensor, real: Callable[[], torch.Tensor]) -> None:
-    """In any other thread than this, `fake` gives way to what `real` returns."""
+    """Make `fake` act as the tensor that `real` returns, in every thread but this one."""
     vars(fake).update(_tracing_thread=threading.get_ident(), _real=real)
-    fake.__class__ = _SharedStandIn
+    fake.__class__ = _SharedFake
 
 
 def attributes_set_on(fake: torch.Tensor) -> dict[str, Any]:
-    """Those that are not a fake tensor's own."""
+    """Return the attributes that other code has set on a fake tensor."""
     return {key: value for key, value in vars(fake).items() if key[0] != "_" and key not in _FAKE_FIELDS}
 
 
@@ -296,7 +307,7 @@ FLAG_READERS: list[Any] = [torch.backends.ContextProp.__get__, torch.backends.cu
 
 
 def global_switches() -> list[object]:
-    """Those of torch's settings by which it picks operators, and its default device."""
+    """Return torch's default device, and the settings by which it chooses among kernels."""
     device = torch.get_default_device() if torch._C._len_torch_function_stack() else None
     return [device, *[read() for read in _SWITCHES]]
 
@@ -312,11 +323,11 @@ def run_backward(roots: tuple[Any, ...], seeds: tuple[Any, ...], retain: bool, c
 # The hooks from `register_hook` and from `register_post_accumulate_grad_hook`: each a dict, or None.
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 tensor_hooks = operator.attrgetter(*_HOOKS)
-autograd_settings = operator.attrgetter(*_HOOKS, *["grad_dtype"] * hasattr(torch.Tensor, "grad_dtype"))  # Of a leaf.
+autograd_settings = operator.attrgetter(*_HOOKS, "grad_dtype")  # Only a leaf has the last.
 
 
 def share_hooks(original: torch.Tensor, substitute: torch.Tensor) -> None:
-    """With the very dicts, so that a handle removes its hook from both."""
+    """Give `substitute` the very dicts of gradient hooks that `original` has, so that a handle removes from both."""
     for name in _HOOKS:
         if (hooks := getattr(original, name)) is not None:
             setattr(substitute, name, hooks)

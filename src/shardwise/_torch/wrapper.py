@@ -1,4 +1,7 @@
-"""Our variant of the class that writes Inductor's Python around its kernels. Importing this file imports Inductor."""
+"""Our subclass of the generator of Inductor's wrapper code: the Python that allocates buffers and calls kernels.
+
+Importing this file imports Inductor, which is slow.
+"""
 
 import ast
 import math
@@ -20,7 +23,10 @@ _REGISTERED_BY_INDUCTOR = ("prims", "inductor")
 
 
 def _override(method: Callable[..., Any]) -> Any:
-    """Inductor would silently stop calling a method that it had renamed."""
+    """Mark a method as overriding Inductor's, and fail if Inductor has no such method any more.
+
+    Otherwise a release that renamed it would silently stop calling ours.
+    """
     if not hasattr(lines.PythonWrapperCodegen, method.__name__):
         raise ImportError(
             f"shardwise cannot compile with torch {torch.__version__}, whose Inductor has no {method.__name__}. "
@@ -30,9 +36,10 @@ def _override(method: Callable[..., Any]) -> Any:
 
 
 class Wrapper(lines.PythonWrapperCodegen):
-    """It keeps C++ kernels and CPU set-up out of the source, so that Inductor builds nothing when it loads that.
+    """Writes wrapper code that has no C++ kernels and no CPU set-up in it, so that loading it builds nothing.
 
-    The code calls each operator in `names` by that name, and `allocator` for CPU buffers of `large_bytes` or more.
+    The code calls each operator in `names` by that name, and calls `allocator` for CPU buffers of `large_bytes` or
+    more. The kernels' text is collected in `cpp_kernels`.
     """
 
     def __init__(self, names: Mapping[OpOverload, str], allocator: str, large_bytes: float) -> None:
@@ -48,12 +55,16 @@ class Wrapper(lines.PythonWrapperCodegen):
         super().__init__()
 
     def completed(self, source: str) -> str:
-        """With as much of the set-up as it uses. That seldom imports Inductor, which takes over a second."""
+        """Return the source with those lines of Inductor's set-up that it uses.
+
+        The whole set-up would import Inductor, which takes over a second.
+        """
         source = "\n".join([source, *self._scratch])
         used, kept = set(_names_in(compile(source, "", "exec"))), list[str]()
         for statement in reversed(ast.parse(self._header).body):
             code = compile(text := ast.unparse(statement), "", "exec")
-            if self._needs_inductor or not used.isdisjoint(_bound_names(statement) or used):
+            bound = _bound_names(statement)
+            if self._needs_inductor or not bound or not used.isdisjoint(bound):
                 kept.insert(0, text)
                 used.update(code.co_names)
         return "\n".join([*kept, source])
@@ -73,7 +84,7 @@ class Wrapper(lines.PythonWrapperCodegen):
 
     @_override
     def write_constant(self, name: str, hashed: str) -> None:
-        """Constants come from the scope."""
+        """Write nothing, since `inductor.load` puts the constants in the code's globals."""
 
     @_override
     def define_kernel(self, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any) -> None:
@@ -92,7 +103,10 @@ class Wrapper(lines.PythonWrapperCodegen):
 
     @_override
     def run_wrapper_ir_passes(self, is_inference: bool) -> None:
-        """Small buffers that live within one C++ kernel are made once. It holds the GIL, so threads can share them."""
+        """Allocate small buffers that only one C++ kernel uses once, when the code is loaded.
+
+        A kernel holds the GIL, so threads can share those buffers.
+        """
         super().run_wrapper_ir_passes(is_inference)
         owners: dict[str, str] = {}  # Of small buffers, and of the parts of them that a concatenation writes.
         callers: dict[str, set[int]] = defaultdict(set)
@@ -108,7 +122,8 @@ class Wrapper(lines.PythonWrapperCodegen):
             elif isinstance(line, lines.KernelCallLine):
                 for name in owners.keys() & map(str, line.call_args):
                     callers[owners[name]].add(index)
-                    escaping.update([] if line.kernel_name in self.cpp_kernels else [name])
+                    if line.kernel_name not in self.cpp_kernels:
+                        escaping.add(name)
         lasting = {owner for owner, calls in callers.items() if len(calls) == 1} - set(map(owners.get, escaping))
         kept = []
         for line in self.lines:
@@ -125,18 +140,19 @@ _MEMORY_LINES = lines.AllocateLine, lines.ReinterpretLine, lines.FreeIfNotReused
 
 
 def _name_in_torch(name: str | None) -> str | None:
-    """`torch.mm` for `extern_kernels.mm`, if they are one function."""
+    """Turn a name such as `extern_kernels.mm` into `torch.mm`, if they are the same function."""
     holder, _, short = (name or "").partition(".")
     is_same = holder == "extern_kernels" and getattr(extern_kernels, short) is getattr(torch, short, None)
     return f"torch.{short}" if is_same else name
 
 
 def _buffers_of(op: ir.ExternKernel) -> list[str]:
-    """All that the line which calls it may name."""
+    """Return the names of all buffers that the line which calls this kernel may mention."""
     return [op.get_name(), *(read.name for read in op.get_read_writes().reads), *op.get_mutation_names()]
 
 
 def _plain_cpu_bytes(buffer: Any) -> int | None:
+    """Return a buffer's size in bytes, or None unless it is unpinned, unpadded, of fixed size and on the CPU."""
     sizes = list(buffer.get_size())
     is_plain = buffer.get_device().type == "cpu" and not buffer.get_is_pinned()
     if not is_plain or sizes != list(V.graph.get_allocation_size(buffer)) or buffer.get_layout().get_free_symbol_uses():
@@ -145,12 +161,14 @@ def _plain_cpu_bytes(buffer: Any) -> int | None:
 
 
 def _bound_names(statement: ast.stmt) -> list[str]:
+    """Return the names that an import or an assignment binds."""
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
         return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
     return list(map(ast.unparse, statement.targets)) if isinstance(statement, ast.Assign) else []
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that compiled code uses, also in the functions that it defines."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

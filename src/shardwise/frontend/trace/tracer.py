@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch import tracing
-from shardwise._torch.symbols import passing_for_numbers
+from shardwise._torch.plain_numbers import passing_for_numbers
 from shardwise.frontend.decompositions.fast_paths import taking_fast_paths
 from shardwise.frontend.decompositions.varlen import transformers_functions
 from shardwise.frontend.effects.callbacks import deferring
