@@ -120,6 +120,41 @@ def tensor_parallel(workload, compiled):
     return by_hand(torch.compile(module) if compiled else module, workload, batches_of(workload))
 
 
+def pipeline(workload, compiled, most_micro_batches):
+    """Two stages, cut by hand where the products are most even, on the 1F1B schedule."""
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    model, rank = new_model(workload), dist.get_rank()
+    block = sum(parameter.numel() for parameter in model.blocks[0].parameters())
+    cut = round((workload.layers + model.head.weight.numel() / block) / 2)
+    stages = [model.embed, *model.blocks[:cut]], [*model.blocks[cut:], model.norm, model.head]
+    module = nn.Sequential(*stages[rank])
+    optimizer = torch.optim.AdamW(module.parameters(), fused=True)
+
+    def loss_of(logits, labels):
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    if compiled:
+        module, loss_of = torch.compile(module), torch.compile(loss_of)
+    stage = PipelineStage(module, rank, 2, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, min(workload.batch, most_micro_batches), loss_of)
+    tokens = workload.new_batch()["tokens"]
+
+    def step():
+        losses = []
+        if rank == 0:
+            schedule.step(tokens[:, :-1].contiguous())
+        else:
+            schedule.step(target=tokens[:, 1:].contiguous(), losses=losses, return_outputs=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = torch.stack(losses).mean().detach() if losses else torch.zeros(())
+        dist.broadcast(loss, 1)
+        return loss
+
+    return step
+
+
 def shardwise(workload, fullgraph=True, **options):
     def train_step(model, optimizer, **batch):
         loss = workload.result(model, **batch)
@@ -184,6 +219,14 @@ def _in_one_shape_and_float32(takes, workload):
     return takes(workload) and not varies(workload) and not workload.in_bfloat16
 
 
+def _can_pipeline(workload):
+    return _in_one_shape_and_float32(trains_decoder, workload)
+
+
+def _has_16_rows(workload):
+    return _can_pipeline(workload) and workload.batch >= 16
+
+
 def _jax(name, split, takes):
     two_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
     options = {"is_peer": False, "takes": partial(_in_one_shape_and_float32, takes), "environment": two_devices}
@@ -196,6 +239,8 @@ SYSTEMS = [
     *_both("DDP", ddp, takes=trains),
     *_both("FSDP2", fsdp2, takes=trains),
     *_both("DTensor tensor parallel", tensor_parallel, takes=splits_layers),
+    *_both("Pipeline, up to 4 micro-batches", partial(pipeline, most_micro_batches=4), takes=_can_pipeline),
+    *_both("Pipeline, 16 micro-batches", partial(pipeline, most_micro_batches=16), takes=_has_16_rows),
     *(JAX_SYSTEMS if find_spec("jax") else []),
     replace(ours("shardwise over gloo"), takes=is_decoder, environment={"SHARDWISE_TRANSPORT": "c10d"}),
     System("shardwise, own loop", own_loop, is_peer=False, takes=trains_decoder),
