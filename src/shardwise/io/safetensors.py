@@ -1,4 +1,7 @@
-"""Reading and writing safetensors files in parts.
+"""Reading and writing safetensors files, one part at a time.
+
+A file has three parts: the length of its header in 8 bytes, the header as JSON, and the tensors' bytes. The header
+gives each tensor's dtype, shape and place, and may have a dict of strings under "__metadata__".
 
 The `safetensors` package would map a file and copy each slice to read it, and needs all tensors at once to write one.
 """
@@ -8,9 +11,10 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from shardwise.errors import FormatError
 from shardwise.io.stored import Extent, Piece, StoredTensor, memory_of
@@ -27,49 +31,118 @@ DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_LENGTH_BYTES = 8
+_METADATA = "__metadata__"
 # A header that we write has spaces after its colons if the file holds a `state_dict()` as it is in memory. Transformers
 # writes none. That tells a reader not to apply transformers' conversions, some of which keep a tensor's name and shape.
 _STATE_DICT_HEADER = b'{"__metadata__": {"format": "pt"}, '
 
 
+class Header(NamedTuple):
+    """The start of a file, taken as a safetensors header. It is not checked, so the caller can say what is wrong."""
+
+    length: int  # The number of bytes of JSON that the file claims to have.
+    text: bytes  # As many of those bytes as it has. Empty if `length` is beyond the format's limit.
+    file_size: int
+
+    @property
+    def data_start(self) -> int:
+        """The position in the file from which the tensors' `data_offsets` count."""
+        return _LENGTH_BYTES + self.length
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the file ends before the header does."""
+        return self.file_size < _LENGTH_BYTES or len(self.text) < self.length <= MAX_HEADER_BYTES
+
+    @property
+    def is_git_lfs_pointer(self) -> bool:
+        """Whether the file begins like the small text file that Git LFS leaves in place of a large one."""
+        return self.length == int.from_bytes(b"version ", "little")
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """Parse the text, and return each tensor's "dtype", "shape" and "data_offsets". Raises one of `DAMAGE`."""
+        return {name: entry for name, entry in json.loads(self.text).items() if name != _METADATA}
+
+    def expected_file_size(self) -> int:
+        """The size that the file has if it is complete. Raises one of `DAMAGE`."""
+        end: int = max((entry["data_offsets"][1] for entry in self.entries().values()), default=0)
+        return self.data_start + end
+
+
+# What parsing a damaged header, or using its entries, may raise.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+def read_header(path: str | os.PathLike[str]) -> Header:
+    """Read the header of a file that may be damaged, or no safetensors file at all. Raises only `OSError`."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        text = file.read(length) if length <= MAX_HEADER_BYTES else b""
+        return Header(length, text, os.fstat(file.fileno()).st_size)
+
+
+def encode_header(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str] = {}, has_state_dict_keys: bool = False
+) -> tuple[bytes, dict[str, int]]:
+    """Return the bytes with which a file of these tensors begins, and the position in it of each tensor's bytes.
+
+    Only the shapes and dtypes are used, so the tensors may be sharded or on the meta device.
+    """
+    entries: dict[str, Any] = {_METADATA: {**metadata, "format": "pt"}}
+    end = 0
+    for key in sorted(tensors, key=lambda key: -tensors[key].element_size()):  # Widest first, so that all are aligned.
+        tensor = tensors[key]
+        if tensor.dtype not in _DTYPE_NAMES:
+            raise FormatError(f"{key} is {tensor.dtype}, which safetensors cannot hold. Use sw.save.")
+        start = end
+        end += tensor.numel() * tensor.element_size()
+        entries[key] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(", ", ": ") if has_state_dict_keys else (",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return header, {key: len(header) + entries[key]["data_offsets"][0] for key in tensors}
+
+
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The file's tensors by name. Only its header is read; `read_into` then reads a rank's own boxes."""
+    """Return the file's tensors by name. Only its header is read; `read_into` later reads a rank's own shards."""
     try:
-        size = path.stat().st_size
-        with open(path, "rb") as file:
-            first = file.read(8)
-            length = int.from_bytes(first, "little")
-            text = file.read(length) if length <= MAX_HEADER_BYTES else b""
+        header = read_header(path)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}.") from error
-    if first == b"version ":
+    if header.is_git_lfs_pointer:
         raise FormatError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-    if len(first) < 8 or size < 8 + length <= MAX_HEADER_BYTES:
+    if header.is_cut_short:
         raise FormatError(f"{path} is cut short: it ends within its header. Copy or download it again.")
     try:
-        entries = json.loads(text).items()
-        return {name: _stored(path, size, 8 + length, name, entry) for name, entry in entries if name != "__metadata__"}
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        return {name: _stored_tensor(path, header, name, entry) for name, entry in header.entries().items()}
+    except DAMAGE as error:
         raise FormatError(f"{path} is not a safetensors file, or its header is damaged ({error}).") from error
 
 
-def _stored(path: Path, size: int, data_start: int, name: str, entry: dict[str, Any]) -> StoredTensor:
+def _stored_tensor(path: Path, header: Header, name: str, entry: dict[str, Any]) -> StoredTensor:
     if entry["dtype"] not in DTYPES:
         raise FormatError(f"{name} in {path} has the dtype {entry['dtype']}, which shardwise cannot read.")
-    shape, dtype, (start, end) = tuple(entry["shape"]), DTYPES[entry["dtype"]], entry["data_offsets"]
+    shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
+    start, end = entry["data_offsets"]
     are_counts = all(type(number) is int and number >= 0 for number in (*shape, start, end))
     if not are_counts or end - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the bytes of {name} do not suit its shape")
-    if data_start + end > size:
+    if header.data_start + end > header.file_size:
         raise FormatError(f"{path} is cut short: it ends before {name} does. Copy or download it again.")
-    return StoredTensor(name, shape, dtype, [Piece((0,) * len(shape), shape, lambda: Extent(path, data_start + start))])
+    extent = Extent(path, header.data_start + start)
+    return StoredTensor(name, shape, dtype, [Piece((0,) * len(shape), shape, lambda: extent)])
 
 
 def file_of(tensor: StoredTensor) -> Path:
@@ -80,46 +153,43 @@ def file_of(tensor: StoredTensor) -> Path:
 def has_state_dict_keys(tensors: dict[str, StoredTensor]) -> bool:
     """Whether shardwise wrote these from a `state_dict()` as it was, without converting to a published format."""
     files = set(map(file_of, tensors.values()))
-    if len(files) != 1:
-        return False
-    with open(files.pop(), "rb") as file:
-        file.seek(8)
-        return file.read(len(_STATE_DICT_HEADER)) == _STATE_DICT_HEADER
+    return len(files) == 1 and read_header(files.pop()).text.startswith(_STATE_DICT_HEADER)
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] = {}) -> None:
+    """Write unsharded tensors that are all at hand to one file, and flush it to the disk."""
+    writer = SafetensorsWriter({path: tensors}, metadata=metadata)
+    writer.start()
+    writer.write(tensors)
+    writer.finish()
 
 
 class SafetensorsWriter:
-    """Writes files whose tensors arrive in any order. `files` gives each file's keys, with their shapes and dtypes."""
+    """Writes files whose tensors arrive in any order. Call `start`, then `write` as often as needed, then `finish`.
+
+    `files` declares what each file will hold. Only the shapes and dtypes of its tensors are used.
+    """
 
     def __init__(
         self,
-        files: dict[Path, dict[str, torch.Tensor]],
+        files: Mapping[Path, Mapping[str, Tensor]],
         has_state_dict_keys: bool = False,
         metadata: Mapping[str, str] = {},
     ) -> None:
         self._headers: dict[Path, bytes] = {}
         self._unwritten: dict[str, tuple[Path, int, torch.Size, torch.dtype]] = {}
-        dtype_names = {dtype: name for name, dtype in DTYPES.items()}
         for path, tensors in files.items():
-            header: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
-            end = 0
-            for key in sorted(tensors, key=lambda key: -tensors[key].element_size()):  # So that all are aligned.
-                tensor = tensors[key]
-                if tensor.dtype not in dtype_names:
-                    raise FormatError(f"{key} is {tensor.dtype}, which safetensors cannot hold. Use sw.save.")
-                start, end = end, end + tensor.numel() * tensor.element_size()
-                header[key] = {"dtype": dtype_names[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-            text = json.dumps(header, separators=(", ", ": ") if has_state_dict_keys else (",", ":")).encode()
-            text += b" " * (-len(text) % 8)
-            self._headers[path] = len(text).to_bytes(8, "little") + text
+            self._headers[path], positions = encode_header(tensors, metadata, has_state_dict_keys)
             for key, tensor in tensors.items():
-                position = len(self._headers[path]) + header[key]["data_offsets"][0]
-                self._unwritten[key] = path, position, tensor.shape, tensor.dtype
+                self._unwritten[key] = path, positions[key], tensor.shape, tensor.dtype
 
     def start(self) -> None:
+        """Create the files, each with only its header."""
         for path, header in self._headers.items():
             path.write_bytes(header)
 
-    def write(self, tensors: dict[str, torch.Tensor]) -> None:
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """Write some of the declared tensors, each to its place in its file."""
         for key, tensor in tensors.items():
             path, position, shape, dtype = self._unwritten.pop(key)
             if (tensor.shape, tensor.dtype) != (shape, dtype):
@@ -131,6 +201,7 @@ class SafetensorsWriter:
                     file.write(memory_of(dense))
 
     def finish(self) -> None:
+        """Check that every declared tensor has been written, and flush the files to the disk."""
         if self._unwritten:
             raise FormatError(f"{next(iter(self._unwritten))} was declared, but never written.")
         for path in self._headers:
