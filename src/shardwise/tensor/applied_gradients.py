@@ -1,6 +1,8 @@
-"""Telling the gradients that an optimizer has applied from those that are still adding up.
+"""Tells the gradients that an optimizer has applied from those that are still being accumulated.
 
-A loop that calls `zero_grad` at the start of a step holds gradients between steps. A checkpoint leaves those out.
+A loop that calls `zero_grad` at the start of a step holds gradients between steps. They are *spent*: the loop will drop
+them unread, so a checkpoint leaves them out. A gradient that is applied twice shows that the loop keeps it from step to
+step and may add to it, so it never counts as spent again.
 """
 
 from collections.abc import Iterable
@@ -8,57 +10,67 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.autograd import stamp_of
 from shardwise.frontend.trace.captured import Captured, Target
 from shardwise.ir.roles import Role
+from shardwise.tensor.facts import ensure_facts, find_facts
 from shardwise.tensor.sharded import ShardedTensor
-
-# For a gradient, its stamp when it was applied. None if the loop keeps it from step to step, and so may add to it.
-_stamps = WeakIdKeyDictionary()
 
 
 def note_applied(gradients: Iterable[Tensor | None]) -> None:
+    """Record that an optimizer has just applied these gradients."""
     for gradient in gradients:
-        if gradient is not None and _may_be_noted(gradient):
-            is_kept = gradient in _stamps or gradient.is_inference()
-            _stamps[gradient] = None if is_kept else stamp_of(gradient)
+        if gradient is not None and _can_be_tracked(gradient):
+            facts = ensure_facts(gradient)
+            is_kept = facts.is_tracked_gradient or gradient.is_inference()
+            facts.is_tracked_gradient = True
+            facts.applied_stamp = None if is_kept else stamp_of(gradient)
 
 
 def note_kept(gradient: Tensor) -> None:
-    if _may_be_noted(gradient):
-        _stamps[gradient] = None
+    """Record that the loop may still add to this gradient, so that it never counts as spent."""
+    if _can_be_tracked(gradient):
+        facts = ensure_facts(gradient)
+        facts.is_tracked_gradient = True
+        facts.applied_stamp = None
 
 
 def is_spent(gradient: Tensor) -> bool:
-    """Whether it is as an optimizer applied it, in a loop that drops its gradients before the next backward."""
-    return bool(_stamps.get(gradient) == stamp_of(gradient))
+    """Whether an optimizer has applied this gradient once, and nothing has written to it since."""
+    facts = find_facts(gradient)
+    return facts is not None and facts.applied_stamp == stamp_of(gradient)
 
 
-def _may_be_noted(gradient: Tensor) -> bool:
-    """`Module.to` swaps the contents of some tensors, such as DTensors, and refuses one that has a weak reference."""
+def _can_be_tracked(gradient: Tensor) -> bool:
+    """Whether it is safe to hold a weak reference to the gradient.
+
+    `Module.to` swaps the contents of some tensors, such as DTensors, and refuses one that has a weak reference.
+    """
     return type(gradient) in (Tensor, ShardedTensor) and not torch.__future__.get_swap_module_params_on_conversion()
 
 
 def applied_in(captured: Captured) -> list[str]:
-    """The parameters that a step leaves with the very gradient that it has updated the parameters from."""
+    """Name the parameters whose `.grad`, after a traced step, is the very gradient that the step's updates read."""
     graph = captured.graph
     inputs = {input.name: value for input, value in zip(captured.inputs, graph.inputs, strict=True)}
-    updated = [input.name for input in captured.inputs if input.role is Role.PARAMETER]
-    updated = [name for name in updated if inputs[name] in graph.writes]
-    left = {name: graph.writes.get(inputs[f"{name}.grad"]) for name in updated if f"{name}.grad" in inputs}
+    parameters = [input.name for input in captured.inputs if input.role is Role.PARAMETER]
+    updated = [name for name in parameters if inputs[name] in graph.writes]
+
+    # The step may have written to an existing gradient, or assigned a new one.
+    final = {name: graph.writes.get(inputs[f"{name}.grad"]) for name in updated if f"{name}.grad" in inputs}
     for target, place, _, build in captured.effects:
         if target is Target.GRAD and build is not None:
-            left[place] = build(graph.outputs, ())
-    left = {name: left[name] for name in updated if left.get(name) is not None}
-    updates = graph.needed_for(graph.writes[inputs[name]] for name in left)
+            final[place] = build(graph.outputs, ())
+    final = {name: final[name] for name in updated if final.get(name) is not None}
+
+    updates = graph.needed_for(graph.writes[inputs[name]] for name in final)
     read = {operand for node in updates for operand in node.operands}
-    return [name for name, gradient in left.items() if gradient in read]
+    return [name for name, gradient in final.items() if gradient in read]
 
 
 def watch_optimizers() -> None:
-    """From now on, note the gradients that each eager step applies."""
+    """Register a global hook that records the gradients that each eager step of torch's optimizers applies."""
 
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         # Another library's `step` might only count batches, and leave the gradients for later.

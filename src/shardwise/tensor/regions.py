@@ -1,96 +1,105 @@
-"""Plain tensors that are one rank's box of a larger one, as an embedding table's weight is.
+"""Plain tensors that are one rank's box of a larger tensor, as the weight of a sharded embedding table is.
 
-They stay plain so that torch's optimizers and sparse kernels take them. What they are part of is noted beside them.
+They stay plain so that torch's optimizers and sparse kernels take them. Which box of which whole each one holds, its
+`Region`, is recorded in `facts.py`. For saving and gathering, such a tensor is wrapped in an `Outline`, which has the
+shape of the whole.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.subclass import new_wrapper
 from shardwise.errors import Error
 from shardwise.ir.layout.layout import Shape
 from shardwise.tensor.base import DistributedTensorBase
+from shardwise.tensor.facts import Region as Region
+from shardwise.tensor.facts import all_facts, ensure_facts, find_facts
 
 aten = torch.ops.aten
 
 
-class Region(NamedTuple):
-    shape: Shape  # Of the whole.
-    offset: Shape
-    size: Shape
-    row_holders: tuple[int, ...] = ()  # If the columns are split: the ranks that hold some of each row.
-
-    def leading(self, dims: int) -> "Region":
-        """The region of a tensor that has only the first `dims` dimensions, such as one number for each row."""
-        return Region(self.shape[:dims], self.offset[:dims], self.size[:dims])
-
-    def cut(self, whole: Tensor) -> Tensor:
-        """A view of this region, or of a sparse tensor a copy."""
-        for dim, (start, size) in enumerate(zip(self.offset, self.size, strict=True)):
-            whole = whole.narrow_copy(dim, start, size) if whole.is_sparse else whole.narrow(dim, start, size)
-        return whole
-
-
-_regions = WeakIdKeyDictionary()
-_outlining: "WeakSet[torch.optim.Optimizer]" = WeakSet()
+_any_region_marked = False  # Lets programs without embedding tables skip the searches below.
+_hooked_optimizers: "WeakSet[torch.optim.Optimizer]" = WeakSet()
 
 
 def mark_region(tensor: Tensor, region: Region) -> Tensor:
-    _regions[tensor] = region
+    """Record that the tensor holds this region of a larger one, and return the tensor."""
+    global _any_region_marked
+    _any_region_marked = True
+    ensure_facts(tensor).region = region
     return tensor
 
 
 def region_of(tensor: object) -> Region | None:
-    if not isinstance(tensor, Tensor):
+    """Return the region that a tensor holds, if any. A sparse gradient has that of its parameter."""
+    if not _any_region_marked or not isinstance(tensor, Tensor):
         return None
-    if tensor.is_sparse and tensor not in _regions:
-        return next((region for owner, region in _regions.items() if owner.is_leaf and owner.grad is tensor), None)
-    region: Region | None = _regions.get(tensor)
+    region = _marked_region(tensor)
+    if region is None and tensor.is_sparse:
+        for owner, facts in all_facts():
+            if facts.region is not None and owner.is_leaf and owner.grad is tensor:
+                return facts.region
     return region
 
 
-def mark_state(optimizer: torch.optim.Optimizer) -> None:
-    """State with the leading dimensions of a parameter's box is a box too. State that came whole is cut to size.
+def _marked_region(tensor: Tensor) -> Region | None:
+    facts = find_facts(tensor)
+    return None if facts is None else facts.region
 
-    From then on the optimizer's `state_dict` gives each box as an `Outline`, so that it is not saved as the whole.
+
+def mark_state(optimizer: torch.optim.Optimizer) -> None:
+    """Mark the regions of the optimizer's state, for each parameter that holds a region.
+
+    From then on the optimizer's `state_dict` gives each such tensor as an `Outline`, so that it is not saved as if it
+    were the whole.
     """
-    for group in optimizer.param_groups if _regions else ():
+    if not _any_region_marked:
+        return
+    for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if (region := _regions.get(parameter)) is None:
+            region = _marked_region(parameter)
+            if region is None:
                 continue
-            if optimizer not in _outlining:
-                _outlining.add(optimizer)
+            if optimizer not in _hooked_optimizers:
+                _hooked_optimizers.add(optimizer)
                 optimizer.register_state_dict_pre_hook(mark_state)
                 optimizer.register_state_dict_post_hook(_outline_state)
-            state = optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.ndim:
-                    part = region.leading(value.ndim)
-                    if isinstance(value, Outline):
-                        if value.region != part:
-                            raise Error(
-                                f"the optimizer's {key!r} was loaded from another rank or placement. Load the result "
-                                "of sw.gather instead, or use sw.save and sw.load."
-                            )
-                        state[key] = held_part(value)
-                    elif value.shape == part.size:
-                        mark_region(value, part)
-                    elif value.shape == part.shape:
-                        state[key] = mark_region(part.cut(value).clone(), part)
+            _mark_parameter_state(optimizer.state.get(parameter, {}), region)
+
+
+def _mark_parameter_state(state: dict[str, Any], region: Region) -> None:
+    """Mark the state that has the leading dimensions of the parameter's box. Cut state that was loaded whole."""
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or not value.ndim:
+            continue
+        part = region.leading(value.ndim)
+        if isinstance(value, Outline):
+            if value.region != part:
+                raise Error(
+                    f"the optimizer's {key!r} was loaded from another rank or placement. Load the result "
+                    "of sw.gather instead, or use sw.save and sw.load."
+                )
+            state[key] = held_part(value)
+        elif value.shape == part.size:
+            mark_region(value, part)
+        elif value.shape == part.shape:
+            state[key] = mark_region(part.cut(value).clone(), part)
 
 
 def _outline_state(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Wrap each tensor of an optimizer's `state_dict` that holds a region in an `Outline`."""
     # The inner dicts are the optimizer's own, so they are replaced and not changed.
     for index, state in state_dict["state"].items():
         state_dict["state"][index] = {key: outlined(value) for key, value in state.items()}
 
 
 class Outline(DistributedTensorBase):
-    """Has the whole tensor's shape, and holds one rank's box of it in `local`. It is only for saving and gathering."""
+    """A tensor with the shape of the whole, which holds this rank's box in `local`. It is only for saving and
+    gathering.
+    """
 
     local: Tensor
     region: Region
@@ -126,11 +135,11 @@ class Outline(DistributedTensorBase):
 
 
 def outlined(value: Any) -> Any:
-    """A rank's box as the whole that it belongs to. Anything else stays as it is."""
+    """Wrap a tensor that holds a region in an `Outline`. Return anything else as it is."""
     region = region_of(value)
     return value if region is None else Outline(value, region)
 
 
 def held_part(value: object) -> Any:
-    """The reverse of `outlined`."""
+    """Unwrap an `Outline` to the plain tensor that this rank holds. Return anything else as it is."""
     return mark_region(value.local, value.region) if isinstance(value, Outline) else value
