@@ -6,8 +6,9 @@ import torch
 
 from shardwise.backends.aliasing import Runner, separated, weakly_held
 from shardwise.backends.cpu.attention import cache_attention
-from shardwise.ir.execute import last_uses, run_node
+from shardwise.ir.execute import last_uses
 from shardwise.ir.graph import Graph, Value
+from shardwise.ir.interpret import interpret
 from shardwise.ir.layout.sizes import FIXED, Sizes
 
 
@@ -38,10 +39,7 @@ def interpreter(graph: Graph) -> Runner:
     def run(inputs: list[torch.Tensor], sizes: Sizes = FIXED) -> list[torch.Tensor]:
         tensors, held = bound_inputs(graph, inputs), weakly_held(inputs)
         inputs.clear()
-        for node in graph.nodes:
-            run_node(node, tensors, sizes, kernels[node])
-            for value in dying[node]:
-                del tensors[value]
+        interpret(graph.nodes, tensors, sizes, kernel_for=kernels.get, free_after=dying)
         return finish(graph, tensors, held)
 
     return run

@@ -18,6 +18,7 @@ from shardwise.ir.execute import memory_owner
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.conditions import renamed
 from shardwise.ir.layout.sizes import FIXED, Size, Sizes
+from shardwise.ir.rewrite import Rewriter
 
 
 class Step(NamedTuple):
@@ -139,8 +140,9 @@ def late_length(value: Value) -> str | None:
 class _Part:
     def __init__(self, stored: set[Value]) -> None:
         self._stored = stored
-        self.nodes: list[Node] = []
-        self.made: dict[Value, Value] = {}
+        self._rewriter = Rewriter(Graph())
+        self.nodes = self._rewriter.graph.nodes
+        self.made = self._rewriter.copies
         self._taken: dict[Value, Value] = {}
 
     @property
@@ -148,8 +150,7 @@ class _Part:
         return list(self._taken)
 
     def add(self, node: Node) -> None:
-        self.nodes.append(Node(node.op, *node.arguments(self._own), node.result_types, node.source))
-        self.made.update(zip(node.values, self.nodes[-1].values, strict=True))
+        self._rewriter.copy_node(node, self._own)
 
     def export(self, values: list[Value]) -> None:
         for value in itertools.filterfalse(self._stored.__contains__, values):

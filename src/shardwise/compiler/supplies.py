@@ -1,7 +1,6 @@
 """Graphs that get their weights and random numbers from Python as they run, and hand gradients over as they come."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 import torch
 
@@ -13,6 +12,7 @@ from shardwise.ir.execute import ATTENTION_KERNELS
 from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.kernels.own_draws import described
 from shardwise.ir.recorder import Draws
+from shardwise.ir.rewrite import Results, Rewriter
 from shardwise.source import refusal
 
 aten = torch.ops.aten
@@ -32,14 +32,13 @@ def with_supplied_draws(graph: Graph, draws: Draws) -> Graph:
         if not is_by_shape and node.op not in (aten.bernoulli.p, aten.normal.float_float, *ATTENTION_KERNELS):
             reason = f"{node.op} draws by the values of a tensor, so a graph cannot keep eager's order of draws."
             raise TraceError(refusal(reason, [node.source]))
-    builder, places = Builder(), {draw: place for place, draw in enumerate(draws)}
-    inputs = [builder.new_input(value.type) for value in graph.inputs]
+    builder, places = Rewriter(graph, merge_views=True), {draw: place for place, draw in enumerate(draws)}
     ticket = builder.new_input(TICKET)
 
-    def append(node: Node, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Value | None]:
-        builder.source = node.source
+    def replace(node: Node) -> Results | None:
         if node.draw is None:
-            return builder.copy(node, args, kwargs)
+            return None
+        args, kwargs = builder.arguments(node)
         if node.op in ATTENTION_KERNELS:
             operands, call = described(node.op, (args, kwargs), node.results)
             types: list[TensorType | None] = [value.type for value in node.values]
@@ -50,7 +49,7 @@ def with_supplied_draws(graph: Graph, draws: Draws) -> Graph:
             return [drawn]
         return [builder.inline(_dropped, args[0], drawn, node.args[1], node.args[2] is not False), drawn]
 
-    return _finished(builder, graph, builder.splice(graph, inputs, append))
+    return builder.rewrite(replace)
 
 
 def with_supplied_weights(graph: Graph, places: Collection[int], gradients: dict[int, int], may_keep: bool) -> Graph:
@@ -58,11 +57,9 @@ def with_supplied_weights(graph: Graph, places: Collection[int], gradients: dict
 
     Unless it `may_keep` a weight from forward to backward, it fetches that twice.
     """
-    builder, renamed = Builder(), dict[Value, Value]()
-    inputs = [builder.new_input(TICKET if place in places else value.type) for place, value in enumerate(graph.inputs)]
-    tickets = {graph.inputs[place]: inputs[place] for place in places}
-    renamed |= {value: new for value, new in zip(graph.inputs, inputs, strict=True) if value not in tickets}
-    renamed |= {value: builder.constant(data, value.type) for value, data in graph.constants.items()}
+    builder = Rewriter(graph, merge_views=True)
+    tickets = {place: builder.replace_input(place, TICKET) for place in places}
+    unfetched = {graph.inputs[place]: ticket for place, ticket in tickets.items()}
     receivers: dict[Value, list[int]] = {}
     for output, owner in gradients.items():
         if owner in places:
@@ -70,25 +67,24 @@ def with_supplied_weights(graph: Graph, places: Collection[int], gradients: dict
     receipts: dict[int, Value] = {}
 
     def at_hand(value: Value) -> Value:
-        if value not in renamed:  # A weight is fetched just before its first use.
-            renamed[value] = _supplied(builder, tickets[value], 0 if may_keep else ops.NEVER_KEPT, value.type)
-        return renamed[value]
+        if value in unfetched:  # A weight is fetched just before its first use.
+            index = 0 if may_keep else ops.NEVER_KEPT
+            builder.substitute(value, _supplied(builder, unfetched.pop(value), index, value.type))
+        return builder.latest(value)
 
-    def hand_over(value: Value) -> None:
-        for output in receivers.pop(value, ()):
-            receipts[output] = builder.emit(ops.hand_over, TICKET, inputs[gradients[output]], at_hand(value))
+    def hand_over(values: list[Value]) -> None:
+        for value in values:
+            for output in receivers.pop(value, ()):
+                receipts[output] = builder.emit(ops.hand_over, TICKET, tickets[gradients[output]], at_hand(value))
 
-    for node in graph.nodes:
-        builder.source = node.source
-        results = builder.copy(node, *node.arguments(at_hand))
-        renamed.update(zip(node.values, filter(None, results), strict=True))
-        for value in node.values:
-            hand_over(value)
-    for value in list(receivers):
-        hand_over(value)
-    outputs = [receipts.get(place) or at_hand(value) for place, value in enumerate(graph.outputs)]
-    writes = {renamed[target]: at_hand(value) for target, value in graph.writes.items()}
-    return replace(builder.graph, outputs=outputs, writes=writes, conditions=graph.conditions)
+    builder.rewrite(lambda node: builder.copy_node(node, at_hand), after=lambda node: hand_over(node.values))
+    hand_over(list(receivers))
+    for value in [*graph.outputs, *graph.writes.values()]:  # A weight may be returned without being used.
+        at_hand(value)
+    result = builder.finish()
+    for output, receipt in receipts.items():
+        result.outputs[output] = receipt
+    return result
 
 
 def _supplied(builder: Builder, ticket: Value, index: int, wanted: TensorType) -> Value:
@@ -97,9 +93,3 @@ def _supplied(builder: Builder, ticket: Value, index: int, wanted: TensorType) -
 
 def _dropped(tensor: torch.Tensor, kept: torch.Tensor, p: float, is_training: bool) -> torch.Tensor:
     return tensor * kept * (1 / (1 - p) if p < 1 else 0.0) if is_training else tensor.clone()
-
-
-def _finished(builder: Builder, graph: Graph, renamed: dict[Value, Value]) -> Graph:
-    builder.graph.outputs = [renamed[value] for value in graph.outputs]
-    builder.graph.writes = {renamed[target]: renamed[value] for target, value in graph.writes.items()}
-    return builder.graph

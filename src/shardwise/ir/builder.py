@@ -59,6 +59,10 @@ def template_of(function: Callable[..., Any], args: object, kwargs: dict[str, An
     return template
 
 
+def is_view_operator(op: object) -> bool:
+    return isinstance(op, OpOverload) and schema_of(op).is_view
+
+
 def is_zeros(value: Value) -> bool:
     return value.node is not None and value.node.op is aten.full.default and value.node.args[1] == 0
 
@@ -96,7 +100,7 @@ class Builder:
         return value
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], types: list[TensorType | None]) -> list[Value | None]:
-        if isinstance(op, OpOverload) and schema_of(op).is_view and types[0] is not None:
+        if is_view_operator(op) and types[0] is not None:
             return [self._view(op, args[0], tuple(args[1:]), types[0])]
         node = Node(op, args, kwargs, types, self.source)
         self.graph.nodes.append(node)

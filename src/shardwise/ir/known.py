@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from shardwise._torch.tracing import outside_tracing
-from shardwise.ir.execute import kernel, plain_operators, store_results
+from shardwise.ir.execute import kernel, plain_operators
 from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.interpret import Kernel, interpret
 from shardwise.ir.layout.sizes import Size, map_sizes
 from shardwise.trees import leaves, map_leaves
 
@@ -25,12 +26,14 @@ def known_values(graph: Graph, values: list[Value], fix: Callable[[Size], Any]) 
     others = [value for value in values if value not in empty]
     if not is_known(graph, others):
         return None
+
+    def kernel_for(node: Node) -> Kernel:
+        return lambda *args, **kwargs: _run_without_repeats(node, *map_sizes((args, kwargs), fix))
+
     with outside_tracing(), plain_operators():
         tensors: dict[Value, Any] = {value: data.cpu() for value, data in graph.constants.items()}
         tensors |= {value: zeros_for(value, fix) for value in empty}
-        for node in graph.needed_for(others):
-            args, kwargs = map_sizes(node.arguments(tensors.__getitem__), fix)
-            store_results(node, _run_without_repeats(node, args, kwargs), tensors)
+        interpret(graph.needed_for(others), tensors, kernel_for=kernel_for)
     return [tensors[value] for value in values]
 
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 
 from shardwise.compiler.moe.ops import routed_mm, routed_outer
-from shardwise.compiler.moe.sort import is_adding, rewritten, row_index
-from shardwise.ir.builder import Builder, unshaped
+from shardwise.compiler.moe.sort import is_adding, row_index
+from shardwise.ir.builder import unshaped
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.layout import Shape
+from shardwise.ir.rewrite import Rewriter
 
 aten = torch.ops.aten
 
@@ -45,7 +46,8 @@ def without_picking(graph: Graph) -> Graph:
 
     if not any(node.op is aten.bmm.default and any(map(is_picked, node.operands)) for node in graph.nodes):
         return graph
-    return rewritten(graph, lambda builder, new: _Picking(builder, new).add)
+    rewriter = Rewriter(graph, merge_views=True)
+    return rewriter.rewrite(after=_Picking(rewriter).add).pruned()
 
 
 def _picked(node: Node) -> _Picked | None:
@@ -74,8 +76,8 @@ def _regrouped(picked: _Picked, shape: Shape) -> Labels | None:
 
 
 class _Picking:
-    def __init__(self, builder: Builder, new: dict[Value, Value]) -> None:
-        self._builder, self._new = builder, new
+    def __init__(self, builder: Rewriter) -> None:
+        self._builder = builder
         self._picked: dict[Value, _Picked] = {}
 
     def add(self, node: Node) -> None:
@@ -104,9 +106,9 @@ class _Picking:
         read, given = (count, count + 1) if count in inner else (count + 1, count)
         if read not in inner or given not in free:
             return
-        weights = builder.cast(self._new[picked.weights], result.dtype)
+        weights = builder.cast(self._builder.latest(picked.weights), result.dtype)
         weights = builder.permute(weights, [0, 1, 2] if read == count else [0, 2, 1])
-        rows = self._rows(picked, self._new[other], batch + inner, read)
+        rows = self._rows(picked, self._builder.latest(other), batch + inner, read)
         made = builder.emit(
             routed_mm, result.type.reshaped([rows.shape[0], weights.shape[2]]), rows, weights, self._ids(picked), []
         )
@@ -115,7 +117,7 @@ class _Picking:
             builder.reshape(made, [picked.sizes[x] for x in labels]), [labels.index(x) for x in inner if x != read]
         )
         labels = [label for label in labels if label not in inner]
-        self._new[result] = builder.reshape(
+        self._builder.copies[result] = builder.reshape(
             builder.permute(made, [labels.index(x) for x in batch + free]), result.shape
         )
 
@@ -142,7 +144,7 @@ class _Picking:
         ):
             return
         sides = {
-            label: (self._new[operand], picked.labels[0] + own)
+            label: (self._builder.latest(operand), picked.labels[0] + own)
             for operand, own in zip(step.operands, picked.labels[1:], strict=True)
             for label in own
             if label >= picked.ids.ndim and sum(x >= picked.ids.ndim for x in own) == 1
@@ -152,7 +154,9 @@ class _Picking:
             total = builder.emit(
                 routed_outer, result.type._replace(dtype=a.dtype), a, b, self._ids(picked), result.shape[0], []
             )
-            self._new[result] = builder.added(self._new[node.args[0]], builder.cast(total, result.dtype))
+            self._builder.copies[result] = builder.added(
+                self._builder.latest(node.args[0]), builder.cast(total, result.dtype)
+            )
 
     def _rows(self, picked: _Picked, value: Value, labels: list[int], column: int) -> Value:
         """One for each id."""
@@ -165,5 +169,5 @@ class _Picking:
 
     def _ids(self, picked: _Picked) -> Value:
         """A negative one counts from the end."""
-        flat = self._builder.reshape(self._new[picked.ids], [picked.ids.numel()])
+        flat = self._builder.reshape(self._builder.latest(picked.ids), [picked.ids.numel()])
         return self._builder.emit(aten.remainder.Scalar, flat.type, flat, picked.weights.shape[0])

@@ -5,7 +5,6 @@ How many rows come to a rank is a late symbol. So none is dropped, and nothing i
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 
 import torch
@@ -14,13 +13,13 @@ from shardwise.compiler.moe import ops as grouped
 from shardwise.compiler.moe.ops import ROUTED
 from shardwise.compiler.moe.rules import Routing, Routings
 from shardwise.compiler.schedule.work import Work
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.program import CollectiveOp, Program
 from shardwise.ir.builder import Builder, only_reshapes, unshaped
 from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.layout.conditions import distinct
 from shardwise.ir.layout.mesh import Axes, ranks_along
 from shardwise.ir.layout.sizes import Size, Symbol, planned
+from shardwise.ir.rewrite import Rewriter
 
 aten = torch.ops.aten
 
@@ -44,27 +43,25 @@ def with_experts_reached(program: Program, work: Work) -> Program:
     graph = program.graph
     if all(node.op not in ROUTED for node in graph.nodes):
         return program
-    builder, copier, routings = Builder(), Copier(), Routings(graph, work.factors_of)
-    copier.nodes, numbers = builder.graph.nodes, itertools.count()
+    builder, routings, numbers = Rewriter(graph), Routings(graph, work.factors_of), itertools.count()
     ways: dict[Routing, list[_Way]] = {}
     there: dict[tuple[Value, Routing], list[Value]] = {}
 
     def at_experts(value: Value, routing: Routing) -> list[Value]:
         if (value, routing) not in there:
-            rows = builder.reshape(unshaped(copier.latest(value)), _as_rows(value, routing, routing.rows))
+            rows = builder.reshape(unshaped(builder.latest(value)), _as_rows(value, routing, routing.rows))
             there[value, routing] = [way.out(rows) for way in ways[routing]]
         return there[value, routing]
 
-    for node in graph.nodes:
-        builder.source = node.source
+    def replace(node: Node) -> list[Value] | None:
         if node.op in ROUTED:
             if (routing := routings.of(node)) not in ways:
                 ways[routing] = _ways(
-                    builder, routing, copier.latest(routing.ids), node.operands[0].nbytes, work, numbers
+                    builder, routing, builder.latest(routing.ids), node.operands[0].nbytes, work, numbers
                 )
             (result,), rows = node.values, at_experts(node.operands[0], routing)
             if node.op is grouped.routed_mm:
-                weights = copier.latest(node.operands[1])
+                weights = builder.latest(node.operands[1])
                 made = [way.product(x, weights) for way, x in zip(ways[routing], rows, strict=True)]
                 there[result, routing], parts = made, [way.back(x) for way, x in zip(ways[routing], made, strict=True)]
                 new = builder.emit(aten.cat.default, result.type, parts) if parts[1:] else parts[0]
@@ -74,21 +71,23 @@ def with_experts_reached(program: Program, work: Work) -> Program:
                 )
                 terms = [builder.emit(grouped.grouped_outer, result.type, *call) for call in calls]
                 new = builder.emit(aten.add.Tensor, result.type, *terms) if terms[1:] else terms[0]
-            copier.copies[result], copier.copied_from[new] = new, result
-            continue
-        copier.copy(node)
+            return [new]
+        return None
+
+    def after(node: Node) -> None:
+        if node.op in ROUTED:
+            return
         if node.values and node.values[0] in routings.staying:
             routing = routings.staying[node.values[0]]
             flags = zip(node.operands, routings.has_rows(node), strict=True)
             operands = [
-                at_experts(x, routing) if flag else [copier.latest(x)] * len(ways[routing]) for x, flag in flags
+                at_experts(x, routing) if flag else [builder.latest(x)] * len(ways[routing]) for x, flag in flags
             ]
             copies = [way.copy(node, routing, iter(own)) for way, *own in zip(ways[routing], *operands, strict=True)]
-            there |= {(value, routing): own for value, *own in zip(node.values, *copies, strict=True)}
-    graph = replace(copier.graph_like(graph), constants=graph.constants | builder.graph.constants).pruned()
-    return program.with_graph(
-        graph, copier.copied_from, conditions=distinct([*program.conditions, *builder.graph.conditions])
-    )
+            there.update({(value, routing): own for value, *own in zip(node.values, *copies, strict=True)})
+
+    graph = builder.rewrite(replace, after).pruned()
+    return program.with_graph(graph, builder.copied_from, conditions=distinct([*program.conditions, *graph.conditions]))
 
 
 def _as_rows(value: Value, routing: Routing, length: int) -> list[int]:

@@ -15,9 +15,10 @@ from shardwise.compiler.moe.ops import routed_mm, routed_outer
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.rules.pointwise import require
 from shardwise.compiler.rules.rule import named_arguments
-from shardwise.ir.builder import Builder, is_zeros, unshaped
+from shardwise.ir.builder import is_zeros, unshaped
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.sizes import quotient
+from shardwise.ir.rewrite import Rewriter
 
 aten = torch.ops.aten
 
@@ -52,21 +53,8 @@ class _Twin(NamedTuple):
 def without_sorting(graph: Graph, factors_of: Callable[[Node], Factors]) -> Graph:
     if all(str(node.op) not in _PRODUCTS for node in graph.nodes):
         return graph
-    return rewritten(graph, lambda builder, new: _Unsorting(builder, new, factors_of).add)
-
-
-def rewritten(graph: Graph, rewriter: Callable[[Builder, dict[Value, Value]], Callable[[Node], None]]) -> Graph:
-    """Each node is copied. The rewriter then sees it, and may put other values in place of its results."""
-    builder, new = Builder(), {value: value for value in [*graph.inputs, *graph.constants]}
-    add = rewriter(builder, new)
-    for node in graph.nodes:
-        builder.source = node.source
-        results = builder.copy(node, *node.arguments(new.__getitem__))
-        new.update(zip(node.values, filter(None, results), strict=True))
-        add(node)
-    outputs, writes = [new[value] for value in graph.outputs], {x: new[y] for x, y in graph.writes.items()}
-    constants, conditions = graph.constants | builder.graph.constants, graph.conditions + builder.graph.conditions
-    return Graph(graph.inputs, constants, builder.graph.nodes, outputs, writes, conditions).pruned()
+    rewriter = Rewriter(graph, merge_views=True)
+    return rewriter.rewrite(after=_Unsorting(rewriter, factors_of).add).pruned()
 
 
 def row_index(node: Node) -> Value | None:
@@ -81,18 +69,24 @@ def is_adding(write: Node) -> bool:
 
 
 class _Unsorting:
-    def __init__(self, builder: Builder, new: dict[Value, Value], factors_of: Callable[[Node], Factors]) -> None:
-        self._builder, self._new, self._factors_of = builder, new, factors_of
+    def __init__(self, builder: Rewriter, factors_of: Callable[[Node], Factors]) -> None:
+        self._builder, self._factors_of = builder, factors_of
         self._twins: dict[Value, _Twin] = {}
         self._verified: set[Value] = set()
 
     def add(self, node: Node) -> None:
         if node.op in _SORTS:
             self._sort(node)
-        elif node.op is aten.permute.default and (outer := self._new[node.args[0]].node) and outer.op is routed_outer:
+        elif (
+            node.op is aten.permute.default
+            and (outer := self._builder.latest(node.args[0]).node)
+            and outer.op is routed_outer
+        ):
             if list(node.args[1]) == [0, 2, 1]:  # The gradient of a transposed weight would be a copy.
                 a, b, *rest = outer.args
-                self._new[node.values[0]] = self._builder.emit(routed_outer, node.values[0].type, b, a, *rest)
+                self._builder.copies[node.values[0]] = self._builder.emit(
+                    routed_outer, node.values[0].type, b, a, *rest
+                )
         elif not any(operand in self._twins for operand in node.operands):
             return
         elif str(node.op) in _PRODUCTS:
@@ -108,7 +102,10 @@ class _Unsorting:
         if (twin := self._twins.get(ids)) is not None and _repeats(twin.value) == 1:
             self._twins[order] = _Twin(twin.order.inverse, 0, places)
         else:
-            self._twins |= {values: _Twin(_Order(node), 0, self._new[ids]), order: _Twin(_Order(node), 0, places)}
+            self._twins |= {
+                values: _Twin(_Order(node), 0, self._builder.latest(ids)),
+                order: _Twin(_Order(node), 0, places),
+            }
 
     def _spread(self, node: Node, rows: Value) -> tuple[_Order, int] | None:
         """If its index names each row of its first operand so many times in turn, in some order, as `rows` has them."""
@@ -125,10 +122,12 @@ class _Unsorting:
             return False
         (order, count), twin = found, self._twins.get(tensor)
         if twin is not None and count == 1 and twin[:2] == (order.inverse, 0):
-            self._new[result] = twin.value
+            self._builder.copies[result] = twin.value
         else:
             length, *rest = tensor.shape
-            spread = builder.expand(builder.reshape(self._new[tensor], (length, 1, *rest)), (length, count, *rest))
+            spread = builder.expand(
+                builder.reshape(self._builder.latest(tensor), (length, 1, *rest)), (length, count, *rest)
+            )
             self._twins[result] = _Twin(order, 0, builder.reshape(spread, result.shape))
         return True
 
@@ -141,9 +140,11 @@ class _Unsorting:
             total = twin.value
             if count > 1:
                 total = builder.summed(builder.reshape(total, (base.shape[0], count, *base.shape[1:])), [1])
-            self._new[result] = builder.added(self._new[base], total) if is_adding(node) else total
+            self._builder.copies[result] = (
+                builder.added(self._builder.latest(base), total) if is_adding(node) else total
+            )
         elif count == 1 and (not is_adding(node) or is_zeros(base)):
-            self._twins[result] = _Twin(order.inverse, 0, self._new[rows])
+            self._twins[result] = _Twin(order.inverse, 0, self._builder.latest(rows))
         return True
 
     def _row_by_row(self, node: Node) -> None:
@@ -161,7 +162,7 @@ class _Unsorting:
             if place in dims and twin is not None and twin[:2] == (first.order, dims[place]):
                 operands.append(twin.value)
             elif place not in dims or (operand.node and operand.node.op is aten.full.default):
-                operands.append(self._new[operand])
+                operands.append(self._builder.latest(operand))
             else:
                 return
         given = iter(operands)
@@ -170,7 +171,7 @@ class _Unsorting:
             if place in dims:
                 self._twins[old] = _Twin(first.order, dims[place], new)
             else:
-                self._new[old] = new
+                self._builder.copies[old] = new
 
     def _product(self, node: Node) -> None:
         builder, operands = self._builder, node.operands
@@ -183,14 +184,14 @@ class _Unsorting:
             return
         if order.is_inverse or not self._are_the_ends(ends, order.sort):
             return
-        ids, twins = self._new[order.sort.operands[0]], [self._twins[x].value for x in rows]
+        ids, twins = self._builder.latest(order.sort.operands[0]), [self._twins[x].value for x in rows]
         if b.ndim == 2 or grad:
             first = twins[0] if grad else builder.permute(twins[0], [1, 0])
-            self._new[node.values[-1]] = builder.emit(
+            self._builder.copies[node.values[-1]] = builder.emit(
                 routed_outer, node.values[-1].type, first, twins[1], ids, ends.shape[0], []
             )
         if b.ndim == 3:
-            weights = builder.permute(self._new[b], [0, 2, 1]) if grad else self._new[b]
+            weights = builder.permute(self._builder.latest(b), [0, 2, 1]) if grad else self._builder.latest(b)
             self._twins[node.values[0]] = _Twin(
                 order, 0, builder.emit(routed_mm, node.values[0].type, twins[-1], weights, ids, [])
             )
@@ -211,7 +212,7 @@ class _Unsorting:
             return False
         if ends not in self._verified:
             self._verified.add(ends)
-            self._builder.inline(_require_ends, self._new[ends], self._new[sort.operands[0]])
+            self._builder.inline(_require_ends, self._builder.latest(ends), self._builder.latest(sort.operands[0]))
         return True
 
 

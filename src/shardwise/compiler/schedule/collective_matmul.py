@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 
 from shardwise.compiler.schedule.work import Work
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.program import CollectiveOp, Program
-from shardwise.ir.builder import Builder
-from shardwise.ir.graph import Node, TensorType, Value
+from shardwise.ir.graph import Graph, Node, TensorType, Value
+from shardwise.ir.rewrite import Rewriter
 
 aten = torch.ops.aten
 
@@ -37,10 +36,9 @@ def pipelined(program: Program, waited_for: set[CollectiveOp], work: Work, least
                 gained += gain
     if gained <= least_gain:
         return None
-    cutter = _Cutter()
-    for node in graph.nodes:
-        cutter.add(node, cuts.get(node))
-    return program.with_graph(cutter.graph_like(graph).pruned(), cutter.copied_from)
+    cutter = _Cutter(graph)
+    graph = cutter.rewrite(lambda node: [cutter.in_pieces(node, cuts[node])] if node in cuts else None)
+    return program.with_graph(graph.pruned(), cutter.copied_from)
 
 
 def _keeps_columns(node: Node) -> bool:
@@ -75,36 +73,32 @@ def _gain(transfer: Node, products: list[Node], count: int, work: Work) -> float
     return hidden - (count - 1) * each - costs.memory_pass(transfer.values[0].nbytes)
 
 
-class _Cutter(Copier):
+class _Cutter(Rewriter):
     """Each whole value is made too, from its pieces. What nothing reads is pruned afterwards."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._builder, self._pieces = Builder(), dict[Value, list[Value]]()
-        self.nodes = self._builder.graph.nodes
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._pieces: dict[Value, list[Value]] = {}
 
-    def add(self, node: Node, cut: _Cut | None) -> None:
-        if cut is None:
-            self.copy(node)
-            return
-        builder, (result,), given, count = self._builder, node.values, node.operands[0], cut.count
-        builder.source, narrow = node.source, _narrowed(result, count)
+    def in_pieces(self, node: Node, cut: _Cut) -> Value:
+        (result,), given, count = node.values, node.operands[0], cut.count
+        narrow = _narrowed(result, count)
         if isinstance(node.op, CollectiveOp):
             pieces = self._slices(given, given.ndim - 1, count) if cut.is_gather else self._pieces_of(given, count)
-            whole = self._joined(result, [builder.emit(node.op._replace(is_piece=True), narrow, x) for x in pieces])
+            whole = self._joined(result, [self.emit(node.op._replace(is_piece=True), narrow, x) for x in pieces])
         elif cut.is_gather:
             pairs = zip(self._pieces_of(given, count), self._slices(node.operands[1], 0, count), strict=True)
-            whole, *terms = [builder.emit(node.op, result.type, *pair) for pair in pairs]
+            whole, *terms = [self.emit(node.op, result.type, *pair) for pair in pairs]
             for term in terms:
-                whole = builder.emit(aten.add.Tensor, result.type, whole, term)
+                whole = self.emit(aten.add.Tensor, result.type, whole, term)
         else:
             weights = self._slices(node.operands[1], 1, count)
-            whole = self._joined(result, [builder.emit(node.op, narrow, self.latest(given), x) for x in weights])
-        self.copies[result], self.copied_from[whole] = whole, result
+            whole = self._joined(result, [self.emit(node.op, narrow, self.latest(given), x) for x in weights])
+        return whole
 
     def _joined(self, result: Value, pieces: list[Value]) -> Value:
         self._pieces[result] = pieces
-        return self._builder.emit(aten.cat.default, result.type, pieces, result.ndim - 1)
+        return self.emit(aten.cat.default, result.type, pieces, result.ndim - 1)
 
     def _pieces_of(self, value: Value, count: int) -> list[Value]:
         """Of a view of something that was made in pieces."""
@@ -113,12 +107,12 @@ class _Cutter(Copier):
         view, type = value.node, _narrowed(value, count)
         assert view is not None
         argument = view.args[1] if view.op is aten.permute.default else list(type.shape)
-        return [self._builder.emit(view.op, type, x, argument) for x in self._pieces_of(view.operands[0], count)]
+        return [self.emit(view.op, type, x, argument) for x in self._pieces_of(view.operands[0], count)]
 
     def _slices(self, value: Value, dim: int, count: int) -> list[Value]:
         type, whole = _narrowed(value, count, dim), self.latest(value)
         ends = [(place * type.shape[dim], (place + 1) * type.shape[dim]) for place in range(count)]
-        return [self._builder.emit(aten.slice.Tensor, type, whole, dim, *each, 1) for each in ends]
+        return [self.emit(aten.slice.Tensor, type, whole, dim, *each, 1) for each in ends]
 
 
 def _narrowed(value: Value, count: int, dim: int = -1) -> TensorType:

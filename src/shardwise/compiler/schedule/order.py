@@ -12,10 +12,10 @@ from shardwise.comm.ops import transfer_spec
 from shardwise.compiler.schedule.timeline import Timeline
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.spmd.arrival import arrive
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.program import START, START_ROWS, STARTS, TICKET, WAIT, WAIT_ROWS, CollectiveOp, Program
 from shardwise.ir.graph import Node, Value
 from shardwise.ir.layout.mesh import Axes, Mesh, rank_groups
+from shardwise.ir.rewrite import Rewriter
 
 # How many heavy operators a node may be moved past to hide a wait. Moving further holds memory for longer.
 REACH = 8
@@ -26,16 +26,14 @@ _SMALL_BYTES = 2**16  # Not worth holding back or waiting for early.
 
 def scheduled(program: Program, work: Work, reach: float) -> Program:
     """With a start and a wait for each bucket. No large transfer is in flight across more than `reach` heavy nodes."""
-    copier = Copier()
-    for node in program.graph.nodes:  # Bucketing changes nodes.
-        copier.copy(node)
-    graph = copier.graph_like(program.graph)
+    rewriter = Rewriter(program.graph)
+    graph = rewriter.rewrite()  # A copy, since bucketing changes nodes.
     nodes = _hoist_transfers(_sink_after_transfers(graph.nodes, work), graph.outputs, work, reach)
     nodes = _sink_side_work(nodes, work, min(reach, REACH))
     nodes, transfers = _bucket(nodes, work, reach)
     graph = replace(graph, nodes=_fill_waits(nodes, transfers, work, min(reach, REACH)))
     graph.verify()
-    return program.with_graph(graph, copier.copied_from, transfers=transfers, unscheduled=program.graph, reach=reach)
+    return program.with_graph(graph, rewriter.copied_from, transfers=transfers, unscheduled=program.graph, reach=reach)
 
 
 def compacted(program: Program, work: Work) -> Program:

@@ -10,11 +10,11 @@ from shardwise.compiler.schedule.order import REACH, scheduled
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.search.task import Task
 from shardwise.compiler.spmd.arrival import arrive
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.liveness import is_element_wise, is_view
 from shardwise.compiler.spmd.program import Loop, Program, RuntimeChecks, Update
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.rewrite import Results, Rewriter
 
 aten = torch.ops.aten
 
@@ -70,26 +70,28 @@ class Partition:
         checks: RuntimeChecks | None = None,
     ) -> Program:
         """The `zero` values are not computed, and fall out of sums."""
-        copier = Copier()
-        copier.copies = {value: Value(value.type) for value in self._carried}
-        inputs = [*copier.copies.values(), *brought, *self._ranks]
+        rewriter = Rewriter(
+            Graph([*self._carried, *brought, *self._ranks], self._graph.constants, self._later, results)
+        )
+        for index, value in enumerate(self._carried):
+            rewriter.replace_input(index, value.type)
 
         def operand(value: Value) -> Value:
             if value not in zero:
-                return copier.latest(value)
+                return rewriter.latest(value)
             shape, dtype, device = value.type
-            zeros = Node(aten.full.default, (list(shape), 0), {"dtype": dtype, "device": device}, [value.type])
-            copier.nodes.append(zeros)
-            return zeros.values[0]
+            return rewriter.emit(aten.full.default, value.type, list(shape), 0, dtype=dtype, device=device)
 
-        for node in self._later:
+        def without_zeros(node: Node) -> Results:
             terms = [value for value in node.operands if value not in zero]
             if node.op is aten.add.Tensor and not node.kwargs and _is_lone_term(node, terms):
-                copier.copies[node.values[0]] = copier.latest(terms[0])
-            elif not all(value in zero for value in node.values):
-                copier.copy(node, operand)
-        graph = Graph(inputs, self._graph.constants, copier.nodes, list(map(copier.latest, results)))
-        return self._finished(graph, copier.copies, checks, self._updates_last, in_flight=frozenset(), origins={})
+                return [rewriter.latest(terms[0])]
+            if all(value in zero for value in node.values):
+                return [None] * len(node.results)
+            return rewriter.copy_node(node, operand)
+
+        graph = rewriter.rewrite(without_zeros)
+        return self._finished(graph, rewriter.copies, checks, self._updates_last, in_flight=frozenset(), origins={})
 
     def _finished(
         self, part: Graph, copies: dict[Value, Value], checks: RuntimeChecks | None, updates: bool, **changes: Any

@@ -10,11 +10,11 @@ from collections.abc import Collection
 import torch
 
 from shardwise.compiler.spmd.arrival import arrive
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.liveness import is_element_wise, is_view
 from shardwise.compiler.spmd.program import CollectiveOp
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.rewrite import Rewriter
 
 aten = torch.ops.aten
 
@@ -43,20 +43,16 @@ def with_identical_replicas(
                 wanted = needed.pop(value) - _joined_axes(node)
                 needed.update({operand: needed[operand] | wanted for operand in node.operands})
 
-    copier = Copier()
+    rewriter = Rewriter(graph)
 
-    def settle(values: list[Value], source: str) -> None:
+    def broadcast(values: list[Value]) -> None:
         for value in values:
             if value in needed and value.numel() and (along := needed[value] & unsure.get(value, frozenset())):
                 transfer = CollectiveOp("broadcast", tuple(sorted(along)))
-                copier.nodes.append(Node(transfer, [copier.latest(value)], {}, [value.type], source))
-                copier.copies[value] = copier.nodes[-1].values[0]
+                rewriter.copies[value] = rewriter.emit(transfer, value.type, rewriter.latest(value))
 
-    settle(graph.inputs, "")
-    for node in graph.nodes:
-        copier.copy(node)
-        settle(node.values, node.source)
-    return copier.graph_like(graph), copier.copied_from
+    broadcast(graph.inputs)
+    return rewriter.rewrite(after=lambda node: broadcast(node.values)), rewriter.copied_from
 
 
 def _is_exact(node: Node) -> bool:
