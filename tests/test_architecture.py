@@ -1,10 +1,12 @@
 import ast
 import graphlib
+import importlib
 import re
 from collections import defaultdict
 from pathlib import Path
 
 import shardwise
+from shardwise import extend
 
 PACKAGE = Path(shardwise.__file__).parent
 # Each layer imports only from itself and from those before it. A module is in the longest name that fits it.
@@ -19,7 +21,7 @@ LAYERS = [
 
 
 def layer_of(name):
-    """Takes a dotted name below `shardwise`."""
+    """The layer of a dotted name below `shardwise`."""
     return max((layer for layer in LAYERS if f"{name}.".startswith(f"{layer}.")), key=len)
 
 
@@ -28,7 +30,7 @@ def module_name(path):
 
 
 def imports():
-    """Those in functions and under TYPE_CHECKING too."""
+    """Yield the file, its layer and the name for every import, even in functions and under TYPE_CHECKING."""
     for path in PACKAGE.rglob("*.py"):
         part = layer_of(".".join(path.relative_to(PACKAGE).with_suffix("").parts))
         for node in ast.walk(ast.parse(path.read_text())):
@@ -48,6 +50,28 @@ def test_folders_import_only_from_earlier_ones():
     assert len(own) > 100
     assert [(path, used) for path, part, used in own if LAYERS.index(used) > LAYERS.index(part)] == []
     assert [path for path, _, name in imports() if name == "shardwise"] == []
+
+
+def test_integrations_use_only_public_names():
+    """A public name is imported from the module that has it, since importing the top package would be circular."""
+
+    def is_public(name):
+        module, _, attribute = name.rpartition(".")
+        if attribute not in shardwise.__all__:
+            return False
+        return getattr(importlib.import_module(module), attribute) is getattr(shardwise, attribute)
+
+    used = {name for _, part, name in imports() if part == "integrations" and name.startswith("shardwise.")}
+    outside = {name for name in used if not name.startswith("shardwise.integrations.")}
+    assert {name for name in outside if not is_public(name)} <= {"shardwise.extend"}
+
+    attributes = {
+        node.attr
+        for path in (PACKAGE / "integrations").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "extend"
+    }
+    assert attributes and attributes <= set(extend.__all__)
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -119,7 +119,7 @@ def _refusing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return refuse
 
 
-_CHANGES = dict.fromkeys(_OTHER_SHARDING, _refuse_sharding_by) | libraries.CHANGES
+_CHANGES = dict.fromkeys(_OTHER_SHARDING, _refuse_sharding_by) | libraries.PATCHES
 
 
 def _run_file(path: str) -> None:

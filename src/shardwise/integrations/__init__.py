@@ -1,1 +1,1 @@
-"""Adapters for other libraries. They use only the public names of shardwise."""
+"""Adapters for other libraries. They use only `shardwise.extend` and the other public names of shardwise."""

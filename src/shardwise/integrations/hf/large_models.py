@@ -1,4 +1,4 @@
-"""`from_pretrained` and `save_pretrained` in the libraries' own classes, for models that no rank can hold.
+"""Patches to the libraries' own `from_pretrained` and `save_pretrained`, for models that no rank can hold.
 
 For any other model, both do just what the library does.
 """
@@ -13,75 +13,93 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+from torch import nn
 
-from shardwise.comm.job import current_job, job_size
-from shardwise.integrations.hf.in_shares import all_ranks_load, load_in_shares
+from shardwise import extend
 from shardwise.integrations.hf.saving import can_stream, has_added_adapter, save_configs, write_pretrained
-from shardwise.quantised.parts import payload_of, weights_of
-from shardwise.runtime.budget import own_budget
-from shardwise.runtime.ddp.weights import is_too_large_to_hold
-from shardwise.runtime.ddp.wrapper import launched, shard_without_training
-from shardwise.tensor.gather import is_split
-from shardwise.units import parse_bytes
 
-_SHARE_OF_THE_BUDGET = 0.25  # A model that takes more could not train under DDP with Adam.
+IS_INITIALISED = "_is_hf_initialized"  # Transformers' initialisers skip the modules and tensors that have this mark.
+
+_NO_READING_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"  # A variable of the environment.
+# The options of `from_pretrained` that decide which weights are loaded.
 _SELECTS_WEIGHTS = ("revision", "subfolder", "variant", "gguf_file", "dtype", "torch_dtype")
+# The arguments of `save_pretrained` that a streamed save can honour.
 _STREAMED = ("self", "save_directory", "is_main_process", "state_dict", "max_shard_size", "kwargs")
 
 
-class _Current(threading.local):
-    options: Mapping[str, Any] | None = None  # Of the adapter that wants every model loaded in shares.
-    is_loading = False
+class _ThreadState(threading.local):
+    options: Mapping[str, Any] | None = None  # Those of the enclosing `sharding_every_model`, if there is one.
+    is_loading = False  # Whether a patched `from_pretrained` is running. It may call another, for a part of the model.
 
 
-_current = _Current()
+_thread = _ThreadState()
 
 
 @contextmanager
-def loading_in_shares(options: Mapping[str, Any]) -> Iterator[None]:
-    """In this block, a model that all ranks load is sharded, whatever its size."""
-    before, _current.options = _current.options, options
+def sharding_every_model(options: Mapping[str, Any]) -> Iterator[None]:
+    """In this block, a model that all ranks load is sharded whatever its size. `options` are `sw.compile`'s."""
+    before, _thread.options = _thread.options, options
     try:
         yield
     finally:
-        _current.options = before
+        _thread.options = before
+
+
+def is_loaded(parameter: nn.Parameter) -> bool:
+    """Whether transformers has read this parameter's values from a file."""
+    return bool(getattr(parameter, IS_INITIALISED, False))
+
+
+@contextmanager
+def reading_one_at_a_time() -> Iterator[None]:
+    """In this block, transformers reads each weight when it needs it. Otherwise its threads read all of them ahead."""
+    before = os.environ.get(_NO_READING_AHEAD)
+    os.environ[_NO_READING_AHEAD] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_READING_AHEAD]
+        if before is not None:
+            os.environ[_NO_READING_AHEAD] = before
 
 
 @cache
-def take_over_loading(base: Any, cuts_early: bool, when_large: bool) -> None:
-    """`base` is a library's base class of models. Only with `when_large` does it act outside `loading_in_shares`."""
+def patch_from_pretrained(base: Any, is_transformers: bool, shards_large_models: bool) -> None:
+    """Make `from_pretrained` shard the models that it loads, in a library's base class of models.
+
+    It does so inside `sharding_every_model`, and with `shards_large_models` for large models anywhere. Transformers'
+    weights are sharded one by one as they are read. Another library's are sharded once the model is loaded.
+    """
     original = base.from_pretrained.__func__
 
     @wraps(original)
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        load, options = partial(original, cls, *args, **kwargs), _current.options
+        load = partial(original, cls, *args, **kwargs)
         name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
-        if name is None or job_size() == 1 or _current.is_loading or (options is None and not when_large):
+        options = _thread.options
+        may_shard = shards_large_models or options is not None
+        if name is None or extend.world_size() == 1 or _thread.is_loading or not may_shard:
             return load()
-        what = repr((cls.__name__, os.fspath(name), [kwargs.get(key) for key in _SELECTS_WEIGHTS]))
-
-        def is_wanted(nbytes: int) -> bool:
-            return (options is not None or nbytes > _SHARE_OF_THE_BUDGET * _budget()) and all_ranks_load(what)
-
-        _current.is_loading = True
+        key = repr((cls.__name__, os.fspath(name), [kwargs.get(option) for option in _SELECTS_WEIGHTS]))
+        _thread.is_loading = True
         try:
-            loaded = load_in_shares(load, is_wanted, cuts_early)
+            with reading_one_at_a_time():
+                return extend.load_maybe_sharded(
+                    load,
+                    is_loaded if is_transformers else None,
+                    key=key,
+                    only_if_large=options is None,
+                    **(options or {}),
+                )
         finally:
-            _current.is_loading = False
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if dist.is_initialized() and any(map(is_split, weights_of(model))):
-            # It may yet move to a GPU, so the budget of the device that it is on now would mislead.
-            memory = (options or {}).get("memory") or min(current_job().collect(_budget))
-            shard_without_training(model, {**(options or {}), "memory": memory})
-        return loaded
+            _thread.is_loading = False
 
     base.from_pretrained = classmethod(from_pretrained)
 
 
 @cache
-def take_over_saving(base: Any) -> None:
-    """`base` is transformers' base class of models."""
+def patch_save_pretrained(base: Any) -> None:
+    """Make `save_pretrained` write a large model one tensor at a time. `base` is transformers' base class of models."""
     original = base.save_pretrained
     signature = inspect.signature(original)
 
@@ -92,11 +110,9 @@ def take_over_saving(base: Any) -> None:
         bound.apply_defaults()
         given = bound.arguments
         state = given["state_dict"]
-        is_ordinary = can_stream(self) and not has_added_adapter(self)
-        is_large = is_too_large_to_hold(self.parameters()) and (
-            state is None or any(is_split(payload_of(x)) for x in state.values())
-        )
-        if not (is_ordinary and is_large and set(chosen) <= set(_STREAMED)):
+        is_streamable = can_stream(self) and not has_added_adapter(self) and set(chosen) <= set(_STREAMED)
+        has_shards = state is None or any(map(extend.is_sharded, state.values()))
+        if not (is_streamable and has_shards and extend.is_too_large_to_gather(self)):
             return original(self, *args, **kwargs)
         if _is_the_writer(self, partial(original, self, is_main_process=given["is_main_process"])):
             write_pretrained(self, Path(given["save_directory"]), given["max_shard_size"], state)
@@ -106,11 +122,7 @@ def take_over_saving(base: Any) -> None:
 
 
 def _is_the_writer(model: Any, save: Callable[..., None]) -> bool:
-    """Which ranks write is the library's own choice."""
+    """Whether the library would write from this rank. We find out by letting it save only the configs."""
     with tempfile.TemporaryDirectory() as folder:
         save_configs(model, folder, save)
         return bool(os.listdir(folder))
-
-
-def _budget() -> int:
-    return parse_bytes(launched.options.get("memory")) or own_budget(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

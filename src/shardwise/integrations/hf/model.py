@@ -8,7 +8,10 @@ from shardwise.runtime.ddp.wrapper import DistributedDataParallel
 
 
 class Prepared(DistributedDataParallel):
-    """It has its module's attributes, since in one process the libraries and their users expect the bare model."""
+    """A `DistributedDataParallel` that also has the attributes of its module.
+
+    In one process, Accelerate would not wrap the model at all, so libraries and their users expect the bare model.
+    """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         super().__init__(module, *args, **kwargs)
@@ -16,7 +19,7 @@ class Prepared(DistributedDataParallel):
 
     @property
     def compiled(self) -> "Prepared":
-        """For `sw.stats`."""
+        """What to pass to `sw.stats`."""
         return self
 
     def __getattr__(self, name: str) -> Any:

@@ -2,7 +2,8 @@
 
 Transformers first loads the model from meta tensors that have the names, shapes and dtypes of those in the files. So it
 decides the class, every dtype and which weights are new, and it reports what does not fit. Then each rank reads its
-share of the values. With options or files that this cannot serve, transformers loads each weight whole, and we cut it.
+shards of the values. With options or files that this cannot serve, transformers loads each weight whole, and we shard
+it at once.
 """
 
 import copy
@@ -14,24 +15,16 @@ from typing import Any
 
 import torch
 
+from shardwise import extend
 from shardwise.comm.devices import device
-from shardwise.comm.job import Job, current_job
-from shardwise.init.materialize import fill_by, fill_modules
-from shardwise.init.on_demand import Workbench
-from shardwise.integrations.hf.in_shares import IS_INITIALISED, load_in_shares
-from shardwise.integrations.hf.large_models import take_over_saving
-from shardwise.io.checkpoint.conversions import Weights, converted
-from shardwise.io.checkpoint.matching import Matcher
-from shardwise.io.checkpoint.objects import module_state
-from shardwise.io.checkpoint.pretrained import open_weights
-from shardwise.io.safetensors import file_of, has_state_dict_keys
-from shardwise.tensor.agreement import agree_on
-from shardwise.tensor.boxes import is_whole
-from shardwise.tensor.ledger import section
-from shardwise.tensor.place import mark_agreed
-from shardwise.tensor.random_state import rank_0s_random_numbers
-from shardwise.tensor.sharded import replace_contents
+from shardwise.integrations.hf.large_models import (
+    IS_INITIALISED,
+    is_loaded,
+    patch_save_pretrained,
+    reading_one_at_a_time,
+)
 
+# The options that say where the files are, with their defaults.
 _HUB_DEFAULTS = {
     "cache_dir": None,
     "force_download": False,
@@ -40,7 +33,7 @@ _HUB_DEFAULTS = {
     "subfolder": "",
     "token": None,
 }
-# The options of transformers' `from_pretrained` that mean the same for a model that is loaded in shares.
+# The options of transformers' `from_pretrained` that mean the same for a model that is built on the meta device.
 _LOADING_OPTIONS = (
     "attn_implementation",
     "dtype",
@@ -63,40 +56,36 @@ def from_pretrained(name: str | os.PathLike[str], cls: Any = None, **options: An
     """
     import transformers
 
-    take_over_saving(transformers.PreTrainedModel)
-    job = current_job()
+    patch_save_pretrained(transformers.PreTrainedModel)
     wants_report = options.pop("output_loading_info", False)
     if options.get("dtype") is None and options.get("torch_dtype") is None:
         options["dtype"] = torch.float32
-    loading = _Loading(os.fspath(name), cls, options.copy())
-    with section("sw.hf.from_pretrained", job), torch.inference_mode(False), torch.no_grad():
-        if not all(job.collect(loading.build)):
-            if loading.is_quantised:  # Such a model cannot always be moved later.
+    loader = _Loader(os.fspath(name), cls, options.copy())
+    with extend.in_lockstep("sw.hf.from_pretrained"), torch.inference_mode(False), torch.no_grad():
+        if all(extend.run_on_every_rank(loader.build)):
+            model, report = loader.model, loader.report
+            missing = loader.read_weights()
+            _initialise_the_rest(model, missing)
+        else:
+            if loader.is_quantised:  # Such a model cannot always be moved later.
                 options.setdefault("device_map", {"": device()})
-            load = partial(loading.kind.from_pretrained, name, **options, output_loading_info=True)
-            with rank_0s_random_numbers(job, device()):
-                model, report = load_in_shares(load, lambda nbytes: True)
-            model = model if options.get("device_map") else model.to(device())
-            return (model, report) if wants_report else model
-        model = loading.model
-        facts = {key: f"{tensor.dtype}{list(tensor.shape)}" for key, tensor in _tensors_of(model).items()}
-        agree_on(facts, "what to load", job)
-        with device():
-            job.collect(lambda: loading.read(job))
-        _initialise_the_rest(model, loading.missing, job)
+            load = partial(loader.model_class.from_pretrained, name, **options, output_loading_info=True)
+            with reading_one_at_a_time():
+                model, report = extend.load_sharded(load, is_loaded)
+            if not options.get("device_map"):
+                model = model.to(device())
     if wants_report:
-        return model, loading.report
+        return model, report
     return model
 
 
-class _Loading:
-    """The steps of `from_pretrained` that each rank takes by itself."""
+class _Loader:
+    """Builds a model on the meta device and then fills it. `build` sets the attributes below."""
 
-    kind: Any  # The model's class.
+    model_class: Any
     is_quantised: bool
     model: Any
     report: dict[str, Any]  # Transformers' loading info.
-    missing: set[str]  # The keys of the model's state that the files did not fill.
 
     def __init__(self, name: str, cls: Any, options: dict[str, Any]) -> None:
         self._name, self._cls = name, cls
@@ -107,10 +96,14 @@ class _Loading:
         self._config_options = options
 
     def build(self) -> bool:
-        """Let transformers load the model onto the meta device. False if only its own loading can do what is asked."""
+        """Let transformers load the model onto the meta device, without involving other ranks.
+
+        Returns False if only transformers' own loading can do what is asked. Then only `model_class` and `is_quantised`
+        are set.
+        """
         config, unused = self._read_config()
         example = self._example_model(config)
-        self.kind = type(example)
+        self.model_class = type(example)
         constructor = inspect.signature(type(example).__init__).parameters
         self.is_quantised = bool(getattr(config, "quantization_config", None) or unused.get("quantization_config"))
         if self.is_quantised or any(key not in constructor for key in unused):
@@ -119,12 +112,12 @@ class _Loading:
         if path.is_dir() and not any(path.glob("*.safetensors")):
             return False
 
-        self._stored = open_weights(path)
+        self._path = path
         with torch.random.fork_rng(devices=[]):  # New weights are drawn for real later.
             self.model, self.report = type(example).from_pretrained(
                 None,
                 config=example.config,
-                state_dict=_on_meta_device(self._stored, example),
+                state_dict=extend.peek_weights(path, example),
                 device_map="meta",
                 use_kernels=False,
                 output_loading_info=True,
@@ -137,34 +130,20 @@ class _Loading:
             self.model.adjust_generation_fn(None, False, None, self._name, **hub, **self._config_options)
         return True
 
-    def read(self, job: Job) -> None:
-        """Fill this rank's share of each tensor that the files have. Weights are left untied."""
+    def read_weights(self) -> set[str]:
+        """Fill this rank's shard of each tensor that the files have, and return the keys that they lack.
+
+        Every rank calls this. It unties the model's weights, since the files may hold either of two, or both.
+        """
         model = self.model
-        for key in model.all_tied_weights_keys:  # The files may hold either of two tied weights, or both.
+        for key in model.all_tied_weights_keys:
             owner, _, attribute = key.rpartition(".")
             setattr(model.get_submodule(owner), attribute, copy.deepcopy(model.get_parameter_or_buffer(key)))
-
-        live = module_state(model)
-        named = converted(model, live, self._stored, self._options.get("key_mapping"))
         mismatched = {key for key, *_ in self.report["mismatched_keys"]}
-        found = {key: named[key] for key in live if key in named and key not in mismatched}
-        self.missing = live.keys() - named.keys()
-
-        matcher = Matcher(self._name, job)
-        state = matcher.match("model", model, live | found, {})
-        for fill in matcher.fills.values():
-            fill.sources[0].read_into(fill.target)
-            tensor = fill.target
-            if fill.replaces is not None:
-                replace_contents(fill.replaces, fill.target)
-                tensor = fill.replaces
-            if is_whole(tensor):
-                mark_agreed(tensor)
-        if extra_state := {key: state[key] for key in found if key.endswith("_extra_state")}:
-            model.load_state_dict(extra_state, strict=False)
+        return extend.load_weights(model, self._path, skip=mismatched, key_mapping=self._options.get("key_mapping"))
 
     def _read_config(self) -> tuple[Any, dict[str, Any]]:
-        """The config, and the options that are not the config's."""
+        """Return the config, and the options that it did not use."""
         import transformers
 
         if isinstance(self._config, transformers.PreTrainedConfig):
@@ -173,22 +152,25 @@ class _Loading:
             kind = getattr(self._cls, "config_class", None) or transformers.AutoConfig
             options = self._hub | self._config_options | {"trust_remote_code": self._trusts_code}
             config, unused = kind.from_pretrained(self._config or self._name, return_unused_kwargs=True, **options)
-        return config, {
-            key: value for key, value in unused.items() if key in self._config_options and value is not None
-        }
+        given = {key: value for key, value in unused.items() if key in self._config_options and value is not None}
+        return config, given
 
     def _example_model(self, config: Any) -> Any:
-        """A model on the meta device. It shows which class, and which part of the config, an auto class chooses."""
+        """Build a model on the meta device, to see which class and which part of the config an auto class chooses."""
         import transformers
         from transformers.initialization import meta_device_safe_creation_ops
 
-        cls = self._cls or getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+        cls = self._cls
+        if cls is None:
+            architecture = config.architectures[0] if config.architectures else ""
+            cls = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
         with torch.random.fork_rng(devices=[]), torch.device("meta"), meta_device_safe_creation_ops():
             if hasattr(cls, "from_config"):
                 return cls.from_config(config, trust_remote_code=self._trusts_code)
             return cls(config)
 
     def _folder(self) -> Path:
+        """Return the local folder that has the weights. For a name on the hub, download its safetensors files first."""
         from huggingface_hub import snapshot_download
 
         hub = self._hub.copy()
@@ -199,38 +181,20 @@ class _Loading:
         return Path(snapshot_download(self._name, allow_patterns=wanted, **hub), subfolder)
 
 
-def _on_meta_device(stored: Weights, model: Any) -> dict[str, torch.Tensor]:
-    """The checkpoint as transformers would see it, without the values."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    # The order matters: if the config names no dtype, transformers takes that of the first float in the first file.
-    keys = sorted(stored, key=lambda key: (file_of(stored[key]), key))
-    tensors = {key: torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta") for key in keys}
-    if has_state_dict_keys(stored):
-        own = {key: tensors.pop(key) for key in model.state_dict() if key in tensors}
-        tensors |= revert_weight_conversion(model, own)
-    return tensors
-
-
-def _initialise_the_rest(model: Any, missing: set[str], job: Job) -> None:
+def _initialise_the_rest(model: Any, missing: set[str]) -> None:
     """Set new weights and the buffers that no file holds, and tie weights. This is how transformers ends a load."""
     for module in model.modules():
         vars(module).pop(IS_INITIALISED, None)
-    for tensor in _tensors_of(model).values():
+    for tensor in [*model.parameters(), *model.buffers()]:
         if not tensor.is_meta:
             setattr(tensor, IS_INITIALISED, True)
 
-    def initialise(_: object) -> None:
+    def initialise() -> None:
         for key in model.all_tied_weights_keys:
             setattr(model.get_parameter_or_buffer(key), IS_INITIALISED, True)
         model.initialize_weights()
 
-    with job.busy(), rank_0s_random_numbers(job, device()):
-        fill_by(initialise, model, Workbench(job, device()))
+    extend.initialise_missing(model, initialise)
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     # What transformers' initialisers miss, it leaves as uninitialised memory. The module's own initialiser is better.
-    fill_modules({"model": model}, device(), must_fill_all=False)
-
-
-def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
+    extend.initialise_missing(model)

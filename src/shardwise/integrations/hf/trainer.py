@@ -4,19 +4,19 @@ from typing import Any, ClassVar
 
 import transformers
 
+from shardwise import extend
 from shardwise.integrations.hf.accelerator import Accelerator, refuse_conflicts
-from shardwise.integrations.hf.large_models import loading_in_shares, take_over_loading
-from shardwise.integrations.hf.mixing import with_mixin
+from shardwise.integrations.hf.large_models import patch_from_pretrained, sharding_every_model
+from shardwise.integrations.hf.mixins import with_mixin
 from shardwise.integrations.hf.trainer_checkpoints import TrainerCheckpoints
-from shardwise.runtime.ddp.wrapper import checked_keywords
 
 _CONFLICTS = ("fsdp", "deepspeed", "parallelism_config")
 
 _Base: Any = with_mixin(transformers.Trainer, TrainerCheckpoints)
 
 
-class _ChoosingTheWrapper:
-    """Goes before the trainer's own class."""
+class _ShardedTrainer:
+    """A mixin that makes a trainer use our `Accelerator`. It comes before the trainer's own class in the bases."""
 
     options: ClassVar[dict[str, Any]] = {}
     accelerator: Any
@@ -25,8 +25,8 @@ class _ChoosingTheWrapper:
         settings = next((x for x in (*args, *kwargs.values()) if isinstance(x, transformers.TrainingArguments)), None)
         if found := [f"{name}=" for name in _CONFLICTS if getattr(settings, name, None)]:
             raise ValueError(f"shardwise shards the model itself. Remove {', '.join(found)} from the arguments.")
-        take_over_loading(transformers.PreTrainedModel, cuts_early=True, when_large=False)
-        with loading_in_shares(self.options):  # TRL loads a model that is given by name, and a reference model.
+        patch_from_pretrained(transformers.PreTrainedModel, is_transformers=True, shards_large_models=False)
+        with sharding_every_model(self.options):  # TRL loads a model that is given by name, and a reference model.
             super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -37,15 +37,20 @@ class _ChoosingTheWrapper:
 
 
 def sharded(cls: type[transformers.Trainer], **options: Any) -> Any:
-    """A subclass of this trainer that shards its model. `options` are keywords of `sw.compile`."""
+    """Return a subclass of this trainer that shards its model. `options` are keywords of `sw.compile`."""
     if not (isinstance(cls, type) and issubclass(cls, _Base.__bases__[-1])):
         raise TypeError(f"sharded takes transformers.Trainer or a subclass of it, not {cls!r}")
-    options = checked_keywords(options, "sharded")
-    if issubclass(cls, _ChoosingTheWrapper):
+    options = extend.check_options(options, "sharded")
+    if issubclass(cls, _ShardedTrainer):
         return type(cls.__name__, (cls,), {"options": cls.options | options, "__module__": __name__})
-    bases = [_Base] if issubclass(_Base, cls) else [cls] if issubclass(cls, _Base) else [cls, _Base]
+    if issubclass(_Base, cls):  # It is Trainer itself.
+        bases = [_Base]
+    elif issubclass(cls, _Base):  # `shardwise run` has given Trainer the mixin already.
+        bases = [cls]
+    else:
+        bases = [cls, _Base]
     attributes = {"options": {"dynamic": True} | options, "__module__": __name__}
-    return type(cls.__name__, (_ChoosingTheWrapper, *bases), attributes)
+    return type(cls.__name__, (_ShardedTrainer, *bases), attributes)
 
 
 Trainer = sharded(transformers.Trainer)

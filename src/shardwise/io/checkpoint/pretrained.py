@@ -3,19 +3,23 @@
 import json
 import re
 import warnings
-from collections.abc import Container
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from shardwise.comm.job import Job
 from shardwise.errors import FormatError
 from shardwise.init.adapters import Adapter, adapters_of
 from shardwise.io.checkpoint.conversions import Weights, converted, is_transformers_model
-from shardwise.io.checkpoint.matching import listed
+from shardwise.io.checkpoint.matching import Matcher, listed
 from shardwise.io.checkpoint.objects import module_state
-from shardwise.io.safetensors import MAX_HEADER_BYTES, open_safetensors
+from shardwise.io.safetensors import MAX_HEADER_BYTES, file_of, has_state_dict_keys, open_safetensors
 from shardwise.io.stored import StoredTensor
+from shardwise.tensor.boxes import is_whole
+from shardwise.tensor.place import mark_agreed
+from shardwise.tensor.sharded import replace_contents
 
 _INDEX = ".safetensors.index.json"
 _PEFT_WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module)\.")
@@ -56,6 +60,44 @@ def _main_file(folder: Path) -> Path:
     else:
         cause = "it has no .metadata file and no safetensors file"
     raise FormatError(f"there is no checkpoint at {folder}: {cause}.")
+
+
+def meta_weights(location: Path, model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+    """Return the stored tensors without their values, under the keys that transformers would expect for `model`."""
+    stored = open_weights(location)
+    # The order matters: if the config names no dtype, transformers takes that of the first float in the first file.
+    keys = sorted(stored, key=lambda key: (file_of(stored[key]), key))
+    tensors = {key: torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta") for key in keys}
+    if model is not None and is_transformers_model(model) and has_state_dict_keys(stored):
+        from transformers.core_model_loading import revert_weight_conversion
+
+        own = {key: tensors.pop(key) for key in model.state_dict() if key in tensors}
+        tensors |= revert_weight_conversion(model, own)  # type: ignore[arg-type]
+    return tensors
+
+
+def fill_model(
+    model: torch.nn.Module, location: Path, skip: Collection[str], key_mapping: dict[str, str] | None, job: Job
+) -> set[str]:
+    """Read this rank's shard of each tensor that both the model and the files have. Return the keys that they lack."""
+    live, stored = module_state(model), open_weights(location)
+    if is_transformers_model(model):
+        stored = converted(model, live, stored, key_mapping)
+    found = {key: stored[key] for key in live if key in stored and key not in skip}
+
+    matcher = Matcher(str(location), job)
+    state = matcher.match("model", model, live | found, {})
+    for fill in matcher.fills.values():
+        fill.sources[0].read_into(fill.target)
+        tensor = fill.target
+        if fill.replaces is not None:
+            replace_contents(fill.replaces, fill.target)
+            tensor = fill.replaces
+        if is_whole(tensor):
+            mark_agreed(tensor)
+    if extra_state := {key: state[key] for key in found if key.endswith("_extra_state")}:
+        model.load_state_dict(extra_state, strict=False)
+    return live.keys() - stored.keys()
 
 
 def state_for(module: torch.nn.Module, stored: Weights, location: Path) -> dict[str, Any]:
