@@ -70,7 +70,7 @@ def test_a_bad_model_is_explained(tmp_path, settings, options, message):
 
 
 def test_a_count_that_no_limit_names_cannot_make_endless_modules(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwise.cli.language_model.MOST_MODULES", 100)
+    monkeypatch.setattr("shardwise.cli.language_model.MAX_MODULES", 100)
     with pytest.raises(SystemExit, match="over 100 modules"):
         main(["plan", config(tmp_path, {"model_type": "albert", "inner_group_num": 10**9}), *SMALL])
 

@@ -1,4 +1,7 @@
-"""Hugging Face's Trainer, TRL and Accelerate, sharded. Each library is imported only when it is used."""
+"""Sharded training, loading and saving with Hugging Face's transformers, TRL and Accelerate.
+
+Each library is imported only when a name that needs it is used.
+"""
 
 from typing import TYPE_CHECKING, Any
 

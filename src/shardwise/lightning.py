@@ -1,4 +1,4 @@
-"""Lightning, sharded."""
+"""Sharded training with Lightning. Pass `strategy=sw.lightning.Strategy()` to its Trainer."""
 
 from shardwise.integrations.lightning import Strategy
 

@@ -187,7 +187,7 @@ def test_another_job_that_saves_at_any_point_leaves_one_whole_checkpoint(tmp_pat
 
     def other_job():
         if other_is_killed:
-            writing.Version(folder, writing._begin(folder)[0], 0).write({"seed": b"unfinished"})
+            writing.NewCheckpoint(folder, writing._begin(folder)[0], 0).write({"seed": b"unfinished"})
         else:
             sw.save(folder, seed=torch.tensor(2))
 

@@ -54,8 +54,8 @@ def test_training_goes_on_while_a_save_writes_the_state_as_it_was(ranks, transpo
     def run():
         state, loaded, step, may_write = fresh(), fresh(), eager_ranks(regression_step, pins=PINS), threading.Event()
         step(*state.values(), batch(0))
-        expected, history, write = sw.gather(state), [1], writing.Version.write
-        with mock.patch.object(writing.Version, "write", lambda *args: may_write.wait(60) and write(*args)):
+        expected, history, write = sw.gather(state), [1], writing.NewCheckpoint.write
+        with mock.patch.object(writing.NewCheckpoint, "write", lambda *args: may_write.wait(60) and write(*args)):
             saving = sw.save_async(tmp_path, **state, history=history)
             for index in range(3):
                 step(*state.values(), batch(index))

@@ -1,4 +1,7 @@
-"""Reading the command line, and turning errors into one message and an exit code."""
+"""The `shardwise` command: its parser, and the subcommands `plan`, `explain`, `cache` and `worker`.
+
+`run` is in `launcher.py`. In the others, an expected error becomes one message and an exit code, with no traceback.
+"""
 
 import argparse
 import os
@@ -22,12 +25,15 @@ from shardwise.ir.layout.mesh import Mesh
 from shardwise.measurements import stored_measurements
 from shardwise.units import format_bytes, parse_bytes
 
-MOST_RANKS = 2**16
-MOST_AXES = 3  # The choices for an operator multiply with each axis.
-MOST_MESHES = 40  # Each is a search of its own.
+MAX_RANKS = 2**16
+MAX_AXES = 3  # The choices for an operator multiply with each axis.
+MAX_MESHES = 40  # Each is a search of its own.
+
+_PIN_HELP = "fix the layout of the tensors whose names match; may be repeated"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command with these arguments, or by default with those of the process."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if list(arguments[:1]) == ["run"]:  # It has torchrun's parser, and its script's errors are the script's own.
         from shardwise.cli import launcher  # Slow to import.
@@ -56,40 +62,54 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(run=_plan)
     plan.add_argument("model", metavar="MODEL", help="a Hugging Face name, a folder or a config.json")
     where = plan.add_mutually_exclusive_group(required=True)
-    where.add_argument("--ranks", dest="mesh", metavar="N", type=_read(_ranks), help="the planner shapes the mesh")
-    where.add_argument("--mesh", type=_read(_mesh), help="a fixed shape, such as 8x8")
-    plan.add_argument("--batch", type=_read(_positive), help="sequences in a step, over all ranks (default: 1 a rank)")
-    plan.add_argument("--seq", type=_read(_positive), help="tokens in a sequence (default: at most 2048)")
-    plan.add_argument("--memory", type=_read(parse_bytes), help="a rank's, such as 80GiB (default: the hardware's)")
-    plan.add_argument("--hardware", type=_read(Hardware.preset), help="a100 or h100 (default: this machine's CPU)")
-    plan.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of all state")
-    plan.add_argument("--pin", type=_read(_pin), action="append", default=[], metavar="GLOB=LAYOUT", help="repeatable")
-    plan.add_argument("--search-seconds", type=_read(_positive), default=SEARCH_SECONDS, metavar="N")
-    plan.add_argument("--json", type=_read(_output(".json")), metavar="FILE", help="save the plan")
+    where.add_argument(
+        "--ranks",
+        dest="mesh",
+        metavar="N",
+        type=_type(_ranks),
+        help="the number of ranks; the planner chooses the mesh",
+    )
+    where.add_argument("--mesh", type=_type(_mesh), help="a fixed shape, such as 8x8")
+    plan.add_argument("--batch", type=_type(_positive), help="sequences in a step, over all ranks (default: 1 a rank)")
+    plan.add_argument("--seq", type=_type(_positive), help="tokens in a sequence (default: at most 2048)")
+    plan.add_argument("--memory", type=_type(parse_bytes), help="per rank, such as 80GiB (default: the hardware's)")
+    plan.add_argument("--hardware", type=_type(Hardware.preset), help="a100 or h100 (default: this machine's CPU)")
+    plan.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        default="bfloat16",
+        help="the dtype of the weights, gradients and optimizer state",
+    )
+    plan.add_argument("--pin", type=_type(_pin), action="append", default=[], metavar="GLOB=LAYOUT", help=_PIN_HELP)
+    plan.add_argument("--search-seconds", type=_type(_positive), default=SEARCH_SECONDS, metavar="N")
+    plan.add_argument("--json", type=_type(_output_path(".json")), metavar="FILE", help="save the plan")
 
     text = "print a saved plan, or the plans and inputs of a package"
     explain = commands.add_parser("explain", help=text, description=text)
     explain.set_defaults(run=_explain)
     explain.add_argument("file", metavar="FILE")
     for command in (plan, explain):
-        command.add_argument("--html", type=_read(_output(".html", ".htm")), metavar="FILE", help="write a page")
+        command.add_argument("--html", type=_type(_output_path(".html", ".htm")), metavar="FILE", help="write a page")
 
     text = "print the cache's folder, its size and the stored measurements of this machine"
-    kept = commands.add_parser("cache", help=text, description=text)
-    kept.set_defaults(run=_cache)
-    kept.add_argument("--clear", action="store_true", help="empty it; later runs measure, plan and compile afresh")
+    cache_command = commands.add_parser("cache", help=text, description=text)
+    cache_command.set_defaults(run=_cache)
+    cache_command.add_argument(
+        "--clear", action="store_true", help="empty it; later runs measure, plan and compile afresh"
+    )
 
     text = "serve a driver that connects with sw.remote.Cluster.connect; torchrun starts one for each rank"
     secret = "The workers and the driver need the same secret, in SHARDWISE_SECRET or in a file."
     worker = commands.add_parser("worker", help=text, description=text, epilog=secret)
     worker.set_defaults(run=_worker)
     worker.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines (default: loopback)")
-    worker.add_argument("--port", type=_read(_port), help="the first worker's; 0 picks a free one (default: 29600)")
+    worker.add_argument("--port", type=_type(_port), help="the first worker's; 0 picks a free one (default: 29600)")
     worker.add_argument("--secret-file", type=Path, metavar="FILE")
     return parser
 
 
 def _plan(options: argparse.Namespace) -> None:
+    """Plan a language model's training step on the meta device, and print the plan."""
     _refuse_long_search(options.mesh, dict(options.pin))
     step = compile(
         language_model.train_step,
@@ -99,22 +119,24 @@ def _plan(options: argparse.Namespace) -> None:
         hardware=options.hardware,
         search_seconds=options.search_seconds,
     )
-    batch = options.batch or getattr(options.mesh, "size", options.mesh)
+    ranks = options.mesh.size if isinstance(options.mesh, Mesh) else options.mesh
+    batch = options.batch or ranks
     dtype = getattr(torch, options.dtype)
-    _show(
-        step.plan(*language_model.step_arguments(options.model, dtype, batch, options.seq)), options.json, options.html
-    )
+    arguments = language_model.step_arguments(options.model, dtype, batch, options.seq)
+    _show(step.plan(*arguments), options.json, options.html)
 
 
 def _refuse_long_search(mesh: Mesh | int, pins: dict[str, str]) -> None:
+    """Raise if the mesh has too many axes, or the ranks form too many meshes, to search in reasonable time."""
     axes = mesh.ndim if isinstance(mesh, Mesh) else pinned_axes(pins)
-    if axes is not None and axes > MOST_AXES:
-        raise Error(f"a mesh of at most {MOST_AXES} axes can be planned, but --mesh or --pin asks for {axes}.")
-    if isinstance(mesh, int) and (count := len(candidate_meshes(mesh, axes))) > MOST_MESHES:
-        raise Error(f"{mesh} ranks form {count} meshes, and at most {MOST_MESHES} are tried. Choose one with --mesh.")
+    if axes is not None and axes > MAX_AXES:
+        raise Error(f"a mesh of at most {MAX_AXES} axes can be planned, but --mesh or --pin asks for {axes}.")
+    if isinstance(mesh, int) and (count := len(candidate_meshes(mesh, axes))) > MAX_MESHES:
+        raise Error(f"{mesh} ranks form {count} meshes, and at most {MAX_MESHES} are tried. Choose one with --mesh.")
 
 
 def _explain(options: argparse.Namespace) -> None:
+    """Print a saved plan, or a description of a package."""
     from shardwise.io import package
 
     if not package.is_package(options.file):
@@ -126,6 +148,7 @@ def _explain(options: argparse.Namespace) -> None:
 
 
 def _cache(options: argparse.Namespace) -> None:
+    """Print what the cache holds, after emptying it if that was asked for."""
     try:
         limit = cache.limit()
     except ValueError as error:
@@ -142,10 +165,12 @@ def _cache(options: argparse.Namespace) -> None:
 
 
 def _worker(options: argparse.Namespace) -> None:
+    """Serve a remote driver as one worker."""
     from shardwise.remote import keys, serving, wire  # Only this command needs ZeroMQ.
 
     try:
-        known = keys.Keys(options.secret_file and options.secret_file.expanduser().read_bytes())
+        secret = None if options.secret_file is None else options.secret_file.expanduser().read_bytes()
+        known = keys.Keys(secret)
     except ValueError as error:
         raise Error(str(error)) from None
     os.environ.pop(keys.SECRET_VARIABLE, None)  # Calls and their subprocesses have no use for it.
@@ -154,6 +179,7 @@ def _worker(options: argparse.Namespace) -> None:
 
 
 def _show(plan: Plan, *paths: Path | None) -> None:
+    """Print the plan, and save it to each of the paths that is given."""
     _print(str(plan))
     for path in filter(None, paths):
         plan.save(path)
@@ -161,14 +187,17 @@ def _show(plan: Plan, *paths: Path | None) -> None:
 
 
 def _print(text: str) -> None:
-    """Names come from the user's files, and must not reach a terminal as commands."""
+    """Print text with its control characters escaped.
+
+    Names come from the user's files, and must not reach a terminal as commands.
+    """
     encoding = sys.stdout.encoding or "utf-8"
     shown = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
     print(shown.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _read(convert: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse would replace a ValueError's message with its own."""
+def _type(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Make a `type=` for argparse that keeps the message of a ValueError. argparse would replace it with its own."""
 
     def read(text: str) -> Any:
         try:
@@ -192,8 +221,8 @@ def _port(text: str) -> int:
 
 
 def _ranks(text: str) -> int:
-    if _positive(text) > MOST_RANKS:
-        raise ValueError(f"at most {MOST_RANKS} ranks can be planned")
+    if _positive(text) > MAX_RANKS:
+        raise ValueError(f"at most {MAX_RANKS} ranks can be planned")
     return int(text)
 
 
@@ -204,24 +233,32 @@ def _mesh(text: str) -> Mesh:
 
 
 def _add_flags_of_run(parser: argparse.ArgumentParser) -> None:
+    """Add our own flags to torchrun's parser, for `shardwise run`."""
     own = parser.add_argument_group("sharding")
-    own.add_argument("--memory", type=_read(parse_bytes), help="the most that a rank may hold, such as 70GiB")
+    own.add_argument("--memory", type=_type(parse_bytes), help="the most that a rank may hold, such as 70GiB")
     own.add_argument(
-        "--pin", type=_read(_checked_pin), action="append", default=[], metavar="GLOB=LAYOUT", help="repeatable"
+        "--pin", type=_type(_checked_pin), action="append", default=[], metavar="GLOB=LAYOUT", help=_PIN_HELP
     )
     own.add_argument("--backend", choices=["inductor", "eager"], help="eager needs no compiler (default: inductor)")
-    own.add_argument("--hardware", type=_read(_preset), help="a100 or h100 (default: measure the job's machines)")
-    own.add_argument("--reduce-dtype", choices=["bfloat16", "float16", "float32"], help="in which gradients travel")
+    own.add_argument(
+        "--hardware", type=_type(_checked_preset), help="a100 or h100 (default: measure the job's machines)"
+    )
+    own.add_argument(
+        "--reduce-dtype", choices=["bfloat16", "float16", "float32"], help="the dtype in which gradients are sent"
+    )
 
 
-def _preset(name: str) -> str:
+def _checked_preset(name: str) -> str:
+    """Check the name of a hardware preset, and return the name, which is what the ranks are sent."""
     Hardware.preset(name)
     return name
 
 
 def _checked_pin(text: str) -> tuple[str, str]:
-    pinned_axes(dict([pin := _pin(text)]))
-    return pin
+    """Parse a pin and check its layout, so that a mistake is found before any rank starts."""
+    pattern, layout = _pin(text)
+    pinned_axes({pattern: layout})
+    return pattern, layout
 
 
 def _pin(text: str) -> tuple[str, str]:
@@ -231,7 +268,9 @@ def _pin(text: str) -> tuple[str, str]:
     return pattern.strip(), layout
 
 
-def _output(*suffixes: str) -> Callable[[str], Path]:
+def _output_path(*suffixes: str) -> Callable[[str], Path]:
+    """Make a parser for the path of a file to write, which must have one of these suffixes."""
+
     def checked(text: str) -> Path:
         path = Path(text).expanduser()
         if path.suffix.lower() not in suffixes:

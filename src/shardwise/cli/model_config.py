@@ -8,29 +8,29 @@ from typing import Any
 
 from shardwise.errors import Error, FormatError
 
-MOST_CONFIG_BYTES = 2**24
-MOST_LAYERS = 1024
-MOST_EXPERTS = 2**16
-MOST_OF_A_COUNT = 2**20
-LARGEST_SIZE = 2**31
+MAX_CONFIG_BYTES = 2**24
+MAX_LAYERS = 1024
+MAX_EXPERTS = 2**16
+MAX_COUNT = 2**20
+MAX_SIZE = 2**31
 
 # The range of a setting, by the first pattern that its name matches. Models have many names for each.
 _LIMITS = [
-    (r"(num_hidden|num|n|(num_)?(en|de)coder)_layers?", 1, MOST_LAYERS),
-    (r"(num|n)_.*(layers|blocks)|depths?|.*_depths?|attention_types", 0, MOST_LAYERS),
-    (r"(num|n)_.*experts|num_experts_per_tok|num_labels", 0, MOST_EXPERTS),
-    (r"num_attention_heads|num_key_value_heads|n_heads?|num_heads", 1, MOST_OF_A_COUNT),
-    (r"vocab_size|hidden_size|intermediate_size|head_dim|d_model|d_ff|n_embd", 1, LARGEST_SIZE),
-    (r"(num|n)_.*", -1, MOST_OF_A_COUNT),
-    (r".*_(size|dim)", -1, LARGEST_SIZE),
+    (r"(num_hidden|num|n|(num_)?(en|de)coder)_layers?", 1, MAX_LAYERS),
+    (r"(num|n)_.*(layers|blocks)|depths?|.*_depths?|attention_types", 0, MAX_LAYERS),
+    (r"(num|n)_.*experts|num_experts_per_tok|num_labels", 0, MAX_EXPERTS),
+    (r"num_attention_heads|num_key_value_heads|n_heads?|num_heads", 1, MAX_COUNT),
+    (r"vocab_size|hidden_size|intermediate_size|head_dim|d_model|d_ff|n_embd", 1, MAX_SIZE),
+    (r"(num|n)_.*", -1, MAX_COUNT),
+    (r".*_(size|dim)", -1, MAX_SIZE),
 ]
 
 
 def read_config(name: str) -> Any:
-    """The config of a name on the hub, a folder or a file."""
+    """Return transformers' config object for a name on the hub, a folder or a file, after checking its sizes."""
     import transformers
 
-    settings = _settings(transformers, name)
+    settings = _read_settings(transformers, name)
     kind = settings.get("model_type") if isinstance(settings, dict) else None
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise FormatError(
@@ -45,6 +45,7 @@ def read_config(name: str) -> Any:
 
 
 def check_sizes(settings: dict[str, Any], name: str) -> None:
+    """Raise `FormatError` if any number in the config is outside its range in `_LIMITS`."""
     for path, key, number in _numbers(settings):
         for pattern, least, most in _LIMITS:
             if re.fullmatch(pattern, key):
@@ -57,7 +58,7 @@ def check_sizes(settings: dict[str, Any], name: str) -> None:
 
 
 def _numbers(settings: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
-    """Each number, also in nested configs and lists, with its whole name and the name of its setting."""
+    """Yield the dotted path, the name of the setting and the value of each number, also in nested configs and lists."""
     waiting = [(key, key, value) for key, value in settings.items()]
     while waiting:
         path, key, value = waiting.pop()
@@ -69,7 +70,8 @@ def _numbers(settings: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
             yield path, key, value
 
 
-def _settings(transformers: Any, name: str) -> Any:
+def _read_settings(transformers: Any, name: str) -> Any:
+    """Find the config's file, and return its parsed JSON."""
     path = Path(name).expanduser()
     if path.is_dir():
         path = path / "config.json"
@@ -80,9 +82,9 @@ def _settings(transformers: Any, name: str) -> Any:
             reason = str(error).splitlines()[0]
             raise Error(f"{name} is no file or folder, and Hugging Face does not give its config: {reason}") from error
     with open(path, "rb") as file:
-        text = file.read(MOST_CONFIG_BYTES + 1)
-    if len(text) > MOST_CONFIG_BYTES:
-        raise FormatError(f"{path} is over {MOST_CONFIG_BYTES >> 20} MiB. Pass the model's config.json or its folder.")
+        text = file.read(MAX_CONFIG_BYTES + 1)
+    if len(text) > MAX_CONFIG_BYTES:
+        raise FormatError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB. Pass the model's config.json or its folder.")
     try:
         return json.loads(text, object_hook=_special_float)
     except (ValueError, RecursionError) as error:
@@ -90,7 +92,7 @@ def _settings(transformers: Any, name: str) -> Any:
 
 
 def _special_float(entries: dict[str, Any]) -> Any:
-    """Transformers writes infinity as `{"__float__": "Infinity"}`."""
+    """A hook for `json.loads` that decodes `{"__float__": "Infinity"}`, which is how transformers writes infinity."""
     if entries.keys() == {"__float__"} and isinstance(entries["__float__"], str):
         return float(entries["__float__"])
     return entries

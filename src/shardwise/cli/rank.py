@@ -1,4 +1,4 @@
-"""One rank of `shardwise run`: the script, in a process where torch's DistributedDataParallel is ours."""
+"""One rank of `shardwise run`. It replaces torch's DistributedDataParallel with ours, and then runs the script."""
 
 import atexit
 import importlib.abc
@@ -27,10 +27,10 @@ _OTHER_SHARDING = {"torch.distributed.fsdp": ("FullyShardedDataParallel", "fully
 
 
 def main(script: Sequence[str]) -> None:
-    """`script` is what follows `python` on a command line."""
+    """Prepare this process and run the script in it. `script` is what would follow `python` on a command line."""
     prepare()
     is_module = script[0] == "-m"
-    sys.argv = list(script[is_module:])
+    sys.argv = list(script[1:] if is_module else script)
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script[0]))
     try:
         if is_module:
@@ -38,13 +38,13 @@ def main(script: Sequence[str]) -> None:
         else:
             _run_file(script[0])
     except SystemExit as exit:
-        if exit.code not in (None, 0):  # Then it must not wait for the other ranks to finish.
+        if exit.code not in (None, 0):  # A rank that has failed must not wait for the others to finish.
             leave_job(exit)
         raise
 
 
 def prepare() -> None:
-    """Before the script imports anything."""
+    """Read the launcher's settings, and patch torch and other libraries. Call it before the script imports anything."""
     settings = json.loads(os.environ.get(SETTINGS, "{}"))
     launched.pins = settings.pop("pins", {})
     launched.options = {name: value for name, value in settings.items() if value is not None}
@@ -52,16 +52,19 @@ def prepare() -> None:
         launched.options["reduce_dtype"] = getattr(torch, launched.options["reduce_dtype"])
     for module in (torch.nn.parallel, torch.nn.parallel.distributed):
         vars(module)["DistributedDataParallel"] = DistributedDataParallel
-    sys.meta_path.insert(0, _AfterImport())
-    for name in _CHANGES.keys() & sys.modules.keys():
-        _CHANGES[name](sys.modules[name])
-    check = _FirstStep()
+    sys.meta_path.insert(0, _PatchingFinder())
+    for name in _PATCHES.keys() & sys.modules.keys():
+        _PATCHES[name](sys.modules[name])
+    check = _WrappingCheck()
     register_optimizer_step_pre_hook(check)
     atexit.register(check.say_if_nothing_is_wrapped, os.getpid())
 
 
-class _FirstStep:
-    """By an optimizer's first step, a script has wrapped what it is going to train."""
+class _WrappingCheck:
+    """A pre-hook of optimizers' steps that reports a script that has wrapped nothing, or a pin that matches nothing.
+
+    By an optimizer's first step, a script has wrapped all that it is going to train.
+    """
 
     def __init__(self) -> None:
         self._has_spoken = False
@@ -69,11 +72,13 @@ class _FirstStep:
     def __call__(self, *_: object) -> None:
         if not launched.has_wrapped:
             self.say_if_nothing_is_wrapped(os.getpid())
-        for pattern in launched.pins if launched.has_wrapped else ():
+            return
+        for pattern in launched.pins:
             if pattern not in launched.matched:
                 raise weights.unmatched(pattern, launched.names)
 
     def say_if_nothing_is_wrapped(self, process: int) -> None:
+        """Print a notice once, on rank 0. A forked child of `process` says nothing, nor does a script that raised."""
         is_first_rank = os.environ.get("RANK", "0") == "0" and process == os.getpid()
         if is_first_rank and not (launched.has_wrapped or self._has_spoken or hasattr(sys, "last_value")):
             self._has_spoken = True
@@ -81,27 +86,32 @@ class _FirstStep:
             print(f"shardwise: {text}", file=sys.stderr)
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Those modules are slow to import, or not installed, so they are changed only if the script imports them."""
+class _PatchingFinder(importlib.abc.MetaPathFinder):
+    """An import hook that patches each module in `_PATCHES` just after it has been executed.
+
+    Those modules are slow to import, or not installed, so they are patched only if the script imports them.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in _CHANGES:
+        if name not in _PATCHES:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
-            spec.loader.exec_module = partial(_execute_and_change, spec.loader.exec_module)
+            spec.loader.exec_module = partial(_execute_and_patch, spec.loader.exec_module)
         return spec
 
 
-def _execute_and_change(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+def _execute_and_patch(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
     execute(module)
-    _CHANGES[module.__name__](module)
+    _PATCHES[module.__name__](module)
 
 
 def _refuse_sharding_by(module: ModuleType) -> None:
+    """Make the module's own ways to shard a model raise an error."""
     for name in _OTHER_SHARDING[module.__name__]:
-        found, text = getattr(module, name, None), f"{module.__name__}.{name}"
+        found = getattr(module, name, None)
+        text = f"{module.__name__}.{name}"
         if isinstance(found, type):
             found.__init__ = _refusing(found.__init__, text)  # type: ignore[misc]
         elif found is not None:
@@ -109,6 +119,8 @@ def _refuse_sharding_by(module: ModuleType) -> None:
 
 
 def _refusing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Return a replacement for `function` that raises an error which names it."""
+
     @wraps(function)
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise Error(
@@ -119,11 +131,14 @@ def _refusing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return refuse
 
 
-_CHANGES = dict.fromkeys(_OTHER_SHARDING, _refuse_sharding_by) | libraries.PATCHES
+_PATCHES = dict.fromkeys(_OTHER_SHARDING, _refuse_sharding_by) | libraries.PATCHES
 
 
 def _run_file(path: str) -> None:
-    """Not by `runpy.run_path`, whose `__main__` is gone before the script's threads and exit handlers have run."""
+    """Run a script as `__main__`.
+
+    `runpy.run_path` would remove that module before the script's threads and exit handlers have run.
+    """
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = path = os.path.abspath(path)
     with open(path, "rb") as file:

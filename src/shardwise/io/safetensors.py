@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import FormatError
-from shardwise.io.stored import Extent, Piece, StoredTensor, memory_of
+from shardwise.io.stored import FileExtent, Piece, StoredTensor, memory_of
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 DTYPES = {
@@ -141,7 +141,7 @@ def _stored_tensor(path: Path, header: Header, name: str, entry: dict[str, Any])
         raise ValueError(f"the bytes of {name} do not suit its shape")
     if header.data_start + end > header.file_size:
         raise FormatError(f"{path} is cut short: it ends before {name} does. Copy or download it again.")
-    extent = Extent(path, header.data_start + start)
+    extent = FileExtent(path, header.data_start + start)
     return StoredTensor(name, shape, dtype, [Piece((0,) * len(shape), shape, lambda: extent)])
 
 

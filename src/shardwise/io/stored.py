@@ -1,4 +1,8 @@
-"""Tensors that lie in files, and reading any box of one without reading the rest."""
+"""Tensors that are stored in files, and reading any box of one without reading the rest.
+
+A box is a rectangular part of a tensor, given by its offset and its size along each dimension. A rank's shard of a
+tensor consists of boxes, and so does a stored tensor. The two may be divided differently.
+"""
 
 import ctypes
 import zlib
@@ -14,33 +18,37 @@ from shardwise.errors import FormatError
 from shardwise.ir.layout.layout import Shape
 from shardwise.tensor.boxes import boxes_of
 
-_BLOCK_BYTES = 2**20  # What is copied or checked at a time, which stays in the processor's cache.
+_BLOCK_BYTES = 2**20  # How much is copied or checked at a time. This much stays in the processor's cache.
 
 
 class Checksum(NamedTuple):
+    """The CRC-32 of `length` bytes of a file, from byte `start`."""
+
     start: int
     length: int
     crc32: int
 
 
-class Extent(NamedTuple):
-    """Where elements lie in a file. The first is at byte `start`."""
+class FileExtent(NamedTuple):
+    """Where the elements of a box are in a file. The first is at byte `start`."""
 
     path: Path
     start: int
-    strides: Shape | None = None  # In elements, unless they are in row-major order.
+    strides: Shape | None = None  # Counted in elements. None means row-major order.
     checksum: Checksum | None = None
 
 
 class Piece(NamedTuple):
-    """A box of a tensor. Finding it may take a read, which only the ranks that need it make."""
+    """One stored box of a tensor. `find` may read from the file, so only the ranks that need the box call it."""
 
     offset: Shape
     shape: Shape
-    find: Callable[[], Extent]
+    find: Callable[[], FileExtent]
 
 
 class StoredTensor(NamedTuple):
+    """A tensor whose values are still in files. Its pieces cover it exactly once."""
+
     name: str
     shape: Shape
     dtype: torch.dtype
@@ -52,6 +60,7 @@ class StoredTensor(NamedTuple):
             self.read_box(offset, box)
 
     def read_box(self, offset: Shape, out: Tensor) -> None:
+        """Fill `out` with the box that starts at `offset` and has the shape of `out`."""
         for piece in self.pieces:
             if (shared := _overlap(offset, tuple(out.shape), piece.offset, piece.shape)) is None:
                 continue
@@ -64,7 +73,10 @@ class StoredTensor(NamedTuple):
                 _read(file, start, strides, self.dtype, part)
 
     def verify(self, tensor: Tensor) -> None:
-        """Find the pieces that this rank's boxes need, and check those that begin there. So some rank checks each."""
+        """Raise `FormatError` if a piece that this rank needs for `tensor` cannot be found or is damaged.
+
+        A rank computes the checksums only of pieces whose first element it holds, so that the ranks divide that work.
+        """
         for offset, box in boxes_of(tensor):
             for piece in self.pieces:
                 if (shared := _overlap(offset, tuple(box.shape), piece.offset, piece.shape)) is None:
@@ -83,6 +95,7 @@ def _overlap(offset: Shape, shape: Shape, other_offset: Shape, other_shape: Shap
 
 
 def _row_major(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor of this shape."""
     strides = [1] * len(shape)
     for dim in reversed(range(1, len(shape))):
         strides[dim - 1] = strides[dim] * shape[dim]
@@ -99,6 +112,11 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def _read(file: BinaryIO, start: int, strides: Shape, dtype: torch.dtype, out: Tensor) -> None:
+    """Fill `out` from the elements that the file has at byte `start`, with these strides and this dtype.
+
+    If they are laid out just like `out`, they are read straight into it. Otherwise they pass through a small buffer,
+    and a box that spans too many bytes for that is halved first.
+    """
     long_dims = [dim for dim, size in enumerate(out.shape) if size > 1]
     span = 1 + sum((out.shape[dim] - 1) * strides[dim] for dim in long_dims)
     is_as_stored = out.dtype == dtype and all(out.stride(dim) == strides[dim] for dim in long_dims)
@@ -116,7 +134,10 @@ def _read(file: BinaryIO, start: int, strides: Shape, dtype: torch.dtype, out: T
 
 
 def memory_of(dense: Tensor) -> memoryview:
-    """`numpy()` lacks some dtypes, and would forbid resizing the storage from then on."""
+    """Return the bytes of a dense CPU tensor, without copying them.
+
+    `numpy()` lacks some dtypes, and would forbid resizing the storage from then on.
+    """
     return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
 
 

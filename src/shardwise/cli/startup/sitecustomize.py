@@ -1,4 +1,8 @@
-"""For `shardwise run --no-python`, which puts this folder first on PYTHONPATH. Python imports this as it starts."""
+"""Prepares a rank of `shardwise run --no-python`, which puts this folder first on PYTHONPATH.
+
+Python imports `sitecustomize` as it starts. This one takes its folder off the path, so that it does not act in child
+processes too.
+"""
 
 import importlib
 import importlib.util

@@ -1,4 +1,4 @@
-"""`sw.save` and `sw.load`: folders in the format of torch.distributed.checkpoint."""
+"""`sw.save` and `sw.load`. A checkpoint is a folder in the format of torch.distributed.checkpoint."""
 
 from shardwise.io.checkpoint.loading import load
 from shardwise.io.checkpoint.saving import save, save_async

@@ -1,4 +1,8 @@
-"""Quantised tensors in a checkpoint, where each is stored as its parts."""
+"""Quantised tensors in a checkpoint, where each is stored as its parts.
+
+A composite is a tensor subclass that consists of plain tensors, its parts. The largest part, which holds the packed
+values, is its payload. The others are scales and the like.
+"""
 
 from typing import Any
 
@@ -6,32 +10,36 @@ from torch import Tensor, nn
 
 from shardwise.errors import FormatError
 from shardwise.quantised.bitsandbytes import STATE_DICT_KEYS, PackedParameter
-from shardwise.quantised.parts import format_of, is_composite, parts_of
+from shardwise.quantised.parts import format_of, is_composite, parts_of, payload_of
 from shardwise.trees import is_container, map_tree
 
 _DESCRIPTION = "tensor subclass"  # The key that marks a dict as a flattened tensor.
 
 
-def with_parts_of_weights(state: dict[str, Any]) -> dict[str, Any]:
-    """A module's state with a quantised weight's payload under its key, and its other parts under longer ones.
+def unpack_weights(state: dict[str, Any]) -> dict[str, Any]:
+    """Replace each quantised weight in a module's state dict by its parts, in place, and return the dict.
 
-    Those name the format, so that a model in another format refuses them.
+    The payload keeps the weight's key. The other parts get longer keys that name the format, so that a model in another
+    format refuses them.
     """
-    for key, weight in [(key, value) for key, value in state.items() if is_composite(value)]:
+    quantised = {key: value for key, value in state.items() if is_composite(value)}
+    for key, weight in quantised.items():
         if isinstance(weight, PackedParameter):  # The layer's own entries for its scales are partly copies and text.
             own = tuple(key.removesuffix("weight") + name for name in STATE_DICT_KEYS)
             for other in [other for other in state if other.startswith(own)]:
                 del state[other]
-        (_, state[key]), *others = parts_of(weight).items()
+        (_, payload), *others = parts_of(weight).items()
+        state[key] = payload
         state.update({f"{key}.{format_of(weight)}.{path}": part for path, part in others})
     return state
 
 
-def without_parts_of_weights(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
-    """The reverse, for `load_state_dict`, once the module's own parts have been filled."""
+def repack_weights(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """Undo `unpack_weights` for `load_state_dict`, once the parts of the module's weights have been filled."""
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    by_payload = {id(next(iter(parts_of(x).values()))): x for _, x in named if is_composite(x)}
-    for key, weight in [(key, by_payload[id(x)]) for key, x in state.items() if id(x) in by_payload]:
+    by_payload = {id(payload_of(weight)): weight for _, weight in named if is_composite(weight)}
+    quantised = {key: by_payload[id(value)] for key, value in state.items() if id(value) in by_payload}
+    for key, weight in quantised.items():
         state[key] = weight
         for path in list(parts_of(weight))[1:]:
             del state[f"{key}.{format_of(weight)}.{path}"]
@@ -39,7 +47,10 @@ def without_parts_of_weights(state: dict[str, Any], module: nn.Module) -> dict[s
 
 
 def flattened(state: object) -> Any:
-    """Any other state, with a dict in place of each composite. A load may have to make those anew."""
+    """Return a copy of any other state, with a dict in place of each composite.
+
+    The dict has the parts and a description of the tensor, since a load may have to make it anew.
+    """
 
     def flatten(_: object, value: Any) -> Any:
         if not is_composite(value):
@@ -53,16 +64,16 @@ def flattened(state: object) -> Any:
     return map_tree(state, flatten, shares=True)
 
 
-def unflattened(state: object) -> Any:
-    """The reverse of `flattened`."""
+def unflatten_composites(state: object) -> Any:
+    """Undo `flattened`, by making a composite from each such dict."""
 
     def unflatten(_: object, value: Any) -> Any:
         if not is_container(value) or not _is_flattened(value):
             return value
         kind, *description = value[_DESCRIPTION]
         if not (isinstance(kind, type) and issubclass(kind, Tensor)):
-            raise FormatError(f"the checkpoint is damaged: {kind!r} is no class of tensors.")
-        parts = {name: unflattened(part) for name, part in value.items() if name != _DESCRIPTION}
+            raise FormatError(f"the checkpoint is damaged: {kind!r} is not a tensor class.")
+        parts = {name: unflatten_composites(part) for name, part in value.items() if name != _DESCRIPTION}
         return kind.__tensor_unflatten__(parts, *description)  # type: ignore[attr-defined]
 
     return map_tree(state, unflatten, lambda value: is_container(value) and not _is_flattened(value), shares=True)

@@ -29,8 +29,13 @@ def is_transformers_model(module: object) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def converted(model: Any, live: dict[str, Any], stored: Weights, key_mapping: dict[str, str] | None = None) -> Weights:
-    """The stored tensors under the names, and with the shapes, that they have in the model. `live` is its state."""
+def convert_weights(
+    model: Any, live: dict[str, Any], stored: Weights, key_mapping: dict[str, str] | None = None
+) -> Weights:
+    """Return the stored tensors under the names, and with the shapes, that they have in the model.
+
+    `live` is the model's state dict. No values are read.
+    """
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -38,10 +43,11 @@ def converted(model: Any, live: dict[str, Any], stored: Weights, key_mapping: di
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     converter_for = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    prefix, is_converted_already = model.base_model_prefix, has_state_dict_keys(stored)
+    prefix = model.base_model_prefix
+    is_converted_already = has_state_dict_keys(stored)
 
     named: Weights = {}
-    groups: dict[str, _Group] = {}
+    groups: dict[str, _ConversionGroup] = {}
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, live)
         own_name, _ = loading.rename_source_key(key, [], [], prefix, live)
@@ -51,7 +57,7 @@ def converted(model: Any, live: dict[str, Any], stored: Weights, key_mapping: di
             named[name] = stored[key]
         else:
             if name not in groups:
-                groups[name] = _Group(model, converter_for[pattern], name, live[name].dtype)
+                groups[name] = _ConversionGroup(model, converter_for[pattern], name, live[name].dtype)
             groups[name].sources.append((pattern, stored[key]))
 
     results = _LatestResults()
@@ -61,16 +67,17 @@ def converted(model: Any, live: dict[str, Any], stored: Weights, key_mapping: di
 
 
 @dataclass(eq=False)
-class _Group:
+class _ConversionGroup:
     """The stored tensors that one converter turns into one or more of the model's."""
 
     model: Any
     converter: Any
-    name: str  # Of the first result.
+    name: str  # The name of the first result.
     dtype: torch.dtype
     sources: list[tuple[str, StoredTensor]] = field(default_factory=list)  # Each with the pattern that matched it.
 
     def convert(self, tensor_for: Callable[[StoredTensor, torch.dtype], Tensor]) -> dict[str, Tensor]:
+        """Run the converter on the tensors that `tensor_for` makes from the sources, and return its results by name."""
         converter = copy.deepcopy(self.converter)
         for pattern, source in self.sources:
             # Quantised weights keep their dtype, so that they are refused later and not mistaken for plain numbers.
@@ -82,13 +89,16 @@ class _Group:
 
 
 class _LatestResults:
-    """Keeps the results of one group, since a model's tensors are read in order and a group's lie side by side."""
+    """Caches the results of the last group that was converted.
+
+    One is enough, since a model's tensors are read in order and those of a group are next to each other.
+    """
 
     def __init__(self) -> None:
-        self._group: _Group | None = None
+        self._group: _ConversionGroup | None = None
         self._results: dict[str, Tensor] = {}
 
-    def get(self, group: _Group, name: str) -> Tensor:
+    def get(self, group: _ConversionGroup, name: str) -> Tensor:
         if group is not self._group:
             self._group, self._results = None, {}  # Free the old results before making new ones.
             self._results = group.convert(_read_whole)
@@ -102,10 +112,10 @@ def _read_whole(stored: StoredTensor, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-class _ComputedTensor(StoredTensor):
+class _ConvertedTensor(StoredTensor):
     """The result of a conversion that needs its sources whole. Its `pieces` are the first source's."""
 
-    group: _Group
+    group: _ConversionGroup
     results: _LatestResults
 
     def read_box(self, offset: Shape, out: Tensor) -> None:
@@ -116,23 +126,25 @@ class _ComputedTensor(StoredTensor):
         """Safetensors files have no checksums, and their sizes were checked when they were opened."""
 
 
-def _results_of(group: _Group, results: _LatestResults) -> Weights:
+def _results_of(group: _ConversionGroup, results: _LatestResults) -> Weights:
+    """Run the group's converter on the meta device, and return a stored tensor for each of its results."""
     first, tracker = group.sources[0][1], _JoinTracker()
     try:
         with tracker:
-            outlines = group.convert(tracker.meta_tensor)
+            metas = group.convert(tracker.meta_tensor)
     except Exception as error:
         raise FormatError(
             f"transformers cannot make {group.name} from {first.name} and the tensors that belong with it: {error}. "
             "Check the model's config, and that the files are complete."
         ) from error
     found: Weights = {}
-    for name, outline in outlines.items():
-        if outline in tracker.stored:
-            found[name] = tracker.stored[outline]
+    for name, meta in metas.items():
+        if meta in tracker.stored:
+            found[name] = tracker.stored[meta]
         else:
-            found[name] = computed = _ComputedTensor(name, tuple(outline.shape), outline.dtype, first.pieces)
-            computed.group, computed.results = group, results
+            tensor = _ConvertedTensor(name, tuple(meta.shape), meta.dtype, first.pieces)
+            tensor.group, tensor.results = group, results
+            found[name] = tensor
     return found
 
 
@@ -141,9 +153,10 @@ class _JoinTracker(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stored = WeakIdKeyDictionary()
+        self.stored = WeakIdKeyDictionary()  # For each meta tensor that is followed, its stored tensor.
 
     def meta_tensor(self, stored: StoredTensor, dtype: torch.dtype) -> Tensor:
+        """Make a meta tensor that stands for a stored one, and start to follow it."""
         tensor = torch.empty(stored.shape, dtype=dtype, device="meta")
         self.stored[tensor] = stored
         return tensor
@@ -165,6 +178,8 @@ class _JoinTracker(TorchFunctionMode):
 
 
 def _unsqueezed(tensor: StoredTensor, dim: int) -> StoredTensor:
+    """Return the stored tensor with a new dimension of size 1, as `torch.unsqueeze` would."""
+
     def inserted(numbers: Shape, new: int) -> Shape:
         return (*numbers[:dim], new, *numbers[dim:])
 
@@ -173,6 +188,8 @@ def _unsqueezed(tensor: StoredTensor, dim: int) -> StoredTensor:
 
 
 def _concatenated(tensors: list[StoredTensor], dim: int) -> StoredTensor:
+    """Return one stored tensor that consists of the pieces of all of these, as `torch.cat` would join them."""
+
     def replaced(numbers: Shape, new: int) -> Shape:
         return (*numbers[:dim], new, *numbers[dim + 1 :])
 

@@ -1,4 +1,9 @@
-"""Gradients that are still adding up. They are saved and restored with the optimizer that is going to apply them."""
+"""Saving and restoring gradients that are still accumulating.
+
+They are saved with the optimizer that is going to apply them. Each has a description, which says whether it is all
+zeros and whether it is sparse. A gradient that the optimizer has applied, and that the loop is about to drop, is not
+saved.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,11 +22,11 @@ from shardwise.tensor.regions import Outline, region_of
 ZEROS, VALUES = "zeros", "values"
 
 
-def parameters_of(name: str, thing: object) -> Iterator[tuple[KeyPath, Tensor]]:
-    """The parameters of the thing's optimizers, each with the path of its gradient in a checkpoint."""
-    optimizers = optimizers_of(thing)
-    if not optimizers and kind_of(thing) == OBJECT:  # Such as a class that bundles a job's state.
-        attributes = getattr(thing, "__dict__", {}).items()
+def parameters_of(name: str, obj: object) -> Iterator[tuple[KeyPath, Tensor]]:
+    """Yield each parameter of the object's optimizers, with the path of its gradient in a checkpoint."""
+    optimizers = optimizers_of(obj)
+    if not optimizers and kind_of(obj) == OBJECT:  # Such as a class that bundles a job's state.
+        attributes = getattr(obj, "__dict__", {}).items()
         optimizers = {(key,): value for key, value in attributes if isinstance(value, torch.optim.Optimizer)}
     for path, optimizer in optimizers.items():
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -29,11 +34,11 @@ def parameters_of(name: str, thing: object) -> Iterator[tuple[KeyPath, Tensor]]:
             yield (*GRADIENTS, name, *path, str(index)), parameter
 
 
-def describe(things: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], set[str]]:
-    """By key, what this rank has of each gradient that is not spent; and the keys of those that ranks share."""
-    described, shared = {}, set()
-    for name, thing in things.items():
-        for path, parameter in parameters_of(name, thing):
+def describe(objects: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], set[str]]:
+    """Return this rank's description of each gradient to save, by key, and the keys of those that are sharded."""
+    described, sharded = {}, set()
+    for name, obj in objects.items():
+        for path, parameter in parameters_of(name, obj):
             gradient = parameter.grad
             if gradient is None or gradient.is_meta or is_spent(gradient):
                 continue
@@ -42,12 +47,12 @@ def describe(things: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], set[str
                 "sparse_dim": gradient.sparse_dim() if gradient.is_sparse else 0,
             }
             if not is_whole(gradient) or region_of(parameter) is not None:
-                shared.add(key_of(path))
-    return described, shared
+                sharded.add(key_of(path))
+    return described, sharded
 
 
-def merged(of_ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """A split gradient has values if any rank's part has."""
+def merge_descriptions(of_ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """Combine the ranks' descriptions of sharded gradients. One has values if any rank's shard has."""
     result: dict[str, dict[str, Any]] = {}
     for described in of_ranks:
         for key, description in described.items():
@@ -56,8 +61,11 @@ def merged(of_ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any
     return result
 
 
-def savable(parameter: Tensor) -> Tensor:
-    """Its gradient as a dense tensor with the whole shape. Of a table, only other ranks may have one."""
+def dense_gradient(parameter: Tensor) -> Tensor:
+    """Return the parameter's gradient as a dense tensor with the whole shape.
+
+    For a sharded embedding table, only other ranks may have a gradient. Then this rank's part is zeros.
+    """
     gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
@@ -65,8 +73,11 @@ def savable(parameter: Tensor) -> Tensor:
     return gradient if region is None else Outline(gradient, region)
 
 
-def give(parameter: Tensor, loaded: Tensor | None, description: dict[str, Any]) -> None:
-    """`loaded` is laid out like the parameter, and has been filled unless it stands for zeros."""
+def restore(parameter: Tensor, loaded: Tensor | None, description: dict[str, Any]) -> None:
+    """Set the parameter's gradient to `loaded`, made sparse or zero as its description says.
+
+    `loaded` is sharded like the parameter. It has been filled unless it stands for zeros.
+    """
     if loaded is None:
         parameter.grad = None
         return
@@ -84,5 +95,7 @@ def give(parameter: Tensor, loaded: Tensor | None, description: dict[str, Any]) 
 
 def _is_zero(gradient: Tensor) -> bool:
     if gradient.layout != torch.strided:
-        return not (gradient.coalesce() if gradient.is_sparse else gradient).values().any()
+        if gradient.is_sparse:
+            gradient = gradient.coalesce()
+        return not gradient.values().any()
     return not any(box.any() for _, box in boxes_of(gradient))

@@ -1,9 +1,10 @@
-"""`sw.load`: check everything on every rank, and only then change anything."""
+"""`sw.load`. It checks everything on every rank before it changes anything, so a refused load changes nothing."""
 
 import copy
 import os
 import warnings
 import zlib
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from shardwise.io.checkpoint.folder import METADATA, Folder
 from shardwise.io.checkpoint.matching import Fill, Matcher
 from shardwise.io.checkpoint.objects import device_of, has_state, set_state, state_of, unwrapped
 from shardwise.io.checkpoint.trees import key_of, map_tree, tensors_of
-from shardwise.io.checkpoint.visibility import settled
+from shardwise.io.checkpoint.visibility import wait_visible
 from shardwise.io.stored import StoredTensor
 from shardwise.paths import local_path
 from shardwise.tensor.agreement import agree_on
@@ -52,7 +53,7 @@ def load(path: str | os.PathLike[str], **objects: object) -> per_rank.Loaded:
     location, job = local_path(path, reads=True), current_job()
     job.finish_background()
     _require_on_every_rank(location, job)
-    loading = _Load(location, {name: unwrapped(thing) for name, thing in objects.items()}, job)
+    loading = _Load(location, {name: unwrapped(obj) for name, obj in objects.items()}, job)
     with section("sw.load", job), torch.inference_mode(False), torch.no_grad():
         job.collect(loading.check)
         agree_on(loading.facts, "what to load", job)
@@ -60,11 +61,11 @@ def load(path: str | os.PathLike[str], **objects: object) -> per_rank.Loaded:
             warnings.warn(loading.warning, stacklevel=2)
         loading.choose_random_state()
         with loading.undo:
-            job.collect(loading.rehearse)
+            job.collect(loading.try_states)
             loading.undo.pop_all()
         job.collect(loading.fill)
         loading.initialise_the_rest()
-        job.collect(loading.hand_over)
+        job.collect(loading.load_states)
         loading.restore_random_state()
     job.progress = Progress()
     values = per_rank.Loaded((name, x) for name, x in loading.states.items() if not has_state(objects.get(name)))
@@ -73,12 +74,15 @@ def load(path: str | os.PathLike[str], **objects: object) -> per_rank.Loaded:
 
 
 def _require_on_every_rank(location: Path, job: Job) -> None:
+    """Raise `FormatError` unless every rank can see the checkpoint. A network file system gets time to catch up."""
+
     def look() -> tuple[bool, int]:
         with suppress(OSError):
             return True, zlib.crc32((location / METADATA).read_bytes())
         return os.path.exists(location), 0
 
-    lacking = [rank for rank, (exists, _) in enumerate(settled(location, look, job)) if not exists]
+    views = wait_visible(location, look, job)
+    lacking = [rank for rank, (exists, _) in enumerate(views) if not exists]
     if len(lacking) == job.size:
         raise FormatError(f"there is no checkpoint at {location}: it does not exist.")
     if lacking:
@@ -89,25 +93,29 @@ def _require_on_every_rank(location: Path, job: Job) -> None:
 
 
 class _Load:
+    """One load, on one rank. `load` calls the public methods in order, and those before `fill` can all be undone."""
+
     def __init__(self, location: Path, objects: dict[str, Any], job: Job) -> None:
         self._location, self._job = location, job
-        self._modules = {name: thing for name, thing in objects.items() if isinstance(thing, torch.nn.Module)}
-        self._objects = self._modules | objects
+        self._modules = {name: obj for name, obj in objects.items() if isinstance(obj, torch.nn.Module)}
+        self._objects = self._modules | objects  # Modules come first, as `Matcher` needs.
         self._matcher = Matcher(str(location), job)
         self._randoms: dict[str, list[Any]] = {}
         self._own_randoms: generators.States = {}
         self._saved_ranks: int | None = None
-        self._gradients: list[tuple[torch.Tensor, torch.Tensor | None, dict[str, Any]]] = []  # For `gradients.give`.
+        # Each parameter, with its loaded gradient and the description of that.
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor | None, dict[str, Any]]] = []
         self._is_pretrained = not os.path.exists(location / METADATA)
         self._from_meta: set[str] = set()  # Keywords of objects, other than modules, that have meta tensors.
-        self._differing: set[str] = set()  # Keys.
+        self._differing: set[str] = set()  # The keys whose values differed between the ranks that saved.
         self.warning = ""
         self.undo = ExitStack()
         self.states: dict[str, Any] = {}
         self.by_rank: dict[str, list[Any]] = {}
-        self.facts = {"the keywords": ", ".join(sorted(objects))}
+        self.facts = {"the keywords": ", ".join(sorted(objects))}  # What must be the same on all ranks.
 
     def check(self) -> None:
+        """Pair the stored tensors with the objects', and verify their checksums. Only new tensors are filled here."""
         if self._is_pretrained:
             self._match_pretrained()
         else:
@@ -121,6 +129,7 @@ class _Load:
                 fill.sources[0].read_into(fill.target)
 
     def _match_checkpoint(self) -> None:
+        """Match the objects, and all saved plain values, with a folder that `sw.save` or torch wrote."""
         folder = Folder(self._location)
         folder.check_files()
         self.facts["the checkpoint"] = f"the save with id {folder.save_id}"
@@ -130,30 +139,32 @@ class _Load:
         self._randoms, self._saved_ranks = folder.random_states(), folder.rank_count
         names = list(dict.fromkeys([*self._objects, *folder.plain_keywords(contents)]))
         self._differing = {key for name in names for key in folder.differing.get(name, ())}
-        things = {name: self._objects.get(name) for name in names}
-        unowned, self.warning = per_rank.sort_out(folder, things, self._job.size)
-        for name, thing in things.items():
-            if name not in unowned:
+        objects = {name: self._objects.get(name) for name in names}
+        read_by_rank, self.warning = per_rank.keywords_to_read_by_rank(folder, objects, self._job.size)
+        for name, obj in objects.items():
+            if name not in read_by_rank:
                 saved = folder.state(name, contents[name]["tree"])
-                self.states[name] = self._matcher.match(name, thing, saved, contents[name], name in folder.differing)
-        for name, thing in self._objects.items():
+                self.states[name] = self._matcher.match(name, obj, saved, contents[name], name in folder.differing)
+        for name, obj in self._objects.items():
             if "gradients" in contents[name]:
-                self._match_gradients(folder, name, thing, contents[name]["gradients"])
-        if unowned:
-            self.by_rank = per_rank.match_every_rank(folder, unowned, self._matcher)
+                self._match_gradients(folder, name, obj, contents[name]["gradients"])
+        if read_by_rank:
+            self.by_rank = per_rank.match_every_rank(folder, read_by_rank, self._matcher)
             self.states |= {name: values[0] for name, values in self.by_rank.items()}
 
-    def _match_gradients(self, folder: Folder, name: str, thing: object, described: dict[str, Any]) -> None:
-        for path, parameter in gradients.parameters_of(name, thing):
+    def _match_gradients(self, folder: Folder, name: str, obj: object, described: dict[str, Any]) -> None:
+        """Decide on the gradient of each parameter of the object's optimizers: a new tensor, or None."""
+        for path, parameter in gradients.parameters_of(name, obj):
             key, gradient = key_of(path), None
-            if key in described and parameter.requires_grad:  # The optimizer would step a frozen one that had any.
+            if key in described and parameter.requires_grad:  # Given a gradient, a frozen one would be stepped.
                 stored = folder.leaf(key) if described[key]["holds"] == gradients.VALUES else None
                 if stored is not None and type(stored) is not StoredTensor:
-                    raise FormatError(f"{folder.path} is damaged: {key} is no tensor.")
+                    raise FormatError(f"{folder.path} is damaged: {key} is not a tensor.")
                 gradient = self._matcher.gradient(key, parameter, stored, key in self._differing)
             self._gradients.append((parameter, gradient, described.get(key, {})))
 
     def _match_pretrained(self) -> None:
+        """Match the one module with a Hugging Face folder or a safetensors file."""
         stored = pretrained.open_weights(self._location)
         if len(self._objects) != 1 or not self._modules:
             raise FormatError(f"{self._location} holds only a model's weights. Load it as sw.load(path, model=model).")
@@ -161,28 +172,32 @@ class _Load:
         saved = pretrained.state_for(module, stored, self._location)
         self.states[name] = self._matcher.match(name, module, saved, {})
 
-    def rehearse(self) -> None:
-        """Only an object itself can say whether a state suits it. So each takes the state with its own tensors."""
-        self._rehearse_random_state()
-        for name, thing in self._objects.items():
-            if has_state(thing) and not isinstance(thing, (torch.nn.Module, torch.optim.Optimizer)):
-                before = map_tree(
-                    state_of(thing), (), lambda _, leaf: leaf if torch.is_tensor(leaf) else copy.copy(leaf)
-                )
+    def try_states(self) -> None:
+        """Let each object other than modules and optimizers try its new state, and note in `undo` how to go back.
+
+        Only such an object can say whether a state suits it. The state still has the object's own tensors, which are
+        not yet filled.
+        """
+        self._try_random_state()
+        for name, obj in self._objects.items():
+            if has_state(obj) and not isinstance(obj, (torch.nn.Module, torch.optim.Optimizer)):
+                before = map_tree(state_of(obj), (), _copy_unless_tensor)
                 if any(tensor.is_meta for tensor in tensors_of(before, name).values()):
                     self._from_meta.add(name)
-                self.undo.callback(set_state, thing, before)
+                self.undo.callback(set_state, obj, before)
                 try:
-                    set_state(thing, map_tree(self.states[name], (), lambda _, leaf: leaf))
+                    set_state(obj, map_tree(self.states[name], (), lambda _, leaf: leaf))
                 except Exception as error:
                     raise FormatError(
                         f"{self._location} does not fit: {name} refused its state ({error!r})."
                     ) from error
 
     def choose_random_state(self) -> None:
+        """Choose the generators' states that this rank will restore. Every rank calls it."""
         self._own_randoms = generators.states_for_this_rank(self._randoms, self._saved_ranks, self._job)
 
-    def _rehearse_random_state(self) -> None:
+    def _try_random_state(self) -> None:
+        """Check that the generators accept the chosen states, and leave them as they were."""
         cpu = torch.device("cpu")
         before = generators.current(cpu)
         try:
@@ -193,6 +208,7 @@ class _Load:
             generators.restore(before, cpu)
 
     def fill(self) -> None:
+        """Read the values of the objects' own tensors, and replace meta tensors by the new ones that `check` filled."""
         try:
             fills = self._matcher.fills.values()
             with moving(fill.replaces for fill in fills if fill.replaces is not None) as mover:
@@ -201,7 +217,8 @@ class _Load:
                         sources[0].read_into(target)
                     if meta is not None:
                         mover.move(meta, target)
-                    if is_whole(tensor := target if meta is None else meta) and sources[0].name not in self._differing:
+                    tensor = target if meta is None else meta
+                    if is_whole(tensor) and sources[0].name not in self._differing:
                         mark_agreed(tensor)
         except FormatError as error:
             raise Error(
@@ -213,41 +230,49 @@ class _Load:
         """Set what no file holds, such as rotary frequencies, as a constructor would have before the load."""
         fill_modules(self._modules, default_device(), must_fill_all=False)
 
-    def hand_over(self) -> None:
-        for name, thing in self._objects.items():
+    def load_states(self) -> None:
+        """Call each object's `load_state_dict` with its filled state, and restore the gradients."""
+        for name, obj in self._objects.items():
             try:
-                self._give(name, thing, self.states[name])
+                self._load_state(name, obj, self.states[name])
             except Error:
                 raise
             except Exception as error:
                 raise Error(f"{name} refused its state ({error!r}), so the objects are partly loaded.") from error
-            if isinstance(thing, torch.optim.Optimizer) and self._job.size > 1:
+            if isinstance(obj, torch.optim.Optimizer) and self._job.size > 1:
                 serve_optimizers()  # The state may never be passed to a compiled function, which would lay it out.
-            if name in self._from_meta and any(t.is_meta for t in tensors_of(state_of(thing), name).values()):
+            if name in self._from_meta and any(t.is_meta for t in tensors_of(state_of(obj), name).values()):
                 raise Error(
                     f"{name} is still on the meta device, since its load_state_dict copies into its tensors. Save its "
                     "modules under keywords of their own, or call sw.materialize on them before the load."
                 )
         for parameter, gradient, description in self._gradients:
-            gradients.give(parameter, gradient, description)
+            gradients.restore(parameter, gradient, description)
 
-    def _give(self, name: str, thing: Any, state: Any) -> None:
+    def _load_state(self, name: str, obj: Any, state: Any) -> None:
+        """Give one object its state. A module's `load_state_dict` may write to tensors that are still on meta."""
         if name not in self._modules:
-            return set_state(thing, state)
+            return set_state(obj, state)
         may_split = not any(key.startswith(f"{name}.") for key in self._differing)
-        bench = Workbench(self._job, default_device(), may_split)
-        fill_by(
-            lambda fake_inputs: set_state(thing, map_tree(state, (), lambda _, x: fake_inputs.get(id(x), x))),
-            thing,
-            bench,
-        )
+
+        def write(placeholders: Mapping[int, torch.Tensor]) -> None:
+            """Meanwhile the module holds placeholders for its meta tensors, so the state must have those too."""
+            set_state(obj, map_tree(state, (), lambda _, leaf: placeholders.get(id(leaf), leaf)))
+
+        fill_by(write, obj, Workbench(self._job, default_device(), may_split))
 
     def restore_random_state(self) -> None:
+        """Set the generators. This comes last, since initialisers may draw random numbers."""
         device = device_of(tensor for module in self._modules.values() for tensor in module.parameters())
         generators.restore(self._own_randoms, device)
 
 
+def _copy_unless_tensor(_: object, leaf: object) -> object:
+    return leaf if torch.is_tensor(leaf) else copy.copy(leaf)
+
+
 def _require_equal(fill: Fill, other: StoredTensor, location: Path) -> None:
+    """Raise `FormatError` unless two stored tensors that fill one tied tensor are equal in this rank's shard."""
     for offset, box in boxes_of(fill.target):
         first, second = (torch.empty(box.shape, dtype=box.dtype, device="cpu") for _ in range(2))
         fill.sources[0].read_box(offset, first)

@@ -1,4 +1,7 @@
-"""Pairing saved tensors with the live ones that they fill. Nothing is changed here."""
+"""Pairing stored tensors with the tensors that they will fill, and checking that they fit. Nothing is filled here.
+
+A "live" tensor is one that an object holds now. Where there is none, or it is on the meta device, a new one is made.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -12,7 +15,7 @@ from shardwise.errors import Error, FormatError
 from shardwise.io.checkpoint.composites import flattened
 from shardwise.io.checkpoint.objects import (
     OBJECT,
-    OF_TORCH_OPTIM,
+    OPTIM_CLASSES,
     common_tensors,
     has_state,
     kind_of,
@@ -31,11 +34,14 @@ from shardwise.tensor.regions import Outline, region_of
 from shardwise.tensor.sharded import ShardedTensor, placement_of
 from shardwise.tensor.unplanned import blank, default_device, unplanned_placement
 
-_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}  # Shorter ones come with scales.
+# A load converts between the dtypes within each of these sets.
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}  # Shorter ones need their scales.
 _INTEGERS = {torch.int16, torch.int32, torch.int64}
 
 
 class Fill(NamedTuple):
+    """One tensor to be read from files."""
+
     target: Tensor
     sources: list[StoredTensor]  # One for each of a tied tensor's keys.
     is_live: bool  # Whether an object holds `target` already.
@@ -43,62 +49,69 @@ class Fill(NamedTuple):
 
 
 class Matcher:
+    """Collects the fills of one load. `where` names the checkpoint in error messages."""
+
     def __init__(self, where: str, job: Job) -> None:
         self._where, self._job = where, job
-        self._of_modules: set[int] = set()  # The ids of the matched modules' parameters and buffers.
+        self._module_tensors: set[int] = set()  # The ids of the matched modules' parameters and buffers.
         self.fills: dict[int, Fill] = {}  # By the id of the tensor that the object will hold.
 
-    def match(
-        self, name: str, thing: object, saved: Any, content: dict[str, Any], differs_by_rank: bool = False
-    ) -> Any:
-        """The state to give to `thing` once the fills are done. Modules must come before their optimizers.
+    def match(self, name: str, obj: object, saved: Any, content: dict[str, Any], differs_by_rank: bool = False) -> Any:
+        """Check that a saved state fits an object, and return the state to give to it once the fills are done.
 
-        Where `saved` has a tensor in place of a stored one, that tensor stays as it is.
+        `content` is the checkpoint's description of the object. Where `saved` has a tensor in place of a stored one,
+        that tensor stays as it is. Modules must be matched before their optimizers.
         """
-        live, is_module = state_of(thing), isinstance(thing, torch.nn.Module)
-        if content.get("kind", kind_of(thing)) != kind_of(thing) and isinstance(thing, OF_TORCH_OPTIM):
-            raise self._mismatch(f"{name} was saved from {content['kind']}, but this is {kind_of(thing)}")
+        live, is_module = state_of(obj), isinstance(obj, torch.nn.Module)
+        if content.get("kind", kind_of(obj)) != kind_of(obj) and isinstance(obj, OPTIM_CLASSES):
+            raise self._mismatch(f"{name} was saved from {content['kind']}, but this is {kind_of(obj)}")
         if isinstance(live, (dict, list)) and not isinstance(saved, dict if isinstance(live, dict) else list):
-            raise self._mismatch(f"{name} was saved as {type(saved).__name__}, but this is {type(thing).__name__}")
+            raise self._mismatch(f"{name} was saved as {type(saved).__name__}, but this is {type(obj).__name__}")
         # A module's extra state may have any form, and an optimizer's is made at its first step.
         tensors = {key: tensor for key, tensor in tensors_of(live, name).items() if "._extra_state" not in key}
-        made_like: dict[str, Tensor] = {}
-        for path, optimizer in optimizers_of(thing).items():
-            key, own = key_of((name, *path)), saved.get(path[0]) if path else saved
-            made_like |= self._parameters_of_state(key, optimizer, own, content.get("shapes", {}).get(path))
+        parameter_of: dict[str, Tensor] = {}  # By the key of an optimizer's state, its parameter.
+        for path, optimizer in optimizers_of(obj).items():
+            key = key_of((name, *path))
+            own = saved.get(path[0]) if path else saved
+            parameter_of |= self._parameters_of_state(key, optimizer, own, content.get("shapes", {}).get(path))
             own.setdefault("state", {})
             for entry, tensor in tensors_of(flattened(optimizer.state_dict()), key).items():
-                if entry not in made_like or tensor.is_meta:
+                if entry not in parameter_of or tensor.is_meta:
                     tensors.pop(entry, None)
         if is_module:
             self._require_keys([f"{name}.{key}" for key in live], [f"{name}.{key}" for key in saved])
             saved = OrderedDict((str(key), value) for key, value in saved.items())
             vars(saved).update(getattr(live, "__dict__", {}))  # The modules' versions.
-            self._of_modules.update(map(id, common_tensors(thing)))
+            self._module_tensors.update(map(id, common_tensors(obj)))
         stored = tensors_of(saved, name)
         # The state of a data loader, say, changes its form as it goes. Only its owner can say what suits it.
-        if (kind_of(thing) == OBJECT and not optimizers_of(thing)) or (differs_by_rank and not torch.is_tensor(thing)):
-            tensors = {key: t for key, t in tensors.items() if self._is_fixed(t) or _suits(stored.get(key), t)}
+        is_custom_object = kind_of(obj) == OBJECT and not optimizers_of(obj)
+        if is_custom_object or (differs_by_rank and not torch.is_tensor(obj)):
+            tensors = {key: t for key, t in tensors.items() if self._must_fill_in_place(t) or _fits(stored.get(key), t)}
         self._require_keys(tensors, tensors.keys() & stored)
 
-        def paired(path: KeyPath, leaf: object) -> Any:
+        def pair(path: KeyPath, leaf: object) -> Any:
             if not isinstance(leaf, StoredTensor):
-                self._require_harmless(thing, path, leaf)
+                self._require_harmless(obj, path, leaf)
                 return leaf
             if (key := key_of(path)) in tensors:
-                is_computed = is_module and id(tensors[key]) not in self._of_modules
+                is_computed = is_module and id(tensors[key]) not in self._module_tensors
                 return self._fill(tensors[key], leaf, is_live=not tensors[key].is_meta, is_computed=is_computed)
-            new = self._new_state(leaf, made_like.get(key))
-            return self._fill(tensor_for(leaf, content.get("traits", {}).get(key, {})) if new is None else new, leaf)
+            new = self._new_state(leaf, parameter_of.get(key))
+            if new is None:
+                new = tensor_for(leaf, content.get("traits", {}).get(key, {}))
+            return self._fill(new, leaf)
 
-        return map_tree(saved, (name,), paired)
+        return map_tree(saved, (name,), pair)
 
     def gradient(self, key: str, parameter: Tensor, stored: StoredTensor | None, differs_by_rank: bool) -> Tensor:
-        """A new tensor that is laid out like the parameter after the load. Without `stored`, nothing will fill it."""
-        filled = self.fills[id(parameter)].target if id(parameter) in self.fills else parameter
-        if filled.is_meta and id(parameter) not in self._of_modules:
+        """Make a gradient that is sharded as the parameter will be after the load. `stored` will fill it, if given."""
+        filled = self._after_the_load(parameter)
+        if filled.is_meta and id(parameter) not in self._module_tensors:
             raise Error(f"the parameter of {key} is on the meta device. Load the model with it, or before it.")
-        dtype = getattr(parameter, "grad_dtype", parameter.dtype) or (stored.dtype if stored else parameter.dtype)
+        dtype = getattr(parameter, "grad_dtype", parameter.dtype)
+        if dtype is None:  # The parameter accepts gradients of any dtype.
+            dtype = parameter.dtype if stored is None else stored.dtype
         new: Tensor
         if (region := region_of(filled)) is not None:
             new = Outline(filled.new_empty(region.size, dtype=dtype), region)
@@ -109,26 +122,36 @@ class Matcher:
             new = blank(filled, dtype, device, None if differs_by_rank else placement_of(filled), self._job)
         return new if stored is None else self._fill(new, stored)
 
-    def _require_harmless(self, thing: object, path: KeyPath, value: object) -> None:
+    def _after_the_load(self, parameter: Tensor) -> Tensor:
+        """Return the tensor that will hold the parameter's values. It is another if the parameter is on meta."""
+        return self.fills[id(parameter)].target if id(parameter) in self.fills else parameter
+
+    def _require_harmless(self, obj: object, path: KeyPath, value: object) -> None:
         """Refuse a value that torch's own `load_state_dict` methods would call."""
         # A scheduler copies its state into its `__dict__`.
-        if has_state(thing) and replaces_a_method(type(thing), str(path[-1]), value):
+        if has_state(obj) and replaces_a_method(type(obj), str(path[-1]), value):
             raise self._mismatch(f"{key_of(path)} would replace a method of {path[0]}")
         # An optimizer copies an iterable by calling its class.
-        if isinstance(thing, torch.optim.Optimizer) and path[1] == "state" and (cls := iterable_class_in(value)):
+        if isinstance(obj, torch.optim.Optimizer) and path[1] == "state" and (cls := iterable_class_in(value)):
             refusal = Refused(name_of(cls), "the optimizer would call")
             raise FormatError(f"{key_of(path)} in {self._where} is not loaded: {refusal}.")
 
-    def _is_fixed(self, tensor: Tensor) -> bool:
-        return not is_whole(tensor) or isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._of_modules
+    def _must_fill_in_place(self, tensor: Tensor) -> bool:
+        """Whether the tensor must be filled in place, since it is sharded, a parameter, or held by a module."""
+        return not is_whole(tensor) or isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._module_tensors
 
     def _fill(self, tensor: Tensor, stored: StoredTensor, is_live: bool = False, is_computed: bool = False) -> Tensor:
-        """A module's `state_dict` may compute a tensor. Then only its `load_state_dict` knows where the values go."""
+        """Check that `stored` fits the tensor, note the fill, and return the tensor that the object's state should
+        have.
+
+        `is_computed` means that a module's `state_dict` made the tensor, and the module does not hold it. Then only the
+        module's `load_state_dict` knows where the values go.
+        """
         if torch.nn.parameter.is_lazy(tensor):
             raise Error(f"{stored.name} belongs to a lazy module and has no shape yet. Call the model once first.")
         if (shape := tuple(tensor.shape)) != stored.shape:
             raise self._mismatch(f"{stored.name} was saved with shape {list(stored.shape)}, but has {list(shape)} here")
-        if not _suits(stored, tensor):
+        if not _fits(stored, tensor):
             raise self._mismatch(f"{stored.name} was saved as {stored.dtype}, but is {tensor.dtype} here")
         if tensor.is_meta and not is_whole(tensor):
             raise Error(f"{stored.name} is split, but on the meta device. Call to_empty on its module first.")
@@ -137,13 +160,17 @@ class Matcher:
             if tensor.is_meta:
                 placement = unplanned_placement(shape, self._job.size)
                 target = blank(tensor, tensor.dtype, default_device(), placement, self._job)
-            tensor = target if is_computed else tensor
+            if is_computed:
+                tensor = target
             self.fills[id(tensor)] = Fill(target, [], is_live, tensor if tensor.is_meta else None)
         self.fills[id(tensor)].sources.append(stored)
         return tensor
 
     def _new_state(self, stored: StoredTensor, parameter: Tensor | None) -> Tensor | None:
-        """What has a parameter's shape is split, so that no rank holds all of an optimizer's state."""
+        """Make a tensor for an optimizer's state that is sharded like its parameter, or None if their shapes differ.
+
+        This way no rank holds all of an optimizer's state.
+        """
         region = region_of(parameter)
         if parameter is not None and region is not None and stored.shape:
             part = region.leading(len(stored.shape))
@@ -158,8 +185,12 @@ class Matcher:
         return blank(parameter, stored.dtype, device, placement, self._job)
 
     def _parameters_of_state(self, name: str, optimizer: Any, saved: Any, saved_shapes: Any) -> dict[str, Tensor]:
-        """For each saved tensor of an optimizer's state, its parameter as it will be after the load."""
-        groups, shapes = saved.get("param_groups") if isinstance(saved, dict) else None, parameter_shapes(optimizer)
+        """Check that a saved optimizer has the same parameters as this one.
+
+        Returns, by the key of each tensor in the saved state, its parameter as it will be after the load.
+        """
+        groups = saved.get("param_groups") if isinstance(saved, dict) else None
+        shapes = parameter_shapes(optimizer)
         if not isinstance(groups, list) or not _is_optimizer_state(groups, saved.get("state", {})):
             raise self._mismatch(f"it has no optimizer's state under {name}")
         counts, own_counts = [len(group["params"]) for group in groups], list(map(len, shapes))
@@ -172,18 +203,21 @@ class Matcher:
         found: dict[str, Tensor] = {}
         for saved_group, group in zip(groups, optimizer.param_groups, strict=True):
             for index, parameter in zip(saved_group["params"], group["params"], strict=True):
-                filled = self.fills[id(parameter)].target if id(parameter) in self.fills else parameter
+                filled = self._after_the_load(parameter)
                 keys = tensors_of(saved.get("state", {}).get(index), f"{name}.state.{index}")
-                if keys and filled.is_meta and id(parameter) not in self._of_modules:
+                if keys and filled.is_meta and id(parameter) not in self._module_tensors:
                     raise Error(f"{name}'s parameters are on the meta device. Load the model with it, or before it.")
                 found |= dict.fromkeys(keys, filled)
         return found
 
     def _require_keys(self, live: Iterable[str], saved: Iterable[str]) -> None:
+        """Raise `FormatError` unless the live keys and the saved keys are the same."""
         live, saved = dict.fromkeys(live), dict.fromkeys(saved)
-        lacking, surplus = [key for key in live if key not in saved], [key for key in saved if key not in live]
-        causes = [f"it lacks {listed(lacking)}"] if lacking else []
-        causes += [f"nothing here takes its {listed(surplus)}"] if surplus else []
+        causes = []
+        if lacking := [key for key in live if key not in saved]:
+            causes.append(f"it lacks {format_keys(lacking)}")
+        if surplus := [key for key in saved if key not in live]:
+            causes.append(f"nothing here takes its {format_keys(surplus)}")
         if causes:
             raise self._mismatch(", and ".join(causes))
 
@@ -196,12 +230,14 @@ def _is_optimizer_state(groups: list[Any], state: object) -> bool:
     return has_parameters and isinstance(state, dict)
 
 
-def _suits(stored: StoredTensor | None, tensor: Tensor) -> bool:
+def _fits(stored: StoredTensor | None, tensor: Tensor) -> bool:
+    """Whether `stored` can fill the tensor: the shapes are equal, and the dtypes are equal or may be converted."""
     if stored is None or stored.shape != tuple(tensor.shape):
         return False
     dtypes = {tensor.dtype, stored.dtype}
     return len(dtypes) == 1 or dtypes <= _FLOATS or dtypes <= _INTEGERS
 
 
-def listed(keys: list[str]) -> str:
+def format_keys(keys: list[str]) -> str:
+    """Join the first three keys for a message, and say how many more there are."""
     return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

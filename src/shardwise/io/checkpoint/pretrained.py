@@ -12,8 +12,8 @@ import torch
 from shardwise.comm.job import Job
 from shardwise.errors import FormatError
 from shardwise.init.adapters import Adapter, adapters_of
-from shardwise.io.checkpoint.conversions import Weights, converted, is_transformers_model
-from shardwise.io.checkpoint.matching import Matcher, listed
+from shardwise.io.checkpoint.conversions import Weights, convert_weights, is_transformers_model
+from shardwise.io.checkpoint.matching import Matcher, format_keys
 from shardwise.io.checkpoint.objects import module_state
 from shardwise.io.safetensors import MAX_HEADER_BYTES, file_of, has_state_dict_keys, open_safetensors
 from shardwise.io.stored import StoredTensor
@@ -22,37 +22,48 @@ from shardwise.tensor.place import mark_agreed
 from shardwise.tensor.sharded import replace_contents
 
 _INDEX = ".safetensors.index.json"
+# What PEFT inserts into the keys of the modules that it wraps.
 _PEFT_WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module)\.")
-_STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")  # Older releases saved them.
+# Buffers that older releases of transformers saved, and that models no longer load.
+_STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
 
 
 def open_weights(location: Path) -> Weights:
-    """The tensors of a folder, of an index or of one file."""
+    """Return the stored tensors of a folder, of an index or of one safetensors file, by key."""
     file = _main_file(location) if location.is_dir() else location
     if not file.name.endswith(".json"):
         return open_safetensors(file)
     try:
         with open(file, "rb") as index:
-            homes = json.loads(index.read(MAX_HEADER_BYTES))["weight_map"]
-        shards = {name: open_safetensors(file.parent / name) for name in dict.fromkeys(homes.values())}
+            weight_map = json.loads(index.read(MAX_HEADER_BYTES))["weight_map"]
+        shards = {name: open_safetensors(file.parent / name) for name in dict.fromkeys(weight_map.values())}
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise FormatError(f"{file} is not a readable safetensors index ({type(error).__name__}: {error}).") from error
-    if absent := [key for key, name in homes.items() if key not in shards[name]]:
-        raise FormatError(f"{file} says that {absent[0]} is in {homes[absent[0]]}, but it is not. Download both again.")
-    return {key: shards[name][key] for key, name in homes.items()}
+    if absent := [key for key, name in weight_map.items() if key not in shards[name]]:
+        raise FormatError(
+            f"{file} says that {absent[0]} is in {weight_map[absent[0]]}, but it is not. Download both again."
+        )
+    return {key: shards[name][key] for key, name in weight_map.items()}
 
 
 def _main_file(folder: Path) -> Path:
+    """Return the folder's index, or its only safetensors file. Otherwise raise an error that says what it has."""
     try:
         names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("._"))  # Those are macOS's.
     except OSError as error:
         raise FormatError(f"cannot read {folder}: {error.strerror}.") from error
-    usual = [name for name in ("model.safetensors", f"model{_INDEX}") if name in names]
-    found = usual[:1] or [n for n in names if n.endswith(_INDEX)] or [n for n in names if n.endswith(".safetensors")]
+    for usual in ("model.safetensors", f"model{_INDEX}"):
+        if usual in names:
+            return folder / usual
+    found = [name for name in names if name.endswith(_INDEX)]
+    if not found:
+        found = [name for name in names if name.endswith(".safetensors")]
     if len(found) == 1:
         return folder / found[0]
     if found:
-        raise FormatError(f"{folder} has {listed(found)}, and no model{_INDEX} to choose. Pass the path of one file.")
+        raise FormatError(
+            f"{folder} has {format_keys(found)}, and no model{_INDEX} to choose. Pass the path of one file."
+        )
     if any(name.endswith(".distcp") for name in names):
         cause = "its .metadata file is missing. The save did not finish, or a copy left out this hidden file"
     elif any(name.endswith((".bin", ".pt", ".pth")) for name in names):
@@ -82,7 +93,7 @@ def fill_model(
     """Read this rank's shard of each tensor that both the model and the files have. Return the keys that they lack."""
     live, stored = module_state(model), open_weights(location)
     if is_transformers_model(model):
-        stored = converted(model, live, stored, key_mapping)
+        stored = convert_weights(model, live, stored, key_mapping)
     found = {key: stored[key] for key in live if key in stored and key not in skip}
 
     matcher = Matcher(str(location), job)
@@ -101,10 +112,13 @@ def fill_model(
 
 
 def state_for(module: torch.nn.Module, stored: Weights, location: Path) -> dict[str, Any]:
-    """The module's state, with a stored tensor for each of its own. PEFT's adapters stay, if the files have none."""
+    """Return the module's state dict, with a stored tensor in place of each tensor that the files fill.
+
+    If the module has PEFT's adapters and the files have none, only the base model is filled.
+    """
     state, adapters = module_state(module), list(adapters_of(module))
-    added = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
-    if not adapters or any(key in stored for key, value in state.items() if id(value) in added):
+    adapter_ids = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
+    if not adapters or any(key in stored for key, value in state.items() if id(value) in adapter_ids):
         return _with_stored(module, state, stored, location)
     if any(adapter.initialise is None or _is_stale_after_a_load(adapter) for adapter in adapters):
         raise FormatError(
@@ -112,9 +126,9 @@ def state_for(module: torch.nn.Module, stored: Weights, location: Path) -> dict[
             "them, or can only be made by PEFT. Load the base model with sw.load first, and then call get_peft_model."
         )
     base: Any = module.get_base_model() if hasattr(type(module), "get_base_model") else module  # type: ignore[operator]
-    own = {key: value for key, value in module_state(base).items() if id(value) not in added}
+    own = {key: value for key, value in module_state(base).items() if id(value) not in adapter_ids}
     live = {_PEFT_WRAPPER.sub("", key): value for key, value in own.items()}
-    # A module that is trained whole may be a new head.
+    # A module that PEFT trains in full may be a new head, which the files lack.
     optional = {_PEFT_WRAPPER.sub("", key) for key in own if ".original_module." in f".{key}"}
     found = _with_stored(base, live, stored, location, optional)
     by_id = {id(live[key]): value for key, value in found.items() if isinstance(value, StoredTensor)}
@@ -122,13 +136,19 @@ def state_for(module: torch.nn.Module, stored: Weights, location: Path) -> dict[
 
 
 def _is_stale_after_a_load(adapter: Adapter) -> bool:
+    """Whether the adapter has first values that were computed from base weights that the load replaces."""
     return adapter.reads_base and not all(tensor.is_meta for tensor in adapter.tensors)
 
 
 def _with_stored(
     module: torch.nn.Module, live: dict[str, Any], stored: Weights, location: Path, optional: Container[str] = ()
 ) -> dict[str, Any]:
-    named = converted(module, live, stored) if is_transformers_model(module) else stored
+    """Replace the tensors in `live` by stored ones, and check that the files suit the module.
+
+    A key that the files lack is an error, unless it is `optional` or is never saved. A key that the module lacks gives
+    a warning, or an error if it shows that the files have more layers.
+    """
+    named = convert_weights(module, live, stored) if is_transformers_model(module) else stored
     tied = {id(tensor): named[key] for key, tensor in live.items() if key in named}
     state = {key: named.get(key) or tied.get(id(value), value) for key, value in live.items()}
     prefix = getattr(module, "base_model_prefix", "")
@@ -139,17 +159,20 @@ def _with_stored(
         remedy = "Check the model's config."
         if is_head:
             remedy = f"To train a new head, load into model.{prefix}, or use sw.hf.from_pretrained."
-        raise FormatError(f"{location} does not fit: it lacks {listed(lacking)}. {remedy}")
+        raise FormatError(f"{location} does not fit: it lacks {format_keys(lacking)}. {remedy}")
 
     ignored = [*_STALE_BUFFERS, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
     unused = [key for key in named if key not in live and not any(re.search(pattern, key) for pattern in ignored)]
-    layers = {_any_layer(key, prefix) for key in live}
-    if deeper := [key for key in unused if _any_layer(key, prefix) in layers]:
-        raise FormatError(f"{location} does not fit: it has more layers, with {listed(deeper)}. Check the config.")
+    layers = {_layer_pattern(key, prefix) for key in live}
+    if extra_layers := [key for key in unused if _layer_pattern(key, prefix) in layers]:
+        raise FormatError(
+            f"{location} does not fit: it has more layers, with {format_keys(extra_layers)}. Check the config."
+        )
     if unused:
-        warnings.warn(f"{location} has {listed(unused)}, which the model does not use.", stacklevel=1)
+        warnings.warn(f"{location} has {format_keys(unused)}, which the model does not use.", stacklevel=1)
     return state
 
 
-def _any_layer(key: str, prefix: str) -> str:
+def _layer_pattern(key: str, prefix: str) -> str:
+    """Return the key without the base model's prefix, and with "*" for each layer's number."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", key.removeprefix(f"{prefix}."))

@@ -1,4 +1,7 @@
-"""What a tensor has beside its values, for those that a load makes anew. A tensor that is filled keeps its own."""
+"""A tensor's traits: what it has besides its values, namely its strides, its class and its attributes.
+
+They are saved for tensors that a load makes anew. A tensor that is filled in place keeps its own.
+"""
 
 import pickle
 from contextlib import suppress
@@ -15,7 +18,7 @@ from shardwise.tensor.shards import dense_strides
 
 
 def traits_of(tensor: Tensor) -> dict[str, Any]:
-    """Only what differs from a new tensor's."""
+    """Return those of the tensor's traits that differ from a new tensor's."""
     traits: dict[str, Any] = {}
     if not tensor.is_contiguous():
         traits["strides"] = dense_strides(tensor)
@@ -24,15 +27,18 @@ def traits_of(tensor: Tensor) -> dict[str, Any]:
     attributes: dict[str, Any] = {"requires_grad": True} if tensor.requires_grad else {}
     if tensor.is_leaf and (grad_dtype := getattr(tensor, "grad_dtype", tensor.dtype)) != tensor.dtype:
         attributes["grad_dtype"] = grad_dtype
-    for name, value in vars(tensor).items() if type(tensor) in (Tensor, nn.Parameter) else ():
-        with suppress(Exception):  # Libraries hang functions and handles on tensors, which must not stop a save.
-            pickle.dumps(value)
-            attributes[name] = value
-    return traits | ({"attributes": attributes} if attributes else {})
+    if type(tensor) in (Tensor, nn.Parameter):
+        for name, value in vars(tensor).items():
+            with suppress(Exception):  # Libraries hang functions and handles on tensors, which must not stop a save.
+                pickle.dumps(value)
+                attributes[name] = value
+    if attributes:
+        traits["attributes"] = attributes
+    return traits
 
 
 def tensor_for(stored: StoredTensor, traits: dict[str, Any]) -> Tensor:
-    """To be filled."""
+    """Make an uninitialised CPU tensor with the stored tensor's shape and dtype, and with these traits."""
     tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
     if "strides" in traits:
         tensor = tensor.as_strided(stored.shape, traits["strides"]).detach()

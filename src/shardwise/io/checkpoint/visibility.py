@@ -1,4 +1,7 @@
-"""Waiting until all ranks see the same files. A network file system remembers that a name was absent."""
+"""Waiting until all ranks see the same files.
+
+A network file system caches that a name was absent, so a file that one rank has made may appear late on another.
+"""
 
 import os
 import time
@@ -11,12 +14,12 @@ from shardwise.comm.exchanges import Exchanges
 
 T = TypeVar("T", bound=Hashable)
 
-SECONDS_TO_APPEAR = 65.0  # NFS keeps what it knows of a folder for up to 60, unless it is mounted otherwise.
-_SECONDS_UNDER_OTHER_PATHS = 2.0  # Then they are probably other folders.
+SECONDS_TO_APPEAR = 65.0  # By default, NFS caches what it knows of a folder for up to 60 seconds.
+_SECONDS_UNDER_OTHER_PATHS = 2.0  # If the ranks were given different paths, they are probably different folders.
 
 
-def settled(folder: Path, look: Callable[[], T], ranks: Exchanges) -> list[T]:
-    """What `look` gives on each rank, once that is the same on all, or is not going to be."""
+def wait_visible(folder: Path, look: Callable[[], T], ranks: Exchanges) -> list[T]:
+    """Call `look` on every rank until all get the same result or time runs out, and return each rank's last result."""
     began = time.monotonic()
     while True:
         found = ranks.collect(lambda: (look(), os.path.abspath(folder), time.monotonic() - began))

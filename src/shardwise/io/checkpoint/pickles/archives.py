@@ -17,19 +17,22 @@ from shardwise.io.checkpoint.pickles.names import Named, Refused, allowed_by_use
 
 
 def read_archive(file: IO[bytes], *, instances: bool = True, values: bool = True) -> Any:
-    """Tensors come on the CPU, or without `values` on the meta device. For `instances`, see `unpickler.loads`."""
+    """Return the object in an archive, or raise `Refused`. For `instances`, see `unpickler.loads`.
+
+    Tensors are on the CPU, or if `values` is false, on the meta device.
+    """
     with zipfile.ZipFile(file) as archive:
-        return _Reader(archive, values).read(allowed_by_user(), instances)
+        return _ArchiveReader(archive, values).read(allowed_by_user(), instances)
 
 
 def refusal_of(data: bytes) -> Refused | None:
-    """Why `read_archive` would refuse what we have just pickled, if it would.
+    """Return the reason why `read_archive` would refuse what we have just pickled, or None.
 
-    Nothing that the user has allowed is run for this, so the search ends at the first such thing.
+    Nothing that the user has allowed is run for this, so the search ends at the first such class or function.
     """
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            _Reader(archive, values=True).read({}, instances=True)
+            _ArchiveReader(archive, values=True).read({}, instances=True)
     except Refused as refusal:
         return None if refusal.name in allowed_by_user() else refusal
     except Exception:  # This only gives advice, and must never cost a save.
@@ -37,7 +40,9 @@ def refusal_of(data: bytes) -> Refused | None:
     return None
 
 
-class _Reader:
+class _ArchiveReader:
+    """Unpickles one archive, and reads its storages when the pickle asks for them."""
+
     def __init__(self, archive: zipfile.ZipFile, values: bool) -> None:
         self._archive, self._reads_values = archive, values
         self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
@@ -55,11 +60,12 @@ class _Reader:
         member = self._members[name]
         if member.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it is compressed, which torch.save never does")
-        if not member.CRC:  # Torch can be told to write none.
+        if not member.CRC:  # Torch can be told to write no checksums. With None, `zipfile` checks none.
             member.CRC = None  # type: ignore[assignment]
         return self._archive.read(member)
 
     def _storage(self, description: tuple[Any, ...]) -> object:
+        """Return the storage that a persistent id in the pickle describes."""
         _, cls, key, _, count = description
         dtype = dtype_of_storage_class(cls.qualname if type(cls) is Named else cls.__name__)
         if key not in self._storages:

@@ -26,7 +26,10 @@ class Named:
         self.name = f"{module}.{qualname}"
 
     def find(self) -> Any:
-        """None unless its module is imported already. This runs no code, not even a module's `__getattr__`."""
+        """Return the function or class, or None unless its module is imported already and has it.
+
+        This runs no code, not even a module's `__getattr__`.
+        """
         first, *nested = self.qualname.split(".")
         module = sys.modules.get(self.module)
         if module is None:
@@ -37,31 +40,33 @@ class Named:
         return found
 
     def refusal(self, reason: str) -> Refused:
+        """Return the exception that refuses this name, for `reason` or because it cannot be found."""
         if self.find() is None:
             return Refused(self.name, "this process has not imported or defined. For an ordinary class that is enough")
         return Refused(self.name, reason)
 
 
 def current_name(module: str, name: str) -> tuple[str, str]:
-    """`torch.save` uses protocol 2, which writes the names of Python 2."""
+    """Translate a name from Python 2's spelling, which `torch.save` writes since it uses pickle protocol 2."""
     if (module, name) in _compat_pickle.NAME_MAPPING:
         return _compat_pickle.NAME_MAPPING[module, name]
     return _compat_pickle.IMPORT_MAPPING.get(module, module), name
 
 
-def name_of(thing: Any) -> str:
-    return f"{thing.__module__}.{thing.__qualname__}"
+def name_of(obj: Any) -> str:
+    """Return the qualified name of a class or function, with its module."""
+    return f"{obj.__module__}.{obj.__qualname__}"
 
 
-def is_class(thing: object) -> bool:
-    """`isinstance` would ask the thing for its `__class__`, which can run code."""
-    return issubclass(type(thing), type)
+def is_class(obj: object) -> bool:
+    """Like `isinstance(obj, type)`, which would ask the object for its `__class__`, and so could run code."""
+    return issubclass(type(obj), type)
 
 
 def allowed_by_user() -> dict[str, Any]:
-    """What was given to `torch.serialization.add_safe_globals`, by name."""
+    """Return what was given to `torch.serialization.add_safe_globals`, by name."""
     allowed = {}
     for entry in torch.serialization.get_safe_globals():
-        thing, name = entry if isinstance(entry, tuple) else (entry, name_of(entry))
-        allowed[name] = thing
+        obj, name = entry if isinstance(entry, tuple) else (entry, name_of(entry))
+        allowed[name] = obj
     return allowed

@@ -37,11 +37,12 @@ _HARMLESS_METHODS = {
     ("transformers.configuration_utils.PreTrainedConfig", "__getattribute__"),
     ("transformers.integrations.heterogeneity.configuration_utils.HeterogeneousConfigMixin", "__getattribute__"),
 }
-# Those of transformers search these attributes, which is harmless only if they are plain dicts.
+# The methods of transformers above search these attributes, which is harmless only if they are plain dicts.
 _SEARCHED_ATTRIBUTES = ("attribute_map", "_heterogeneity_spec")
 
 
 def built_in_base(cls: type) -> type:
+    """Return the built-in type that allocates the class's instances."""
     return next(base for base in cls.__mro__ if base in _BUILT_IN_BASES)
 
 
@@ -50,6 +51,7 @@ def is_named_tuple(cls: type) -> bool:
 
 
 def require_ordinary(cls: type) -> None:
+    """Raise `Refused` if making, filling or copying an instance would run a method that the class's author wrote."""
     methods = list(_IMPLICIT_METHODS)
     if issubclass(cls, CONTAINERS):
         methods += _CONTAINER_METHODS
@@ -91,7 +93,7 @@ def set_state(instance: Any, state: Any) -> None:
 
 
 def set_default_state(instance: object, state: Any) -> None:
-    """The state of a class that has no `__getstate__` is a dict, or a dict and a dict of slots."""
+    """Set the state that pickle stores by default: a dict of attributes, or a pair of that and a dict of slots."""
     cls = type(instance)
     attributes, slots = state if type(state) is tuple else (state, None)
     if attributes is not None:
@@ -104,6 +106,7 @@ def set_default_state(instance: object, state: Any) -> None:
 
 
 def set_attributes(instance: object, attributes: dict[str, Any]) -> None:
+    """Write attributes straight into the instance's `__dict__`. Raises `Refused` for one that could run code."""
     for name, value in dict.items(attributes):
         _require_plain_attribute(type(instance), name, value)
         vars(instance)[name] = value
@@ -128,6 +131,7 @@ def _has_python_getattribute(cls: type) -> bool:
 
 
 def _stored_attribute(instance: object, name: str) -> object:
+    """Return an attribute's value without running a property or `__getattribute__`."""
     value = inspect.getattr_static(instance, name)
     if type(value) is types.MemberDescriptorType:
         return value.__get__(instance)
@@ -137,7 +141,7 @@ def _stored_attribute(instance: object, name: str) -> object:
 
 
 def _own_method(cls: type, names: Iterable[str]) -> str | None:
-    """The first of these methods that the class's author has written."""
+    """Return the first of these methods that the class's author has written, or None."""
     for owner in cls.__mro__:
         if owner in _BUILT_IN_BASES:
             continue
@@ -148,7 +152,7 @@ def _own_method(cls: type, names: Iterable[str]) -> str | None:
 
 
 def _is_harmless(owner: type, name: str) -> bool:
-    """Whether Python itself made this method, or it is listed above."""
+    """Whether Python itself generated this method, as for a dataclass, or `_HARMLESS_METHODS` lists it."""
     method = vars(owner)[name]
     if name == "__dict__":
         return type(method) is types.GetSetDescriptorType
@@ -164,7 +168,7 @@ def _is_harmless(owner: type, name: str) -> bool:
 
 
 def enum_member(cls: type[enum.Enum], value: object) -> enum.Enum:
-    """`cls(value)` would call the class's own `_missing_` for a value that it lacks."""
+    """Return the member with this value. `cls(value)` would call the class's own `_missing_` for one that it lacks."""
     for member in cls.__members__.values():
         if member._value_ == value:
             return member

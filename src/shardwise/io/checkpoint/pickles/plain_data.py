@@ -27,7 +27,7 @@ from shardwise.io.checkpoint.pickles.ordinary import CONTAINERS
 _PATHS = (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 _BIT_GENERATORS = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
 
-# These may also be values, as in `defaultdict(list)` or `dtype=np.float32`.
+# The types that a pickle may call. They may also be values, as in `defaultdict(list)` or `dtype=np.float32`.
 _TYPES: tuple[Any, ...] = (
     *CONTAINERS,
     *(bool, int, float, complex, str, bytes, bytearray, range, slice, array.array, types.SimpleNamespace),
@@ -41,7 +41,7 @@ TYPES: dict[str, type] = {name_of(cls): cls for cls in _TYPES}
 TYPES |= {f"{module}.{cls.__name__}": cls for module in ("pathlib", "pathlib._local") for cls in _PATHS}
 TYPES |= {"numpy.bool": np.bool_, "numpy.bool_": np.bool_}
 
-# Their own `__setstate__` takes plain data.
+# The types whose own `__setstate__` is safe to call with plain data.
 WITH_STATE = (
     *(uuid.UUID, random.Random, torch.Generator),
     *(np.random.RandomState, np.random.Generator, np.random.SeedSequence, *_BIT_GENERATORS),
@@ -49,7 +49,7 @@ WITH_STATE = (
 
 
 def constant(module: str, name: str) -> object | None:
-    """A dtype or the like, which is pickled as its name."""
+    """Return the dtype, layout or other constant that is pickled under this name, or None."""
     if (module, name) == ("builtins", "Ellipsis"):
         return ...
     found = vars(torch).get(name.removeprefix("torch.")) if module == "torch" else None
@@ -57,20 +57,21 @@ def constant(module: str, name: str) -> object | None:
 
 
 def _bytes(text: str, encoding: str) -> bytes:
+    """Replaces `_codecs.encode`, through which protocol 2 stores bytes."""
     if encoding != "latin1":
         raise ValueError(f"bytes are stored in the encoding {encoding!r}")
     return text.encode("latin1")
 
 
 def _dtype(code: str, align: bool = False, copy: bool = True) -> Any:
-    """Always a copy, since its state is yet to be set."""
+    """Replaces `numpy.dtype`. It always makes a copy, since the pickle goes on to set the dtype's state."""
     if type(code) is not str:
         raise ValueError("a NumPy dtype has no code")
     return np.dtype(code, bool(align), True)
 
 
 def _empty_array(cls: Any, shape: object, code: object) -> Any:
-    """Its state brings the real shape and dtype."""
+    """Replaces NumPy's `_reconstruct`. The array gets its real shape and dtype later, with its state."""
     if type(cls) is Named:
         if cls.name != "numpy.ndarray":
             raise cls.refusal("is a subclass of NumPy's array")
@@ -79,6 +80,7 @@ def _empty_array(cls: Any, shape: object, code: object) -> Any:
 
 
 def _scalar(dtype: Any, data: bytes) -> Any:
+    """Replaces NumPy's `scalar`, and refuses dtypes that hold objects."""
     if dtype.hasobject:  # The bytes would be taken for pointers.
         raise Refused("numpy.ndarray", "would hold objects in a scalar")
     if not dtype.itemsize:
@@ -87,7 +89,7 @@ def _scalar(dtype: Any, data: bytes) -> Any:
 
 
 def _bit_generator(kind: Any = "MT19937") -> Any:
-    """NumPy has stored a name, a class and an instance here."""
+    """Return a NumPy bit generator. Different versions of NumPy have pickled its name, its class or an instance."""
     if isinstance(kind, np.random.BitGenerator):
         return kind
     for cls in _BIT_GENERATORS:
@@ -96,6 +98,7 @@ def _bit_generator(kind: Any = "MT19937") -> Any:
     raise ValueError("it has an unknown kind of NumPy generator")
 
 
+# By the name of a function in a pickle, what we call in its place.
 MAKERS: dict[str, Callable[..., Any]] = {
     **TENSOR_MAKERS,
     "_codecs.encode": _bytes,
@@ -114,10 +117,14 @@ MAKERS: dict[str, Callable[..., Any]] = {
 
 
 def set_dtype_state(dtype: Any, state: tuple[Any, ...]) -> None:
-    """NumPy believes any size and flags, and would then take an array's bytes for pointers."""
+    """Set a dtype's pickled state, and check that it is consistent.
+
+    NumPy accepts any size and flags, and could then take an array's bytes for pointers.
+    """
     dtype.__setstate__(state)
     if dtype.names is not None:
-        formats, offsets = ([dtype.fields[name][part] for name in dtype.names] for part in (0, 1))
+        formats = [dtype.fields[name][0] for name in dtype.names]
+        offsets = [dtype.fields[name][1] for name in dtype.names]
         fields: Any = {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
         expected = np.dtype(fields, align=dtype.isalignedstruct)
     else:
@@ -127,6 +134,7 @@ def set_dtype_state(dtype: Any, state: tuple[Any, ...]) -> None:
 
 
 def set_array_state(values: Any, state: tuple[Any, ...]) -> None:
+    """Set an array's pickled state, after checking that an array of objects has the right number of them."""
     _, shape, dtype, _, data = state
     if dtype.hasobject and (type(data) is not list or len(data) != math.prod(shape)):  # NumPy would read past its end.
         raise ValueError("an array of objects has the wrong number of them")
