@@ -23,7 +23,7 @@ from shardwise.comm.call import CollectiveCall
 from shardwise.comm.exchanges import Exchanges
 from shardwise.comm.job import current_job, leave_job
 from shardwise.comm.spec import parse_spec, transfer_spec
-from shardwise.comm.transports.device import DeviceTransport, _host_twins
+from shardwise.comm.transports.device import DeviceTransport, _host_checks
 from shardwise.comm.watchdog import Watchdog
 
 MANY = 1024
@@ -142,7 +142,7 @@ def test_1024_ranks_have_few_sockets_and_compare_a_device_call_with_few_others()
     call = CollectiveCall(
         parse_spec(transfer_spec("all_reduce", (tuple(range(MANY)),), name="by hand")), 0, [(4,)], [torch.float32]
     )
-    assert sum(len(twin.members) - 1 for twin in _host_twins(call)) <= MOST_PARTNERS
+    assert sum(len(twin.members) - 1 for twin in _host_checks(call)) <= MOST_PARTNERS
 
 
 @pytest.mark.parametrize("size", [2, 11])

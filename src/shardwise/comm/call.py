@@ -1,4 +1,8 @@
-"""One collective on given shapes, as this rank sees it: which elements go to, and come from, each member."""
+"""Works out the messages of one collective: which elements this rank sends to each member, and receives from each.
+
+Every kind of collective becomes one or two rounds of messages between pairs of members, so a transport need not know
+the kinds. A *member* is a position in the collective's group, and not a rank of the job.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,10 +16,11 @@ from shardwise.comm.spec import REDUCING_KINDS, Spec
 
 # Above this, an all-reduce among three or more ranks saves more in bytes than it loses in a second round.
 TWO_ROUND_BYTES = 64 * 1024
-# The C library recycles smaller blocks, but maps these afresh every time.
+# malloc reuses smaller blocks, but maps one of this size afresh every time, which makes huge pages worth asking for.
 LARGE_RESULT_BYTES = 32 * 2**20
-MAX_TEXT_BYTES = 960
+MAX_TEXT_BYTES = 960  # How much of a call's description goes into a message's header in the C core.
 
+# These dtypes are converted for a reduction, since the transports cannot reduce them.
 _WIDER = {
     torch.uint16: torch.int64,
     torch.uint32: torch.int64,
@@ -25,7 +30,7 @@ _WIDER = {
 
 
 class Span(NamedTuple):
-    """Consecutive elements of one buffer."""
+    """A run of consecutive elements in one of a call's buffers."""
 
     buffer: int
     start: int
@@ -33,9 +38,9 @@ class Span(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One message to and from each member, this rank included, with one span for each tensor.
+    """One message to and from each member, this rank included. A message has one span for each tensor.
 
-    With an `op`, all members' messages have the same destination, and are combined in the members' order.
+    If `op` names a reduction, all members' messages have the same destination, and are combined in the members' order.
     """
 
     sends: tuple[tuple[Span, ...], ...]
@@ -44,7 +49,18 @@ class Round(NamedTuple):
 
 
 class CollectiveCall:
-    """Buffers are numbered inputs first, then results. Members with equal digests are in the same call."""
+    """A collective on tensors of given shapes and dtypes, as one rank sees it. It holds no tensors, and is reused.
+
+    The buffers that its spans refer to are numbered inputs first, then results.
+
+    Attributes:
+        members: The ranks of this rank's group. `own` is this rank's position among them.
+        wire_dtypes: The dtypes in which the tensors travel. `converts` says whether any differs from the input's.
+        direct_round: The collective as a single round.
+        rounds: The rounds to run: the direct one, or two for a large all-reduce.
+        digest: A hash of all that the members must agree on. Members with equal digests are in the same call.
+        text: A description for error messages and profiles.
+    """
 
     def __init__(
         self,
@@ -58,8 +74,12 @@ class CollectiveCall:
         members = next((group for group in spec.groups if rank in group), None)
         if members is None:
             raise ValueError(f"rank {rank} is in none of the groups {spec.groups} of this {spec.kind}")
-        self.spec, self.members, self.own, self.device = spec, members, members.index(rank), device
-        self.shapes, self.splits = [tuple(shape) for shape in shapes], tuple(splits)
+        self.spec = spec
+        self.members = members
+        self.own = members.index(rank)
+        self.device = device
+        self.shapes = [tuple(shape) for shape in shapes]
+        self.splits = tuple(splits)
         if splits:
             self._check_splits()
         self.result_shapes = [spec.result_shape(shape, splits) for shape in shapes]
@@ -86,9 +106,10 @@ class CollectiveCall:
         agreed = (spec.kind, members, spec.op, spec.src, spec.pairs, spec.name, agreed_shapes, self.dtypes, device.type)
         self.digest = hashlib.blake2b(repr(agreed).encode(), digest_size=16).digest()
         self.text = self._describe()
-        self.prepared: Any = None  # The transport's own form of this call.
+        self.prepared: Any = None  # The transport caches its own form of this call here.
 
     def message_bytes(self, spans: Sequence[Span]) -> int:
+        """Return the size of a message that consists of these spans."""
         return sum(span.length * dtype.itemsize for span, dtype in zip(spans, self.wire_dtypes, strict=True))
 
     def _check_splits(self) -> None:
@@ -101,31 +122,45 @@ class CollectiveCall:
         for shape in self.shapes:
             if not shape or shape[0] != sum(self.splits[:n]):
                 raise ValueError(f"send={list(self.splits[:n])} must add up to the rows of x, of shape {list(shape)}")
-        if (kept := self.splits[self.own]) != (expected := self.splits[n + self.own]):
+        kept, expected = self.splits[self.own], self.splits[n + self.own]
+        if kept != expected:
             raise ValueError(f"rank {self.members[self.own]} sends itself {kept} rows, but its recv expects {expected}")
 
     def _direct_round(self) -> Round:
-        spec, own, n, count = self.spec, self.own, len(self.members), len(self.shapes)
-        pairs = {
-            "broadcast": {(spec.src, member) for member in range(n)},
-            "reduce": {(member, spec.src) for member in range(n)},
-            "permute": set(spec.pairs),
-        }.get(spec.kind)
+        """Return the round in which each member sends straight to every member that needs its data."""
+        spec, own = self.spec, self.own
+        n, tensors = len(self.members), len(self.shapes)
+        pairs = self._communicating_pairs()
+        sends_to = [pairs is None or (own, other) in pairs for other in range(n)]
+        receives_from = [pairs is None or (other, own) in pairs for other in range(n)]
 
-        def spans(buffer: int, shape: tuple[int, ...], rows: Sequence[int] | None, sending: bool) -> list[Span]:
-            if rows is not None:
-                row = prod(shape[1:])
-                return _consecutive(buffer, [row * length for length in rows])
-            used = [pairs is None or ((own, other) if sending else (other, own)) in pairs for other in range(n)]
-            return [Span(buffer, 0, prod(shape) * use) for use in used]
+        if spec.kind in ("reduce_scatter", "all_to_all"):
+            rows = self.splits[:n] or [1] * n
+            sends = [_row_spans(i, shape, rows) for i, shape in enumerate(self.shapes)]
+        else:
+            sends = [_whole_spans(i, shape, sends_to) for i, shape in enumerate(self.shapes)]
 
-        sent_rows = (self.splits[:n] or [1] * n) if spec.kind in ("reduce_scatter", "all_to_all") else None
-        received_rows = (self.splits[n:] or [1] * n) if spec.kind in ("all_gather", "all_to_all") else None
-        sends = [spans(i, shape, sent_rows, True) for i, shape in enumerate(self.shapes)]
-        receives = [spans(count + i, shape, received_rows, False) for i, shape in enumerate(self.result_shapes)]
+        if spec.kind in ("all_gather", "all_to_all"):
+            rows = self.splits[n:] or [1] * n
+            receives = [_row_spans(tensors + i, shape, rows) for i, shape in enumerate(self.result_shapes)]
+        else:
+            receives = [_whole_spans(tensors + i, shape, receives_from) for i, shape in enumerate(self.result_shapes)]
+
         return Round(_by_member(sends, n), _by_member(receives, n), spec.op if spec.kind in REDUCING_KINDS else None)
 
+    def _communicating_pairs(self) -> set[tuple[int, int]] | None:
+        """Return the (sender, receiver) pairs of members between which data moves, or None if all pairs take part."""
+        spec, members = self.spec, range(len(self.members))
+        if spec.kind == "broadcast":
+            return {(spec.src, member) for member in members}
+        if spec.kind == "reduce":
+            return {(member, spec.src) for member in members}
+        if spec.kind == "permute":
+            return set(spec.pairs)
+        return None
+
     def _scatter_then_gather(self) -> tuple[Round, Round]:
+        """Return the rounds of an all-reduce that is done as a reduce-scatter and then an all-gather."""
         n, count = len(self.members), len(self.shapes)
         parts = [[(prod(shape) + member) // n for member in range(n)] for shape in self.shapes]
         inputs = _by_member([_consecutive(i, lengths) for i, lengths in enumerate(parts)], n)
@@ -153,16 +188,29 @@ class CollectiveCall:
         return f"{text} at {spec.source}" if spec.source else text
 
 
+def _row_spans(buffer: int, shape: Sequence[int], rows: Sequence[int]) -> list[Span]:
+    """Return a span for each member, where member i has the next `rows[i]` rows of the buffer."""
+    row_length = prod(shape[1:])
+    return _consecutive(buffer, [row_length * count for count in rows])
+
+
+def _whole_spans(buffer: int, shape: Sequence[int], takes_part: Sequence[bool]) -> list[Span]:
+    """Return a span for each member: the whole buffer if that member takes part, and else an empty one."""
+    return [Span(buffer, 0, prod(shape) if is_used else 0) for is_used in takes_part]
+
+
 def _consecutive(buffer: int, lengths: Sequence[int]) -> list[Span]:
+    """Return spans of these lengths that follow one another from the start of the buffer."""
     return [Span(buffer, end - length, length) for length, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
 def _by_member(by_tensor: Sequence[Sequence[Span]], members: int) -> tuple[tuple[Span, ...], ...]:
+    """Transpose spans from `[tensor][member]` to `[member][tensor]`."""
     return tuple(tuple(spans[member] for spans in by_tensor) for member in range(members))
 
 
 def _reducible(dtype: torch.dtype, op: str) -> torch.dtype:
-    """The dtype in which every transport can reduce this one."""
+    """Return a dtype that every transport can reduce, and that holds the values of this one."""
     if op != "sum" and (dtype.is_complex or dtype == torch.uint64):
         raise TypeError(f"{op} is not defined for {dtype}; convert the tensor to a real or signed dtype first")
     if dtype.is_floating_point and dtype.itemsize == 1:

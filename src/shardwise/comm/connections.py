@@ -26,15 +26,17 @@ from shardwise.errors import RankError
 
 SECRET_BYTES = 32
 _GREETING = struct.Struct(f"!{SECRET_BYTES}sI")  # The caller's token and rank.
-_MOST_STRANGERS = 64  # Connections that may stay silent at once, beside one for each rank that has yet to call.
+_MAX_UNPROVEN_CONNECTIONS = 64  # The limit on silent connections is this, plus one for each rank yet to connect.
 
 
 class Tokens(Protocol):
+    """The secrets by which this rank and its peers prove to each other who they are."""
+
     def own_token(self, peer: int) -> bytes:
-        """What this rank shows `peer`."""
+        """Return the token that this rank shows to `peer`."""
 
     def is_token_of(self, peer: int, token: bytes) -> bool:
-        """Whether this is what `peer` shows this rank."""
+        """Return whether this is the token that `peer` should show to this rank."""
 
 
 class RandomTokens:
@@ -69,7 +71,10 @@ class KeyedTokens:
 
 
 class Listener:
-    """A listening socket that admits each of the ranks in `callers` once, and nobody else."""
+    """A listening socket that admits each of the ranks in `callers` once, and nobody else.
+
+    `endpoint` is its host and port. `absent` has the callers that it has not admitted yet.
+    """
 
     def __init__(self, address: str, callers: Iterable[int], tokens: Tokens) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -83,9 +88,9 @@ class Listener:
         self._selector.register(self.socket, selectors.EVENT_READ)
 
     def admit(self, seconds: float) -> dict[int, socket.socket]:
-        """Wait up to that long for any activity. Returns the ranks that have just proved themselves, often none.
+        """Wait up to `seconds` for any activity, and return the sockets of the ranks that have just proved themselves.
 
-        It never waits for one connection, so a silent one holds up nobody.
+        Often there are none. It never blocks on a single connection, so a silent one holds up nobody.
         """
         admitted = {}
         ready = [key.fileobj for key, _ in self._selector.select(seconds)]
@@ -97,7 +102,7 @@ class Listener:
         return admitted
 
     def fileno(self) -> int:
-        """It is readable when `admit` has something to do."""
+        """Return a descriptor for selectors, which is readable when `admit` has something to do."""
         return self._selector.fileno()
 
     def close(self) -> None:
@@ -106,12 +111,13 @@ class Listener:
             each.close()
 
     def _accept(self) -> None:
+        """Accept a connection. If too many have not proved themselves yet, drop the oldest."""
         try:
             link, _ = self.socket.accept()
-        except OSError:  # The caller has hung up, or this process is out of descriptors for now.
+        except OSError:  # The caller has hung up, or this process is short of file descriptors.
             time.sleep(0.01)
             return
-        if len(self._greetings) >= _MOST_STRANGERS + len(self.absent):
+        if len(self._greetings) >= _MAX_UNPROVEN_CONNECTIONS + len(self.absent):
             oldest = next(iter(self._greetings))
             self._stop_reading(oldest)
             oldest.close()
@@ -120,7 +126,10 @@ class Listener:
         self._selector.register(link, selectors.EVENT_READ)
 
     def _read_greeting(self, link: socket.socket) -> int | None:
-        """The caller's rank, once its greeting is whole and right. A connection with a wrong one is closed."""
+        """Read more of a greeting. Once it is whole and right, answer with our token and return the caller's rank.
+
+        A connection with a wrong greeting is closed.
+        """
         try:
             data = link.recv(_GREETING.size - len(self._greetings[link]))
         except BlockingIOError:
@@ -148,7 +157,7 @@ class Listener:
 
 
 def call(rank: int, peer: int, endpoint: Sequence[Any], tokens: Tokens) -> socket.socket:
-    """Connect to the peer's `Listener` and greet it, without waiting for it. `check_answer` must follow."""
+    """Connect to the peer's `Listener` and send our token, without waiting for its answer. Call `check_answer` next."""
     host, port = endpoint
     try:
         link = socket.create_connection((host, port), stall_seconds())
@@ -173,7 +182,10 @@ def check_answer(rank: int, peer: int, link: socket.socket, tokens: Tokens) -> N
 
 
 def connect_neighbours(rendezvous: Rendezvous, address: str) -> tuple[dict[int, socket.socket], bytes]:
-    """A socket to each of this rank's neighbours, and the job's key. Nothing is left listening."""
+    """Return a socket to each of this rank's neighbours, and the job's key. No socket is left listening.
+
+    Every rank must call this. `topology.neighbours_of` says which ranks are neighbours.
+    """
     rank, peers = rendezvous.rank, neighbours_of(rendezvous.rank, rendezvous.size)
     tokens = RandomTokens(peers)
     listener = Listener(address, [peer for peer in peers if peer > rank], tokens)  # The higher rank of a pair calls.
@@ -189,7 +201,8 @@ def connect_neighbours(rendezvous: Rendezvous, address: str) -> tuple[dict[int, 
                 raise RankError(f"{name_ranks(sorted(listener.absent))} did not connect to rank {rank} at {address}")
             for peer, link in listener.admit(1).items():
                 links[peer] = on_failure.enter_context(link)
-        for peer in called:  # Only now, or each rank would wait for the one before it.
+        # Answers are checked after our own callers are admitted. Otherwise each rank would wait for the one before it.
+        for peer in called:
             check_answer(rank, peer, links[peer], tokens)
         key = _share_key(rank, links)
         on_failure.pop_all()
@@ -197,7 +210,10 @@ def connect_neighbours(rendezvous: Rendezvous, address: str) -> tuple[dict[int, 
 
 
 def _share_key(rank: int, links: Mapping[int, socket.socket]) -> bytes:
-    """Pass rank 0's key down a binomial tree. Its edges span powers of two, so they join neighbours."""
+    """Return the job's key, which rank 0 draws and passes down a binomial tree.
+
+    The tree's edges join ranks that differ by a power of two, and such ranks are always neighbours.
+    """
 
     def parent_of(child: int) -> int:
         return child & (child - 1)
@@ -213,7 +229,7 @@ def _share_key(rank: int, links: Mapping[int, socket.socket]) -> bytes:
 
 
 def _receive_secret(link: socket.socket) -> bytes:
-    """A token or a key; or no bytes, if the connection ends or times out first."""
+    """Read a token or a key. Return no bytes if the connection ends or times out first."""
     received = b""
     with suppress(OSError):
         while data := link.recv(SECRET_BYTES - len(received)):

@@ -1,4 +1,8 @@
-"""One tensor on its way: by a collective of ours, or by one that torch.distributed started."""
+"""Deliveries: the objects behind a `Pending`, which wait for one tensor and know how to send its gradient back.
+
+There is one kind for the collectives of `sw.comm`, and one for those that torch.distributed has started. `sw.embedding`
+has its own.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,56 +19,67 @@ from shardwise.comm.spec import transposed_spec
 from shardwise.comm.transports.device import wait_for_torch
 from shardwise.comm.watchdog import SLICE_SECONDS
 
-_ADOPTED = "a torch.distributed collective given to sw.comm.adopt"
+_ADOPTED_TEXT = "a torch.distributed collective given to sw.comm.adopt"
 
 
 class Delivery(Protocol):
+    """A tensor that is in flight. The communication starts when the object is made."""
+
     fresh: bool  # Whether nobody else holds the tensor that `finish` returns.
 
-    def finish(self) -> Tensor: ...
+    def finish(self) -> Tensor:
+        """Wait for the tensor, and return it."""
 
     def reverser(self) -> Callable[[Tensor], "Delivery"]:
-        """What starts the transfer of the result's gradient. It keeps no tensor alive."""
+        """Return a function that starts sending the result's gradient back. It must keep no tensor alive."""
 
 
 class Collective:
-    """A collective of `sw.comm`. It reads `x` while it runs, and fails if `x` is written to before the wait.
+    """A running collective of `sw.comm`. It reads `x` while it runs, and fails if `x` is written to before the wait.
 
-    Where torch's version counter cannot tell that, it sends a copy. `is_copy` says that nobody else holds `x`.
+    Torch's version counter reveals such a write. Where the counter cannot tell, a copy of `x` is sent instead.
+    `is_copy` says that nobody else holds `x`, so that neither is needed.
     """
 
     fresh = True
 
     def __init__(self, x: Tensor, spec: str, splits: Sequence[int], is_copy: bool = False) -> None:
         self._spec, self._splits = spec, splits
-        self._watched: tuple[Tensor, int] | None = None
-        if not is_copy and x.is_contiguous():  # `begin` copies any other.
-            # An inference tensor has no counter, and a slice shares one with the rest of its buffer.
+        self._input_and_version: tuple[Tensor, int] | None = None
+        if not is_copy and x.is_contiguous():  # `begin` copies a tensor that is not contiguous.
+            # An inference tensor has no version counter, and a slice shares one with the rest of its storage.
             if x.is_inference() or x.untyped_storage().nbytes() != x.nbytes:
                 x = x.clone()
             else:
-                self._watched = x, version_of(x)
+                self._input_and_version = x, version_of(x)
         self._in_flight = begin([x], spec, splits)
-        self._job, members = current_job(), self._in_flight[0].members
-        self._number = self._job.calls_by_hand[members] = self._job.calls_by_hand[members] + 1
+        self._job = current_job()
+        members = self._in_flight[0].members
+        self._number = self._job.calls_by_hand[members] + 1
+        self._job.calls_by_hand[members] = self._number
 
     def finish(self) -> Tensor:
         (result,) = finish(self._in_flight)
-        if self._watched is not None and version_of(self._watched[0]) != self._watched[1]:
-            self._refuse_changed_input()
+        if self._input_and_version is not None:
+            x, version = self._input_and_version
+            if version_of(x) != version:
+                self._fail_for_changed_input()
         return result
 
     def reverser(self) -> Callable[[Tensor], Delivery]:
-        spec, splits, number, members = self._spec, self._splits, self._number, self._in_flight[0].members
+        # The closure must not refer to `self`, which holds tensors.
+        spec, splits, number = self._spec, self._splits, self._number
+        members = self._in_flight[0].members
 
         def reverse(gradient: Tensor) -> Delivery:
-            calls_since, half = current_job().calls_by_hand[members] - number, len(splits) // 2
+            calls_since = current_job().calls_by_hand[members] - number
+            half = len(splits) // 2  # The counts to send and to receive change places.
             return Collective(gradient, transposed_spec(spec, calls_since), [*splits[half:], *splits[:half]])
 
         return reverse
 
-    def _refuse_changed_input(self) -> None:
-        """The whole job fails, since other ranks may have received a mix of old and new values."""
+    def _fail_for_changed_input(self) -> None:
+        """Fail the whole job if the input was sent, since other ranks may have received a mix of old and new values."""
         call = self._in_flight[0]
         is_read = any(span.length for spans in call.direct_round.sends for span in spans)
         if is_read and len(call.members) > 1:  # A rank that is alone has its result from the start.
@@ -75,7 +90,10 @@ class Collective:
 
 
 class Adopted:
-    """A tensor that is ready once `work` is done, or once torch has waited for it. Its gradient stays where it is."""
+    """A tensor that a collective of torch.distributed is filling. Its gradient is passed on unchanged, and is not sent.
+
+    It is ready when `work` is done or, for an `AsyncCollectiveTensor`, when torch has waited for it.
+    """
 
     fresh = False
 
@@ -83,21 +101,23 @@ class Adopted:
         self._tensor, self._work = tensor, work
 
     def finish(self) -> Tensor:
-        job = joined_job()  # Joining needs every rank, and only this one may be adopting.
+        job = joined_job()  # Not `current_job`: joining needs every rank, and perhaps only this one is adopting.
         watchdog = job.watchdog if job else None
         if self._work is not None:
-            if watchdog and self._tensor.is_cpu and not self._work.is_completed() and (done := _event_of(self._work)):
-                watchdog.watch(_ADOPTED, lambda: None if done.wait(SLICE_SECONDS) else [])
-            wait_for_torch(self._work.wait, _ADOPTED, watchdog)
-        tensor: Tensor = wait_for_torch(lambda: wait_for_async_tensor(self._tensor), _ADOPTED, watchdog)
+            if watchdog and self._tensor.is_cpu and not self._work.is_completed():
+                done = _completion_event(self._work)
+                if done is not None:
+                    watchdog.watch(_ADOPTED_TEXT, lambda: None if done.wait(SLICE_SECONDS) else [])
+            wait_for_torch(self._work.wait, _ADOPTED_TEXT, watchdog)
+        tensor: Tensor = wait_for_torch(lambda: wait_for_async_tensor(self._tensor), _ADOPTED_TEXT, watchdog)
         return tensor.detach()
 
     def reverser(self) -> Callable[[Tensor], Delivery]:
         return Adopted
 
 
-def _event_of(work: "dist.Work") -> threading.Event | None:
-    """An event that is set when the work ends. Unlike the work, it can be waited for a little at a time."""
+def _completion_event(work: "dist.Work") -> threading.Event | None:
+    """Return an event that is set when the work ends. Unlike the work, it can be waited for a little at a time."""
     try:
         future = work.get_future()
     except RuntimeError:  # gloo's sends and receives have no future.

@@ -1,4 +1,8 @@
-"""The exchanges that keep a job's ranks in step. Each goes up and down a tree, and costs a rank O(log N) messages."""
+"""Exchanges of small Python values between all ranks: checking that they agree, sharing a result, collecting results.
+
+The ranks form a tree of small groups (see `topology.py`). Each exchange goes up that tree to rank 0 and down again, so
+it costs a rank O(log N) messages.
+"""
 
 import hashlib
 import hmac
@@ -29,51 +33,58 @@ from shardwise.source import user_line
 T = TypeVar("T")
 U = TypeVar("U")
 TOKEN_BYTES = 16
-_ENTRY = struct.Struct(f"{TOKEN_BYTES}sq")  # What each rank gives in an agreement.
-_AGREEMENT = "the check before a compiled step"
-_VALUE, _ERROR = b"v", b"e"
+_ENTRY = struct.Struct(f"{TOKEN_BYTES}sq")  # What each rank contributes to `agree`: its token and its number.
+_AGREEMENT_NAME = "the check before a compiled step"
+_VALUE, _ERROR = b"v", b"e"  # The first byte of a rank's result says whether a value or an error follows.
 _SIGNATURE_BYTES = 32
 _UNTRACED = b"?" * TOKEN_BYTES  # The token of a rank that has no program for a call.
 
 Members = tuple[int, ...]
-_Prepared = tuple[CollectiveCall, list[Tensor], memoryview, memoryview]  # With its buffers, also as bytes.
+_PreparedCall = tuple[CollectiveCall, list[Tensor], memoryview, memoryview]  # With its input and result, also as bytes.
 
 
 class UntracedElsewhere(TraceError):
-    """Another rank cannot trace this call, and all ranks know that."""
+    """Raised on every rank, by `Exchanges.agree`, when one of the ranks cannot trace the current call."""
 
 
 class Exchanges:
-    """Every rank must make the same ones, in the same order.
+    """Exchanges Python values between the ranks of a job. Every rank must make the same calls, in the same order.
 
-    A transport that does not authenticate its peers, as gloo, needs a `signing_key` that only the ranks know. Then a
-    message is unpickled only if it bears an HMAC under that key.
+    A transport that does not authenticate its peers, such as gloo, needs a `signing_key` that only the ranks know. A
+    message is then unpickled only if it bears an HMAC under that key.
     """
 
     def __init__(
         self, rank: int, size: int, watchdog: Watchdog, transport: Transport, signing_key: bytes | None = None
     ) -> None:
-        self.rank, self.size, self.watchdog, self._transport = rank, size, watchdog, transport
+        self.rank, self.size = rank, size
+        self.watchdog = watchdog
+        self._transport = transport
         self._signing_key = signing_key
         self._groups = topology.tree_groups(rank, size)
-        self._agreements: dict[tuple[str, Members, str], _Prepared] = {}
+        self._cached_calls: dict[tuple[str, Members, str], _PreparedCall] = {}
 
     def busy(self) -> AbstractContextManager[None]:
-        """Marks this rank as working, so that ranks that wait for it do not count a stall."""
+        """Return a context in which this rank counts as working, so that ranks that wait for it do not time out."""
         return self.watchdog.busy()
 
     def agree(
         self, token: bytes, describe: Callable[[], dict[str, str]], what: str, number: int = 0, *, saves: bool = False
     ) -> list[int]:
-        """Every rank's `number`. Unless all tokens match, `RankError`, with the entries of `describe()` that differ.
+        """Check that all ranks have the same `token` (see `token_of`), and return every rank's `number`.
 
-        Ctrl-C reaches one rank before a step and another just inside it. So a rank that `saves` waits for the others to
-        be interrupted too.
+        If the tokens differ, all ranks raise a `RankError` that shows the entries in which their `describe()` differs.
+        `what` names the subject for that message.
+
+        `saves` says that this rank is in `sw.save`. Ctrl-C may reach one rank before a step, so that it goes on to
+        save, and another just inside the step. So if only some ranks save, the others get time to be interrupted too,
+        and the check is repeated.
         """
         if len(token) != TOKEN_BYTES:
             raise ValueError(f"a token has {TOKEN_BYTES} bytes, not {len(token)}")
         while self.size > 1:
-            tokens, numbers = zip(*_ENTRY.iter_unpack(self._everyones(_ENTRY.pack(token, number), what)), strict=True)
+            entries = self._gather_entries(_ENTRY.pack(token, number), what)
+            tokens, numbers = zip(*_ENTRY.iter_unpack(entries), strict=True)
             if tokens.count(token) == self.size:
                 return list(numbers)
             if _UNTRACED in tokens:
@@ -82,8 +93,8 @@ class Exchanges:
                 raise UntracedElsewhere(f"{reason}\nThat is so on rank {rank}.")
             savers, descriptions = zip(*self.collect(lambda: (saves, describe())), strict=True)
             if len(set(savers)) == 1:
-                raise RankError(_differences(what, descriptions))
-            if not all(self.collect(lambda: saves or interrupts.arrives())):
+                raise RankError(_describe_differences(what, descriptions))
+            if not all(self.collect(lambda: saves or interrupts.wait_for_signal())):
                 saving = name_ranks([rank for rank in range(self.size) if savers[rank]])
                 raise RankError(f"only {saving} called sw.save, as rank {self.rank} reached {what} at {user_line()}")
             if not saves:
@@ -91,18 +102,21 @@ class Exchanges:
         return [number]
 
     def announce_untraced(self, reason: str, what: str) -> None:
-        """Take part in an `agree` for a call that this rank cannot trace. Ranks that could get a `TraceError`."""
+        """Take part in the other ranks' `agree`, for a call that this rank cannot trace.
+
+        The ranks that could trace it raise `UntracedElsewhere`, with this `reason`.
+        """
         with suppress(UntracedElsewhere):
             self.agree(_UNTRACED, lambda: {"reason": reason}, what)
 
     def share(self, compute: Callable[[], T], src: int = 0) -> T:
-        """What `compute()` returns, or raises, on rank `src`. It may take any time."""
+        """Run `compute` on rank `src` only, and return its result, or raise its error, on all. It may take any time."""
         if not 0 <= src < self.size:
             raise ValueError(f"src is {src}, but the job's ranks are 0 to {self.size - 1}")
         if self.size == 1:
             return compute()
         own, answer = self._through_rank_0(
-            compute if self.rank == src else bool,
+            compute if self.rank == src else lambda: None,
             lambda payloads: [payloads[src]] * self.size,
             f"the sharing of rank {src}'s result",
         )
@@ -110,7 +124,10 @@ class Exchanges:
         return value
 
     def collect(self, compute: Callable[[], T]) -> list[T]:
-        """What `compute()` returns on each rank. If it raises on any, it raises on all. It may take any time."""
+        """Run `compute` on every rank, and return all the results in rank order. It may take any time.
+
+        If it raises on any rank, this raises on all.
+        """
         if self.size == 1:
             return [compute()]
         own, answer = self._through_rank_0(
@@ -119,7 +136,11 @@ class Exchanges:
         return [own if rank == self.rank else pickle.loads(data) for rank, data in enumerate(pickle.loads(answer))]
 
     def decide(self, compute: Callable[[], T], answers_to: Callable[[list[T]], Sequence[U]]) -> U:
-        """As `collect`, but only rank 0 gets the results. It makes an answer for each rank, which gets only its own."""
+        """Run `compute` on every rank, and let rank 0 turn the results into one answer for each rank. Return this
+        rank's.
+
+        Unlike in `collect`, only rank 0 receives all the results. An error in either function is raised on all ranks.
+        """
         if self.size == 1:
             return answers_to([compute()])[0]
         _, answer = self._through_rank_0(
@@ -133,116 +154,161 @@ class Exchanges:
     def _through_rank_0(
         self, compute: Callable[[], Any], answers_to: Callable[[list[bytes]], list[bytes]], name: str
     ) -> tuple[Any, bytes]:
-        """This rank's own result, and its answer."""
+        """Send the pickled result of `compute` up the tree, and rank 0's answers to all those results down again.
+
+        Returns this rank's own result and its answer.
+        """
         own, raised = None, None
         with self.busy():
             try:
                 own = compute()
                 parts = [_VALUE + dumps(own)]
             except Exception as error:
-                raised, parts = error, [_ERROR + pickle.dumps(RemoteError(error, self.rank))]
+                raised = error
+                parts = [_ERROR + pickle.dumps(RemoteError(error, self.rank))]
+
+        # `parts` has an entry for each rank of this rank's subtree: a result going up, or an answer coming down.
         for members in self._groups:
-            parts = [part for data in self._up(members, pickle.dumps(parts), name) for part in pickle.loads(data)]
-        if self.rank == 0 and (failure := next((part for part in parts if part[:1] == _ERROR), None)):
-            parts = [failure] * self.size
-        elif self.rank == 0:
-            with self.busy():
-                try:
-                    answers = answers_to([part[1:] for part in parts])
-                    tagged = {id(answer): _VALUE + answer for answer in {id(x): x for x in answers}.values()}
-                    parts = [tagged[id(answer)] for answer in answers]  # A pickle holds equal ones only once.
-                except Exception as error:
-                    raised, parts = error, [_ERROR + pickle.dumps(RemoteError(error, self.rank))] * self.size
+            gathered = self._gather_in_group(members, pickle.dumps(parts), name)
+            parts = [part for data in gathered for part in pickle.loads(data)]
+
+        if self.rank == 0:
+            failure = next((part for part in parts if part[:1] == _ERROR), None)
+            if failure is not None:
+                parts = [failure] * self.size
+            else:
+                with self.busy():
+                    try:
+                        parts = _tag_as_values(answers_to([part[1:] for part in parts]))
+                    except Exception as error:
+                        raised = error
+                        parts = [_ERROR + pickle.dumps(RemoteError(error, self.rank))] * self.size
+
         for level, members in reversed(list(enumerate(self._groups))):
-            below = topology.FAN**level
-            shares = [pickle.dumps(parts[at * below : (at + 1) * below]) for at in range(len(members))]
-            parts = pickle.loads(self._down(members, shares, name))
+            subtree = topology.FAN**level  # The number of ranks below each member, itself included.
+            shares = [pickle.dumps(parts[at * subtree : (at + 1) * subtree]) for at in range(len(members))]
+            parts = pickle.loads(self._scatter_in_group(members, shares, name))
+
         if parts[0][:1] == _ERROR:
             raise raised or pickle.loads(parts[0][1:]).rebuild()
         return own, parts[0][1:]
 
-    def _up(self, members: Members, data: bytes, name: str) -> list[bytes]:
-        """Every member's data, on the first."""
-        data = self._signed(data)
+    def _gather_in_group(self, members: Members, data: bytes, name: str) -> list[bytes]:
+        """Send `data` to the group's first member. That one returns every member's data, and the others nothing."""
+        data = self._sign(data)
         sizes = array("q", self._run("all_gather", members, array("q", [len(data)]).tobytes(), name)).tolist()
-        sizes, others = sizes if self.rank == members[0] else [], [0] * (len(members) - 1)
-        joined = self._run("all_to_all", members, data, name, [len(data), *others, *(sizes or [0, *others])])
-        return [self._verified(joined[start:end], name) for start, end in pairwise(accumulate(sizes, initial=0))]
+        is_first = self.rank == members[0]
+        sent = [len(data)] + [0] * (len(members) - 1)
+        received = sizes if is_first else [0] * len(members)
+        joined = self._run("all_to_all", members, data, name, sent + received)
+        if not is_first:
+            return []
+        return [self._verify(joined[start:end], name) for start, end in pairwise(accumulate(sizes, initial=0))]
 
-    def _down(self, members: Members, shares: list[bytes], name: str) -> bytes:
-        """This member's, of the first member's shares."""
-        shares = [self._signed(share) for share in shares]
+    def _scatter_in_group(self, members: Members, shares: list[bytes], name: str) -> bytes:
+        """Hand out the first member's `shares`, one to each member, and return this rank's."""
+        shares = [self._sign(share) for share in shares]
         sizes = array("q", self._run("broadcast", members, array("q", map(len, shares)).tobytes(), name)).tolist()
-        own, others, leads = sizes[members.index(self.rank)], [0] * (len(members) - 1), self.rank == members[0]
-        splits = [*(sizes if leads else [0, *others]), own, *others]
-        return self._verified(self._run("all_to_all", members, b"".join(shares * leads), name, splits), name)
+        if self.rank == members[0]:
+            data, sent = b"".join(shares), sizes
+        else:
+            data, sent = b"", [0] * len(members)
+        received = [sizes[members.index(self.rank)]] + [0] * (len(members) - 1)
+        return self._verify(self._run("all_to_all", members, data, name, sent + received), name)
 
-    def _signed(self, data: bytes) -> bytes:
+    def _sign(self, data: bytes) -> bytes:
         if self._signing_key is None:
             return data
         return hmac.digest(self._signing_key, data, "sha256") + data
 
-    def _verified(self, message: bytes, name: str) -> bytes:
-        """The data of a message that `_signed` made."""
+    def _verify(self, message: bytes, name: str) -> bytes:
+        """Return the data of a message that `_sign` made. If its signature is wrong, fail the job."""
         if self._signing_key is None:
             return message
         data = message[_SIGNATURE_BYTES:]
-        if not hmac.compare_digest(message, self._signed(data)):
+        if not hmac.compare_digest(message, self._sign(data)):
             self.watchdog.fail(
                 f"rank {self.rank} got a message in {name} that no rank of this job signed, and did not read it. "
                 "Another process may have connected to gloo's sockets. Restart the job on a network that you trust."
             )
         return data
 
-    def _everyones(self, entry: bytes, what: str) -> bytes:
-        """The path of every call. The members of the top group need nothing sent back, so a small job has one round."""
-        data, text, total = entry, f"the check of {what} at {user_line()}", len(entry) * self.size
+    def _gather_entries(self, entry: bytes, what: str) -> bytes:
+        """Return every rank's entry, joined in rank order. This runs at every call of a step, so it must be fast.
+
+        The members of the top group all have the result already, so a small job needs only one round.
+        """
+        text = f"the check of {what} at {user_line()}"
+        total = len(entry) * self.size
+        data = entry
         for level, members in enumerate(self._groups):
-            data = self._agreement("all_gather", members, data.ljust(len(entry) * topology.FAN**level), text)
-        is_at_top = topology.FAN ** len(self._groups) >= self.size
-        for members in reversed(self._groups[: len(self._groups) - is_at_top]):
-            data = self._agreement("broadcast", members, data[:total].ljust(total), text)
+            data = self._run_cached("all_gather", members, data.ljust(len(entry) * topology.FAN**level), text)
+        is_in_top_group = topology.FAN ** len(self._groups) >= self.size
+        groups_below_top = self._groups[:-1] if is_in_top_group else self._groups
+        for members in reversed(groups_below_top):
+            data = self._run_cached("broadcast", members, data[:total].ljust(total), text)
         return data[:total]
 
-    def _agreement(self, kind: str, members: Members, data: bytes, text: str) -> bytes:
-        # Taken out meanwhile, since a transfer that does not finish goes on owning its buffers.
-        prepared = self._agreements.pop(key := (kind, members, text), None)
+    def _run_cached(self, kind: str, members: Members, data: bytes, text: str) -> bytes:
+        """Do what `_run` does, but reuse the call and its buffers."""
+        key = kind, members, text
+        # The entry is out of the cache while it runs, since a collective that does not finish still owns its buffers.
+        prepared = self._cached_calls.pop(key, None)
         if prepared is None:
-            prepared = self._prepared(kind, members, len(data), _AGREEMENT)
+            prepared = self._prepare(kind, members, len(data), _AGREEMENT_NAME)
             prepared[0].text = text
-        result = self._moved(prepared, data)
-        self._agreements[key] = prepared
+        result = self._run_prepared(prepared, data)
+        self._cached_calls[key] = prepared
         return result
 
     def _run(self, kind: str, members: Members, data: bytes, name: str, splits: Sequence[int] = ()) -> bytes:
+        """Run one collective on bytes among `members`, and return its result."""
         with outside_tracing():
-            return self._moved(self._prepared(kind, members, len(data), name, splits), data)
+            return self._run_prepared(self._prepare(kind, members, len(data), name, splits), data)
 
-    def _prepared(self, kind: str, members: Members, length: int, name: str, splits: Sequence[int] = ()) -> _Prepared:
+    def _prepare(
+        self, kind: str, members: Members, length: int, name: str, splits: Sequence[int] = ()
+    ) -> _PreparedCall:
+        """Make the call for a collective on `length` bytes, and allocate its buffers."""
         spec = Spec(kind, (members,), "sum", user_line(), 0, (), name)
         call = CollectiveCall(spec, self.rank, [(length,)], [torch.uint8], splits)
-        lengths = length, prod(call.result_shapes[0])
-        given, got = (memoryview(bytearray(count or 1)) for count in lengths)  # torch takes no empty buffer.
-        buffers = [torch.frombuffer(x, dtype=torch.uint8)[:n] for x, n in zip((given, got), lengths, strict=True)]
-        return call, buffers, given[:length], got[: lengths[1]]
+        input_tensor, input_bytes = _byte_buffer(length)
+        result_tensor, result_bytes = _byte_buffer(prod(call.result_shapes[0]))
+        return call, [input_tensor, result_tensor], input_bytes, result_bytes
 
-    def _moved(self, prepared: _Prepared, data: bytes) -> bytes:
-        call, buffers, given, got = prepared
+    def _run_prepared(self, prepared: _PreparedCall, data: bytes) -> bytes:
+        call, buffers, input_bytes, result_bytes = prepared
         if self.watchdog.failure is not None:
             self.watchdog.refuse(call.text)
         if len(call.members) == 1:
             return data
-        given[:] = data
+        input_bytes[:] = data
         self._transport.wait(call, self._transport.start(call, buffers))
-        return bytes(got)
+        return bytes(result_bytes)
 
 
 def token_of(*parts: object) -> bytes:
-    """For `Job.agree`. The parts must have the same `repr` in every process."""
+    """Hash the parts into a token for `Job.agree`. Equal parts must have the same `repr` in every process."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=TOKEN_BYTES).digest()
 
 
-def _differences(what: str, descriptions: Sequence[dict[str, str]]) -> str:
+def _byte_buffer(length: int) -> tuple[Tensor, memoryview]:
+    """Allocate that many bytes, and return them both as a tensor and as a memoryview."""
+    memory = memoryview(bytearray(length or 1))  # torch.frombuffer refuses an empty buffer.
+    return torch.frombuffer(memory, dtype=torch.uint8)[:length], memory[:length]
+
+
+def _tag_as_values(answers: list[bytes]) -> list[bytes]:
+    """Put `_VALUE` before each answer. Answers that are one object stay one, which a pickle then holds only once."""
+    tagged: dict[int, bytes] = {}
+    for answer in answers:
+        if id(answer) not in tagged:
+            tagged[id(answer)] = _VALUE + answer
+    return [tagged[id(answer)] for answer in answers]
+
+
+def _describe_differences(what: str, descriptions: Sequence[dict[str, str]]) -> str:
+    """Return the error message for ranks that disagree, with a line for each entry in which they differ."""
     lines = []
     for name in dict.fromkeys(name for description in descriptions for name in description):
         ranks_by_value: dict[str, list[int]] = {}

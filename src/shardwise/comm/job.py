@@ -1,4 +1,8 @@
-"""The job that this process belongs to: joining and leaving it, and choosing transports."""
+"""The job that this process belongs to: joining it, leaving it, and choosing a transport for each collective.
+
+A *job* is the set of ranks in torch.distributed's default process group, together with the connections that shardwise
+opens between them. A process with no process group and no launcher is a job of one rank.
+"""
 
 import atexit
 import hmac
@@ -10,7 +14,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -39,15 +42,21 @@ T = TypeVar("T")
 
 
 class Job(Exchanges):
-    """This rank's view of the job."""
+    """This rank's connections to the other ranks of its job. Get it from `current_job`.
+
+    Making one blocks until every rank does so. With `alone`, it is a job of one rank even if a process group exists.
+    """
 
     def __init__(self, alone: bool = False) -> None:
-        is_joint = dist.is_initialized() and not alone
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joint else (0, 1)
-        self.machine_ranks: tuple[int, ...] = (0,)
-        self.calls: dict[object, tuple[CollectiveCall, Transport]] = {}  # What `start` has worked out before.
+        if dist.is_initialized() and not alone:
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        else:
+            self.rank, self.size = 0, 1
+        self.machine_ranks: tuple[int, ...] = (0,)  # The ranks that are on this machine.
+        self.calls: dict[object, tuple[CollectiveCall, Transport]] = {}  # The cache of `ops.begin`.
         self.everyone = tuple(range(self.size))
-        self.progress, self.serials = Progress(), itertools.count()
+        self.progress = Progress()
+        self.serials = itertools.count()  # Numbers for objects that all ranks make in the same order.
         self.calls_by_hand = Counter[tuple[int, ...]]()  # How many collectives of `sw.comm` each group has started.
         self._key: bytes | None = None  # Known only to the job's ranks.
         self.shared_memory: SharedMemoryTransport | None = None
@@ -55,7 +64,7 @@ class Job(Exchanges):
         self._background_gloo: GlooTransport | None = None
         self._background: Future[None] | None = None
         self.device_transport: DeviceTransport | None = None
-        self.server: Server | None = None  # These two exist once the job has sharded state.
+        self.server: Server | None = None  # `start_serving` makes this and `meetings`, once the job has sharded state.
         self.meetings: Meetings | None = None
         if self.size == 1:
             self.watchdog = Watchdog(0, 1, {})
@@ -67,19 +76,21 @@ class Job(Exchanges):
         super().__init__(self.rank, self.size, self.watchdog, transport, signing_key)
 
     def _connect(self) -> None:
-        wanted = chosen_transport(), engine.core is not None
+        """Find the other ranks, start the watchdog, and open the transports that all ranks can use."""
+        own_settings = chosen_transport(), engine.core is not None
         rendezvous = Rendezvous(default_store, self.rank, self.size)
-        facts = rendezvous.exchange("machine", [machine_identity(), wanted])
+        facts = rendezvous.exchange("machine", [machine_identity(), own_settings])
         machines = [machine for machine, _ in facts]
         self.machine_ranks = tuple(rank for rank in self.everyone if machines[rank] == machines[self.rank])
         address = "127.0.0.1" if len(self.machine_ranks) == self.size else reachable_address()
         self._address = address
         links, self._key = connect_neighbours(rendezvous, address)
         self.watchdog = Watchdog(self.rank, self.size, links)
-        choices, have_core = zip(*(wanted for _, wanted in facts), strict=True)
+        choices, have_core = zip(*(settings for _, settings in facts), strict=True)
         if set(choices) == {"auto"}:
             self.shared_memory = open_shared_memory(rendezvous, self.machine_ranks, self.watchdog)
-        if "c10d" in choices or not all(have_core) or not (self.shared_memory or "tcp" in choices):
+        shared_memory_failed = self.shared_memory is None and "tcp" not in choices
+        if "c10d" in choices or not all(have_core) or shared_memory_failed:
             self._network = GlooTransport(rendezvous, address, self.watchdog)
         elif self.shared_memory is None or len(self.machine_ranks) < self.size:
             self._network = TcpTransport(rendezvous, address, self._key, len(self.machine_ranks), self.watchdog)
@@ -87,7 +98,10 @@ class Job(Exchanges):
         self.device_transport = DeviceTransport(self.watchdog, self._host_transport)
 
     def start_serving(self, find: Callable[[Request], torch.Tensor]) -> None:
-        """Every rank calls this, once. From then on, any of them can read what `find` gives on the others."""
+        """Let the other ranks read the tensors that `find` returns, and open the transport for meetings.
+
+        Every rank must call this, once. See `serving.py` and `meetings.py`.
+        """
         assert self._key is not None
         with outside_tracing():
             rendezvous = Rendezvous(default_store, self.rank, self.size)
@@ -97,14 +111,16 @@ class Job(Exchanges):
             elif isinstance(self._network, TcpTransport):
                 key = hmac.digest(self._key, b"meetings", "sha256")
                 transport = TcpTransport(rendezvous, self._address, key, len(self.machine_ranks), self.watchdog)
-            fallback = partial(GlooTransport, rendezvous, self._address, self.watchdog, "meetings")
-            self.meetings = Meetings(self.rank, self.size, self.watchdog, transport or fallback())
+            if transport is None:
+                transport = GlooTransport(rendezvous, self._address, self.watchdog, "meetings")
+            self.meetings = Meetings(self.rank, self.size, self.watchdog, transport)
             self.server = Server(rendezvous, self._address, self._key, self.watchdog, find)
 
     @property
     def is_current(self) -> bool:
-        """Whether collectives can still be made in it. A script may go on after it has destroyed its process group."""
-        return self is joined_job() and dist.group.WORLD is _group_of_job() is not None and not self.watchdog.failure
+        """Whether this job can still run collectives. A script may go on after it has destroyed its process group."""
+        group = dist.group.WORLD
+        return self is joined_job() and group is not None and group is _job_group_ref() and not self.watchdog.failure
 
     @property
     def overlaps_on_the_host(self) -> bool:
@@ -112,12 +128,14 @@ class Job(Exchanges):
         return self._network is not None
 
     def transport_name(self, device: torch.device | str) -> str:
-        """How tensors on this device travel among all the job's ranks: "shm", "tcp", "gloo", "nccl", or "none"."""
+        """Return how tensors on this device travel among all the ranks: "shm", "tcp", "gloo", "nccl" or "none"."""
         device_type = torch.device(device).type
         if self.size == 1:
             return "none"
         if device_type == "cpu":
-            return "shm" if self._network is None else "tcp" if isinstance(self._network, TcpTransport) else "gloo"
+            if self._network is None:
+                return "shm"
+            return "tcp" if isinstance(self._network, TcpTransport) else "gloo"
         if (name := backend_name(device_type)) is None:
             raise ValueError(
                 f"the process group has no backend for {device_type} tensors (it has {dist.get_backend_config()}); "
@@ -126,15 +144,17 @@ class Job(Exchanges):
         return name
 
     def transport_for(self, call: CollectiveCall) -> Transport:
+        """Return the transport that can run this call, given its device and where its members are."""
         if max(map(max, call.spec.groups)) >= self.size:
             raise ValueError(f"{call.text} names ranks {call.spec.groups}, but the job has only {self.size}")
         if call.device.type == "cpu" or len(call.members) == 1:
             return self._host_transport(call.members)
-        self.transport_name(call.device)
+        self.transport_name(call.device)  # Raises if the process group has no backend for this device.
         assert self.device_transport is not None
         return self.device_transport
 
     def _host_transport(self, members: tuple[int, ...]) -> Transport:
+        """Return the fastest transport for CPU tensors that reaches all these ranks."""
         if len(members) == 1:
             return AloneTransport()
         if self.shared_memory is not None and set(members) <= set(self.machine_ranks):
@@ -143,26 +163,37 @@ class Job(Exchanges):
         return self._network
 
     def prepare(self, groups: Sequence[Sequence[int]], device: torch.device) -> None:
-        """Make the process groups that this device's tensors need for a partition of the ranks. The CPU's need none."""
+        """Make the process groups that collectives on this device need for a partition of the ranks into `groups`.
+
+        Every rank must call this. Collectives on the CPU need no process group.
+        """
         if self.device_transport is not None and device.type != "cpu":
             self.device_transport.prepare([tuple(group) for group in groups], self.transport_name(device))
 
     def in_background(self, work: Callable[[Exchanges], None]) -> "Future[None]":
-        """Run `work` in a thread, with exchanges that keep an order of their own. Every rank calls this."""
+        """Run `work` in a thread, after any earlier such work has ended. Every rank must call this.
+
+        `work` is given `Exchanges` on a separate transport, so they need not keep in order with the main thread's.
+        """
         self.finish_background()
         exchanges = Exchanges(self.rank, self.size, self.watchdog, self._background_gloo or AloneTransport(), self._key)
-        exchanges.collect(bool)  # Connects now, since the process group may soon be destroyed.
+        exchanges.collect(lambda: None)  # Connect at once, since the process group may soon be destroyed.
         pool = ThreadPoolExecutor(1, "shardwise-background")
         self._background = pool.submit(work, exchanges)
         pool.shutdown(wait=False)
         return self._background
 
     def finish_background(self) -> None:
+        """Wait for the work that `in_background` has started, if any."""
         if self._background is not None:
             wait([self._background])
 
     def leave(self, error: BaseException | None = None, is_exiting: bool = False) -> None:
-        """Finish what other ranks may still wait for, unless this rank ends in an error, and tell them why it left."""
+        """Tell the other ranks why this one is leaving, and close its connections.
+
+        Unless it ends with an `error`, it first finishes the collectives that it has started, and serves its shards for
+        as long as other ranks may read them.
+        """
         transports = [each for each in (self.shared_memory, self._network, self._background_gloo) if each is not None]
         finished = False
         try:
@@ -175,7 +206,7 @@ class Job(Exchanges):
             if finished and self.server is not None:
                 self._serve_until_all_have_gone(is_exiting)
         finally:
-            reason = f"raised {type(error).__name__}: {str(error)[:500]}" if error else _FINISHED
+            reason = f"raised {type(error).__name__}: {str(error)[:500]}" if error else _FINISHED_REASON
             self.watchdog.close(reason, finished)
             self.watchdog.failure = self.watchdog.failure or "this rank has left the job"
             for each in (*transports, self.meetings, self.server):
@@ -184,51 +215,57 @@ class Job(Exchanges):
             self.meetings = self.server = None
 
     def _serve_until_all_have_gone(self, is_exiting: bool) -> None:
-        """Another rank may be saving or evaluating, and need this one's shards."""
-        if not self.watchdog.stay_until_all_have_gone(_FINISHED, _SECONDS_BEFORE_HANGING_UP):
+        """Wait for all the other ranks to leave. One may be saving or evaluating, and need this rank's shards."""
+        if not self.watchdog.stay_until_all_have_gone(_FINISHED_REASON, _SECONDS_BEFORE_HANGING_UP):
             # A rank that waits for this one in a collective of torch's learns of its end only from gloo's sockets.
             if is_exiting and dist.is_initialized() and "gloo" in dist.get_backend_config():
                 hang_up_gloo()
-            self.watchdog.stay_until_all_have_gone(_FINISHED)
+            self.watchdog.stay_until_all_have_gone(_FINISHED_REASON)
 
 
 _SECONDS_BEFORE_HANGING_UP = 2
-_FINISHED = "has finished and left the job (did it run out of batches?)"
+_FINISHED_REASON = "has finished and left the job (did it run out of batches?)"
 
 
 def _no_group() -> None:
+    """Take the place of the weak reference to the process group, for a job that has no group."""
     return None
 
 
 _job: Job | None = None
-_group_of_job: Callable[[], object] = _no_group
-_stand_in: Job | None = None
+_job_group_ref: Callable[[], object] = _no_group
+_override: Job | None = None
 
 
-def stand_in(job: Job | None) -> None:
-    """Make `job` the current one, until this is called with None. For work that a rank does by itself."""
-    global _stand_in
-    _stand_in = job
+def override_job(job: Job | None) -> None:
+    """Make `job` the current job, until this is called with None. This is for work that a rank does by itself."""
+    global _override
+    _override = job
 
 
 def current_job() -> Job:
-    """The job of the default process group, made from a launcher's environment if need be; else a job of one rank."""
-    if _stand_in is not None:
-        return _stand_in
+    """Return the job of the default process group. If this rank has not joined it yet, wait for all ranks to join.
+
+    If there is no process group, one is started from the launcher's environment variables. With no launcher either, the
+    job has one rank.
+    """
+    if _override is not None:
+        return _override
     group = dist.group.WORLD
-    if _job is not None and group is _group_of_job() and (group is not None or _group_of_job is _no_group):
+    if _job is not None and group is _job_group_ref() and (group is not None or _job_group_ref is _no_group):
         return _job
     return _join()
 
 
 def joined_job() -> Job | None:
-    return _stand_in or _job
+    """Return the job that this rank has joined, or None. Unlike `current_job`, this never joins one."""
+    return _override or _job
 
 
 def job_size() -> int:
-    """The number of ranks, without joining or communicating."""
-    if _stand_in is not None:
-        return _stand_in.size
+    """Return the number of ranks, without joining a job or communicating."""
+    if _override is not None:
+        return _override.size
     if dist.is_initialized():
         return dist.get_world_size()
     return found.size if (found := launch()) else 1
@@ -243,7 +280,7 @@ def leave_job(error: BaseException | None = None, is_exiting: bool = False) -> N
 
 
 def destroy_at_exit() -> None:
-    """For a process group that we started."""
+    """Have the default process group destroyed when this process exits. Call this only for a group that we started."""
     atexit.register(_destroy_process_group, os.getpid())
 
 
@@ -255,13 +292,13 @@ def _destroy_process_group(owner: int) -> None:
 
 
 def _join() -> Job:
-    global _job, _group_of_job
+    global _job, _job_group_ref
     leave_job()
     if not dist.is_initialized() and (found := launch()):
         start_process_group(found)
         destroy_at_exit()
     _job = Job()
-    _group_of_job = weakref.ref(dist.group.WORLD) if dist.is_initialized() else _no_group
+    _job_group_ref = weakref.ref(dist.group.WORLD) if dist.is_initialized() else _no_group
     return _job
 
 
@@ -270,11 +307,14 @@ def _leave_at_exit() -> None:
     leave_job(getattr(sys, "last_value", None), is_exiting=True)
 
 
-_inherited_jobs: list[Job] = []
+_inherited_jobs: list[Job] = []  # In a forked child, this keeps the parent's job from being cleaned up.
 
 
 def _forget_in_child() -> None:
-    """A forked child, such as a DataLoader's worker, is no rank. It has none of the threads that cleanup would join."""
+    """Detach a forked child, such as a DataLoader's worker, from its parent's job.
+
+    The child is not a rank, and it has none of the threads that the job's cleanup would join.
+    """
     global _job
     if _job is not None:
         _job._background = None

@@ -1,4 +1,7 @@
-"""The signals that give notice of a preemption. A process that listens for them counts them, and does not end."""
+"""Counts *notices*: the signals, SIGTERM and SIGUSR1, by which a scheduler announces that it will preempt the job.
+
+After `listen`, these signals no longer end the process, so it can save first. `sw.should_stop` reads the count.
+"""
 
 import os
 import signal
@@ -11,21 +14,23 @@ from shardwise.comm import interrupts
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 _received: list[int] = []
-_replaced: dict[int, Any] = {}  # The handlers from before we listened.
-_forking = threading.local()  # Has the `mask` of a thread that is in a fork.
+_previous_handlers: dict[int, Any] = {}
+_forking = threading.local()  # While a thread forks, `mask` is the signal mask to restore afterwards.
 
 
 def listen() -> None:
+    """Install the handlers that count notices, unless they are installed already."""
     for number in SIGNALS:
-        if number not in _replaced:
-            _replaced[number] = signal.signal(number, _note)
+        if number not in _previous_handlers:
+            _previous_handlers[number] = signal.signal(number, _record_notice)
 
 
 def count() -> int:
+    """Return how many notices this process has received."""
     return len(_received)
 
 
-def _note(number: int, frame: FrameType | None) -> None:
+def _record_notice(number: int, frame: FrameType | None) -> None:
     _received.append(number)
 
 
@@ -34,7 +39,7 @@ def _note(number: int, frame: FrameType | None) -> None:
 
 
 def _before_fork() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS) if _replaced else None
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS) if _previous_handlers else None
 
 
 def _restore_mask() -> None:
@@ -44,10 +49,10 @@ def _restore_mask() -> None:
 
 def _stop_listening_in_child() -> None:
     interrupts.release_in_child()
-    for number, handler in _replaced.items():
-        if signal.getsignal(number) is _note:
+    for number, handler in _previous_handlers.items():
+        if signal.getsignal(number) is _record_notice:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    _replaced.clear()
+    _previous_handlers.clear()
     _received.clear()
     _restore_mask()
 

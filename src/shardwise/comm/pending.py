@@ -1,4 +1,4 @@
-"""A tensor that is still on its way."""
+"""`Pending`, the result of a collective that may still be running, and `adopt`, which makes one for torch's."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -12,14 +12,23 @@ from shardwise.comm.autograd import arrive, launch_adopted
 
 
 class Pending:
-    """The result of a collective that may still be running. It can enter and leave `torch.compile`d code.
+    """The result of a collective that may still be running. Call `wait()` to get the tensor.
 
-    `shape`, `dtype`, `device` and `requires_grad` describe the result, and never wait.
+    `shape`, `dtype`, `device` and `requires_grad` describe the result, and never wait. A `Pending` can be passed to and
+    returned from `torch.compile`d code, but cannot be copied or pickled.
     """
 
     def __init__(self, ticket: Tensor, shape: Sequence[int], dtype: torch.dtype, last_step: str = "", dim: int = 0):
-        """Made by the functions of `sw.comm`. What arrives has this `shape`, and `last_step` makes it the result."""
-        self._tensor = ticket  # After the wait, the result.
+        """Only the functions of `sw.comm` and `sw.embedding` make these.
+
+        `shape` is that of the tensor that arrives, and `last_step` says how that becomes the result:
+
+        - "": it is the result already.
+        - "concatenate": its first dimension, which has an entry for each rank, is joined along `dim`.
+        - "max", "min" or "prod": that dimension is reduced.
+        - "divide": it is divided by `dim`, which then holds the number of ranks.
+        """
+        self._tensor = ticket  # The result takes the ticket's place after the wait.
         self._waited = False
         self._arriving_shape = tuple(shape)
         self._last_step, self._dim = last_step, dim
@@ -30,7 +39,7 @@ class Pending:
         shape, dim = self._arriving_shape, self._dim
         if self._last_step == "concatenate":
             return torch.Size((*shape[1 : dim + 1], shape[0] * shape[dim + 1], *shape[dim + 2 :]))
-        return torch.Size(shape[1:] if self._last_step in _OVER_RANKS else shape)
+        return torch.Size(shape[1:] if self._last_step in _LOCAL_REDUCTIONS else shape)
 
     @property
     def device(self) -> torch.device:
@@ -41,10 +50,14 @@ class Pending:
         return self._tensor.requires_grad
 
     def wait(self) -> Tensor:
-        """The result. Later calls give the same tensor, so its gradients are summed before they travel back."""
+        """Wait for the collective, and return its result.
+
+        Later calls return the same tensor, so the gradients of all its uses are summed before they are sent back.
+        """
         if not self._waited:
             if self._tensor.requires_grad and not torch.is_grad_enabled():
-                with torch.enable_grad():  # The start decides whether there is a gradient, not the first wait.
+                # The grad mode at the start decides whether there is a gradient, and not that at the first wait.
+                with torch.enable_grad():
                     self._tensor = self._arrive()
             else:
                 self._tensor = self._arrive()
@@ -52,13 +65,14 @@ class Pending:
         return self._tensor
 
     def _arrive(self) -> Tensor:
+        """Wait for the tensor, and apply the last step to it."""
         arrived = arrive(self._tensor, self._arriving_shape, self.dtype)
         if self._last_step == "concatenate":
             return arrived.movedim(0, self._dim).flatten(self._dim, self._dim + 1)
         if self._last_step == "divide":
             return arrived / self._dim
-        if self._last_step in _OVER_RANKS:
-            return _OVER_RANKS[self._last_step](arrived, 0).to(self.dtype)
+        if self._last_step in _LOCAL_REDUCTIONS:
+            return _LOCAL_REDUCTIONS[self._last_step](arrived, 0).to(self.dtype)
         return arrived
 
     def __repr__(self) -> str:
@@ -68,11 +82,15 @@ class Pending:
         raise TypeError("a Pending cannot be copied or pickled; use the tensor from its .wait()")
 
 
-_OVER_RANKS: dict[str, Callable[[Tensor, int], Tensor]] = {"max": torch.amax, "min": torch.amin, "prod": torch.prod}
+_LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "max": torch.amax,
+    "min": torch.amin,
+    "prod": torch.prod,
+}
 
 
 def adopt(tensor: Tensor, work: "dist.Work | None" = None) -> Pending:
-    """A `Pending` for a collective that torch started.
+    """Return a `Pending` for a collective that torch.distributed has started.
 
     Pass the tensor being filled and the `Work` from `async_op=True`, or an `AsyncCollectiveTensor` alone. Any other
     tensor with no `work` is taken to be ready.

@@ -1,4 +1,4 @@
-"""Pickling functions and results for other ranks."""
+"""Pickles functions and results for other ranks. It uses cloudpickle, so lambdas and a notebook's code work too."""
 
 import importlib
 import io
@@ -15,13 +15,14 @@ import cloudpickle
 
 
 class Pickler(cloudpickle.Pickler):
+    """A cloudpickle pickler that keeps the file names of code, and accepts subclasses of module."""
+
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which errors and tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         # cloudpickle refuses subclasses of module, so any function that mentions torch.ops or torch.backends.
-        name = value.__name__ if isinstance(value, ModuleType) and type(value) is not ModuleType else None
-        if name is not None and sys.modules.get(name) is value:
-            return importlib.import_module, (name,)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
 
@@ -32,12 +33,15 @@ def dumps(value: object) -> bytes:
 
 
 def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
-    """A function and its arguments, with the code of any module of theirs that a new process could not import."""
+    """Pickle a function and its arguments for a new process.
+
+    If that process could not import the module that one of them comes from, its code is pickled by value.
+    """
     names = {getattr(value, "__module__", None) for value in (fn, getattr(fn, "func", None), *args)}
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [sys.modules[name] for name in names if name in sys.modules and name not in registered]
-    hidden = [module for module in modules if not is_importable(module)]
-    for module in hidden:
+    unimportable = [module for module in modules if not is_importable(module)]
+    for module in unimportable:
         cloudpickle.register_pickle_by_value(module)
     try:
         return dumps((fn, args))
@@ -47,12 +51,15 @@ def pickle_task(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
             "Create that object inside the function instead."
         ) from error
     finally:
-        for module in hidden:
+        for module in unimportable:
             cloudpickle.unregister_pickle_by_value(module)
 
 
 def is_importable(module: ModuleType) -> bool:
-    """False for a module that was loaded from a path, as pytest's importlib mode loads tests."""
+    """Return whether a new process with our `sys.path` would find this module by its name.
+
+    It would not find one that was loaded from a path, as pytest's importlib mode loads tests.
+    """
     file = getattr(module, "__file__", None)
     if file is None or module.__name__ == "__main__" or module.__name__.partition(".")[0] == "shardwise":
         return True

@@ -1,4 +1,4 @@
-"""`sw.should_stop`."""
+"""`sw.should_stop`, by which all ranks learn at the same step that the job is about to be preempted."""
 
 import torch
 
@@ -9,9 +9,10 @@ from shardwise.errors import Error
 
 
 def should_stop() -> bool:
-    """Whether any rank has had SIGTERM or SIGUSR1. Every rank calls it between steps, and gets the same answer.
+    """Return whether any rank has received SIGTERM or SIGUSR1, which means that it is time to save and exit.
 
-    The first call installs the handlers, so from then on those signals no longer end the process.
+    Every rank must call it, between steps, and all get the same answer. The first call installs the signal handlers, so
+    from then on those signals no longer end the process.
     """
     if torch.compiler.is_compiling():
         raise Error("sw.should_stop() would be asked only once, while the step is traced. Call it between steps.")

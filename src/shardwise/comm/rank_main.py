@@ -15,7 +15,7 @@ from shardwise.errors import RankError
 
 
 def serve(caller: Connection) -> None:
-    """Join the job, then answer each task with its pickled result, until the last one or an error."""
+    """Join the job, then run each task from the caller and send back its pickled result, until the last or an error."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     os.set_inheritable(caller.fileno(), False)
     try:
@@ -24,9 +24,9 @@ def serve(caller: Connection) -> None:
         device()
         init_process_group(store, rank, size, is_local=True)
         destroy_at_exit()
-        job = current_job()  # Joined from the start, a rank is missed even if it dies before its first collective.
+        job = current_job()  # Join at once, so that the others notice if this rank dies before its first collective.
         while True:
-            with job.busy():  # This imports the function's modules, which is no stall.
+            with job.busy():  # Unpickling imports the function's modules, which may be slow but is not a stall.
                 fn, args = pickle.loads(task)
             result = dumps(fn(*args))
             if last:

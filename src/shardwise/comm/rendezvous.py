@@ -1,4 +1,4 @@
-"""How the ranks of a process group find each other, through its store.
+"""Lets the ranks of a process group find each other through its store, before they have connections of their own.
 
 Any process that reaches the store can read it. So only public facts go there, and as JSON, never as pickles.
 """
@@ -25,28 +25,41 @@ from shardwise.source import user_line
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _SIOCGIFADDR = 0x8915
-_MOST_NAMED = 16
+_MAX_NAMED_RANKS = 16
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
+    """Return "rank 3" or "ranks 0, 1, 2" for a message. A long list is cut short."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    text = f"ranks {', '.join(map(str, ranks[:_MAX_NAMED_RANKS]))}"
+    if len(ranks) > _MAX_NAMED_RANKS:
+        text += f" and {len(ranks) - _MAX_NAMED_RANKS} more"
+    return text
 
 
 class Rendezvous:
-    """Keys that no earlier meeting has used. Every rank makes one.
+    """Exchanges values through the store, under a key prefix that no earlier rendezvous has used.
 
-    `store` is asked for at each use and never kept, since its port must be free for the next process group.
+    Every rank must make one. `store` is a function that returns the store. Its result is never kept, since the store's
+    port must be free for the next process group.
     """
 
     def __init__(self, store: Callable[[], dist.Store], rank: int, size: int, seconds: float | None = None) -> None:
-        self.store, self.rank, self.size, self._seconds = store, rank, size, seconds or stall_seconds()
+        self.store = store
+        self.rank, self.size = rank, size
+        self._seconds = seconds or stall_seconds()
         self._parent, self._children = parent_of(rank, size), children_of(rank, size)
-        self.prefix = f"shardwise/{self._new_name()}"
+        self.prefix = f"shardwise/{self._agree_on_name()}"
 
     def exchange(self, topic: str, value: object) -> list[Any]:
-        """Every rank's value. They are joined on the way up a tree, so that a rank reads few keys."""
-        values = [value, *(value for child in self._children for value in self._read(f"{topic}/{child}"))]
+        """Publish this rank's value, and return every rank's. Each `topic` may be used once.
+
+        The values are joined on their way up the tree, so that a rank reads only a few keys.
+        """
+        values = [value]
+        for child in self._children:
+            values += self._read(f"{topic}/{child}")
         self.store().set(f"{self.prefix}/{topic}/{self.rank}", json.dumps(values))
         return self._read(f"{topic}/0")
 
@@ -58,50 +71,64 @@ class Rendezvous:
     def _read(self, key: str) -> list[Any]:
         store, key = self.store(), f"{self.prefix}/{key}"
         if not wait_until(lambda: store.check([key]), self._seconds):
-            raise self._absence(self.prefix)
+            raise self._absence_error(self.prefix)
         values: list[Any] = json.loads(store.get(key))
         return values
 
-    def _new_name(self) -> str:
-        """torchrun keeps its store when it restarts the ranks, and its count of restarts differs between nodes.
+    def _agree_on_name(self) -> str:
+        """Return a random name that is the same on all ranks.
 
-        So rank 0 picks a name, and each other rank asks its parent for it, under a name of its own.
+        It must be new, since torchrun keeps its store when it restarts the ranks, and its count of restarts differs
+        between nodes. So rank 0 picks the name, and each other rank asks its parent for it. A rank asks under a random
+        name of its own, so that it cannot read an answer from before a restart.
         """
-        store, name, waiting = dist.PrefixStore("shardwise", self.store()), secrets.token_hex(8), set(self._children)
+        store = dist.PrefixStore("shardwise", self.store())
+        name = secrets.token_hex(8)
+        waiting = set(self._children)
         if self._parent is not None:
             store.set(f"question/{self.rank}", name)
             if not wait_until(lambda: store.check([f"answer/{name}"]), self._seconds):
-                raise self._absence(None)
+                raise self._absence_error(None)
             name = store.get(f"answer/{name}").decode()
         store.set(f"{name}/here/{self.rank}", "")
 
-        def answer() -> bool:
+        def answer_children() -> bool:
             waiting.difference_update([child for child in waiting if store.check([f"{name}/here/{child}"])])
-            for key in (key for child in waiting if store.check([key := f"question/{child}"])):
-                store.set(f"answer/{store.get(key).decode()}", name)
+            for child in waiting:
+                key = f"question/{child}"
+                if store.check([key]):
+                    store.set(f"answer/{store.get(key).decode()}", name)
             return not waiting
 
-        if not wait_until(answer, self._seconds):
-            raise self._absence(f"shardwise/{name}")
+        if not wait_until(answer_children, self._seconds):
+            raise self._absence_error(f"shardwise/{name}")
         return name
 
-    def _absence(self, prefix: str | None) -> RankError:
-        """A rank whose parent is absent cannot say that it is here."""
-        here = {rank for rank in range(self.size) if prefix and self.store().check([f"{prefix}/here/{rank}"])}
-        absent = [rank for rank in range(self.size) if rank not in here and parent_of(rank, self.size) in here]
-        who = name_ranks(absent) if absent else "a rank" if prefix else f"rank {self._parent}"
+    def _absence_error(self, prefix: str | None) -> RankError:
+        """Return the error that names the ranks that have not come. `prefix` is None if our parent never answered."""
+        if prefix is None:
+            who = f"rank {self._parent}"
+            if self._parent != 0:
+                who += ", or one that it waits for,"
+        else:
+            here = {rank for rank in range(self.size) if self.store().check([f"{prefix}/here/{rank}"])}
+            # A rank whose parent is absent cannot say that it is here, so it is not blamed.
+            absent = [rank for rank in range(self.size) if rank not in here and parent_of(rank, self.size) in here]
+            who = name_ranks(absent) if absent else "a rank"
         return RankError(
-            f"{who}{', or one that it waits for,' * bool(self._parent and not prefix)} did not join the job at a first "
-            f"shardwise call within {self._seconds:g} s (SHARDWISE_TIMEOUT); rank {self.rank} waits at {user_line()}"
+            f"{who} did not join the job at a first shardwise call within {self._seconds:g} s (SHARDWISE_TIMEOUT); "
+            f"rank {self.rank} waits at {user_line()}"
         )
 
 
 class GroupStore(dist.Store):
-    """For gloo to connect a group by. It waits for members without limit, until `is_wanted` says no."""
+    """The store through which gloo connects one group. It waits for members for as long as `is_wanted()` is true."""
 
     def __init__(self, rendezvous: Rendezvous, name: str, is_wanted: Callable[[], bool]) -> None:
         super().__init__()
-        self._store, self._prefix, self._is_wanted = rendezvous.store, f"{rendezvous.prefix}/{name}/", is_wanted
+        self._store = rendezvous.store
+        self._prefix = f"{rendezvous.prefix}/{name}/"
+        self._is_wanted = is_wanted
 
     def set(self, key: str, value: Any) -> None:
         self._store().set(self._prefix + key, value)
@@ -117,7 +144,7 @@ class GroupStore(dist.Store):
 
 
 def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
-    """Polls, because a store's own wait ignores Ctrl-C."""
+    """Poll `is_done` for up to `seconds`, and return whether it became true. A store's own wait would ignore Ctrl-C."""
     began = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - began) > seconds:
@@ -127,7 +154,7 @@ def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
 
 
 def machine_identity() -> str:
-    """Equal for processes under one kernel and in one network namespace."""
+    """Return a string that is equal for processes that share a kernel and a network namespace."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -136,7 +163,10 @@ def machine_identity() -> str:
 
 
 def reachable_address() -> str:
-    """An address of this machine for other machines to connect to."""
+    """Return an address of this machine that other machines can connect to.
+
+    It is that of `GLOO_SOCKET_IFNAME`, or else the one that leads to `MASTER_ADDR`, or else the host name's.
+    """
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
         import fcntl
 

@@ -20,23 +20,26 @@ from torch import Tensor
 from shardwise.comm import connections
 from shardwise.comm.rendezvous import Rendezvous
 from shardwise.comm.settings import stall_seconds
-from shardwise.comm.watchdog import SLICE_SECONDS, Watchdog
+from shardwise.comm.watchdog import DIED, SLICE_SECONDS, Watchdog
 from shardwise.errors import RankError
 from shardwise.source import user_line
 
 _REQUEST, _LENGTH = struct.Struct("<qqq"), struct.Struct("<q")
-_NOT_YET, _UNKNOWN = -1, -2  # In place of a length.
+_NOT_YET, _UNKNOWN = -1, -2  # An answer starts with its length, or with one of these.
 _RETRY_SECONDS = 0.001
 
-Request = tuple[int, int, int]
+Request = tuple[int, int, int]  # Only the `find` function of a `Server` gives these numbers a meaning.
 
 
 class NotYet(Exception):
-    """This rank is behind the one that asks."""
+    """Raised by a server's `find` when this rank is behind the one that asks. That rank will ask again."""
 
 
 class Server:
-    """Every rank makes one. `find` gives a contiguous CPU tensor for a request, or raises `NotYet` or `KeyError`."""
+    """Answers the other ranks' requests for tensors from a thread, and sends this rank's requests to them.
+
+    Every rank must make one. `find` returns a contiguous CPU tensor for a request, or raises `NotYet` or `KeyError`.
+    """
 
     def __init__(
         self, rendezvous: Rendezvous, address: str, key: bytes, watchdog: Watchdog, find: Callable[[Request], Tensor]
@@ -49,68 +52,70 @@ class Server:
         except BaseException:
             self._listener.close()
             raise
-        self._callers: dict[socket.socket, int] = {}
-        self._called: dict[int, socket.socket] = {}
+        self._incoming: dict[socket.socket, int] = {}
+        self._outgoing: dict[int, socket.socket] = {}
         self._reading = threading.Lock()
-        self._wake, self._woken = socket.socketpair()
+        self._wake, self._woken = socket.socketpair()  # Closing the first one stops the thread.
         self._thread = threading.Thread(target=self._serve, name="shardwise-reads", daemon=True)
         self._thread.start()
 
     def read(self, peer: int, request: Request, into: Tensor) -> None:
-        """Fill a contiguous CPU tensor with what the peer finds. This waits for a peer that is behind."""
+        """Fill a contiguous CPU tensor with the peer's answer to a request. If the peer is behind, wait for it."""
         with self._reading:
             began = time.monotonic()
             try:
                 while (length := self._ask(peer, request, began)) == _NOT_YET:
-                    self._check_on(peer, began)
+                    self._check_peer(peer, began)
                     time.sleep(_RETRY_SECONDS)
                 if length != into.nbytes:
                     self._fail(peer, "holds no such tensor, so the ranks have not made their sharded state alike")
                 self._receive(peer, _bytes_of(into), began)
             except BaseException as error:
                 with suppress(KeyError):  # The rest of an answer may still be on its way.
-                    self._called.pop(peer).close()
+                    self._outgoing.pop(peer).close()
                 if isinstance(error, OSError):
-                    self._fail(
-                        peer, self._watchdog.gone.get(peer, "died (it was killed, crashed or lost its connection)")
-                    )
+                    self._fail(peer, self._watchdog.gone.get(peer, DIED))
                 raise
 
     def close(self) -> None:
         self._wake.close()
-        for link in list(self._callers):
+        for link in list(self._incoming):
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._listener.close()
-        for link in (self._woken, *self._callers, *self._called.values()):
+        for link in (self._woken, *self._incoming, *self._outgoing.values()):
             link.close()
 
     def _ask(self, peer: int, request: Request, began: float) -> int:
-        self._check_on(peer, began)
-        if peer not in self._called:
-            link = self._called[peer] = connections.call(self._rank, peer, self._endpoints[peer], self._tokens)
+        """Send a request, connecting first if need be. Return the answer's length, or `_NOT_YET` or `_UNKNOWN`."""
+        self._check_peer(peer, began)
+        if peer not in self._outgoing:
+            link = self._outgoing[peer] = connections.call(self._rank, peer, self._endpoints[peer], self._tokens)
             link.settimeout(SLICE_SECONDS)
-            self._receive(peer, memoryview(proof := bytearray(connections.SECRET_BYTES)), began)
+            proof = bytearray(connections.SECRET_BYTES)
+            self._receive(peer, memoryview(proof), began)
             if not self._tokens.is_token_of(peer, bytes(proof)):
                 self._fail(peer, "gave no proof that it is this job's, so another program may have its port")
-        self._called[peer].sendall(_REQUEST.pack(*request))
-        self._receive(peer, memoryview(answer := bytearray(_LENGTH.size)), began)
+        self._outgoing[peer].sendall(_REQUEST.pack(*request))
+        answer = bytearray(_LENGTH.size)
+        self._receive(peer, memoryview(answer), began)
         return int(_LENGTH.unpack(answer)[0])
 
-    def _receive(self, peer: int, room: memoryview, began: float) -> None:
-        while room:
+    def _receive(self, peer: int, unfilled: memoryview, began: float) -> None:
+        """Fill a buffer from the peer's socket. The time limit starts again whenever bytes arrive."""
+        while unfilled:
             try:
-                count = self._called[peer].recv_into(room)
+                count = self._outgoing[peer].recv_into(unfilled)
             except TimeoutError:
-                self._check_on(peer, began)
+                self._check_peer(peer, began)
                 continue
             if not count:
                 raise ConnectionError
-            room, began = room[count:], time.monotonic()
+            unfilled, began = unfilled[count:], time.monotonic()
 
-    def _check_on(self, peer: int, began: float) -> None:
-        """A rank that has finished its work goes on serving."""
+    def _check_peer(self, peer: int, began: float) -> None:
+        """Raise if the peer has gone or is silent for too long. One that has only finished its work goes on serving."""
         watchdog = self._watchdog
         if peer in watchdog.gone and peer not in watchdog.finished:
             self._fail(peer, watchdog.gone[peer])
@@ -130,15 +135,16 @@ class Server:
                 ready = [key.fileobj for key, _ in selector.select()]
                 if self._woken in ready:
                     return
-                for caller, link in self._listener.admit(0).items() if self._listener in ready else ():
-                    self._callers[link] = caller
-                    selector.register(link, selectors.EVENT_READ)
-                for link in [link for link in self._callers if link in ready]:
+                if self._listener in ready:
+                    for caller, link in self._listener.admit(0).items():
+                        self._incoming[link] = caller
+                        selector.register(link, selectors.EVENT_READ)
+                for link in [link for link in self._incoming if link in ready]:
                     try:
                         self._answer(link)
-                    except (OSError, struct.error):  # It has hung up, and may call again.
+                    except (OSError, struct.error):  # The peer has hung up. Let it connect again.
                         selector.unregister(link)
-                        self._listener.absent.add(self._callers.pop(link))
+                        self._listener.absent.add(self._incoming.pop(link))
                         link.close()
 
     def _answer(self, link: socket.socket) -> None:
@@ -154,5 +160,5 @@ class Server:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """Not through NumPy, which would leave the tensor's storage fixed in size."""
+    """Return a view of a tensor's memory. Going through NumPy would leave the tensor's storage fixed in size."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr() or 1)).cast("B")

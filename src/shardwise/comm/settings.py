@@ -5,6 +5,7 @@ import os
 
 
 def stall_seconds() -> float:
+    """Return how long a rank waits for another before it reports a stall: `SHARDWISE_TIMEOUT`, or 600 seconds."""
     text = os.environ.get("SHARDWISE_TIMEOUT") or "600"
     try:
         seconds = float(text)
@@ -16,6 +17,7 @@ def stall_seconds() -> float:
 
 
 def chosen_transport() -> str:
+    """Return the transport for CPU tensors that `SHARDWISE_TRANSPORT` asks for."""
     choice = os.environ.get("SHARDWISE_TRANSPORT") or "auto"
     if choice not in ("auto", "tcp", "c10d"):
         raise ValueError(f"SHARDWISE_TRANSPORT must be 'auto', 'tcp' or 'c10d', not {choice!r}")
@@ -23,13 +25,14 @@ def chosen_transport() -> str:
 
 
 def allowed_cores() -> list[int]:
+    """Return the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def within_quota(cores: int) -> int:
-    """How many of that many cores a container's CPU limit lets us keep busy."""
+    """Return how many of that many cores the container's CPU limit lets us keep busy."""
     try:
         with open("/sys/fs/cgroup/cpu.max") as file:
             quota, period = map(int, file.read().split())

@@ -1,4 +1,7 @@
-"""Running a function on several local ranks."""
+"""`sw.spawn`, which runs a function on several ranks of this machine, and the processes behind it.
+
+Each rank is a new Python process that runs `rank_main.serve`, and takes its tasks from a pipe.
+"""
 
 import os
 import pickle
@@ -26,7 +29,8 @@ _TICK_SECONDS = 0.1
 # After one rank fails, the others get this long to notice and to run their own handlers.
 _GRACE_SECONDS = 1.5
 _EXIT_SECONDS = 30.0
-# Leads the ranks' process group, and kills it when its input closes: so also when the caller is killed.
+# This shell leads the ranks' Unix process group, and kills the group when its standard input closes. So the ranks end
+# even if the caller is killed.
 _SENTINEL = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
 _BOOTSTRAP = """\
 import sys
@@ -39,9 +43,10 @@ serve(caller)
 
 
 def spawn(fn: Callable[..., T], ranks: int, *args: object) -> list[T]:
-    """Run `fn(*args)` on that many local ranks, with torch.distributed ready, and return their results in order.
+    """Run `fn(*args)` in `ranks` new processes on this machine, and return their results in rank order.
 
-    `fn` may be a lambda or come from a notebook. A rank's exception is raised here, with its traceback as the cause.
+    The processes form a job, with torch.distributed initialised. `fn` may be a lambda or come from a notebook. If a
+    rank raises an exception, it is raised here, with the rank's traceback as its cause.
     """
     if not callable(fn):
         raise TypeError(f"spawn(fn, ranks, *args) needs a function first, not {fn!r}")
@@ -56,14 +61,16 @@ class LocalRanks:
     def __init__(self, ranks: int) -> None:
         if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
             raise ValueError(f"ranks must be a positive integer, not {ranks!r}")
-        stall_seconds(), chosen_transport()  # Bad settings are best reported here, once.
+        # These raise for a bad setting, which is better reported once here than by every rank.
+        stall_seconds()
+        chosen_transport()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
         self._store: dist.Store | None = None
         self._sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, preexec_fn=os.setpgrp)
         try:
             self._store = store = loopback_store()
-            environment = _environment(ranks, store.port)
+            environment = _rank_environment(ranks, store.port)
             for rank in range(ranks):
                 self._launch({**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)})
         except BaseException:
@@ -77,9 +84,12 @@ class LocalRanks:
         self.close()
 
     def run(self, task: bytes, *, last: bool = False, timeout: float = float("inf")) -> list[Any]:
-        """Each rank's result of a task from `pickle_task`. After the `last`, or an error, only `close` is left."""
+        """Run a task from `pickle_task` on every rank, and return their results.
+
+        After the `last` task, or after an error, the ranks take no more tasks, and only `close` may be called.
+        """
         self.start(task, last=last)
-        results, failures = self._outcomes(timeout)
+        results, failures = self._wait_for_outcomes(timeout)
         if failures:
             raise _root_cause(failures)
         if last:
@@ -87,32 +97,34 @@ class LocalRanks:
         return [pickle.loads(results[rank]) for rank in range(len(self._pipes))]
 
     def start(self, task: bytes, *, last: bool) -> None:
+        """Send a task to every rank, and do not wait for it."""
         for pipe in self._pipes:
             with suppress(OSError):  # A dead rank is reported with the outcomes.
                 pipe.send((task, last))
 
     def raise_failure(self) -> None:
-        """Raise as `run` does, if a task from `start` has failed by now."""
+        """Raise as `run` does, if a task from `start` has failed. Call this only while no rank should have returned."""
         if any(pipe.poll() for pipe in self._pipes):
-            raise _root_cause(self._outcomes(_GRACE_SECONDS)[1])
+            raise _root_cause(self._wait_for_outcomes(_GRACE_SECONDS)[1])
 
     def wait_for_exit(self, seconds: float) -> None:
-        """Let the ranks flush their files and run their exit handlers."""
+        """Give the ranks that long to flush their files, run their exit handlers and end."""
         deadline = time.monotonic() + seconds
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(0.0, deadline - time.monotonic()))
 
     def end(self, rank: int) -> str | None:
-        """Kill one rank. If it was dead already, returns what became of it."""
+        """Kill one rank. If it was dead already, return a description of how it ended."""
         process = self._processes[rank]
         with suppress(subprocess.TimeoutExpired):
             process.wait(5 * _TICK_SECONDS)  # A dying process closes its connections first.
-            return _fate(process)
+            return _describe_exit(process)
         process.kill()
         return None
 
     def close(self) -> None:
+        """Kill the ranks, and any processes that they have started in their Unix process group."""
         if self._sentinel.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._sentinel.pid, signal.SIGKILL)
@@ -140,8 +152,11 @@ class LocalRanks:
         self._pipes.append(ours)
         ours.send((sys.path, sys.argv))
 
-    def _outcomes(self, timeout: float) -> tuple[dict[int, bytes], list[RemoteError | str]]:
-        """Pickled results by rank, and failures in the order they happened."""
+    def _wait_for_outcomes(self, timeout: float) -> tuple[dict[int, bytes], list[RemoteError | str]]:
+        """Wait for the current task. Return the pickled results by rank, and the failures in the order they happened.
+
+        A failure is a rank's exception, or a sentence about a rank that died or is stopped.
+        """
         results: dict[int, bytes] = {}
         failures: list[RemoteError | str] = []
         running = dict(enumerate(self._pipes))
@@ -159,7 +174,7 @@ class LocalRanks:
                     if isinstance(outcome, bytes):
                         results[rank] = outcome
                     elif outcome is None:
-                        deaths.append(f"rank {rank} {_fate(process)}")
+                        deaths.append(f"rank {rank} {_describe_exit(process)}")
                     else:
                         errors.append(outcome)
                 elif stopped_seconds[rank] > stall_seconds() + _GRACE_SECONDS:
@@ -176,7 +191,7 @@ class LocalRanks:
         return results, failures
 
 
-def _environment(ranks: int, port: int) -> dict[str, str]:
+def _rank_environment(ranks: int, port: int) -> dict[str, str]:
     threads = max(1, within_quota(len(allowed_cores())) // ranks)
     return {
         "OMP_NUM_THREADS": str(threads),
@@ -193,6 +208,7 @@ def _environment(ranks: int, port: int) -> dict[str, str]:
 
 
 def _receive(pipe: Connection) -> bytes | RemoteError | None:
+    """Return a rank's pickled result or its error, or None if it has sent neither."""
     with suppress(EOFError, OSError):
         if pipe.poll():
             outcome: bytes | RemoteError = pipe.recv()
@@ -201,12 +217,13 @@ def _receive(pipe: Connection) -> bytes | RemoteError | None:
 
 
 def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
+    """Return whether a signal such as SIGSTOP has suspended the process."""
     with suppress(ChildProcessError, AttributeError):  # It has been reaped, or this system has no waitid.
         return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
     return False
 
 
-def _fate(process: "subprocess.Popen[bytes]") -> str:
+def _describe_exit(process: "subprocess.Popen[bytes]") -> str:
     try:
         code = process.wait(_GRACE_SECONDS)
     except subprocess.TimeoutExpired:
@@ -217,7 +234,7 @@ def _fate(process: "subprocess.Popen[bytes]") -> str:
 
 
 def _root_cause(failures: list[RemoteError | str]) -> BaseException:
-    """The first failure. For a death, also what a peer that missed the dead rank was doing."""
+    """Return the exception for the first failure. If that is a death, add what a rank that noticed it was doing."""
     first, *later = [failure if isinstance(failure, str) else failure.rebuild() for failure in failures]
     if not isinstance(first, str):
         return first

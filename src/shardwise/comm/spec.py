@@ -1,4 +1,8 @@
-"""The text that says which collective to run, and the shapes that it gives."""
+"""Specs: strings that say which collective to run, among which ranks.
+
+A spec is a `Spec` written as JSON. It is a string so that it can be an argument of an operator in a graph, and graphs
+that contain specs are stored in packages.
+"""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ _GRADIENT = " (gradient)"
 
 @dataclass(frozen=True)
 class Spec:
-    """A collective, less its tensors. `src` and `pairs` hold positions in a group, not ranks of the job."""
+    """A collective without its tensors. `transfer_spec` explains the fields."""
 
     kind: str
     groups: tuple[tuple[int, ...], ...]
@@ -36,14 +40,15 @@ class Spec:
 
     @property
     def is_internal(self) -> bool:
-        """Whether shardwise makes this call for a purpose of its own, such as "the ids of ...", and not the user."""
+        """Whether shardwise makes this call for its own purposes. The names of such calls start with "the"."""
         return self.name.startswith("the ")
 
     def text(self) -> str:
+        """Return the string that `parse_spec` reads."""
         return json.dumps(list(vars(self).values()), separators=(",", ":"))
 
     def result_shape(self, shape: Sequence[int], splits: Sequence[int] = ()) -> tuple[int, ...]:
-        """The shape that an input of this shape becomes. Sizes may be symbolic."""
+        """Return the shape of the result for an input of this shape. Sizes may be symbolic."""
         n = self.group_size
         if len(splits):
             return (sum(splits[n:]), *shape[1:])
@@ -64,11 +69,14 @@ def transfer_spec(
     pairs: Sequence[tuple[int, int]] = (),
     name: str = "",
 ) -> str:
-    """Describe a collective for `start` and `wait`. Needs no job.
+    """Return the spec of a collective, for `ops.start` and `ops.wait`. This needs no job.
 
-    A rank takes part in the one of `groups` that holds it. `src` (the root of a broadcast or reduce) and `pairs`
-    (from, to) are positions within each group. `source` is the user's line, which ranks need not agree on. `name` is
-    what the user called, if they did so by hand; ranks must agree on it.
+    Args:
+        groups: Groups of equal size that each run the collective. A rank takes part in the one that holds it.
+        source: The user's line, for messages. The ranks need not agree on it.
+        src: The root of a broadcast or reduce, as a position within each group.
+        pairs: The (from, to) of a permute, as positions within each group.
+        name: What the user called, or what shardwise needs the call for. The ranks must agree on it.
     """
     if kind not in KINDS:
         raise ValueError(f"unknown collective {kind!r}; use one of {', '.join(KINDS)}")
@@ -99,10 +107,10 @@ def parse_spec(text: str) -> Spec:
 
 @lru_cache(maxsize=4096)
 def transposed_spec(text: str, calls_since: int = 0) -> str:
-    """The collective that carries this one's gradient.
+    """Return the spec of the collective that carries this one's gradient.
 
-    Its name differs, so it never pairs with a forward call. The name also says how many calls the group has made since
-    this one, so it never pairs with the gradient of another call of the same shape either.
+    Its name differs, so it never pairs with a forward call on another rank. The name also says how many calls the group
+    has made since this one, so it never pairs with the gradient of another call of the same shape either.
     """
     spec = parse_spec(text)
     assert spec.op == "sum", "only sums are linear"
@@ -112,8 +120,8 @@ def transposed_spec(text: str, calls_since: int = 0) -> str:
 
 
 def which_call(calls_since: int) -> str:
-    """Words for a gradient's name that identify its forward call.
+    """Return the suffix for the name of a gradient's collective that says which forward call it belongs to.
 
-    They count back from the latest call, and not on from the first, so that each step of a loop reuses the same specs.
+    It counts back from the latest call, and not on from the first, so that each step of a loop reuses the same specs.
     """
     return f" [of the last call but {calls_since}]" if calls_since else ""

@@ -1,9 +1,12 @@
-/* Collectives between processes, through shared memory or over sockets.
+/* The engine, which runs collectives between processes, through shared memory or over sockets.
  *
- * Each process has a seat, and a ring of bytes or a socket to each other seat. A transfer is one or two rounds;
- * a round is one message to and from every member. Messages queue in order at each ring, so a start never waits for
- * space, and whoever advances the engine advances every transfer. A message begins with a header that identifies its
- * call: a reader that expected another call stops there.
+ * A "seat" is a process's position among those that the engine joins. Each seat has a ring buffer or a socket to each
+ * other seat. A "transfer" is one running collective. It has one or two rounds, and a round is one message to and from
+ * every member of its group. To "advance" the engine is to move whatever bytes can be moved without blocking.
+ *
+ * Messages queue in order at each ring, so a start never waits for space, and whichever thread advances the engine
+ * advances every transfer. A message begins with a header that identifies its call. A reader that expected another call
+ * stops there, and records the disagreement.
  */
 #pragma once
 
@@ -17,6 +20,7 @@
 /* Everything in a ring starts on a cache line, so no element straddles the ring's end. */
 enum { LINE = 64, MAX_HEADER = 1024 };
 
+/* A run of bytes in one of a transfer's buffers. */
 typedef struct {
     int64_t buffer, offset, bytes;
 } Span;
@@ -29,9 +33,10 @@ typedef struct {
     int64_t words[];
 } Program;
 
+/* The start of every message. Sender and receiver are in the same call if the digest and the size match. */
 typedef struct {
     uint64_t digest[2];
-    int64_t payload_bytes, text_bytes; /* The text follows. */
+    int64_t payload_bytes, text_bytes; /* The call's description follows, for error messages. */
 } Header;
 
 typedef struct Message {
@@ -49,6 +54,7 @@ typedef struct Round {
     Message *sends, *receives;
 } Round;
 
+/* One running collective. It "retires" when its last message has been sent or received. */
 typedef struct Transfer {
     struct Transfer *next_retired;
     const Program *program;
@@ -56,7 +62,7 @@ typedef struct Transfer {
     uint64_t number;
     int64_t open_messages;
     atomic_bool done;
-    void *owner;
+    void *owner; /* The Python capsule that keeps the program and the tensors alive. */
     Round rounds[2];
 } Transfer;
 
@@ -64,28 +70,32 @@ typedef struct {
     Message *first, *last;
 } Queue;
 
+/* How others wake a process. `bell` and `help` are futexes: to "ring" one is to increment it and wake its waiters. */
 typedef struct {
-    _Alignas(128) atomic_uint bell; /* Rung for the seat's sleepers when one of its rings changes. */
+    _Alignas(128) atomic_uint bell; /* Rung for the seat's sleeping threads when one of its ring buffers changes. */
     atomic_uint sleepers;
     _Alignas(128) atomic_uint help; /* Rung to make the seat's helper thread advance its transfers. */
     atomic_bool unattended;         /* It has open transfers, and no thread is waiting for any. */
 } Seat;
 
+/* How many bytes have been written to a ring buffer, and read from it, in all. Both of its ends see these. */
 typedef struct {
     _Alignas(128) _Atomic uint64_t written;
     _Alignas(128) _Atomic uint64_t read;
 } Cursors;
 
+/* This process's end of a ring buffer, and the messages that wait to be written to it or read from it. */
 typedef struct {
     Cursors *cursors;
     char *bytes;
     uint64_t position; /* This end's cursor. */
-    uint64_t limit;    /* How far this end was last seen to be allowed to go. */
+    uint64_t limit;    /* How far this end may go, by the last reading of the other end's cursor. */
     Queue queue;
 } Ring;
 
+/* The socket to one seat. */
 typedef struct {
-    int socket, error; /* An errno, once it has broken or ended. */
+    int socket, error; /* `error` is an errno, once the socket has broken or ended. */
     uint64_t received;
 } Link;
 
@@ -96,14 +106,14 @@ typedef struct {
     Seat *seat;
     Ring *outgoing, *incoming; /* By seat. The own incoming ring has only a queue, of local copies. */
     Link *links;               /* By seat, if the others are reached over sockets. */
-    const char **parts;
+    const char **parts;        /* Scratch space for the members' operands in a reduction. */
     pthread_mutex_t lock;
     pthread_t helper;
     atomic_bool closing;
     atomic_int waiters;
     uint64_t started;
     _Atomic int64_t open_transfers;
-    _Atomic(Transfer *) retired; /* Done, but still holding their owner. */
+    _Atomic(Transfer *) retired; /* Transfers that are done, whose owners Python has yet to release. */
     const Program *disagreeing_program;
     int disagreeing_seat;
     int64_t disagreeing_bytes;
@@ -133,7 +143,7 @@ void retire_first(Engine *engine, Ring *ring);
 int connect_seat(Engine *engine, int seat, int socket); /* Returns 0 or an errno. The caller closes the socket, last. */
 bool send_over_socket(Engine *engine, int seat);
 bool receive_over_socket(Engine *engine, int seat);
-int list_sockets(Engine *engine, struct pollfd *list); /* Those that an open transfer waits for. Returns how many. */
+int list_sockets(Engine *engine, struct pollfd *list); /* Lists those that transfers wait for. Returns how many. */
 
 /* waiting.c: threads and sleep. */
 int open_engine(Engine *engine, char *segment); /* NULL for sockets. Returns 0 or an errno. */

@@ -20,6 +20,7 @@ static void free_transfer(PyObject *capsule) {
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
 
+/* Drops the engine's references to the transfers that have retired, and to their tensors. It needs the GIL. */
 static void release_retired(EngineObject *self) {
     if (!self->engine.retired) return;
     for (Transfer *transfer = atomic_exchange(&self->engine.retired, NULL), *next; transfer; transfer = next) {
@@ -31,6 +32,7 @@ static void release_retired(EngineObject *self) {
     }
 }
 
+/* Fills in the transfer's buffers from the tensors' data_ptr(). Returns false, with a Python error set, on failure. */
 static bool find_buffers(Transfer *transfer, PyObject *tensors) {
     const Program *program = transfer->program;
     for (Py_ssize_t i = 0; i < 2 * program->spans; i++) {
@@ -121,6 +123,7 @@ static PyObject *engine_disagreement(EngineObject *self, PyObject *Py_UNUSED(non
                          PyUnicode_DecodeUTF8(engine->disagreeing_text, engine->disagreeing_bytes, "replace"));
 }
 
+/* Whether this seat is reached over a socket. If not, a Python error is set. */
 static bool is_far_seat(Engine *engine, int seat) {
     if (engine->links && seat >= 0 && seat < engine->seats && seat != engine->own) return true;
     PyErr_Format(PyExc_ValueError, "seat %d is not one that a socket leads to", seat);
@@ -146,7 +149,7 @@ static PyObject *engine_link_error(EngineObject *self, PyObject *args) {
 }
 
 static void stop(EngineObject *self) {
-    bool has_helper = self->opened_in == getpid(); /* A forked child has none. */
+    bool has_helper = self->opened_in == getpid(); /* A forked child has no helper thread to join. */
     self->opened_in = 0;
     if (!has_helper) return;
     close_engine(&self->engine);

@@ -1,3 +1,4 @@
+/* A reduction kernel for each op and element type, written as plain loops that the compiler vectorises. */
 #include "reduce.h"
 
 #include <stdint.h>
@@ -52,6 +53,7 @@ static inline uint16_t to_float16(float value) {
     return (bits >> 16 & 0x8000) | choose(size >= 143u << 23, special, choose(size < 113u << 23, subnormal, normal));
 }
 
+/* LARGER and SMALLER give NaN if either operand is NaN, as torch does. */
 #define SAME(x) (x)
 #define ADD(a, b) ((a) + (b))
 #define EITHER(a, b) ((a) | (b))

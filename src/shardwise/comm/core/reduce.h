@@ -1,4 +1,4 @@
-/* Combining the members' elements. */
+/* The elementwise reductions that combine the members' parts of a collective. */
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,4 @@
-/* Moving the queued messages into and out of the rings. Nothing here blocks. */
+/* Moves the queued messages into and out of the ring buffers. Nothing here blocks. engine.h defines the terms. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -86,6 +86,7 @@ void enqueue(Engine *engine, Transfer *transfer) {
     }
 }
 
+/* Takes the first message off the ring's queue. If that was its transfer's last, the transfer retires. */
 void retire_first(Engine *engine, Ring *ring) {
     Transfer *transfer = ring->queue.first->round->transfer;
     ring->queue.first = ring->queue.first->next;
@@ -122,13 +123,14 @@ static size_t readable(Ring *ring, size_t wanted) {
     return ring->limit - ring->position;
 }
 
+/* The address that lies `ahead` bytes past this end's position in the ring. */
 static char *at(Engine *engine, Ring *ring, size_t ahead) {
     return ring->bytes + ((ring->position + ahead) & (engine->ring_bytes - 1));
 }
 
 static size_t before_end(Engine *engine, Ring *ring) { return ring->bytes + engine->ring_bytes - at(engine, ring, 0); }
 
-/* The size of the message's next piece; 0 at its end. */
+/* Steps past the message's finished spans, and returns the size of its next piece, or 0 at its end. */
 static size_t next_piece(Message *message) {
     int64_t spans = message->round->transfer->program->spans;
     while (message->span < spans && message->offset == message->spans[message->span].bytes) {
@@ -138,7 +140,7 @@ static size_t next_piece(Message *message) {
     return message->span == spans ? 0 : smaller(message->spans[message->span].bytes - message->offset, PIECE);
 }
 
-/* Where `progress` has got to, within the spans of `message`. */
+/* The address in the tensors of `message` at the span and offset that `progress` has reached. */
 static char *address(const Message *message, const Message *progress) {
     const Span *span = &message->spans[progress->span];
     return message->round->transfer->buffers[span->buffer] + span->offset + progress->offset;
@@ -175,13 +177,14 @@ static bool write_header(Engine *engine, Ring *ring, Message *message) {
     return message->past_header = true;
 }
 
-/* Over a socket, its text may come later than its first line. */
+/* Whether a whole header has arrived. Over a socket, its text may come later than its first cache line. */
 static bool has_header(Engine *engine, Ring *ring) {
     if (!readable(ring, LINE)) return false;
     size_t size = header_bytes(((const Header *)at(engine, ring, 0))->text_bytes);
     return readable(ring, size) >= size;
 }
 
+/* Consumes the next header if it matches the expected message. If it does not, records the first disagreement. */
 static bool read_header(Engine *engine, int seat, Message *message) {
     Ring *ring = &engine->incoming[seat];
     if (!has_header(engine, ring)) return false;
@@ -239,6 +242,7 @@ static bool send_some(Engine *engine, int seat) {
     return true;
 }
 
+/* Publishes how far we have read, so that the writer can reuse that space. */
 static void release_read(Engine *engine, int seat) {
     engine->incoming[seat].cursors->read = engine->incoming[seat].position;
     wake_seat(engine, seat);
@@ -264,7 +268,7 @@ static bool copy_piece(Engine *engine, int seat, Message *message) {
     return true;
 }
 
-/* Reduces, straight out of the rings, as much as has come from every member. The own message records how far. */
+/* Reduces as much as has come from every member, straight out of the rings. Our own message records the progress. */
 static bool reduce_piece(Engine *engine, Round *round) {
     const Program *program = round->transfer->program;
     const int64_t *seats = seats_of(program);

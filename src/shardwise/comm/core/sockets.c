@@ -1,4 +1,5 @@
-/* Seats at the far end of a socket. The stream holds what a ring would, and is read into a ring of our own.
+/* Sends and receives over sockets. The stream holds the same bytes as a shared ring would, and is read into a ring
+ * that is private to this process. engine.h defines the terms.
  *
  * A message is sent at once, from its tensors, whether or not the peer has started the call. So the kernel does most of
  * a transfer while both ranks compute.
@@ -25,12 +26,14 @@ int connect_seat(Engine *engine, int seat, int socket) {
 
 static bool is_open(Engine *engine, int seat) { return engine->incoming[seat].cursors && !engine->links[seat].error; }
 
+/* Takes the result of a send or receive, and returns whether any bytes moved. Records why, if the socket has ended. */
 static bool has_moved(Link *link, ssize_t count) {
     if (!count) link->error = ECONNRESET;
     if (count < 0 && errno != EAGAIN && errno != EINTR) link->error = errno;
     return count > 0;
 }
 
+/* The parts of a message for one sendmsg(), less the first `skip` bytes, which have been sent already. */
 typedef struct {
     struct iovec parts[MOST_PARTS];
     size_t count, skip, total;
@@ -66,7 +69,7 @@ bool send_over_socket(Engine *engine, int seat) {
     return true;
 }
 
-/* How much may be read now, in one piece. What no call waits for stays with the kernel. */
+/* How many bytes may be received in one piece. While no call expects a message, the bytes stay with the kernel. */
 static size_t room(Engine *engine, int seat) {
     Ring *ring = &engine->incoming[seat];
     if (!ring->queue.first || !is_open(engine, seat)) return 0;

@@ -1,11 +1,13 @@
-/* Who advances the engine, and how they sleep.
+/* Which thread advances the engine, and how threads sleep and wake. engine.h defines the terms.
  *
  * Starts and waits do the work on the caller's thread. A waiter with nothing to do spins, if every rank has a core, and
- * then sleeps on its seat's bell. Before it sleeps it wakes the helper thread of each seat whose transfers are
- * unattended, so a rank that is computing, or blocked somewhere else, never holds up what it has already started.
+ * then sleeps on its seat's bell. A seat's transfers are "unattended" if none of its threads is waiting for any. Before
+ * a waiter sleeps, it wakes the helper thread of each such seat. So a rank that is computing, or is blocked somewhere
+ * else, never holds up a collective that it has already started.
  *
- * Over sockets nobody can ask, so the helper always looks after unattended transfers. It naps between looks: the
- * kernel's buffers keep the link busy meanwhile, and waking for every packet would take the core from the rank's work.
+ * Over sockets a peer cannot wake our helper, so the helper always looks after unattended transfers. It sleeps briefly
+ * between checks. The kernel's buffers keep the link busy meanwhile, and waking for every packet would take the core
+ * from the rank's own work.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -23,7 +25,7 @@
 
 enum { SPINS_PER_YIELD = 256 };
 static const double UNTIL_WOKEN = 3600, NAP = 2e-3;
-/* Nothing wakes a thread that polls, if another ends its transfer or starts a new one. */
+/* A poll must time out soon, since nothing wakes it if another thread ends its transfer or starts a new one. */
 static const int MOST_POLL_MILLISECONDS = 5;
 
 static double now(void) {
@@ -71,7 +73,8 @@ static void poll_sockets(Engine *engine) {
     poll(list, count, MOST_POLL_MILLISECONDS);
 }
 
-/* Sleeps until a ring changes. Being counted before the last look at the rings means no change is missed. */
+/* Advances the engine or, if nothing can move, sleeps until a ring buffer changes. Returns whether anything moved.
+ * The thread counts itself as a sleeper before it checks the ring buffers, so it cannot miss a change. */
 static bool advance_or_sleep(Engine *engine, Transfer *transfer, double seconds, bool ask_for_help) {
     Seat *own = &engine->seat[engine->own];
     own->sleepers++;
@@ -87,6 +90,7 @@ static bool advance_or_sleep(Engine *engine, Transfer *transfer, double seconds,
     return moved;
 }
 
+/* Publishes whether this seat's transfers are unattended, and wakes the threads that must know. It needs the lock. */
 static void update_attendance(Engine *engine) {
     Seat *own = &engine->seat[engine->own];
     bool unattended = engine->open_transfers && !engine->waiters;
@@ -131,7 +135,7 @@ bool wait_for(Engine *engine, Transfer *transfer, double seconds) {
     return is_done(engine, transfer);
 }
 
-/* Moves all that can be moved, unless a waiter comes. Says whether anything could. */
+/* Advances the engine until nothing can move or a waiter takes over. Returns whether anything moved. */
 static bool advance_unattended(Engine *engine) {
     for (bool any = false;; any = true) {
         pthread_mutex_lock(&engine->lock);
@@ -151,6 +155,7 @@ static void help_once(Engine *engine) {
     if (!advance_unattended(engine) && engine->seat[engine->own].unattended) poll_sockets(engine);
 }
 
+/* The main loop of the helper thread. */
 static void *help_when_asked(void *argument) {
     Engine *engine = argument;
     Seat *own = &engine->seat[engine->own];
@@ -185,7 +190,7 @@ int open_engine(Engine *engine, char *segment) {
     return error;
 }
 
-/* Stops the helper and retires every open transfer, undone. */
+/* Stops the helper and retires every open transfer without marking it as done. */
 void close_engine(Engine *engine) {
     engine->closing = true;
     ring_bell(&engine->seat[engine->own].help);

@@ -1,4 +1,4 @@
-"""A message's spans as one tensor of bytes, for the transports built on torch.distributed."""
+"""Packs a message's spans into one tensor of bytes, and unpacks them, for transports built on torch.distributed."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,26 +13,30 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.max
 
 
 def flatten(buffers: Sequence[Tensor]) -> list[Tensor]:
+    """Return a one-dimensional view of each contiguous buffer."""
     # Unlike view(-1), this also gives a tensor of one element the stride that a view as bytes needs.
     return [buffer.detach().as_strided((buffer.numel(),), (1,)) for buffer in buffers]
 
 
 def pieces(flat: Sequence[Tensor], spans: Sequence[Span]) -> list[Tensor]:
+    """Return a view of the flat buffers for each span that is not empty."""
     return [flat[buffer][start : start + length] for buffer, start, length in spans if length]
 
 
 def packed_bytes(parts: Sequence[Tensor]) -> int:
+    """Return the size of a message that holds these parts."""
     return sum(_aligned(part.nbytes) for part in parts)
 
 
 def pack_into(message: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """Copy the parts into the message, and return it."""
     for slot, part in zip(unpack(message, parts), parts, strict=True):
         slot.view(torch.uint8).copy_(part.view(torch.uint8))
     return message
 
 
 def unpack(message: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a message, with the lengths and dtypes of `like`."""
+    """Return views of the parts of a message, which have the lengths and dtypes of `like`."""
     slots, start = [], 0
     for part in like:
         slots.append(message[start : start + part.nbytes].view(part.dtype))
@@ -54,11 +58,11 @@ def deliver(flat: Sequence[Tensor], step: Round, own: int, messages: dict[int, T
 
 
 def _reduce(op: str, parts: list[Tensor], result: Tensor) -> None:
-    """In the members' order, so that every rank rounds alike; half precision is rounded only once."""
-    narrow = len(parts) > 2 and result.dtype in (torch.float16, torch.bfloat16)
-    total = parts[0].float() if narrow else parts[0]
+    """Combine the parts in the members' order, so that every rank rounds alike. Half precision is rounded only once."""
+    accumulates_in_float = len(parts) > 2 and result.dtype in (torch.float16, torch.bfloat16)
+    total = parts[0].float() if accumulates_in_float else parts[0]
     for part in parts[1:]:
-        total = _COMBINE[op](total, part, out=total if narrow else result)
+        total = _COMBINE[op](total, part, out=total if accumulates_in_float else result)
     if total is not result:
         result.copy_(total)
 
