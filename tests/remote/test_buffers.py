@@ -15,7 +15,7 @@ def test_memory_is_used_again_only_once_every_view_of_it_has_gone():
 
 
 def test_only_so_much_is_kept(monkeypatch):
-    monkeypatch.setattr(buffers, "_MOST_KEPT_BYTES", 5 * 2**20)
+    monkeypatch.setattr(buffers, "_MAX_KEPT_BYTES", 5 * 2**20)
     for extra in range(8):
         buffers.new_buffer(2**20 + extra)
     assert 2**20 < sum(map(len, buffers._freed)) <= 5 * 2**20

@@ -1,4 +1,4 @@
-"""Memory for large tensors on their way. Filling fresh pages takes longer than the transfer, so freed ones are kept."""
+"""A pool of memory for large tensors in transit, since filling fresh pages takes longer than sending them."""
 
 import weakref
 from collections import deque
@@ -6,21 +6,23 @@ from contextlib import suppress
 
 import numpy as np
 
-_LEAST_KEPT, _MOST_KEPT_BYTES = 2**20, 2**28
+_MIN_BLOCK_BYTES, _MAX_KEPT_BYTES = 2**20, 2**28
 # A finalizer may run in any thread, and in the middle of the code below. So there is no lock, only atomic steps.
 _freed: deque[np.ndarray] = deque()
 
 
 def new_buffer(nbytes: int) -> memoryview:
-    if not _LEAST_KEPT <= nbytes <= _MOST_KEPT_BYTES:
+    """Return uninitialised memory. If it is large, it goes back to the pool when nothing refers to it any more."""
+    if not _MIN_BLOCK_BYTES <= nbytes <= _MAX_KEPT_BYTES:
         return np.empty(nbytes, np.uint8).data
-    block = _kept(nbytes)
+    block = _take_block(nbytes)
     lent = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lent, _keep, block).atexit = False
+    weakref.finalize(lent, _return_block, block).atexit = False
     return lent.data
 
 
-def _kept(nbytes: int) -> np.ndarray:
+def _take_block(nbytes: int) -> np.ndarray:
+    """Take a block of exactly this size from the pool, or allocate one."""
     with suppress(IndexError):
         for _ in range(len(_freed)):
             if len(block := _freed.pop()) == nbytes:
@@ -29,8 +31,9 @@ def _kept(nbytes: int) -> np.ndarray:
     return np.empty(nbytes, np.uint8)  # NumPy asks for huge pages, which fill several times faster.
 
 
-def _keep(block: np.ndarray) -> None:
+def _return_block(block: np.ndarray) -> None:
+    """Add a block to the pool, and drop the oldest ones if the pool is then too large."""
     _freed.append(block)
     with suppress(IndexError):
-        while sum(map(len, _freed.copy())) > _MOST_KEPT_BYTES:
+        while sum(map(len, _freed.copy())) > _MAX_KEPT_BYTES:
             _freed.popleft()

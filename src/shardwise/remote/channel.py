@@ -1,4 +1,8 @@
-"""The driver's sockets, and the threads that use them. The user's threads touch none, so Ctrl-C cuts no message."""
+"""The driver's ZeroMQ sockets, and the threads that use them.
+
+Once the cluster has started, the user's threads only put messages on a queue and never touch a socket. So Ctrl-C cannot
+cut a message in half.
+"""
 
 import queue
 import threading
@@ -11,18 +15,24 @@ import zmq
 
 from shardwise.errors import Error, RankError
 from shardwise.remote import wire
-from shardwise.remote.futures import completing
+from shardwise.remote.futures import callback_thread
 from shardwise.remote.keys import Keys
 from shardwise.remote.wire import Address, Message
 
 Handler = Callable[..., None]
 
 _TICK_SECONDS = 0.02
-_MOST_GATHERED = 4096
+_MAX_SENDS_PER_BATCH = 4096
 _BEATS_PER_TIMEOUT = 10
 
 
 class Channel:
+    """The driver's connections to all workers.
+
+    It has three to each: the *outlet* sends messages, the *inlet* receives them, and the *pulse* carries only
+    heartbeats. Call `ask_for_addresses`, then `attach`, and then `start`.
+    """
+
     def __init__(self, keys: Keys, heartbeat_timeout: float) -> None:
         self._keys = keys
         self._context = wire.open_context()
@@ -37,24 +47,27 @@ class Channel:
         self._monitors = [wire.Monitor(socket) for socket in (self._outlet, self._inlet, self._pulse)]
         for monitor in self._monitors:
             self._sockets.enter_context(monitor.socket)
-        self._ranks: dict[str, int] = {}
+        self._ranks: dict[str, int] = {}  # The worker at each endpoint.
         self._threads: list[threading.Thread] = []
         self._outbox: queue.SimpleQueue[Sequence[tuple[int, Message]] | None] = queue.SimpleQueue()
-        self.send_all = self._outbox.put  # Atomic, and safe in `__del__`.
+        self.send_all = self._outbox.put  # Queues (rank, message) pairs. It is atomic, and safe in `__del__`.
 
     def send(self, rank: int, message: Message) -> None:
         self.send_all([(rank, message)])
 
     def ask_for_addresses(self, endpoint: str, deadline: float, check: Callable[[], None]) -> list[Address]:
-        """From the first worker, which may not be listening yet. `check` raises if it never will."""
+        """Get all workers' addresses from the first worker. That may not be listening yet, so try until the deadline.
+
+        `check` is called meanwhile, and raises if the worker will never listen.
+        """
         while time.monotonic() < deadline:
-            with wire.open_outlet(self._context) as door, (monitor := wire.Monitor(door)).socket:
-                wire.connect(door, self._keys, 0, endpoint)
-                wire.send(door, wire.name_of(0), [("hello",)])
+            with wire.open_outlet(self._context) as socket, (monitor := wire.Monitor(socket)).socket:
+                wire.connect(socket, self._keys, 0, endpoint)
+                wire.send(socket, wire.routing_id(0), [("hello",)])
                 events: set[int] = set()
                 while time.monotonic() < deadline and wire.UNREACHABLE not in events:
-                    if door.poll(int(_TICK_SECONDS * 1000)):
-                        return self._answer(door, endpoint)
+                    if socket.poll(int(_TICK_SECONDS * 1000)):
+                        return self._read_answer(socket, endpoint)
                     check()
                     events.update(event for _, event in monitor.events())
                     if wire.DISCONNECTED in events:
@@ -68,22 +81,29 @@ class Channel:
             self._keys.connect(self._pulse, pulse)
             for socket in (self._outlet, self._inlet):
                 wire.connect(socket, self._keys, rank, inbox)
-        missing = [[inbox for inbox, _ in endpoints] for _ in range(2)] + [[pulse for _, pulse in endpoints]]
+        inboxes = [inbox for inbox, _ in endpoints]
+        pulses = [pulse for _, pulse in endpoints]
+        missing = [list(inboxes), list(inboxes), pulses]  # What the outlet, the inlet and the pulse have yet to reach.
         for monitor, absent in zip(self._monitors, missing, strict=True):
             while absent:
                 for endpoint, event in monitor.events(_TICK_SECONDS):
                     if event != wire.CONNECTED:
-                        raise self._unreachable(endpoint)
+                        raise self._unreachable_error(endpoint)
                     absent.remove(endpoint)
                 if absent and time.monotonic() > deadline:
-                    raise self._unreachable(absent[0])
+                    raise self._unreachable_error(absent[0])
         for rank, (inbox, _) in enumerate(endpoints):
-            wire.send(self._inlet, wire.name_of(rank), [("attach",)])
+            wire.send(self._inlet, wire.routing_id(rank), [("attach",)])
             if not self._inlet.poll(int(min(max(deadline - time.monotonic(), 1), 1e6) * 1000)):
-                raise self._unreachable(inbox)
-            self._answer(self._inlet, inbox)
+                raise self._unreachable_error(inbox)
+            self._read_answer(self._inlet, inbox)
 
     def start(self, handlers: dict[str, Handler], on_broken: Handler, on_fault: Handler) -> None:
+        """Start three threads, which send, receive, and watch the connections.
+
+        `handlers` has the function for each kind of message. `on_broken` is called with the rank of a worker whose
+        connection breaks, and `on_fault` with any exception that ends one of the threads.
+        """
         receiver = wire.Receiver(self._inlet)
 
         def receive() -> None:
@@ -102,8 +122,8 @@ class Channel:
 
         self._sockets.pop_all()  # Each thread closes its own.
         watched = [self._pulse, *(monitor.socket for monitor in self._monitors)]
-        for step, sockets in ((self._send_some, [self._outlet]), (receive, [self._inlet]), (watch, watched)):
-            thread = threading.Thread(target=_repeat, args=(step, sockets, on_fault), name="shardwise", daemon=True)
+        for step, sockets in ((self._send_queued, [self._outlet]), (receive, [self._inlet]), (watch, watched)):
+            thread = threading.Thread(target=_run_thread, args=(step, sockets, on_fault), name="shardwise", daemon=True)
             self._threads.append(thread)
             thread.start()
 
@@ -116,38 +136,40 @@ class Channel:
             closing.start()
             closing.join(0 if threading.current_thread() in self._threads else seconds)
 
-    def _send_some(self) -> None:
-        """All that has gathered goes in one batch for each worker."""
+    def _send_queued(self) -> None:
+        """Wait for messages to send, and send all that are queued, in one batch for each worker."""
         gathered = [self._outbox.get()]
-        while not self._outbox.empty() and len(gathered) < _MOST_GATHERED:
+        while not self._outbox.empty() and len(gathered) < _MAX_SENDS_PER_BATCH:
             gathered.append(self._outbox.get())
-        for rank, batch in wire.batches(chain.from_iterable(filter(None, gathered))).items():
-            wire.send(self._outlet, wire.name_of(rank), batch)
-        if None in gathered:
+        for rank, batch in wire.group_by_process(chain.from_iterable(filter(None, gathered))).items():
+            wire.send(self._outlet, wire.routing_id(rank), batch)
+        if None in gathered:  # `close` has been called.
             raise zmq.ContextTerminated
 
-    def _answer(self, socket: zmq.Socket, endpoint: str) -> list[Address]:
+    def _read_answer(self, socket: zmq.Socket, endpoint: str) -> list[Address]:
+        """Read a worker's answer to "hello" or "attach", which is the addresses of all workers."""
         _, ((kind, *body),) = wire.Receiver(socket).receive()
         if kind == "taken":
             raise Error(f"the workers at {endpoint} already have a driver. They serve one, and end with it.")
         addresses: list[Address] = body[0]
         return addresses
 
-    def _unreachable(self, endpoint: str) -> RankError:
+    def _unreachable_error(self, endpoint: str) -> RankError:
         return RankError(
             f"cannot connect to worker {self._ranks[endpoint]} at {endpoint}. The driver must be able to reach every "
             "worker, at ports that they choose."
         )
 
 
-def _repeat(step: Callable[[], None], sockets: list[zmq.Socket], on_fault: Handler) -> None:
-    completing.here = True
+def _run_thread(step: Callable[[], None], sockets: list[zmq.Socket], on_fault: Handler) -> None:
+    """Repeat `step` until the channel closes, and then close the sockets that this thread has used."""
+    callback_thread.is_current = True
     try:
         while True:
             step()
     except zmq.ContextTerminated:
         pass
-    except BaseException as error:  # Such as a lack of memory. A message is gone, so someone might wait for ever.
+    except BaseException as error:  # Such as a MemoryError. A message is lost, so someone might wait for ever.
         on_fault(error)
     finally:
         for socket in sockets:

@@ -1,4 +1,4 @@
-"""A set of workers, and the driver's handle on it."""
+"""`Cluster` and `Worker`, through which the driver starts workers, submits calls to them, and ends them."""
 
 import atexit
 import math
@@ -19,40 +19,48 @@ from shardwise.comm.spawn import LocalRanks
 from shardwise.remote import wire
 from shardwise.remote.channel import Channel
 from shardwise.remote.driver import Driver
-from shardwise.remote.futures import Future, joined
+from shardwise.remote.futures import Future, join_futures
 from shardwise.remote.keys import Keys
 from shardwise.remote.ref import Ref
 from shardwise.remote.serving import address_in, private_folder, serve_in_folder
-from shardwise.remote.session import Session
+from shardwise.remote.session import DriverSession
 
 _CLOSE_SECONDS = 3.0
 _START_SECONDS = 120
 
 
-class _Submits:
-    def __init__(self, session: Session, ranks: range, joint: bool) -> None:
+class _Submitter:
+    """Submits calls to some workers. With `joint`, they run each call together, as the ranks of one job."""
+
+    def __init__(self, session: DriverSession, ranks: range, joint: bool) -> None:
         self._session, self._ranks, self._joint = session, ranks, joint
 
     def submit(self, fn: Callable[..., Any], /, *args: object, **kwargs: object) -> Ref:
-        """Queue `fn(*args, **kwargs)`, with the arguments as they are now and in the present grad mode.
+        """Queue `fn(*args, **kwargs)`, and return a `Ref` to its result.
 
-        Returns at once, unless 4,096 calls or 256 MiB of arguments are already waiting for a worker.
+        The arguments are copied now, and the call runs in the present grad mode. A `Ref` anywhere in the function or
+        the arguments is replaced by its value.
+
+        This returns at once, unless 4,096 calls or 256 MiB of arguments are already waiting for a worker.
         """
         return Ref(self._session.submit(self._ranks, self._joint, fn, args, kwargs), self._joint)
 
     def put(self, value: object) -> Ref:
-        """Place a copy of `value`. Unlike an argument of `submit`, it sends no gradients back to the original."""
+        """Place a copy of `value`, and return a `Ref` to it.
+
+        Unlike an argument of `submit`, the copy sends no gradients back to the original.
+        """
         with torch.no_grad():
-            return self.submit(_itself, value)
+            return self.submit(_identity, value)
 
     def __reduce__(self) -> Any:
         raise TypeError(f"{self!r} belongs to the driver, and only the driver submits calls")
 
 
-class Worker(_Submits):
-    """`cluster[rank]`. It runs its calls one at a time, in the order in which they were submitted."""
+class Worker(_Submitter):
+    """One worker of a cluster, as `cluster[rank]` returns it. It runs its calls one at a time, in submission order."""
 
-    def __init__(self, session: Session, rank: int) -> None:
+    def __init__(self, session: DriverSession, rank: int) -> None:
         super().__init__(session, range(rank, rank + 1), joint=False)
         self.rank = rank
 
@@ -60,11 +68,17 @@ class Worker(_Submits):
         return f"Worker({self.rank})"
 
 
-class Cluster(_Submits):
-    """Starts that many worker processes on this machine. `Cluster.connect` reaches workers that are running.
+class Cluster(_Submitter):
+    """A set of worker processes that this process drives.
 
-    `cluster[rank].submit` runs a function on one worker, and `cluster.submit` runs it on all, as the ranks of one job.
-    A worker that answers no heartbeat for `heartbeat_timeout` seconds is lost. One that is busy still answers.
+    `Cluster(workers)` starts that many on this machine, and `Cluster.connect` reaches workers that are already running.
+    They end with `close`, at the end of a `with` block, or when Python exits.
+
+    `cluster[rank].submit` runs a function on one worker. `cluster.submit` runs it on all, as the ranks of one job, so
+    it can use collectives and `sw.compile`.
+
+    A worker that answers no heartbeat for `heartbeat_timeout` seconds is given up as lost, and all that needs it raises
+    `RankError`. A worker that is only busy still answers.
     """
 
     def __init__(self, workers: int, *, heartbeat_timeout: float = 5.0) -> None:
@@ -76,8 +90,8 @@ class Cluster(_Submits):
             with ExitStack() as undo:
                 local = undo.enter_context(LocalRanks(workers))
                 local.start(pickle_task(serve_in_folder, (keys, folder)), last=True)
-                door = address_in(folder, 0).inbox(by_file=True)
-                self._attach(keys, door, None, max(stall_seconds(), _START_SECONDS), heartbeat_timeout, local)
+                first_endpoint = address_in(folder, 0).inbox(by_file=True)
+                self._attach(keys, first_endpoint, None, max(stall_seconds(), _START_SECONDS), heartbeat_timeout, local)
                 undo.pop_all()
         finally:
             shutil.rmtree(folder, ignore_errors=True)  # With its socket files gone, nothing more can connect.
@@ -86,9 +100,11 @@ class Cluster(_Submits):
     def connect(
         cls, address: str, secret: str | bytes | None = None, *, timeout: float = 60.0, heartbeat_timeout: float = 5.0
     ) -> "Cluster":
-        """Become the driver of the workers that `shardwise worker` runs, whose first is at `host` or `host:port`.
+        """Become the driver of workers that were started with the command `shardwise worker`.
 
-        The secret is by default that in SHARDWISE_SECRET. The workers end when this cluster closes.
+        `address` is the first worker's, as `host` or `host:port`. `secret` must be the workers' secret, and is read
+        from SHARDWISE_SECRET by default. `timeout` is how many seconds to wait for them. The workers end when this
+        cluster closes.
         """
         _check_seconds("timeout", timeout)
         _check_seconds("heartbeat_timeout", heartbeat_timeout)
@@ -98,15 +114,26 @@ class Cluster(_Submits):
         return cluster
 
     def _attach(
-        self, keys: Keys, door: str, host: str | None, timeout: float, heartbeat: float, local: LocalRanks | None
+        self,
+        keys: Keys,
+        first_endpoint: str,
+        host: str | None,
+        timeout: float,
+        heartbeat: float,
+        local: LocalRanks | None,
     ) -> None:
-        channel, deadline = Channel(keys, heartbeat), time.monotonic() + timeout
+        """Connect to the workers, and finish making this cluster. If we started them, `local` has their processes."""
+        channel = Channel(keys, heartbeat)
+        deadline = time.monotonic() + timeout
         try:
-            addresses = channel.ask_for_addresses(door, deadline, local.raise_failure if local else lambda: None)
+            addresses = channel.ask_for_addresses(
+                first_endpoint, deadline, local.raise_failure if local else lambda: None
+            )
             if host is not None:  # The first machine may not know the address under which the driver reaches it.
                 first = addresses[0].machine
                 addresses = [each._replace(host=host) if each.machine == first else each for each in addresses]
-            channel.attach([(each.inbox(host is None), each.pulse(host is None)) for each in addresses], deadline)
+            by_file = host is None
+            channel.attach([(each.inbox(by_file), each.pulse(by_file)) for each in addresses], deadline)
         except BaseException:
             channel.close(_CLOSE_SECONDS)
             raise
@@ -117,25 +144,26 @@ class Cluster(_Submits):
                 return f"is lost: it died, was cut off, or {silence}"
             return local.end(rank) or f"was frozen: it {silence}, and has been killed"
 
-        self._driver, self._local = Driver(channel, len(addresses), explain_loss), local
-        super().__init__(Session(self._driver), range(len(addresses)), joint=True)
+        self._driver = Driver(channel, len(addresses), explain_loss)
+        self._local = local
+        super().__init__(DriverSession(self._driver), range(len(addresses)), joint=True)
         self._workers = [Worker(self._session, rank) for rank in self._ranks]
         self._driver.start()
-        _open.add(self)
+        _open_clusters.add(self)
 
     def live_refs(self, timeout: float | None = None) -> int:
-        """How many values the workers hold, once they have run the calls submitted so far. Lost workers hold none."""
+        """Wait for the calls submitted so far, and return how many values the workers hold. Lost workers hold none."""
         driver = self._driver
         ranks = [rank for rank in self._ranks if rank not in driver.lost and not driver.is_closed]
         counts = [driver.ask(rank, "a count", "count") for rank in ranks]
-        total: int = joined(counts, Future("the count of values"), sum).result(timeout)
+        total: int = join_futures(counts, Future("the count of values"), sum).result(timeout)
         return total
 
     def close(self, timeout: float | None = _CLOSE_SECONDS) -> None:
         """End the workers. Calls that are still queued get `timeout` seconds, and then their futures fail."""
         if self._driver.is_closed:
             return
-        _open.discard(self)
+        _open_clusters.discard(self)
         try:
             self._driver.close(timeout)
             if self._local is not None and timeout != 0:
@@ -163,28 +191,30 @@ class Cluster(_Submits):
             raise IndexError(f"there is no worker {rank}: this cluster has workers 0 to {len(self) - 1}") from None
 
     def __repr__(self) -> str:
-        return f"Cluster({len(self)} workers{', closed' * self._driver.is_closed})"
+        if self._driver.is_closed:
+            return f"Cluster({len(self)} workers, closed)"
+        return f"Cluster({len(self)} workers)"
 
 
-_open: set[Cluster] = set()
+_open_clusters: set[Cluster] = set()
 
 
 @atexit.register
 def _close_all() -> None:
-    for cluster in list(_open):
+    for cluster in list(_open_clusters):
         cluster.close()
 
 
 def _disown_all() -> None:
-    """A forked child has none of the driver's threads, and the workers are its parent's."""
-    while _open:
-        _open.pop()._driver.is_closed = True
+    """Mark all clusters as closed in a forked child. It has no driver threads, and the workers are its parent's."""
+    while _open_clusters:
+        _open_clusters.pop()._driver.is_closed = True
 
 
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def _itself(value: object) -> Any:
+def _identity(value: object) -> Any:
     return value
 
 
@@ -201,4 +231,4 @@ def _host_and_port(address: str) -> tuple[str, int]:
             raise ValueError
     except (ValueError, AttributeError):
         raise ValueError(f"write the address as 'host' or 'host:port', not {address!r}") from None
-    return wire.numeric(host), port
+    return wire.resolve_host(host), port

@@ -1,4 +1,4 @@
-"""Errors as values, which pass unchanged through everything that depends on them."""
+"""A call's error is stored as its value, and passes unchanged to every call and backward pass that depends on it."""
 
 from collections.abc import Iterable
 
@@ -6,15 +6,16 @@ from shardwise.comm.remote_error import RemoteError
 from shardwise.errors import RankError
 
 
-class Inherited(Exception):
-    """Ends a task because of an error that is already on record."""
+class InheritedError(Exception):
+    """Ends a task because something that it depends on has failed. `error` is the record of that first failure."""
 
     def __init__(self, error: RemoteError) -> None:
         self.error = error
 
 
-def recorded(error: BaseException, rank: int) -> RemoteError:
-    if isinstance(error, Inherited):
+def record_error(error: BaseException, rank: int) -> RemoteError:
+    """Return a record of a task's exception that can be sent to other processes."""
+    if isinstance(error, InheritedError):
         return error.error
     if not isinstance(error, Exception):  # Raised as it is, SystemExit would silently end the driver.
         cause, error = error, RankError(f"the call on worker {rank} ended with {error!r}")
@@ -26,5 +27,5 @@ def recorded(error: BaseException, rank: int) -> RemoteError:
 
 
 def root_cause(errors: Iterable[RemoteError]) -> RemoteError:
-    """A `RankError` may only say that a peer failed, so any other error comes first."""
+    """Return the first error, preferring any that is not a `RankError`, which may only say that a peer failed."""
     return min(errors, key=lambda error: error.summary.startswith(f"{RankError.__name__}:"))

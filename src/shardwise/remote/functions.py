@@ -1,4 +1,4 @@
-"""Sending code that the other side cannot import, and not pickling a function anew for each call."""
+"""Decides which functions and classes must be pickled by value, and when a function's pickle can be reused."""
 
 import sys
 from functools import cache
@@ -13,13 +13,13 @@ from shardwise.frontend.guards.bytecode import assigns_outside, globals_in
 
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _NAMED_KINDS = (FunctionType, BuiltinFunctionType, type)
-_DEEPEST = 4
-_LONGEST_TEXT = 1000
+_MAX_DEPTH = 4
+_MAX_TEXT_LENGTH = 1000
 
 
 @cache
-def is_hidden(module: object) -> bool:
-    """Whether the module of this name was loaded in a way that a new process would not repeat."""
+def is_unimportable(module: object) -> bool:
+    """Return whether the module of this name was loaded in a way that a new process would not repeat."""
     if module not in sys.modules or is_importable(sys.modules[module]):
         return False
     package, file = module.partition(".")[0], sys.modules[module].__file__ or ""
@@ -29,26 +29,30 @@ def is_hidden(module: object) -> bool:
     return not any(finder.find_spec(package, None) for finder in finders)
 
 
-def goes_by_name(value: Any) -> bool:
-    """Whether the other side gets this function or class by importing it."""
+def is_pickled_by_name(value: Any) -> bool:
+    """Return whether another process gets this function or class by importing it."""
     if (module := value.__module__) == "__main__":
         return False
     found: Any = sys.modules.get(module)
     for name in (value.__name__ if type(value) is BuiltinFunctionType else value.__qualname__).split("."):
         found = getattr(found, name, None)
-    return found is value and not is_hidden(module)
+    return found is value and not is_unimportable(module)
 
 
 def fingerprint(value: Any, depth: int = 0) -> Any:
-    """Equal for functions that pickle alike. None for one that has, or refers to, anything that can change."""
+    """Return a key that is equal for functions that have the same pickle.
+
+    Returns None for a function that has, or refers to, anything mutable, since its pickle could change between calls.
+    """
     kind: type = type(value)
     if kind in CONSTANTS:
-        return None if kind in (str, bytes) and len(value) > _LONGEST_TEXT else repr(value)
+        is_long = kind in (str, bytes) and len(value) > _MAX_TEXT_LENGTH
+        return None if is_long else repr(value)
     if kind is ModuleType:
-        return value if not is_hidden(value.__name__) and sys.modules.get(value.__name__) is value else None
-    if kind in _NAMED_KINDS and goes_by_name(value):
+        return value if not is_unimportable(value.__name__) and sys.modules.get(value.__name__) is value else None
+    if kind in _NAMED_KINDS and is_pickled_by_name(value):
         return value
-    if kind is not FunctionType or depth > _DEEPEST or value.__dict__ or value.__kwdefaults__:
+    if kind is not FunctionType or depth > _MAX_DEPTH or value.__dict__ or value.__kwdefaults__:
         return None
     code, scope = value.__code__, value.__globals__
     if not (globals_in(code) or value.__closure__ or value.__defaults__):
@@ -60,5 +64,6 @@ def fingerprint(value: Any, depth: int = 0) -> Any:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
     except ValueError:  # A variable that has no value yet.
         return None
-    parts = [fingerprint(part, depth + 1) for part in (*map(scope.get, names), *cells, *(value.__defaults__ or ()))]
+    referenced = [*map(scope.get, names), *cells, *(value.__defaults__ or ())]
+    parts = [fingerprint(part, depth + 1) for part in referenced]
     return None if None in parts else (code, code.co_filename, value.__qualname__, *names, *parts)

@@ -1,9 +1,12 @@
-"""How autograd continues from a copy to its original in another process.
+"""Lets autograd continue from a copy of a tensor to its original in another process.
 
-The sender hangs a gate on the original, and gives it a key. The copy's node knows that key and all the keys upstream
-of it, so the owner of a loss can name every gate that its backward reaches. Each process then runs autograd once, from
-its gates: a gate waits for its gradient, and a copy's node sends one. Autograd runs the newest node first, which is
-the reverse of the order in which the copies were made, so no two processes wait for each other.
+The sender attaches a *gate* to the original: an autograd node whose backward waits for a gradient from another process.
+Each gate has a *key*, an integer that also says which process owns it. The receiver gives the copy a node whose
+backward sends the gradient to that gate.
+
+The copy's node knows its gate's key and all the keys upstream of it, so the owner of a loss can name every gate that
+its backward reaches. Each process then runs autograd once, starting from its own gates. Autograd runs the newest node
+first, which is the reverse of the order in which the copies were made, so no two processes wait for each other.
 """
 
 from array import array
@@ -24,60 +27,71 @@ from shardwise.remote.wire import Message
 from shardwise.runtime.arguments.in_flight import COPIED, summing_copies
 from shardwise.trees import map_tree
 
-Keys = Collection[int]
-Post = Callable[[int, Message], None]
+GateKeys = Collection[int]
+Post = Callable[[int, Message], None]  # Queues a message for a process.
 
-_PROCESS_BITS = 20
-_UPSTREAM = "shardwise.remote.upstream"
+_PROCESS_BITS = 20  # The low bits of a key hold its owner's number plus one, since the driver's number is -1.
+# Entries in an autograd node's metadata:
+_UPSTREAM = "shardwise.remote.upstream"  # The keys of all gates that a backward from this node reaches.
 _NEWEST_COPY = "shardwise.remote.newest_copy"  # The sequence number at which the newest copy behind a node arrived.
-_REENTRANT = (
+_REENTRANT_ERROR = (
     "a reentrant checkpoint would hide a copy of another process's tensor from backward. Pass use_reentrant=False to "
     "torch.utils.checkpoint."
 )
 
 
 def owner_of(key: int) -> int:
+    """Return the process that has the gate with this key."""
     return key % 2**_PROCESS_BITS - 1
 
 
-class Links:
-    """One process's gates, and its links to other processes' gates."""
+class AutogradLinks:
+    """One process's gates, and the links from its copies to other processes' gates."""
 
     def __init__(self, process: int, post: Post, flush: Callable[[], None] = lambda: None) -> None:
         self.process, self.post, self._flush = process, post, flush
-        self.gates: dict[int, tuple[int, Tensor]] = {}  # Each with the process that has the copy.
-        self._links: WeakSet[Link] = WeakSet()
+        self.gates: dict[int, tuple[int, Tensor]] = {}  # By key: the process that has the copy, and the gate's output.
+        self._links: WeakSet[GateLink] = WeakSet()
         self._numbers = count()
-        # While `run` runs: the pass's number, the keys that await a gradient from here, and the source of ours.
+        # During `run`: the pass's number, the keys that we have not sent a gradient to, and its `gradient_of`.
         self._running: tuple[int, set[int], Callable[[int], Payload]] | None = None
 
-    def export(self, tensors: Sequence[Tensor], receiver: int, to_job: bool = False) -> list[Keys]:
-        """For each tensor, its new gate's key and then the keys upstream."""
-        exported: list[Keys] = []
+    def export(self, tensors: Sequence[Tensor], receiver: int, to_job: bool = False) -> list[GateKeys]:
+        """Attach a gate to each tensor, whose copy is about to go to `receiver`.
+
+        Returns, for each tensor, the new gate's key followed by the keys upstream of it. `to_job` says that the copies
+        are for a call that all workers run as one job.
+        """
+        exported: list[GateKeys] = []
         for tensor in tensors:
             key = (next(self._numbers) << _PROCESS_BITS) + self.process + 1
             exported.append(array("q", [key]) + self.upstream(tensor))
-            self.gates[key] = receiver, _gate(tensor, self, key)
+            self.gates[key] = receiver, _new_gate(tensor, self, key)
             if to_job:
                 _node_of(tensor).metadata[COPIED] = True
         return exported
 
-    def accept(self, exported: Sequence[Keys]) -> list["Link"]:
-        """Each gate is released when its link goes, whether or not that was ever attached."""
-        links = [Link(self, keys) for keys in exported]
+    def accept(self, exported: Sequence[GateKeys]) -> list["GateLink"]:
+        """Make a link for each entry that another process's `export` returned.
+
+        When a link is freed, its gate is released, whether or not the link was ever attached to a copy.
+        """
+        links = [GateLink(self, keys) for keys in exported]
         self._links.update(links)
         return links
 
     def release(self, key: int) -> None:
+        """Drop a gate, and with it the autograd graph that it kept alive."""
         self.gates.pop(key, None)
 
     def forget(self, process: int) -> None:
+        """Release the gates of all copies that went to a process that is lost."""
         for key, (receiver, _) in list(self.gates.items()):
             if receiver == process:
                 self.release(key)
 
     def upstream(self, tensor: Tensor) -> "array[int]":
-        """The keys of all gates, in any process, that a backward from this tensor reaches."""
+        """Return the keys of all gates, in any process, that a backward from this tensor reaches."""
         if not self._links:
             return array("q")
         first = _node_of(tensor)
@@ -89,12 +103,16 @@ class Links:
     def run(
         self,
         number: int,
-        keys: Keys,
+        keys: GateKeys,
         starts: Sequence[tuple[Tensor, Tensor | None]],
         gradient_of: Callable[[int], Payload],
         retain_graph: bool,
     ) -> None:
-        """This process's part of a backward pass, from gates and losses, each with its gradient."""
+        """Run this process's part of backward pass `number`, which reaches the gates in `keys`.
+
+        `starts` has this process's losses and gates, each with its initial gradient or None. `gradient_of` waits for
+        the gradient that arrives for a gate's key.
+        """
         self._running = number, set(keys), gradient_of
         summing = summing_copies.set(True)
         try:
@@ -105,40 +123,47 @@ class Links:
             self._running = None
 
     def gradient_at(self, key: int) -> Tensor | None:
+        """Wait for the gradient that arrives for one of this process's gates."""
         assert self._running is not None
-        gradient: Tensor | None = unpack_one(self._running[2](key))
+        _, _, gradient_of = self._running
+        gradient: Tensor | None = unpack_one(gradient_of(key))
         return gradient
 
     def pass_back(self, key: int, gradient: Tensor | None) -> bool:
-        """False outside `run`, where the other processes expect nothing."""
+        """Send a copy's gradient to its gate. Outside `run`, no process expects one, so this only returns False."""
         if self._running is None:
             return False
         number, unsent, _ = self._running
         if key not in unsent:
-            raise Error(_REENTRANT)
+            raise Error(_REENTRANT_ERROR)
         unsent.remove(key)
         self.post(owner_of(key), ("gradient", number, key, Packed((gradient,)).payload))
         self._flush()
         return True
 
 
-class Link:
-    """Lives as long as the node of its copy."""
+class GateLink:
+    """Ties a copy to the gate of its original. It lives as long as the copy's node, and then releases the gate."""
 
-    def __init__(self, links: Links, keys: Keys) -> None:
-        self._links, self._keys, self._key = links, keys, next(iter(keys))
+    def __init__(self, links: AutogradLinks, keys: GateKeys) -> None:
+        self._links = links
+        self._keys = keys
+        self._key = next(iter(keys))  # The gate's own key comes before those upstream.
 
     def __del__(self) -> None:
         self._links.post(owner_of(self._key), ("release", self._key))
 
     def attach(self, copy: Tensor) -> Any:
-        """Returns the copy's node. A leaf's lasts only while a graph, or the caller, holds it."""
+        """Make the copy send its gradient to the gate, and return the copy's autograd node.
+
+        The node of a leaf lasts only while a graph, or the caller, holds it.
+        """
         arrival = next_sequence_number()
         if copy.requires_grad:
             node = _node_of(copy)
             node.register_prehook(self._on_leaf_gradient)
         else:
-            node = _Arrival.apply(copy, torch.empty((), requires_grad=True, device="cpu"), self).grad_fn
+            node = _CopyFunction.apply(copy, torch.empty((), requires_grad=True, device="cpu"), self).grad_fn
         node.metadata[_UPSTREAM], node.metadata[_NEWEST_COPY] = self._keys, arrival
         return node
 
@@ -154,23 +179,29 @@ class Link:
 
 
 def held_leaves(value: object, linked: Sequence[tuple[Tensor, Any]]) -> list[Any]:
-    """The nodes of those copies that are the value itself, or lie in its lists, tuples and dicts."""
+    """Return the nodes of the linked leaves that a call's result holds, itself or in its lists, tuples and dicts.
+
+    The caller keeps those nodes alive, so that the leaves stay linked. `linked` has each copy that the call received,
+    with its node. This also refuses a result that comes from a reentrant checkpoint, if a parameter was among them.
+    """
     seen: dict[int, object] = {}
     map_tree(value, lambda _, leaf: seen.setdefault(id(leaf), leaf), shares=True)
     if any(isinstance(copy, torch.nn.Parameter) for copy, _ in linked):
         ends = [item.grad_fn for item in seen.values() if isinstance(item, Tensor) and item.grad_fn]
         if any(is_node_of(node, CheckpointFunction) for node in _nodes_behind(ends)):
-            raise Error(_REENTRANT)
+            raise Error(_REENTRANT_ERROR)
     return [node for copy, node in linked if id(copy) in seen and copy.is_leaf]
 
 
 def _order_after_copies(end: Any) -> list[Any]:
-    """Make each node behind `end` count as newer than the copies that it depends on. Returns the keys that it finds.
+    """Make each node behind `end` count as newer than the copies that it depends on. Return the sets of keys found.
 
-    A node that another thread made may count as older. Backward would then wait at a gate first, for a gradient that
-    cannot come until that node has run.
+    Autograd numbers nodes separately in each thread, so a node that another thread made may count as older. Backward
+    would then first wait at a gate, for a gradient that cannot come until that node has run.
     """
-    found, newest_copy, waiting = [], {None: 0}, [end]
+    found = []
+    newest_copy = {None: 0}  # For each visited node, the sequence number of the newest copy behind it, or 0.
+    waiting = [end]
     while waiting:
         node = waiting.pop()
         if node in newest_copy:
@@ -192,19 +223,25 @@ def _order_after_copies(end: Any) -> list[Any]:
 
 
 def _nodes_behind(ends: list[Any]) -> Iterator[Any]:
-    """These nodes and their history, as far as nodes whose upstream keys are known."""
-    waiting, seen = ends, {*ends, None}
+    """Yield these nodes and their history, going no further back than nodes whose upstream keys are known."""
+    waiting = ends
+    seen = {*ends, None}
     while waiting:
-        yield (node := waiting.pop())
-        for earlier, _ in () if _UPSTREAM in node.metadata else node.next_functions:
+        node = waiting.pop()
+        yield node
+        if _UPSTREAM in node.metadata:
+            continue
+        for earlier, _ in node.next_functions:
             if earlier not in seen:
                 seen.add(earlier)
                 waiting.append(earlier)
 
 
-class _Gate(torch.autograd.Function):
+class _GateFunction(torch.autograd.Function):
+    """A gate. Its backward ignores the gradient that autograd gives it, and returns the one from the copy."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, links: Links | None, key: int) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, links: AutogradLinks | None, key: int) -> Tensor:
         ctx.links, ctx.key, ctx.device = links, key, tensor.device
         return torch.empty((), device="cpu")
 
@@ -214,11 +251,14 @@ class _Gate(torch.autograd.Function):
         return None if gradient is None else gradient.to(ctx.device), None, None
 
 
-class _Arrival(torch.autograd.Function):
-    """Gives a history, in place, to a copy that is already wherever its value holds it."""
+class _CopyFunction(torch.autograd.Function):
+    """The node of a copy whose original is not a leaf. Its backward sends the gradient to the original's gate.
+
+    It works in place, since the copy is already inside whatever object it was unpickled with.
+    """
 
     @staticmethod
-    def forward(ctx: Any, copy: Tensor, anchor: Tensor, link: Link) -> Tensor:
+    def forward(ctx: Any, copy: Tensor, anchor: Tensor, link: GateLink) -> Tensor:
         ctx.link = link
         ctx.mark_dirty(copy)
         ctx.set_materialize_grads(False)
@@ -230,14 +270,15 @@ class _Arrival(torch.autograd.Function):
         return None, None, None
 
 
-def _gate(tensor: Tensor, links: Links | None, key: int) -> Any:
-    """A scalar that holds the tensor's graph, and not its memory."""
+def _new_gate(tensor: Tensor, links: AutogradLinks | None, key: int) -> Any:
+    """Return the output of a new gate: a scalar that keeps the tensor's graph alive, but not its memory."""
     with torch.enable_grad():
-        return _Gate.apply(tensor, links, key)
+        return _GateFunction.apply(tensor, links, key)
 
 
 def _node_of(tensor: Tensor) -> Any:
+    """Return the tensor's autograd node. For a leaf, that is the node that accumulates its gradient."""
     if tensor.grad_fn is not None:
         return tensor.grad_fn
-    gate = _gate(tensor, None, 0)
+    gate = _new_gate(tensor, None, 0)
     return gate.grad_fn.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""One optimizer for parameters on several workers."""
+"""`sw.remote.Optimizer`, which steps parameters that are on several workers."""
 
 import concurrent.futures
 from collections.abc import Callable, Iterable, Iterator
@@ -6,15 +6,21 @@ from typing import Any
 
 import torch
 
-from shardwise.remote.futures import Future, joined
+from shardwise.remote.futures import Future, join_futures
 from shardwise.remote.ref import Ref
 
 
 class Optimizer:
-    """Makes `kind(parameters, **options)` on each worker that owns some of `values`.
+    """An optimizer for parameters that are on workers.
 
-    `values` are Refs to modules, tensors, or lists and dicts of those. Both methods return at once, and take their
-    place among each worker's calls: after the backward passes started so far, and before the next forward.
+    It makes `kind(parameters, *args, **options)` on each worker that owns some of `values`. Those are Refs to modules,
+    to tensors, or to lists and dicts of them.
+
+    `step` and `zero_grad` return a future at once. They take their place among each worker's calls: after the backward
+    passes started so far, and before the next forward.
+
+    Attributes:
+        optimizers: A Ref to each owner's optimizer, for a scheduler or for `state_dict`.
     """
 
     def __init__(
@@ -30,37 +36,41 @@ class Optimizer:
             by_owner.setdefault(ref.owner, []).append(ref)
         if not by_owner:
             raise ValueError("sw.remote.Optimizer needs at least one Ref")
-        self.optimizers = [refs[0]._submit(_build, kind, refs, args, options) for refs in by_owner.values()]
-        """A Ref to each owner's optimizer, for a scheduler or for `state_dict`."""
+        self.optimizers = [refs[0]._submit(_build_optimizer, kind, refs, args, options) for refs in by_owner.values()]
         self._outcomes = self.optimizers[0]._claims[0].session.outcomes
         self._last_pass = self._outcomes.last  # The next step depends on the backward passes after this one.
 
     def step(self) -> "concurrent.futures.Future[None]":
-        """No worker steps if a backward pass since the last `step` or `zero_grad` fails.
+        """Queue a step on every owner, and return a future that is done when all have stepped.
 
-        In one process the exception would have prevented the step. So a failure that you have seen does not count.
+        If a backward pass since the last `step` or `zero_grad` fails, no worker steps, and the future raises. In one
+        process, that exception would have prevented the step too. For the same reason, a failure that you have already
+        got from the pass's future does not count.
         """
-        return self._on_each(self._outcomes.first_error_after(self._last_pass), "step")
+        return self._call_on_each(self._outcomes.first_error_after(self._last_pass), "step")
 
     def zero_grad(self, set_to_none: bool = True) -> "concurrent.futures.Future[None]":
-        return self._on_each(None, "zero_grad", set_to_none)
+        """Queue `zero_grad` on every owner, and return a future that is done when all have run it."""
+        return self._call_on_each(None, "zero_grad", set_to_none)
 
-    def _on_each(self, veto: Future | None, method: str, *args: object) -> Future:
+    def _call_on_each(self, veto: Future | None, method: str, *args: object) -> Future:
         self._last_pass = self._outcomes.last
         parts: list[Any] = [optimizer._call_unless(veto, method, *args).fetch() for optimizer in self.optimizers]
-        return joined(parts, Future(f"the optimizer's {method}", must_be_seen=True), lambda _: None)
+        return join_futures(parts, Future(f"the optimizer's {method}", must_be_seen=True), lambda _: None)
 
 
-def _build(kind: Callable[..., Any], values: list[Any], args: Any, options: dict[str, Any]) -> Any:
-    return kind(list(dict.fromkeys(_parameters(values))), *args, **options)
+def _build_optimizer(kind: Callable[..., Any], values: list[Any], args: Any, options: dict[str, Any]) -> Any:
+    return kind(list(dict.fromkeys(_parameters_in(values))), *args, **options)
 
 
-def _parameters(value: Any) -> Iterator[torch.Tensor]:
+def _parameters_in(value: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors of a tensor, a module, or a nest of lists, tuples and dicts of those."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _parameters(item)
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
+            yield from _parameters_in(item)
     elif callable(getattr(value, "parameters", None)):
         yield from value.parameters()
     else:

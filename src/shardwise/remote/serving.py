@@ -1,4 +1,4 @@
-"""A worker's life: listening, connecting to its peers, serving one driver, and ending with it."""
+"""The life of a worker process: it listens, connects to its peers, serves one driver, and ends with that driver."""
 
 import ipaddress
 import os
@@ -22,46 +22,59 @@ from shardwise.comm.rendezvous import Rendezvous, machine_identity, reachable_ad
 from shardwise.errors import Error, RankError
 from shardwise.remote import wire
 from shardwise.remote.keys import Keys
-from shardwise.remote.mailbox import Mailbox
+from shardwise.remote.mailbox import WorkerMailbox
 from shardwise.remote.tasks import Tasks
 from shardwise.remote.wire import DRIVER, Address
 
 _CONNECT_SECONDS = 60
 _KEPT_BYTES = 2**26
-_LONGEST_FOLDER = 60  # The path of a socket file may have about 100 bytes.
+_MAX_FOLDER_LENGTH = 60  # The path of a socket file may have about 100 bytes.
 
 
 def private_folder() -> str:
-    return tempfile.mkdtemp(prefix="shardwise-", dir=None if len(tempfile.gettempdir()) < _LONGEST_FOLDER else "/tmp")
+    """Make a folder for socket files that only this user can enter."""
+    return tempfile.mkdtemp(
+        prefix="shardwise-", dir=None if len(tempfile.gettempdir()) < _MAX_FOLDER_LENGTH else "/tmp"
+    )
 
 
 def address_in(folder: str, rank: int) -> Address:
+    """Return the address of a worker whose socket files are in this folder."""
     return Address(machine_identity(), os.path.join(folder, f"inbox-{rank}"), os.path.join(folder, f"pulse-{rank}"))
 
 
 def serve_in_folder(keys: Keys, folder: str) -> None:
-    """Be one of the workers of a driver on this machine, with no port."""
+    """Run one of the workers that `Cluster(n)` has started on this machine. Its ZeroMQ sockets are files, not ports."""
     with ExitStack() as stack:
-        listener = _Listener(keys, folder, stack)
-        listener.connect()
-        listener.serve()
+        sockets = _WorkerSockets(keys, folder, stack)
+        sockets.connect()
+        sockets.serve()
 
 
 def serve_at(keys: Keys, host: str, port: int, announce: Callable[[str], None]) -> None:
-    """Be one of the workers of this job, for a driver that connects to the first of them at `port`."""
+    """Run this rank of the job as a worker, for a driver that connects to rank 0 at `port`.
+
+    Once all workers are connected, rank 0 calls `announce` with its address.
+    """
     with ExitStack() as stack:
         folder = private_folder()
         with ExitStack() as starting:
             starting.callback(shutil.rmtree, folder, ignore_errors=True)
-            listener = _Listener(keys, folder, stack)
-            listener.open_ports(host, port)
-            listener.connect()
-        if listener.rank == 0:
-            announce(listener.address.inbox(by_file=False).removeprefix("tcp://"))
-        listener.serve()
+            sockets = _WorkerSockets(keys, folder, stack)
+            sockets.open_ports(host, port)
+            sockets.connect()
+        if sockets.rank == 0:
+            announce(sockets.address.inbox(by_file=False).removeprefix("tcp://"))
+        sockets.serve()
 
 
-class _Listener:
+class _WorkerSockets:
+    """A worker's sockets, which `stack` closes.
+
+    Messages from all processes arrive at the *inbox*, and answers to the driver leave by it. Messages to other workers
+    leave by the *outlet*. The *pulse* carries only the driver's heartbeats.
+    """
+
     def __init__(self, keys: Keys, folder: str, stack: ExitStack) -> None:
         self._keys, self._job = keys, current_job()
         self.rank = self._job.rank
@@ -81,29 +94,34 @@ class _Listener:
         keys.bind(self._pulse, self.address.pulse(by_file=True))
 
     def open_ports(self, host: str, port: int) -> None:
-        host = wire.numeric(host)
+        """Listen on TCP as well as on the socket files. Only rank 0 uses `port`; the system chooses all other ports."""
+        host = wire.resolve_host(host)
         try:
-            ports = [
-                int(self._keys.bind(listening, wire.tcp(host, wanted)).rpartition(":")[2])
-                for listening, wanted in ((self._inbox, 0 if self.rank else port), (self._pulse, 0))
-            ]
+            inbox_port = self._bind_port(self._inbox, host, port if self.rank == 0 else 0)
+            pulse_port = self._bind_port(self._pulse, host, 0)
         except zmq.ZMQError as error:
             raise Error(f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
-        bound, spans_machines = ipaddress.ip_address(host), len(self._job.machine_ranks) < self._job.size
+        bound = ipaddress.ip_address(host)
+        spans_machines = len(self._job.machine_ranks) < self._job.size
         if bound.is_loopback and spans_machines:
             raise Error("the workers are on several machines, but listen on loopback only. Pass --host 0.0.0.0.")
         if bound.is_unspecified and spans_machines:
             host = reachable_address()
-        self.address = self.address._replace(host=host, inbox_port=ports[0], pulse_port=ports[1])
+        self.address = self.address._replace(host=host, inbox_port=inbox_port, pulse_port=pulse_port)
+
+    def _bind_port(self, socket: zmq.Socket, host: str, port: int) -> int:
+        """Listen on a port, and return its number. With 0, the system chooses it."""
+        return int(self._keys.bind(socket, wire.tcp(host, port)).rpartition(":")[2])
 
     def connect(self) -> None:
-        """Returns when every worker has reached every other."""
+        """Connect to every other worker, and return once they have all done the same."""
         job = self._job
         rendezvous = Rendezvous(default_store if job.size > 1 else cache(dist.HashStore), job.rank, job.size)
         self._addresses = [Address(*address) for address in rendezvous.exchange("worker", self.address)]
         for rank, address in enumerate(self._addresses):
             if rank != self.rank:
-                endpoint = address.inbox(address.machine == self.address.machine and os.path.exists(address.inbox_file))
+                by_file = address.machine == self.address.machine and os.path.exists(address.inbox_file)
+                endpoint = address.inbox(by_file)
                 self._peers[endpoint] = rank
                 wire.connect(self._outlet, self._keys, rank, endpoint)
         absent, deadline = dict(self._peers), time.monotonic() + _CONNECT_SECONDS
@@ -111,10 +129,11 @@ class _Listener:
             for endpoint, event in self._monitor.events(0.1):
                 if event == wire.CONNECTED:
                     del absent[endpoint]
-                else:
+                else:  # This connection has failed. Stop waiting, and report it.
                     absent, deadline = {endpoint: self._peers[endpoint]}, 0
                     break
-        for endpoint, rank in absent.items():
+        if absent:
+            endpoint, rank = next(iter(absent.items()))
             raise RankError(
                 f"worker {self.rank} cannot connect to worker {rank} at {endpoint}. Give every machine the same "
                 "secret, and a --host that the others can reach."
@@ -122,22 +141,24 @@ class _Listener:
         rendezvous.exchange("connected", None)
 
     def serve(self) -> None:
+        """Run the driver's tasks until it says to stop, and return when it hangs up. If it does so earlier, exit."""
         keep_freed_memory(_KEPT_BYTES)
-        mailbox = Mailbox(self.rank, self._addresses, self._inbox, self._outlet)
-        tasks, finished, dismissed = Tasks(mailbox), threading.Event(), threading.Event()
+        mailbox = WorkerMailbox(self.rank, self._addresses, self._inbox, self._outlet)
+        tasks = Tasks(mailbox)
+        finished, driver_left = threading.Event(), threading.Event()
 
-        def report_cuts() -> None:
+        def report_lost_connections() -> None:
             for endpoint, _ in self._monitor.events():
                 mailbox.send(DRIVER, ("cut", self.rank, self._peers[endpoint]))
 
         def end_with_driver() -> None:
-            while self._pulse.recv() != b"\0":
+            while self._pulse.recv() != b"\0":  # ZeroMQ sends this when the subscriber has gone.
                 pass
             if not finished.is_set():  # A call may be running, and nothing can interrupt that.
                 _exit(0)
-            dismissed.set()
+            driver_left.set()
 
-        def lead() -> None:
+        def run_tasks() -> None:
             tasks.run()
             finished.set()
             mailbox.flush()
@@ -145,16 +166,16 @@ class _Listener:
                 thread.join()
 
         threads = [
-            threading.Thread(target=_or_exit, args=[work], name="shardwise", daemon=True)
-            for work in (end_with_driver, lambda: mailbox.help(dismissed, report_cuts))
+            threading.Thread(target=_run_or_exit, args=[work], name="shardwise", daemon=True)
+            for work in (end_with_driver, lambda: mailbox.run_helper(driver_left, report_lost_connections))
         ]
         for thread in threads:
             thread.start()
-        _or_exit(lead)
+        _run_or_exit(run_tasks)
 
 
-def _or_exit(work: Callable[[], None]) -> None:
-    """A worker with a broken thread would leave others waiting. Its death is something that they can see."""
+def _run_or_exit(work: Callable[[], None]) -> None:
+    """Run `work`, and end the process if it raises. Others notice a dead worker, but would wait for a broken one."""
     try:
         work()
     except KeyboardInterrupt:

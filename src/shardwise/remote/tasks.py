@@ -1,4 +1,8 @@
-"""A worker's main loop: the driver's tasks, one at a time and in order."""
+"""A worker's main loop, which runs the driver's tasks one at a time, in the order in which they were sent.
+
+The `_on_...` methods handle messages as they arrive, in either of the mailbox's threads. They put tasks on a queue,
+which only the main thread runs. `wire.py` lists the messages.
+"""
 
 import time
 from collections import deque
@@ -8,99 +12,119 @@ from typing import Any
 import torch
 
 from shardwise.comm.remote_error import RemoteError
-from shardwise.remote.failures import Inherited, recorded, root_cause
+from shardwise.remote.failures import InheritedError, record_error, root_cause
 from shardwise.remote.joint_job import JointJob
-from shardwise.remote.links import Keys, Link, Links, held_leaves
-from shardwise.remote.mailbox import Mailbox
-from shardwise.remote.passes import Passes
-from shardwise.remote.payload import Packed, Payload, unpack, unpickled_once
-from shardwise.remote.values import Order, Values
-from shardwise.remote.wire import DRIVER, MOST_WAITING_BYTES
+from shardwise.remote.links import AutogradLinks, GateKeys, GateLink, held_leaves
+from shardwise.remote.mailbox import WorkerMailbox
+from shardwise.remote.passes import WorkerPasses
+from shardwise.remote.payload import Packed, Payload, cached_unpickle, unpack
+from shardwise.remote.values import CopyOrder, OwnedValues
+from shardwise.remote.wire import DRIVER, MAX_WAITING_BYTES
 from shardwise.runtime.arguments.in_flight import COPIED
 
-Copy = tuple[Payload, list[Link], bool]  # The last is whether its sender wants to hear that it was taken.
-Linked = list[tuple[torch.Tensor, Any]]
+Copy = tuple[Payload, list[GateLink], bool]  # The last is whether its sender wants to hear that it was taken.
+Linked = list[tuple[torch.Tensor, Any]]  # Copies that send their gradients back, each with its autograd node.
 
-_QUICK_SECONDS, _GATHERED_ANSWERS = 1e-4, 32
-_REPORTED_BYTES = MOST_WAITING_BYTES // 16
+_QUICK_SECONDS, _MAX_DELAYED_ANSWERS = 1e-4, 32
+_REPORTED_BYTES = MAX_WAITING_BYTES // 16
 
 
-class Request:
-    """`slots` has an owner and a name, or a list of those, for each Ref. `owners` has the names that each sends."""
+class CallRequest:
+    """A call that the driver has sent.
+
+    Attributes:
+        function: The function's cached pickle, or None if the function is in `arguments`.
+        arguments: The payload of the function, the keyword arguments and the positional ones.
+        slots: The (owner, name) of each Ref in the payload, or a list of those for a Ref with a value on each worker.
+        owners: For each other process that sends a copy for this call, the names of the values in it.
+        grad: Whether the call runs in grad mode.
+        joint: Whether all workers run it as one job.
+        weight: The bytes that it counts for in the driver's limit on waiting tasks.
+        links: A link for each of the driver's tensors in the payload that requires grad.
+    """
 
     __slots__ = ("arguments", "function", "grad", "joint", "links", "number", "owners", "slots", "weight")
 
-    def __init__(self, body: Sequence[Any], links: list[Link]) -> None:
+    def __init__(self, body: Sequence[Any], links: list[GateLink]) -> None:
         self.number, self.function, self.arguments, self.slots, self.owners, self.grad, self.joint, self.weight = body
         self.links = links
 
 
 class Tasks:
-    def __init__(self, mailbox: Mailbox) -> None:
+    """A worker's queue of tasks, and its handlers for the messages that add to it."""
+
+    def __init__(self, mailbox: WorkerMailbox) -> None:
         self._mailbox, self._rank = mailbox, mailbox.rank
-        self._links = Links(mailbox.rank, mailbox.send, mailbox.flush)
-        self._values = Values(mailbox, self._links)
+        self._links = AutogradLinks(mailbox.rank, mailbox.send, mailbox.flush)
+        self._values = OwnedValues(mailbox, self._links)
         self._joint_job = JointJob(mailbox)
-        self._passes = Passes(mailbox, self._links, self._joint_job, self._values.__getitem__)
-        self._line: deque[tuple[Callable[..., None], Sequence[Any]]] = deque()
+        self._passes = WorkerPasses(mailbox, self._links, self._joint_job, self._values.__getitem__)
+        self._queue: deque[tuple[Callable[..., None], Sequence[Any]]] = deque()
         self._copies: dict[int, dict[int, Copy | RemoteError]] = {}  # By call, then by owner.
-        self._last_taken = -1
-        self._newest: tuple[int] | None = None  # The last task in line, if that is a call.
-        self._quick: Any = None  # The last call's function, if that was quick.
-        self._unreported = 0
+        self._last_taken = -1  # The last call that has stopped waiting for its copies.
+        self._newest_call: tuple[int] | None = None  # The number of the last call queued, unless a backward came later.
+        self._quick_function: object = None  # The last call's function, if that call was quick.
+        self._unreported_bytes = 0  # The weight of finished tasks that the driver has not been told of.
         self._is_open = True
         mailbox.handlers |= {
             "call": self._on_call,
             "send": self._on_send,
-            "free": self._in_line(self._values.free),
+            "free": self._enqueuer(self._values.free),
             "backward": self._on_backward,
-            "count": self._in_line(self._count),
-            "stop": self._in_line(self._stop),
+            "count": self._enqueuer(self._send_count),
+            "stop": self._enqueuer(self._stop),
             "copy": self._on_copy,
             "release": self._links.release,
             "lost": self._on_lost,
         }
 
     def run(self) -> None:
-        """Returns when the driver says so."""
+        """Run tasks until the driver sends "stop"."""
         while self._is_open:
-            if not self._line:
-                self._mailbox.until(self._line.__len__)
+            if not self._queue:
+                self._mailbox.wait_until(self._has_tasks)
             self._run_next()
 
+    def _has_tasks(self) -> bool:
+        return bool(self._queue)
+
     def _run_next(self) -> None:
-        task, arguments = self._line.popleft()
+        """Run one task. As a method of its own, it leaves no reference to the task behind while the worker is idle."""
+        task, arguments = self._queue.popleft()
         task(*arguments)
 
-    def _in_line(self, task: Callable[..., None]) -> Callable[..., None]:
-        return lambda *arguments: self._line.append((task, arguments))
+    def _enqueuer(self, task: Callable[..., None]) -> Callable[..., None]:
+        """Return a handler that queues `task` with the message's body as its arguments."""
+        return lambda *arguments: self._queue.append((task, arguments))
 
-    def _on_call(self, exported: Sequence[Keys], own: Sequence[int], *body: object) -> None:
-        call = Request(body, self._links.accept(exported) if exported else [])
+    def _on_call(self, exported: Sequence[GateKeys], own: Sequence[int], *body: object) -> None:
+        call = CallRequest(body, self._links.accept(exported) if exported else [])
         for name in own:
             self._values.lend(name, call.number)
-        self._line.append((self._call, (call,)))
-        self._newest = (call.number,)
+        self._queue.append((self._run_call, (call,)))
+        self._newest_call = (call.number,)
 
     def _on_send(self, *body: Any) -> None:
-        order = Order(*body)
-        if order.names != self._newest or not self._line:  # Else it is right behind the call that makes its value.
+        order = CopyOrder(*body)
+        # An order that comes right behind the call that makes its value could not be filled any earlier.
+        if order.names != self._newest_call or not self._queue:
             self._values.expect(order)
         if not order.is_filled:
-            self._line.append((self._values.fill, (order,)))
+            self._queue.append((self._values.fill, (order,)))
 
     def _on_backward(self, *body: object) -> None:
-        self._line.append((self._backward, body))
-        self._newest = None
+        self._queue.append((self._run_backward, body))
+        self._newest_call = None
 
     def _on_copy(self, number: int, owner: int, copy: Any) -> None:
         if not isinstance(copy, RemoteError):
             copy = copy[0], self._links.accept(copy[1]), copy[2]
         self._copies.setdefault(number, {})[owner] = copy
-        if number <= self._last_taken:  # Its call has failed for lack of another.
+        if number <= self._last_taken:  # Its call has already failed, because the owner of another copy was lost.
             self._acknowledge(number)
 
     def _acknowledge(self, number: int) -> None:
+        """Take a call's copies off the waiting list, and tell the senders of large ones that they may send more."""
         for owner, copy in self._copies.pop(number).items():
             if not isinstance(copy, RemoteError) and copy[2]:
                 self._mailbox.send(owner, ("taken", number, self._rank))
@@ -110,24 +134,26 @@ class Tasks:
         self._links.forget(rank)
         self._joint_job.lose(rank)
 
-    def _call(self, call: Request) -> None:
+    def _run_call(self, call: CallRequest) -> None:
+        """Run a call, and store its result or its error under the call's number."""
         try:
-            self._values.store(call.number, *self._result(call))
+            self._values.store(call.number, *self._compute(call))
         except BaseException as error:
-            self._values.store_error(call.number, recorded(error, self._rank))
+            self._values.store_error(call.number, record_error(error, self._rank))
         self._values.finish(call.number)
-        self._report(call.weight)
+        self._report_room(call.weight)
 
-    def _result(self, call: Request) -> tuple[Any, list[Any]]:
+    def _compute(self, call: CallRequest) -> tuple[Any, list[Any]]:
+        """Run a call's function. Return its result, and the autograd nodes that must live as long as that."""
         linked: Linked = []
         try:
-            function, args, kwargs = self._inputs(call, linked)
+            function, args, kwargs = self._unpack_inputs(call, linked)
         except BaseException as error:
             if call.joint:
-                self._joint_job.meet(call.number, recorded(error, self._rank))
+                self._joint_job.meet(call.number, record_error(error, self._rank))
             raise
-        # Answers may gather during a run of quick calls. If this one is slow, the mailbox's helper sends them.
-        self._mailbox.flush(_GATHERED_ANSWERS if function is self._quick else 0)
+        # During a run of quick calls, answers wait to be sent in a batch. If this one is slow, the helper sends them.
+        self._mailbox.flush(_MAX_DELAYED_ANSWERS if function is self._quick_function else 0)
         if not call.grad:
             torch.set_grad_enabled(False)
         began = time.perf_counter()
@@ -141,44 +167,50 @@ class Tasks:
             else:
                 value = function(*args, **kwargs)
         finally:
-            self._quick = function if call.function and time.perf_counter() - began < _QUICK_SECONDS else None
+            was_quick = call.function and time.perf_counter() - began < _QUICK_SECONDS
+            self._quick_function = function if was_quick else None
             if not torch.is_grad_enabled():
                 torch.set_grad_enabled(True)
         return value, held_leaves(value, linked) if linked else []
 
-    def _inputs(self, call: Request, linked: Linked) -> tuple[Any, Any, Any]:
-        """Adds to `linked` each copy of a tensor that sends its gradient back, with its node."""
+    def _unpack_inputs(self, call: CallRequest, linked: Linked) -> tuple[Any, Any, Any]:
+        """Wait for a call's copies, and return its function, args and kwargs. Adds the linked copies to `linked`."""
         slots: Sequence[Any] = ()
         if call.slots:
             values: dict[int, Any] = {self._rank: self._values}
-            for owner, (payload, links, _) in self._take_copies(call).items() if call.owners else ():
-                values[owner] = dict(zip(call.owners[owner], _arrived(payload, links, linked), strict=True))
+            if call.owners:
+                for owner, (payload, links, _) in self._take_copies(call).items():
+                    copies = _unpack_and_link(payload, links, linked)
+                    values[owner] = dict(zip(call.owners[owner], copies, strict=True))
             slots = [
                 [values[owner][name] for owner, name in slot] if type(slot) is list else values[slot[0]][slot[1]]
                 for slot in call.slots
             ]
-        function, kwargs, *args = _arrived(call.arguments, call.links, linked, slots)
-        return unpickled_once(call.function) if call.function else function, args, kwargs or {}
+        function, kwargs, *args = _unpack_and_link(call.arguments, call.links, linked, slots)
+        if call.function:
+            function = cached_unpickle(call.function)
+        return function, args, kwargs or {}
 
-    def _take_copies(self, call: Request) -> dict[int, Any]:
+    def _take_copies(self, call: CallRequest) -> dict[int, Any]:
+        """Wait for the copies that other processes send for this call, and return them by owner."""
         mailbox, number = self._mailbox, call.number
         with mailbox.lock:
             copies = self._copies.setdefault(number, {})
             try:
-                mailbox.until(lambda: len(copies) == len(call.owners), call.owners)
+                mailbox.wait_until(lambda: len(copies) == len(call.owners), call.owners)
             finally:
                 self._last_taken = number
                 self._acknowledge(number)
         if errors := [copy for _, copy in sorted(copies.items()) if isinstance(copy, RemoteError)]:
-            raise Inherited(root_cause(errors))
+            raise InheritedError(root_cause(errors))
         return copies
 
-    def _backward(self, weight: int, *body: Any) -> None:
+    def _run_backward(self, weight: int, *body: Any) -> None:
         self._mailbox.flush()
         self._passes.run(*body)
-        self._report(weight)
+        self._report_room(weight)
 
-    def _count(self, number: int) -> None:
+    def _send_count(self, number: int) -> None:
         self._mailbox.send(DRIVER, ("copy", number, self._rank, (Packed((len(self._values),)).payload, (), False)))
 
     def _stop(self) -> None:
@@ -186,15 +218,18 @@ class Tasks:
         self._mailbox.send(DRIVER, ("stopped", self._rank))
         self._is_open = False
 
-    def _report(self, weight: int) -> None:
-        """Tell the driver, now and then, that it may send more."""
-        self._unreported += weight
-        if self._unreported >= _REPORTED_BYTES:
-            self._mailbox.send(DRIVER, ("room", self._rank, self._unreported))
-            self._unreported = 0
+    def _report_room(self, weight: int) -> None:
+        """Count a finished task's weight. Once enough has added up, tell the driver that it may send more."""
+        self._unreported_bytes += weight
+        if self._unreported_bytes >= _REPORTED_BYTES:
+            self._mailbox.send(DRIVER, ("room", self._rank, self._unreported_bytes))
+            self._unreported_bytes = 0
 
 
-def _arrived(payload: Payload, links: list[Link], linked: Linked, slots: Sequence[Any] = ()) -> Sequence[Any]:
+def _unpack_and_link(
+    payload: Payload, links: list[GateLink], linked: Linked, slots: Sequence[Any] = ()
+) -> Sequence[Any]:
+    """Return a payload's values. Attach the links to its differentiable tensors, and add those to `linked`."""
     values, copies = unpack(payload, slots)
     if links:
         linked.extend((copy, link.attach(copy)) for link, copy in zip(links, copies, strict=True))
