@@ -38,7 +38,7 @@ def noting_transfers():
         return lambda *args: EVENTS.append(event) or method(*args)
 
     stack = ExitStack()
-    for kind, what in ((lookup._Vectors, "vectors"), (lookup._Gradients, "gradients")):
+    for kind, what in ((lookup._VectorDelivery, "vectors"), (lookup._GradientDelivery, "gradients")):
         for method, verb in (("__init__", "leave"), ("finish", "arrive")):
             stack.enter_context(mock.patch.object(kind, method, noted(getattr(kind, method), f"{what} {verb}")))
     return stack

@@ -22,7 +22,7 @@ def test_ranks_with_and_without_a_compiler_get_the_same_bits(threads, width, mon
     grads, found = [torch.randn(bags.size, width + 3)[:, 2:-1] for bags in requests], []
     for has_compiler in (True, False):
         monkeypatch.setattr(kernels, "_has_compiler", lambda has=has_compiler: has)
-        assert kernels._suit_our_kernel(weight, requests, grads) == has_compiler
+        assert kernels._can_use_own_kernel(weight, requests, grads) == has_compiler
         results, updated = [torch.ones(bags.size, width + 3) for bags in requests], weight.clone()
         kernels.pool_into([result[:, 1:-2] for result in results], weight, requests)
         kernels.add_to_rows(updated, requests, grads, -0.3)

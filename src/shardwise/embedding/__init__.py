@@ -1,4 +1,8 @@
-"""Embedding tables that are larger than a device. A lookup returns a `Pending`, so dense work can hide its transfer."""
+"""Embedding tables that are larger than one device, spread over the ranks of a job.
+
+Describe each table with a `Table`, and build an `EmbeddingBags` or `EmbeddingSequences` from them on every rank. Call
+that with a dict of `Jagged` ids. It returns a `Pending`, so dense work can run while the vectors travel.
+"""
 
 from shardwise.embedding.batch import Prefetched
 from shardwise.embedding.jagged import Jagged

@@ -1,7 +1,10 @@
-"""One lookup: vectors out to the ranks that asked for them, and later their gradients back.
+"""One lookup: sending vectors to the ranks that asked for them and, in backward, sending their gradients back.
 
-Both directions are a `Delivery` of `sw.comm`, so packing, putting in order and summing happen inside its one launch and
-arrive. A compiled graph that waits for the result therefore knows nothing of the placement or of the number of ids.
+Each direction is a `Delivery` of `sw.comm`, so all packing, reordering and summing happens inside one start and one
+wait. A compiled graph that waits for the result therefore depends on neither the placement nor the number of ids.
+
+Throughout, `index` is a feature's position in `Wiring.features`, and `source` is the rank that made a request. A
+feature's *window* is the part of the result that belongs to it.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,92 +15,107 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.comm.autograd import launch_transfer
+from shardwise.comm.autograd import launch_delivery
 from shardwise.comm.deliveries import Delivery
 from shardwise.comm.pending import Pending
 from shardwise.comm.spec import which_call
 from shardwise.embedding import kernels
-from shardwise.embedding.batch import Sent
-from shardwise.embedding.exchange import cut, send, send_pieces
+from shardwise.embedding.batch import SentBatch
+from shardwise.embedding.exchange import send, send_pieces, split_into_shapes
 from shardwise.embedding.plan import Shard
 from shardwise.embedding.routes import Route
 
-# Takes a weight, requests for its rows, and their gradients. Gives the weight's gradient, if any.
+# Takes a table's weight, the requests for its rows, and their gradients. It returns the weight's gradient, or updates
+# the weight itself and returns None.
 Update = Callable[[Tensor, list[kernels.Bags], list[Tensor]], Tensor | None]
 
 
-def look_up(sent: Sent, weights: list[Tensor], update: Update | None) -> Pending:
+def look_up(sent: SentBatch, weights: list[Tensor], update: Update | None) -> Pending:
+    """Wait for the other ranks' ids, start sending them their vectors, and return this rank's as a `Pending`."""
     lookup = _Lookup(sent, weights, update)
-    # A rank may have to help with the gradients of others' id weights, though nothing of its own needs one.
+    # The anchor makes backward run here if another rank's per-id weights need a gradient, even if nothing of ours does.
     anchor = weights[0].new_empty(0).requires_grad_(sent.anyone_learns_weights)
-    token = _Tables.apply(lookup, anchor, *weights, *sent.learned.values())
+    token = _TablesFunction.apply(lookup, anchor, *weights, *sent.learned.values())
     with torch.no_grad():
-        vectors = _Vectors(lookup)
-    return Pending(launch_transfer(vectors, token), sent.shape, weights[0].dtype)
+        vectors = _VectorDelivery(lookup)
+    return Pending(launch_delivery(vectors, token), sent.shape, weights[0].dtype)
 
 
 class _Lookup:
-    """What both directions share. It holds no vectors, since it lives as long as the autograd graph."""
+    """What a lookup's forward and backward share. It holds no vectors, since it lives as long as the graph."""
 
-    def __init__(self, sent: Sent, weights: list[Tensor], update: Update | None) -> None:
-        self.sent, self.wiring, self.weights, self.update = sent, sent.wiring, weights, update
-        self.requests = sent.requests()
+    def __init__(self, sent: SentBatch, weights: list[Tensor], update: Update | None) -> None:
+        self.sent = sent
+        self.wiring = sent.wiring
+        self.weights = weights
+        self.update = update
+        self.requests = sent.requests()  # By source, and then by feature.
         self.wiring.lookups += 1
         self.number = self.wiring.lookups
         self.trains = [weights[feature.table_index].requires_grad for feature in self.wiring.features]
         self.others = [rank for rank in range(self.wiring.ranks) if rank != self.wiring.rank]
-        self.gradients: _Gradients | None = None  # From their arrival until `_Tables.backward` takes them.
+        self.gradients: _GradientDelivery | None = None  # Set from their arrival until `_TablesFunction` takes them.
 
     def weight_for(self, index: int) -> Tensor:
+        """Return this rank's part of the table that a feature looks up."""
         return self.weights[self.wiring.features[index].table_index].detach()
 
     def window(self, result: Tensor, index: int, shard: Shard | None = None) -> Tensor:
-        """The part of the result, or of its gradient, that belongs to a feature, or to one shard's columns of it."""
+        """Return the part of the result, or of its gradient, that belongs to a feature, or to one shard of it."""
         feature = self.wiring.features[index]
         columns = range(feature.table.dim) if shard is None else shard.columns
         return result[self.sent.features[index].rows].narrow(1, feature.first_column + columns.start, len(columns))
 
     def routes_to(self, rank: int) -> Iterator[tuple[int, Shard, Route]]:
+        """Yield (index, shard, route) for each feature for which `rank` holds a shard."""
         for index, shard in self.wiring.served[rank].items():
             yield index, shard, self.sent.features[index].routes[rank]
 
     def shape_of(self, source: int, index: int) -> tuple[int, int]:
-        """Of this rank's answer to a request."""
+        """Return the shape of this rank's answer to a request."""
         return self.requests[source][index].size, len(self.wiring.served[self.wiring.rank][index].columns)
 
     def by_table(self, indices: list[int]) -> Iterator[tuple[int, list[int]]]:
+        """Group these features, which are in order, by the index of their table."""
         for table, group in groupby(indices, lambda index: self.wiring.features[index].table_index):
             yield table, list(group)
 
 
-class _Vectors:
+class _VectorDelivery:
+    """The forward all-to-all. Making it pools the other ranks' requests and starts sending the answers."""
+
     fresh = True
 
     def __init__(self, lookup: _Lookup) -> None:
-        self._lookup, wiring, features = lookup, lookup.wiring, lookup.sent.features
-        self._awaited = [
-            [each for each in lookup.routes_to(rank) if not wiring.features[each[0]].is_replicated]
-            if rank != wiring.rank
-            else []
-            for rank in range(wiring.ranks)
-        ]
-        expected = [sum(route.request.size * len(shard.columns) for _, shard, route in each) for each in self._awaited]
-        self._arrival = send(*self._answers(), expected, f"the vectors of {wiring.subject}")
+        self._lookup = lookup
+        wiring, features = lookup.wiring, lookup.sent.features
+        # What each rank will answer. Requests to this rank itself, or for a replicated table, are answered here.
+        self._expected_answers: list[list[tuple[int, Shard, Route]]] = [[] for _ in range(wiring.ranks)]
+        expected = [0] * wiring.ranks
+        for rank in lookup.others:
+            for index, shard, route in lookup.routes_to(rank):
+                if not wiring.features[index].is_replicated:
+                    self._expected_answers[rank].append((index, shard, route))
+                    expected[rank] += route.request.size * len(shard.columns)
+        self._arrival = send(*self._pool_for_others(), expected, f"the vectors of {wiring.subject}")
 
         # This rank's own requests are answered while the others' answers travel.
         routes = (route for feature in features for route in (feature.whole, *feature.routes.values()))
-        allocate = torch.zeros if any(route.places is not None for route in routes) else torch.empty
+        adds_answers = any(route.places is not None for route in routes)  # Otherwise every element is overwritten.
+        allocate = torch.zeros if adds_answers else torch.empty
         with torch.inference_mode(False):  # The wait, which writes to it, may come outside that mode.
             self._result = allocate(lookup.sent.shape, dtype=lookup.weights[0].dtype, device=lookup.weights[0].device)
         for index, shard, route in lookup.routes_to(wiring.rank):
-            route = features[index].whole if wiring.features[index].is_replicated else route
+            if wiring.features[index].is_replicated:
+                route = features[index].whole
             if route.places is None:
                 window = lookup.window(self._result.flatten(0, -2), index, shard)
                 kernels.pool_into([window], lookup.weight_for(index), [route.request])
             else:
-                self._put(index, shard, route, kernels.pool(lookup.weight_for(index), route.request))
+                self._write_answer(index, shard, route, kernels.pool(lookup.weight_for(index), route.request))
 
-    def _answers(self) -> tuple[Tensor, list[int]]:
+    def _pool_for_others(self) -> tuple[Tensor, list[int]]:
+        """Answer the other ranks' requests in one flat tensor. Return it, and its number of elements for each rank."""
         lookup, wiring = self._lookup, self._lookup.wiring
         indices = [index for index in wiring.served[wiring.rank] if not wiring.features[index].is_replicated]
         shapes = {(source, index): lookup.shape_of(source, index) for source in lookup.others for index in indices}
@@ -105,14 +123,17 @@ class _Vectors:
         for (source, _), (rows, columns) in shapes.items():
             sent[source] += rows * columns
         flat = lookup.weights[0].new_empty(sum(sent))
-        slots = dict(zip(shapes, cut(flat, list(shapes.values())), strict=True))
-        for table, group in lookup.by_table(indices if lookup.others else []):
+        slots = dict(zip(shapes, split_into_shapes(flat, list(shapes.values())), strict=True))
+        if not lookup.others:
+            return flat, sent
+        for table, group in lookup.by_table(indices):
             keys = [(source, index) for source in lookup.others for index in group]
             requests = [lookup.requests[source][index] for source, index in keys]
             kernels.pool_into([slots[key] for key in keys], lookup.weights[table].detach(), requests)
         return flat, sent
 
-    def _put(self, index: int, shard: Shard, route: Route, answer: Tensor) -> None:
+    def _write_answer(self, index: int, shard: Shard, route: Route, answer: Tensor) -> None:
+        """Copy or add one shard's answer to its place in the result."""
         window = self._lookup.window(self._result.flatten(0, -2), index, shard)
         if route.places is None:
             window.copy_(answer)
@@ -120,10 +141,10 @@ class _Vectors:
             window.index_add_(0, route.places, answer)
 
     def finish(self) -> Tensor:
-        for flat, awaited in zip(self._arrival(), self._awaited, strict=True):
-            answers = cut(flat, [(route.request.size, len(shard.columns)) for _, shard, route in awaited])
+        for flat, awaited in zip(self._arrival(), self._expected_answers, strict=True):
+            answers = split_into_shapes(flat, [(route.request.size, len(shard.columns)) for _, shard, route in awaited])
             for (index, shard, route), answer in zip(awaited, answers, strict=True):
-                self._put(index, shard, route, answer)
+                self._write_answer(index, shard, route, answer)
         for index, feature in enumerate(self._lookup.sent.features):
             if feature.divisors is not None:
                 self._lookup.window(self._result, index).div_(feature.divisors)
@@ -131,56 +152,64 @@ class _Vectors:
 
     def reverser(self) -> Callable[[Tensor], Delivery]:
         lookup = self._lookup
-        return lambda grad: _Gradients(lookup, grad.detach().flatten(0, -2))
+        return lambda grad: _GradientDelivery(lookup, grad.detach().flatten(0, -2))
 
 
-class _Gradients:
+class _GradientDelivery:
+    """The backward all-to-all. Making it starts sending each shard's holder the gradient of its answers.
+
+    `finish` returns an empty tensor, which is the gradient of the token. The real gradients stay in this object, from
+    which `_TablesFunction.backward` takes them.
+    """
+
     fresh = True
 
     def __init__(self, lookup: _Lookup, grad: Tensor) -> None:
-        self._lookup, wiring = lookup, lookup.wiring
-        self._id_weights: dict[int, Tensor] = {}
+        self._lookup = lookup
+        wiring = lookup.wiring
+        self._id_weights: dict[int, Tensor] = {}  # The gradients of per-id weights for replicated tables, by feature.
         windows = [self._feature_gradient(grad, index) for index in range(len(wiring.features))]
 
         def pieces_for(rank: int) -> dict[int, Tensor]:
             return {
-                index: _rows(windows[index].narrow(1, shard.columns.start, len(shard.columns)), route)
+                index: _select_rows(windows[index].narrow(1, shard.columns.start, len(shard.columns)), route)
                 for index, shard, route in lookup.routes_to(rank)
-                if self._travels(index, route.request)
+                if self._needs_gradient(index, route.request)
             }
 
-        self._shapes = [
-            {index: lookup.shape_of(source, index) for index, each in requests.items() if self._travels(index, each)}
-            if source != wiring.rank
-            else {}
-            for source, requests in enumerate(lookup.requests)
-        ]
-        pieces = [list(pieces_for(rank).values()) if rank != wiring.rank else [] for rank in range(wiring.ranks)]
+        # The shapes of the gradients that each other rank will send, by feature.
+        self._shapes: list[dict[int, tuple[int, int]]] = [{} for _ in range(wiring.ranks)]
+        pieces: list[list[Tensor]] = [[] for _ in range(wiring.ranks)]
+        for rank in lookup.others:
+            for index, request in lookup.requests[rank].items():
+                if self._needs_gradient(index, request):
+                    self._shapes[rank][index] = lookup.shape_of(rank, index)
+            pieces[rank] = list(pieces_for(rank).values())
         expected = [sum(rows * columns for rows, columns in shapes.values()) for shapes in self._shapes]
         name = f"the gradients of {wiring.subject}{which_call(wiring.lookups - lookup.number)}"
         self._arrival = send_pieces(pieces, expected, grad, name)
         self._own = pieces_for(wiring.rank)
         self._by_source: list[dict[int, Tensor]] = []
 
-    def _travels(self, index: int, request: kernels.Bags) -> bool:
+    def _needs_gradient(self, index: int, request: kernels.Bags) -> bool:
         return self._lookup.trains[index] or request.learns_weights
 
     def _feature_gradient(self, grad: Tensor, index: int) -> Tensor:
-        """For a replicated table, the gradients of the rows that this rank touched. Else those of its bags."""
+        """Return the gradients of a feature's bags or, for a replicated table, of the rows that this rank used."""
         lookup = self._lookup
         feature, window = lookup.sent.features[index], lookup.window(grad, index)
         if feature.divisors is not None:
             window = (window / feature.divisors).to(grad.dtype)
         if not lookup.wiring.features[index].is_replicated:
             return window
-        bags, window = feature.whole.request, _rows(window, feature.whole)
+        bags, window = feature.whole.request, _select_rows(window, feature.whole)
         if bags.learns_weights:
             self._id_weights[index] = kernels.id_weight_gradients(lookup.weight_for(index), bags, window)
         return kernels.row_gradients(bags, window)[1] if lookup.trains[index] else window
 
     def finish(self) -> Tensor:
         self._by_source = [
-            dict(zip(shapes, cut(flat, list(shapes.values())), strict=True))
+            dict(zip(shapes, split_into_shapes(flat, list(shapes.values())), strict=True))
             for flat, shapes in zip(self._arrival(), self._shapes, strict=True)
         ]
         self._by_source[self._lookup.wiring.rank] = self._own
@@ -192,7 +221,10 @@ class _Gradients:
         return _no_second_derivative
 
     def of_id_weights(self) -> list[Tensor]:
-        """Only a row's holder can work these out, so they take one more exchange."""
+        """Return the gradients of this rank's per-id weights.
+
+        Only the holder of a row can work these out, so they take one more all-to-all.
+        """
         lookup, wiring, learned = self._lookup, self._lookup.wiring, self._lookup.sent.learned
         pieces = [
             [
@@ -207,7 +239,8 @@ class _Gradients:
             for rank in range(wiring.ranks)
         ]
         sizes = [[len(route.request.ids) for _, route in each] for each in awaited]
-        like, name = lookup.weights[0], f"the gradients of the id weights for {wiring.subject}"
+        like = lookup.weights[0]
+        name = f"the gradients of the id weights for {wiring.subject}"
         totals = {index: like.new_zeros(weights.shape) for index, weights in learned.items()} | self._id_weights
         arrived = send_pieces(pieces, list(map(sum, sizes)), like, name)()
         for flat, each, size in zip(arrived, awaited, sizes, strict=True):
@@ -216,7 +249,11 @@ class _Gradients:
         return [totals[index].to(weights.device, weights.dtype) for index, weights in learned.items()]
 
     def of_tables(self) -> Iterator[Tensor | None]:
-        """Even a rank with none of a table gives it a gradient, so that optimizers count the same steps everywhere."""
+        """Yield the gradient of each table, or None for one that is frozen or has been updated here.
+
+        Even a rank that holds none of a table gives it a gradient, so that optimizers count the same steps on all
+        ranks.
+        """
         lookup, wiring = self._lookup, self._lookup.wiring
         served = dict(lookup.by_table([index for index in wiring.served[wiring.rank] if lookup.trains[index]]))
         trained = dict(lookup.by_table([index for index, trains in enumerate(lookup.trains) if trains]))
@@ -233,7 +270,8 @@ class _Gradients:
             yield (lookup.update or kernels.sparse_gradient)(weight, requests, grads)
 
 
-def _rows(window: Tensor, route: Route) -> Tensor:
+def _select_rows(window: Tensor, route: Route) -> Tensor:
+    """Return the rows of a window that a route's answers were added to."""
     return window if route.places is None else window.index_select(0, route.places)
 
 
@@ -241,8 +279,12 @@ def _no_second_derivative(_: Tensor) -> Delivery:
     raise RuntimeError("sharded embedding tables have no second derivative")
 
 
-class _Tables(torch.autograd.Function):
-    """Gives an empty token that stands for the vectors. Its backward runs once their gradients have arrived."""
+class _TablesFunction(torch.autograd.Function):
+    """Ties a lookup to its tables in the autograd graph.
+
+    Forward returns an empty *token* that stands for the vectors. Backward runs once their gradients have arrived, and
+    turns them into the gradients of the tables and of any per-id weights.
+    """
 
     @staticmethod
     def forward(ctx: Any, lookup: _Lookup, anchor: Tensor, *inputs: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""The modules that hold tables."""
+"""`EmbeddingBags` and `EmbeddingSequences`, the modules that hold sharded tables.
+
+Building one plans where the tables go (`planner.py`). A call sends ids to the ranks that hold their rows (`batch.py`),
+and those send vectors back (`lookup.py`).
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +15,7 @@ from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import current_job
 from shardwise.comm.pending import Pending
 from shardwise.compiler.search.hardware import Hardware
-from shardwise.embedding.batch import Prefetched, Sent
+from shardwise.embedding.batch import Prefetched, SentBatch
 from shardwise.embedding.jagged import Jagged
 from shardwise.embedding.lookup import look_up
 from shardwise.embedding.optimizers import FusedUpdate
@@ -30,8 +34,8 @@ from shardwise.tensor.unplanned import default_device
 
 Batch = Mapping[str, Jagged]
 
-# Good enough to deal tables out to ranks, so that nothing is measured when no sharding has to be chosen.
-_ANY_HARDWARE = Hardware(flops=1e11, memory_bandwidth=2e10, link_bandwidth=5e9, link_latency=2e-5)
+# When no sharding has to be chosen, this is good enough for spreading the tables over ranks, so nothing is measured.
+_NOMINAL_HARDWARE = Hardware(flops=1e11, memory_bandwidth=2e10, link_bandwidth=5e9, link_latency=2e-5)
 _REFUSAL = (
     "holds sharded embedding tables, whose transfers depend on the ids. Compile only the dense part, call the "
     "tables outside it, and pass in the Pending that they return: as sw.from_local(pending) for sw.compile."
@@ -40,6 +44,8 @@ _stays_eager = torch.compiler.disable(reason=f"the module {_REFUSAL}")
 
 
 class _ShardedTables(nn.Module, EagerOnly):
+    """The base of `EmbeddingBags` and `EmbeddingSequences`. Each table is a submodule, under the table's name."""
+
     refusal = _REFUSAL
 
     def __init__(
@@ -53,20 +59,21 @@ class _ShardedTables(nn.Module, EagerOnly):
     ) -> None:
         super().__init__()
         self._tables = tables = checked_tables(tables)
-        device, dtype = torch.device(device or default_device()), dtype or torch.get_default_dtype()
+        device = torch.device(device or default_device())
+        dtype = dtype or torch.get_default_dtype()
         if dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
             raise TypeError(f"tables hold float32, float64, bfloat16 or float16, not {dtype}")
         if device.type == "meta":
             raise ValueError("each rank builds only its share, so tables need no meta device. See plan_tables.")
         job = current_job()
-        facts = {
-            f"table {index}": f"{name!r}: {replace(t, init=None)}" for index, (name, t) in enumerate(tables.items())
-        }
+        facts = {}
+        for index, (name, table) in enumerate(tables.items()):
+            facts[f"table {index}"] = f"{name!r}: {replace(table, init=None)}"  # A function's repr has its address.
         agree_on(facts | {"the dtype": str(dtype), "the length": str(length)}, "the embedding tables", job)
         sharers = device_sharers(job, device)
         if planning["hardware"] is None:
             has_choices = job.size > 1 and any(table.sharding is None for table in tables.values())
-            planning["hardware"] = job_hardware(job, device, sharers) if has_choices else _ANY_HARDWARE
+            planning["hardware"] = job_hardware(job, device, sharers) if has_choices else _NOMINAL_HARDWARE
         self.plan = job.share(lambda: plan_tables(tables, job.size, dtype=dtype, pooled=pooled, **planning))
         set_aside(self, device, max(self.plan.bytes))
         self._wiring = Wiring(tables, self.plan, job.rank, pooled, length)
@@ -79,8 +86,9 @@ class _ShardedTables(nn.Module, EagerOnly):
             guard_tables()
 
     def reset_parameters(self) -> None:
-        """Draw the values afresh, from rank 0's random numbers. Every rank must call it."""
-        job, own_seed = current_job(), int(torch.randint(2**32, (), device="cpu"))
+        """Initialise the tables again, with a seed from rank 0's random generator. Every rank must call it."""
+        job = current_job()
+        own_seed = int(torch.randint(2**32, (), device="cpu"))
         seed = job.share(lambda: own_seed)
 
         def fill() -> None:
@@ -91,31 +99,35 @@ class _ShardedTables(nn.Module, EagerOnly):
         job.collect(fill)
 
     def __getitem__(self, table: str) -> TableWeight:
-        """The module whose `weight` is this rank's part of a table. It may be empty."""
+        """Return the submodule whose `weight` is this rank's part of a table. That part may be empty."""
         return self._modules[table]  # type: ignore[return-value]
 
     @_stays_eager
     def prefetch(self, batch: Batch) -> Prefetched:
-        """Start sending a batch's ids, and return at once. Later, pass the result in place of the batch.
+        """Start sending a batch's ids, and return at once. Later, call the module with the result in place of the
+        batch.
 
-        Every rank must call it. A fault in any rank's batch is raised by that later call.
+        Every rank must call it. If any rank's batch is invalid, that later call raises the error.
         """
-        return Prefetched(Sent(batch, self._wiring, self._weights()[0]))
+        return Prefetched(SentBatch(batch, self._wiring, self._weights()[0]))
 
     @_stays_eager
     def forward(self, batch: Batch | Prefetched) -> Pending:
-        """Look up this rank's samples. Every rank must call it, even with none."""
+        """Start looking up this rank's samples, and return a `Pending` of their vectors.
+
+        Every rank must call it, even one with no samples.
+        """
         weights = self._weights()
-        sent = batch._sent if isinstance(batch, Prefetched) else Sent(batch, self._wiring, weights[0])
+        sent = batch._sent if isinstance(batch, Prefetched) else SentBatch(batch, self._wiring, weights[0])
         if sent.wiring is not self._wiring:
             raise ValueError("this batch was prefetched by other tables. Pass it to those, or pass the batch itself.")
         return look_up(sent, weights, self._update)
 
     def update_in_backward(self, optimizer: torch.optim.Optimizer | None) -> None:
-        """From now on, backward steps `optimizer` on each table as its gradient arrives, and leaves `.grad` alone.
+        """Make backward step `optimizer` on each table as its gradient arrives, and leave `.grad` alone.
 
-        That saves time and memory, but gradients no longer add up: each lookup makes one update. None turns it off.
-        A backward pass after `GradScaler.scale` is an error, since nothing could unscale the gradients.
+        That saves time and memory, but gradients no longer add up: each lookup makes one update. Pass None to turn it
+        off. A backward pass after `GradScaler.scale` is an error, since nothing could unscale the gradients.
         """
         if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
             raise TypeError(f"pass an optimizer that was made on this module's parameters(), not {optimizer!r}")
@@ -125,6 +137,7 @@ class _ShardedTables(nn.Module, EagerOnly):
         self._update = update
 
     def _weights(self) -> list[Tensor]:
+        """Return this rank's part of each table, after checking that a lookup is possible here."""
         if torch.compiler.is_compiling():
             raise CaptureError(f"{type(self).__name__} {self.refusal}")
         job, wiring = current_job(), self._wiring
@@ -140,11 +153,14 @@ class _ShardedTables(nn.Module, EagerOnly):
 
 
 class EmbeddingBags(_ShardedTables):
-    """Tables spread over the job's ranks. Every rank builds the module, and holds only its share.
+    """Embedding tables that are spread over the job's ranks, and that pool bags of ids as `nn.EmbeddingBag` does.
 
-    A call takes this rank's samples as `{feature: Jagged}`, and returns a `Pending` of their pooled vectors:
-    `[samples, sum of dims]`, in the order of the tables and of their features. Gradients are sparse, and are those of
-    the sum of all ranks' losses. `batch`, `memory` and `hardware` are for the planner: see `plan_tables`.
+    Every rank builds the module with the same `tables`, and holds only its share. `batch`, `memory` and `hardware`
+    guide the planner: see `plan_tables`.
+
+    A call takes this rank's samples as `{feature: Jagged}`, and returns a `Pending` of their pooled vectors: `[samples,
+    sum of dims]`, in the order of the tables and of their features. Gradients are sparse, and are those of the sum of
+    all ranks' losses.
 
     Attributes:
         plan: Where each table is, and why.
@@ -164,15 +180,15 @@ class EmbeddingBags(_ShardedTables):
 
     @property
     def columns(self) -> dict[str, slice]:
-        """Where each feature is in the result. One that looks up several tables goes by `feature@table`."""
+        """The columns of the result that hold each feature. One that looks up several tables is `feature@table`."""
         return self._wiring.columns()
 
 
 class EmbeddingSequences(_ShardedTables):
-    """As `EmbeddingBags`, but every id gets its own vector. The tables must have one `dim`.
+    """Like `EmbeddingBags`, but without pooling: every id gets its own vector. All tables must have the same `dim`.
 
-    The result is `[ids, dim]`, feature after feature. With `length` it is `[samples, features, length, dim]`, each
-    sequence followed by zeros, so that its shape does not depend on the ids. The zeros do not travel.
+    The result is `[ids, dim]`, feature after feature. With `length` it is `[samples, features, length, dim]`, where
+    each sequence is padded with zeros, so that its shape does not depend on the ids. The zeros are not sent.
     """
 
     def __init__(

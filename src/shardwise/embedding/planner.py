@@ -1,4 +1,8 @@
-"""Placing tables: the largest first, each where the slowest rank's step is likely to end soonest."""
+"""Decides how each table is sharded, and on which ranks.
+
+The search is greedy. It takes the largest tables first, and puts each where a cost model predicts that the slowest rank
+will finish its step soonest. A table's *holders* are the ranks that have a part of it.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,9 +23,10 @@ DEFAULT_BATCH = 1024
 _ID_BYTES = 4
 _ROW_PASSES = 3  # A step reads a row, and then reads and writes it.
 _MISS_BYTES = 256  # Reaching a row at random takes as long as streaming this much.
-_KERNELS = 8  # For each feature and shard.
+_KERNEL_LAUNCHES = 8  # For each feature and shard.
 _SPLITTING_BYTES = 512  # Sorting an id out to its shard takes as long as streaming this much.
-_SHARES_OF_MEMORY = (4, 2, 1)  # With no budget, leave room for optimizer state and the dense model if possible.
+# With no budget, try a quarter of the memory, then half, then all, to leave room for optimizer state and dense layers.
+_MEMORY_DIVISORS = (4, 2, 1)
 
 
 def plan_tables(
@@ -34,13 +39,16 @@ def plan_tables(
     dtype: torch.dtype = torch.float32,
     pooled: bool = True,
 ) -> TablePlan:
-    """The plan that `EmbeddingBags` would make on that many ranks. It needs no job, and builds no table.
+    """Return the plan that `EmbeddingBags` would make on that many ranks. This needs no job, and builds no table.
+
+    Raises `PlanError` if the tables do not fit.
 
     Args:
-        batch: The samples that each rank has in a step.
-        memory: The bytes of weights that a rank may hold. By default a quarter of the hardware's, or more if need be.
+        batch: The number of samples that each rank has in a step.
+        memory: The bytes of weights that a rank may hold, as a number or as text such as "8GiB". By default a quarter
+            of the hardware's memory, or more if need be.
         hardware: A `sw.Hardware` or a preset's name. By default, this machine's.
-        pooled: False plans for `EmbeddingSequences`.
+        pooled: Pass False to plan for `EmbeddingSequences`.
     """
     tables = checked_tables(tables)
     for name, number in (("ranks", ranks), ("batch", batch)):
@@ -49,16 +57,18 @@ def plan_tables(
     for name, table in tables.items():
         if table.ranks and max(table.ranks) >= ranks:
             raise PlanError(f"table {name!r} asks for rank {max(table.ranks)}, but there are only {ranks} ranks")
-    hardware = Hardware.preset(hardware) if isinstance(hardware, str) else hardware
+    if isinstance(hardware, str):
+        hardware = Hardware.preset(hardware)
     if not (hardware is None or isinstance(hardware, Hardware)):
         raise TypeError(f"hardware must be a sw.Hardware or a preset's name, not {hardware!r}")
-    costs = _Costs(hardware or local_hardware(torch.device("cpu")), ranks, batch, dtype.itemsize, pooled)
+    costs = _TableCosts(hardware or local_hardware(torch.device("cpu")), ranks, batch, dtype.itemsize, pooled)
     budgets = [parse_bytes(memory)]
     if memory is None and (held := parse_bytes(costs.hardware.memory)):
-        budgets = [held // share for share in _SHARES_OF_MEMORY]
+        budgets = [held // share for share in _MEMORY_DIVISORS]
     for budget in budgets:
         for leaves_room in (False, True):
-            if isinstance(outcome := _place(tables, costs, budget, leaves_room), TablePlan):
+            outcome = _place(tables, costs, budget, leaves_room)
+            if isinstance(outcome, TablePlan):
                 return outcome
     total = sum(costs.bytes_of(table) for table in tables.values())
     raise PlanError(
@@ -69,7 +79,9 @@ def plan_tables(
 
 
 @dataclass(frozen=True)
-class _Costs:
+class _TableCosts:
+    """The cost model, which predicts a table's memory and its time in a training step."""
+
     hardware: Hardware
     ranks: int
     batch: int
@@ -80,26 +92,30 @@ class _Costs:
         return table.rows * table.dim * self.itemsize
 
     def seconds(self, table: Table, sharding: str, holders: int) -> tuple[float, float]:
-        """Of a step's work and sending: what falls on each holder, and what on every rank."""
-        hardware, ranks, features = self.hardware, self.ranks, len(table.features or "1")
+        """Return a table's time in a step, for work and sending: that on each holder, and that on every rank."""
+        hardware, ranks = self.hardware, self.ranks
+        features = len(table.features) if table.features else 1
         spans_machines = hardware.ranks_per_node is not None and ranks > hardware.ranks_per_node
-        link = (spans_machines and hardware.network_bandwidth) or hardware.link_bandwidth
-        per_byte, per_sent_byte = 1 / hardware.memory_bandwidth, (ranks - 1) / ranks / link
+        link = hardware.link_bandwidth
+        if spans_machines and hardware.network_bandwidth:
+            link = hardware.network_bandwidth
+        per_byte = 1 / hardware.memory_bandwidth
+        per_sent_byte = (ranks - 1) / ranks / link
         row = table.dim * self.itemsize / (holders if sharding == "column" else 1)
         per_id = _ROW_PASSES * (row + _MISS_BYTES) * per_byte
-        launches = _KERNELS * hardware.launch_latency
+        launches = _KERNEL_LAUNCHES * hardware.launch_latency
 
         # What one rank asks of one holder, for one feature.
         ids = self.batch * table.ids_per_bag / (holders if sharding == "row" else 1)
         vectors = self.batch if self.pooled else ids
         if sharding == "replicate":
-            touched = table.rows * -math.expm1(-ids / table.rows)
+            touched = table.rows * -math.expm1(-ids / table.rows)  # The expected number of distinct rows.
             exchange = ranks * touched * (per_id + (row + _ID_BYTES) * per_sent_byte)
             return features * (ids * per_id + exchange + 2 * launches), 0.0
         splitting = 0.0
         if sharding == "row":
             splitting = ids * _SPLITTING_BYTES * per_byte
-            vectors = min(ids, vectors * (1 - (1 - 1 / holders) ** table.ids_per_bag))  # Empty bags stay at home.
+            vectors = min(ids, vectors * (1 - (1 - 1 / holders) ** table.ids_per_bag))  # Empty bags are not sent.
         moving = vectors * row * (per_sent_byte + 2 * per_byte)
         answering = ranks * (ids * per_id + moving) + launches
         asking = holders * (ids * _ID_BYTES * per_sent_byte + splitting + moving + launches)
@@ -107,39 +123,57 @@ class _Costs:
 
 
 class _Choice(NamedTuple):
-    finish: float  # No plan with this choice ends sooner.
-    work: float  # Summed over ranks.
+    """One way to place a table, and the ranks' load if it is taken."""
+
+    finish: float  # A lower bound on the step time of any plan with this choice.
+    work: float  # The table's seconds, summed over all ranks.
     placed: TablePlacement
-    seconds: np.ndarray  # Each rank's, with this choice.
-    held: np.ndarray
+    seconds: np.ndarray  # Each rank's time, for the tables placed so far and this one.
+    held: np.ndarray  # Each rank's bytes, likewise.
 
 
-def _ways(table: Table, ranks: int) -> Iterator[tuple[str, int]]:
-    """Each sharding that the table may have, with a number of holders."""
-    for sharding in [table.sharding] if table.sharding else SHARDINGS if ranks > 1 else ["table"]:
+def _candidate_shardings(table: Table, ranks: int) -> Iterator[tuple[str, int]]:
+    """Yield each (sharding, number of holders) that the table may have."""
+    shardings: tuple[str, ...] = SHARDINGS
+    if table.sharding:
+        shardings = (table.sharding,)
+    elif ranks == 1:
+        shardings = ("table",)
+    for sharding in shardings:
         most = min(len(table.ranks or range(ranks)), table.rows if sharding == "row" else table.dim)
-        if sharding in ("table", "replicate"):
-            yield sharding, 1 if sharding == "table" else ranks
-        elif table.sharding:
+        if sharding == "table":
+            yield sharding, 1
+        elif sharding == "replicate":
+            yield sharding, ranks
+        elif table.sharding:  # A split that the user asked for uses all the ranks that it can.
             yield sharding, most
         else:
-            yield from ((sharding, count) for count in range(2, most + 1) if count == most or count.bit_count() == 1)
+            for count in range(2, most + 1):
+                if count == most or count.bit_count() == 1:  # Only powers of two, and the largest split.
+                    yield sharding, count
 
 
-def _place(tables: dict[str, Table], costs: _Costs, budget: int | None, leaves_room: bool) -> TablePlan | str:
-    """The plan, or the name of a table that does not fit. `leaves_room` keeps an equal space free for later tables."""
+def _place(tables: dict[str, Table], costs: _TableCosts, budget: int | None, leaves_room: bool) -> TablePlan | str:
+    """Return a plan within the budget, or else the name of a table that does not fit.
+
+    With `leaves_room`, each choice keeps an equal share of the remaining tables' bytes free on every rank.
+    """
     ranks, room = costs.ranks, budget or math.inf
-    times = {name: {way: costs.seconds(t, *way) for way in _ways(t, ranks)} for name, t in tables.items()}
+    times = {}  # For each table, the two times of `costs.seconds` for each (sharding, holders).
+    for name, table in tables.items():
+        times[name] = {way: costs.seconds(table, *way) for way in _candidate_shardings(table, ranks)}
     least_work = {
         name: min(holders * own + ranks * shared for (_, holders), (own, shared) in ways.items())
         for name, ways in times.items()
     }
-    work_left, bytes_left = sum(least_work.values()), sum(map(costs.bytes_of, tables.values()))
+    work_left = sum(least_work.values())
+    bytes_left = sum(map(costs.bytes_of, tables.values()))
     seconds, held = np.zeros(ranks), np.zeros(ranks, dtype=np.int64)
 
     def choice(table: Table, sharding: str, holders: int, own: float, shared: float) -> _Choice | None:
+        """Put the table on the least loaded ranks that have room. Return None if it does not fit."""
         need = costs.bytes_of(table) / (holders if sharding in ("row", "column") else 1)
-        free = room - bytes_left / ranks * leaves_room
+        free = room - bytes_left / ranks if leaves_room else room
         by_preference = sorted(table.ranks or range(ranks), key=lambda r: (held[r] + need > free, seconds[r], held[r]))
         shards = shards_of(table, sharding, tuple(sorted(by_preference[:holders])))
         new_seconds, new_held = seconds + shared, held.copy()
@@ -153,23 +187,33 @@ def _place(tables: dict[str, Table], costs: _Costs, budget: int | None, leaves_r
         return _Choice(finish, holders * own + ranks * shared, placed, new_seconds, new_held)
 
     def urgency(name: str) -> tuple[bool, bool, float]:
+        """The sort key: first the tables with given ranks, then those with a given sharding, then the largest."""
         share_of_room = costs.bytes_of(tables[name]) / room / ranks
         return not tables[name].ranks, not tables[name].sharding, -max(share_of_room, least_work[name] / work_left)
 
     placements = {}
     for name in sorted(tables, key=urgency):
         table = tables[name]
-        work_left, bytes_left = work_left - least_work[name], bytes_left - costs.bytes_of(table)
+        work_left -= least_work[name]
+        bytes_left -= costs.bytes_of(table)
         choices = [choice(table, *way, *time) for way, time in times[name].items()]
-        if not (fitting := sorted(filter(None, choices), key=lambda each: (each.finish, each.work))):
+        fitting = sorted(filter(None, choices), key=lambda each: (each.finish, each.work))
+        if not fitting:
             return name
-        reason = "as asked" if table.sharding else "there is one rank" if ranks == 1 else _reason(fitting, times[name])
-        placements[name] = replace(fitting[0].placed, reason=reason)
-        seconds, held = fitting[0].seconds, fitting[0].held
+        if table.sharding:
+            reason = "as asked"
+        elif ranks == 1:
+            reason = "there is one rank"
+        else:
+            reason = _explain_choice(fitting, times[name])
+        best = fitting[0]
+        placements[name] = replace(best.placed, reason=reason)
+        seconds, held = best.seconds, best.held
     return TablePlan({name: placements[name] for name in tables}, tuple(held.tolist()), tuple(seconds.tolist()), budget)
 
 
-def _reason(fitting: list[_Choice], ways: Mapping[tuple[str, int], object]) -> str:
+def _explain_choice(fitting: list[_Choice], ways: Mapping[tuple[str, int], object]) -> str:
+    """Say why the first of the fitting choices won, and what the best of each other sharding would have cost."""
     best = fitting[0]
     works = {each.placed.sharding: each.work for each in reversed(fitting)}
     others = [

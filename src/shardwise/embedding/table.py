@@ -1,4 +1,4 @@
-"""What the user says about a table."""
+"""`Table`, the user's description of one embedding table."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +13,16 @@ SHARDINGS = ("table", "row", "column", "replicate")
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` vectors of `dim` numbers each.
+    """Describes an embedding table that has `rows` vectors of `dim` numbers each. It holds no weights.
 
     Args:
-        pooling: "sum" or "mean" of a bag's vectors.
+        pooling: Whether a bag gives the "sum" or the "mean" of its vectors.
         sharding: "table" (whole, on one rank), "row", "column", "replicate", or None to let the planner choose.
         features: The keys of a batch that look this table up. By default, the table's own name.
         ids_per_bag: The mean number of ids in a bag. Only the planner reads it.
-        ranks: The ranks that hold the table. By default the planner chooses, and a split asked for uses all.
-        init: Fills a block of whole rows in place, as `torch.nn.init.normal_` does by default.
+        ranks: The ranks that hold the table. By default the planner chooses, but a table that you ask to have split by
+            "row" or "column" goes on all ranks.
+        init: A function that fills a block of whole rows in place. By default, `torch.nn.init.normal_`.
     """
 
     rows: int
@@ -71,6 +72,7 @@ class Table:
 
 
 def checked_tables(tables: Mapping[str, Table]) -> dict[str, Table]:
+    """Check the user's `tables` argument, and return it as a new dict."""
     if not (isinstance(tables, Mapping) and tables and all(isinstance(t, Table) for t in tables.values())):
         raise TypeError('pass one or more tables by name, as in {"user": sw.embedding.Table(1000, 16)}')
     for name in tables:

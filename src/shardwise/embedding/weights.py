@@ -1,4 +1,4 @@
-"""This rank's box of one table: its parameter, its first values, and its entry in a `state_dict`."""
+"""This rank's shard of one table: its parameter, its initial values, and its entry in a `state_dict`."""
 
 import copy
 from collections.abc import Callable
@@ -8,23 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm.transports.shm import prefer_huge_pages
-from shardwise.embedding.plan import TablePlacement
+from shardwise.embedding.plan import Shard, TablePlacement
 from shardwise.embedding.table import Table
 from shardwise.errors import Error
 from shardwise.tensor.dtensors import is_dtensor
 from shardwise.tensor.regions import Outline, Region, held_part, mark_region, outlined, region_of
 
-_BLOCK = 2**18  # The elements that are drawn from one seed.
+_BLOCK_ELEMENTS = 2**18  # The elements that are drawn from one seed.
 _HUGE_PAGE_BYTES = 2**22
 
 
 class TableWeight(nn.Module):
+    """The module whose `weight` is this rank's part of one table. That part has no rows if the rank holds nothing.
+
+    The weight is a plain parameter. Unless it is the whole table, it is marked with its *region*, the block of the
+    table that it covers, by which checkpoints and `sw.gather` know where it belongs.
+    """
+
     weight: nn.Parameter
 
     def __init__(self, placed: TablePlacement, rank: int, ranks: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        nothing = rank, range(0), range(placed.shape[1])
-        _, rows, columns = next((shard for shard in placed.shards if shard.rank == rank), nothing)
+        empty_shard = Shard(rank, range(0), range(placed.shape[1]))
+        _, rows, columns = next((shard for shard in placed.shards if shard.rank == rank), empty_shard)
         row_holders = placed.ranks if placed.sharding == "column" and len(placed.ranks) > 1 else ()
         self._region = Region(placed.shape, (rows.start, columns.start), (len(rows), len(columns)), row_holders)
         self._is_whole = ranks == 1 or placed.sharding == "replicate"
@@ -32,38 +38,42 @@ class TableWeight(nn.Module):
         values = torch.empty(self._region.size, device=device, dtype=dtype)
         if values.is_cpu and values.nbytes >= _HUGE_PAGE_BYTES:  # Rows are read at random, so pages miss the TLB.
             prefer_huge_pages(values)
-        # Not registered in the usual way, which sw.build_sharded takes for a parameter that all ranks have alike.
+        # This avoids `register_parameter`, or sw.build_sharded would treat it as a parameter that all ranks have alike.
         self._parameters["weight"] = nn.Parameter(values)
-        self._mark()
+        self._mark_region()
 
     def fill(self, table: Table, seed: int) -> int:
-        """Each block of rows has a seed of its own, so values do not depend on the placement. Returns the next seed."""
+        """Initialise this rank's part, and return the seed for the next table.
+
+        Each block of rows is drawn whole, from a seed of its own, so the values do not depend on the placement.
+        """
         (first_row, first_column), (rows, columns) = self._region.offset, self._region.size
-        block_rows = max(_BLOCK // table.dim, 1)
+        block_rows = max(_BLOCK_ELEMENTS // table.dim, 1)
         wide = torch.promote_types(self.weight.dtype, torch.float32)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             for start in range(first_row - first_row % block_rows, first_row + rows, block_rows):
                 torch.default_generator.manual_seed(seed + start // block_rows)
                 block = torch.zeros(min(block_rows, table.rows - start), table.dim, dtype=wide, device="cpu")
-                if isinstance(returned := (table.init or nn.init.normal_)(block), Tensor):
-                    block.copy_(returned)  # Nothing, unless it made a new tensor.
+                returned = (table.init or nn.init.normal_)(block)
+                if isinstance(returned, Tensor):
+                    block.copy_(returned)  # This has an effect only if `init` made a new tensor.
                 own = block[max(first_row - start, 0) : first_row + rows - start, first_column : first_column + columns]
                 self.weight.narrow(0, max(start - first_row, 0), len(own)).copy_(own)
         return seed + -(-table.rows // block_rows)
 
-    def _mark(self) -> None:
-        """After anything that may have replaced the parameter."""
+    def _mark_region(self) -> None:
+        """Mark the parameter with its region. Call this after anything that may have replaced the parameter."""
         if not self._is_whole:
             mark_region(self.weight, self._region)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableWeight":
         super()._apply(fn, recurse)
-        self._mark()
+        self._mark_region()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._mark()
+        self._mark_region()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._is_whole:
@@ -71,7 +81,7 @@ class TableWeight(nn.Module):
         return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableWeight":
-        """A copy stays on this rank, so it may hold only a part, though a pickle may not."""
+        """Copy the module. Unlike a pickle, a copy stays on this rank, so it may hold only a part of the table."""
         duplicate = memo[id(self)] = TableWeight.__new__(TableWeight)
         duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return duplicate
@@ -89,22 +99,27 @@ class TableWeight(nn.Module):
             )
         super().__setattr__(name, value)
         if name == "weight":
-            self._mark()
+            self._mark_region()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.weight if keep_vars and self._is_whole else outlined(self.weight).detach()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *reports: Any) -> None:
-        """Takes a whole table, or what `state_dict` gave on this rank."""
+        """Load either a whole table, or what `state_dict` returned on this rank."""
         key, errors = prefix + "weight", reports[-1]
-        if isinstance(value := held_part(state.get(key)), Tensor):
-            if (region := region_of(value)) is not None and region != self._region:
-                return errors.append(f"{key} is a part from another placement. Use sw.gather, or sw.save and sw.load.")
+        value = held_part(state.get(key))
+        if isinstance(value, Tensor):
+            region = region_of(value)
+            if region is not None and region != self._region:
+                errors.append(f"{key} is a part from another placement. Use sw.gather, or sw.save and sw.load.")
+                return
             if region is None and value.shape != self._region.shape:
-                return errors.append(f"{key} has shape {list(value.shape)}, but the table {list(self._region.shape)}.")
+                errors.append(f"{key} has shape {list(value.shape)}, but the table {list(self._region.shape)}.")
+                return
             if region is None and not self._is_whole:
                 value = self._region.cut(value.detach())
-                value = value.clone() if metadata.get("assign_to_params_buffers") else value
+                if metadata.get("assign_to_params_buffers"):
+                    value = value.clone()  # A view would keep the whole table alive.
             state = {**state, key: value}
         super()._load_from_state_dict(state, prefix, metadata, *reports)
 
