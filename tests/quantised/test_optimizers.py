@@ -12,7 +12,7 @@ from toys import eager_ranks
 
 import shardwise as sw
 from shardwise.io.checkpoint.composites import flattened
-from shardwise.tensor.fallback import Cost
+from shardwise.tensor.gathered_ops import GatherCost
 from shardwise.trees import leaves
 
 OPTIMIZERS = {
@@ -104,10 +104,10 @@ def test_bitsandbytes_updates_whole_blocks_without_gathering(ranks):
     def run():
         model = Weights({name: SHAPES[name] for name in ("rows", "columns", "small")})
         module = eager_ranks(model, pins={"*rows": "S0", "*columns": "S1", "*small": "S0"})
-        optimizer, before = bnb.optim.AdamW8bit(model.parameters()), Cost.count
+        optimizer, before = bnb.optim.AdamW8bit(model.parameters()), GatherCost.count
         for seed in range(2):
             step(module, optimizer, factors(seed))
-        return Cost.count - before, optimizer.state[model.weights["columns"]]["absmax1"].local.numel()
+        return GatherCost.count - before, optimizer.state[model.weights["columns"]]["absmax1"].local.numel()
 
     assert ranks(2, run) == [(0, 16)] * 2
 

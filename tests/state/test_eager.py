@@ -16,8 +16,8 @@ from toys import batch, eager_ranks, mlp, regression_step
 
 import shardwise as sw
 from shardwise.comm import ops
-from shardwise.tensor.fallback import Cost
-from shardwise.tensor.gradients import _Hook
+from shardwise.tensor.gathered_ops import GatherCost
+from shardwise.tensor.gradients import _GradientHook
 from shardwise.tensor.sharded import ShardedTensor
 
 PINS = {"0.weight": "S0", "0.bias": "S0", "2.weight": "S1"}
@@ -84,10 +84,10 @@ def test_reads_and_writes(ranks, size, mesh, pins):
 
 def test_the_fast_paths_gather_nothing(ranks):
     def run():
-        _Hook.any_is_local = False  # Ranks are reused.
+        _GradientHook.any_is_local = False  # Ranks are reused.
         model = mlp()
         module, optimizer = sharded(model), torch.optim.AdamW(model.parameters())
-        average, before = copy.deepcopy(model), Cost.count
+        average, before = copy.deepcopy(model), GatherCost.count
         for _ in range(2):
             (module(batch(0)).sum() + model[0].weight.square().sum()).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -96,7 +96,7 @@ def test_the_fast_paths_gather_nothing(ranks):
             torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 0.1)
             model.load_state_dict(mlp(1).state_dict())
             model[0].weight.t()[3:].unbind()
-        return Cost.count - before
+        return GatherCost.count - before
 
     assert ranks(2, run) == [0, 0]
 
@@ -255,7 +255,7 @@ def test_costly_gathering_warns_once_with_the_line(ranks):
     def run():
         model = nn.Linear(6, 2**17)
         sharded(model, {"weight": "S0"})
-        Cost.bytes, Cost.count, Cost.has_warned = 0, 0, False
+        GatherCost.bytes, GatherCost.count, GatherCost.has_warned = 0, 0, False
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             model.weight[0].sum()

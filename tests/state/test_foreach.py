@@ -19,7 +19,7 @@ from shardwise.comm import ops
 from shardwise.comm.job import current_job
 from shardwise.ir.layout.text import parse_layout
 from shardwise.tensor import foreach_batches
-from shardwise.tensor.fallback import Cost
+from shardwise.tensor.gathered_ops import GatherCost
 from shardwise.tensor.optimizers import serve_optimizers
 from shardwise.tensor.place import place
 from shardwise.tensor.sharded import Sharded, ShardedTensor
@@ -59,13 +59,13 @@ def give_gradients(model, seed, change=lambda index, grad: None):
 @contextmanager
 def counted():
     """Gives the number of collectives, the gathered bytes, and how often each operator met sharded tensors."""
-    counts, before = SimpleNamespace(), Cost.bytes
+    counts, before = SimpleNamespace(), GatherCost.bytes
     with (
         mock.patch.object(ops, "begin", wraps=ops.begin) as begin,
         mock.patch.object(Sharded, "run_operator", wraps=Sharded.run_operator) as run,
     ):
         yield counts
-    counts.collectives, counts.gathered = begin.call_count, Cost.bytes - before
+    counts.collectives, counts.gathered = begin.call_count, GatherCost.bytes - before
     counts.operators = Counter(call.args[0].overloadpacket.__name__ for call in run.call_args_list)
 
 

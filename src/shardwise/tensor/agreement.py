@@ -1,4 +1,4 @@
-"""Making sure that every rank is about to work on the same state."""
+"""Checks that every rank is about to work on the same state."""
 
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
@@ -16,7 +16,8 @@ def agree_on_the_step(job: Job) -> None:
     count = -1 if progress.is_midway else progress.updates
     counts = job.agree(token_of("save"), lambda: {"this is": "sw.save"}, "sw.save", count, saves=True)
     if len(set(counts)) > 1 or counts[0] < 0:
-        places = "; ".join(f"rank {rank} is {text}" for rank, text in enumerate(job.collect(lambda: str(progress))[:8]))
+        descriptions = job.collect(lambda: str(progress))
+        places = "; ".join(f"rank {rank} is {text}" for rank, text in enumerate(descriptions[:8]))
         raise RankError(
             f"sw.save has written nothing, since the state is not from one whole step: {places}. An exception, such as "
             "Ctrl-C during an eager optimizer's step, left it so. Go on from the last checkpoint."

@@ -1,6 +1,9 @@
-"""Eager code on sharded tensors outside a section, where the other ranks may or may not be running it too.
+"""Eager reads and writes of sharded tensors by a rank that does not know whether the other ranks are doing the same.
 
-Reads use a collective if all ranks turn out to be there, and the peers' servers if not. Both give the same bits.
+This is all code outside a section (see `ledger.py`). A read first holds a meeting (see `comm/meetings.py`), to find out
+whether all ranks have come to the same read. If so, it uses a collective. If not, the rank *reads alone*: it fetches
+the shards from the peers' server threads. Both ways give the same bits. A write changes only this rank's shard, and
+leaves a recipe (see `recipes.py`) from which this rank can compute the whole new value.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,62 +20,69 @@ from shardwise.tensor.recipes import (
     Blank,
     Computed,
     Constant,
-    Form,
     Published,
-    Recipe,
+    ShardedMeta,
     Unknown,
+    ValueRecipe,
     digest_of,
     digest_of_values,
 )
 from shardwise.trees import map_leaves
 
-# The flags of a meeting.
+# Indices of a meeting's flags. Some rank has come from this module; has come with a DDP wrapper's script of
+# collectives; or has pending tensors in its ledger.
 EAGER, SCRIPT, UNSETTLED = range(3)
 
-_SECONDS, _BYTES_A_SECOND = 0.1, 2**26  # How long it is worth waiting for the other ranks, to move that much.
-_DEEPEST = 64
-_MOST_READS_BEHIND = 16
-_MOST_COPIED_BYTES = 2**24
+# A rank waits this long for the others to come, and one more second for each so many bytes that it has to move.
+_WAIT_SECONDS = 0.1
+_BYTES_PER_SECOND = 2**26
+_MAX_RECIPE_DEPTH = 64  # A longer chain of operators is evaluated, and replaced by its result.
+_MAX_READS_BEHIND = 16
+_MAX_COPIED_BYTES = 2**24
+# These operators do not read the values of their first argument.
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
-_MAKES_ALIKE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_empty", "new_empty_strided")
+_USES_ONLY_SHAPE = ("zeros_like", "ones_like", "full_like", "empty_like", "new_empty", "new_empty_strided")
 
 
-def form_of(tensor: Any) -> Form:
-    return Form(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.placement)
+def _meta_of(tensor: Any) -> ShardedMeta:
+    return ShardedMeta(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.placement)
 
 
-def recipe_of(tensor: Any) -> Recipe:
-    """Of a `ShardedTensor`, as it is now."""
+def recipe_of(tensor: Any) -> ValueRecipe:
+    """Return the recipe for the present value of a `ShardedTensor`."""
     entry = ledger.entry_of(tensor.local)
     if entry is None:
         return Unknown("not noted")
     if entry.recipe is not None:
         return entry.recipe
     assert entry.key is not None
-    return Published(entry.key, form_of(tensor))
+    return Published(entry.key, _meta_of(tensor))
 
 
 def may_be_private(tensor: Any) -> bool:
-    """Whether an operator has made it since the last section, which the other ranks need not have run."""
+    """Whether an operator has made the tensor since the last section. If so, the other ranks may not have it."""
     entry = ledger.entry_of(tensor.local)
     return entry is not None and entry.key is None and recipe_of(tensor).is_readable
 
 
 def all_ranks_are_here(what: object, nbytes: int) -> bool:
-    """Whether they have all come to do this. If so, they may make collectives."""
+    """Whether all ranks have come to the work that `what` describes. If so, they may go on with collectives.
+
+    It waits only briefly, and longer for work that moves more bytes.
+    """
     job = ledger.job
     if job is None or job.meetings is None or not job.is_current:
         return False
-    outcome = job.meetings.attend(digest_of(what), [True], user_line(), _SECONDS + nbytes / _BYTES_A_SECOND)
+    outcome = job.meetings.attend(digest_of(what), [True], user_line(), _WAIT_SECONDS + nbytes / _BYTES_PER_SECOND)
     return outcome is not None and outcome.is_unanimous
 
 
 def all_ranks_come(what: object, seconds: float) -> bool:
-    """As `all_ranks_are_here`, for work that is worth waiting for ranks that are still busy with earlier reads."""
+    """Like `all_ranks_are_here`, but wait up to `seconds`, also for ranks that are still busy with earlier reads."""
     job = ledger.job
     if job is None or job.meetings is None or not job.is_current:
         return False
-    for _ in range(_MOST_READS_BEHIND):  # A rank that has come for a read goes on alone, and may be here next.
+    for _ in range(_MAX_READS_BEHIND):  # A rank that has come for a read goes on alone, and may be here next.
         outcome = job.meetings.attend(digest_of(what), [True], user_line(), seconds, insists=True)
         if outcome is None or outcome.is_unanimous:
             return outcome is not None
@@ -80,7 +90,7 @@ def all_ranks_come(what: object, seconds: float) -> bool:
 
 
 def describe(calls: object) -> object:
-    """Equal on ranks that are about to compute the same."""
+    """Describe operator calls with digests in place of tensors. Ranks about to compute the same get equal results."""
 
     def described(leaf: Any) -> object:
         if isinstance(leaf, torch.device):
@@ -91,7 +101,10 @@ def describe(calls: object) -> object:
 
 
 def must_read_alone(tensors: Sequence[Any], purpose: str) -> bool:
-    """Otherwise the caller makes a collective. Call it between sections, or in one."""
+    """Whether this rank must read the tensors by itself. If not, the caller must read them with a collective.
+
+    Call it in a section, or inside `ledger.between_sections`. It may hold a meeting.
+    """
     if ledger.in_section:
         return False
     recipes = list(map(recipe_of, tensors))
@@ -103,8 +116,9 @@ def must_read_alone(tensors: Sequence[Any], purpose: str) -> bool:
 
 
 def read_whole(tensor: Any, device: torch.device | None = None) -> Tensor:
-    """A plain copy with the same strides, by default on the same device."""
-    recipe, device = recipe_of(tensor), device or tensor.device
+    """Read a `ShardedTensor` alone. Return a plain copy with the same strides, by default on the same device."""
+    recipe = recipe_of(tensor)
+    device = device or tensor.device
     with torch.no_grad():
         if (kept := ledger.wholes.get(recipe.digest)) is not None:
             whole = kept.to(device, copy=True)
@@ -118,58 +132,70 @@ def read_whole(tensor: Any, device: torch.device | None = None) -> Tensor:
 
 
 def read_shards(tensor: Any, ranks: list[int]) -> list[Tensor]:
+    """Read these ranks' shards of a `ShardedTensor` alone."""
     with torch.no_grad():
-        return recipe_of(tensor).shards(ledger.read, form_of(tensor), ranks)
+        return recipe_of(tensor).shards(ledger.read, _meta_of(tensor), ranks)
 
 
 def before_writing(tensor: Any) -> None:
+    """Call this before a write outside a section, so that the other ranks can still read the published shard."""
     ledger.keep_published(tensor.local, recipe_of(tensor))
 
 
 def note_values(tensor: Any, whole: Tensor) -> None:
-    """A sharded tensor has got its part of a plain one, which the other ranks may not have."""
-    ledger.set_recipe(tensor, _operand(whole))
+    """Record that a sharded tensor has been given its part of `whole`, a plain tensor that other ranks may not have."""
+    ledger.set_recipe(tensor, _operand_recipe(whole))
 
 
-def settle_large_writes() -> None:
-    """Recipes keep a copy of each plain tensor that was written, which in `load_state_dict` would be the whole model.
+def publish_large_writes() -> None:
+    """If eager code has copied many plain tensors into sharded ones, try to publish the results.
 
-    If all ranks have written the same, a section publishes that, and the copies go.
+    Recipes keep a copy of each plain tensor that was written, which in `load_state_dict` would be the whole model. If
+    all ranks have written the same, a section publishes that, and the copies are freed.
     """
-    if ledger.copied_bytes >= _MOST_COPIED_BYTES and not ledger.in_section and backward_pass() is None:
-        nbytes, ledger.copied_bytes = ledger.copied_bytes, 0
+    if ledger.copied_bytes >= _MAX_COPIED_BYTES and not ledger.in_section and backward_pass() is None:
+        nbytes = ledger.copied_bytes
+        ledger.copied_bytes = 0
         if all_ranks_are_here(("large writes", ledger.pending_digest()), nbytes):
-            section("the settling of eager writes", ledger.job).close()
+            section("the publishing of eager writes", ledger.job).close()
 
 
-class Call:
-    """An operator that is about to run on the shards. `written_by` gives the tensors that a call of it writes to."""
+class RecordedCall:
+    """An operator call that is about to run on this rank's shards, recorded so that its results can be given recipes.
+
+    Create it before the call, and use `note_results` after. `written_by` gives the tensors that a call writes to.
+    """
 
     def __init__(self, op: Any, args: Any, kwargs: dict[str, Any], written_by: Callable[..., list[Any]]) -> None:
-        self._op, self._written_by, name = op, written_by, schema_of(op).name
+        self._op = op
+        self._written_by = written_by
         self._written = written_by(op, args, kwargs)
-        self._arguments = map_leaves((args, kwargs), Tensor, _operand)
-        if name in _OVERWRITES or name in _MAKES_ALIKE:
-            blank = map_leaves(args[0], Tensor, lambda tensor: Blank(form_of(tensor)))
-            self._arguments = (blank, *self._arguments[0][1:]), self._arguments[1]
+        self._args, self._kwargs = map_leaves((args, kwargs), Tensor, _operand_recipe)
+        name = schema_of(op).name
+        if name in _OVERWRITES or name in _USES_ONLY_SHAPE:
+            blank = map_leaves(args[0], Tensor, lambda tensor: Blank(_meta_of(tensor)))
+            self._args = (blank, *self._args[1:])
         for tensor in filter(_is_sharded, self._written):
             before_writing(tensor)
 
     def note_results(self, results: list[Any]) -> None:
+        """Give a recipe to each sharded tensor that the call wrote to or, if it wrote to none, that it returned."""
         for place, tensor in enumerate(self._written or results):
             if not _is_sharded(tensor):  # Such as a fused optimizer's count of steps.
                 continue
-            recipe: Recipe = Computed(self._op, self._arguments[0], self._arguments[1], place, self._written_by)
-            if recipe.depth > _DEEPEST and recipe.is_readable:
+            recipe: ValueRecipe = Computed(self._op, self._args, self._kwargs, place, self._written_by)
+            if recipe.depth > _MAX_RECIPE_DEPTH and recipe.is_readable:
                 recipe = Constant(recipe.whole(ledger.read))
             ledger.set_recipe(tensor, recipe)
 
 
 def _is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `ShardedTensor`. That class cannot be imported here, since its module imports this one."""
     return "placement" in vars(tensor)
 
 
-def _operand(tensor: Any) -> Recipe:
+def _operand_recipe(tensor: Any) -> ValueRecipe:
+    """Return a sharded operand's recipe, or for a plain operand a recipe that holds a copy of it."""
     if _is_sharded(tensor):
         return recipe_of(tensor)
     ledger.copied_bytes += tensor.nbytes

@@ -1,4 +1,7 @@
-"""The base of tensors that have a whole tensor's shape, while this rank holds only some boxes of it."""
+"""The base class of tensors that have a whole tensor's shape, while this rank holds only some boxes of it.
+
+A box is a rectangular part of the whole tensor.
+"""
 
 import sys
 from typing import Any
@@ -14,23 +17,28 @@ _READS_MEMORY = "Code that reads memory directly, as safetensors and save_pretra
 
 
 class DistributedTensorBase(Tensor):
-    """Code that reads raw memory is refused, unless a subclass can give it a plain tensor."""
+    """A tensor subclass with no memory of its own, which guards the methods that expose memory.
+
+    Code that reads raw memory gets an error, unless a subclass overrides `raw` to give it a plain tensor. The class
+    also has the methods by which `torch.distributed.checkpoint` saves and loads a split tensor.
+    """
 
     __torch_function__ = no_torch_function
 
     def refusal(self, what: str) -> Error:
+        """Return the error for code that needs the whole tensor and cannot have it. `what` names that code."""
         raise NotImplementedError
 
     def boxes(self) -> list[tuple[Shape, Tensor]]:
-        """Each box's offset in the whole tensor, and a view of its memory."""
+        """Return each box that this rank holds, as its offset in the whole tensor and a view of its memory."""
         raise NotImplementedError
 
     def memory(self) -> Tensor:
-        """A plain copy with the same strides."""
+        """Return a plain copy with the same strides, for when this tensor is assigned to a plain tensor's `.data`."""
         raise self.refusal("Assigning to another tensor's .data")
 
     def raw(self, what: str) -> Tensor:
-        """A plain tensor to stand for this one, in code that reads memory. `what` names that code."""
+        """Return a plain tensor to use in place of this one, in code that reads memory. `what` names that code."""
         raise self.refusal(what)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -55,7 +63,7 @@ class DistributedTensorBase(Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.raw("DLPack").__dlpack__(*args, **kwargs)
 
-    # What torch.distributed.checkpoint asks of a split tensor. It is slow to import.
+    # What torch.distributed.checkpoint asks of a split tensor. That package is slow to import.
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -81,8 +89,7 @@ class DistributedTensorBase(Tensor):
 
 @lend_memory
 def _memory_for(tensor: Tensor, source: Tensor) -> Tensor | None:
-    return (
-        source.memory()
-        if isinstance(source, DistributedTensorBase) and not isinstance(tensor, DistributedTensorBase)
-        else None
-    )
+    """Give the memory for `tensor.data = source`, if that assigns one of our tensors to a plain one."""
+    if isinstance(source, DistributedTensorBase) and not isinstance(tensor, DistributedTensorBase):
+        return source.memory()
+    return None

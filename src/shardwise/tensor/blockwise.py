@@ -1,4 +1,8 @@
-"""bitsandbytes' optimizers in eager code. Each rank updates its own shards, if those are made of whole blocks."""
+"""Runs the update operators of bitsandbytes' optimizers on shards, in eager code.
+
+Their 8-bit state has one scale for each block of consecutive elements. So each rank can update its own shard only if
+that consists of whole blocks. Otherwise the operands are gathered, as for any other operator.
+"""
 
 import math
 from typing import Any
@@ -16,29 +20,29 @@ from shardwise.trees import map_leaves
 
 
 def update_on_shards(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Run the operator if it is such an update and can run on the shards. Says whether it has."""
+    """Run the operator if it is one of these updates and can run on the shards. Return whether it has run."""
     if schema_of(op).namespace != "bitsandbytes" or str(op) not in (UPDATE_8_BIT, UPDATE_32_BIT):
         return False
     given = dict(zip((parameter.name for parameter in schema_of(op).parameters), args, strict=False)) | kwargs
     weight = given["p"]
     if type(weight) is not ShardedTensor or not ledger.in_section or given.get("max_unorm"):
         return False
-    alike = [given[name] for name in ("p", "g", "state1", "state2") if given[name] is not None]
-    if not all(x.shape == weight.shape and placement_of(x) == weight.placement and x.is_contiguous() for x in alike):
+    operands = [given[name] for name in ("p", "g", "state1", "state2") if given[name] is not None]
+    if not all(x.shape == weight.shape and placement_of(x) == weight.placement and x.is_contiguous() for x in operands):
         return False
     if str(op) == UPDATE_8_BIT:
-        if (of_scales := _placement_of_scales(weight)) is None:
+        if (scales_placement := _placement_of_scales(weight)) is None:
             return False
         scales = [given[name] for name in ("absmax1", "absmax2") if given[name] is not None]
-        if not all(is_placed(x, of_scales) for x in scales):
-            place([(x, of_scales) for x in scales], weight.job())
+        if not all(is_placed(x, scales_placement) for x in scales):
+            place([(x, scales_placement) for x in scales], weight.job())
     local_args, local_kwargs = map_leaves((args, kwargs), ShardedTensor, lambda tensor: tensor.local)
     op(*local_args, **local_kwargs)
     return True
 
 
 def _placement_of_scales(weight: Tensor) -> Placement | None:
-    """Each scale serves a run of the flattened weight. None if the weight's split cuts through such runs."""
+    """Return the placement that gives each rank the scales of its shard, or None if the split cuts through a block."""
     placement, shape = placement_of(weight), tuple(weight.shape)
     if placement is None or len(placement.layout.splits) > 1 or is_padded(placement, shape):
         return None

@@ -1,4 +1,7 @@
-"""What one rank holds of a tensor, as boxes. Checkpoints know nothing else about how a tensor is split."""
+"""What one rank holds of any kind of tensor, as boxes: rectangular parts of the whole.
+
+Checkpoints know nothing else about how a tensor is split.
+"""
 
 from typing import Any
 
@@ -11,13 +14,15 @@ from shardwise.tensor.dtensors import is_dtensor
 
 
 def is_whole(tensor: Tensor) -> bool:
+    """Whether this rank holds all of the tensor. Every kind of split tensor has the method that this looks for."""
     return not hasattr(tensor, "__create_chunk_list__")
 
 
 def boxes_of(tensor: Any) -> list[tuple[Shape, Tensor]]:
-    """Each box's offset in the whole tensor, and a view of its memory. There may be none, and none is empty.
+    """Return each box that this rank holds, as its offset in the whole tensor and a view of its memory.
 
-    Other kinds of split tensor take part through the two methods that torch.distributed.checkpoint asks them for.
+    There may be none, and none is empty. Other libraries' split tensors, such as DTensors, take part through the two
+    methods that `torch.distributed.checkpoint` asks them for.
     """
     if isinstance(tensor, DistributedTensorBase):
         boxes = tensor.boxes()

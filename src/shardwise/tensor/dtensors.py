@@ -1,4 +1,4 @@
-"""DTensor as an exchange format: reading one as a shard of ours, and making one."""
+"""Converts between torch's DTensors and our shards. DTensor serves only as a format for arguments and results."""
 
 import sys
 from functools import lru_cache
@@ -14,20 +14,22 @@ from shardwise.tensor.shards import Placement
 
 
 def is_dtensor(tensor: object) -> bool:
+    """Whether it is a DTensor. This does not import their module."""
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and nobody has a DTensor without it.
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def mesh_of(device_mesh: Any) -> Mesh | None:
-    """The shape of a DeviceMesh, if it holds all of the job's ranks in order."""
+    """Return the `Mesh` with the shape of a `DeviceMesh`, or None unless that has all of the job's ranks in order."""
     if device_mesh.mesh.flatten().tolist() != list(range(torch.distributed.get_world_size())):
         return None
-    names, shape = device_mesh.mesh_dim_names, tuple(device_mesh.shape)
+    names = device_mesh.mesh_dim_names
+    shape = tuple(device_mesh.shape)
     return Mesh(**dict(zip(names, shape, strict=True))) if names else Mesh(*shape)
 
 
 def dtensor_placement(tensor: Any) -> Placement | None:
-    """None if the DTensor is whole, or is laid out in a way that we have no name for."""
+    """Return a DTensor's placement, or None if it is whole or none of our layouts describes it."""
     from torch.distributed.tensor import Replicate, Shard
 
     mesh, shape = mesh_of(tensor.device_mesh), tuple(tensor.shape)
@@ -38,6 +40,7 @@ def dtensor_placement(tensor: Any) -> Placement | None:
 
 
 def padded(local: Tensor, shape: Shape) -> Tensor:
+    """Pad a DTensor's local tensor with zeros, up to the shape that our shards have on every rank."""
     if local.shape == shape:
         return local
     result = local.new_zeros(shape)
@@ -46,6 +49,7 @@ def padded(local: Tensor, shape: Shape) -> Tensor:
 
 
 def to_dtensor(shard: Tensor, shape: Shape, mesh: Mesh, layout: Layout, rank: int, device_mesh: Any = None) -> Tensor:
+    """Make a DTensor from one rank's shard, without its padding. The layout must be one that `is_plain` accepts."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     sizes = list(shape)
@@ -62,7 +66,8 @@ def to_dtensor(shard: Tensor, shape: Shape, mesh: Mesh, layout: Layout, rank: in
 
 
 @lru_cache(maxsize=8)
-def _device_mesh(device_type: str, mesh: Mesh, job: object) -> Any:
+def _device_mesh(device_type: str, mesh: Mesh, world: object) -> Any:
+    """Make a `DeviceMesh`. The default process group `world` is only a key, so that a new job gets a new mesh."""
     from torch.distributed.device_mesh import init_device_mesh
 
     return init_device_mesh(device_type, mesh.shape, mesh_dim_names=mesh.names)

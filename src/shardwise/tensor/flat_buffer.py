@@ -1,4 +1,4 @@
-"""What a flat buffer becomes when the parameters that were views of it are split."""
+"""What a flat buffer becomes when the parameters that were views of it are sharded."""
 
 from typing import Any
 
@@ -9,11 +9,15 @@ from shardwise._torch.subclass import new_wrapper
 from shardwise.tensor.geometry import Geometry
 from shardwise.tensor.sharded import Root, Sharded
 
-Piece = tuple[Geometry, Tensor]  # Where it lay in the buffer, and the plain or sharded tensor that holds it now.
+# A part of a storage: where it lay in that storage, and the plain or sharded tensor that holds its values.
+Piece = tuple[Geometry, Tensor]
 
 
 class FlatBuffer(Root):
-    """The buffer's bytes, which now lie in several tensors. The user's tensors are `ShardedView`s of it."""
+    """A tensor of bytes that stands for a storage whose contents have moved into several tensors.
+
+    The user's tensors that spanned those parts are `ShardedView`s of it, so reads and writes still reach them all.
+    """
 
     pieces: list[Piece]  # Where two overlap, the later one counts.
 
@@ -42,7 +46,7 @@ class FlatBuffer(Root):
             torch.autograd.graph.increment_version(piece)  # Inside an operator, writes are not counted.
 
     def from_rank_0(self, tensor: Tensor, purpose: str) -> Tensor:
-        """Inside `sw.gathered` no piece is split, and one rank may use the buffer alone."""
+        # Inside `sw.gathered` no piece is split, and one rank may use the buffer alone.
         split = [piece for _, piece in self.pieces if isinstance(piece, Sharded)]
         return split[0].root.from_rank_0(tensor, purpose) if split else tensor
 

@@ -19,7 +19,7 @@ from shardwise.comm.job import current_job
 from shardwise.source import user_line
 from shardwise.tensor import reductions
 from shardwise.tensor.elementwise import is_element_wise, lines_up, matching_part, on_shards
-from shardwise.tensor.fallback import run_gathered
+from shardwise.tensor.gathered_ops import run_gathered
 from shardwise.tensor.ledger import section
 from shardwise.tensor.sharded import Sharded, ShardedTensor, ShardedView
 
@@ -41,6 +41,7 @@ def takes_lists(op: OpOverload) -> bool:
 
 
 def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on lists: on the shards for as many rows as possible, and on gathered tensors for the rest."""
     if op is _UNSCALE:
         with section("GradScaler's check for infinities"):
             return _unscale(*args, **kwargs)
@@ -84,7 +85,7 @@ class _ListCall:
         (self.length,) = lengths
 
     def rows_that_line_up(self) -> dict[int, ShardedTensor | None]:
-        """The rows that need no gathering, each with its first sharded tensor, or with None if all are plain."""
+        """Find the rows that need no gathering. Map each to its first sharded tensor, or to None if all are plain."""
         leaders: dict[int, ShardedTensor | None] = {}
         is_element_wise = _is_element_wise(self._op)
         for index, row in enumerate(zip(*self._lists.values(), strict=True)):
@@ -117,17 +118,21 @@ class _ListCall:
         return found
 
     def _call_for(self, index: int) -> tuple[Any, list[Any], dict[str, Any]]:
+        """Return the operator and its arguments for one row."""
         given = self._rows([index])
         return self._op, [given.pop(name) for name in self._positional], given
 
     def gathered(self, index: int) -> Tensor | None:
+        """Run the operator on the gathered tensors of one row, and return its result."""
         results = run_gathered(*self._call_for(index))
         return results[0] if results else None
 
     def _rows(self, indices: list[int]) -> dict[str, Any]:
-        """The arguments, with only these rows."""
+        """Return the arguments by name, with only these rows."""
         given = dict(self._given)
-        for name, argument in given.items() if len(indices) < self.length else ():
+        if len(indices) == self.length:
+            return given
+        for name, argument in given.items():
             if isinstance(argument, (list, tuple)) and argument:
                 given[name] = [argument[index] for index in indices]
             elif name == "scalars":  # A tensor with a factor for each row.
@@ -141,7 +146,10 @@ def _is_tensor_list(argument: object) -> bool:
 
 @cache
 def _is_element_wise(op: OpOverload) -> bool:
-    """Not all `foreach` operators are: one multiplies matrices. So this asks about the operator for one tensor."""
+    """Whether an operator on lists is element-wise, judged by its counterpart for one tensor.
+
+    Not all `foreach` operators are: one multiplies matrices.
+    """
     name = schema_of(op).name
     if name.startswith(_FUSED_OPTIMIZERS):
         return True

@@ -1,8 +1,8 @@
-"""Having torch's optimizers work on sharded CPU tensors a list at a time.
+"""Makes torch's optimizers update sharded CPU tensors a list at a time.
 
 On a CPU they take one tensor at a time unless told otherwise. For sharded tensors that is slow, since every operator
 passes through Python. `foreach=True` avoids that, but needs temporaries as large as all the parameters, for which a
-plan leaves no room. So the step gets `foreach=True` and groups that are cut into small batches.
+plan leaves no room. So the step gets `foreach=True`, and parameter groups that are cut into small batches.
 """
 
 import inspect
@@ -26,7 +26,7 @@ _STEPS = {inspect.unwrap(kind.step) for kind in _ELEMENT_WISE}
 
 
 def in_batches(optimizer: optim.Optimizer) -> optim.Optimizer:
-    """The object on which to run `step`: the optimizer, or a twin that shares its state and has smaller groups.
+    """Return the object on which to run `step`: the optimizer, or a twin that shares its state and has smaller groups.
 
     The optimizer itself is not changed, so its hooks, its scheduler and its `state_dict` see the user's own groups.
     """
@@ -57,6 +57,7 @@ def _wants_batches(group: dict[str, Any]) -> bool:
 
 
 def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Divide the parameters into runs of which this rank holds at most `BATCH_BYTES`."""
     batch: list[Tensor] = []
     total = 0
     for parameter in parameters:

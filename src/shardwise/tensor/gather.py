@@ -1,4 +1,4 @@
-"""Whole tensors from sharded ones."""
+"""Makes whole tensors from sharded ones: `sw.gather` returns copies, and `sw.gathered` changes a model in place."""
 
 import math
 from collections.abc import Iterator
@@ -21,16 +21,16 @@ from shardwise.tensor.regions import Outline, mark_state, outlined, region_of
 from shardwise.tensor.sharded import Sharded, ShardedTensor, gradients_kept
 from shardwise.trees import KeyPath, map_tree
 
-_open: list[set[int]] = []  # The ids of the parameters of each block of `gathered`.
+_open_blocks: list[set[int]] = []  # For each `gathered` block that is running, the ids of its model's parameters.
 
 
 def gather(x: object) -> Any:
-    """The whole tensor, or the plain `state_dict()` of a module or optimizer, as one device would have it.
+    """Return the whole tensor, or the plain `state_dict()` of a module or optimizer, as one device would have it.
 
     The tensors are copies. Lists, tuples and dicts of these things are gathered item by item. One rank may call it
-    alone, but for embedding tables and DTensors.
+    alone, except for embedding tables and DTensors.
     """
-    return _gathered(x, {})
+    return _gather_tree(x, {})
 
 
 @contextmanager
@@ -47,33 +47,40 @@ def gathered(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     grads = [parameter.grad for parameter in model.parameters()]
     tensors = [*weights_of(model), *grads, *model.buffers(), *attributes]
     split = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    opened: list[tuple[Tensor, ShardedTensor]] = []  # Each with a tensor that has its layout and its old shard.
-    _open.append(inside := set(map(id, model.parameters())))
+    made_whole: list[tuple[Tensor, ShardedTensor]] = []  # Each with a tensor that has its old layout and shard.
+    inside = set(map(id, model.parameters()))
+    _open_blocks.append(inside)
     try:
         with _moving_together(split, model), moving(split) as mover:
             for tensor in split:
-                if isinstance(tensor, ShardedTensor):  # Else it has gone with an alias.
-                    opened.append((tensor, tensor.with_local(tensor.local)))
+                if isinstance(tensor, ShardedTensor):  # Else it was made whole together with an alias.
+                    made_whole.append((tensor, tensor.with_local(tensor.local)))
                     mover.move(tensor, whole(tensor))
         yield model
     finally:
-        _open.remove(inside)
-        with _moving_together(opened, model):
-            _split_again(opened)
+        _open_blocks.remove(inside)
+        with _moving_together(made_whole, model):
+            _split_again(made_whole)
 
 
 @contextmanager
 def _moving_together(tensors: list[Any], model: torch.nn.Module) -> Iterator[None]:
+    """Set up a block in which all ranks move these tensors of the model. With no tensors, the ranks need not meet."""
     together = section("sw.gathered") if tensors else nullcontext()
     with together, torch.inference_mode(False), torch.no_grad(), gradients_kept(model.parameters()):
         yield
 
 
-def _split_again(opened: list[tuple[Tensor, ShardedTensor]]) -> None:
-    """A tensor that has another shape by now stays whole, until the next compiled call decides."""
-    opened = [(tensor, before) for tensor, before in opened if not is_split(tensor) and tensor.shape == before.shape]
-    with moving(tensor for tensor, _ in opened) as mover:
-        for tensor, before in opened:
+def _split_again(made_whole: list[tuple[Tensor, ShardedTensor]]) -> None:
+    """Shard the tensors as they were before `gathered`.
+
+    One whose shape has changed meanwhile stays whole, until the next compiled call places it.
+    """
+    made_whole = [
+        (tensor, before) for tensor, before in made_whole if not is_split(tensor) and tensor.shape == before.shape
+    ]
+    with moving(tensor for tensor, _ in made_whole) as mover:
+        for tensor, before in made_whole:
             if is_split(tensor):  # The block has made it an alias of an earlier one.
                 continue
             contents = before.cut(tensor)
@@ -83,26 +90,32 @@ def _split_again(opened: list[tuple[Tensor, ShardedTensor]]) -> None:
 
 
 def is_gathered(model: torch.nn.Module) -> bool:
-    """Whether `sw.gathered` has made all of it whole."""
-    return any(inside.issuperset(map(id, model.parameters())) for inside in _open)
+    """Whether the model is inside an `sw.gathered` block that covers all of its parameters."""
+    return any(inside.issuperset(map(id, model.parameters())) for inside in _open_blocks)
 
 
-def _gathered(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
-    def gathered_leaf(_: KeyPath, x: object) -> Any:
+def _gather_tree(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    """Gather each leaf. `done` has each tensor so far with its whole copy, by id, so that tied weights stay tied."""
+
+    def gather_leaf(_: KeyPath, x: object) -> Any:
         if isinstance(x, torch.nn.Module):
-            return _gathered(x.state_dict(keep_vars=True), done)
+            return _gather_tree(x.state_dict(keep_vars=True), done)
         if isinstance(x, torch.optim.Optimizer):
             mark_state(x)
         if not isinstance(x, Tensor):
-            return _gathered(x.state_dict(), done) if hasattr(x, "state_dict") else x
-        if id(x) not in done:  # Tied weights stay one tensor.
-            if isinstance(outline := outlined(x), Outline):
-                done[id(x)] = x, _joined_sparse(outline) if outline.local.is_sparse else _joined(outline)
-            else:
-                done[id(x)] = x, map_parts(x, _whole_copy)
+            return _gather_tree(x.state_dict(), done) if hasattr(x, "state_dict") else x
+        if id(x) not in done:
+            done[id(x)] = x, _gather_tensor(x)
         return done[id(x)][1]
 
-    return map_tree(tree, gathered_leaf)
+    return map_tree(tree, gather_leaf)
+
+
+def _gather_tensor(tensor: Tensor) -> Tensor:
+    outline = outlined(tensor)
+    if not isinstance(outline, Outline):
+        return map_parts(tensor, _whole_copy)
+    return _join_sparse_regions(outline) if outline.local.is_sparse else _join_regions(outline)
 
 
 def _whole_copy(tensor: Tensor) -> Tensor:
@@ -110,31 +123,33 @@ def _whole_copy(tensor: Tensor) -> Tensor:
 
 
 def is_split(tensor: object) -> bool:
+    """Whether it is one of our sharded tensors, a view of one, or a DTensor."""
     return isinstance(tensor, Sharded) or is_dtensor(tensor)
 
 
 def whole(tensor: Any) -> Tensor:
-    """A sharded tensor or DTensor, gathered."""
+    """Gather a sharded tensor or a DTensor into a plain tensor."""
     result: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.whole("sw.gather")
     return result
 
 
-def _joined(outline: Outline) -> Tensor:
-    """One box at a time, so that a rank needs room for only one beside the whole."""
+def _join_regions(outline: Outline) -> Tensor:
+    """Join the ranks' regions of a tensor, one at a time, so that a rank needs room for only one beside the whole."""
     job, local = current_job(), outline.local.detach()
     regions = job.collect(lambda: outline.region)
     if sum(math.prod(region.size) for region in set(regions)) < outline.numel():
         raise Error(f"{outline!r} cannot be gathered in a job of {job.size}. Gather before the job ends.")
     result = local.new_empty(outline.shape)
-    for region, holder in {region: rank for rank, region in enumerate(regions) if all(region.size)}.items():
+    holders = {region: rank for rank, region in enumerate(regions) if all(region.size)}  # One for each nonempty region.
+    for region, holder in holders.items():
         spec = ops.transfer_spec("broadcast", (job.everyone,), src=holder, source=user_line(), name="sw.gather")
         box = region.cut(result)
         box.copy_(ops.finish(ops.begin([local if holder == job.rank else box], spec))[0])
     return result
 
 
-def _joined_sparse(outline: Outline) -> Tensor:
-    """Of a tensor that is sparse in its rows, as a table's gradient is."""
+def _join_sparse_regions(outline: Outline) -> Tensor:
+    """Join the ranks' regions of a tensor that is sparse in its rows, as the gradient of an embedding table is."""
     local = outline.local.detach().coalesce().cpu()
     parts = current_job().collect(lambda: (outline.region.offset, local.indices(), local.values()))
     indices = torch.cat([rows + offset[0] for offset, rows, _ in parts], 1)

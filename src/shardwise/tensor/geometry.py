@@ -12,7 +12,10 @@ from shardwise.ir.views import memory_order
 
 
 class Geometry(NamedTuple):
-    """`start` and `end` are in bytes. For a sharded tensor, they refer to the memory that the whole would have."""
+    """The position, shape and strides of a tensor in its storage.
+
+    `start` and `end` are in bytes. For a sharded tensor, they refer to the memory that the whole would have.
+    """
 
     start: int
     end: int
@@ -42,24 +45,25 @@ class Geometry(NamedTuple):
         return other == self or (self.is_dense and (other.start - self.start) % other.dtype.itemsize == 0)
 
     def overlaps(self, other: "Geometry") -> bool:
-        """Whether they share a byte. Two sets of columns of one matrix, for example, need not."""
+        """Whether the two tensors share a byte. Their ranges may interleave without that, as a matrix's columns do."""
         if max(self.start, other.start) >= min(self.end, other.end):
             return False
         origin = np.empty(1, np.uint8)
         return bool(np.shares_memory(self._as_array(origin), other._as_array(origin)))
 
     def _as_array(self, origin: Any) -> Any:
-        """An array with these addresses after `origin`. It has no memory there, so it must never be read."""
+        """Make a NumPy array with this tensor's byte offsets from `origin`. It has no memory, so never read it."""
         first = as_strided(origin, (self.start + 1,), (1,))[self.start :]
         itemsize = self.dtype.itemsize
         return as_strided(first, (*self.shape, itemsize), (*(stride * itemsize for stride in self.strides), 1))
 
     def view_of(self, dense: Tensor, start: int) -> Tensor:
-        """The view with this geometry, of a plain or sharded tensor that holds the bytes from `start` on."""
+        """Take the view with this geometry of `dense`, a plain or sharded tensor with the bytes from `start` on."""
         skipped = self.start - start
         if dense.dtype != self.dtype:
             raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-            dense, skipped = raw[skipped : self.end - start].view(self.dtype), 0
+            dense = raw[skipped : self.end - start].view(self.dtype)
+            skipped = 0
         view = dense.as_strided(self.shape, self.strides, dense.storage_offset() + skipped // self.dtype.itemsize)
         if self.is_conj:
             view = view.conj()

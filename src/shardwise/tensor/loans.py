@@ -1,4 +1,8 @@
-"""Whole copies of sharded tensors, for code that reads or writes raw memory."""
+"""Lends whole copies of sharded tensors to code that reads or writes raw memory, such as `numpy()` and `data_ptr()`.
+
+A *loan* is such a copy. While it lasts, the copy and the shards are kept in step: before the shards are used, changes
+to the copy are written back to them, and after they are written to, the copy is refreshed.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -16,11 +20,10 @@ from shardwise.tensor.recipes import digest_of_values
 
 @dataclass
 class _Loan:
-    root: Any
+    root: Any  # The `Root` that holds the shards. That class cannot be imported here.
     whole: Tensor
-    digest: (
-        bytes  # Of its values when they last agreed with the shards. A write through a pointer leaves no other sign.
-    )
+    # Of the copy's values when they last agreed with the shards. A write through a pointer leaves no other sign.
+    digest: bytes
 
 
 _current = threading.local()
@@ -29,8 +32,9 @@ _loans: dict[int, _Loan] = {}  # By the id of the root's memory.
 
 @contextmanager
 def lending() -> Iterator[None]:
-    """A pointer that this block takes is good until it ends. Any other is good until the next section begins."""
-    was_lending, _current.is_lending = is_lending(), True
+    """Keep all loans valid until this block ends. Outside such a block, they end when the next section begins."""
+    was_lending = is_lending()
+    _current.is_lending = True
     try:
         yield
     finally:
@@ -40,11 +44,12 @@ def lending() -> Iterator[None]:
 
 
 def is_lending() -> bool:
+    """Whether this thread is inside a `lending` block."""
     return getattr(_current, "is_lending", False)
 
 
 def borrow(tensor: Any) -> Tensor:
-    """A plain tensor with a sharded one's values. What is written to either shows in the other."""
+    """Return a plain tensor with a sharded one's values. While the loan lasts, writes to either show in the other."""
     root = tensor.root
     if not _loans and not is_lending() and backward_pass() is not None:
         after_backward_pass(end_loans)
@@ -61,7 +66,7 @@ def has_loans() -> bool:
 
 
 def write_back(tensors: list[Any] | None = None) -> list[_Loan]:
-    """Bring the shards of these sharded tensors, or of all, up to date with their copies."""
+    """Bring the shards of these sharded tensors, or of all, up to date with their copies. Return their loans."""
     keys = list(_loans) if tensors is None else [tensor.root.memory_id() for tensor in tensors]
     loans = [_loans[key] for key in dict.fromkeys(keys) if key in _loans]
     for loan in loans:
@@ -74,16 +79,24 @@ def write_back(tensors: list[Any] | None = None) -> list[_Loan]:
 
 @contextmanager
 def using_shards(writes: bool, tensors: list[Any] | None = None) -> Iterator[None]:
-    """Around work on the shards of these sharded tensors, or of any, which must agree with their copies."""
+    """Keep loans in step around a block that uses the shards of these sharded tensors, or with None of any."""
     loans = write_back(tensors)
     yield
-    for loan in loans if writes else ():
-        loan.digest = digest_of_values(loan.whole.copy_(loan.root.whole("a write to a tensor whose memory is in use")))
+    if writes:
+        for loan in loans:
+            loan.whole.copy_(loan.root.whole("a write to a tensor whose memory is in use"))
+            loan.digest = digest_of_values(loan.whole)
 
 
 def end_loans() -> None:
+    """Write all copies back to their shards, and drop them."""
     write_back()
     _loans.clear()
 
 
-ledger.before_section = lambda: None if is_lending() else end_loans()
+def _end_loans_unless_lending() -> None:
+    if not is_lending():
+        end_loans()
+
+
+ledger.before_section = _end_loans_unless_lending

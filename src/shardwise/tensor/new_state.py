@@ -1,4 +1,4 @@
-"""Laying out an optimizer's state like its parameters, also while its first step makes that state."""
+"""Shards an optimizer's state like its parameters, also while its first step is creating that state."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,10 +16,14 @@ from shardwise.tensor.shards import Placement
 
 
 def follow_parameters(entries: list[tuple[Any, Any]]) -> None:
-    """Give each value of the state that has its parameter's shape the parameter's layout. Every rank calls this."""
+    """For each pair of a parameter and a value of its state, give the value the parameter's placement.
+
+    Only tensors with the parameter's shape are changed. Every rank must call this.
+    """
     wanted: list[tuple[Any, Placement | None]] = []
     for parameter, value in entries:
-        for tensor in parts_of(value).values() if is_composite(value) else [value]:
+        tensors = parts_of(value).values() if is_composite(value) else [value]
+        for tensor in tensors:
             is_alike = isinstance(tensor, Tensor) and tensor.shape == parameter.shape
             if is_alike and placement_of(tensor) != placement_of(parameter):
                 vars(tensor).pop("is_paged", None)  # bitsandbytes would go on prefetching memory that is gone.
@@ -30,7 +34,10 @@ def follow_parameters(entries: list[tuple[Any, Any]]) -> None:
 
 @contextmanager
 def splitting_new_state(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """For a step of an optimizer that makes whole tensors. Each is split as it is stored, so they never add up."""
+    """In this block, shard each new tensor of the optimizer's state as soon as it is stored.
+
+    This is for the step of an optimizer that creates whole tensors, so that a rank never holds all of them at once.
+    """
     state: Any = optimizer.state
     if type(state) is not defaultdict or state.default_factory is not dict:
         yield
@@ -44,14 +51,14 @@ def splitting_new_state(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 class _NewState(dict[Any, Any]):
-    """One parameter's."""
+    """The state of one parameter, which shards each value that is stored in it."""
 
-    def __init__(self, of_all: dict[Any, Any]) -> None:
+    def __init__(self, all_state: dict[Any, Any]) -> None:
         super().__init__()
-        self._of_all = of_all
+        self._all_state = all_state
 
     def __setitem__(self, key: object, value: object) -> None:
-        owner = next((owner for owner, own in reversed(self._of_all.items()) if own is self), None)
+        owner = next((owner for owner, own in reversed(self._all_state.items()) if own is self), None)
         if placement_of(owner) is not None:
             follow_parameters([(owner, value)])
         super().__setitem__(key, value)

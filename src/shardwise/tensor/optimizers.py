@@ -1,4 +1,4 @@
-"""What an optimizer that runs in eager code needs of sharded state."""
+"""Global hooks that let any optimizer's eager `step` work on sharded parameters."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +21,7 @@ from shardwise.tensor.new_state import follow_parameters, splitting_new_state
 from shardwise.tensor.regions import mark_state
 from shardwise.tensor.sharded import placement_of
 
+# Other modules add callbacks to these lists. These run at the start of each eager step.
 before_steps: list[Callable[[torch.optim.Optimizer], None]] = []
 # These run once the step's gradients exist: after its closure, if it has one.
 before_updates: list[Callable[[torch.optim.Optimizer], None]] = []
@@ -28,14 +29,18 @@ before_updates: list[Callable[[torch.optim.Optimizer], None]] = []
 
 @cache
 def serve_optimizers() -> None:
-    """From now on, every optimizer's eager `step` gets its state laid out, runs in batches, and counts as an update."""
+    """Register the hooks, once.
+
+    After that, each eager `step` runs in a section (see `ledger.py`), has its state sharded like its parameters, runs
+    in batches where that is faster, and counts as an update in the job's progress.
+    """
 
     def enter(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return None
         for prepare in before_steps:
             prepare(optimizer)
-        args, kwargs = _in_a_section(optimizer, args, kwargs)
+        args, kwargs = _begin_section(optimizer, args, kwargs)
         fill_meta_state(optimizer)
         _refuse_meta_state(optimizer)
         _follow_parameters(optimizer)
@@ -46,7 +51,7 @@ def serve_optimizers() -> None:
         return (in_batches(optimizer), *args[1:]), kwargs  # The first argument is `self`.
 
     def leave(optimizer: torch.optim.Optimizer, _: object, kwargs: dict[str, Any]) -> None:
-        if type(kwargs) is _Keywords:
+        if type(kwargs) is _KwargsWithSection:
             kwargs.sections.pop().close()
         if not torch.compiler.is_compiling():
             mark_state(optimizer)
@@ -57,14 +62,20 @@ def serve_optimizers() -> None:
     register_optimizer_step_post_hook(leave)
 
 
-class _Keywords(dict[str, Any]):
-    """A step's keywords, which hold its section. No hook runs if the step raises, but they are dropped then."""
+class _KwargsWithSection(dict[str, Any]):
+    """The keyword arguments of a step, which carry its open section from the pre-hook to the post-hook.
 
-    sections: list["Section | _SectionOfALibrary"]
+    No hook runs if the step raises. But these are dropped then, and that ends the section too.
+    """
+
+    sections: list["Section | _ThirdPartySection"]
 
 
-class _SectionOfALibrary:
-    """For an optimizer from outside torch. Like a `Section`, it ends when it is closed or dropped."""
+class _ThirdPartySection:
+    """The section for a step of an optimizer from outside torch. Like a `Section`, it ends when closed or dropped.
+
+    It also turns `torch.compile` off, and shards new state as that is created.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._stack = ExitStack()
@@ -79,36 +90,41 @@ class _SectionOfALibrary:
         self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # As after an error, so without a collective.
 
 
-def _in_a_section(
+def _begin_section(
     optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Begin one for a step with these arguments, if it has sharded parameters. A closure is no part of it."""
-    keywords, closure = _Keywords(kwargs), args[1] if len(args) > 1 else kwargs.get("closure")
-    sections = keywords.sections = list[Section | _SectionOfALibrary]()
+    """Begin a section for a step, if it has sharded parameters, and return the arguments that the step should get.
+
+    A closure is the user's own code, so it is wrapped to run outside the section.
+    """
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    keywords = _KwargsWithSection(kwargs)
+    sections = keywords.sections = list[Section | _ThirdPartySection]()
 
     def begin(has_gradients: bool) -> None:
-        for prepare in before_updates if has_gradients else ():
-            prepare(optimizer)
+        if has_gradients:
+            for prepare in before_updates:
+                prepare(optimizer)
         if not any(map(placement_of, _parameters(optimizer))):
             sections.append(Section(None))
         elif type(optimizer).__module__.startswith("torch."):
             sections.append(section("the optimizer's step"))
         else:
-            sections.append(_SectionOfALibrary(optimizer))
+            sections.append(_ThirdPartySection(optimizer))
 
     begin(has_gradients=not callable(closure))
     if not callable(closure):
         return args, keywords
 
-    def outside(*own: Any, **options: Any) -> Any:
+    def closure_outside_section(*own: Any, **options: Any) -> Any:
         sections.pop().close()
         result = closure(*own, **options)
         begin(has_gradients=True)
         return result
 
     if len(args) > 1:
-        return (args[0], outside, *args[2:]), keywords
-    keywords["closure"] = outside
+        return (args[0], closure_outside_section, *args[2:]), keywords
+    keywords["closure"] = closure_outside_section
     return args, keywords
 
 
@@ -117,16 +133,25 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _restore_sparse_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """A checkpoint holds SGD's sparse momentum as a dense tensor, which Nesterov's rule cannot add to a sparse one."""
+    """Make SGD's momentum sparse again where the gradient is sparse and Nesterov's rule is in use.
+
+    A checkpoint holds that momentum as a dense tensor, which the rule cannot add to a sparse one.
+    """
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group.get("nesterov") else ():
-            momentum, grad = optimizer.state.get(parameter, {}).get("momentum_buffer"), parameter.grad
+        if not group.get("nesterov"):
+            continue
+        for parameter in group["params"]:
+            momentum = optimizer.state.get(parameter, {}).get("momentum_buffer")
+            grad = parameter.grad
             if momentum is not None and grad is not None and grad.is_sparse and not momentum.is_sparse:
                 optimizer.state[parameter]["momentum_buffer"] = momentum.to_sparse(grad.sparse_dim())
 
 
 def fill_meta_state(optimizer: torch.optim.Optimizer) -> None:
-    """Adagrad makes its state in its constructor. If the parameters have left the meta device since, make it again."""
+    """Give values to Adagrad's state if that is on the meta device, and its parameters no longer are.
+
+    Adagrad creates its state in its constructor, which may run before the model is materialised.
+    """
     if not isinstance(optimizer, torch.optim.Adagrad):
         return
     start = optimizer.defaults["initial_accumulator_value"]
@@ -142,7 +167,7 @@ def fill_meta_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _meta_state(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Any, Tensor]]:
-    """Each entry that is on the meta device though its parameter is not, as the parameter, the key and the tensor."""
+    """List the state that is on the meta device though its parameter is not, as (parameter, key, tensor)."""
     return [
         (parameter, key, value)
         for parameter in _parameters(optimizer)
@@ -152,7 +177,8 @@ def _meta_state(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Any, Ten
 
 
 def _refuse_meta_state(optimizer: torch.optim.Optimizer) -> None:
-    for _, key, _ in _meta_state(optimizer):
+    if found := _meta_state(optimizer):
+        _, key, _ = found[0]
         raise Error(
             f"the state {key!r} of {type(optimizer).__name__} was made on the meta device, and holds no values. Call "
             "sw.materialize(model) or sw.load before making the optimizer."

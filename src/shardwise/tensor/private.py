@@ -1,4 +1,7 @@
-"""Turning sharded tensors into plain ones on one rank alone, since the other ranks do not have the same values."""
+"""Turns sharded tensors into plain ones on one rank alone, when the other ranks do not have the same values.
+
+The ledger calls such a tensor *private*. It arises when only some ranks run an eager operator (see `ledger.py`).
+"""
 
 import gc
 from collections import defaultdict
@@ -9,17 +12,21 @@ import torch
 from shardwise._torch.subclass import has_history, is_held_by_torch
 from shardwise.tensor import alone
 from shardwise.tensor.aliases import moving
-from shardwise.tensor.ledger import Entry, ledger
+from shardwise.tensor.ledger import ShardEntry, ledger
 from shardwise.tensor.recipes import Constant
 from shardwise.tensor.sharded import ShardedTensor, aliased, gradients_kept
 
 
-def make_plain(entries: list[Entry]) -> None:
-    # An entry knows only the tensors that operators have made or written to. Others are seldom needed.
-    needs_all = any(entry.key is not None for entry in entries)
-    candidates: list[Any] = (
-        gc.get_objects() if needs_all else [*(held() for x in entries for held in x.holders), *aliased()]
-    )
+def make_plain(entries: list[ShardEntry]) -> None:
+    """Read the whole value of each entry alone, and make every sharded tensor that holds its shard a plain tensor."""
+    # An entry knows only the tensors that operators have made or written to. A published shard may have other
+    # holders, which takes a search of all objects. That is seldom needed.
+    candidates: list[Any]
+    if any(entry.key is not None for entry in entries):
+        candidates = gc.get_objects()
+    else:
+        candidates = [holder() for entry in entries for holder in entry.holders]
+        candidates += aliased()
     holders: dict[int, dict[int, ShardedTensor]] = defaultdict(dict)
     for tensor in candidates:
         if type(tensor) is ShardedTensor and "local" in vars(tensor):
@@ -38,7 +45,7 @@ def make_plain(entries: list[Entry]) -> None:
 
 
 def _owners_of_gradients(tensors: list[ShardedTensor]) -> list[torch.Tensor]:
-    """Those whose `.grad` is one of these. Otherwise that would go on showing the sharded contents."""
+    """Find the tensors whose `.grad` is one of these. Unless it is set again, it goes on showing the old contents."""
     held = {id(tensor) for tensor in tensors if is_held_by_torch(tensor)}
     everything = gc.get_objects() if held else []
     leaves = (x for x in everything if issubclass(type(x), torch.Tensor) and not has_history(x))

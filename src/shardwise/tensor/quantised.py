@@ -1,4 +1,4 @@
-"""Splitting quantised weights that no plan has placed: as they are loaded, and when a library replaces one."""
+"""Shards quantised weights that no plan has placed: as they are loaded, and when a library replaces one."""
 
 from functools import cache
 from typing import Any
@@ -13,19 +13,20 @@ from shardwise.tensor.recipes import digest_of_values
 from shardwise.tensor.sharded import ShardedTensor, replace_contents
 from shardwise.tensor.unplanned import placement_of_weight, share_in
 
-_SECONDS = 5.0  # That a rank waits for the others, which each have to quantise the weight.
+_SECONDS = 5.0  # How long a rank waits for the others, which each have to quantise the weight first.
 
 
 def keep_share(weight: Tensor, rank: int, ranks: int) -> None:
-    """Leave only one rank's share of each large part of a weight that is the same on all ranks."""
-    for part in parts_of(weight).values() if is_composite(weight) else [weight]:
+    """Shard each large part of a weight in place, with no communication. The weight must be the same on all ranks."""
+    parts = parts_of(weight).values() if is_composite(weight) else [weight]
+    for part in parts:
         if type(part) is not ShardedTensor and (placement := placement_of_weight(part, ranks)) is not None:
             replace_contents(part, share_in(placement, part.detach(), rank))
 
 
 @cache
 def split_replacements() -> None:
-    """From now on, a quantised weight that takes the place of a sharded one is split too, if all ranks set it.
+    """Register a hook, once, that shards a quantised weight which replaces a sharded one, if all ranks set it.
 
     Merging an adapter replaces every weight, and would otherwise leave each rank with the whole model.
     """

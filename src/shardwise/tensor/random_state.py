@@ -1,4 +1,7 @@
-"""The state of random generators. Compiled steps draw their keys from rank 0's CPU generator."""
+"""Gets, sets and shares the state of random generators.
+
+Compiled steps draw their random keys from rank 0's CPU generator.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +20,7 @@ RandomState = dict[str, bytes]  # By the type of device.
 
 
 def current(device: torch.device) -> RandomState:
-    """Of the CPU's generator, and of `device`'s."""
+    """Return the state of torch's generator for the CPU, and of that for `device`."""
     states = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -25,6 +28,7 @@ def current(device: torch.device) -> RandomState:
 
 
 def restore(saved: RandomState, device: torch.device) -> None:
+    """Set torch's generators to a state that `current` returned. That of another type of device is ignored."""
     states = {kind: torch.frombuffer(bytearray(state), dtype=torch.uint8) for kind, state in saved.items()}
     torch.set_rng_state(states["cpu"])
     if device.type != "cpu" and device.type in states:
@@ -32,11 +36,15 @@ def restore(saved: RandomState, device: torch.device) -> None:
 
 
 def is_generator(value: object) -> bool:
+    """Whether it is a random generator of torch, Python or NumPy."""
     return type(value) in (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 def accessors(device: torch.device, own: Sequence[Any] = ()) -> list[Accessors]:
-    """How to get and set the state of torch's, Python's and NumPy's global generators, and of `own` ones."""
+    """Return a getter and a setter for the state of each global generator, and of each generator in `own`.
+
+    The global ones are torch's, Python's and NumPy's.
+    """
     found: list[Accessors] = [
         (partial(current, device), partial(restore, device=device)),
         (random.getstate, random.setstate),
@@ -47,7 +55,7 @@ def accessors(device: torch.device, own: Sequence[Any] = ()) -> list[Accessors]:
 
 def _accessors_of(generator: Any) -> Accessors:
     if isinstance(generator, torch.Generator):
-        return lambda: generator.get_state().numpy(), lambda state: generator.set_state(torch.from_numpy(state))
+        return (lambda: generator.get_state().numpy()), (lambda state: generator.set_state(torch.from_numpy(state)))
     if isinstance(generator, random.Random):
         return generator.getstate, generator.setstate
     if isinstance(generator, np.random.RandomState):

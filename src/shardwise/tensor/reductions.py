@@ -1,4 +1,8 @@
-"""Reducing sharded tensors to one number each, as clipping and logging do. Each rank gives the number for its part."""
+"""Reduces sharded tensors to one number each, as clipping and logging do, without gathering them.
+
+Each rank reduces the *parts* that it holds, which are its shard without the padding. The ranks exchange those numbers,
+and each joins them into the result.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -17,7 +21,7 @@ from shardwise.tensor.shards import Placement, is_padded
 
 aten = torch.ops.aten
 
-OfParts = Callable[[list[Tensor]], Sequence[Tensor]]  # Gives a number for each of some tensors of one dtype.
+ReduceParts = Callable[[list[Tensor]], Sequence[Tensor]]  # Gives a number for each of some tensors of one dtype.
 Join = Callable[..., Tensor]  # Reduces those numbers along its argument `dim`.
 
 # For each operator, how the results of a tensor's parts give the result of the whole.
@@ -31,38 +35,41 @@ _JOINS: dict[Any, Join] = {
 
 
 def reduced(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The operator's result, or NotImplemented if it is no such reduction."""
-    if type(tensor := args[0]) is not ShardedTensor:
+    """Run the operator if it reduces a `ShardedTensor` to one number. Otherwise return `NotImplemented`."""
+    tensor = args[0]
+    if type(tensor) is not ShardedTensor:
         return NotImplemented
     if op is aten.linalg_vector_norm.default and len(args) < 3 and kwargs.keys() <= {"dtype"}:
         return _norms([tensor], *args[1:], **kwargs)[0]
     if op in (aten.sum.default, aten.mean.default) and not kwargs and tensor.is_floating_point():
-        (total,) = _over_ranks([tensor], lambda parts: [x.sum(dtype=_wide(x.dtype)) for x in parts], torch.sum, op)
+        (total,) = _reduce_over_ranks(
+            [tensor], lambda parts: [x.sum(dtype=_at_least_float32(x.dtype)) for x in parts], torch.sum, op
+        )
         return (total if op is aten.sum.default else total / tensor.numel()).to(tensor.dtype)
     if op in _JOINS and not kwargs:
-        return _over_ranks([tensor], lambda parts: list(map(op, parts)), _JOINS[op], op)[0]
+        return _reduce_over_ranks([tensor], lambda parts: list(map(op, parts)), _JOINS[op], op)[0]
     return NotImplemented
 
 
 def _norms(tensors: list[ShardedTensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
-    def of_parts(parts: list[Tensor]) -> Any:
-        return aten._foreach_norm.Scalar(parts, ord, _wide(dtype or parts[0].dtype))
+    def reduce_parts(parts: list[Tensor]) -> Any:
+        return aten._foreach_norm.Scalar(parts, ord, _at_least_float32(dtype or parts[0].dtype))
 
     join: Join = torch.sum if ord == 0 else partial(torch.linalg.vector_norm, ord=ord)
-    norms = _over_ranks(tensors, of_parts, join, f"norm of order {ord}")
+    norms = _reduce_over_ranks(tensors, reduce_parts, join, f"norm of order {ord}")
     return [norm.to((dtype or tensor.dtype).to_real()) for tensor, norm in zip(tensors, norms, strict=True)]
 
 
 def _sums_of_powers(tensors: list[ShardedTensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
-    def of_parts(parts: list[Tensor]) -> Any:
-        return aten._foreach_powsum.Scalar(parts, ord, _wide(dtype or parts[0].dtype))
+    def reduce_parts(parts: list[Tensor]) -> Any:
+        return aten._foreach_powsum.Scalar(parts, ord, _at_least_float32(dtype or parts[0].dtype))
 
-    sums = _over_ranks(tensors, of_parts, torch.sum, "sum of powers")
+    sums = _reduce_over_ranks(tensors, reduce_parts, torch.sum, "sum of powers")
     return [total.to((dtype or tensor.dtype).to_real()) for tensor, total in zip(tensors, sums, strict=True)]
 
 
 def _maxima(tensors: list[ShardedTensor]) -> list[Tensor]:
-    return _over_ranks(tensors, aten._foreach_max.default, torch.amax, "maximum")
+    return _reduce_over_ranks(tensors, aten._foreach_max.default, torch.amax, "maximum")
 
 
 # The `foreach` operators that reduce, and what gives their results for sharded tensors.
@@ -73,12 +80,14 @@ OF_LISTS: dict[Any, Callable[..., list[Tensor]]] = {
 }
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _over_ranks(tensors: list[ShardedTensor], of_parts: OfParts, join: Join, what: object) -> list[Tensor]:
-    """A number for each tensor, in one collective for all of them."""
+def _reduce_over_ranks(
+    tensors: list[ShardedTensor], reduce_parts: ReduceParts, join: Join, what: object
+) -> list[Tensor]:
+    """Reduce each tensor to one number, with one collective for all of them, or by reading their shards alone."""
     if not tensors:
         return []
     # Tensors that have the same dtype and the same holders are reduced together, as one vector of numbers.
@@ -88,13 +97,16 @@ def _over_ranks(tensors: list[ShardedTensor], of_parts: OfParts, join: Join, wha
     name = f"the {what} of a sharded tensor"
     if alone.must_read_alone(tensors, name):
         by_holder = [
-            torch.stack([_read_numbers(tensors[index], holders, of_parts, join) for index in group], 1)
+            torch.stack([_read_numbers(tensors[index], holders, reduce_parts, join) for index in group], 1)
             for (_, holders), group in groups.items()
         ]
     else:
         (job,) = {tensor.job() for tensor in tensors}
         spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=name)
-        own = [_numbers([_own_parts(tensors[index]) for index in group], of_parts, join) for group in groups.values()]
+        own = [
+            _reduce_each([_own_parts(tensors[index]) for index in group], reduce_parts, join)
+            for group in groups.values()
+        ]
         by_holder = [
             by_rank if len(holders) == job.size else by_rank[list(holders)]
             for (_, holders), by_rank in zip(groups, ops.exchange(own, spec), strict=True)
@@ -106,25 +118,26 @@ def _over_ranks(tensors: list[ShardedTensor], of_parts: OfParts, join: Join, wha
 
 
 def _own_parts(tensor: ShardedTensor) -> list[Tensor]:
-    """If this rank holds only padding, it gives any number, which no rank will count."""
+    """Return this rank's parts of the tensor. If it holds only padding, return a zero, which no rank will count."""
     return tensor.without_padding() or [tensor.local.new_zeros(1)]
 
 
-def _read_numbers(tensor: ShardedTensor, holders: tuple[int, ...], of_parts: OfParts, join: Join) -> Tensor:
-    """The number that each of those ranks would give for the tensor."""
-    (mesh, layout), shape = tensor.placement, tuple(tensor.shape)
-    parts = [
-        [shard[box.in_shard] for box in layout.boxes(shape, mesh, rank)]
-        if is_padded(tensor.placement, shape)
-        else [shard]
-        for rank, shard in zip(holders, alone.read_shards(tensor, list(holders)), strict=True)
-    ]
-    return _numbers(parts, of_parts, join)
+def _read_numbers(tensor: ShardedTensor, holders: tuple[int, ...], reduce_parts: ReduceParts, join: Join) -> Tensor:
+    """Read the holders' shards alone, and compute the number that each of those ranks would give for the tensor."""
+    mesh, layout = tensor.placement
+    shape = tuple(tensor.shape)
+    parts = []
+    for rank, shard in zip(holders, alone.read_shards(tensor, list(holders)), strict=True):
+        if is_padded(tensor.placement, shape):
+            parts.append([shard[box.in_shard] for box in layout.boxes(shape, mesh, rank)])
+        else:
+            parts.append([shard])
+    return _reduce_each(parts, reduce_parts, join)
 
 
-def _numbers(parts: list[list[Tensor]], of_parts: OfParts, join: Join) -> Tensor:
-    """One for each list of parts."""
-    numbers = iter(of_parts([part for own in parts for part in own]))
+def _reduce_each(parts: list[list[Tensor]], reduce_parts: ReduceParts, join: Join) -> Tensor:
+    """Reduce each list of parts to one number, and return those numbers as a vector."""
+    numbers = iter(reduce_parts([part for own in parts for part in own]))
     by_tensor = [[next(numbers) for _ in own] for own in parts]
     return torch.stack([own[0] if len(own) == 1 else join(torch.stack(own), dim=0) for own in by_tensor])
 

@@ -97,9 +97,7 @@ def _outline_state(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None
 
 
 class Outline(DistributedTensorBase):
-    """A tensor with the shape of the whole, which holds this rank's box in `local`. It is only for saving and
-    gathering.
-    """
+    """Has the shape of the whole tensor, and holds this rank's box in `local`. It is only for saving and gathering."""
 
     local: Tensor
     region: Region

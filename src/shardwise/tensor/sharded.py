@@ -1,4 +1,13 @@
-"""The tensor that a parameter, gradient or piece of optimizer state becomes when it is split, and views of one."""
+"""`ShardedTensor`, which a parameter, gradient or piece of optimizer state becomes when it is split, and its views.
+
+    Sharded                 behaves as the whole tensor in eager code
+        Root                holds values
+            ShardedTensor   holds this rank's shard
+            FlatBuffer      holds several tensors that once shared a storage (flat_buffer.py)
+        ShardedView         holds a root, and the view operators to apply to it
+
+Sections, which many methods here refer to, are explained in `ledger.py`.
+"""
 
 import copy
 import inspect
@@ -32,13 +41,14 @@ Groups = tuple[tuple[int, ...], ...]
 
 # Every sharded tensor that may share its shard with another, by id. When one moves, its aliases are found here.
 _aliased: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+# The storages that a pickle in progress holds, so that tied weights share one in the file.
 _being_saved: "weakref.WeakValueDictionary[object, torch.UntypedStorage]" = weakref.WeakValueDictionary()
 
 
 class Sharded(DistributedTensorBase):
-    """In eager code it behaves as the whole tensor does. `eager_ops` says how."""
+    """A tensor that is split over ranks, and that behaves in eager code as the whole tensor would."""
 
-    run_operator: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
+    run_operator: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]  # Set by `eager_ops.py`.
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -52,14 +62,15 @@ class Sharded(DistributedTensorBase):
         raise NotImplementedError
 
     def seen_in(self, whole_root: Tensor) -> Tensor:
-        """What this tensor is to its root, of a plain tensor with the root's shape and strides."""
+        """Apply to `whole_root`, a plain tensor with the root's shape and strides, the views that lead to this one."""
         return whole_root
 
     def whole(self, purpose: str) -> Tensor:
-        """A plain copy. In a section, every rank must ask for it, for the same purpose."""
+        """Gather a plain copy. In a section, every rank must ask for it, with the same `purpose`."""
         raise NotImplementedError
 
     def meta(self) -> Tensor:
+        """Return a tensor on the meta device with this tensor's shape, strides and dtype."""
         root = self.root
         return self.seen_in(torch.empty_strided(root.shape, root.stride(), dtype=root.dtype, device="meta"))
 
@@ -76,6 +87,7 @@ class Sharded(DistributedTensorBase):
         return self.seen_in(self.root.whole("an assignment"))
 
     def _make_plain(self) -> None:
+        """Turn this object into a whole, plain tensor, before a method that replaces its memory."""
         with torch.no_grad():
             replace_contents(self, self.whole("the replacing of a tensor's memory"))
 
@@ -128,19 +140,19 @@ class Root(Sharded):
         return self
 
     def memory_id(self) -> int:
-        """The same for this tensor and its aliases."""
+        """Return a number that this tensor shares with its aliases."""
         raise NotImplementedError
 
     def alias(self) -> "Root":
-        """A tensor with the same values that keeps them if this one's `.data` is assigned to."""
+        """Return a tensor on the same memory, which keeps that memory if this one's `.data` is assigned to."""
         raise NotImplementedError
 
     def assign(self, whole: Tensor) -> None:
-        """Write this rank's part of a plain tensor that has the same shape."""
+        """Overwrite this rank's part with that of `whole`, a plain tensor of the same shape."""
         raise NotImplementedError
 
     def from_rank_0(self, tensor: Tensor, purpose: str) -> Tensor:
-        """The values that the first of this tensor's ranks has for a plain tensor."""
+        """Broadcast a plain tensor from the first of this tensor's ranks, and return what that rank had."""
         raise NotImplementedError
 
 
@@ -152,7 +164,7 @@ class ShardedTensor(Root):
     rank: int
     is_unplanned: bool = False  # Split only to save memory until a plan says how. It does not bind the planner.
     serial: int | None = None  # Of the parameter that it is, or was made from. Ranks compare it when they gather.
-    changes = 0  # How often any live tensor's memory was replaced. Whoever caches `local` watches this.
+    changes = 0  # Counts, for the process, how often a live tensor's memory was replaced. Caches of `local` watch it.
 
     @staticmethod
     def __new__(
@@ -167,6 +179,7 @@ class ShardedTensor(Root):
         return id(self.local)
 
     def with_local(self, local: Tensor, strides: Shape | None = None) -> "ShardedTensor":
+        """Return a tensor with this one's shape and placement around another shard."""
         result = ShardedTensor(local, self.shape, self.placement, self.rank, strides or self.stride())
         result.is_unplanned, result.serial = self.is_unplanned, self.serial
         return result
@@ -190,7 +203,7 @@ class ShardedTensor(Root):
         return self.transfer("broadcast", tensor, purpose)
 
     def cut(self, whole: Tensor) -> "ShardedTensor":
-        """A plain tensor of this shape, split likewise."""
+        """Shard a plain tensor of this shape in the same way as this one."""
         return self.with_local(take_shard(whole, self.placement, self.rank), dense_strides(whole))
 
     def job(self) -> Job:
@@ -204,9 +217,10 @@ class ShardedTensor(Root):
         return job
 
     def transfer(self, kind: str, tensor: Tensor, purpose: str, groups: Groups = ()) -> Tensor:
-        """A collective within `groups`, or else among all of the tensor's ranks."""
+        """Run a collective on `tensor` within `groups`, or else among all of this tensor's ranks, and wait for it."""
         name = purpose if self.serial is None else f"{purpose} (for parameter {self.serial})"
-        (job := self.job()).prepare(groups, self.device)
+        job = self.job()
+        job.prepare(groups, self.device)
         spec = ops.transfer_spec(kind, groups or (job.everyone,), source=user_line(), name=name)
         return ops.finish(ops.begin([tensor], spec))[0]
 
@@ -230,7 +244,7 @@ class ShardedTensor(Root):
         return [(box.offset, self.local[box.in_shard]) for box in layout.boxes(tuple(self.shape), mesh, self.rank)]
 
     def without_padding(self) -> list[Tensor]:
-        """Views that together cover this rank's elements. There are none if it holds only padding."""
+        """Return views that together cover this rank's elements. There are none if it holds only padding."""
         if not is_padded(self.placement, self.shape):
             return [self.local]
         return [box for _, box in self.boxes()]
@@ -252,10 +266,10 @@ class ShardedTensor(Root):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As an ordinary tensor. It is on the host, so that a model that no GPU could hold whole can be saved."""
+        """Pickle as a whole, plain tensor. It is on the CPU, so that a model too large for one GPU can be saved."""
         if loans.has_loans():
             loans.write_back([self])
-        # Tied weights share their memory in the file, which keeps that alive.
+        # To be saved late is to be gathered only when `torch.save` writes the bytes.
         is_late = saving.can_be_saved_late(self, sys._getframe(1))
         identity = is_late, ledger.finished, alone.recipe_of(self).digest, self.memory_id()
         attributes = {name: x for name, x in TensorAttributes(self).items() if name not in _FIELDS}
@@ -267,16 +281,20 @@ class ShardedTensor(Root):
             storage = _being_saved[identity] = read().untyped_storage()
         with torch.inference_mode(False):
             plain = torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape, self.stride())
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        plain = (
-            torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain.requires_grad_(self.requires_grad)
-        )
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        else:
+            plain.requires_grad_(self.requires_grad)
         vars(plain).update(attributes)
         return plain.__reduce_ex__(protocol)
 
 
 class ShardedView(Sharded):
-    """Takes no transfer to make. Each use gathers the root afresh, so writes to either show in the other."""
+    """A view of a sharded tensor, such as a slice or a transpose. Making one takes no communication.
+
+    It records the view operators as `steps`. Each use gathers the root afresh and applies them, so writes to either
+    tensor show in the other.
+    """
 
     viewed: Root
     steps: tuple[Callable[[Tensor], Tensor], ...]
@@ -284,7 +302,8 @@ class ShardedView(Sharded):
     @staticmethod
     def __new__(cls: Any, parent: Sharded, step: Callable[[Tensor], Tensor], meta: Tensor) -> "ShardedView":
         view: ShardedView = new_view_wrapper(cls, meta, parent)
-        view.viewed, view.steps = parent.root.alias(), (*getattr(parent, "steps", ()), step)
+        view.viewed = parent.root.alias()
+        view.steps = (*getattr(parent, "steps", ()), step)
         note_aliased(view)
         return view
 
@@ -311,10 +330,12 @@ class ShardedView(Sharded):
         return self.whole("a copy").requires_grad_(self.requires_grad)
 
 
+# The attributes that make an object a sharded tensor. Any others are the user's.
 _FIELDS = (*inspect.get_annotations(ShardedTensor), *inspect.get_annotations(ShardedView))
 
 
 def note_aliased(*tensors: Tensor) -> None:
+    """Record that these sharded tensors may share a shard with others, so that `aliased` finds them."""
     for tensor in tensors:
         _aliased[id(tensor)] = tensor
 
@@ -326,19 +347,22 @@ def aliased() -> list[Tensor]:
 
 
 def placement_of(tensor: object) -> Placement | None:
+    """Return a `ShardedTensor`'s placement, or None for anything else."""
     return tensor.placement if type(tensor) is ShardedTensor else None
 
 
 def planned_placement(tensor: object) -> Placement | None:
-    """The placement that later plans must keep."""
+    """Return the placement that later plans must keep, or None if no plan has sharded the tensor."""
     return tensor.placement if type(tensor) is ShardedTensor and not tensor.is_unplanned else None
 
 
 def forget_shard(tensor: Tensor) -> dict[str, Any]:
-    """Before a live tensor becomes something else. Gives the fields that it had."""
+    """Remove a sharded tensor's fields and return them. Call this before any live tensor gets other contents."""
     ShardedTensor.changes += 1
+    if not isinstance(tensor, Sharded):
+        return {}
     own = vars(tensor)
-    return {name: own.pop(name) for name in _FIELDS if name in own} if isinstance(tensor, Sharded) else {}
+    return {name: own.pop(name) for name in _FIELDS if name in own}
 
 
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:
@@ -362,7 +386,10 @@ def replace_contents(tensor: Tensor, contents: Tensor) -> None:
 
 @contextmanager
 def gradients_kept(tensors: Iterable[Any]) -> Iterator[None]:
-    """In here, the contents of these tensors' gradients may be replaced."""
+    """Set each tensor's `.grad` again after the block, so that the block may replace the contents of gradients.
+
+    A gradient that no longer has its tensor's shape is dropped.
+    """
     grads = [(x, x.grad) for x in tensors if isinstance(x, Tensor) and x.is_leaf and x.grad is not None]
     try:
         yield

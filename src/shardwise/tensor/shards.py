@@ -1,8 +1,8 @@
-"""Cutting a whole tensor into shards, and putting shards together again."""
+"""Cuts a whole tensor into shards, and puts shards together again. Nothing here communicates."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,21 +10,23 @@ from torch import Tensor
 from shardwise.ir.layout.layout import Layout, Shape, Split
 from shardwise.ir.layout.mesh import Axes, Mesh, position, rank_groups, ranks_along, wide_axes
 
-_MANY_RUNS = 16
+_MANY_RUNS = 16  # A shard that has more separate runs of elements than this is copied through one strided view.
 
 
 class Placement(NamedTuple):
+    """How a tensor is split over the ranks: a layout, and the mesh whose axes it refers to."""
+
     mesh: Mesh
     layout: Layout
 
     @staticmethod
     def of(mesh: Mesh, layout: Layout) -> "Placement | None":
-        """None for a whole tensor, on whatever mesh. Names of axes do not matter."""
+        """Make a placement that leaves out the names of the mesh's axes. Return None if nothing is split."""
         return Placement(Mesh(*mesh.shape), layout) if layout.splits else None
 
     @property
     def axes(self) -> Axes:
-        """Those along which ranks hold different parts."""
+        """The mesh axes along which ranks hold different parts."""
         return tuple(sorted(self.layout.used_axes))
 
     @property
@@ -44,7 +46,8 @@ def is_padded(placement: Placement, shape: Shape) -> bool:
     return any(split.is_padded(shape, placement.mesh) for split in placement.layout.splits)
 
 
-def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0) -> Tensor:
+def take_shard(whole: Tensor, placement: Placement, rank: int, padding: float = 0) -> Tensor:
+    """Copy one rank's shard out of a whole tensor. The shard is contiguous, and its padding is set to `padding`."""
     mesh, layout = placement
     shape = tuple(whole.shape)
     shard = torch.empty(layout.local_shape(shape), dtype=whole.dtype, device=whole.device)
@@ -59,7 +62,7 @@ def take_shard(whole: Tensor, placement: Placement, rank: int, padding: Any = 0)
 
 
 def assemble(shards: Mapping[int, Tensor], shape: Shape, placement: Placement, strides: Shape | None = None) -> Tensor:
-    """The whole tensor, from the shards of enough ranks. Among replicas, the first counts."""
+    """Build the whole tensor from shards, given by rank. Where ranks hold the same part, the lowest counts."""
     like = next(iter(shards.values()))
     whole = like.new_empty(shape) if strides is None else like.new_empty_strided(shape, strides)
     for rank in sorted(shards, reverse=True):
@@ -72,7 +75,7 @@ def assemble(shards: Mapping[int, Tensor], shape: Shape, placement: Placement, s
 
 
 def _runs_of(whole: Tensor, placement: Placement, rank: int) -> Tensor | None:
-    """One view of a rank's elements, if they lie in many equal runs, which would be slow to copy one by one."""
+    """Return one view of a rank's elements if they lie in many equal runs, which would be slow to copy one by one."""
     splits, shape = placement.layout.splits, tuple(whole.shape)
     if len(splits) != 1 or splits[0].outer <= _MANY_RUNS or is_padded(placement, shape):
         return None
@@ -88,19 +91,19 @@ def dense_strides(tensor: Tensor) -> Shape:
 
 
 def strides_in_order(shape: Shape, order: Sequence[int]) -> Shape:
-    """`order` has the dimensions from the outermost in."""
+    """Return the strides of a dense tensor whose dimensions lie in memory in this order, from the outermost in."""
     return torch.empty_permuted(shape, list(order), device="meta").stride()
 
 
 def with_strides(tensor: Tensor, strides: Shape | None) -> Tensor:
-    """The tensor, or a copy."""
+    """Return the tensor if it has these strides or none are given, and otherwise a copy that has them."""
     if strides is None or strides == tensor.stride():
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def stack_shards(whole: Tensor, placement: Placement) -> Tensor:
-    """Every rank's shard, along a new first dimension. It may be a view."""
+    """Stack every rank's shard along a new first dimension. The result may be a view of `whole`."""
     mesh, split = placement.mesh, _simple_split(placement)
     if split is None:
         return torch.stack([take_shard(whole, placement, rank) for rank in range(mesh.size)])
@@ -110,7 +113,7 @@ def stack_shards(whole: Tensor, placement: Placement) -> Tensor:
 
 
 def join_shards(stacked: Tensor, shape: Shape, placement: Placement) -> Tensor:
-    """The contiguous whole, from what `stack_shards` gives. It may be a view."""
+    """Undo `stack_shards`, and return the contiguous whole. The result may be a view of `stacked`."""
     if (split := _simple_split(placement)) is None:
         return assemble({rank: stacked[rank] for rank in placement.holders}, shape, placement)
     padded = stacked.movedim(0, split.dim).flatten(split.dim, split.dim + 1)
@@ -118,6 +121,8 @@ def join_shards(stacked: Tensor, shape: Shape, placement: Placement) -> Tensor:
 
 
 def _simple_split(placement: Placement) -> Split | None:
-    """The one split, if it gives each rank in turn one run of a dimension."""
-    (split, *others), mesh = placement.layout.splits, placement.mesh
-    return split if not others and split.outer == 1 and split.axes == wide_axes(mesh) else None
+    """Return the placement's split if it has only one, which gives each rank in turn one run of a dimension."""
+    split, *others = placement.layout.splits
+    if not others and split.outer == 1 and split.axes == wide_axes(placement.mesh):
+        return split
+    return None
