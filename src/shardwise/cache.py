@@ -1,4 +1,8 @@
-"""The folder in which measurements, plans and generated code are kept between runs."""
+"""The folder in which measurements, plans and generated code are kept between runs.
+
+An entry is one file, named by a hash of its key. It starts with a checksum, so that a damaged one counts as missing.
+Many processes may use the folder at once. When it outgrows its limit, the least recently used entries are deleted.
+"""
 
 import hashlib
 import os
@@ -31,29 +35,32 @@ KINDS = (
 MEASUREMENTS = "hardware"
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}")
-_SEAL_BYTES = 16
+_CHECKSUM_BYTES = 16
 _DEFAULT_LIMIT = "10GiB"
 _TRIMMED_SHARE = 0.9  # Of the limit. Trimming leaves some room, so that the next write need not trim again.
 _WRITERS = 16  # How many processes may be filling that room at once.
-_ABANDONED_SECONDS = 3600
+_ABANDONED_SECONDS = 3600  # A temporary folder or unused lock of this age was left by a process that is gone.
 
 # By folder and limit: how many bytes this process may write before it looks at the folder's size again.
 _allowance: dict[tuple[Path, int], int] = {}
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
+    """One file in the cache. `last_used` is its modification time, which `read` updates."""
+
     path: Path
     size: int
     last_used: float
 
 
 def folder() -> Path:
+    """Return the cache's folder: SHARDWISE_CACHE, or else `shardwise` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwise"
     return Path(os.environ.get("SHARDWISE_CACHE") or default).expanduser()
 
 
 def limit() -> int:
-    """The most bytes that the cache may hold."""
+    """Return the number of bytes that the cache may hold, which SHARDWISE_CACHE_LIMIT sets."""
     try:
         return parse_bytes(os.environ.get("SHARDWISE_CACHE_LIMIT") or _DEFAULT_LIMIT) or 0
     except ValueError as error:
@@ -61,45 +68,50 @@ def limit() -> int:
 
 
 def entry(kind: str, *key: object) -> Path:
-    """The file for `key`, whose parts must have a stable `repr`."""
+    """Return the path of the entry for `key`, whose parts must have a stable `repr`. `kind` is one of `KINDS`."""
     assert kind in KINDS
     return folder() / kind / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def read(path: Path, counts_as_use: bool = True) -> bytes | None:
-    """An entry's content, or None if it is missing or damaged."""
+    """Return an entry's content, or None if it is missing or damaged."""
     try:
-        sealed = path.read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
     if counts_as_use:
         with suppress(OSError):  # A cache that is read-only still serves.
             os.utime(path)  # Many file systems do not keep the time of the last read.
-    content = sealed[_SEAL_BYTES:]
-    return content if sealed[:_SEAL_BYTES] == _seal(content) else None
+    content = stored[_CHECKSUM_BYTES:]
+    return content if stored[:_CHECKSUM_BYTES] == _checksum(content) else None
 
 
 def write(path: Path, content: bytes) -> None:
     """Store an entry, and drop the least recently used ones if the cache has outgrown its limit."""
-    most, size = limit(), _SEAL_BYTES + len(content)
+    max_bytes = limit()
+    size = _CHECKSUM_BYTES + len(content)
     try:
         _make_folder_of(path)
-        if size <= most:  # It would push out everything else, and then go itself.
-            replace_file(path, _seal(content) + content, mode=0o644)
+        if size <= max_bytes:  # A larger entry would push out everything else, and then be dropped itself.
+            replace_file(path, _checksum(content) + content, mode=0o644)
     except OSError as error:
         warnings.warn(
             f"shardwise cannot write its cache ({error.strerror}: {path.parent.parent}), so every run plans and "
             "compiles afresh. Set SHARDWISE_CACHE to a writable folder.",
             stacklevel=1,
         )
-    key = folder(), most
+    key = folder(), max_bytes
     _allowance[key] = _allowance.get(key, 0) - size
     if _allowance[key] < 0:
-        _allowance[key] = (most - _trim(most)) // _WRITERS
+        _allowance[key] = (max_bytes - _trim(max_bytes)) // _WRITERS
 
 
 def made_once(path: Path, make: Callable[[], bytes], patience: float) -> bytes:
-    """An entry's content. Of the processes that miss it, one makes it, and the others wait up to `patience` seconds."""
+    """Return an entry's content, and make and store it first if it is missing.
+
+    Of the processes that miss it at once, one makes it. The others wait up to `patience` seconds for that one, and then
+    make it themselves.
+    """
     if (content := read(path)) is not None:
         return content
     with ExitStack() as held:
@@ -107,35 +119,42 @@ def made_once(path: Path, make: Callable[[], bytes], patience: float) -> bytes:
             _make_folder_of(path)
             held.enter_context(FileLock(path.with_suffix(".lock"), timeout=patience))
         if (content := read(path)) is None:
-            write(path, content := make())
+            content = make()
+            write(path, content)
     return content
 
 
 def make_unclaimed(
     makers: Mapping[Path, Callable[[], T]], finish: Callable[[dict[Path, T]], dict[Path, bytes]]
 ) -> None:
-    """Begin those entries that no other process has made or is making, one by one, and `finish` them together."""
+    """Make those entries that no other process has made or is making, so that processes share the work.
+
+    Each entry's maker begins it, under the entry's lock. Then one call of `finish` turns all the makers' results into
+    contents.
+    """
     begun: dict[Path, T] = {}
     with ExitStack() as held:
         for path, make in makers.items():
             try:
                 _make_folder_of(path)
                 held.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
-            except (OSError, NotImplementedError):  # It is another's, or `made_once` must do without the folder.
+            except (OSError, NotImplementedError):  # Another process has it, or the folder cannot be used.
                 continue
             if not path.exists():
                 begun[path] = make()
-        for path, content in finish(begun).items() if begun else ():
-            write(path, content)
+        if begun:
+            for path, content in finish(begun).items():
+                write(path, content)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
+    """List all entries in the cache."""
     found = []
     for path in _paths():
         if _ENTRY_NAME.fullmatch(path.name):
             with suppress(OSError):  # Another process has just dropped it.
                 status = path.stat()
-                found.append(Entry(path, status.st_size, status.st_mtime))
+                found.append(CacheEntry(path, status.st_size, status.st_mtime))
     return found
 
 
@@ -148,22 +167,22 @@ def clear() -> None:
 
 @cache
 def code_version() -> str:
-    """Changes with any change to shardwise itself, so that no entry outlives the code that made it."""
+    """Return a hash of shardwise's own source. As part of a key, it keeps other versions from using the entry."""
     digest = hashlib.sha256()
     for source in sorted(path for pattern in ("*.py", "*.h") for path in Path(__file__).parent.rglob(pattern)):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
 
-def _trim(most: int) -> int:
-    """Drop entries if they take more than `most` bytes. Returns the size of those that remain."""
+def _trim(max_bytes: int) -> int:
+    """Drop entries if they take more than `max_bytes`, and return the size of those that remain."""
     found = entries()
     size = sum(each.size for each in found)
-    if size <= most:
+    if size <= max_bytes:
         return size
     # Measurements go last. They are tiny, and a resumed run needs them to get the plan that it had.
     for each in sorted(found, key=lambda each: (each.path.parent.name == MEASUREMENTS, each.last_used)):
-        if size <= _TRIMMED_SHARE * most:
+        if size <= _TRIMMED_SHARE * max_bytes:
             break
         with suppress(OSError):
             each.path.unlink(missing_ok=True)
@@ -186,16 +205,17 @@ def _remove_leftovers(older_than: float) -> None:
 
 
 def _paths() -> Iterator[Path]:
+    """Yield every path in the cache's subfolders, locks and temporary folders included."""
     for kind in KINDS:
         with suppress(OSError):
             yield from list((folder() / kind).iterdir())
 
 
 def _make_folder_of(path: Path) -> None:
-    """Entries hold native code, so nobody else may write there, whatever the umask."""
+    """Create an entry's folders. Entries hold native code, so only the owner may write there, whatever the umask."""
     for each in (path.parent.parent, path.parent):
         each.mkdir(mode=0o755, parents=True, exist_ok=True)
 
 
-def _seal(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=_SEAL_BYTES).digest()
+def _checksum(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=_CHECKSUM_BYTES).digest()

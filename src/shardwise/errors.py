@@ -10,7 +10,7 @@ class CaptureError(Error):
 
 
 class TraceError(CaptureError):
-    """The call cannot be one graph, but its Python could run. That is what happens next, unless `fullgraph` is set."""
+    """The call cannot be traced into one graph, but can run as Python. It then does, unless `fullgraph` is set."""
 
 
 class PlanError(Error):

@@ -11,7 +11,8 @@ from pathlib import Path
 from shardwise.errors import Error
 
 STAGING_PREFIX = ".shardwise-"  # Of the folder in which `replace_file` writes.
-_FULL, _FORBIDDEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EACCES, errno.EROFS)
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EACCES, errno.EROFS)
 
 
 class FolderError(Error, OSError):
@@ -25,13 +26,13 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
             Path(folder, "new").touch(mode)
             Path(folder, "new").write_bytes(content)
             os.replace(Path(folder, "new"), path)
-    except OSError as error:  # It names no file, or one that the user never heard of.
+    except OSError as error:  # It names no file, or the temporary one. Name the user's instead.
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 @contextmanager
 def temporary_folder(parent: str | None = None) -> Iterator[Path]:
-    """For building or loading native code."""
+    """Give a temporary folder for building or loading native code. Raise `FolderError` if it is unfit for that."""
     with (
         explaining_folders(),
         tempfile.TemporaryDirectory(prefix="shardwise-", dir=parent, ignore_cleanup_errors=True) as folder,
@@ -39,6 +40,7 @@ def temporary_folder(parent: str | None = None) -> Iterator[Path]:
         try:
             yield Path(folder)
         except Exception as error:
+            # This is how the loader fails on a file system that is mounted with `noexec`.
             if sys.platform == "linux" and os.statvfs(folder).f_flag & os.ST_NOEXEC and "map segment" in str(error):
                 raise PermissionError(errno.EACCES, "it does not allow execution") from error
             raise
@@ -46,14 +48,17 @@ def temporary_folder(parent: str | None = None) -> Iterator[Path]:
 
 @contextmanager
 def explaining_folders() -> Iterator[None]:
-    """Say so if a failure comes from a temporary folder. Inductor and the compiler use those too, and name none."""
+    """Turn a failure that comes from a full or forbidden temporary folder into a `FolderError` that names the folder.
+
+    Inductor and the C++ compiler use such folders too, and their own errors name none.
+    """
     try:
         yield
     except Exception as error:
         folders = {"TMPDIR": tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp"}
         if (own := os.environ.get("TORCHINDUCTOR_CACHE_DIR")) and not own.startswith(folders["TMPDIR"]):
             folders["TORCHINDUCTOR_CACHE_DIR"] = own
-        if isinstance(error, FolderError) or (fault := _folder_fault(error)) is None:
+        if isinstance(error, FolderError) or (fault := _find_folder_error(error)) is None:
             raise
         if fault.filename and not str(fault.filename).startswith(tuple(folders.values())):
             raise
@@ -64,10 +69,12 @@ def explaining_folders() -> Iterator[None]:
         ) from error
 
 
-def _folder_fault(error: BaseException) -> OSError | None:
+def _find_folder_error(error: BaseException) -> OSError | None:
+    """Search an exception and its causes for a sign of a full or forbidden folder, and return that as an `OSError`."""
     if isinstance(error, OSError) and (error.errno in _FULL + _FORBIDDEN or "temporary directory" in str(error)):
         return error
     for number in _FULL:  # The compiler's failure arrives as its text.
         if os.strerror(number) in str(error):
             return OSError(number, os.strerror(number))
-    return _folder_fault(cause) if (cause := error.__cause__ or error.__context__) else None
+    cause = error.__cause__ or error.__context__
+    return _find_folder_error(cause) if cause else None

@@ -20,21 +20,24 @@ from shardwise.comm.job import Job
 Seconds = dict[str, float]  # By the name of what was timed.
 
 _METHOD = 7  # Changes when the measurements do, to retire stored ones.
-_CHECK_ROUNDS, _FULL_ROUNDS = 8, 60
+_CHECK_ROUNDS = 8  # For the quick check of a stored measurement.
+_FULL_ROUNDS = 60
 _INTERRUPTED = 2  # A sample that takes this many times as long as the fastest has waited for a core.
-_SPIN_SECONDS = 0.05
+_SPIN_SECONDS = 0.05  # How long `_core_share` keeps a core busy.
 _BUSIER = 0.8  # A process that gets less than this part of its earlier share of a core is being held up by others.
 
 
 class Measurement(NamedTuple):
+    """The timings of one `Subject`, as the cache stores them."""
+
     seconds: Seconds
     core_share: float  # The part of a core that a busy process got meanwhile.
-    summary: str = ""  # For people.
-    taken: str = ""
+    summary: str = ""  # For people to read.
+    taken: str = ""  # The date and time.
 
 
 class Subject(NamedTuple):
-    """Something to measure."""
+    """Something to measure, with the functions that time it, judge its stored timings and summarise them."""
 
     key: object  # What the timings depend on, besides the processor and the number of threads.
     time: Callable[[int], Seconds]  # Takes the number of rounds. In a job it gives every rank the same result.
@@ -44,18 +47,19 @@ class Subject(NamedTuple):
 
 
 def checked_timings(subject: Subject, job: Job) -> Seconds:
-    """The stored timings if a quick check bears them out, or else new ones. Every rank of `job` calls this."""
+    """Return the stored timings if a quick check bears them out, or else new ones. Every rank of `job` calls this."""
     path = cache.entry(cache.MEASUREMENTS, _METHOD, processor(), torch.get_num_threads(), subject.key)
-    stored = job.share(lambda: _parsed(cache.read(path)))
+    stored = job.share(lambda: _parse_measurement(cache.read(path)))
     if stored is None:
         fresh = Measurement(subject.time(_FULL_ROUNDS), _mean_core_share(job))
     else:
+        # The stored timings are suspect if the machine was busy then, and is less so now.
         is_suspect = stored.core_share < _BUSIER and stored.core_share < _BUSIER * _mean_core_share(job)
         if not subject.is_off(stored.seconds, subject.time(_CHECK_ROUNDS), is_suspect):
             return stored.seconds
         fresh = Measurement(subject.time(_FULL_ROUNDS), _mean_core_share(job))
         if fresh.core_share < _BUSIER * stored.core_share:
-            # Other load can make a timing longer, but never shorter. So only the shorter ones are news.
+            # Other load can make a timing longer, but never shorter. So take only those that are shorter.
             best = {name: min(seconds, stored.seconds[name]) for name, seconds in fresh.seconds.items()}
             fresh = Measurement(best, stored.core_share)
         if not subject.is_off(stored.seconds, fresh.seconds, is_suspect):
@@ -67,9 +71,9 @@ def checked_timings(subject: Subject, job: Job) -> Seconds:
 
 
 def stored_measurements() -> list[Measurement]:
-    """The latest first."""
+    """Return all measurements in the cache, the latest first."""
     paths = [each.path for each in cache.entries() if each.path.parent.name == cache.MEASUREMENTS]
-    found = [_parsed(cache.read(path, counts_as_use=False)) for path in paths]
+    found = [_parse_measurement(cache.read(path, counts_as_use=False)) for path in paths]
     return sorted((each for each in found if each is not None), key=lambda each: each.taken, reverse=True)
 
 
@@ -89,12 +93,15 @@ def sample(
 
 
 def undisturbed(samples: Sequence[float]) -> float:
-    """The median of the samples that nothing interrupted. Actions are short, so some escape even heavy load."""
+    """Return the median of the samples that nothing interrupted. Actions are short, so some escape heavy load too."""
     return statistics.median(seconds for seconds in samples if seconds <= _INTERRUPTED * min(samples))
 
 
 def processor() -> str:
-    """Not the host's name: a job that resumes in a new container, or on an equal node, should get the same plan."""
+    """Return the name of the CPU's model, which identifies the machine in the cache.
+
+    The host's name would not do: a job that resumes in a new container, or on an equal node, should get the same plan.
+    """
     return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
 
@@ -104,14 +111,15 @@ def _mean_core_share(job: Job) -> float:
 
 
 def _core_share() -> float:
+    """Spin briefly, and return the fraction of that time for which this thread had a core."""
     began, worked = time.perf_counter(), time.thread_time()
     while (elapsed := time.perf_counter() - began) < _SPIN_SECONDS:
         pass
     return min((time.thread_time() - worked) / elapsed, 1.0)
 
 
-def _parsed(content: bytes | None) -> Measurement | None:
-    """None also for an entry of an earlier release, which has other fields."""
+def _parse_measurement(content: bytes | None) -> Measurement | None:
+    """Decode a cache entry. Return None if it is missing, or is from a release that stored other fields."""
     if content is None:
         return None
     fields = json.loads(content)

@@ -1,4 +1,4 @@
-"""Paths that users give."""
+"""Checks the file paths that users give."""
 
 import os
 import re
@@ -10,7 +10,10 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `Path` keeps only one of the 
 
 
 def local_path(path: str | os.PathLike[str], reads: bool = False) -> Path:
-    """A URL is refused, unless it `reads` a local folder that has that name."""
+    """Return the path with `~` expanded, and raise if it is a URL.
+
+    If the caller only `reads`, a path that looks like a URL is accepted when it exists locally.
+    """
     text = os.fspath(path)
     if _URL.match(text) and not (reads and os.path.exists(text)):
         raise Error(

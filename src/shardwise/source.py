@@ -1,4 +1,4 @@
-"""Finding the line of the user's code that led to a call."""
+"""Finds the line of the user's code that led to a call, and quotes such lines in messages."""
 
 import importlib.util
 import linecache
@@ -17,9 +17,13 @@ def _package_folder(name: str) -> str:
 
 
 ALGEBRA = _package_folder("sympy"), _package_folder("mpmath")  # Torch reasons about symbolic sizes with these.
-_LIBRARIES = (os.path.dirname(__file__) + os.sep, _package_folder("torch"), *ALGEBRA, "<frozen ")
-_PASSING_ON = _LIBRARIES[0], *(_LIBRARIES[1] + name for name in ("overrides.py", "_tensor.py", "utils/_device.py"))
-_COMMANDS_STEP = os.path.join(os.path.dirname(__file__), "cli", "language_model.py")  # Stands for the user's.
+_SHARDWISE = os.path.dirname(__file__) + os.sep
+_TORCH = _package_folder("torch")
+_LIBRARIES = (_SHARDWISE, _TORCH, *ALGEBRA, "<frozen ")
+# Our own files, and those through which torch passes a call on to us.
+_DISPATCH_FILES = (_SHARDWISE, _TORCH + "overrides.py", _TORCH + "_tensor.py", _TORCH + "utils/_device.py")
+# The training step that the command line tool traces. It counts as the user's code.
+_CLI_STEP_FILE = os.path.join(os.path.dirname(__file__), "cli", "language_model.py")
 _CANNOT_CAPTURE = "cannot capture the step: "
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -27,7 +31,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 @cache
 def is_user_file(filename: str) -> bool:
     """Whether a file is outside torch, shardwise and Python's own library."""
-    if filename.startswith(_LIBRARIES) and filename != _COMMANDS_STEP:
+    if filename.startswith(_LIBRARIES) and filename != _CLI_STEP_FILE:
         return False
     return not filename.startswith(_STANDARD_LIBRARY) or "-packages" in filename
 
@@ -39,7 +43,7 @@ def is_standard_file(filename: str) -> bool:
 
 
 def user_line() -> str:
-    """`file:line` of the innermost frame of user code on the stack, or "" if there is none."""
+    """Return `file:line` of the innermost frame of user code on the stack, or "" if there is none."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
@@ -49,31 +53,32 @@ def user_line() -> str:
 
 
 def calling_frame() -> FrameType:
-    """The innermost one that is neither ours nor part of torch's way of passing a call on to us."""
+    """Return the innermost frame that is neither ours nor part of torch's way of passing a call on to us."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PASSING_ON):
-        if frame.f_code.co_filename == _COMMANDS_STEP:
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_DISPATCH_FILES):
+        if frame.f_code.co_filename == _CLI_STEP_FILE:
             break
         frame = frame.f_back
     return frame
 
 
 def levels_to_the_caller() -> int:
-    """The `stacklevel` of a warning that is for the user's line."""
+    """Return the `stacklevel` with which a warning from the calling function points at the user's line."""
     names = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
     return next((level for level, name in enumerate(names, 1) if is_user_file(name)), 1)
 
 
 def refusal(reason: str, places: list[str]) -> str:
-    """The message of a CaptureError, with the text of each `file:line` in `places`."""
+    """Build the message of a `CaptureError` from its reason, and the source text of each `file:line` in `places`."""
     return "\n".join([_CANNOT_CAPTURE + reason, *filter(None, map(quoted_line, places))])
 
 
 def reason_in(message: str) -> str:
-    """The reason and the places in such a message, on one line."""
+    """Return the reason and the places from a message that `refusal` built, on one line."""
     return " ".join(message.removeprefix(_CANNOT_CAPTURE).split())
 
 
 def quoted_line(place: str) -> str:
+    """Return an indented line with a `file:line` and the source text there, or "" if `place` has no line number."""
     filename, _, number = place.rpartition(":")
     return f"  {place}: {linecache.getline(filename, int(number)).strip()}" if number.isdigit() else ""

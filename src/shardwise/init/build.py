@@ -1,4 +1,7 @@
-"""`sw.build_sharded`: running a model's constructor while each rank keeps only its share of the parameters."""
+"""`sw.build_sharded`, which runs a model's constructor while each rank keeps only its share of the parameters.
+
+Each large parameter becomes an `OnDemand` tensor as a module registers it, and a sharded one at the end.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,14 +26,16 @@ def build_sharded() -> Iterator[None]:
     The constructors run for real, with rank 0's random numbers, so the model has exactly the values that it would
     have on one device, whatever code sets them.
     """
-    job, device = current_job(), default_device()
-    bench = Workbench(job, device, follows_rank_0=True)
+    job = current_job()
+    device = default_device()
+    working_set = Workbench(job, device, follows_rank_0=True)
     adopted: list[Any] = []
 
     def adopt(parameter: Tensor) -> Tensor:
-        draft = Draft(parameter, bench)
+        """Turn the parameter, in place, into a tensor that is whole only while it is in use."""
+        draft = Draft(parameter, working_set)
         draft.assign(parameter.data)
-        replace_contents(parameter, _Building(draft))
+        replace_contents(parameter, _ParameterInProgress(draft))
         vars(parameter)["adopt"] = adopt
         adopted.append(parameter)
         return parameter
@@ -44,14 +49,17 @@ def build_sharded() -> Iterator[None]:
             with nn.modules.module.register_module_parameter_registration_hook(on_registration):
                 yield
         except BaseException:
-            bench.follows_rank_0 = False  # The other ranks may be somewhere else.
+            working_set.follows_rank_0 = False  # The other ranks may be somewhere else.
             raise
         finally:
-            _finish(adopted, bench)
+            _finish(adopted, working_set)
 
 
-def _finish(parameters: list[Tensor], bench: Workbench) -> None:
-    """Make each parameter its share. One that is still whole may have views, which the constructor has kept."""
+def _finish(parameters: list[Tensor], working_set: Workbench) -> None:
+    """Replace each parameter's contents with this rank's share.
+
+    One that is still whole may have views that the constructor has kept, so it is moved together with those.
+    """
     still_whole: list[tuple[Tensor, int]] = []
     for parameter in parameters:
         del vars(parameter)["adopt"]
@@ -64,11 +72,13 @@ def _finish(parameters: list[Tensor], bench: Workbench) -> None:
             still_whole.append((parameter, draft.serial))
     with moving(parameter for parameter, _ in still_whole) as mover:
         for parameter, serial in still_whole:
-            if not is_split(parameter) and is_split(share := bench.share_of(parameter.detach(), serial)):
+            if not is_split(parameter) and is_split(share := working_set.share_of(parameter.detach(), serial)):
                 mover.move(parameter, share)
 
 
-class _Building(OnDemand):
+class _ParameterInProgress(OnDemand):
+    """A parameter inside the `build_sharded` block."""
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """As `nn.TransformerEncoder` makes its layers."""
+        """Make a copy that is sharded too. `nn.TransformerEncoder`, for one, makes its layers by copying."""
         return vars(self)["adopt"](nn.Parameter(self.data.clone(), self.requires_grad))

@@ -1,8 +1,8 @@
-"""bitsandbytes' weights, held so that their packed bytes can be sharded.
+"""Wraps the quantised weights of bitsandbytes, so that their packed bytes can be sharded.
 
 A `Params4bit` or `Int8Params` is itself the packed bytes. Sharding it would change its class, by which PEFT and
-transformers recognise it. So it first becomes a subclass of its own class, which keeps the bytes in an attribute.
-This module never imports the library.
+transformers recognise it. So it first becomes a subclass of its own class, which keeps the bytes in an attribute. This
+module never imports the library.
 """
 
 import copy
@@ -26,15 +26,18 @@ STATE_BLOCK = 256
 
 
 class PackedParameter(Tensor):
-    """Operators on it run on its `payload`. It has all of the library's attributes."""
+    """A bitsandbytes weight whose packed bytes are in `payload`, a separate tensor that may be sharded.
+
+    Operators on the weight run on the payload. The weight keeps all of the library's attributes.
+    """
 
     payload: Tensor
-    library_class: Any
+    library_class: Any  # `Params4bit` or `Int8Params`.
 
     __torch_function__ = no_torch_function
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Libraries make a new weight with `type(weight)(...)`, and then get the library's own class."""
+        """Return an instance of the library's own class. Libraries make a new weight with `type(weight)(...)`."""
         return cls.library_class(*args, **kwargs)
 
     @classmethod
@@ -46,11 +49,13 @@ class PackedParameter(Tensor):
         return result
 
     def scales(self) -> dict[str, Tensor]:
-        """The other tensors that its values depend on, by the attributes that lead to them."""
+        """Return the other tensors that the weight's values depend on, by the attribute paths that lead to them."""
         attributes = vars(self)
         if (state := attributes.get("quant_state")) is None:
-            # A layer's first call moves them from the weight to the layer's state.
-            return {"SCB": attributes["matmul_state"].SCB if attributes["SCB"] is None else attributes["SCB"]}
+            # An int8 weight. Its layer's first call moves the scales from the weight to the layer's state.
+            if attributes["SCB"] is None:
+                return {"SCB": attributes["matmul_state"].SCB}
+            return {"SCB": attributes["SCB"]}
         found = {"absmax": state.absmax, "code": state.code}
         if state.nested:
             found |= {"offset": state.offset, "state2.absmax": state.state2.absmax, "state2.code": state.state2.code}
@@ -109,14 +114,14 @@ class PackedParameter(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As the library's own class, so that the file needs no shardwise."""
+        """Pickle as the library's own class, so that loading the file does not need shardwise."""
         attributes = {name: x for name, x in vars(self).items() if name not in ("payload", "matmul_state")}
         attributes.pop(PARAMETER_MARK, None)
         return self.library_class, (self.payload, False), attributes, None, None, set_attributes
 
 
 def wrap(weight: Any, layer: Any) -> None:
-    """If it is a quantised weight from bitsandbytes, turn it into a `PackedParameter`, in place."""
+    """If the weight is a frozen, packed one from bitsandbytes, turn it into a `PackedParameter`, in place."""
     library = getattr(sys.modules.get("bitsandbytes"), "nn", None)
     if library is None or type(weight) not in (library.Params4bit, library.Int8Params):
         return
@@ -130,8 +135,10 @@ def wrap(weight: Any, layer: Any) -> None:
     payload = weight.data
     if not is_4_bit:
         # The library keeps the same bytes under a second name. They must be one tensor, to be sharded as one.
-        weight.CB, weight.matmul_state = payload, layer.state
-        weight.SCB = layer.state.SCB if weight.SCB is None else weight.SCB
+        weight.CB = payload
+        weight.matmul_state = layer.state
+        if weight.SCB is None:
+            weight.SCB = layer.state.SCB
     elif hasattr(layer, "support_avx512bf16_for_cpu"):
         # On such a CPU, the layer's first evaluation would replace the weight with a whole one in another format.
         layer.support_avx512bf16_for_cpu = False
@@ -139,10 +146,14 @@ def wrap(weight: Any, layer: Any) -> None:
 
 
 def finish_setting_up(weight: PackedParameter) -> None:
-    """Do what an int8 layer's first call would. A compiled call that did it would store a copy of the weight."""
+    """Move an int8 weight's bytes and scales into its layer's state, as the layer's first call would.
+
+    If a compiled call did that, it would store a copy of the weight.
+    """
     attributes = vars(weight)
     if attributes.get("CB") is not None:
-        attributes["matmul_state"].CB, attributes["matmul_state"].SCB = weight.payload, attributes["SCB"]
+        attributes["matmul_state"].CB = weight.payload
+        attributes["matmul_state"].SCB = attributes["SCB"]
         attributes["CB"] = None
 
 
@@ -155,5 +166,8 @@ def _wrapper_for(payload: Tensor, library_class: type) -> PackedParameter:
 
 @cache
 def _subclass_of(library_class: type) -> Any:
-    """It has the same name, which libraries also test."""
+    """Make a class that derives from `PackedParameter` and the library's class, whose name it takes.
+
+    Libraries test the name too.
+    """
     return type(library_class.__name__, (PackedParameter, library_class), {"library_class": library_class})

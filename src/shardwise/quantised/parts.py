@@ -1,7 +1,8 @@
 """Composite tensors: subclasses that keep their values in other tensors, their *parts*.
 
 A quantised weight's parts are its packed bytes and its scales. The composite stays what its library made it, and only
-the parts are traced, sharded, sent and saved. The largest part goes by the composite's own name, in plans and pins.
+the parts are traced, sharded, sent and saved. The largest part is the *payload*. In plans and pins, it goes by the
+composite's own name.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,7 +25,10 @@ def is_composite(value: object) -> bool:
 
 @cache
 def is_composite_class(kind: type) -> bool:
-    """Torch's own subclasses, such as DTensors and nested tensors, have other meanings."""
+    """Whether the class is a `PackedParameter`, or a tensor subclass with `__tensor_flatten__` from outside torch.
+
+    Torch's own subclasses, such as DTensors and nested tensors, have other meanings.
+    """
     if issubclass(kind, PackedParameter):
         return True
     can_be_flattened = hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
@@ -32,7 +36,7 @@ def is_composite_class(kind: type) -> bool:
 
 
 def parts_of(composite: Any) -> dict[str, Tensor]:
-    """By the attributes that lead to them. The largest comes first."""
+    """Return a composite's parts, by the attribute paths that lead to them. The payload comes first."""
     if isinstance(composite, PackedParameter):
         return {"payload": composite.payload, **composite.scales()}
     parts: dict[str, Tensor] = {}
@@ -47,14 +51,14 @@ def parts_of(composite: Any) -> dict[str, Tensor]:
 
 
 def payload_of(tensor: Tensor) -> Tensor:
-    """A composite's largest part, or any other tensor itself."""
+    """Return a composite's payload. Return any other tensor as it is."""
     return next(iter(parts_of(tensor).values())) if is_composite(tensor) else tensor
 
 
 def map_parts(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """A composite of the same kind around changed parts. Any other tensor is changed itself.
+    """Apply `change` to each part, and return a composite of the same kind. Apply it to any other tensor directly.
 
-    Of a weight from bitsandbytes this gives only the payload, as its `state_dict` does.
+    For a weight from bitsandbytes this returns only the changed payload, as its `state_dict` has only that.
     """
     if not is_composite(tensor):
         return change(tensor)
@@ -67,11 +71,15 @@ def map_parts(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def named_parts(named: Iterable[tuple[str, Tensor]], only_frozen: bool = False) -> dict[str, Tensor]:
-    """The same tensors, but with each composite replaced by its parts."""
+    """Return the tensors by name, with each composite replaced by its parts.
+
+    With `only_frozen`, a composite that requires a gradient is left as it is.
+    """
     found = {}
     for name, tensor in named:
         if is_composite(tensor) and not (only_frozen and tensor.requires_grad):
-            (_, found[name]), *others = parts_of(tensor).items()
+            (_, payload), *others = parts_of(tensor).items()
+            found[name] = payload
             found |= {f"{name}.{path}": part for path, part in others}
         else:
             found[name] = tensor
@@ -79,7 +87,7 @@ def named_parts(named: Iterable[tuple[str, Tensor]], only_frozen: bool = False) 
 
 
 def prepare_layer(layer: nn.Module) -> None:
-    """Make composites of the layer's own quantised weights, where they are none yet. Their values stay as they are."""
+    """Make composites of the layer's own bitsandbytes weights, and record all its payloads. No values change."""
     for name, weight in vars(layer)[MODULE_PARAMETERS].items():
         if type(weight) is not nn.Parameter:
             wrap(weight, layer)
@@ -90,18 +98,19 @@ def prepare_layer(layer: nn.Module) -> None:
 
 
 def format_of(composite: Any) -> str:
-    """A name for how its parts make its values."""
+    """Return a name for the composite's quantisation format, such as "nf4", or else the name of its class."""
     state = vars(composite).get("quant_state") if isinstance(composite, PackedParameter) else None
     return type(composite).__name__ if state is None else str(state.quant_type)
 
 
 def named_weights(module: nn.Module, remove_duplicate: bool = True, only_frozen: bool = False) -> dict[str, Tensor]:
-    """As `module.named_parameters()`, with the parts of quantised weights in their place."""
+    """Like `module.named_parameters()`, with each quantised weight replaced by its parts. It prepares the layers."""
     for layer in module.modules():
         prepare_layer(layer)
     return named_parts(module.named_parameters(remove_duplicate=remove_duplicate), only_frozen)
 
 
 def weights_of(module: nn.Module, only_frozen: bool = False) -> list[Tensor]:
-    """The tensors of `named_weights`, each once."""
-    return list({id(weight): weight for weight in named_weights(module, only_frozen=only_frozen).values()}.values())
+    """Return the tensors of `named_weights`, each once."""
+    weights = named_weights(module, only_frozen=only_frozen).values()
+    return list({id(weight): weight for weight in weights}.values())

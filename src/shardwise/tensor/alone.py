@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.autograd import backward_pass
-from shardwise._torch.tracing import schema_of
+from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.source import user_line
 from shardwise.tensor.ledger import ledger, section
 from shardwise.tensor.recipes import (
@@ -166,7 +166,7 @@ class RecordedCall:
     Create it before the call, and use `note_results` after. `written_by` gives the tensors that a call writes to.
     """
 
-    def __init__(self, op: Any, args: Any, kwargs: dict[str, Any], written_by: Callable[..., list[Any]]) -> None:
+    def __init__(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written_by: Callable[..., list[Any]]) -> None:
         self._op = op
         self._written_by = written_by
         self._written = written_by(op, args, kwargs)

@@ -30,7 +30,7 @@ def boxes_of(tensor: Any) -> list[tuple[Shape, Tensor]]:
         from torch.distributed.checkpoint.metadata import MetadataIndex
 
         if is_dtensor(tensor) and any(entry.is_partial() for entry in tensor.placements):
-            raise Error(f"a DTensor placed as {tensor.placements} holds an unfinished sum. Redistribute it first.")
+            raise Error(f"a DTensor placed as {tensor.placements} holds a partial sum. Redistribute it first.")
         boxes = [
             (tuple(chunk.offsets), tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index)).detach())
             for index, chunk in enumerate(tensor.__create_chunk_list__())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise._torch.autograd import backward_pass
 from shardwise._torch.subclass import reshape_wrapper
-from shardwise._torch.tracing import schema_of
+from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.ir.functional import named_overloads
 from shardwise.tensor import alone, blockwise, foreach, gradients, loans, reductions
 from shardwise.tensor.elementwise import is_element_wise, lines_up, on_shards, run_on_shards
@@ -29,7 +29,7 @@ _EMPTY = named_overloads("new_empty new_empty_strided")
 _READ_NO_VALUES = _EMPTY | _FILL_LIKE | named_overloads("new_zeros new_ones new_full")
 
 
-def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator that has sharded operands. This is what `Sharded.__torch_dispatch__` calls."""
     if ledger.in_section and not loans.has_loans():
         return _run(op, args, kwargs)
@@ -44,7 +44,7 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in _ALIASES and type(args[0]) is ShardedTensor:
         return args[0].alias()
     # In inference mode, operators such as `reshape` and `linear` arrive here without having been decomposed.
@@ -102,7 +102,7 @@ def _fills_under_a_mask(tensor: Tensor, indices: list[Any], value: Tensor, accum
     return indices[0].dtype == torch.bool and indices[0].shape == tensor.shape and not value.ndim
 
 
-def _views(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _views(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return the results of a view operator as `ShardedView`s. Their shapes are found on the meta device."""
     parent, *rest = args
 
@@ -116,7 +116,7 @@ def _views(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return [ShardedView(parent, partial(step, index=index), meta) for index, meta in enumerate(found)]
 
 
-def _reshape_in_place(op: Any, tensor: Any, *args: Any) -> Tensor:
+def _reshape_in_place(op: OpOverload, tensor: Any, *args: Any) -> Tensor:
     """Run an operator such as `t_`, which turns the tensor into a `ShardedView` of what it was."""
     if schema_of(op).name.startswith(("resize", "set")):
         raise tensor.refusal(str(op))
@@ -133,7 +133,7 @@ def _reshape_in_place(op: Any, tensor: Any, *args: Any) -> Tensor:
     return tensor
 
 
-def _create_like(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _create_like(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Run an operator such as `new_zeros`, which reads none of its operand's values.
 
     The result is plain, except that an empty tensor with a `ShardedTensor`'s shape is sharded like it.

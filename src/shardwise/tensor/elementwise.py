@@ -99,7 +99,7 @@ def on_shards(calls: Iterable[tuple[Any, Any, dict[str, Any]]], run: Callable[[]
     if nbytes >= _LARGE_BYTES and alone.all_ranks_are_here(alone.describe(calls), nbytes):
         with section("an eager write to sharded tensors"):
             return run()
-    recorded = [alone.Call(*call, written_by) for call in calls]
+    recorded = [alone.RecordedCall(*call, written_by) for call in calls]
     with ledger.making_known_tensors():
         results = run()
     for call, own in zip(recorded, results, strict=True):

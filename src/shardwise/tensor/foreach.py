@@ -40,7 +40,7 @@ def takes_lists(op: OpOverload) -> bool:
     return op is _UNSCALE or name.startswith("_foreach_")
 
 
-def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator on lists: on the shards for as many rows as possible, and on gathered tensors for the rest."""
     if op is _UNSCALE:
         with section("GradScaler's check for infinities"):
@@ -64,7 +64,7 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 class _ListCall:
     """One call of an operator on lists, which can be made for any of its rows."""
 
-    def __init__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         self._op = op
         parameters = schema_of(op).parameters
         self._positional = [parameter.name for parameter in parameters[: len(args)]]

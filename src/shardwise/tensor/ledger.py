@@ -173,7 +173,10 @@ class Ledger:
         thread = threading.get_ident()
         with self._condition:
             if not self._condition.wait_for(lambda: self._owner in (None, thread) or self.in_section, stall_seconds()):
-                raise Error(f"a thread has waited {stall_seconds():g} s at {user_line()} for a step of another to end")
+                raise Error(
+                    f"a thread has waited {stall_seconds():g} s at {user_line()} to use a sharded tensor, since "
+                    "another thread's step has not ended. Do not make a step wait for a thread that uses such tensors."
+                )
             self._readers[thread] += 1
         try:
             yield

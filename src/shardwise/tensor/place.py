@@ -83,7 +83,7 @@ def place(wanted: list[tuple[Tensor, Placement | None]], job: Job) -> None:
             if not all(map(is_split, to_move.values())):
                 job.collect(partial(_refuse_numpy_aliases, mover.seen_by_arrays))
             for batch in _batches(tensors):
-                copy_rank_0s([x for x in tensors[batch] if not is_agreed(x) and not is_split(x)], job)
+                broadcast_from_rank_0([x for x in tensors[batch] if not is_agreed(x) and not is_split(x)], job)
                 for tensor, placement in wanted[batch]:
                     if id(tensor) in to_move and not is_placed(tensor, placement):
                         mover.move(tensor, moved(tensor, placement, job))
@@ -123,7 +123,7 @@ def moved(tensor: Tensor, placement: Placement | None, job: Job) -> Tensor:
     return ShardedTensor(shard, tuple(tensor.shape), placement, job.rank, dense_strides(tensor))
 
 
-def copy_rank_0s(tensors: list[Tensor], job: Job) -> None:
+def broadcast_from_rank_0(tensors: list[Tensor], job: Job) -> None:
     """Overwrite plain tensors with rank 0's values of them. Every rank must call this."""
     if job.size == 1:
         return

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tracing import OpOverload
 from shardwise.compiler.spmd.runtime_checks import checksum
 from shardwise.ir.layout.layout import Shape
 from shardwise.tensor.shards import Placement, assemble, take_shard
@@ -113,7 +114,7 @@ class Computed(ValueRecipe):
     `place` is its index among the tensors that the call writes to or, if it writes to none, among those it returns.
     """
 
-    op: Any
+    op: OpOverload
     args: Any
     kwargs: dict[str, Any]
     place: int

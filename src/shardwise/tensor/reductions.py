@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tracing import OpOverload
 from shardwise.comm import ops
 from shardwise.ir.layout.layout import Shape
 from shardwise.ir.layout.mesh import rank_groups
@@ -34,7 +35,7 @@ _JOINS: dict[Any, Join] = {
 }
 
 
-def reduced(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def reduced(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the operator if it reduces a `ShardedTensor` to one number. Otherwise return `NotImplemented`."""
     tensor = args[0]
     if type(tensor) is not ShardedTensor:

@@ -126,7 +126,7 @@ class Outline(DistributedTensorBase):
 
     def __repr__(self) -> str:  # type: ignore[override]
         shape, offset, size, _ = map(list, self.region)
-        return f"Outline(shape={shape}, dtype={self.dtype}, of which this rank holds {size} at {offset})"
+        return f"{type(self).__name__}(shape={shape}, dtype={self.dtype}, of which this rank holds {size} at {offset})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()

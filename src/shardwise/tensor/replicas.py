@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise._torch.autograd import version_of
 from shardwise.comm.job import Job
 from shardwise.tensor.facts import TensorFacts, ensure_facts, find_facts
-from shardwise.tensor.place import copy_rank_0s
+from shardwise.tensor.place import broadcast_from_rank_0
 from shardwise.tensor.sharded import ShardedTensor
 
 _synced_version = operator.attrgetter("synced_version")
@@ -79,7 +79,7 @@ class Replicas:
         names = set(touched)
         tensors = [tensor for name, tensor, _ in self._all if name in names]
         with torch.inference_mode(False), torch.no_grad():
-            copy_rank_0s([tensor for tensor in tensors if type(tensor) is not ShardedTensor], job)
+            broadcast_from_rank_0([tensor for tensor in tensors if type(tensor) is not ShardedTensor], job)
         accept(tensors)
 
     def accept_writes(self) -> None:

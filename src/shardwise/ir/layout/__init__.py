@@ -1,1 +1,1 @@
-"""Meshes, layouts, and the cheapest route between two layouts. Nothing here imports torch."""
+"""Meshes, layouts, symbolic sizes, and the cheapest route between two layouts. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Where the elements of one tensor live on a mesh."""
+"""Layouts, which say where the elements of one tensor live on a mesh. `text.py` has their written form."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,10 @@ Shape = tuple[int, ...]  # In a graph or a layout, any size may be a symbolic `S
 
 
 class Split(NamedTuple):
-    """A dimension seen as (outer, ranks, inner).
+    """The sharding of one dimension over some mesh axes. It sees the dimension as (outer, ranks, inner).
 
-    The dimension is `outer` equal blocks. Of each block, the rank at place p along `axes` holds the `inner`
-    elements from p * inner on. Those past the end of the block are padding, which may hold any value.
+    The dimension is `outer` equal blocks. Of each block, the rank at place p along `axes` holds the `inner` elements
+    from p * inner on. Those past the end of the block are padding, which may hold any value.
     """
 
     dim: int
@@ -27,19 +27,21 @@ class Split(NamedTuple):
         return shape[self.dim] // self.outer
 
     def is_padded(self, shape: Shape, mesh: Mesh) -> bool:
+        """Whether the ranks' pieces together are longer than a block."""
         return self.inner * ranks_along(mesh, self.axes) != self.period(shape)
 
 
 def even_split(dim: int, size: int, axes: Axes, mesh: Mesh, outer: int = 1, unit: int = 1) -> Split:
-    """The split with the least padding that keeps runs of `unit` elements together."""
+    """Return the split with the least padding that keeps runs of `unit` elements together."""
     units = size // outer // unit
     return Split(dim, outer, unit * piece(units, ranks_along(mesh, axes)), axes)
 
 
 class Layout(NamedTuple):
-    """Each mesh axis splits a dimension, holds the terms of a pending sum, or else replicates.
+    """How one tensor is distributed. Each mesh axis splits a dimension, holds a partial sum, or else replicates.
 
-    Splits are sorted, so of two on one dimension the coarser comes first. Build one with `Layout.of`.
+    Along the `pending` axes, the tensor's value is the sum of what the ranks hold. Splits are sorted, so of two on one
+    dimension the coarser comes first. Build one with `Layout.of`, which sorts them.
     """
 
     splits: tuple[Split, ...] = ()
@@ -51,6 +53,7 @@ class Layout(NamedTuple):
 
     @property
     def used_axes(self) -> Axes:
+        """The mesh axes along which the tensor is not replicated."""
         return self.pending + tuple(axis for split in self.splits for axis in split.axes)
 
     def without(self, split: Split) -> "Layout":
@@ -59,12 +62,8 @@ class Layout(NamedTuple):
     def with_split(self, split: Split) -> "Layout":
         return Layout.of((*self.splits, split), self.pending)
 
-    def settled(self) -> "Layout":
-        """This layout once its sums are done."""
-        return Layout(self.splits)
-
     def renumbered(self, new_dims: Iterable[int]) -> "Layout":
-        """The same layout after dimension d has moved to `new_dims[d]`."""
+        """Return the same layout for a tensor whose dimension d has moved to `new_dims[d]`."""
         moved = tuple(new_dims)
         return Layout.of((split._replace(dim=moved[split.dim]) for split in self.splits), self.pending)
 
@@ -84,12 +83,14 @@ class Layout(NamedTuple):
         return tuple(sizes)
 
     def boxes(self, shape: Shape, mesh: Mesh, rank: int) -> Iterator["Box"]:
-        """The parts of the whole tensor that `rank` holds."""
+        """Yield the rectangular parts of the whole tensor that `rank` holds. They leave out padding."""
         runs = [self._runs(dim, shape, mesh, rank) for dim in range(len(shape))]
         for corner in itertools.product(*runs):
-            yield Box(*(tuple(run[field] for run in corner) for field in range(3)))
+            offset, local_offset, size = (tuple(run[field] for run in corner) for field in range(3))
+            yield Box(offset, local_offset, size)
 
     def _runs(self, dim: int, shape: Shape, mesh: Mesh, rank: int) -> list[tuple[int, int, int]]:
+        """List the ranges of one dimension that the rank holds, as (start in the whole, start in the shard, length)."""
         runs = [(0, 0, shape[dim])]
         for split in self.splits:
             if split.dim == dim:
@@ -114,10 +115,12 @@ class Box(NamedTuple):
 
     @property
     def in_whole(self) -> tuple[slice, ...]:
+        """The index that selects this box from the whole tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size, strict=True))
 
     @property
     def in_shard(self) -> tuple[slice, ...]:
+        """The index that selects this box from the rank's shard."""
         return tuple(slice(start, start + size) for start, size in zip(self.local_offset, self.size, strict=True))
 
 

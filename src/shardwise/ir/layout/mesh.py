@@ -1,4 +1,4 @@
-"""The shape in which ranks are arranged."""
+"""The mesh, a grid in which a job's ranks are arranged, and the groups of ranks along its axes."""
 
 import math
 from collections.abc import Iterable
@@ -41,16 +41,17 @@ class Mesh:
 
 
 def wide_axes(mesh: Mesh) -> Axes:
-    """The axes with more than one rank; the others can split nothing."""
+    """Return the axes that have more than one rank. The others can split nothing."""
     return tuple(axis for axis, size in enumerate(mesh.shape) if size > 1)
 
 
 def ranks_along(mesh: Mesh, axes: Iterable[int]) -> int:
+    """Return the number of ranks in a group that spans these axes."""
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def position(mesh: Mesh, axes: Axes, rank: Any) -> Any:
-    """A rank's place among the ranks that differ from it only along `axes`. The rank is an int or a tensor."""
+    """Return a rank's index among the ranks that differ from it only along `axes`. `rank` is an int or a tensor."""
     place = 0
     for axis in axes:
         place = place * mesh.shape[axis] + rank // math.prod(mesh.shape[axis + 1 :]) % mesh.shape[axis]
@@ -58,7 +59,7 @@ def position(mesh: Mesh, axes: Axes, rank: Any) -> Any:
 
 
 def rank_groups(mesh: Mesh, axes: Axes) -> tuple[tuple[int, ...], ...]:
-    """The sets of ranks that take part together in a collective along `axes`."""
+    """Return the groups of ranks that take part together in a collective along `axes`."""
     others = tuple(axis for axis in range(mesh.ndim) if axis not in axes)
     groups: dict[int, list[int]] = {}
     for rank in range(mesh.size):

@@ -1,4 +1,4 @@
-"""The cheapest series of moves from one layout to another."""
+"""Finds the cheapest route from one layout to another: a series of moves, each a collective or a local slice."""
 
 import heapq
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Move(NamedTuple):
 
 
 def traffic(kind: str, given: float, ranks: int) -> float:
-    """How much each rank sends in a collective to which it gives so much."""
+    """Return how much each rank sends in a collective among `ranks`, if its input has the size `given`."""
     if kind == "slice":
         return 0
     if kind == "permute":
@@ -33,18 +33,20 @@ def traffic(kind: str, given: float, ranks: int) -> float:
 
 
 def given_elements(move: Move, shape: Shape, mesh: Mesh) -> int:
-    """The size of the tensor that each rank gives to the move, padding included."""
+    """Return the number of elements in each rank's input to the move, padding included."""
     if move.kind == "reduce_scatter":
         return elements(move.after.local_shape(shape)) * ranks_along(mesh, move.axes)
     return elements(move.before.local_shape(shape))
 
 
 def route(source: Layout, target: Layout, shape: Shape, mesh: Mesh) -> tuple[Move, ...] | None:
-    """The moves with the least traffic, or None if `target` has a pending sum that `source` lacks."""
-    return _router(target, shape, mesh).route(source) if set(target.pending) <= set(source.pending) else None
+    """Return the moves with the least traffic, or None if `target` has a partial sum that `source` lacks."""
+    if not set(target.pending) <= set(source.pending):
+        return None
+    return _router(target, shape, mesh).route(source)
 
 
-_Way = tuple[float, int, tuple[Move, ...]]  # Traffic, the number of moves, and the moves.
+_PricedRoute = tuple[float, int, tuple[Move, ...]]  # Traffic, the number of moves, and the moves.
 
 
 class _Router:
@@ -52,7 +54,7 @@ class _Router:
 
     def __init__(self, target: Layout, shape: Shape, mesh: Mesh) -> None:
         self._target, self._shape, self._mesh = target, shape, mesh
-        self._known: dict[Layout, _Way] = {target: (0, 0, ())}
+        self._known: dict[Layout, _PricedRoute] = {target: (0, 0, ())}  # The best route from each source so far.
         self._steps = cache(self._find_steps)
 
     def route(self, source: Layout) -> tuple[Move, ...]:
@@ -65,6 +67,7 @@ class _Router:
             elif layout not in visited:
                 visited.add(layout)
                 for more, move in self._steps(layout):
+                    # From a layout whose best route is known, go straight to the target.
                     known = self._known.get(move.after)
                     rest, count, later = known or (0, 0, ())
                     end = self._target if known else move.after
@@ -72,6 +75,7 @@ class _Router:
         return self._known[source][2]
 
     def _find_steps(self, layout: Layout) -> list[tuple[float, Move]]:
+        """List the valid moves from a layout, each with its traffic."""
         shape, mesh = self._shape, self._mesh
         moves = [move for move in _moves(layout, self._target, mesh) if move.after.nests(shape)]
         # In whole numbers, so that ties fall the same way whichever routes are known already.
@@ -83,7 +87,7 @@ _router = lru_cache(maxsize=1 << 13)(_Router)
 
 @lru_cache(maxsize=1 << 13)
 def _prefixes(split: Split, mesh: Mesh) -> list[Split]:
-    """The split over its first axis only, over its first two, and so on up to itself."""
+    """Return the split over its first axis only, over its first two, and so on up to the split itself."""
     return [
         split._replace(axes=split.axes[:count], inner=split.inner * ranks_along(mesh, split.axes[count:]))
         for count in range(1, len(split.axes) + 1)
@@ -91,14 +95,17 @@ def _prefixes(split: Split, mesh: Mesh) -> list[Split]:
 
 
 def _moves(layout: Layout, target: Layout, mesh: Mesh) -> Iterator[Move]:
+    """Yield the moves that may lead toward the target. The caller drops those whose splits do not nest."""
     to_sum = tuple(axis for axis in layout.pending if axis not in target.pending)
     if to_sum:
         yield Move("all_reduce", to_sum, layout, Layout(layout.splits, target.pending))
+    # Undo a split, or only its last axes.
     for split in layout.splits:
         rest = layout.without(split)
         yield Move("all_gather", split.axes, layout, rest)
         for coarser in _prefixes(split, mesh)[:-1]:
             yield Move("all_gather", split.axes[len(coarser.axes) :], layout, rest.with_split(coarser))
+    # Build one of the target's splits, or extend the part of it that the layout has, by one or more axes.
     for wanted in target.splits:
         stages = _prefixes(wanted, mesh)
         held = next((stage for stage in stages if stage in layout.splits), None)

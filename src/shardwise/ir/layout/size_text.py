@@ -1,4 +1,4 @@
-"""Reading a symbolic size back from its text, which may come from a file."""
+"""Parses a symbolic size from its text. The text may come from a file, so it is never passed to `eval`."""
 
 import ast
 import operator
@@ -8,20 +8,21 @@ from typing import Any
 
 from shardwise.ir.layout.sizes import FUNCTIONS, Size, Symbol, applied
 
-_LONGEST = 2000
-_ANY_VALUE = 2**20
+_LONGEST = 2000  # In characters. Longer text is refused.
+_ANY_VALUE = 2**20  # Stands in for the traced and planned values of a symbol where those are not known.
 _ARITHMETIC: dict[type, Callable[..., Any]] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _INFIX = {ast.FloorDiv: "//", ast.Div: "/", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<="}
 
 
 def is_symbols_name(name: str) -> bool:
+    """Whether this is a valid name for a `Symbol`."""
     return re.fullmatch(r"[rst]\d{1,9}", name) is not None
 
 
 def parse_size(text: str | int, symbols: Mapping[str, Symbol] | None = None) -> Any:
-    """A number is itself. Raises ValueError or KeyError if the text is not what `str` gives for a size.
+    """Parse what `str` gives for a size, and raise ValueError or KeyError for other text. A number is returned as such.
 
-    Without `symbols`, the size is only for evaluating.
+    `symbols` has the symbols by name. Without it, the result is good only for evaluating with `at`.
     """
 
     def read(node: ast.expr) -> Any:

@@ -1,10 +1,15 @@
-"""Sizes that vary from call to call: polynomials in symbols, in one normal form.
+"""Symbolic sizes, for shapes that vary from call to call: polynomials with integer coefficients, in one normal form.
 
-Two are equal, and one divides another, only if that is so for all values of the symbols. Ordering is by the values
-that plans are priced at, so it may guide a choice but proves nothing. A `Size` is not an int on purpose: code that
-needs its value fails, and does not get that of one call.
+A polynomial's variables are *atoms*. An atom is a `Symbol`, or an `Applied` function of other sizes, such as a floor
+division. A size has two values besides that of each call: the one *seen* in the call that was traced, and the *planned*
+one, at which plans are priced.
+
+Two sizes are equal, and one divides another, only if that is so for all values of the symbols. Ordering is by the
+planned values, so it may guide a choice but proves nothing. A `Size` is not an int on purpose: code that needs its
+value fails, and does not silently get that of one call. Most functions here take plain numbers too.
 """
 
+import itertools
 import math
 import operator
 import weakref
@@ -16,11 +21,17 @@ from typing import Any, NamedTuple
 from shardwise.trees import leaves, maker_of
 
 Sizes = Mapping[str, int]  # One call's value of each symbol, by name.
-FIXED: Sizes = MappingProxyType({})
+FIXED: Sizes = MappingProxyType({})  # For a graph that has no symbols.
 
+# The operators and functions that an `Applied` may name.
 INFIX: dict[str, Callable[..., Any]] = {
-    **{"//": operator.floordiv, "/": operator.truediv, "**": operator.pow},
-    **{"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le},
+    "//": operator.floordiv,
+    "/": operator.truediv,
+    "**": operator.pow,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (max, min, abs, float, round, math.floor, math.ceil, math.trunc)},
@@ -33,17 +44,20 @@ _SCOPE = {"__builtins__": {}, **FUNCTIONS}
 
 
 class Symbol(NamedTuple):
-    name: str  # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride.
+    """A size or stride that varies from call to call."""
+
+    name: str  # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride. "r1" is unbacked.
     seen: int  # In the call that was traced.
     planned: int  # Its bound, or else a large value that was seen.
 
     @property
     def dim(self) -> int:
+        """The dimension of its tensor that it belongs to."""
         return int(self.name[-1])
 
     @property
     def is_late(self) -> bool:
-        """Whether only the run finds it, as it does "r1": how many rows come to this rank's experts."""
+        """Whether it is an unbacked size, which only the run finds, such as the rows for this rank's experts."""
         return self.name[0] == "r"
 
     def __str__(self) -> str:
@@ -51,7 +65,7 @@ class Symbol(NamedTuple):
 
 
 class Applied(NamedTuple):
-    """What is no polynomial. ScalarProgram treats it as one more symbol."""
+    """A function of sizes that is not a polynomial. Arithmetic on sizes treats it as one more variable."""
 
     function: str
     operands: tuple[Any, ...]
@@ -59,7 +73,8 @@ class Applied(NamedTuple):
     def __str__(self) -> str:
         if self.function not in INFIX:
             return f"{self.function}({', '.join(map(str, self.operands))})"
-        return f"({f' {self.function} '.join(x if x.isalnum() else f'({x})' for x in map(str, self.operands))})"
+        operands = [text if text.isalnum() else f"({text})" for text in map(str, self.operands)]
+        return "(" + f" {self.function} ".join(operands) + ")"
 
 
 Atom = Symbol | Applied
@@ -67,29 +82,37 @@ Terms = dict[tuple[Atom, ...], int]  # The coefficient of each product of atoms.
 
 
 class Size:
-    """Equal sizes are one object. Whatever comes out constant is a plain number instead."""
+    """A polynomial in atoms, with Python's arithmetic operators.
+
+    Equal sizes are one object, so `==` and `hash` go by identity. A result that is constant is a plain number instead.
+    """
 
     terms: Terms
 
     @staticmethod
     def of(atom: Atom) -> "Size":
+        """Return the size that consists of this one atom."""
         size: Size = _sum({(atom,): 1})
         return size
 
     def mapped(self, value_of: Callable[[Any], Any]) -> Any:
-        """The polynomial, with another value for each atom."""
-        products = (
-            reduce(operator.mul, [*map(value_of, atoms), *[factor] * (factor != 1 or not atoms)])
-            for atoms, factor in self.terms.items()
-        )
-        return reduce(operator.add, products)
+        """Evaluate the polynomial with `value_of(atom)` for each atom. The values may be anything with + and *."""
+
+        def product(atoms: tuple[Atom, ...], coefficient: int) -> Any:
+            factors = [value_of(atom) for atom in atoms]
+            if coefficient != 1 or not atoms:
+                factors.append(coefficient)
+            return reduce(operator.mul, factors)
+
+        return reduce(operator.add, itertools.starmap(product, self.terms.items()))
 
     def at(self, sizes: Sizes) -> Any:
+        """Return the value for one call's sizes."""
         return eval(self._code, _SCOPE, sizes)  # The text is always made by `__repr__`, never read from a file.
 
     @cached_property
     def atoms(self) -> tuple[Atom, ...]:
-        """At any depth."""
+        """Its atoms, each once, including those inside the operands of others."""
         own = [atom for atoms in self.terms for atom in atoms]
         inner = [x for atom in own if type(atom) is Applied for x in atom.operands if type(x) is Size]
         return tuple(dict.fromkeys([*own, *(atom for size in inner for atom in size.atoms)]))
@@ -112,7 +135,12 @@ class Size:
 
     @cached_property
     def _text(self) -> str:
-        terms = ("*".join(map(str, [n] * (n != 1 or not atoms) + list(atoms))) for atoms, n in self.terms.items())
+        terms = []
+        for atoms, coefficient in self.terms.items():
+            factors = [str(atom) for atom in atoms]
+            if coefficient != 1 or not atoms:
+                factors.insert(0, str(coefficient))
+            terms.append("*".join(factors))
         return " + ".join(terms).replace("+ -", "- ").replace("- 1*", "- ")
 
     def __repr__(self) -> str:
@@ -174,47 +202,52 @@ class Size:
 
 
 _NUMBERS = (int, bool, float, Size)
-_known: weakref.WeakValueDictionary[object, Size] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[object, Size] = weakref.WeakValueDictionary()  # The one object for each polynomial.
 _remembered = lru_cache(maxsize=1 << 14, typed=True)
 
 
 def planned(size: Any) -> Any:
+    """Return the value at which plans are priced."""
     return size.planned if type(size) is Size else size
 
 
 def seen(size: Any) -> Any:
+    """Return the value that the size had in the traced call."""
     return size.seen if type(size) is Size else size
 
 
 def elements(shape: tuple[int, ...]) -> int:
-    """How many a plan counts on."""
+    """Return the number of elements in a shape, at the planned values of its symbols."""
     count = math.prod(shape)
     return count if type(count) is int else max(planned(count), 0)
 
 
 def applied(function: str, *operands: Any) -> Any:
+    """Apply the function that `INFIX` or `FUNCTIONS` has under this name. The result is symbolic if an operand is."""
     if Size not in map(type, operands):
         return (INFIX.get(function) or FUNCTIONS[function])(*operands)
     if function == "//":
         return operands[0] // operands[1]
     if function == "piece" and (exact := quotient(*operands)) is not None:
         return exact
-    operands = tuple(sorted(operands, key=str)) if function in ("min", "max") else operands
+    if function in ("min", "max"):  # The order of their operands must not make two sizes differ.
+        operands = tuple(sorted(operands, key=str))
     return Size.of(Applied(function, tuple(_sum(_terms(operand)) for operand in operands)))
 
 
 def piece(size: int, ranks: int) -> int:
-    """The length that each of `ranks` holds, padding included."""
+    """Divide a size among `ranks`, rounding up. This is the length that each rank holds, padding included."""
     length: int = applied("piece", size, ranks)
     return length
 
 
 @_remembered
 def quotient(dividend: Any, divisor: Any) -> Any:
-    """None unless it divides exactly."""
+    """Divide two sizes by polynomial long division. Return None unless there is no remainder."""
     if divisor == 0:
         return None
-    (leading, factor), found = next(iter(_terms(divisor).items())), 0
+    leading, factor = next(iter(_terms(divisor).items()))
+    found = 0
     while dividend != 0:
         atoms, count = next(iter(_terms(dividend).items()))
         if count % factor or any(atoms.count(atom) < leading.count(atom) for atom in leading):
@@ -223,36 +256,47 @@ def quotient(dividend: Any, divisor: Any) -> Any:
         for atom in leading:
             rest.remove(atom)
         term = _sum({tuple(rest): count // factor})
-        found, dividend = found + term, dividend - term * divisor
+        found += term
+        dividend -= term * divisor
     return found
 
 
 def gcd(*sizes: int) -> int:
-    """Of symbolic sizes a common divisor, which is nearly always the greatest."""
+    """Return the greatest common divisor. For symbolic sizes it is a common divisor, and nearly always the greatest."""
     return reduce(_gcd, sizes) if Size in map(type, sizes) else math.gcd(*sizes)
 
 
 def common_factor(size: Any) -> Any:
-    """The product that all its terms share."""
+    """Return the largest product of a number and atoms that divides every term of the size."""
     terms = _terms(size)
-    shared = [atom for atom in dict.fromkeys(next(iter(terms))) for _ in range(min(t.count(atom) for t in terms))]
+    shared: list[Atom] = []
+    for atom in dict.fromkeys(next(iter(terms))):
+        power = min(term.count(atom) for term in terms)
+        shared += [atom] * power
     return _sum({tuple(shared): math.gcd(*terms.values())})
 
 
 def map_sizes(tree: Any, convert: Callable[[Any], Any], kinds: type | tuple[type, ...] = Size) -> Any:
-    """Through lists, dicts and tuples, named ones too: a shape, a type, a layout or a call's arguments."""
+    """Apply `convert` to each `Size`, or each instance of `kinds`, in nested lists, dicts and tuples, named ones too.
+
+    The tree may be a shape, a type, a layout or a call's arguments. A list or tuple with no change is not copied.
+    """
     if isinstance(tree, kinds):
         return convert(tree)
     if isinstance(tree, (list, tuple)):
         items = [map_sizes(item, convert, kinds) for item in tree]
         if all(map(operator.is_, items, tree)):
             return tree
-        return (maker_of(type(tree)) if hasattr(tree, "_fields") or type(tree) is list else tuple)(items)
-    return {key: map_sizes(item, convert, kinds) for key, item in tree.items()} if type(tree) is dict else tree
+        if hasattr(tree, "_fields") or type(tree) is list:
+            return maker_of(type(tree))(items)
+        return tuple(items)  # Also for a `torch.Size`, which could not hold every result.
+    if type(tree) is dict:
+        return {key: map_sizes(item, convert, kinds) for key, item in tree.items()}
+    return tree
 
 
 def at(tree: Any, sizes: Sizes) -> Any:
-    """With one call's numbers in place of the symbolic sizes."""
+    """Return the tree with one call's numbers in place of its symbolic sizes."""
     return map_sizes(tree, lambda size: size.at(sizes)) if sizes else tree
 
 
@@ -262,29 +306,40 @@ def sizes_in(tree: object) -> Iterator[Size]:
 
 @_remembered
 def _gcd(first: Any, second: Any) -> Any:
+    """Return a common divisor of two sizes, with the sign that makes it positive in the traced call."""
     if first == 0 or second == 0:
-        return found if seen(found := first + second) > 0 else -found
+        found = first + second
+        return found if seen(found) > 0 else -found
+    # Each size is a single product times a rest. A rest counts only if it divides the other rest.
     factors = common_factor(first), common_factor(second)
     rests = [quotient(size, factor) for size, factor in zip((first, second), factors, strict=True)]
     rest = next((a for a, b in (rests, rests[::-1]) if quotient(b, a) is not None), 1)
     (own, count), (other, other_count) = (next(iter(_terms(factor).items())) for factor in factors)
-    shared = [atom for atom in dict.fromkeys(own) for _ in range(min(own.count(atom), other.count(atom)))]
+    shared: list[Atom] = []
+    for atom in dict.fromkeys(own):
+        shared += [atom] * min(own.count(atom), other.count(atom))
     return _gcd(_sum({tuple(shared): math.gcd(count, other_count)}) * rest, 0)
 
 
 @_remembered
 def _floor_divided(dividend: Any, divisor: Any) -> Any:
+    """Return `dividend // divisor`, simplified so that equal quotients tend to get one form."""
     if (exact := quotient(dividend, divisor)) is not None:
         return exact
     if type(divisor) is not int or divisor <= 0:
         return Size.of(Applied("//", (dividend, divisor)))
+    # Take out the multiples of the divisor: (5*s + 3) // 2 is 2*s + 1 + (s + 1) // 2.
     whole = _sum({atoms: count // divisor for atoms, count in dividend.terms.items()})
     rest = dividend - whole * divisor
     if type(rest) is int:
         return whole
-    if (shared := math.gcd(divisor, *(count for atoms, count in rest.terms.items() if atoms))) > 1:
+    # Cancel a factor of the divisor and of all terms that vary: (2*s + 1) // 4 is s // 2.
+    varying = {atoms: count for atoms, count in rest.terms.items() if atoms}
+    shared = math.gcd(divisor, *varying.values())
+    if shared > 1:
         return whole + _sum({atoms: count // shared for atoms, count in rest.terms.items()}) // (divisor // shared)
-    for (inner, *others), count in ((atoms, count) for atoms, count in rest.terms.items() if atoms):
+    # Merge nested divisions: (s // 2 + t) // 3 is (s + 2*t) // 6.
+    for (inner, *others), count in varying.items():
         is_division = type(inner) is Applied and inner.function == "//" and type(inner.operands[1]) is int
         if is_division and count == 1 and not others and inner.operands[1] > 0:
             above, below = inner.operands
@@ -311,13 +366,20 @@ def _multiplied(first: Size, second: Any) -> Any:
 
 
 def _terms(size: Any) -> Terms:
+    """Return the terms of a size or a number. A float becomes an atom, since coefficients are ints."""
     if type(size) is Size:
         return size.terms
-    return {(Applied("float", (repr(repr(size)),)),): 1} if type(size) is float else {(): int(size)}
+    if type(size) is float:
+        constant = Applied("float", (repr(repr(size)),))  # It prints as, say, float('0.5').
+        return {(constant,): 1}
+    return {(): int(size)}
 
 
 def _sum(terms: Terms) -> Any:
-    """The terms are kept in graded order, which long division needs."""
+    """Return the one `Size` with these terms, or an int if they are constant. Pickles name this function.
+
+    The terms are kept with the highest degree first, an order that long division needs.
+    """
     ordered = sorted((term for term in terms.items() if term[1]), key=lambda t: (-len(t[0]), list(map(str, t[0]))))
     if not ordered or not ordered[0][0]:
         return terms.get((), 0)

@@ -1,4 +1,10 @@
-"""Layouts as people read and write them: `R`, `S0`, `S0/3` or `S0:320`, one entry for each mesh axis."""
+"""Layouts as people read and write them, with one entry for each mesh axis, separated by commas.
+
+- `R` is replicated, and `P` is a partial sum, which can be printed but not parsed.
+- `S0` splits dimension 0 evenly.
+- `S0/3` sees dimension 0 as 3 equal blocks, and splits each of them.
+- `S0:320` gives each rank 320 elements of it, where an even split would give another number.
+"""
 
 import re
 
@@ -22,7 +28,7 @@ def format_layout(layout: Layout, shape: Shape, mesh: Mesh) -> str:
 
 
 def layout_entries(text: str) -> list[str]:
-    """The entry of each mesh axis. Raises ValueError if one is malformed."""
+    """Return the entry of each mesh axis, in upper case. Raise ValueError if one is malformed."""
     entries = [entry.strip().upper() for entry in text.split(",")]
     for entry in entries:
         if entry != "R" and not _SPLIT.fullmatch(entry):
@@ -31,11 +37,11 @@ def layout_entries(text: str) -> list[str]:
 
 
 def parse_layout(text: str, shape: Shape, mesh: Mesh) -> Layout:
-    """The layout that `text` names. Raises ValueError, with the reason, if it does not fit the tensor or mesh."""
+    """Return the layout that `text` names. Raise ValueError, with the reason, if it does not fit the tensor or mesh."""
     entries = layout_entries(text)
     if len(entries) != mesh.ndim:
         raise ValueError(f"it has {len(entries)} entries, but {mesh} needs {mesh.ndim}, one for each axis")
-    axes_of: dict[tuple[int, int, int], list[int]] = {}
+    axes_of: dict[tuple[int, int, int], list[int]] = {}  # By (dim, outer, inner). An `inner` of 0 means an even split.
     for axis, entry in enumerate(entries):
         if match := _SPLIT.fullmatch(entry):
             dim, outer, inner = int(match[1]), int(match[2] or 1), int(match[3] or 0)
