@@ -89,7 +89,7 @@ def test_routes_are_the_cheapest(source, target, kinds):
     assert [move.kind for move in moves] == kinds
 
 
-def test_a_sum_cannot_become_pending():
+def test_no_route_makes_a_partial_sum():
     assert route(Layout(), Layout((), (0,)), SHAPE, Mesh(2)) is None
 
 

@@ -62,7 +62,7 @@ def update(model, optimizer, x):
 
 
 class Run:
-    """One side. Both draw the same choices from `seed`; only the sharded one compiles."""
+    """The sharded or the plain side. Both draw the same choices from `seed`; only the sharded one compiles."""
 
     def __init__(self, seed, folder, is_sharded):
         self.random, self.folder, self.is_sharded = random.Random(seed), folder, is_sharded
@@ -218,7 +218,7 @@ ACTIONS = [
 
 
 def compare_history(seed, folder, length=12):
-    """On every rank. Says whether the model was split at some time."""
+    """Runs on every rank, and returns whether the model was split at some time."""
     ours, theirs = Run(seed, folder, True), Run(seed, folder, False)
     actions = [Run.own_loop, *random.Random(seed).choices(ACTIONS, k=length)]
     for count, action in enumerate(actions, 1):

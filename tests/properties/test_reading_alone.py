@@ -70,7 +70,7 @@ def test_each_read_is_ddps(ranks, seed):
         return seen, state_of(model, optimizer)
 
     def impatiently(wrap):
-        """So that ranks often give up on each other."""
+        """Uses short waits, so that ranks often give up on each other."""
         with (
             mock.patch.object(joint, "FORWARD_SECONDS", 0.02),
             mock.patch.multiple(own, FORWARD_SECONDS=0.02, EVALUATION_SECONDS=0.02),

@@ -62,7 +62,7 @@ def train(model, optimizer, steps, run=step):
 
 
 def state_of(model, optimizer):
-    """Its tensors alone."""
+    """The gathered tensors of the model's and the optimizer's state."""
     found = leaves(flattened([model.state_dict(), optimizer.state_dict()["state"]]))
     return sw.gather([leaf for leaf in found if torch.is_tensor(leaf)])
 

@@ -55,7 +55,7 @@ def step(model, optimizer, ids):
 
 
 def share_held(model):
-    """Of the quantised weights' bytes."""
+    """The fraction of the quantised weights' bytes that this rank holds."""
     named_weights(model)
     parts = [part for weight in model.parameters() if is_composite(weight) for part in parts_of(weight).values()]
     return sum(getattr(part, "local", part).nbytes for part in parts) / sum(part.nbytes for part in parts)

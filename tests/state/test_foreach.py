@@ -45,7 +45,7 @@ def models(mesh, copies=1, dtypes=(torch.float32,)):
 
 
 def give_gradients(model, seed, change=lambda index, grad: None):
-    """The padding of each holds NaN, so that whatever reads it shows."""
+    """Each shard's padding holds NaN, so that any code that reads padding fails the test."""
     torch.manual_seed(seed)
     for index, p in enumerate(model):
         change(index, grad := torch.randn(p.shape, dtype=p.dtype))

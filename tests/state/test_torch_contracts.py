@@ -1,4 +1,4 @@
-"""What `state/` takes torch's private names, and its optimizers' hooks, to do."""
+"""Checks what `tensor/` assumes of torch's private names and of its optimizers' hooks."""
 
 import pytest
 import torch

@@ -63,9 +63,11 @@ def _finish(parameters: list[Tensor], working_set: Workbench) -> None:
     still_whole: list[tuple[Tensor, int]] = []
     for parameter in parameters:
         del vars(parameter)["adopt"]
-        draft = vars(parameter).pop("draft")
+        draft: Draft = vars(parameter).pop("draft")
         if draft.whole is None:
-            replace_contents(parameter, draft.put_away().detach())
+            kept = draft.cut_to_share()
+            assert kept is not None  # `adopt` has given it values.
+            replace_contents(parameter, kept.detach())
         else:
             replace_contents(parameter, draft.whole.detach())
             draft.whole = None
