@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from toys import batch, mlp, regression_step, simulated, split_rows, trace_count
 
 import shardwise as sw
-from shardwise.frontend.guards.observed import Objects
+from shardwise.frontend.guards.observed import IdentityTuple
 
 X = batch(0)
 
@@ -259,8 +259,8 @@ def test_a_buffers_first_attribute_is_followed():
 
 def test_objects_are_compared_by_identity():
     items = (1, [], torch.ones(2))
-    assert Objects(items).are((*items,)) and Objects(()).are(())
-    assert not any(map(Objects(items).are, [items[:2], (True, *items[1:]), (*items[:2], torch.ones(2))]))
+    assert IdentityTuple(items).matches((*items,)) and IdentityTuple(()).matches(())
+    assert not any(map(IdentityTuple(items).matches, [items[:2], (True, *items[1:]), (*items[:2], torch.ones(2))]))
 
 
 def test_a_librarys_object_keeps_no_tensor_of_the_trace():

@@ -94,7 +94,7 @@ def test_the_reason_for_a_trace_names_only_what_was_read():
 def test_a_list_that_grows_at_every_call_is_not_walked_again():
     model = Model()
     step = simulated(lambda model, x: model(x).sum())
-    with mock.patch.object(signature, "Standing", wraps=signature.Standing) as walks:
+    with mock.patch.object(signature, "PersistentPart", wraps=signature.PersistentPart) as walks:
         for _ in range(20):
             model.history.append(step(model, X))
     assert walks.call_count <= 4 and trace_count(step) == 1

@@ -15,7 +15,8 @@ class Retries:
     """The options of the next attempt to trace one signature, and what the earlier attempts gave."""
 
     def __init__(self, options: TraceOptions) -> None:
-        self.options = self._first_options = options
+        self.options = options
+        self._first_options = options
         # If some variables have been given up: which ones, and the error that they caused.
         self.fixed: tuple[str, Exception] | None = None
         self._hidden: Attempt | None = None  # The attempt that hid the tracing, while one that reports it is made.
@@ -44,8 +45,10 @@ class Retries:
         for sizes, ints in ((first.variable_sizes, False), (False, first.variable_ints), (False, False)):
             options = first._replace(variable_sizes=sizes, variable_ints=ints)
             if key_with(options) not in self._keys_tried:
-                self.options, self._hidden = options, None
-                self.fixed = "int arguments" if sizes == first.variable_sizes else "sizes", first_error
+                self.options = options
+                self._hidden = None
+                what = "int arguments" if sizes == first.variable_sizes else "sizes"
+                self.fixed = what, first_error
                 return True
         return False
 

@@ -14,7 +14,7 @@ from shardwise.frontend.guards.signature import Signature
 from shardwise.frontend.trace.results import Build, Rebuilder, holds_traced
 from shardwise.source import is_user_file
 
-Defer = Callable[[Callable[..., object], tuple[Any, ...], dict[str, Any]], None]
+Defer = Callable[[Callable[..., object], tuple[Any, ...], dict[str, Any]], None]  # Takes a function, args and kwargs.
 
 _current = threading.local()
 
@@ -26,7 +26,8 @@ def callback(fn: Callable[..., object], /, *args: object, **kwargs: object) -> N
     """
     if not callable(fn):
         raise TypeError(f"sw.callback takes a function and then its arguments, not {type(fn).__name__}")
-    if (defer := getattr(_current, "defer", None)) is None:
+    defer = getattr(_current, "defer", None)
+    if defer is None:
         fn(*args, **kwargs)
     else:
         defer(fn, args, kwargs)
@@ -34,6 +35,7 @@ def callback(fn: Callable[..., object], /, *args: object, **kwargs: object) -> N
 
 @contextmanager
 def deferring(defer: Defer) -> Iterator[None]:
+    """In the block, make `sw.callback` in this thread hand its call to `defer`, instead of making it."""
     _current.defer = defer
     try:
         yield
@@ -42,9 +44,11 @@ def deferring(defer: Defer) -> Iterator[None]:
 
 
 class CallRebuilder(Rebuilder):
-    """A later call may have other objects in the same places, so those of the signature are taken from that call's.
+    """Makes the `Build` for a deferred call, which puts a run's real tensors into its function and its arguments.
 
-    Its builds take that signature after the live numbers.
+    A later call of the step may have other objects in the same places. So an object of the signature is taken from that
+    call's signature, which the builds expect as the last item of `numbers`. `is_lasting` says whether a list or a
+    function exists outside the step, and so must be passed as itself and not as a copy.
     """
 
     def __init__(self, signature: Signature, is_lasting: Callable[[object], bool], *args: Any) -> None:
@@ -53,8 +57,11 @@ class CallRebuilder(Rebuilder):
         self._places = {id(item): place for place, item in enumerate(signature.objects)}
 
     def build_for(self, value: Any) -> Build:
-        value, kind = (value.real, None) if type(value) is Appending else (value, type(value))
-        if (place := self._places.get(id(value))) is not None:
+        kind: type | None = type(value)
+        if kind is Appending:
+            value, kind = value.real, None  # The real list is never copied.
+        place = self._places.get(id(value))
+        if place is not None:
             self._traced_leaves += 1
             return lambda outputs, numbers: numbers[-1].objects[place]
         if isinstance(value, torch.Tensor):
@@ -67,9 +74,7 @@ class CallRebuilder(Rebuilder):
         if kind is partial:
             parts = self.build_for((value.func, value.args, value.keywords))
             return lambda *results: _partial(*parts(*results))
-        is_plain = kind in (tuple, list, dict, set) and (kind is tuple or not self._is_lasting(value))
-        is_function = kind is FunctionType and is_user_file(value.__code__.co_filename) and not self._is_lasting(value)
-        if not (is_plain or is_function or holds_traced(value, self._places.__contains__)):
+        if not self._may_need_rebuilding(value, kind):
             return lambda outputs, numbers: value
         if kind is FunctionType and id(value) not in self._open:
             self._open.add(id(value))
@@ -79,8 +84,17 @@ class CallRebuilder(Rebuilder):
                 self._open.remove(id(value))
         return super().build_for(value)
 
+    def _may_need_rebuilding(self, value: Any, kind: type | None) -> bool:
+        """Whether a value is a container or a function that the step has made, or holds something traced."""
+        if kind is tuple:
+            return True
+        is_users_function = kind is FunctionType and is_user_file(value.__code__.co_filename)
+        if (kind in (list, dict, set) or is_users_function) and not self._is_lasting(value):
+            return True
+        return holds_traced(value, self._places.__contains__)
+
     def _build_function(self, function: FunctionType) -> Build:
-        """One that the step makes may close over its tensors."""
+        """Rebuild a function that the step has made, if its closure or its defaults hold any of the step's values."""
         before = self._traced_leaves
         cells = list(map(self._build_cell, function.__closure__ or ()))
         defaults = self.build_for((function.__defaults__, function.__kwdefaults__))
@@ -98,10 +112,11 @@ class CallRebuilder(Rebuilder):
     def _build_cell(self, cell: CellType) -> Build:
         if id(cell) in self._places:
             return self.build_for(cell)
-        before, contents = self._traced_leaves, None
-        if cell != CellType():
-            contents = self.build_for(cell.cell_contents)
-        if contents is None or self._traced_leaves == before:
+        if cell == CellType():  # It is empty.
+            return lambda outputs, numbers: cell
+        before = self._traced_leaves
+        contents = self.build_for(cell.cell_contents)
+        if self._traced_leaves == before:
             return lambda outputs, numbers: cell
         return lambda *results: CellType(contents(*results))
 

@@ -1,4 +1,7 @@
-"""Optimizers' step counts, which a step follows as Python numbers. Reading one from a GPU would make the host wait."""
+"""Reading and writing optimizers' step counts, which a compiled step treats as Python numbers.
+
+Reading a count from a GPU makes the host wait. So its value is remembered until the tensor's version changes.
+"""
 
 from collections.abc import Sequence
 
@@ -12,30 +15,49 @@ _known = WeakIdKeyDictionary()  # For a count on a GPU: its version when it was 
 
 
 def read_counts(counters: Sequence[Tensor | float]) -> list[float]:
-    # Fused Adagrad makes its counts beside its parameters. On the meta device, it has taken no step yet.
-    counters = [0.0 if isinstance(x, Tensor) and x.is_meta else x for x in counters]
-    stale = [x for x in counters if isinstance(x, Tensor) and not x.is_cpu and _known.get(x, (None,))[0] != _stamp(x)]
+    """Return each count as a Python number. All those that must be fetched from a GPU share one copy."""
+    values: list[float] = []
+    stale: dict[int, Tensor] = {}  # By the index in `values`.
+    for counter in counters:
+        if not isinstance(counter, Tensor):
+            values.append(counter)
+        elif counter.is_cpu:
+            values.append(counter.item())
+        elif counter.is_meta:  # Fused Adagrad makes its counts beside its parameters. It has taken no step yet.
+            values.append(0.0)
+        else:
+            version, value = _known.get(counter, (None, 0.0))
+            if version != _version(counter):
+                stale[len(values)] = counter
+            values.append(value)
     if stale:
-        values = torch.stack([count.double() for count in stale]).tolist()
-        _note(
-            stale,
-            [value if count.is_floating_point() else int(value) for count, value in zip(stale, values, strict=True)],
-        )
-    return [x if not isinstance(x, Tensor) else x.item() if x.is_cpu else _known[x][1] for x in counters]
+        tensors = list(stale.values())
+        fetched = _in_own_types(tensors, torch.stack([tensor.double() for tensor in tensors]).tolist())
+        _remember(tensors, fetched)
+        for index, value in zip(stale, fetched, strict=True):
+            values[index] = value
+    return values
 
 
 def write_counts(counters: Sequence[Tensor], values: Sequence[float]) -> None:
-    values = [value if count.is_floating_point() else int(value) for count, value in zip(counters, values, strict=True)]
+    """Set each count in place, with two fused operators for all of them."""
+    values = _in_own_types(counters, values)
     torch.ops.aten._foreach_zero_.default(counters)
     torch.ops.aten._foreach_add_.ScalarList(counters, values)
-    _note(counters, values)
+    _remember(counters, values)
 
 
-def _note(counters: Sequence[Tensor], values: Sequence[float]) -> None:
+def _in_own_types(counters: Sequence[Tensor], values: Sequence[float]) -> list[float]:
+    """Convert the value of each integer tensor to an int."""
+    return [value if count.is_floating_point() else int(value) for count, value in zip(counters, values, strict=True)]
+
+
+def _remember(counters: Sequence[Tensor], values: Sequence[float]) -> None:
     for counter, value in zip(counters, values, strict=True):
         if not counter.is_cpu:
-            _known[counter] = _stamp(counter), value
+            _known[counter] = _version(counter), value
 
 
-def _stamp(counter: Tensor) -> object:
+def _version(counter: Tensor) -> object:
+    """Return what changes when a tensor is written to. An inference tensor has no version, so it never looks equal."""
     return object() if counter.is_inference() else version_of(counter)

@@ -1,4 +1,8 @@
-"""Everything that Python code can read a value from, seen as a mapping: lists, attributes, cells and globals."""
+"""Everything that Python code can read a value from, seen as a mapping: lists, attributes, cells and globals.
+
+Such a *namespace* lets a trace treat them all alike: it reads them, swaps fake tensors in, finds what the step has
+assigned, and puts the old values back. A dict is its own namespace.
+"""
 
 import inspect
 from collections.abc import Container, Iterable, Iterator, MutableMapping
@@ -17,14 +21,14 @@ MISSING: Any = object()  # The value of an entry that does not exist.
 
 
 class Entry(NamedTuple):
-    """One attribute or variable, as a signature can take it in."""
+    """One attribute or variable, in the form in which it can be added to a signature."""
 
-    prefix: str
-    namespace: Namespace
+    prefix: str  # What its dotted name begins with.
+    namespace: Namespace  # It has only this one key.
 
 
 class Items(Namespace):
-    """A list."""
+    """A list, as a mapping from its indices. Setting the next index appends, and deleting one cuts the list there."""
 
     def __init__(self, items: list[Any]) -> None:
         self.owner = items
@@ -49,7 +53,7 @@ class Items(Namespace):
 
 
 class _PartOfMapping(Namespace):
-    """Those of `_entries` that a subclass iterates over."""
+    """A view of some keys of the mapping `_entries`. A subclass says which, by its `__iter__`."""
 
     _entries: Any
 
@@ -89,6 +93,8 @@ class Attributes(Entries):
 
 
 class _AttributeAccess:
+    """Makes an object's attributes look like the items of a dict. Of a class, it sees none that are inherited."""
+
     def __init__(self, owner: object) -> None:
         self._owner = owner
 
@@ -113,16 +119,21 @@ class _AttributeAccess:
 
 
 class TensorAttributes(_PartOfMapping):
-    """What users have set on a tensor, such as `weight.lr_scale`. While it is lent, those of its substitute."""
+    """The attributes that users have set on a tensor, such as `weight.lr_scale`."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         kind: Any = type(tensor)
-        self.tensor, self._entries, self._hidden = tensor, vars(tensor), _own_fields(kind)
+        self.tensor = tensor
+        self._entries = vars(tensor)
+        self._hidden = _own_fields(kind)
 
     @contextmanager
     def lent_to(self, substitute: torch.Tensor) -> Iterator[None]:
-        real, contents = (self._entries, self._hidden), dict(self)
-        self._entries, self._hidden = vars(substitute), frozenset(vars(substitute).keys() - contents.keys())
+        """Copy the attributes to a substitute, such as a fake tensor, and be a view of its attributes in the block."""
+        real = self._entries, self._hidden
+        contents = dict(self)
+        self._entries = vars(substitute)
+        self._hidden = frozenset(vars(substitute).keys() - contents.keys())
         self.update(contents)
         try:
             yield
@@ -133,7 +144,9 @@ class TensorAttributes(_PartOfMapping):
         return (name for name in self._entries if name not in self._hidden)
 
     def values(self) -> Any:
-        return [value for name, value in self._entries.items() if name not in self._hidden] if self._entries else ()
+        if not self._entries:
+            return ()
+        return [value for name, value in self._entries.items() if name not in self._hidden]
 
 
 class BareTensors:
@@ -145,42 +158,49 @@ class BareTensors:
             self._by_fields.setdefault(namespace._hidden, []).append(namespace._entries)
 
     def are_bare(self) -> bool:
+        """Whether each tensor still has no attributes but its own fields."""
         return all(fields.issuperset(chain(*filter(None, dicts))) for fields, dicts in self._by_fields.items())
 
 
 @cache
 def _own_fields(kind: type) -> frozenset[str]:
-    """What a tensor subclass declares for itself, and the fields that a plain tensor gains when it is sharded."""
+    """Return the fields that a tensor subclass declares, and those that a plain tensor gains when it is sharded."""
     declared = (name for base in kind.__mro__ for name in inspect.get_annotations(base))
     return frozenset([*declared, "local", "placement", "rank", PARAMETER_MARK])
 
 
 def places_of(namespace: Namespace) -> Iterable[tuple[int, Any]]:
-    """Its named entries, each as the id of what holds it and its key."""
+    """Return the *place* of each named entry: the id of what holds it, and its key. All views of it agree on that."""
     if isinstance(namespace, Entries):
         return [(id(namespace.owner), name) for name in namespace.names]
-    return [(id(namespace), key) for key in list(namespace) if type(key) is str] if isinstance(namespace, dict) else []
+    if isinstance(namespace, dict):
+        return [(id(namespace), key) for key in list(namespace) if type(key) is str]
+    return []
 
 
 def slots_of(kind: type) -> list[str]:
+    """Return the names of a class's slots, with the inherited ones, but without those like `__weakref__`."""
     return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
 
 
 def attributes_of(value: object) -> dict[str, Any]:
+    """Return an object's attributes, from both its `__dict__` and its slots."""
     slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
 
 
 def contents_of(namespace: Namespace) -> dict[Any, Any]:
-    """A copy. That of a dict is made in one go, since another thread may be changing it."""
+    """Return a copy of the entries. That of a dict is made in one go, since another thread may be changing it."""
     return namespace.copy() if type(namespace) is dict else dict(namespace.items())
 
 
 def changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+    """Return the keys that were added, were removed, or have another object."""
     return [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
 
 
 def assign(namespace: Namespace, key: object, value: object) -> None:
+    """Set an entry, or delete it if the value is MISSING."""
     if value is MISSING:
         del namespace[key]
     else:
@@ -190,7 +210,12 @@ def assign(namespace: Namespace, key: object, value: object) -> None:
 def restore(
     namespace: Namespace, contents: dict[Any, Any], kept: Container[object] = (), now: dict[Any, Any] | None = None
 ) -> None:
-    """Undo the changes that `now` shows, but for those to `kept`."""
-    for key in changed_keys(contents, contents_of(namespace) if now is None else now):
+    """Give a namespace its earlier `contents` again, except for the keys in `kept`.
+
+    If the caller has a copy of the present contents, `now`, then only the changes which that shows are undone.
+    """
+    if now is None:
+        now = contents_of(namespace)
+    for key in changed_keys(contents, now):
         if key not in kept:
             assign(namespace, key, contents.get(key, MISSING))

@@ -1,4 +1,8 @@
-"""Seeing which Python code runs in this thread, beside whatever debugger, profiler or coverage tool is at work."""
+"""Seeing which Python code runs in this thread, beside whatever debugger, profiler or coverage tool is at work.
+
+Python has three kinds of hook for that, and there is a class here for each. They run at every function call of a trace,
+so they share the observer's tables directly, and do as little as they can for code that was seen before.
+"""
 
 import importlib
 import logging
@@ -15,41 +19,43 @@ from shardwise.source import is_standard_file, is_user_file
 # What these run is no part of the step: a module's first import, and the handlers of a record that torch has logged.
 _UNOBSERVED = vars(importlib)["_bootstrap"]._find_and_load.__code__, logging.Logger.callHandlers.__code__
 _UNOBSERVED_IDS = frozenset(map(id, _UNOBSERVED))
-_FREE_TOOLS = (4, 3, 5, 2, 1, 0)  # Of sys.monitoring. The first two are reserved for no kind of tool.
+_FREE_TOOLS = (4, 3, 5, 2, 1, 0)  # The tool ids of sys.monitoring to try. 4 and 3 are reserved for no kind of tool.
 _WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType)
 
 
 class Watch(NamedTuple):
-    """What to do at every call of one function."""
+    """What to do at every call of one function. `on_call` gets its frame, and `on_return` its result."""
 
-    on_call: Callable[[FrameType], object] = id
-    on_return: Callable[[Any], object] = id
+    on_call: Callable[[FrameType], object] | None = None
+    on_return: Callable[[Any], object] | None = None
 
 
 class Observer:
-    """Tells `on_code` of each piece of code just before its first run. What an import runs does not count.
+    """Calls `on_code` with the frame of each piece of code, just before its first run. Imports do not count.
 
-    `on_builtin` hears of each call of a function that is written in C, just before it, if `sees_builtins`. `on_error`
-    hears of each exception that reaches the user's code, unless a debugger is in the way.
+    If `sees_builtins`, then `on_builtin` is called just before each call of a function that is written in C. `on_error`
+    is called for each exception that reaches the user's code, unless a debugger is in the way.
     """
 
-    def __init__(self, on_code: Callable[[FrameType], object] = id) -> None:
-        self._on_code = [on_code]
+    def __init__(self, on_code: Callable[[FrameType], object] | None = None) -> None:
+        self._on_code = [] if on_code is None else [on_code]
         self.on_builtin: Callable[[FrameType, Any], object] = lambda frame, function: None
         self.on_error: Callable[[FrameType, BaseException], object] = lambda frame, error: None
-        self._seen: dict[int, CodeType] = {}  # By id: hashing code is slow.
+        self._seen: dict[int, CodeType] = {}  # By id, since hashing code is slow.
         self._watches = {id(code): (code, Watch()) for code in _UNOBSERVED}
-        self._scopes: dict[int, object] = {}  # By id, the globals of the code that has run, but for torch's and ours.
-        self._hook: _Hook | None = None
-        self._unobserved = self._pauses = 0
-        self._error: BaseException | None = None
+        self._scopes: dict[int, object] = {}  # By id, the globals of the code that ran, except torch's and ours.
+        self._hook: _InterpreterHook | None = None
+        self._unobserved_depth = 0  # How many calls of `_UNOBSERVED` code are running.
+        self._pauses = 0
+        self._error: BaseException | None = None  # What one of the callbacks has raised.
 
     def watch(self, code: CodeType, watch: Watch) -> None:
+        """Report every call of this code to `watch`, and not to `on_code`. Call this before `observing`."""
         self._watches[id(code)] = code, watch
 
     @contextmanager
-    def telling(self, on_code: Callable[[FrameType], object]) -> Iterator[None]:
-        """In the block, tell this too of each piece of code, even of one that has run before the block."""
+    def also_telling(self, on_code: Callable[[FrameType], object]) -> Iterator[None]:
+        """Add a second `on_code` for the block. Code that has run before the block is reported once more."""
         self._seen.clear()
         self._on_code.append(on_code)
         try:
@@ -60,16 +66,24 @@ class Observer:
     @property
     def is_active(self) -> bool:
         """Whether what runs now is the observed code's own doing."""
-        return self._hook is not None and not self._unobserved and not self._pauses
+        return self._hook is not None and not self._unobserved_depth and not self._pauses
 
     @property
     def sees_builtins(self) -> bool:
-        return not isinstance(self._hook, _Tracing)
+        """Whether the hook in use reports the calls of C functions."""
+        return not isinstance(self._hook, _TraceHook)
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        kind = _Monitoring if hasattr(sys, "monitoring") else _Profiling if sys.getprofile() is None else _Tracing
-        self._hook = hook = kind(self)
+        """Observe this thread in the block, with the best hook that is free."""
+        hook: _InterpreterHook
+        if hasattr(sys, "monitoring"):
+            hook = _MonitoringHook(self)
+        elif sys.getprofile() is None:
+            hook = _ProfileHook(self)
+        else:
+            hook = _TraceHook(self)
+        self._hook = hook
         try:
             yield
         finally:
@@ -82,20 +96,26 @@ class Observer:
 
     @property
     def paused(self) -> AbstractContextManager[None]:
-        """For torch's work on one operator, which is most of a trace's time and none of the step's own code."""
+        """A context in which nothing is observed.
+
+        It is for torch's work on one operator, which is most of a trace's time and none of the step's own code.
+        """
         return _Pause(self)
 
     def _called(self, frame: FrameType) -> None:
+        """Handle the start of code that is watched, or has not been seen yet."""
         code = frame.f_code
         if id(code) in _UNOBSERVED_IDS:
-            self._unobserved += 1
-        if self._unobserved or self._pauses:
+            self._unobserved_depth += 1
+        if self._unobserved_depth or self._pauses:
             return
         if is_user_file(code.co_filename) or is_standard_file(code.co_filename):
             self._scopes[id(frame.f_globals)] = frame.f_globals
         try:
             if id(code) in self._watches:
-                self._watches[id(code)][1].on_call(frame)
+                _, watch = self._watches[id(code)]
+                if watch.on_call is not None:
+                    watch.on_call(frame)
             else:
                 self._seen[id(code)] = code
                 for on_code in self._on_code:
@@ -105,14 +125,17 @@ class Observer:
             raise
 
     def _returned(self, code: CodeType, value: object) -> None:
+        """Handle the end of code that is watched."""
         if id(code) in _UNOBSERVED_IDS:
-            self._unobserved -= 1
-        elif not self._unobserved and not self._pauses:
-            self._watches[id(code)][1].on_return(value)
+            self._unobserved_depth -= 1
+        elif not self._unobserved_depth and not self._pauses:
+            _, watch = self._watches[id(code)]
+            if watch.on_return is not None:
+                watch.on_return(value)
 
 
 class _Pause:
-    """May be entered again and again."""
+    """The context that `Observer.paused` gives. One object may be entered many times, also inside itself."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
@@ -128,7 +151,9 @@ class _Pause:
         self._observer._pauses -= 1
 
 
-class _Hook:
+class _InterpreterHook:
+    """One way to get events from the interpreter. Creating an instance installs it."""
+
     def pause(self) -> None:
         pass
 
@@ -136,18 +161,23 @@ class _Hook:
         pass
 
     def remove(self) -> bool:
-        """Whether it was in place all along."""
+        """Uninstall the hook, and return whether it was in place all along."""
         raise NotImplementedError
 
 
-class _Monitoring(_Hook):
-    """From Python 3.12 on, each tool has its own events. They come from all threads, and are slow to switch."""
+class _MonitoringHook(_InterpreterHook):
+    """Uses `sys.monitoring`, which has separate events for each tool. It exists from Python 3.12 on.
+
+    Its events come from all threads. They are slow to switch off and on, so a pause only ignores them.
+    """
 
     def __init__(self, observer: Observer) -> None:
         self._monitoring = monitoring = vars(sys)["monitoring"]
         self._tool = tool = next(tool for tool in _FREE_TOOLS if monitoring.get_tool(tool) is None)
-        seen, watches, thread, events = observer._seen, observer._watches, threading.get_ident(), monitoring.events
-        self._codes = [code for code, _ in watches.values()]
+        seen, watches = observer._seen, observer._watches
+        thread = threading.get_ident()
+        events = monitoring.events
+        self._codes = [code for code, _ in watches.values()]  # Those that have events of their own.
 
         def started(code: CodeType, offset: int) -> None:
             if not observer._pauses and id(code) not in seen and threading.get_ident() == thread:
@@ -188,8 +218,11 @@ class _Monitoring(_Hook):
         return True
 
 
-class _Profiling(_Hook):
-    """Before 3.12, the profiler's hook is the first choice: debuggers and coverage use the other one."""
+class _ProfileHook(_InterpreterHook):
+    """Uses `sys.setprofile`. Before Python 3.12 that is the first choice, since debuggers and coverage use `settrace`.
+
+    A profile function hears of no exceptions, so `settrace` is used for those if it is free.
+    """
 
     def __init__(self, observer: Observer) -> None:
         seen, watches, scopes = observer._seen, observer._watches, observer._scopes
@@ -199,7 +232,7 @@ class _Profiling(_Hook):
                 if id(frame.f_code) not in seen:
                     observer._called(frame)
             elif event == "c_call":
-                if id(frame.f_globals) in scopes and not observer._unobserved and not observer._pauses:
+                if id(frame.f_globals) in scopes and not observer._unobserved_depth and not observer._pauses:
                     observer.on_builtin(frame, value)
             elif event == "return" and id(frame.f_code) in watches:
                 observer._returned(frame.f_code, value)
@@ -215,12 +248,14 @@ class _Profiling(_Hook):
             frame.f_trace_lines = False
             return in_frame
 
-        self._function, self._is_intact = hook, True
+        self._function = hook
+        self._is_intact = True
         self._for_errors = for_errors if sys.gettrace() is None else None
         self.resume()
 
     def pause(self) -> None:
-        self._is_intact &= sys.getprofile() is self._function
+        if sys.getprofile() is not self._function:
+            self._is_intact = False
         if self._is_intact:
             sys.setprofile(None)
         if self._for_errors is not None and sys.gettrace() is self._for_errors:
@@ -237,8 +272,11 @@ class _Profiling(_Hook):
         return self._is_intact
 
 
-class _Tracing(_Hook):
-    """A profiler written in C could not be put back, but a debugger can, and can be passed its events."""
+class _TraceHook(_InterpreterHook):
+    """Uses `sys.settrace`, for when a profiler is running. It cannot see the calls of C functions.
+
+    A profiler that is written in C could not be put back afterwards. A debugger can, and still gets its events.
+    """
 
     def __init__(self, observer: Observer) -> None:
         seen, watches, earlier = observer._seen, observer._watches, sys.gettrace()
@@ -259,10 +297,12 @@ class _Tracing(_Hook):
             sys.settrace(hook)  # Coverage puts itself back whenever it is called.
             return local
 
-        self._function, self._earlier = hook, earlier
+        self._function = hook
+        self._earlier = earlier
         sys.settrace(hook)
 
     def remove(self) -> bool:
-        if is_intact := sys.gettrace() is self._function:
+        is_intact = sys.gettrace() is self._function
+        if is_intact:
             sys.settrace(self._earlier)
         return is_intact

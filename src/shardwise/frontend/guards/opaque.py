@@ -1,14 +1,13 @@
-"""`sw.opaque`: objects that no trace looks into."""
+"""`sw.opaque`: marking objects that neither a signature nor a trace's guards look into."""
 
 import weakref
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_opaque: dict[
-    int, object
-] = {}  # By id. The value is the object if it cannot be held weakly, so that the id stays its own.
-is_opaque_id = _opaque.__contains__
+# By id. The value is None, or the object itself if it cannot be held weakly, so that its id is never reused.
+_opaque: dict[int, object] = {}
+is_opaque_id = _opaque.__contains__  # Takes `id(obj)`. Each walk asks this of each object, so it is no Python function.
 
 
 def opaque(obj: T) -> T:

@@ -1,4 +1,8 @@
-"""What Python decides by the values of tensors, and how a trace guesses that before there are any."""
+"""Branches on data-dependent scalars, and how a trace guesses their outcomes when its tensors have no values.
+
+A trace follows one outcome of each such branch. The run then checks them, and if one was wrong the call starts again,
+with the values that it has learnt.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -6,36 +10,47 @@ from typing import Any, NamedTuple
 
 from shardwise.ir.graph import Graph, Value
 
-Known = Mapping[str, Any]  # The true values of reads, by their keys. Equal keys mean equal values, on whatever path.
-NOTHING_KNOWN: Known = MappingProxyType({})
-Evaluate = Callable[[Graph, Value, Callable[[Value], Any]], list[Any] | None]  # The last gives an input's contents.
+# The real values of the numbers that a call reads from tensors. A key is a hash of all that leads to the number, so
+# within one call, equal keys mean equal values on whatever path.
+KnownValues = Mapping[str, Any]
+NOTHING_KNOWN: KnownValues = MappingProxyType({})
+
+# Computes the real elements of a vector in a graph, or gives None if it declines. Its last argument is a function that
+# gives the contents of the graph's inputs.
+Evaluate = Callable[[Graph, Value, Callable[[Value], Any]], list[Any] | None]
 
 
-class Decision(NamedTuple):
-    """Which way a branch went, or the value of an int that Python needed."""
+class BranchDecision(NamedTuple):
+    """Which way a branch on a data-dependent scalar went, or the value of such an int that Python needed."""
 
     line: str
     outcome: Any
 
 
-Path = tuple[Decision, ...]
+Path = tuple[BranchDecision, ...]  # All of a trace's decisions, in order.
 
 
 class WrongGuess(Exception):
-    """A run has found that the call takes another path. It has changed nothing."""
+    """A run has found that the call takes another path than its trace did. The run has changed nothing."""
 
-    def __init__(self, known: Known, line: str) -> None:
-        self.known, self.line = known, line
+    def __init__(self, known: KnownValues, line: str) -> None:
+        self.known = known
+        self.line = line
 
 
 class BranchHints(NamedTuple):
-    """Where a decision's outcome comes from, in this order. With none of them, it is that for ordinary values."""
+    """Where a trace gets the outcome of a branch from, in this order.
 
-    known: Known = NOTHING_KNOWN
-    likely: Sequence[Path] = ()  # Those of earlier calls, the likeliest first.
-    oracle: Evaluate | None = None
+    If none of them gives it, the trace takes the default path: the outcome for finite numbers and full masks.
+    """
 
-    def expected(self, path: Path, line: str) -> Decision | None:
-        """What earlier calls decided at this line, after that path."""
-        nexts = (other[len(path)] for other in self.likely if len(other) > len(path) and other[: len(path)] == path)
-        return next((decision for decision in nexts if decision.line == line), None)
+    known: KnownValues = NOTHING_KNOWN
+    likely: Sequence[Path] = ()  # The paths of earlier calls. The likeliest comes first.
+    concrete_eval: Evaluate | None = None
+
+    def expected(self, path: Path, line: str) -> BranchDecision | None:
+        """Return what the likeliest earlier call that began with `path` decided next, if that was at this line."""
+        for other in self.likely:
+            if len(other) > len(path) and other[: len(path)] == path and other[len(path)].line == line:
+                return other[len(path)]
+        return None

@@ -1,7 +1,8 @@
-"""Keeping numbers live through `float`, `int`, `min`, `max` and `math`, which would insist on plain ones.
+"""Keeping scalars traced through `float`, `int`, `min`, `max` and `math`, which would insist on plain numbers.
 
-While a step is traced, the globals of the code that runs have our versions of those functions, and of `len`, `range`,
-`type`, `print` and `warnings.warn`. For ordinary values they do what the originals do.
+While a step is traced, the globals of the code that runs have our replacements for those functions, and for `len`,
+`range`, `type`, `print` and `warnings.warn`. For values that are not traced, they do what the originals do. Neither
+`builtins` nor any bytecode is changed, and other threads still get the originals.
 """
 
 import builtins
@@ -14,7 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
-from types import FrameType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -24,35 +25,46 @@ from shardwise._torch.tracing import FakeTensor, is_traced
 from shardwise.frontend.effects.mutations import Appending
 from shardwise.frontend.guards.bytecode import called_globals, is_looped_over
 from shardwise.frontend.guards.observer import Observer
-from shardwise.frontend.scalars.program import MATH, ROUNDINGS
+from shardwise.frontend.scalars.program import MATH
 from shardwise.frontend.scalars.traced import Counter, Numbers, TracedScalar
 from shardwise.source import is_user_file
 
 Function = Callable[..., Any]
+Replacements = dict[Any, Function]  # By the original function.
 
+# This code of torch's gets the replacements for numbers too.
 _IN_TORCH = tuple(package.__path__[0] + os.sep for package in (torch.nn, torch.optim, torch.amp))
+_NUMERIC_FUNCTIONS = float, int, *MATH, math.floor, math.ceil, math.trunc
 
 
-class Version:
-    """Stands among some globals for a function, or for a module with such functions. Other threads get the original."""
+class ReplacedGlobal:
+    """The value that a global has during a trace, in place of a function or of a module such as `math`.
 
-    def __init__(self, original: Any, versions: dict[Any, Function]) -> None:
-        vars(self).update(original=original, _versions=versions, _thread=threading.get_ident())
+    It passes calls and attribute lookups from the tracing thread to the replacements, and all others to the original.
+    """
+
+    def __init__(self, original: Any, replacements: Replacements) -> None:
+        self.original = original
+        self._replacements = replacements
+        self._thread = threading.get_ident()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_tracing = threading.get_ident() == self._thread and self.original in self._versions
-        return (self._versions[self.original] if is_tracing else self.original)(*args, **kwargs)
+        if threading.get_ident() == self._thread and self.original in self._replacements:
+            return self._replacements[self.original](*args, **kwargs)
+        return self.original(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.original, name)
-        is_replaced = threading.get_ident() == self._thread and type(found) is type(len) and found in self._versions
-        return self._versions[found] if is_replaced else found
+        if threading.get_ident() == self._thread and type(found) is BuiltinFunctionType:
+            return self._replacements.get(found, found)
+        return found
 
 
-class WhenCalled(str):
+class CallOnlyKey(str):
     """A key among some globals that hides a built-in name, but only where the tracing thread loads it to call it.
 
-    So `isinstance(x, float)`, `dtype=float` and all other threads still find the real class.
+    So `isinstance(x, float)`, `dtype=float` and all other threads still find the real class. The dict's lookup calls
+    `__eq__`, which looks at the instruction that is asking.
     """
 
     thread: int
@@ -67,103 +79,120 @@ class WhenCalled(str):
 
 
 @contextmanager
-def converting(observer: Observer, numbers: Numbers, further: dict[Any, Function]) -> Iterator[None]:
-    """`further` has more versions, by their originals, for code outside torch."""
-    of_numbers = {function: partial(_convert, numbers, function) for function in (float, int, *MATH, *ROUNDINGS[1:])}
-    of_numbers |= {min: partial(_choose, min, operator.lt), max: partial(_choose, max, operator.gt)}
-    for_users = {**of_numbers, len: _length, range: _range, type: _type, **further}
+def converting(observer: Observer, numbers: Numbers, further: Replacements) -> Iterator[None]:
+    """In the block, put the replacements into the globals of each piece of code just before it runs.
+
+    `further` has more replacements, which only code outside torch gets.
+    """
+    for_torch: Replacements = {function: partial(_convert, numbers, function) for function in _NUMERIC_FUNCTIONS}
+    for_torch[min] = partial(_min_or_max, min, operator.lt)
+    for_torch[max] = partial(_min_or_max, max, operator.gt)
+    for_users: Replacements = {**for_torch, len: _len, range: _range, type: _type, **further}
     done: set[tuple[int, str]] = set()
 
     def prepare(frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals
-        if not is_user_file(code.co_filename) and not code.co_filename.startswith(_IN_TORCH):
+        if is_user_file(code.co_filename):
+            replacements = for_users
+        elif code.co_filename.startswith(_IN_TORCH):
+            replacements = for_torch
+        else:
             return
-        versions: dict[Any, Any] = for_users if is_user_file(code.co_filename) else of_numbers
         for name in code.co_names:
             value = scope.get(name, vars(builtins).get(name))
-            is_function = isinstance(value, (type, type(len), FunctionType)) and value in versions
-            if (is_function or value is math or value is warnings) and (id(scope), name) not in done:
+            is_replaced = isinstance(value, (type, BuiltinFunctionType, FunctionType)) and value in replacements
+            if (is_replaced or value is math or value is warnings) and (id(scope), name) not in done:
                 done.add((id(scope), name))
-                undo.enter_context(_replaced(scope, name, value, versions))
+                undo.enter_context(_replacing_global(scope, name, value, replacements))
 
-    with ExitStack() as undo, observer.telling(prepare):
-        undo.callback(of_numbers.clear)  # A version that the step has stored is the original from then on.
+    with ExitStack() as undo, observer.also_telling(prepare):
+        # If the step has stored a `ReplacedGlobal`, then that acts as the original from here on.
+        undo.callback(for_torch.clear)
         undo.callback(for_users.clear)
         yield
 
 
 @contextmanager
-def _replaced(scope: dict[str, Any], name: str, original: Any, versions: dict[Any, Function]) -> Iterator[None]:
-    version = Version(original, versions)
-    if name not in scope:
-        key = WhenCalled(name)
+def _replacing_global(scope: dict[str, Any], name: str, original: object, replacements: Replacements) -> Iterator[None]:
+    replaced = ReplacedGlobal(original, replacements)
+    if name not in scope:  # It is a built-in.
+        key = CallOnlyKey(name)
         key.thread = threading.get_ident()
-        scope[key] = version
+        scope[key] = replaced
         try:
             yield
         finally:
             del scope[key]
     elif isinstance(original, type):
-        yield  # Such as `dtype = float`, which must stay the class.
+        yield  # A global such as `dtype = float` must stay the class.
     else:
-        scope[name] = version
+        scope[name] = replaced
         try:
             yield
         finally:
-            if scope.get(name) is version:
+            if scope.get(name) is replaced:
                 scope[name] = original
 
 
 def _convert(numbers: Numbers, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `float`, `int` and the functions of `math`. If any argument is traced, the call is recorded."""
     if function is int and len(args) == 1 and type(args[0]) is torch.SymInt:
         return args[0]
-    operands = args if kwargs else [numbers.of_size(_number_in(value)) for value in args]
-    live = next((x for x in operands if type(x) is TracedScalar), None)
-    if live is None or kwargs or not all(isinstance(x, (int, float)) for x in operands):
-        return function(*operands, **kwargs)
-    return live.applied(function, *operands)
+    if kwargs:
+        return function(*args, **kwargs)
+    operands = [numbers.of_size(_item_if_traced(value)) for value in args]
+    traced = next((x for x in operands if type(x) is TracedScalar), None)
+    if traced is None or not all(isinstance(x, (int, float)) for x in operands):
+        return function(*operands)
+    return traced.applied(function, *operands)
 
 
-def _number_in(value: Any) -> Any:
-    """A traced tensor's one number, or else the value itself."""
-    is_read = isinstance(value, torch.Tensor) and (type(value) is Counter or is_traced(value))
-    return value.item() if is_read and value.numel() == 1 else value
+def _item_if_traced(value: Any) -> Any:
+    """Return the one element of a traced tensor as a scalar. Any other value is returned as it is."""
+    is_traced_tensor = isinstance(value, torch.Tensor) and (type(value) is Counter or is_traced(value))
+    return value.item() if is_traced_tensor and value.numel() == 1 else value
 
 
-def _choose(function: Function, is_better: Function, *args: Any, **kwargs: Any) -> Any:
+def _min_or_max(function: Function, is_better: Function, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `min` and `max`. A choice between traced scalars is recorded, so that it is no branch."""
+
     def better(best: Any, other: Any) -> Any:
-        live = next((x for x in (best, other) if type(x) is TracedScalar), None)
-        if live is not None and _type(best) is _type(other):  # Otherwise the result's type depends on the values.
-            return live.applied(function, best, other)
+        traced = next((x for x in (best, other) if type(x) is TracedScalar), None)
+        if traced is not None and _type(best) is _type(other):  # Otherwise the result's type depends on the values.
+            return traced.applied(function, best, other)
         return other if is_better(other, best) else best
 
     if kwargs or not args:
         return function(*args, **kwargs)
     items = list(args[0]) if len(args) == 1 else args
-    return reduce(better, items) if items else function(items)
+    if not items:
+        return function(items)  # This raises the usual error.
+    return reduce(better, items)
 
 
-def _length(value: Any) -> Any:
+def _len(value: Any) -> Any:
+    """Replaces `len`, which would turn a tensor's variable size into a plain int."""
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 def _range(*args: Any, **kwargs: Any) -> range:
-    """A loop over chunks of a variable size depends only on how many there are, and not on the size itself."""
+    """Replaces `range`, so that a loop over chunks of a variable size depends only on how many chunks there are."""
     is_by_chunks = [type(arg) for arg in args] == [int, torch.SymInt, int] and args[2] > 1 and not kwargs
-    if not is_by_chunks or not is_looped_over(sys._getframe(2)):
+    if not is_by_chunks or not is_looped_over(sys._getframe(2)):  # Frame 1 is `ReplacedGlobal.__call__`.
         return range(*args, **kwargs)
     start, stop, step = args
     end = start
-    while end < stop:
+    while end < stop:  # Each comparison only bounds the size.
         end += step
     return range(start, end, step)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
-    """The class that a stand-in's value has in eager code."""
+    """Replaces `type`. For a trace's substitute, such as a fake tensor, it gives the class that eager code sees."""
     if len(args) != 1:
         return type(*args, **kwargs)
-    kind = type(value := args[0])
+    value = args[0]
+    kind = type(value)
     if issubclass(kind, (FakeTensor, Counter)):
         return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
     if kind in SYMBOLIC:

@@ -1,6 +1,8 @@
-"""A step's arithmetic on Python numbers, as recorded steps that are done again on each call's values.
+"""The scalar program: a trace's arithmetic on Python numbers, recorded so that it can be repeated for each call.
 
-A step is *late* if it follows from a number that was read from a tensor. Those are done once the graph has run.
+The program is a list of steps, and a step's index is the register that holds its result. Most steps are evaluated
+before the graph runs. The data-dependent ones, which follow from a number that was read from a tensor, are evaluated
+after it.
 """
 
 import math
@@ -9,26 +11,41 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from shardwise.frontend.scalars.branch_hints import Decision, Known, Path, WrongGuess
+from shardwise.frontend.scalars.branch_hints import BranchDecision, KnownValues, Path, WrongGuess
 from shardwise.ir.layout.size_text import parse_size
 
-UNKNOWN: Any = None  # The result of a late step, until the values that it needs are there.
-NUMBER_ERRORS = (ArithmeticError, ValueError)
+UNKNOWN: Any = None  # The result of a data-dependent step, until the values that it needs are there.
+NUMBER_ERRORS = (ArithmeticError, ValueError)  # What Python's arithmetic and `math` raise for bad values.
+
+parsed_size = lru_cache(maxsize=4096)(parse_size)
 
 
 def size_name(symbol: str) -> str:
-    """The name of the input that holds a symbol's value."""
+    """Return the name of the program's input that holds a symbol's value."""
     return f"<{symbol}>"
 
 
+def fits_in_a_graph(number: object) -> bool:
+    """Whether a tensor could hold this result. Python's ints never overflow, and its powers may be complex."""
+    if type(number) is int:
+        return -(2**63) <= number < 2**63
+    return type(number) is not complex
+
+
+# Three functions of our own that a step can apply. Packages store their names.
+
+
 def size(text: str, *values: int) -> Any:
-    """A symbolic size, from the values of its symbols in their order."""
+    """Evaluate the symbolic size that `text` spells, from the values of its symbols in their order."""
     parsed = parsed_size(text)
     return parsed.at({symbol.name: value for symbol, value in zip(parsed.symbols, values, strict=True)})
 
 
 def read(place: int, key: str) -> Any:
-    """Marks a step that is a number of the graph's: its place among those, and its key."""
+    """Marks a step whose result is read from a tensor. It is never called.
+
+    `place` is the number's index among those that a run of the graph gives, and `key` is its key in `KnownValues`.
+    """
     raise NotImplementedError
 
 
@@ -36,16 +53,9 @@ def same(number: Any) -> Any:
     return number
 
 
-def fits_in_a_graph(number: object) -> bool:
-    """Python's ints never overflow, and a power of a negative float is complex. A graph's numbers do neither."""
-    if type(number) is int:
-        return -(2**63) <= number < 2**63
-    return type(number) is not complex
-
-
-parsed_size = lru_cache(maxsize=4096)(parse_size)
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-UNARY, COMPARISONS = ("neg", "pos", "abs"), ("lt", "le", "gt", "ge", "eq", "ne")
+UNARY = ("neg", "pos", "abs")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 ROUNDINGS = round, math.floor, math.ceil, math.trunc
 MATH = [
     getattr(math, name)
@@ -56,53 +66,66 @@ MATH = [
     )
 ]
 # All that a step can apply, by the names that packages store.
-_FUNCTIONS: dict[str, Any] = {f"math.{function.__name__}": function for function in MATH}
-_FUNCTIONS |= {name: getattr(operator, name) for name in (*OPERATORS, *UNARY, *COMPARISONS, "index")}
-_FUNCTIONS |= {f.__name__: f for f in (size, read, same, min, max, bool, int, float, hash, *ROUNDINGS)}
+_FUNCTIONS: dict[str, Any] = {
+    **{f"math.{function.__name__}": function for function in MATH},
+    **{name: getattr(operator, name) for name in (*OPERATORS, *UNARY, *COMPARISONS, "index")},
+    **{f.__name__: f for f in (size, read, same, min, max, bool, int, float, hash, *ROUNDINGS)},
+}
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
 
-class Step(NamedTuple):
+class Register(int):
+    """An operand that is the index of an earlier step, and not a constant."""
+
+
+class ScalarStep(NamedTuple):
+    """One operation of a scalar program."""
+
     function: Callable[..., Any] | None  # None for an input, whose name is its one operand.
     operands: tuple[Any, ...]
 
     @property
     def registers(self) -> list[int]:
+        """The indices of the steps whose results it uses."""
         return [x for x in self.operands if type(x) is Register]
 
-    def on(self, results: Sequence[Any] | Mapping[int, Any]) -> Any:
+    def compute(self, results: Sequence[Any] | Mapping[int, Any]) -> Any:
+        """Apply the function, given the earlier steps' results. If an operand is UNKNOWN, so is the result."""
         assert self.function is not None
         operands = [results[x] if type(x) is Register else x for x in self.operands]
         return UNKNOWN if UNKNOWN in operands else self.function(*operands)
 
 
-class Register(int):
-    """The index of an earlier step, as opposed to a constant operand."""
-
-
 class ScalarProgram:
-    """Where the trace branched on a result, or needed its value, that is a guard or, if it is late, a decision."""
+    """The steps of one trace, and the results that the trace depends on.
+
+    Where the trace branched on a result, or needed its plain value, it holds only for that value. That is a *guard*,
+    which is checked before the graph runs. For a data-dependent result it is a *decision*, which is checked after.
+    """
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[ScalarStep] = []
+        # The next three are keyed by the index of a step.
         self.guards: dict[int, Any] = {}
-        self.decisions: dict[int, Decision] = {}  # In the order in which they were made, which is that of the steps.
-        self.late: dict[int, Any] = {}  # With a number of the type of its result.
+        self.decisions: dict[int, BranchDecision] = {}  # In the order in which they were made, and that of the steps.
+        self.late: dict[int, Any] = {}  # The data-dependent steps, each with a number of its result's type.
         self.indices: set[str] = set()  # The inputs that a tensor's index or slice is made from.
 
     @property
     def path(self) -> Path:
         return tuple(self.decisions.values())
 
-    def add(self, step: Step, example: object = None) -> int:
+    def add(self, step: ScalarStep, example: object = None) -> int:
+        """Append a step and return its index. `example` is a number of the type of its result."""
         assert step.function is None or step.function in _NAMES, "a package could not repeat this step"
+        index = len(self.steps)
         if step.function is read or not self.late.keys().isdisjoint(step.registers):
-            self.late[len(self.steps)] = example
+            self.late[index] = example
         self.steps.append(step)
-        return len(self.steps) - 1
+        return index
 
     def evaluate(self, inputs: Mapping[str, float]) -> list[Any] | None:
-        """Every step's result, or None if the trace does not hold for these inputs."""
+        """Return every step's result before a run, or None if the trace does not hold for these inputs."""
         results: list[Any] = []
         for index, (function, operands) in enumerate(self.steps):
             if function is None:
@@ -116,82 +139,104 @@ class ScalarProgram:
                     return None
             if type(result) is complex:
                 return None
-            if index in self.guards and not _is_same(result, self.guards[index]):
+            if index in self.guards and not _equal_or_both_nan(result, self.guards[index]):
                 return None
             results.append(result)
         return results
 
-    def outcomes(self, results: list[Any], known: Known) -> list[Any] | None:
-        """Each decision's, as far as the known values give it; or None if they show that the path is another."""
+    def outcomes(self, results: list[Any], known: KnownValues) -> list[Any] | None:
+        """Return each decision's real outcome or UNKNOWN. Return None if the known values lead to another path."""
         results = results.copy()
-        holds = self._first_wrong(results, lambda _, key: known.get(key, UNKNOWN)) is None
-        return [results[index] for index in self.decisions] if holds else None
+        if self._first_wrong(results, lambda _, key: known.get(key, UNKNOWN)) is not None:
+            return None
+        return [results[index] for index in self.decisions]
 
-    def settle(self, results: list[Any], values: Sequence[Any], known: Known) -> None:
-        """Fill in the late results from a run's `values`, some of which may be unknown; or raise `WrongGuess`.
+    def settle(self, results: list[Any], values: Sequence[Any], known: KnownValues) -> None:
+        """Fill in the data-dependent results from a run's `values`, and raise `WrongGuess` if they go against the path.
 
-        Two programs may round a value to different sides of a branch. Then the one that ran first decides.
+        Some of the values may be UNKNOWN. Two programs may round a value to different sides of a branch. Then the one
+        that ran first decides, through `known`, so that the call cannot go back and forth between them.
         """
         if self._first_wrong(results, lambda place, _: values[place]) is None:
             return
-        known = {key: values[place] for place, key in self._reads() if values[place] is not UNKNOWN} | dict(known)
+        of_this_run = {key: values[place] for place, key in self._reads() if values[place] is not UNKNOWN}
+        known = of_this_run | dict(known)
         wrong = self._first_wrong(results, lambda _, key: known.get(key, UNKNOWN))
         if wrong is not None:
-            lines = (line for index, (line, _) in self.decisions.items() if index >= wrong)
+            lines = (decision.line for index, decision in self.decisions.items() if index >= wrong)
             raise WrongGuess(known, next(lines, ""))
 
     def note_index(self, register: int) -> None:
-        steps = map(self.steps.__getitem__, self.needed_for([register]))
-        self.indices.update(step.operands[0] for step in steps if step.function is None)
+        """Record that a tensor was indexed or sliced with this step's result."""
+        self.indices.update(self._inputs_of([register]))
 
     def guarded_inputs(self) -> list[str]:
-        """The inputs whose values the trace depends on."""
-        steps = map(self.steps.__getitem__, self.needed_for(list(self.guards)))
-        return [step.operands[0] for step in steps if step.function is None]
+        """Return the inputs whose values the trace depends on."""
+        return self._inputs_of(list(self.guards))
 
     @cached_property
     def deciding(self) -> list[int]:
-        """The results that are there before a run, and take part in its decisions. Ranks must have the same."""
-        late = (self.steps[index] for index in self.needed_for(list(self.decisions)) if index in self.late)
-        return [index for step in late for index in step.registers if index not in self.late]
+        """The steps whose results are there before a run, and take part in its decisions. Ranks must agree on them."""
+        needed = [self.steps[index] for index in self.needed_for(list(self.decisions)) if index in self.late]
+        return [index for step in needed for index in step.registers if index not in self.late]
 
     def needed_for(self, indices: list[int]) -> list[int]:
+        """Return these steps and all that they are computed from, in order."""
         needed = set(indices)
-        for index in (waiting := list(indices)):
-            waiting += (new := set(self.steps[index].registers) - needed)
+        waiting = list(indices)
+        while waiting:
+            new = set(self.steps[waiting.pop()].registers) - needed
             needed |= new
+            waiting += new
         return sorted(needed)
 
     def to_data(self) -> dict[str, Any]:
-        """For JSON. A function is its name, and an earlier step's result is a list of its index."""
-        steps = [
-            [function and _NAMES[function], *([x] if type(x) is Register else x for x in operands)]
-            for function, operands in self.steps
-        ]
-        data = {"steps": steps, "guards": list(self.guards.items())}
-        return data | ({"decisions": list(self.decisions.items())} if self.decisions else {})
+        """Return the program as data for JSON. A function becomes its name, and a register a list of its index."""
+        steps = []
+        for function, operands in self.steps:
+            name = None if function is None else _NAMES[function]
+            steps.append([name, *([x] if type(x) is Register else x for x in operands)])
+        data: dict[str, Any] = {"steps": steps, "guards": list(self.guards.items())}
+        if self.decisions:
+            data["decisions"] = list(self.decisions.items())
+        return data
 
     @staticmethod
     def from_data(data: dict[str, Any]) -> "ScalarProgram":
-        arithmetic = ScalarProgram()
-        for name, *operands in data["steps"]:
-            registers = tuple(Register(*x) if isinstance(x, list) else x for x in operands)
-            arithmetic.add(Step(name and _FUNCTIONS[name], registers))
-        arithmetic.guards.update(data["guards"])
-        arithmetic.decisions.update({index: Decision(*decision) for index, decision in data.get("decisions", ())})
-        return arithmetic
+        """The inverse of `to_data`."""
+        program = ScalarProgram()
+        for name, *stored in data["steps"]:
+            function = None if name is None else _FUNCTIONS[name]
+            operands = tuple(Register(*x) if isinstance(x, list) else x for x in stored)
+            program.add(ScalarStep(function, operands))
+        program.guards.update(data["guards"])
+        for index, decision in data.get("decisions", ()):
+            program.decisions[index] = BranchDecision(*decision)
+        return program
+
+    def _inputs_of(self, indices: list[int]) -> list[str]:
+        """Return the names of the inputs that these steps are computed from."""
+        steps = [self.steps[index] for index in self.needed_for(indices)]
+        return [step.operands[0] for step in steps if step.function is None]
 
     def _reads(self) -> Iterator[tuple[int, str]]:
-        return (step.operands for step in map(self.steps.__getitem__, self.late) if step.function is read)
+        """Yield the place and the key of each number that is read from a tensor."""
+        for index in self.late:
+            if self.steps[index].function is read:
+                yield self.steps[index].operands
 
     def _first_wrong(self, results: list[Any], value_of: Callable[[int, str], Any]) -> int | None:
-        """The index of a step that fails, or goes against its decision."""
+        """Compute the data-dependent `results`, and return the first step that fails or goes against its decision.
+
+        `value_of` gives a number that is read from a tensor, from its place and its key.
+        """
         for index in self.late:
             step = self.steps[index]
             try:
-                results[index] = result = value_of(*step.operands) if step.function is read else step.on(results)
+                result = value_of(*step.operands) if step.function is read else step.compute(results)
             except NUMBER_ERRORS:
                 return index
+            results[index] = result
             if not fits_in_a_graph(result):
                 return index
             if index in self.decisions and result is not UNKNOWN and result != self.decisions[index].outcome:
@@ -199,5 +244,5 @@ class ScalarProgram:
         return None
 
 
-def _is_same(first: object, second: object) -> bool:
+def _equal_or_both_nan(first: object, second: object) -> bool:
     return bool(first == second or (first != first and second != second))
