@@ -32,6 +32,7 @@ PROJECT = {
     "lazy": "X = 2",
     "state": "calls = 0",
     "steps": """
+import functools
 import importlib
 import sys
 import myproj.config
@@ -69,6 +70,14 @@ def counting(x):
     myproj.state.calls += 1
     myproj.state.last = x.sum()
     return x * 2
+
+@functools.cache
+def unbounded(size):
+    return torch.arange(size), torch.ones(size)
+
+@functools.lru_cache(maxsize=2)
+def bounded(size):
+    return torch.arange(size), torch.ones(size)
 
 dotted = lambda x: x * myproj.config.X
 nested = lambda x: x * myproj.config.TABLE["x"][0]
@@ -209,6 +218,18 @@ def test_an_iterator_in_another_module_is_refused(myproj):
     myproj.state.numbers = iter(range(9))
     with pytest.raises(sw.CaptureError, match="would happen only once"):
         simulated(myproj.steps.drawing)(X)
+
+
+@pytest.mark.parametrize("name", ["unbounded", "bounded"])
+def test_another_packages_cache_keeps_no_fake_tensor(myproj, name):
+    def function(x):
+        return x * getattr(myproj.steps, name)(6)[0]
+
+    step = split_rows(function, X)
+    assert_close(step(X), X * torch.arange(6))
+    assert type(getattr(myproj.steps, name)(6)[0]) is torch.Tensor
+    assert_close(step(X), function(X))
+    assert trace_count(step) == 1
 
 
 def parser():

@@ -57,6 +57,7 @@ from shardwise.frontend.guards.walk import (
     join,
 )
 from shardwise.frontend.scalars.conversions import ReplacedGlobal
+from shardwise.frontend.trace.results import holds_traced
 from shardwise.frontend.trace.swap import CACHED_FUNCTION, Backup, is_advancing
 from shardwise.ir.recorder import Untraceable
 from shardwise.source import ALGEBRA, is_user_file
@@ -177,6 +178,8 @@ class Reads:
                 undo()
                 self.undone.append(guard.name)
         for name, function in self._caches:
+            if self._has_cached_a_traced_value(function):
+                function.cache_clear()  # Otherwise eager code, and the next trace, would get a fake tensor from it.
             keys = cached_keys(function)
             guards.append(ValueGuard(f"the cache of {name}", partial(_still_holds, function, keys), True))
         builder = GuardBuilder(changes, self._covered, self.names, self.codes)
@@ -490,6 +493,12 @@ class Reads:
             self._polled.append(_PolledValue(guard, route.entry, holder, undo))
         else:
             self._polled.append(_PolledValue(guard, None, holder))
+
+    def _has_cached_a_traced_value(self, function: object) -> bool:
+        """Whether a function under `functools.cache` has a fake tensor or a traced scalar in a key or a result."""
+        attributes = vars(function)
+        held = [x for x in gc.get_referents(function) if x is not attributes and x is not attributes.get("__wrapped__")]
+        return any(holds_traced(item, self._in_signature.__contains__, depth=2) for item in held)
 
     def _poll_setting(self, name: str, read: Callable[[], object]) -> None:
         self._poll(Route(name, True), read)
