@@ -1,4 +1,8 @@
-"""A compilation tied to one trace and one set of live state: the run that every repeated call makes."""
+"""Running a compiled program for a call. This is the part of `dispatch.py`'s steps that every repeated call makes.
+
+A *binding* ties a program to one trace and one set of live state, and works out beforehand all that does not change
+from call to call. The bindings here run whole steps; `autograd/module.py` has the one for modules.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,27 +21,31 @@ from shardwise.ir.execute import plain_operators
 from shardwise.ir.roles import STATE
 from shardwise.runtime.arguments.in_flight import earlier_waits
 from shardwise.runtime.arguments.parts import Part
-from shardwise.runtime.arguments.shards import Given, Shards
-from shardwise.runtime.autograd.deferred import Deferred
+from shardwise.runtime.arguments.shards import RunInputs, Shards
+from shardwise.runtime.autograd.deferred import DeferredBackward
 from shardwise.runtime.effects import finish_call
 from shardwise.tensor.applied_gradients import applied_in, note_applied
 from shardwise.tensor.shards import dense_strides
 
-Roots = list[tuple[Tensor, Tensor]]  # Where backward continues, and with which gradients.
+Roots = list[tuple[Tensor, Tensor]]  # The tensors at which eager backward continues, each with its gradient.
 
 
 class Binding:
-    """`token` is what ranks compare before each run."""
+    """A program that is ready to run for the calls of one trace. `token` is what ranks compare before each run."""
 
     def __init__(self, call: Call, compilation: Compilation, shards: Shards, job: Job, token: bytes) -> None:
-        self.standing, self.compilation, self.shards, self.token = call.signature.standing, compilation, shards, token
+        self.compilation, self.shards, self.token = compilation, shards, token
+        self.standing = call.signature.standing  # The modules and optimizers whose state it is tied to.
         self._job, self._spec = job, compilation.planned.spec
         task, first_gradient = self._spec.task, self._spec.first_gradient
-        self._device, self._leaving = self._spec.device, self._spec.leaving
-        self._given_at_once = range(len(task.outputs) if first_gradient is None else first_gradient)
+        self._device = self._spec.device
+        self._leaving = self._spec.leaving  # The outputs that are wanted early: gradients, for arguments in flight.
+        # All outputs but the gradients that a module's backward gives later.
+        self._immediate_outputs = range(len(task.outputs) if first_gradient is None else first_gradient)
         self._updates_state = any(call.trace.inputs[index].role in STATE for index in shards.written)
         self._new_state = [index for index in shards.made if shards.names[index] in call.trace.captured.fills]
         self._applied = applied_in(call.trace.captured)
+        # Each argument with an eager history that the step's backward reaches, and what builds its gradient.
         self._histories = [
             (shards.indices[place], build)
             for target, place, _, build in call.trace.captured.effects
@@ -45,30 +53,35 @@ class Binding:
         ]
 
     def serves(self, call: Call) -> bool:
-        """Given that it is for the call's trace."""
+        """Whether the binding also fits this call's state and sizes, given that it was made for the call's trace."""
         is_known = self.standing is call.signature.standing and self.shards.are_agreed(call)
         return is_known and self.compilation.holds_at(call.sizes)
 
     def run(self, call: Call, paths: Paths) -> object:
-        """Raises `WrongGuess` if the call takes another path."""
+        """Run the program and return the call's result. Raises `WrongGuess` if the call takes another path."""
         given = self.shards.given(call)
         with plain_operators():
             outputs = self._outputs(given, self._execute(call, given, paths))
         return self._finish(call, given, outputs)
 
-    def _execute(self, call: Call, given: Given, paths: Paths) -> Sequence[Tensor]:
+    def _execute(self, call: Call, given: RunInputs, paths: Paths) -> Sequence[Tensor]:
+        """Run the program on this rank's shards, and return the shards of its outputs."""
         self._probe(call, given, paths)
         return self.compilation.executable.run(given.dense.copy(), given.sizes, self._hooks(call))
 
-    def _probe(self, call: Call, given: Given, paths: Paths) -> None:
-        """Work out the cheap branches first, if the guess is doubtful."""
-        compilation, hooks, arithmetic = self.compilation, self._hooks(call), call.trace.captured.arithmetic
-        is_unsure = arithmetic.decisions and (paths.was_wrong or not compilation.is_built)
+    def _probe(self, call: Call, given: RunInputs, paths: Paths) -> None:
+        """If the guessed path is doubtful, first run only the cheap work that decides branches.
+
+        A wrong guess then raises `WrongGuess` before the whole program has been run, or even compiled.
+        """
+        compilation, hooks = self.compilation, self._hooks(call)
+        is_unsure = call.trace.captured.arithmetic.decisions and (paths.was_wrong or not compilation.is_built)
         if is_unsure and (probe := compilation.probe) and compilation.probing:
             verify = Hooks(lambda numbers: hooks.verify(probe.spread(numbers)))
             compilation.probing.run(given.dense.copy(), given.sizes, verify)
 
     def _hooks(self, call: Call) -> Hooks:
+        """Return what the program calls before it updates any state, first of all to verify the path."""
         verify = partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known)
         return Hooks(verify, self._begin_update)
 
@@ -76,8 +89,8 @@ class Binding:
         if self._updates_state:
             self._job.progress.begin_update()
 
-    def _outputs(self, given: Given, results: ByPlace) -> list[Tensor]:
-        """After the program has run."""
+    def _outputs(self, given: RunInputs, results: ByPlace) -> list[Tensor]:
+        """After the program has run, complete its writes and turn its outputs into tensors for the caller."""
         shards, tensors = self.shards, given.tensors
         if shards.written:
             self._begin_update()
@@ -87,9 +100,13 @@ class Binding:
             torch.autograd.graph.increment_version([x.tensor if type(x) is Part else x for x in written])
             shards.replicas.accept_writes()
         shards.accept_caches(tensors)
-        return [shards.output(index, results[index], tensors, given.sizes) for index in self._given_at_once]
+        return [shards.output(index, results[index], tensors, given.sizes) for index in self._immediate_outputs]
 
-    def _finish(self, call: Call, given: Given, outputs: list[Tensor], continues_backward: bool = True) -> object:
+    def _finish(self, call: Call, given: RunInputs, outputs: list[Tensor], continues_backward: bool = True) -> object:
+        """Keep new state, repeat the step's Python effects, and return what the function returns.
+
+        If `continues_backward`, the gradients of arguments also flow on into their eager history.
+        """
         made = {}
         for index in self._new_state:
             name, _, owner, *_ = self._spec.task.inputs[index]
@@ -105,27 +122,39 @@ class Binding:
         call.attempts.callbacks = callbacks
         return returned
 
-    def _roots(self, call: Call, given: Given, outputs: Any) -> Roots:
-        """Of `outputs`, only the gradients of arguments that have an eager history are read."""
+    def _roots(self, call: Call, given: RunInputs, outputs: Any) -> Roots:
+        """Pair each argument that has an eager history with its gradient. Only those of `outputs` are read."""
         roots = []
         for index, build in self._histories:
             (tensor, sharers), grad = self.shards.gradient_target(given.tensors[index]), build(outputs, call.numbers)
             roots.append((tensor, grad / sharers if sharers > 1 else grad))
         return roots
 
-    def _deferred(self, sources: list[Tensor], given: Given) -> Deferred:
-        """Before the program runs. It goes behind the waits even on a rank that has looked at an argument early."""
+    def _deferred(self, sources: list[Tensor], given: RunInputs) -> DeferredBackward:
+        """Make the autograd node for work that is to run while the arguments' gradients travel.
+
+        Call it before the program runs. In backward, the node comes after those of the arguments' waits, even on a rank
+        that has waited for an argument early.
+        """
         arguments = (given.tensors[index] for index in self._spec.in_flight)
-        return Deferred(sources, self._device, earlier_waits(x.tensor if type(x) is Part else x for x in arguments))
+        return DeferredBackward(
+            sources, self._device, earlier_waits(x.tensor if type(x) is Part else x for x in arguments)
+        )
 
 
 class PausingBinding(Binding):
-    """For a step whose backward reaches an argument in flight. Its gradient travels while the rest of the step runs."""
+    """Runs a step whose backward reaches an argument in flight, such as the result of a collective of `sw.comm`.
+
+    The program pauses once that argument's gradient is ready. Eager backward then starts the reverse collective, and
+    runs the rest of the program before it waits for it.
+    """
 
     def run(self, call: Call, paths: Paths) -> object:
         given, executable = self.shards.given(call), self.compilation.executable
         assert isinstance(executable, Pausing)
-        deferred, has_grad, returned = self._deferred([], given), torch.is_grad_enabled(), []
+        deferred = self._deferred([], given)
+        has_grad = torch.is_grad_enabled()
+        returned = []
         with plain_operators():
             ready, resume = executable.begin(given.dense.copy(), given.sizes, self._hooks(call))
             gradients = {i: self.shards.output(i, ready[i], given.tensors, given.sizes) for i in self._leaving}

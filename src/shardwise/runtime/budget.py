@@ -1,4 +1,4 @@
-"""The memory that a rank's tensors may take when the user gives no `memory=`."""
+"""The default memory budget: how many bytes a rank's tensors may take when the user gives no `memory=`."""
 
 import os
 import socket
@@ -11,24 +11,29 @@ import torch
 from shardwise.comm.job import Job
 from shardwise.compiler.search.hardware import GPU_MEMORY_SHARE
 
-# Of a container's limit, what tensors may take. The interpreter counts against the limit too, and exceeding it kills.
+# The share of a container's memory limit that tensors may take. The interpreter counts against the limit too, and a
+# process that exceeds it is killed.
 CONTAINER_MEMORY_SHARE = 0.85
 
 _OWN_GROUPS, _GROUPS_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
-Pools = dict[object, int]  # The bytes of each pool of memory that a rank draws on, under a name that its sharers share.
+# The size in bytes of each pool of memory that a rank draws on. Ranks that share a pool have the same key for it.
+Pools = dict[object, int]
 
 _set_aside: WeakKeyDictionary[object, tuple[str, int]] = WeakKeyDictionary()
 
 
 def set_aside(holder: object, device: torch.device, nbytes: int) -> None:
-    """While `holder` lives, its bytes are no part of the memory that plans have by default."""
+    """Leave `nbytes` on that kind of device out of the default budget, for as long as `holder` lives."""
     _set_aside[holder] = device.type, nbytes
 
 
 def default_budget(job: Job, device: torch.device, sharers: int) -> int | None:
-    """What the rank with the least room has. Every rank must call this. `sharers` ranks use one GPU."""
+    """Return the budget of the rank with the least room, or None for an unknown kind of device.
+
+    Every rank must call this. `sharers` is the number of ranks that use this rank's GPU.
+    """
     if device.type == "cuda":
         budget = min(job.collect(lambda: gpu_budget(device, sharers)))
     elif device.type == "cpu":
@@ -40,24 +45,28 @@ def default_budget(job: Job, device: torch.device, sharers: int) -> int | None:
 
 
 def own_budget(ranks_on_the_machine: int) -> int:
-    """As far as this rank can tell without the others, on the device that it is likely to use."""
+    """Estimate this rank's budget without asking the others, for the device that it is likely to use."""
     if torch.cuda.is_available():
         return gpu_budget(torch.device("cuda", 0), 1)
     return min(_memory_pools().values()) // ranks_on_the_machine
 
 
 def gpu_budget(device: torch.device, sharers: int) -> int:
+    """Return the budget of one of the `sharers` ranks that use a GPU."""
     return int(GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory / sharers)
 
 
 def _smallest_share(pools_by_rank: list[Pools]) -> int:
-    """Each pool is divided among the ranks that draw on it. Slurm, for one, may give each rank a limit of its own."""
+    """Divide each pool among the ranks that draw on it, and return the smallest share.
+
+    The ranks' pools may differ. Slurm, for one, may give each rank a limit of its own.
+    """
     users = Counter(name for pools in pools_by_rank for name in pools)
     return min(nbytes // users[name] for pools in pools_by_rank for name, nbytes in pools.items())
 
 
 def _memory_pools() -> Pools:
-    """The machine's memory, and the limit of each control group around this process."""
+    """Return the machine's memory, and the limit of each control group around this process."""
     machine = _text_of(_BOOT_ID) or socket.gethostname()
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     pools: Pools = {machine: physical}
@@ -69,7 +78,7 @@ def _memory_pools() -> Pools:
 
 
 def _limit_files() -> list[Path]:
-    """Where the limits may be, under version 1 or 2 of Linux's control groups.
+    """List the files that may hold memory limits, under version 1 or 2 of Linux's control groups.
 
     A container often sees its own group as the root, while its path is still the host's. Then only the root exists.
     """

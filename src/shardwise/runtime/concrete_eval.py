@@ -1,4 +1,7 @@
-"""Finding a number that a step reads while it is traced, by running what leads to it whole, in this process."""
+"""Concrete evaluation: finding the real value of a tensor that a step reads while it is being traced.
+
+Fake tensors have no values. So the part of the graph that leads to the tensor is run in this process, on whole tensors.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +23,11 @@ _LARGEST_BYTES = 2**26
 
 
 class ConcreteEval:
-    """It answers only for small work on the data, which all ranks have, unless it is `thorough`."""
+    """Evaluates values of the graph that is being traced for one signature, and remembers the results.
+
+    Unless it is `thorough`, it answers only if the work is small, draws no random numbers, and reads only the call's
+    plain data, which all ranks have.
+    """
 
     def __init__(self, signature: Signature, thorough: bool) -> None:
         self._sizes, self._thorough = signature.sizes, thorough
@@ -30,6 +37,7 @@ class ConcreteEval:
         self._tensors: dict[Value, Any] = {}
 
     def __call__(self, graph: Graph, vector: Value, contents_of: Callable[[Value], Any]) -> list[Any] | None:
+        """Return the elements of `vector`, or None if it cannot tell. `contents_of` gives an input's real value."""
         if graph is not self._graph:
             self._graph, self._tensors = graph, {}
         tensors, nodes = self._tensors, graph.needed_for([vector], self._tensors)
@@ -58,6 +66,7 @@ class ConcreteEval:
             return tensors[vector].tolist()
 
     def _whole(self, given: Any) -> Any:
+        """Return an input as a number or a whole tensor, or None if it may not be read."""
         if type(given) in (bool, int, float):
             return given
         if type(given) is Part and self._thorough and isinstance(given.tensor, Tensor):
@@ -68,4 +77,5 @@ class ConcreteEval:
 
 
 def _next_key() -> Tensor:
+    """Return the random key that the call will draw, without advancing the generator."""
     return torch.randint(2**62, (), generator=torch.default_generator.clone_state(), device="cpu")

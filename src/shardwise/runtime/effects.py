@@ -1,4 +1,8 @@
-"""What a call does besides running the program: making its numbers and new state before, and Python's effects after."""
+"""What a call does besides running its program.
+
+Before the run, it makes the inputs that the caller does not hold, and refuses inputs that share memory. After the run,
+it repeats the step's *effects*: the assignments that its Python made while it was traced, such as `p.grad = None`.
+"""
 
 import io
 import warnings
@@ -21,11 +25,12 @@ from shardwise.tensor.place import is_placed
 from shardwise.tensor.sharded import Sharded
 from shardwise.tensor.shards import Placement
 
-Address = tuple[int, int]  # A byte of plain memory is (0, pointer). Each sharded tensor counts from its own start.
+# A byte of plain memory is (0, pointer). A byte of a sharded tensor is (the id of its memory, the offset in that).
+Address = tuple[int, int]
 
 
-def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tensor:
-    """An input that the caller does not hold: a live number, the random key, or optimizer state at its first step."""
+def make_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tensor:
+    """Make an input that the caller does not hold: a traced scalar, the random key, or new optimizer state."""
     name, role, *_ = call.trace.inputs[index]
     _, dtype, device = call.trace.graph.inputs[index].type
     captured = call.trace.captured
@@ -33,16 +38,18 @@ def made_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     if role is Role.RANDOM_KEY:  # Every rank draws, so that generators which were seeded alike stay alike.
         if call.attempts.key is None:
             call.attempts.key = int(torch.randint(2**62, (), device="cpu"))
-        value = 0 if rank else call.attempts.key
+        value = call.attempts.key if rank == 0 else 0
     elif role is Role.DATA:  # The gradient of an output, which forward does not read.
         value = 0
+    elif role is Role.NUMBER:
+        value = call.numbers[captured.registers[name]]
     else:
-        value = call.numbers[captured.registers[name]] if role is Role.NUMBER else captured.fills[name]
+        value = captured.fills[name]
     return torch.full(at(shape, call.sizes), value, dtype=dtype, device=device)
 
 
 def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> tuple[object, list[Any]]:
-    """Make the step's assignments. Gives what it returns, and its callbacks, each with its arguments and keywords.
+    """Repeat the step's effects. Returns the step's result, and its callbacks as `(function, args, kwargs)`.
 
     `made` is the new optimizer state, by name.
     """
@@ -54,13 +61,17 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> t
         counters = [signature.standing.counters[name] for name in captured.counters]
         write_counts(counters, [numbers[register] for register in captured.counters.values()])
     for place, attribute, setting in captured.settings:
-        apply_setting(
-            outputs[place] if isinstance(place, int) else signature.tensor(place), attribute, setting(tensors, numbers)
-        )
+        tensor = outputs[place] if isinstance(place, int) else signature.tensor(place)
+        apply_setting(tensor, attribute, setting(tensors, numbers))
     namespaces = signature.namespaces if captured.effects else []
     totals, terms, callbacks = [], [], []
     for target, place, key, build in captured.effects:
-        value = build(tensors, [*numbers, signature] if target is Target.CALL else numbers) if build else None
+        if build is None:
+            value = None
+        elif target is Target.CALL:
+            value = build(tensors, [*numbers, signature])
+        else:
+            value = build(tensors, numbers)
         if target is Target.CALL:
             callbacks.append(value)
         elif target is Target.GRAD:
@@ -69,7 +80,7 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> t
             totals.append(signature.tensor(place).grad)
             terms.append(value)
         elif target is not Target.HISTORY:
-            namespace = namespaces[place][1] if target is Target.HOLDER else _of_optimizer(call, target, *place)
+            namespace = namespaces[place][1] if target is Target.HOLDER else _optimizer_dict(call, target, *place)
             if build:
                 namespace[key] = value
             else:
@@ -83,7 +94,10 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> t
 
 @contextmanager
 def without_output(captured: Captured) -> Iterator[None]:
-    """For running a traced function's Python once more. Its callbacks, prints and warnings belong to the real call."""
+    """Silence a traced function's callbacks, prints and warnings while its Python runs once more.
+
+    They belong to the real call, and must not appear twice.
+    """
     kinds = {effect.key for effect in captured.effects if effect.target is Target.CALL}
     with ExitStack() as stack:
         stack.enter_context(deferring(lambda *call: None))
@@ -95,14 +109,19 @@ def without_output(captured: Captured) -> Iterator[None]:
         yield
 
 
-def _of_optimizer(call: Call, target: Target, name: str, part: Any) -> Any:
+def _optimizer_dict(call: Call, target: Target, name: str, part: Any) -> Any:
+    """Return the dict that an effect assigns to: the group with the index `part`, or the state of that parameter."""
     optimizer = call.signature.standing.walk.optimizers[name]
-    is_setting = target is Target.OPTIMIZER_SETTING
-    return optimizer.param_groups[part] if is_setting else optimizer.state[call.signature.tensor(part)]
+    if target is Target.OPTIMIZER_SETTING:
+        return optimizer.param_groups[part]
+    return optimizer.state[call.signature.tensor(part)]
 
 
 class _NoBackward(torch.autograd.Function):
-    """Without this, a loss that mixes the output with other terms would silently lack its gradients."""
+    """Raises an error if backward reaches an output of a compiled function.
+
+    Without it, a loss that mixes the output with other terms would silently lack its gradients.
+    """
 
     @staticmethod
     def forward(ctx: Any, output: Tensor) -> Tensor:
@@ -117,26 +136,31 @@ class _NoBackward(torch.autograd.Function):
 
 
 def refuse_shared_memory(call: Call, tensors: list[Any]) -> None:
-    """The trace takes its inputs to be separate, so a write to one must not show in another."""
-    names, changed = [input.name for input in call.trace.inputs], set(call.trace.graph.written_inputs())
-    spans, dropped = {}, call.trace.captured.dropped
+    """Raise `TraceError` if an input that the step writes to overlaps another. A trace takes them to be separate."""
+    names = [input.name for input in call.trace.inputs]
+    written = set(call.trace.graph.written_inputs())
+    dropped = call.trace.captured.dropped
+    spans = {}
     for index, tensor in enumerate(tensors):
         is_known = type(tensor) in (Tensor, torch.nn.Parameter) or isinstance(tensor, Sharded)
         if is_known and tensor.numel() and names[index] not in dropped:
             spans[index] = _span(tensor)
-    furthest: dict[bool, tuple[Address, int]] = {}  # Among written tensors and among the rest: the last end, and whose.
+    # Go through the inputs by address. Among the written ones so far (True) and among the rest (False), remember the
+    # furthest end and whose it is.
+    furthest: dict[bool, tuple[Address, int]] = {}
     for index, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
-        for is_written, (other_end, other) in furthest.items():
-            if start < other_end and (is_written or index in changed):
+        is_written = index in written
+        for other_is_written, (other_end, other) in furthest.items():
+            if start < other_end and (is_written or other_is_written):
                 raise TraceError(
                     f"{names[index]} and {names[other]} share memory, and the step changes one of them in place. "
                     "Pass a clone of one, or pass the tensor that holds both."
                 )
-        furthest[index in changed] = max(furthest.get(index in changed, (end, index)), (end, index))
+        furthest[is_written] = max(furthest.get(is_written, (end, index)), (end, index))
 
 
 def _span(tensor: Tensor) -> tuple[Address, Address]:
-    """The addresses of a tensor's first byte, and of the byte after its last."""
+    """Return the addresses of a tensor's first byte, and of the byte after its last."""
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     if isinstance(tensor, Sharded):
         memory, start = tensor.root.memory_id(), int(tensor.storage_offset()) * tensor.element_size()
@@ -146,7 +170,10 @@ def _span(tensor: Tensor) -> tuple[Address, Address]:
 
 
 def refuse_clashing_layouts(call: Call, placements: dict[int, Placement | None]) -> None:
-    """After state has been moved. Tensors that share memory move together, so they cannot have different layouts."""
+    """After state has been moved, raise `CaptureError` if a tensor did not end up in its planned layout.
+
+    Tensors that share memory move together, so they cannot have different layouts.
+    """
     tensors = call.inputs()
     for index, placement in placements.items():
         if not is_placed(tensors[index], placement):

@@ -1,4 +1,8 @@
-"""One call at a time in a process: a trace lends the model stand-ins, and collectives have one order."""
+"""The lock that lets only one thread of a process make a compiled call at a time.
+
+Tracing temporarily puts fake tensors into the user's model, which no other call may see. And all ranks must issue their
+collectives in the same order, which concurrent calls would upset.
+"""
 
 import os
 import threading

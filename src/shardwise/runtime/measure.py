@@ -1,4 +1,8 @@
-"""Measuring the speeds of this machine and of this job's links, for the planner."""
+"""Measuring the speeds of this machine and of this job's links, which the planner's cost model needs.
+
+Timings are stored between jobs (see `measurements.py`). Each job checks them once, and keeps them unless they are far
+off, since other timings could lead to another plan.
+"""
 
 import functools
 import itertools
@@ -28,15 +32,15 @@ _SMALL_MESSAGE_BYTES, _LARGE_MESSAGE_BYTES = 64, 2**20
 _EVICTING_BYTES = 2**23
 _GUESSED_LATENCY = 20e-6
 # How many times too long or too short a stored timing may be. On an idle virtual machine, kernels vary by up to 1.9
-# times from one job to the next, transfers by 2.7 and latencies by 4.6, and none of that should change a run's plan.
-_KERNEL_TOLERANCE, _TRANSFER_TOLERANCE, _LATENCY_TOLERANCE = 2, 3, 8
+# times from one job to the next, collectives by 2.7 and latencies by 4.6. None of that should change a run's plan.
+_KERNEL_TOLERANCE, _BANDWIDTH_TOLERANCE, _LATENCY_TOLERANCE = 2, 3, 8
 _SUSPECT_TOLERANCE = 1.25  # For all timings that were taken under load, once the machine is quiet.
 
 _checked: WeakKeyDictionary[Job, dict[object, Hardware]] = WeakKeyDictionary()
 
 
 def job_hardware(job: Job, device: torch.device, sharers: int) -> Hardware:
-    """The job's speeds and its default budget. Every rank must call this. `sharers` ranks use the device."""
+    """Return the job's speeds and default budget. Every rank must call this. `sharers` ranks use the device."""
     hardware = _speeds(job if job.size > 1 else _alone(), device)
     hardware = replace(hardware, memory=default_budget(job, device, sharers))
     _checked.setdefault(job, {})[_settings(device)] = hardware
@@ -44,7 +48,7 @@ def job_hardware(job: Job, device: torch.device, sharers: int) -> Hardware:
 
 
 def local_hardware(device: torch.device) -> Hardware:
-    """With no communication: what this job has measured, or else one rank's speeds and a guess at its links."""
+    """Return speeds without communicating: what this job has measured, or else one rank's, with guessed links."""
     job = joined_job()
     if job is not None and job.size > 1 and _settings(device) in _checked.get(job, {}):
         return _checked[job][_settings(device)]
@@ -57,14 +61,17 @@ def _alone() -> Job:
 
 
 def _settings(device: torch.device) -> tuple[object, ...]:
-    """What the speeds depend on, besides the processor."""
+    """Return the settings that the speeds depend on, besides the processor."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device), torch.backends.cuda.matmul.fp32_precision
     return device.type, *library_products(), torch.get_num_threads()
 
 
 def _speeds(job: Job, device: torch.device) -> Hardware:
-    """Each job checks them once. Its ranks measure together, since they will share caches and memory when they work."""
+    """Return the speeds, checking the stored timings if this job has not done so yet.
+
+    The ranks measure at the same time, since they will also share caches and memory when they work.
+    """
     checked, settings = _checked.setdefault(job, {}), _settings(device)
     if all(job.collect(lambda: settings in checked)):
         return checked[settings]
@@ -78,20 +85,23 @@ def _speeds(job: Job, device: torch.device) -> Hardware:
 
 
 def _is_off(stored: Seconds, fresh: Seconds, is_suspect: bool) -> bool:
+    """Whether a stored timing is too far from the fresh one. `is_suspect` says that it was taken under load."""
     for name, seconds in fresh.items():
         if is_suspect:
             tolerance = _SUSPECT_TOLERANCE
         elif name.endswith("latency"):
             tolerance = _LATENCY_TOLERANCE
+        elif name in ("link", "network"):
+            tolerance = _BANDWIDTH_TOLERANCE
         else:
-            tolerance = _TRANSFER_TOLERANCE if name in ("link", "network") else _KERNEL_TOLERANCE
+            tolerance = _KERNEL_TOLERANCE
         if not stored[name] / tolerance <= seconds <= stored[name] * tolerance:
             return True
     return False
 
 
 class _Benchmark:
-    """Times a few kernels and transfers, and turns the timings into a `Hardware`."""
+    """Times a few kernels and collectives, and turns the timings into a `Hardware`."""
 
     def __init__(self, job: Job, device: torch.device, machines: Groups) -> None:
         self._job, self._device, self._machines = job, device, machines
@@ -100,6 +110,7 @@ class _Benchmark:
         self._side, self._streamed_bytes = _PRODUCT_SIDE * scale, _STREAMED_BYTES * scale
         self._pieces = _CPU_PIECES if self._on_cpu else 1
         self._message_bytes = _LARGE_MESSAGE_BYTES * (2 if self._on_cpu else 4 * scale)
+        # The groups to time. With several nodes, "link" is within a node and "network" is across them.
         self._links: dict[str, Groups] = {}
         if _are_equal_nodes(machines):
             self._links = {"link": machines, "network": (job.everyone,)}
@@ -107,16 +118,18 @@ class _Benchmark:
             self._links = {"link": (job.everyone,)}
 
     def time(self, rounds: int) -> Seconds:
-        """The slowest rank's timings. As in a step, each kernel and transfer begins with other data in the caches."""
+        """Return the slowest rank's timings. As in a step, each operation begins with other data in the caches."""
         evict = torch.ones(_EVICTING_BYTES // 4, dtype=torch.float32, device="cpu").sum
         by_rank = self._job.collect(lambda: self._time_kernels(rounds, evict))
         seconds = {name: max(own[name] for own in by_rank) for name in by_rank[0]}
         for name, groups in self._links.items():
-            seconds |= self._time_transfers(name, groups, rounds, evict)
+            seconds |= self._time_collectives(name, groups, rounds, evict)
         return seconds
 
     def hardware(self, seconds: Seconds) -> Hardware:
-        flops, bandwidth = 2 * self._side**3, self._streamed_bytes / self._pieces / seconds["stream"]
+        """Turn timings into speeds. A lone rank has no links, so theirs are guessed from its memory's."""
+        flops = 2 * self._side**3
+        bandwidth = self._streamed_bytes / self._pieces / seconds["stream"]
         if self._links:
             link = self._link(seconds, "link")
         else:
@@ -132,10 +145,12 @@ class _Benchmark:
         )
         if "network" not in self._links:
             return hardware
-        per_node, (pooled, latency) = len(self._machines[0]), self._link(seconds, "network")
+        per_node = len(self._machines[0])
+        pooled, latency = self._link(seconds, "network")
         return replace(hardware, ranks_per_node=per_node, network_bandwidth=pooled / per_node, network_latency=latency)
 
     def summary(self, seconds: Seconds) -> str:
+        """Describe the speeds in one line, for the user."""
         hardware = self.hardware(seconds)
         text = f"{hardware.flops / 1e9:,.0f} GFLOP/s, memory {hardware.memory_bandwidth / 1e9:,.1f} GB/s"
         for name in self._links:
@@ -147,12 +162,15 @@ class _Benchmark:
         return f"each of {self._job.size} ranks on {device}, over {self._job.transport_name(self._device)}, has {text}"
 
     def _link(self, seconds: Seconds, name: str) -> tuple[float, float]:
-        """Bandwidth and latency, as `Costs.transfer` uses them."""
-        ranks, small, large = len(self._links[name][0]), seconds[f"{name} latency"], seconds[name]
+        """Return a link's bandwidth and latency, as the planner's `Costs` uses them."""
+        ranks = len(self._links[name][0])
+        small, large = seconds[f"{name} latency"], seconds[name]
         bandwidth = traffic("all_reduce", self._message_bytes, ranks) / max(large - small, large / 2)
         return bandwidth, small / max(ranks.bit_length() - 1, 1)
 
     def _time_kernels(self, rounds: int, evict: Callable[[], object]) -> Seconds:
+        """Time a matrix product, a pass over memory and a kernel's launch. `evict` flushes the caches."""
+
         def product(multiply: Callable[..., object], side: int, dtype: torch.dtype) -> Callable[[], object]:
             matrix = torch.ones(side, side, dtype=dtype, device=self._device)
             return lambda: multiply(matrix, matrix)
@@ -171,11 +189,12 @@ class _Benchmark:
         seconds["product"] = min(seconds.pop(name) for name in libraries)
         return seconds
 
-    def _time_transfers(self, name: str, groups: Groups, rounds: int, evict: Callable[[], object]) -> Seconds:
+    def _time_collectives(self, name: str, groups: Groups, rounds: int, evict: Callable[[], object]) -> Seconds:
+        """Time a large and a small all-reduce within each of the groups."""
         self._job.prepare(groups, self._device)
         spec = ops.transfer_spec("all_reduce", groups, name="the measuring of links")
 
-        def transfer(nbytes: int) -> Callable[[], object]:
+        def all_reduce(nbytes: int) -> Callable[[], object]:
             tensors = [torch.zeros(nbytes // 4, dtype=torch.float32, device=self._device)]
             return lambda: ops.wait(ops.start(tensors, spec), tensors, spec)
 
@@ -185,19 +204,23 @@ class _Benchmark:
             return [{key: undisturbed(times) for key, times in longest.items()}] * len(by_rank)
 
         # A large message may take a slow link tens of milliseconds, so there are fewer of those.
-        samples = self._sample({name: transfer(self._message_bytes)}, rounds // 6 + 2, evict)
-        samples |= self._sample({f"{name} latency": transfer(_SMALL_MESSAGE_BYTES)}, rounds, evict)
+        samples = self._sample({name: all_reduce(self._message_bytes)}, rounds // 6 + 2, evict)
+        samples |= self._sample({f"{name} latency": all_reduce(_SMALL_MESSAGE_BYTES)}, rounds, evict)
         return self._job.decide(lambda: samples, slowest)
 
     def _sample(
         self, actions: dict[str, Callable[[], object]], rounds: int, evict: Callable[[], object]
     ) -> dict[str, list[float]]:
-        def to_the_end(action: Callable[[], object]) -> None:
+        """Time each action `rounds` times, until the device has finished it."""
+
+        def run_to_completion(action: Callable[[], object]) -> None:
             action()
             if not self._on_cpu:
                 torch.accelerator.synchronize(self._device)
 
-        return sample({name: functools.partial(to_the_end, action) for name, action in actions.items()}, rounds, evict)
+        return sample(
+            {name: functools.partial(run_to_completion, action) for name, action in actions.items()}, rounds, evict
+        )
 
 
 def _are_equal_nodes(machines: Groups) -> bool:

@@ -1,4 +1,8 @@
-"""Giving eager code the random numbers that its compiled form draws."""
+"""Giving eager code the same random numbers as its compiled form draws.
+
+A compiled step's random numbers are a hash of the call's key, the operator's number and the element's index. To compare
+such a step with eager code, or to repeat it as Python, eager's random operators are replaced by that hash.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,16 +21,21 @@ from shardwise.trees import leaves
 
 @contextmanager
 def drawing_from(key: Tensor | None, draws: Draws) -> Iterator[None]:
-    """`key` is that of the compiled call, if it has random operators. `draws` numbers them as the trace did."""
+    """In this block, random operators give what they gave in the compiled call with that `key`.
+
+    `key` is None if the call has no random operators. `draws` numbers the operators as the trace did.
+    """
     if key is None:
         yield
         return
-    # A GPU's fused kernels for attention draw their own masks.
-    with _Rewriting(key, draws), nullcontext() if key.is_cpu else sdpa_kernel(SDPBackend.MATH):
+    # A GPU's fused kernels for attention draw their own dropout masks, so they cannot be used.
+    with _HashedRandomness(key, draws), nullcontext() if key.is_cpu else sdpa_kernel(SDPBackend.MATH):
         yield
 
 
-class _Rewriting(TorchDispatchMode):
+class _HashedRandomness(TorchDispatchMode):
+    """Replaces each random operator, also in its in-place and `out=` forms, with its entry in `RANDOM_REWRITES`."""
+
     def __init__(self, key: Tensor, draws: Draws) -> None:
         super().__init__()
         self._key, self._draws = key, draws

@@ -1,4 +1,8 @@
-"""The front end's trace cache, joined to the compiler and to sharded state."""
+"""The front end's trace cache, completed with what it needs from later layers.
+
+The front end cannot import the compiler's passes or sharded tensors, so this subclass supplies them: normalising a new
+graph, evaluating values while tracing, and filling in state that is on the meta device.
+"""
 
 from collections.abc import Callable
 
@@ -14,7 +18,7 @@ from shardwise.runtime.concrete_eval import ConcreteEval
 
 
 class Traces(TraceCache):
-    """The traces of one function. An owner whose programs need more passes before the search replaces `normalise`."""
+    """The traces of one function. An owner that needs more passes before the search replaces `normalise`."""
 
     normalise: Callable[[str, Captured, SignatureKey], Trace] = staticmethod(normalise_step)
 
@@ -27,7 +31,11 @@ class Traces(TraceCache):
         runs: bool = False,
         attempts: CallState | None = None,
     ) -> Call:
-        """As `find_or_trace`. `count_rows` tells each `from_local` argument how many rows the other ranks bring."""
+        """Return the call with a trace whose guards hold for it, as `find_or_trace` does.
+
+        `count_rows` tells each `from_local` argument how many rows the other ranks bring, which decides its whole
+        shape.
+        """
 
         def complete_shapes(signature: Signature) -> bool:
             parts = {name: tensor for name, tensor in signature.call.tensors.items() if type(tensor) is Part}

@@ -1,1 +1,1 @@
-"""The caller's tensors: the forms in which they come, and their way to and from a program's shards."""
+"""Converting the caller's tensors to a program's inputs, and its outputs back. Start at `shards.py`."""

@@ -1,4 +1,8 @@
-"""Looking at a call's live tensors, to tell the compiler how they come."""
+"""Looking at a call's real tensors, to tell the compiler in what form they come.
+
+A tensor's `Form` is what decides, besides its shape and dtype, how it enters a program: whether it is sharded, is a
+`from_local` part, is still in flight, or must stay whole.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -29,15 +33,16 @@ _kept_whole = WeakIdKeyDictionary()
 
 
 def keep_layout(tensor: torch.Tensor) -> None:
-    """No later plan may split this tensor if it is whole now: autograd graphs and eager optimizers refer to it."""
+    """If this tensor is whole, forbid later plans to split it, since autograd graphs or optimizers refer to it."""
     if not is_split(tensor):
         _kept_whole[tensor] = True
 
 
 def form_of(tensor: object) -> Form:
+    """Return the form that can be told from the tensor alone. This runs for every argument of every call."""
     if type(tensor) is torch.Tensor or tensor is None:
         return _PLAIN
-    if type(tensor) is Part:  # A part that needs padding has been waited for, so every rank's is.
+    if type(tensor) is Part:  # Padding a part waits for it. So if any rank pads, no rank's part counts as in flight.
         return Form(None, tensor.dim, is_in_flight(tensor.tensor) and not tensor.is_ragged)
     if is_dtensor(tensor):
         placement = dtensor_placement(tensor)
@@ -46,19 +51,26 @@ def form_of(tensor: object) -> Form:
 
 
 def input_forms(call: Call) -> list[Form]:
-    forms = [(form_of(tensor), tensor is not None and tensor in _kept_whole) for tensor in call.inputs()]
-    found = [form._replace(stays_whole=is_kept and not form.placement) for form, is_kept in forms]
+    """Return the form of each input of the call's trace, including whether it may be split in place."""
     tensors = call.inputs()
+    forms = []
+    for tensor in tensors:
+        form = form_of(tensor)
+        is_kept_whole = tensor is not None and tensor in _kept_whole
+        forms.append(form._replace(stays_whole=is_kept_whole and not form.placement))
     for index in call.trace.graph.written_inputs():
         if call.trace.inputs[index].role in (Role.BUFFER, Role.DATA):
-            found[index] = found[index]._replace(can_be_split=_owns_its_memory(tensors[index]))
+            forms[index] = forms[index]._replace(can_be_split=_owns_its_memory(tensors[index]))
     for index in _state_that_shares_memory(call):
-        found[index] = Form(stays_whole=True)
-    return found
+        forms[index] = Form(stays_whole=True)
+    return forms
 
 
 def _state_that_shares_memory(call: Call) -> list[int]:
-    """Such as a weight that is another's transpose. Only whole tensors can go on sharing, whatever their shapes."""
+    """Return the indices of used state that overlaps, such as a weight that is another's transpose.
+
+    Only whole tensors can go on sharing memory whatever their shapes.
+    """
     graph, tensors = call.trace.graph, call.inputs()
     state = [index for index, input in enumerate(call.trace.inputs) if input.role in STATE]
     if not overlapping([tensors[index] for index in state]):
@@ -70,18 +82,25 @@ def _state_that_shares_memory(call: Call) -> list[int]:
 
 
 def _owns_its_memory(tensor: Any) -> bool:
+    """Whether the tensor could be sharded in place, with no harm to a view, an autograd graph or a NumPy array."""
     if type(tensor) not in (torch.Tensor, ShardedTensor) or tensor.requires_grad or is_in_flight(tensor):
         return False
     if type(tensor) is ShardedTensor or tensor.is_meta:
         return True
-    return tensor.is_contiguous() and not has_views(tensor) and tensor.untyped_storage().resizable()  # NumPy's is not.
+    # A storage that NumPy shares is not resizable.
+    return tensor.is_contiguous() and not has_views(tensor) and tensor.untyped_storage().resizable()
 
 
 def spec_of(call: Call, options: Options, job_size: int) -> IOSpec:
+    """Return the compiler's description of a call: the layouts of its inputs, and those wanted for its outputs."""
     return io_spec(call.trace, input_forms(call), call.sizes, options, job_size, lambda: _with_doubled_rows(call))
 
 
 def _with_doubled_rows(call: Call) -> Trace:
+    """Trace the call again, with twice as many rows in each `from_local` part.
+
+    The compiler follows the batch dimension to the outputs, which it cannot do when that has size 1.
+    """
     before = [(part, part.counts) for part in call.inputs() if type(part) is Part]
     try:
         for part, counts in before:
@@ -97,9 +116,15 @@ def _with_doubled_rows(call: Call) -> Trace:
 
 
 def _with_new_shapes(call: Call) -> Signature:
+    """Return the call's signature, brought up to date with the shapes that its tensors now report."""
     patterns, sizes = dict(call.signature.patterns), dict(call.sizes)
     for name, (shape, strides) in call.signature.patterns.items():
-        now = list(zip(shape, call.signature.tensor(name).shape, strict=True))
-        sizes |= {symbol: size for symbol, size in now if isinstance(symbol, str)}
-        patterns[name] = Pattern(tuple(symbol if isinstance(symbol, str) else size for symbol, size in now), strides)
+        new_shape: list[int | str] = []
+        for symbol, size in zip(shape, call.signature.tensor(name).shape, strict=True):
+            if isinstance(symbol, str):
+                sizes[symbol] = size
+                new_shape.append(symbol)
+            else:
+                new_shape.append(size)
+        patterns[name] = Pattern(tuple(new_shape), strides)
     return replace(call.signature, patterns=patterns, sizes=sizes)

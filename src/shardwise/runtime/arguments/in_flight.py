@@ -1,4 +1,8 @@
-"""Arguments whose collective has not been waited for yet."""
+"""Arguments that are *in flight*: the results of collectives that have been started, but not yet waited for.
+
+Such an argument is a `Pending` from `sw.comm`, or one of torch's asynchronous collective tensors. A program takes it as
+it is, and waits only when it first needs the values.
+"""
 
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -17,19 +21,22 @@ from shardwise.tensor.dtensors import is_dtensor
 
 TensorLike.register(Pending)
 
-# Marks the node of a tensor that all ranks got from one source. While their gradients for it are being summed, as in a
-# remote backward pass, it is as if a collective had brought it.
+# A key in the metadata of an autograd node, which says that all ranks got its tensor from one source. While
+# `summing_copies` is set, as in a remote backward pass, the ranks' gradients for such a tensor are added up. It is then
+# treated as if a collective had brought it.
 COPIED = "shardwise.copied"
 summing_copies = ContextVar("summing_copies", default=False)
 
 
 def is_in_flight(tensor: object) -> bool:
+    """Whether the object stands for the result of a collective that may not have arrived."""
     if is_dtensor(tensor):
         return is_async_tensor(local_part(tensor))
     return isinstance(tensor, Pending) or is_async_tensor(tensor)
 
 
 def waited(tensor: Any) -> Tensor:
+    """Return the argument as an ordinary tensor, after waiting for its collective if it has one."""
     if is_async_tensor(tensor):
         with torch.enable_grad():
             tensor = adopt(tensor)
@@ -37,21 +44,21 @@ def waited(tensor: Any) -> Tensor:
 
 
 def earlier_waits(arguments: Iterable[Any]) -> list[Node]:
-    """The autograd nodes of the waits that this rank has made already for arguments that are a `Pending`."""
+    """Return the autograd nodes of the waits that this rank has already made for `Pending` arguments."""
     done = (argument.wait() for argument in arguments if isinstance(argument, Pending) and argument._waited)
     return [node for tensor in done if (node := collective_behind(tensor)) is not None]
 
 
 def collective_behind(tensor: Tensor) -> Node | None:
-    """Where the tensor's eager history passes through `sw.comm` or one of torch's differentiable collectives."""
-    sums = summing_copies.get() and tensor.requires_grad and type(tensor) in (Tensor, torch.nn.Parameter)
-    waiting: list[Any] = [get_gradient_edge(tensor).node if sums else tensor.grad_fn]
+    """Return a node in the tensor's eager history that is a collective, of `sw.comm` or of torch, if there is one."""
+    counts_copies = summing_copies.get() and tensor.requires_grad and type(tensor) in (Tensor, torch.nn.Parameter)
+    to_visit: list[Node | None] = [get_gradient_edge(tensor).node if counts_copies else tensor.grad_fn]
     seen = set()
-    while waiting:
-        node = waiting.pop()
+    while to_visit:
+        node: Any = to_visit.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if is_wait(node) or is_collective_node(node) or (sums and COPIED in node.metadata):
+            if is_wait(node) or is_collective_node(node) or (counts_copies and COPIED in node.metadata):
                 return node
-            waiting += [earlier for earlier, _ in node.next_functions]
+            to_visit += [earlier for earlier, _ in node.next_functions]
     return None

@@ -1,4 +1,4 @@
-"""Arguments whose values are in another process."""
+"""Arguments whose values are in another process, such as remote references. They are fetched before a call."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,17 +9,18 @@ from shardwise.trees import is_container, map_tree
 
 
 class RemoteArgument:
-    """Base of the objects that stand, among a step's arguments, for the result of their `fetch`."""
+    """Base class of objects that a step receives as the result of their `fetch`, rather than as themselves."""
 
     __slots__ = ()
 
     def fetch(self) -> "Future[Any]":
+        """Start to fetch the value."""
         raise NotImplementedError
 
 
 def with_remote_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments, with each remote one, also within lists, tuples and dicts, replaced by its value."""
-    if not RemoteArgument.__subclasses__():
+    """Replace each remote argument with its value, also within lists, tuples and dicts."""
+    if not RemoteArgument.__subclasses__():  # `shardwise.remote` has not been imported.
         return args, kwargs
     futures: dict[RemoteArgument, Future[Any]] = {}
 
@@ -31,5 +32,12 @@ def with_remote_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[t
             shares=True,
         )
 
-    replaced(lambda argument: futures.setdefault(argument, futures.get(argument) or argument.fetch()))
-    return replaced(lambda argument: futures[argument].result()) if futures else (args, kwargs)
+    def start_fetching(argument: RemoteArgument) -> RemoteArgument:
+        if argument not in futures:
+            futures[argument] = argument.fetch()
+        return argument
+
+    replaced(start_fetching)  # All fetches start before the first is waited for.
+    if not futures:
+        return args, kwargs
+    return replaced(lambda argument: futures[argument].result())

@@ -1,4 +1,4 @@
-"""The shards of simulated ranks. The caller's tensors stay whole: they are cut up for each run and joined after."""
+"""Inputs and outputs of simulated ranks. The caller's tensors stay whole: each run cuts them and joins the results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,25 +13,25 @@ from shardwise.ir.layout.layout import Layout, Shape
 from shardwise.ir.layout.mesh import Mesh
 from shardwise.ir.layout.sizes import Sizes, at
 from shardwise.runtime.arguments.parts import Part
-from shardwise.runtime.arguments.shards import Given, Shards
-from shardwise.runtime.effects import made_input
+from shardwise.runtime.arguments.shards import RunInputs, Shards
+from shardwise.runtime.effects import make_input
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.tensor.shards import Placement, assemble, take_shard, with_strides
 
-_POISON = 77  # In integer padding. Float padding is NaN, so that any leak shows.
+_POISON = 77  # Fills the padding of integer shards. Floats get NaN. Either makes a leak of padding show.
 
 
 class SimulatedShards(Shards):
-    """Each is all ranks' shards, stacked."""
+    """Converts for a process that plays every rank. Each of its shards is all ranks' shards, stacked."""
 
-    def _cut(self, call: Call, tensors: list[Any]) -> Given:
+    def _cut(self, call: Call, tensors: list[Any]) -> RunInputs:
         wholes, mesh = whole_inputs(call), self._sharding.mesh
         with plain_operators():
             pairs = zip(wholes, at(self._sharding.arriving, call.sizes), strict=True)
             shards = [torch.stack(cut(whole, mesh, layout)) for whole, layout in pairs]
-        return Given(wholes, shards, shards, call.sizes)
+        return RunInputs(wholes, shards, shards, call.sizes)
 
-    def write_back(self, given: Given) -> None:
+    def write_back(self, given: RunInputs) -> None:
         mesh, layouts = self._sharding.mesh, at(self._sharding.arriving, given.sizes)
         new = {i: joined(given.shards[i].unbind(), given.tensors[i].shape, mesh, layouts[i]) for i in self.written}
         for index, whole in new.items():
@@ -41,7 +41,7 @@ class SimulatedShards(Shards):
         shape, layout, strides = self._output_form(index, sizes)
         return with_strides(joined(shard.unbind(), shape, self._sharding.mesh, layout), strides)
 
-    def new_state(self, index: int, given: Given, strides: Shape | None) -> Tensor:
+    def new_state(self, index: int, given: RunInputs, strides: Shape | None) -> Tensor:
         return with_strides(given.tensors[index], strides)
 
     def whole_input(self, index: int, shard: Tensor, sizes: Sizes) -> Tensor:
@@ -53,17 +53,18 @@ class SimulatedShards(Shards):
 
 
 def whole_inputs(call: Call) -> list[Tensor]:
+    """Return every input of the call's trace as a whole tensor, making those that the caller does not hold."""
     wholes = []
     for index, (tensor, value) in enumerate(zip(call.inputs(), call.trace.graph.inputs, strict=True)):
-        is_made = tensor is None
-        wholes.append(
-            made_input(call, index, value.shape, 0) if is_made else whole_of(call.trace.inputs[index].name, tensor)
-        )
+        if tensor is None:
+            wholes.append(make_input(call, index, value.shape, 0))
+        else:
+            wholes.append(whole_of(call.trace.inputs[index].name, tensor))
     return wholes
 
 
 def whole_of(name: str, tensor: Any) -> Tensor:
-    """The other ranks' `from_local` parts are taken to be the same as this one."""
+    """Return an argument as a whole tensor. The other ranks' `from_local` parts are taken to equal this one."""
     if type(tensor) is Part:
         return torch.cat([tensor.tensor] * len(tensor.counts), tensor.dim)
     if type(tensor) is ShardedTensor or not isinstance(tensor, Tensor) or tensor.is_meta:
@@ -75,21 +76,25 @@ def whole_of(name: str, tensor: Any) -> Tensor:
 
 
 def cut(whole: Tensor, mesh: Mesh, layout: Layout) -> list[Tensor]:
-    """Each rank's shard."""
+    """Return each rank's shard, with poisoned padding. Of a partial sum, all ranks but the first get zeros."""
     poison = torch.nan if whole.is_floating_point() or whole.is_complex() else _POISON
-    return [
-        torch.zeros_like(whole) if layout.pending and rank else take_shard(whole, Placement(mesh, layout), rank, poison)
-        for rank in range(mesh.size)
-    ]
+    shards = []
+    for rank in range(mesh.size):
+        if layout.pending and rank > 0:
+            shards.append(torch.zeros_like(whole))
+        else:
+            shards.append(take_shard(whole, Placement(mesh, layout), rank, poison))
+    return shards
 
 
 def joined(shards: Sequence[Tensor], shape: Shape, mesh: Mesh, layout: Layout) -> Tensor:
-    """The whole tensor. Ranks that hold the same elements must agree on them exactly."""
+    """Join the ranks' shards into the whole tensor. Raises `MismatchError` unless replicas agree exactly."""
     whole = assemble(dict(enumerate(shards)), shape, Placement(mesh, layout))
     for rank, shard in enumerate(shards):
         for box in layout.boxes(shape, mesh, rank):
             own, first = shard[box.in_shard], whole[box.in_whole]
-            if not ((own == first) | ((own != own) & (first != first))).all():
+            both_nan = (own != own) & (first != first)
+            if not ((own == first) | both_nan).all():
                 raise MismatchError(
                     f"rank {rank} holds other values than its replicas of a tensor of shape {list(shape)}"
                 )

@@ -1,4 +1,8 @@
-"""Between each rank's own rows and whole tensors, in eager code. Both ways are differentiable, any number of times."""
+"""Converting between each rank's own rows and whole tensors, in eager code.
+
+Python that could not be traced needs this, since it runs on whole tensors. Both directions are differentiable, any
+number of times.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +19,7 @@ from shardwise.trees import KeyPath, map_tree
 
 
 class Division(NamedTuple):
-    """How ranks divide one dimension: it has `outer` blocks, and a rank has its count of rows in each."""
+    """How the ranks divide one dimension. It consists of `outer` blocks, and a rank has `counts[rank]` rows of each."""
 
     dim: int
     counts: list[int]
@@ -23,19 +27,22 @@ class Division(NamedTuple):
 
 
 def own_rows(whole: Tensor, division: Division, job: Job) -> Tensor:
-    """The ranks' losses on their rows add up."""
+    """Take this rank's rows of a whole tensor. Backward joins the ranks' gradients, so their losses add up."""
     rows: Tensor = _OwnRows.apply(whole, division, job)
     return rows
 
 
 def joined_rows(rows: Tensor, division: Division, job: Job) -> Tensor:
-    """A job of one rank takes the other ranks' rows to be the same as its own."""
+    """Join all ranks' rows into the whole tensor. A job of one rank takes the others' rows to equal its own."""
     whole: Tensor = _JoinedRows.apply(rows, division, job)
     return whole
 
 
 def counted_parts(arguments: object, job: Job, ranks: int) -> dict[str, Part]:
-    """The `from_local` parts among nested arguments, by their paths, once they know every rank's count of rows."""
+    """Find the `from_local` parts among nested arguments, set their `counts`, and return them by their paths.
+
+    If the job does not have `ranks` ranks, as in the simulator, the others are taken to have as many rows as this one.
+    """
     parts: dict[str, Part] = {}
 
     def note(path: KeyPath, value: object) -> object:
@@ -52,7 +59,10 @@ def counted_parts(arguments: object, job: Job, ranks: int) -> dict[str, Part]:
 
 
 def made_whole(arguments: Any, job: Job) -> Any:
-    """With a plain tensor for each counted part, DTensor and tensor in flight. Unchanged containers stay the same."""
+    """Replace each counted part, DTensor and tensor in flight with a plain, whole tensor.
+
+    A container that holds none of them is returned as it is, not copied.
+    """
     made: dict[int, Tensor] = {}
 
     def whole(_: KeyPath, value: Any) -> object:
@@ -69,7 +79,10 @@ def made_whole(arguments: Any, job: Job) -> Any:
 
 
 def with_shared_gradient(tensor: Tensor, job: Job) -> Tensor:
-    """For a whole tensor from a collective, whose backward will add up the ranks' equal gradients."""
+    """If a collective brought this whole tensor, return an alias whose gradient is divided among the ranks.
+
+    Every rank will compute the same gradient, and the collective's backward will add them up.
+    """
     if job.size == 1 or not tensor.requires_grad or collective_behind(tensor) is None:
         return tensor
     alias = tensor.view_as(tensor)
@@ -80,19 +93,21 @@ def with_shared_gradient(tensor: Tensor, job: Job) -> Tensor:
 class _OwnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, division: Division, job: Job) -> Tensor:
-        ctx.how, (dim, counts, outer) = (division, job), division
+        ctx.division, ctx.job = division, job
+        dim, counts, outer = division
         blocks = whole.unflatten(dim, (outer, sum(counts)))
         return blocks.narrow(dim + 1, sum(counts[: job.rank]), counts[job.rank]).flatten(dim, dim + 1).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return joined_rows(grad, *ctx.how), None, None
+        return joined_rows(grad, ctx.division, ctx.job), None, None
 
 
 class _JoinedRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, division: Division, job: Job) -> Tensor:
-        ctx.how, (dim, counts, outer) = (division, job), division
+        ctx.division, ctx.job = division, job
+        dim, counts, outer = division
         own = rows.unflatten(dim, (outer, counts[job.rank])).movedim(dim + 1, 0)
         own = padded(own, (max(counts), *own.shape[1:])).contiguous()
         if job.size > 1:
@@ -105,4 +120,4 @@ class _JoinedRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return own_rows(grad, *ctx.how), None, None
+        return own_rows(grad, ctx.division, ctx.job), None, None

@@ -1,1 +1,1 @@
-"""Where a program meets eager autograd."""
+"""Joining compiled programs to eager autograd, as a compiled module needs. Start at `module.py`."""

@@ -1,4 +1,4 @@
-"""Joining the outputs of a module's forward program to the caller's autograd graph."""
+"""Joining the outputs of a module's forward program to the caller's autograd graph, through one autograd node."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,39 +13,44 @@ from shardwise.errors import Error
 from shardwise.frontend.guards.signature import Signature
 from shardwise.frontend.trace.results import take_apart
 from shardwise.ir.execute import plain_operators
-from shardwise.runtime.autograd.deferred import Deferred, Gradients
-from shardwise.runtime.autograd.incomplete import Fed, known_part
+from shardwise.runtime.autograd.deferred import DeferredBackward, Gradients
+from shardwise.runtime.autograd.incomplete import FedOutput, known_part
 
-# From the saved tensors and the gradients of some outputs, to the gradient of each source, or None.
+# Takes the saved tensors and the gradients of some outputs, by index. Returns the gradient of each source, or None.
 RunBackward = Callable[[list[Tensor], dict[int, Tensor]], Gradients]
 
 
 @dataclass
 class Forward:
-    """One run of a forward program."""
+    """One run of a forward program, with all that its backward needs."""
 
     outputs: list[Tensor]
-    differentiable: list[int]
-    sources: list[Tensor]  # Where gradients go.
+    differentiable: list[int]  # Indices into `outputs`.
+    sources: list[Tensor]  # The arguments and parameters that get gradients.
     saved: list[Tensor]
     unchanging: dict[str, Tensor]  # The caller's tensors that backward reads, by name.
     backward: RunBackward
     backward_with_graph: RunBackward | None  # Gives gradients that can be differentiated again.
-    deferred: Deferred | None = None  # Has further sources, whose gradients `backward` puts off.
+    deferred: DeferredBackward | None = None  # Has further sources, whose gradients `backward` puts off.
     feeding: dict[int, list[int]] = field(default_factory=dict)  # As `feeding_outputs` gives it.
 
 
 def attached(forward: Forward) -> list[Tensor]:
+    """Return the run's outputs, with the differentiable ones joined to the autograd graph."""
     outputs = forward.outputs
     token = forward.deferred.token if forward.deferred else None
-    for index, output in zip(forward.differentiable, _Module.apply(forward, token, *forward.sources), strict=True):
+    for index, output in zip(
+        forward.differentiable, _CompiledModule.apply(forward, token, *forward.sources), strict=True
+    ):
         outputs[index] = output
     for index, feeding in forward.feeding.items():
-        outputs[index] = Fed.apply(outputs[index], *(outputs[other] for other in feeding))
+        outputs[index] = FedOutput.apply(outputs[index], *(outputs[other] for other in feeding))
     return outputs
 
 
-class _Module(torch.autograd.Function):
+class _CompiledModule(torch.autograd.Function):
+    """The autograd node of a compiled module. The forward program has run already; backward runs the other one."""
+
     @staticmethod
     def forward(ctx: Any, run: Forward, token: Tensor | None, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -53,7 +58,8 @@ class _Module(torch.autograd.Function):
         ctx.indices, ctx.run_backward = run.differentiable, run.backward
         ctx.backward_with_graph = run.backward_with_graph
         ctx.stamps = [(name, tensor, stamp_of(tensor)) for name, tensor in run.unchanging.items()]
-        sources += tuple(run.deferred.sources if run.deferred else ())
+        if run.deferred:
+            sources += tuple(run.deferred.sources)
         ctx.identities = [(source, stamp_of(source)[0]) for source in sources if source.is_leaf]
         return tuple(run.outputs[index].detach() for index in run.differentiable)
 
@@ -82,16 +88,19 @@ class _Module(torch.autograd.Function):
 
 
 def is_compiled_node(node: Any) -> bool:
-    """Whether a node of autograd's graph is a compiled module's. What it has saved is this rank's own."""
-    return is_node_of(node, _Module)
+    """Whether an autograd node is a compiled module's. What such a node has saved is this rank's own shards."""
+    return is_node_of(node, _CompiledModule)
 
 
 def backward_from(returned: object, signature: Signature) -> None:
-    """Stands for the caller's loss in a check: a sum in which the elements of all outputs have unequal weights."""
+    """Run backward from a made-up loss, which takes the place of the caller's when a module is checked.
+
+    The loss is a sum of the elements of all outputs, with unequal weights.
+    """
     outputs, _ = take_apart(returned, signature.standing.walk.visited)
-    if roots := [output for output in outputs if output.requires_grad]:
+    roots = [output for output in outputs if output.requires_grad]
+    if roots:
         weights = [torch.arange(root.numel(), device=root.device) % 7 - 2.5 for root in roots]
         with plain_operators():
-            torch.autograd.backward(
-                roots, [w.reshape(r.shape).to(r.dtype) for w, r in zip(weights, roots, strict=True)]
-            )
+            grads = [weight.reshape(root.shape).to(root.dtype) for weight, root in zip(weights, roots, strict=True)]
+            torch.autograd.backward(roots, grads)

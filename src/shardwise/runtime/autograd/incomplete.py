@@ -1,6 +1,8 @@
-"""A module's output that feeds another one. The compiled backward never makes its whole gradient, so asking is refused.
+"""Refusing to show the gradient of a module's output that also feeds another output.
 
-Autograd gets an edge from the second output to the first, along which comes a gradient that only we can read.
+The compiled backward never computes such an output's whole gradient, so a hook or `retain_grad()` would see only a part
+of it. To notice such a request, autograd gets an edge from the second output to the first. Along it comes a placeholder
+gradient, which raises an error if anything but the module's own node uses or keeps it.
 """
 
 import weakref
@@ -24,23 +26,31 @@ _REFUSAL = (
 
 
 def feeding_outputs(graph: Graph, outputs: list[int]) -> dict[int, list[int]]:
-    """For those of `outputs` that others feed, the nearest such others. They come before it in the result."""
-    places: dict[Value, list[int]] = {}
+    """For each of `outputs` that is computed from others of them, return the nearest such others.
+
+    In the result's order, an output comes after those that feed it.
+    """
+    indices: dict[Value, list[int]] = {}
     for index in outputs:
-        places.setdefault(graph.outputs[index], []).append(index)
-    nearest: dict[Value, frozenset[int]] = {}
+        indices.setdefault(graph.outputs[index], []).append(index)
+    nearest: dict[Value, frozenset[int]] = {}  # For each value, the outputs that it is, or else is computed from.
     found: dict[int, list[int]] = {}
     for value in [*graph.inputs, *(value for node in graph.nodes for value in node.values)]:
-        feeding = frozenset().union(*(nearest.get(x, ()) for x in (value.node.operands if value.node else ())))
-        for index in places.get(value, ()):
-            found |= {index: sorted(feeding)} if feeding else {}
+        operands = value.node.operands if value.node else ()
+        feeding = frozenset().union(*(nearest.get(operand, ()) for operand in operands))
+        for index in indices.get(value, ()):
+            if feeding:
+                found[index] = sorted(feeding)
             feeding = frozenset([index])
         nearest[value] = feeding
     return found
 
 
 class _Incomplete(Tensor):
-    """A gradient that lacks the part through another output. `known` is the rest."""
+    """A gradient that lacks the part that flows through another output. `known` is the rest of it.
+
+    It supports only addition, with which autograd accumulates gradients. `made` collects a weak reference to each one.
+    """
 
     known: Tensor | None
 
@@ -65,11 +75,12 @@ class _Incomplete(Tensor):
 
 
 def known_part(grad: Tensor | None) -> Tensor | None:
+    """Return what is known of a gradient that may be a placeholder."""
     return grad.known if isinstance(grad, _Incomplete) else grad
 
 
-class Fed(torch.autograd.Function):
-    """The identity on an output, with edges to the outputs that feed it."""
+class FedOutput(torch.autograd.Function):
+    """The identity on an output, with autograd edges to the outputs that feed it."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, *feeding: Tensor) -> Tensor:
@@ -86,4 +97,5 @@ class Fed(torch.autograd.Function):
                 raise Error(_REFUSAL)
 
         after_backward_pass(refuse_if_kept)
-        return known_part(grad), *(None if grad is None else _Incomplete(type, None, made) for type in ctx.types)
+        placeholders = [None if grad is None else _Incomplete(type, None, made) for type in ctx.types]
+        return known_part(grad), *placeholders

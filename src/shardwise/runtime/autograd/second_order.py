@@ -1,4 +1,8 @@
-"""A compiled module's backward under `create_graph=True`: its forward runs again as Python, for autograd to follow."""
+"""A compiled module's backward under `create_graph=True`.
+
+Autograd cannot differentiate a compiled backward program. So the module's forward runs again as plain Python, with the
+same arguments and random numbers, and autograd differentiates that.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,22 +27,26 @@ from shardwise.tensor import gradients, loans
 from shardwise.tensor.dtensors import is_dtensor
 from shardwise.trees import map_tree
 
-_SAMPLES = 4  # Along each dimension of an output.
+_SAMPLES = 4  # About how many positions along each dimension of an output are kept, to compare with the repeat.
 
 
 def history_of(tensor: Tensor) -> Tensor:
-    """Zeros that take no memory, and whose gradient goes to `tensor`."""
-    zeros: Tensor = _History.apply(tensor)
+    """Return zeros that take no memory and whose gradient goes to `tensor`, to keep its history but not its values."""
+    zeros: Tensor = _HistoryOnly.apply(tensor)
     return zeros
 
 
-class Repeat:
-    """What it takes to run one call of a module again. It holds no more of the arguments than the caller's `held`."""
+class PythonRepeat:
+    """What it takes to run one call of a module again as Python."""
 
     def __init__(self, call: Call, held: dict[int, Tensor], old_values: dict[str, Tensor], job: Job) -> None:
-        """`held` replaces arguments, by their ids. `old_values` are the inputs that the forward has written to."""
+        """`held` maps the ids of some arguments to their `history_of`, so that their values are not kept alive here.
+
+        `old_values` has the inputs that the forward has written to, as they were before it, by name.
+        """
         assert call.python is not None
-        self._traces, self._captured, self._numbers = call.python.traces, call.trace.captured, call.numbers
+        self._traces = call.python.traces
+        self._captured, self._numbers = call.trace.captured, call.numbers
         self._old_values, self._job = old_values, job
         self._arguments = map_tree(call.python[1:], lambda _, x: held.get(id(x), x), shares=True)
         kind = call.trace.graph.device.type
@@ -46,7 +54,7 @@ class Repeat:
         self._samples: dict[int, Tensor] = {}
 
     def note_outputs(self, outputs: dict[int, Tensor]) -> None:
-        """Keep a few values of each, to tell later whether the module still computes the same."""
+        """Keep a few values of each output, to tell later whether the module still computes the same."""
         self._samples = {index: _sample(output).clone() for index, output in outputs.items()}
 
     def gradients(
@@ -57,14 +65,18 @@ class Repeat:
         key: Tensor | None,
         division_of: Callable[[int], Division | None],
     ) -> list[Tensor | None]:
-        """Those of `sources`, from those of some outputs. `values` are those of the `held` tensors, by their ids."""
+        """Run the forward again, and return differentiable gradients of `sources`, given `grads` of some outputs.
+
+        `values` maps the id of each `held` tensor to the values of the argument that it replaced. `key` is the call's
+        random key, and `division_of` says how an output's rows are divided among the ranks.
+        """
         line = user_line()
         aliases: dict[int, Tensor] = {}
 
         def differentiable(tensor: Tensor) -> Tensor:
             if id(tensor) not in aliases:
                 is_held = id(tensor) in values
-                aliases[id(tensor)] = tensor + values[id(tensor)] if is_held else _Alias.apply(tensor)
+                aliases[id(tensor)] = tensor + values[id(tensor)] if is_held else _SourceAlias.apply(tensor)
             return aliases[id(tensor)]
 
         outputs = self._outputs(differentiable, key)
@@ -86,21 +98,21 @@ class Repeat:
         return list(found)
 
     def _outputs(self, differentiable: Callable[[Tensor], Tensor], key: Tensor | None) -> dict[int, Tensor]:
-        """Of a plain run that leaves no mark, by their places among the program's outputs."""
+        """Run the forward as Python, leaving no trace in the state. Returns its outputs by their index in the graph."""
         signature, invoke = self._traces.read(*self._arguments)
-        fake_inputs: dict[int, Tensor] = {}
+        substitutes: dict[int, Tensor] = {}
         for name, tensor in signature.tensors.items():
             if name in self._old_values:
-                fake_inputs[id(tensor)] = self._old_values[name].clone()
+                substitutes[id(tensor)] = self._old_values[name].clone()
             elif type(tensor) is Part:
                 rows = waited(tensor.tensor)
                 rows = differentiable(rows) if rows.requires_grad else rows
-                fake_inputs[id(tensor)] = joined_rows(rows, Division(tensor.dim, tensor.counts), self._job)
+                substitutes[id(tensor)] = joined_rows(rows, Division(tensor.dim, tensor.counts), self._job)
             else:
                 own: Any = differentiable(tensor) if tensor.requires_grad else tensor
-                fake_inputs[id(tensor)] = waited(own.full_tensor()) if is_dtensor(own) else own
-        swap = Swap(signature, lambda tensor: fake_inputs.get(id(tensor), tensor), signature.call.numbers.__getitem__)
-        observer, draws, lasting = Observer(), Draws(), signature.standing.walk.visited
+                substitutes[id(tensor)] = waited(own.full_tensor()) if is_dtensor(own) else own
+        swap = Swap(signature, lambda tensor: substitutes.get(id(tensor), tensor), signature.call.numbers.__getitem__)
+        observer, draws = Observer(), Draws()
         draws.follow(observer)
         with (
             swap.in_place(),
@@ -112,6 +124,8 @@ class Repeat:
             observer.observing(),
         ):
             returned = invoke()
+        # Build the result around markers too, to learn which of its tensors is which output of the graph.
+        lasting = signature.standing.walk.visited
         markers = [torch.empty(0) for _ in range(len(self._captured.outputs))]
         places = {id(marker): index for index, marker in enumerate(markers)}
         marked, _ = take_apart(self._captured.result(markers, self._numbers), lasting)
@@ -125,14 +139,14 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _is_close(new: Tensor, old: Tensor) -> bool:
-    """Loosely, since only a change of the module is looked for, and products may have been in bfloat16."""
+    """Compare loosely, since only a change of the module is looked for, and products may have been in bfloat16."""
     if new.shape != old.shape or not old.numel():
         return new.shape == old.shape
     scale = float(old.abs().nan_to_num(0, 0, 0).max())
     return torch.allclose(new.to(old.dtype), old, rtol=0, atol=0.05 * scale + 1e-6, equal_nan=True)
 
 
-class _History(torch.autograd.Function):
+class _HistoryOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         return tensor.new_zeros(()).expand(tensor.shape).detach()
@@ -142,8 +156,11 @@ class _History(torch.autograd.Function):
         return grad
 
 
-class _Alias(torch.autograd.Function):
-    """Stands for a source, so that its hooks run only once. Every rank computes the whole of its gradient."""
+class _SourceAlias(torch.autograd.Function):
+    """Takes a source's place in the repeated forward, so that the source's hooks run only once.
+
+    Every rank computes the whole of its gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""`.check`: a plan beside plain PyTorch."""
+"""`.check`, which compares a plan with plain PyTorch. Start at `paths.py`, which calls `check.py`."""

@@ -1,4 +1,4 @@
-"""`.check`: a plan on simulated ranks beside plain eager PyTorch.
+"""`.check`: running a plan on simulated ranks, and comparing what it gives with plain eager PyTorch.
 
 How much rounding may change a value depends on the computation: Adam turns the noise in a gradient that should be zero
 into a full-sized step. So the tolerance is measured, by running the graph again with rounding-sized noise in it.
@@ -41,7 +41,7 @@ from shardwise.tensor.shards import Placement, assemble
 
 # Each noise is tried with both signs, so that one of them takes a value at a kink, as ReLU's, to the other side.
 _SEEDS = (1, -1, 2, -2, 3, -3)
-_SHORT_SUM = 1024
+_SHORT_SUM = 1024  # A sum of up to this many terms counts as one operator's rounding.
 _SPREAD_FACTOR = 8  # A difference may be this many times the largest that the noise made.
 _INDUCTORS_FAULT = (
     "The plan is right when it runs operator by operator, so the fault is in Inductor's code. Pass "
@@ -49,17 +49,16 @@ _INDUCTORS_FAULT = (
 )
 
 
-Play = Callable[
-    [Program, list[list[Tensor]], Sizes, Hooks], list[Sequence[Tensor]]
-]  # Each rank's outputs, from its inputs.
+# Runs a program for all ranks in this process. It takes each rank's inputs, and returns each rank's outputs.
+RunRanks = Callable[[Program, list[list[Tensor]], Sizes, Hooks], list[Sequence[Tensor]]]
 
 
 @dataclass(frozen=True)
 class CheckReport:
-    """What a check that passed compared."""
+    """The result of a check that passed: the plan that was checked, and how far it was from eager."""
 
     plan: Plan | None
-    """If the step runs as Python, that of the largest module that it calls, or None if none is compiled."""
+    """The step's plan. If the step runs as Python, that of the largest module it calls, or None if none is compiled."""
     errors: dict[str, float]
     """For each output, gradient and piece of state: the largest absolute difference from eager."""
 
@@ -73,18 +72,22 @@ class CheckReport:
 
 
 def check(call: Call, planned: Planned, backend: str) -> CheckReport:
-    """First operator by operator, which can tell where a plan goes wrong; then with the code that a call would run."""
+    """Compare the plan with eager, and raise `MismatchError` if they differ by more than rounding explains.
+
+    The plan first runs operator by operator, which can tell where it goes wrong, and then with the code that a real
+    call would run.
+    """
     with torch.random.fork_rng(devices=[]):
         wholes = whole_inputs(call)
         expected = eager_outcome(call, wholes)
     before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
-    run_with = cache(partial(_whole_outcome, call, planned.spec.task, wholes))
+    unsharded_outcome = cache(partial(_whole_outcome, call, planned.spec.task, wholes))
     errors: dict[str, float] = {}
     hooks = Hooks(partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known))
 
-    def compare(play: Play, diagnosis: Callable[[], str]) -> None:
+    def compare(run_ranks: RunRanks, diagnosis: Callable[[], str]) -> None:
         try:
-            found = _outcome(call, wholes, *_played(planned, wholes, call.sizes, play, hooks))
+            found = _outcome(call, wholes, *_run_sharded(planned, wholes, call.sizes, run_ranks, hooks))
         except MismatchError as error:
             raise MismatchError(f"{error}. {diagnosis()}") from None
         for name in expected | found:
@@ -93,9 +96,9 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
             difference = _difference(found[name], expected[name])
             # State that is overwritten by a far smaller value still carries the rounding of what it held.
             allowed = least = max(_rounding_of(expected[name]), _rounding_of(before.get(name)))
-            for seed in _SEEDS:
+            for seed in _SEEDS:  # Noisy runs are made only while the difference is unexplained.
                 if difference > allowed:
-                    allowed = max(allowed, least + _spread(run_with(0)[name], run_with(seed)[name]))
+                    allowed = max(allowed, least + _spread(unsharded_outcome(0)[name], unsharded_outcome(seed)[name]))
             if difference > allowed:
                 raise MismatchError(
                     f"{name} differs from eager by {difference:.3g} on {planned.plan.mesh}, where rounding explains "
@@ -109,23 +112,26 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
     return CheckReport(planned.plan, errors)
 
 
-def _played(
-    planned: Planned, wholes: list[Tensor], sizes: Sizes, play: Play, hooks: Hooks = NO_HOOKS
+def _run_sharded(
+    planned: Planned, wholes: list[Tensor], sizes: Sizes, run_ranks: RunRanks, hooks: Hooks = NO_HOOKS
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
-    """The whole outputs, and the new value of each input that is written. `wholes` are left as they are."""
+    """Run the plan on all ranks. Returns its whole outputs, and the new value of each input that it writes.
+
+    `wholes` are left as they are.
+    """
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
     arriving, leaving = at((planned.sharding.arriving, planned.sharding.outputs), sizes)
     shapes = at([value.shape for value in graph.outputs], sizes)
     with plain_operators():
         inputs = [cut(whole, mesh, layout) for whole, layout in zip(wholes, arriving, strict=True)]
-        results = play(
-            planned.program, [[shards[rank] for shards in inputs] for rank in range(mesh.size)], sizes, hooks
-        )
+        inputs_by_rank = [[shards[rank] for shards in inputs] for rank in range(mesh.size)]
+        results = run_ranks(planned.program, inputs_by_rank, sizes, hooks)
         outputs = [joined([own[i] for own in results], shape, mesh, leaving[i]) for i, shape in enumerate(shapes)]
         return outputs, {i: joined(inputs[i], wholes[i].shape, mesh, arriving[i]) for i in graph.written_inputs()}
 
 
 def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: dict[int, Tensor]) -> Outcome:
+    """Name every tensor that a run of the graph gives or leaves behind, as `eager_outcome` names eager's."""
     captured, numbers = call.trace.captured, call.numbers
     outcome = {
         input.name: written.get(index, wholes[index]).detach()
@@ -140,14 +146,19 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
             continue
         if target is Target.HOLDER:
             name = f"the new {join(call.signature.namespaces[place][0], key)}"
+        elif target is Target.OPTIMIZER_STATE:
+            optimizer, parameter = place
+            name = state_name(optimizer, parameter, key)
         else:
-            name = state_name(*place, key) if target is Target.OPTIMIZER_STATE else f"{place}.grad"  # type: ignore[call-arg]
+            name = f"{place}.grad"
         outcome.pop(name, None)
-        outcome |= named_tensors(name, build and build(tensors, numbers), call)
+        if build is not None:
+            outcome |= named_tensors(name, build(tensors, numbers), call)
     return outcome | named_tensors("the result", captured.result(tensors, numbers), call)
 
 
 def _whole_outcome(call: Call, task: Task, wholes: list[Tensor], seed: int) -> Outcome:
+    """Return the outcome of the unsharded graph, with noise unless `seed` is 0."""
     graph = task.graph
     values = _run_whole(task, wholes, call.sizes, seed, last_uses(graph))
     written = {index: values[graph.writes[graph.inputs[index]]] for index in graph.written_inputs()}
@@ -178,7 +189,7 @@ def _run_whole(
 
 
 def _growth(node: Node, value: Value) -> float:
-    """Rounding grows with the length of a product's sums, unless they are kept in a wider type."""
+    """Return how much more than one operator a product rounds. It grows with its sums, unless those are kept wider."""
     rule = rule_of(node)
     terms = rule.flops / 2 / max(elements(value.shape), 1) if rule and value.dtype.itemsize >= 4 else 0
     return max(1.0, math.sqrt(terms / _SHORT_SUM))
@@ -189,12 +200,13 @@ def _reads_floats(node: Node) -> bool:
 
 
 def _rounding(dtype: torch.dtype) -> float:
-    """The relative error of one operator. Kernels accumulate short types in float32, so these round only once."""
+    """Return the relative error of one operator. Kernels accumulate short types in float32, so those round once."""
     return torch.finfo(dtype).eps * (4 if dtype.itemsize < 4 else 32)
 
 
 @torch.no_grad()
 def _difference(first: Tensor, second: Tensor) -> float:
+    """Return the largest absolute difference. Two NaNs are equal; another shape or dtype is infinitely far."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return math.inf
     same = (first == second.to(first.device)) | (first.isnan() & second.isnan().to(first.device))
@@ -205,17 +217,19 @@ def _difference(first: Tensor, second: Tensor) -> float:
 
 
 def _spread(plain: Tensor, *noisy: Tensor) -> float:
+    """Return the difference to allow, given how far the noisy runs are from the plain one."""
     return _SPREAD_FACTOR * max(_difference(_finite(other), _finite(plain)) for other in noisy)
 
 
 def _rounding_of(tensor: Tensor | None) -> float:
+    """Return the absolute error that one operator may leave in the tensor's largest element."""
     if tensor is None or not tensor.numel() or not _is_inexact(tensor.dtype):
         return 0.0
     return float(_finite(tensor).abs().max()) * _rounding(tensor.dtype)
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    """In a type that has every kernel, which complex32 and the 8-bit floats do not."""
+    """Return a copy with zeros for NaNs and infinities, in a type that has every kernel, unlike complex32 or fp8."""
     return tensor.detach().to("cpu", torch.complex128 if tensor.is_complex() else torch.float64).nan_to_num(0, 0, 0)
 
 
@@ -224,6 +238,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def _first_difference(planned: Planned, wholes: list[Tensor], sizes: Sizes) -> str:
+    """Run the plan again, comparing every value with the unsharded graph's. Returns a diagnosis for the error."""
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
     plain, *noisy = (_run_whole(planned.spec.task, wholes, sizes, seed, {}) for seed in (0, 1, 2))
     wrong: set[Value] = set()
@@ -232,15 +247,16 @@ def _first_difference(planned: Planned, wholes: list[Tensor], sizes: Sizes) -> s
         for local in node.values:
             for value, layout in planned.program.origins.get(local, ()):
                 groups = {rank: group for group in rank_groups(mesh, layout.pending) for rank in group}
-                ordered = [reduce(torch.add, (tensors[o][local] for o in groups[rank])) for rank in range(mesh.size)]
+                # Add up the terms of a partial sum.
+                shards = [reduce(torch.add, (tensors[o][local] for o in groups[rank])) for rank in range(mesh.size)]
                 allowed = _rounding_of(plain[value]) + _spread(plain[value], *(run[value] for run in noisy))
-                whole = assemble(dict(enumerate(ordered)), *at((value.shape, Placement(mesh, layout)), sizes))
+                whole = assemble(dict(enumerate(shards)), *at((value.shape, Placement(mesh, layout)), sizes))
                 whole = whole.to(value.dtype)
                 if _difference(whole, plain[value]) > allowed:
                     wrong.add(value)
 
     with suppress(MismatchError):
-        _played(planned, wholes, sizes, partial(simulate, observe=compare))
+        _run_sharded(planned, wholes, sizes, partial(simulate, observe=compare))
     for node in graph.nodes:
         if not wrong.isdisjoint(node.values):
             return (

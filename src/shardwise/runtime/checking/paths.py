@@ -1,4 +1,4 @@
-"""Checking one call of a function or a module, on the path that its values take."""
+"""The entry to `.check`: finding the branches that a call's values take, and checking the plan for that path."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +12,13 @@ from shardwise.frontend.variables import variables_of
 from shardwise.runtime.autograd.attach import backward_from
 from shardwise.runtime.checking.check import CheckReport, check
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.programs import Compilations, Layer, Programs
+from shardwise.runtime.programs import Compilations, LayerContext, Programs
 
 
 def check_call(
     function: Callable[..., object], options: Options, programs: Programs, args: Args, kwargs: Kwargs
 ) -> CheckReport:
-    """`programs` are those of the function, with those options."""
+    """Compare one call of a function or a module with eager PyTorch. `programs` is its table, for those options."""
     attempts = CallState(follows_values=True)
     for _ in range(MOST_GUESSES):
         try:
@@ -32,10 +32,11 @@ def check_call(
 def _check_path(
     function: Callable[..., object], options: Options, programs: Programs, arguments: tuple[Args, Kwargs, CallState]
 ) -> CheckReport:
+    """Check the path that the call is now expected to take. Raises `WrongGuess` if the sharded run takes another."""
     call, planned = programs.planned_call(*arguments)
-    if planned.spec.first_gradient is not None:  # As a whole step in the same layouts, with some loss.
+    if planned.spec.first_gradient is not None:  # A module is checked as a whole step, with a made-up loss.
         whole = replace(options, mesh=planned.plan.mesh, pins=planned.plan.layouts, plan=None)
         whole = replace(whole, dynamic=variables_of(call.signature))
-        layer = programs.layer and Layer(Compilations(), programs.layer.budgets)
+        layer = None if programs.layer is None else LayerContext(Compilations(), programs.layer.budgets)
         call, planned = Programs(function, whole, backward_from, layer=layer).planned_call(*arguments)
     return check(call, planned, options.backend)

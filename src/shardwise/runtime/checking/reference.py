@@ -1,4 +1,7 @@
-"""Running the plain function on copies of its state, with the random numbers that the compiled step would draw."""
+"""The reference for `.check`: the plain function, run eagerly on copies of its state.
+
+It draws the random numbers that the compiled step would draw, and leaves the user's objects as they were.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -29,7 +32,10 @@ Outcome = dict[str, Tensor]  # Every tensor that a call returns or leaves behind
 
 
 def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
-    signature, copies, key = call.signature, {}, None
+    """Run the call eagerly on copies of `wholes`, its whole inputs. Returns all tensors that it gives or leaves."""
+    signature = call.signature
+    copies = {}
+    key = None
     for input, tensor, whole in zip(call.trace.inputs, call.inputs(), wholes, strict=True):
         if input.role is Role.RANDOM_KEY:
             key = whole
@@ -69,9 +75,9 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
 
 @contextmanager
 def on_copies(signature: Signature, copies: dict[int, Tensor], left_alone: Container[int] = ()) -> Iterator[Swap]:
-    """In this block, the signature's objects hold these copies of its tensors, which are listed by their ids.
+    """In this block, the signature's objects hold `copies` in place of their tensors, whose ids are the keys.
 
-    Of its random generators, only those whose ids are `left_alone` may be drawn from.
+    Of the signature's random generators, only those whose ids are in `left_alone` may be drawn from.
     """
     for owner in signature.owners.values():
         copies[id(signature.tensor(owner))].grad = copies[id(signature.tensor(owner).grad)]
@@ -87,22 +93,25 @@ def on_copies(signature: Signature, copies: dict[int, Tensor], left_alone: Conta
 
 
 def named_tensors(name: str, value: object, call: Call) -> Outcome:
-    """The tensors in a nested object."""
+    """Return the tensors in a nested object, under names that are derived from `name`."""
     found = [tensor.detach() for tensor in take_apart(value, call.signature.standing.walk.visited)[0]]
     return {name if len(found) == 1 else f"tensor {index} of {name}": tensor for index, tensor in enumerate(found)}
 
 
 def copy_of(whole: Tensor, original: Any) -> Tensor:
-    """A new leaf with the values of `whole`, that is to autograd what `original` is."""
+    """Return a new leaf with the values of `whole`, which autograd treats as it does `original`."""
     copy = whole.detach().clone()
-    is_parameter = isinstance(original, torch.nn.Parameter)
-    copy = (torch.nn.Parameter(copy, False) if is_parameter else copy).requires_grad_(original.requires_grad)
+    if isinstance(original, torch.nn.Parameter):
+        copy = torch.nn.Parameter(copy, requires_grad=False)
+    copy.requires_grad_(original.requires_grad)
     if isinstance(original, Tensor):
         copy_autograd_settings(original, copy)
     return copy
 
 
 def _copied_state(optimizer: torch.optim.Optimizer, swap: Swap) -> dict[str, Any]:
+    """Return an optimizer's `state` and `param_groups`, with the swap's copies in place of their tensors."""
+
     def copied(entries: dict[Any, Any]) -> dict[Any, Any]:
         return {k: list(map(swap.substitute, v)) if type(v) is list else swap.substitute(v) for k, v in entries.items()}
 
@@ -111,7 +120,10 @@ def _copied_state(optimizer: torch.optim.Optimizer, swap: Swap) -> dict[str, Any
 
 
 class _AccurateNorms(TorchDispatchMode):
-    """Eager's CPU kernel adds a norm's terms one by one, and is 0.3% off for 38 million of them."""
+    """Computes float32 norms on the CPU in float64, so that the reference is not the less accurate of the two.
+
+    Eager's CPU kernel adds a norm's terms one by one, and is 0.3% off for 38 million of them.
+    """
 
     def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         returned = op(*args, **(kwargs or {}))

@@ -1,1 +1,1 @@
-"""`sw.DistributedDataParallel`: DDP's meaning on sharded state. Start at `wrapper.py`."""
+"""`sw.DistributedDataParallel`: what torch's DDP computes, with sharded state. Start at `wrapper.py`."""

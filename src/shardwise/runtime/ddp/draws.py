@@ -1,4 +1,8 @@
-"""The random numbers of one call of a program, drawn by eager's own operators and in eager's order."""
+"""Random numbers for a wrapped module's programs, drawn by eager's own operators and in eager's order.
+
+Under DDP each rank draws from its own generators, so a program must not use the hash that `sw.compile` uses. It calls
+back here for each *draw*, which is the result of one random operator.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,14 +22,19 @@ from shardwise.tensor import random_state
 aten = torch.ops.aten
 
 
-class Draws(Supplier):
-    """A draw that is asked for again, as recomputation does, is made again from the generators' state at that time."""
+class EagerDraws(Supplier):
+    """Supplies the draws of one run, numbered in the order in which eager code would make them.
+
+    The program may ask for them in another order. A draw that is asked for again, as recomputation does, is made again
+    from the state that the generators had before it.
+    """
 
     def __init__(self, captured: Captured, sizes: Sizes) -> None:
         super().__init__()
-        self._draws, self._sizes, self._device = list(captured.draws.values()), sizes, captured.graph.device
+        self._draws = list(captured.draws.values())
+        self._sizes, self._device = sizes, captured.graph.device
         self._states: list[random_state.RandomState] = []  # Before each draw that has been made.
-        self._early: dict[int, Tensor] = {}  # Those that came before one that was asked for.
+        self._early: dict[int, Tensor] = {}  # Draws that were made to keep the order, and not yet asked for.
 
     def supply(self, index: int) -> Tensor:
         self._draw_the_first(index + 1)
@@ -36,6 +45,7 @@ class Draws(Supplier):
 
     @contextmanager
     def drawing(self, index: int) -> Iterator[None]:
+        """Put the generators in the right state for a block in which the program makes that draw itself."""
         self._draw_the_first(index)
         if len(self._states) == index:
             self._states.append(random_state.current(self._device))
@@ -46,18 +56,18 @@ class Draws(Supplier):
                 yield
 
     def finish(self) -> None:
-        """Eager code draws what it never uses, too."""
+        """After the run, make the draws that it never asked for. Eager code draws what it never uses, too."""
         self._draw_the_first(len(self._draws))
         self._early.clear()
 
     def take_back(self) -> None:
-        """For a run that turns out not to count."""
+        """Put the generators back to before the first draw, for a run that turns out not to count."""
         if self._states:
             random_state.restore(self._states[0], self._device)
 
     @contextmanager
     def from_the_start(self, index: int = 0) -> Iterator[None]:
-        """In the block, the generators are where they were before that draw."""
+        """In this block, the generators are as they were before that draw."""
         now = random_state.current(self._device)
         random_state.restore(self._states[index] if self._states else now, self._device)
         try:
@@ -66,11 +76,13 @@ class Draws(Supplier):
             random_state.restore(now, self._device)
 
     def _draw_the_first(self, count: int) -> None:
+        """Make those of the first `count` draws that have not been made yet."""
         while len(self._states) < count:
             self._states.append(random_state.current(self._device))
             self._early[len(self._states) - 1] = self._drawn(len(self._states) - 1)
 
     def _drawn(self, index: int) -> Tensor:
+        """Make one draw from the generators as they are. Of dropout that is the mask."""
         node, order = self._draws[index]
         args, kwargs = node.arguments(partial(self._blank, order))
         args, kwargs = at((args, kwargs), self._sizes)
@@ -86,5 +98,6 @@ class Draws(Supplier):
         return drawn.contiguous()
 
     def _blank(self, order: Any, value: Value) -> Tensor:
+        """Return an uninitialised operand for a random operator, in eager's memory order, on which draws depend."""
         shape = at(value.shape, self._sizes)
         return torch.empty_permuted(shape, list(order or range(len(shape))), dtype=value.dtype, device=value.device)

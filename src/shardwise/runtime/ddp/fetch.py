@@ -1,4 +1,4 @@
-"""Whole copies of weights, for layers that run as Python."""
+"""Whole copies of weights, for the layers of a wrapped module that run as Python."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,33 +9,40 @@ from torch import Tensor, nn
 from shardwise._torch.autograd import version_of
 from shardwise.ir.execute import plain_operators
 from shardwise.runtime.ddp import weights
-from shardwise.runtime.ddp.own import Owner, averaged_at_once
+from shardwise.runtime.ddp.own import ProgramOwner, averaged_at_once
 from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS
 from shardwise.runtime.fallback.weights import gathered_weights, write_back_always
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.tensor.shards import take_shard, with_strides
 
 
-def fetched_weights(module: nn.Module, replica: Owner) -> AbstractContextManager[list[tuple[ShardedTensor, Tensor]]]:
-    """In this block, a module with no layers of its own has plain weights. Their gradients are averaged as usual."""
+def fetched_weights(
+    module: nn.Module, replica: ProgramOwner
+) -> AbstractContextManager[list[tuple[ShardedTensor, Tensor]]]:
+    """In this block, a module whose children have no parameters holds plain, whole weights.
+
+    Their gradients are averaged as usual.
+    """
 
     def fetch(parameters: list[ShardedTensor]) -> Any:
-        if None in map(weights.weight_of, parameters):  # A copy's, such as an average of the weights.
-            return [_FetchOther.apply(parameter) for parameter in parameters]
+        if None in map(weights.weight_of, parameters):  # A copy of the module, such as a moving average.
+            return [_FetchUnwrapped.apply(parameter) for parameter in parameters]
         return _Fetch.apply(replica, torch.is_grad_enabled(), *parameters)
 
     return gathered_weights(module, fetch, _write_back_if_changed)
 
 
 class _Fetch(torch.autograd.Function):
+    """Fetches a layer's weights in forward, and hands over their gradients in backward, each with a short script."""
+
     @staticmethod
-    def forward(ctx: Any, replica: Owner, trains: bool, *parameters: ShardedTensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replica: ProgramOwner, trains: bool, *parameters: ShardedTensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.replica, ctx.weights, traffic = replica, list(map(weights.weight_of, parameters)), replica.traffic
-        script, seconds = (
-            traffic.script_for((False, x) for x in ctx.weights),
-            FORWARD_SECONDS if trains else EVALUATION_SECONDS,
-        )
+        ctx.replica = replica
+        ctx.weights = list(map(weights.weight_of, parameters))
+        traffic = replica.traffic
+        script = traffic.script_for((False, weight) for weight in ctx.weights)
+        seconds = FORWARD_SECONDS if trains else EVALUATION_SECONDS
         with (
             plain_operators(),
             traffic.running(script, (id(replica), trains), seconds, replica.has_room_for_wholes) as session,
@@ -54,17 +61,13 @@ class _Fetch(torch.autograd.Function):
         with plain_operators(), traffic.running(script, (id(replica), "backward"), BACKWARD_SECONDS) as session:
             for weight in averaged:
                 session.give(weight, by_weight.pop(weight))
-        return (
-            None,
-            None,
-            *(
-                by_weight.pop(weight, None) if weight not in averaged else session.kept.pop(weight, None)
-                for weight in ctx.weights
-            ),
-        )
+        by_weight.update(session.kept)  # Autograd gets all that has not been averaged.
+        return None, None, *(by_weight.pop(weight, None) for weight in ctx.weights)
 
 
-class _FetchOther(torch.autograd.Function):
+class _FetchUnwrapped(torch.autograd.Function):
+    """Gathers a sharded weight that belongs to no wrapped module. Its gradient is left as it is."""
+
     @staticmethod
     def forward(ctx: Any, parameter: ShardedTensor) -> Tensor:
         return parameter.whole("a layer's weight").data
@@ -75,7 +78,7 @@ class _FetchOther(torch.autograd.Function):
 
 
 def _write_back_if_changed(parameter: ShardedTensor, whole: Tensor) -> None:
-    """A write through `.data` or a pointer shows only in the values."""
+    """Write the whole copy back if the layer changed it. A write through `.data` shows only in the values."""
     if type(parameter) is not ShardedTensor:
         return
     has_changed = not whole.is_inference() and version_of(whole)

@@ -1,6 +1,8 @@
-"""transformers' `generate` on a wrapped model: together on the shards if all ranks turn out to call it, or else alone.
+"""transformers' `generate` on a model inside a wrapped module. This module imports transformers.
 
-Either way, each rank runs the library's own loop on its own prompts. This module imports transformers.
+Each rank runs the library's own loop on its own prompts. If all ranks turn out to call it, their calls of the model are
+joined into one batch, which runs on the shards (`generation/joined.py`). Otherwise a rank generates alone, with weights
+that it fetches.
 """
 
 import copy
@@ -34,19 +36,19 @@ _QUANTISED = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Generating:
-    """For one model in a wrapped module."""
+    """Runs `generate` for one model of a wrapped module. `replica` is the wrapper's `Replica`."""
 
     def __init__(self, model: Any, replica: Any) -> None:
         self.model, self.replica = model, replica
         memory = replica.memory.for_generating() if replica.options.memory else None
         options = replace(replica.options, memory=memory, optimizer=0, plan=None, fullgraph=True)
         self.decoder = Decoder(model, replica.module, options, replica.own_stats)
-        self.has_failed = False  # Whether its programs have turned out not to exist.
+        self.has_failed = False  # Whether tracing or planning has failed, so that ranks always generate alone.
 
     def __call__(self, generate: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        """`generate` is the library's function."""
+        """Make one call. `generate` is the library's function."""
         with ExitStack() as ending:
-            run = _Run(self, ending)
+            run = _WrappedGenerateCall(self, ending)
             # The user's own code could read sharded state, which ranks cannot do alone while they work together.
             if args[1:] or kwargs.get("synced_gpus") or not all(map(is_stock, [self.model, *leaves(kwargs)])):
                 with torch.no_grad():
@@ -60,27 +62,31 @@ class Generating:
             return result
 
 
-class _Run:
-    """One call of `generate`."""
+class _WrappedGenerateCall:
+    """One call of `generate`. It takes the loop's calls of the model."""
 
     def __init__(self, generating: Generating, ending: ExitStack) -> None:
         self._generating, self._ending = generating, ending
         self._model, self._replica = generating.model, generating.replica
-        self._job, self.cache_name = self._replica.traffic.job, steps.cache_name(self._model)
-        self.limit: int | None = None  # Of the length, if the loop is of a kind that can be joined.
+        self._job = self._replica.traffic.job
+        self.cache_name = steps.cache_name(self._model)
+        self.limit: int | None = None  # The greatest length, if the loop is of a kind that can be joined.
         self._has_begun = False
         self._batch: JoinedBatch | None = None
         self._own_cache: Store | None = None  # It holds nothing, but tells the loop how many positions it has seen.
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Take one call of the model. The first decides whether the ranks join."""
         inputs, cache = inputs_of(kwargs, self.cache_name), kwargs.get(self.cache_name)
         outputs = None
         if not self._has_begun:
             is_plain = all(type(side) is DynamicCache for side in sides_of(cache)) and can_store(cache)
-            outputs = self.begin(inputs if self.limit and is_plain and not args and can_join(inputs) else None, cache)
+            is_joinable = self.limit and is_plain and not args and can_join(inputs)
+            outputs = self.begin(inputs if is_joinable else None, cache)
         elif (batch := self._batch) is not None:
             self._batch = None  # If this fails, the ranks are out of step, and there is nothing to finish.
-            outputs, self._batch = batch.next(inputs), batch
+            outputs = batch.next(inputs)
+            self._batch = batch
         if outputs is None or self._own_cache is None:
             return self._model(*args, **kwargs)
         self._own_cache.length += steps.new_positions(inputs).shape[1]
@@ -88,8 +94,13 @@ class _Run:
         return outputs
 
     def begin(self, inputs: Inputs | None, cache: Any) -> Any:
-        """The first call's outputs, if the ranks join. `inputs` is None if this rank cannot."""
-        self._has_begun, replica = True, self._replica
+        """Try to join the other ranks, and return the first call's outputs. Otherwise prepare to go on alone.
+
+        `inputs` is None if this rank cannot join. It goes to the meeting all the same, so that the others need not
+        wait.
+        """
+        self._has_begun = True
+        replica = self._replica
         if self._generating.has_failed or replica.may_differ or replica.awaits_backward:
             inputs = None
         token = "generate", inputs and self._what_must_be_equal(inputs)
@@ -105,18 +116,22 @@ class _Run:
         return None
 
     def finish(self) -> None:
+        """After this rank's loop has ended, go on with its share of the work until all ranks' loops have."""
         if (batch := self._batch) is not None:
             self._batch = None
             batch.finish()
 
     def _what_must_be_equal(self, inputs: Inputs) -> object:
+        """Return what ranks must have in common to join: the call's options, the buffers and the whole weights."""
         names = [name for name in inputs if not name.endswith("attention_mask")]  # The loop drops a mask that is full.
         options = {name: Tensor if isinstance(inputs[name], Tensor) else inputs[name] for name in names}
         buffers = list(map(digest_of_values, self._model.buffers()))
         return options, buffers, self._replica.digest_of_whole_weights()
 
     def _join(self, inputs: Inputs, cache: Any) -> Any:
-        decoder, job, states = self._generating.decoder, self._job, inputs.get("encoder_outputs")
+        """Join the ranks' prompts and run the first call. Returns None, on all ranks, if joining would be unsound."""
+        decoder, job = self._generating.decoder, self._job
+        states = inputs.get("encoder_outputs")
         rows, length = steps.new_positions(inputs).shape
         own = Prompts(rows, length, 0 if states is None else states.shape[1], self.limit or 0)
         with ExitStack() as together:
@@ -130,32 +145,37 @@ class _Run:
             batch = JoinedBatch(decoder, copy.deepcopy(cache), list(prompts), job)
             together.callback(batch.close)
             outputs = batch.first(inputs)
-            self._batch, self._own_cache = batch, Store(cache, own.limit, job)
+            self._batch = batch
+            self._own_cache = Store(cache, own.limit, job)
             together.callback(self._own_cache.close, hands_back=False)
             together.push(self._finish_after_an_error)
             self._ending.enter_context(together.pop_all())
         return outputs
 
     def _graph_of_a_token(self, inputs: Inputs) -> str | None:
-        """None if the model draws, as dropout does, or reads values, which might be those of other ranks' rows."""
+        """Return the fingerprint of the graph for one token, or None if joining rows could change its results.
+
+        That is so if the model draws random numbers, as dropout does, or writes to its state, or reads values, which
+        might be those of other ranks' rows.
+        """
         trace = self._generating.decoder.probe(inputs, self._job).trace
         captured = trace.captured
         is_pure = not (captured.draws or captured.arithmetic.late or captured.graph.writes)
-        # So might the scale of an activation that is quantised.
+        # The scale of a quantised activation might depend on other ranks' rows too.
         casts = (node for node in trace.graph.nodes if node.op is torch.ops.aten._to_copy.default)
         is_pure = is_pure and not any(node.values[0].dtype in _QUANTISED for node in casts)
         return trace.graph.fingerprint if is_pure else None
 
     def _finish_after_an_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """One that this rank's own loop has raised is none of the others' business."""
+        """Let the other ranks finish, even though this rank's own loop has raised an error."""
         if isinstance(error, Exception):
             self.finish()
 
 
-class _View:
-    """Goes before the model's class, in a second view of the model that shares its attributes."""
+class _ViewOverrides:
+    """Comes before the model's class in a second view of the model, which shares its attributes but not its calls."""
 
-    _run: _Run
+    _run: _WrappedGenerateCall
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run.call(args, kwargs)
@@ -173,5 +193,5 @@ class _View:
 
 @cache
 def _view_class(kind: type[nn.Module]) -> Any:
-    """It passes for the original, by whose name and module transformers decides some things."""
-    return type(kind.__name__, (_View, kind), {"__module__": kind.__module__, "__slots__": ("_run",)})
+    """Make the view's class. It keeps the model's name and module, by which transformers decides some things."""
+    return type(kind.__name__, (_ViewOverrides, kind), {"__module__": kind.__module__, "__slots__": ("_run",)})

@@ -1,4 +1,4 @@
-"""What transformers' models need of the wrapper. Nothing here imports that library."""
+"""Support for transformers' models inside a wrapped module. Nothing here imports that library unless it is in use."""
 
 import sys
 import threading
@@ -21,26 +21,30 @@ _owners = weakref.WeakKeyDictionary[nn.Module, "weakref.ref[HuggingFaceModels]"]
 
 
 class HuggingFaceModels:
-    """Those within one wrapped module."""
+    """Takes over `generate` for the transformers models within one wrapped module, and tidies their hooks."""
 
     def __init__(self, module: nn.Module, replica: Any) -> None:
         self._replica, self._thread = replica, threading.local()
         self._generating: dict[nn.Module, Callable[..., Any]] = {}
         self._embeddings: list[nn.Module] = []
-        if (library := sys.modules.get("transformers.generation.utils")) is not None:
+        library = sys.modules.get("transformers.generation.utils")
+        if library is not None:
             self._embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
-            for model in (layer for layer in module.modules() if isinstance(layer, library.GenerationMixin)):
-                _owners[model] = weakref.ref(self)
-                _take_over_generate(library.GenerationMixin)
+            for layer in module.modules():
+                if isinstance(layer, library.GenerationMixin):
+                    _owners[layer] = weakref.ref(self)
+                    _take_over_generate(library.GenerationMixin)
 
     @property
     def is_generating(self) -> bool:
+        """Whether this thread is inside `generate`."""
         return getattr(self._thread, "is_generating", False)
 
     def drop_repeated_hooks(self) -> None:
-        """Transformers adds one whenever checkpointing is switched on, which TRL does at every step.
+        """Remove all but the first of transformers' hooks that make an embedding's output require a gradient.
 
-        Only the first has any effect, but each would need a new trace.
+        It adds one whenever checkpointing is switched on, which TRL does at every step. Only the first has any effect,
+        but each would need a new trace.
         """
         for hooks in map(forward_hooks, self._embeddings):
             repeated = [key for key, hook in hooks.items() if getattr(hook, "__qualname__", "") == _GRADIENT_HOOK]
@@ -48,6 +52,7 @@ class HuggingFaceModels:
                 del hooks[key]
 
     def generate(self, original: Callable[..., Any], model: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run one call of `generate` on a model of the wrapped module. `original` is the library's function."""
         from shardwise.runtime.ddp.generating import Generating
 
         is_plain = self.is_generating or runs_plainly() or is_being_recorded() or is_gathered(model)
@@ -66,7 +71,10 @@ class HuggingFaceModels:
 
 @cache
 def _take_over_generate(mixin: Any) -> None:
-    """Libraries call `generate` on the unwrapped model, so only its class can tell us. Other models are left alone."""
+    """Replace `generate` on transformers' mixin, once. The replacement leaves models that are not wrapped alone.
+
+    Libraries call `generate` on the unwrapped model, so only its class can tell us of the call.
+    """
     original = mixin.generate
 
     @wraps(original)

@@ -1,7 +1,8 @@
 """One program for all ranks, for a training call in which they turn out to run the same graph on the same shapes.
 
-The planner sees the ranks' graphs stacked, and so chooses for each tensor among replicating, sharding and tensor
-parallelism. Should a rank not come to the backward, the others run their forward again as Python.
+The planner sees the ranks' graphs stacked along a new first dimension, and so chooses for each tensor among
+replicating, sharding and tensor parallelism. If a rank does not come to the backward, the others run their forward
+again as Python.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,9 +31,9 @@ from shardwise.ir.layout.sizes import Sizes
 from shardwise.ir.layout.text import format_layout
 from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.in_flight import waited
-from shardwise.runtime.arguments.shards import Given
+from shardwise.runtime.arguments.shards import RunInputs
 from shardwise.runtime.autograd.module import ByOutput, ModuleBinding
-from shardwise.runtime.ddp.own import DRAWS, Owner, PlainShards, averaged_at_once, gradients_of
+from shardwise.runtime.ddp.own import DRAWS, PlainShards, averaged_at_once, gradients_of
 from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, FORWARD_SECONDS
 from shardwise.runtime.dispatch import prepare_to_run
 from shardwise.runtime.measure import job_hardware
@@ -43,55 +44,66 @@ from shardwise.tensor.recipes import digest_of
 from shardwise.tensor.sharded import ShardedTensor, placement_of
 from shardwise.tensor.shards import strides_in_order, with_strides
 
-NOT_JOINT = object()
+NOT_JOINT = object()  # Returned in place of a result, when each rank must run its own program instead.
 _MOST_PROGRAMS = 4  # Further shapes are left to the ranks' own programs, which take any size.
 
 
 class JointPrograms:
-    """`kept_whole` are the ids of the parameters that may not be split."""
+    """The joint programs of one wrapped module. `owner` is its `Replica`.
 
-    def __init__(self, owner: Any, options: Options, stats: Stats, kept_whole: set[int]) -> None:
-        self._owner, self._options, self._stats, self._kept_whole = owner, options, stats, kept_whole
+    `fixed_layouts` has the ids of the parameters whose layouts no plan may change.
+    """
+
+    def __init__(self, owner: Any, options: Options, stats: Stats, fixed_layouts: set[int]) -> None:
+        self._owner, self._options, self._stats = owner, options, stats
+        self._fixed_layouts = fixed_layouts
         self._compilations: dict[str, Compilation | None] = {}  # By the trace's fingerprint. None if no plan fits.
         self._binding: tuple[object, JointBinding] | None = None
         self.may_move_weights = True  # Until gradients or optimizer state have their layouts.
 
     @property
     def latest(self) -> Compilation | None:
+        """The program of the current binding, if there is one."""
         return self._binding[1].compilation if self._binding else None
 
     def could_serve(self, call: Call) -> bool:
-        """As far as this rank can tell."""
+        """Whether a joint program could run the call, as far as this rank can tell without the others."""
         trace, owner = call.trace, self._owner
         captured, fingerprint = trace.captured, trace.graph.fingerprint
         if captured.first_gradient is None or call.sizes or captured.arithmetic.late or captured.replaced_data:
             return False
-        if self._compilations.get(fingerprint, len(self._compilations) < _MOST_PROGRAMS) in (None, False):
+        if fingerprint in self._compilations:
+            if self._compilations[fingerprint] is None:
+                return False
+        elif len(self._compilations) >= _MOST_PROGRAMS:
             return False
         written = trace.graph.written_inputs()
         for index, (input, tensor) in enumerate(zip(trace.inputs, call.inputs(), strict=True)):
             weight = owner.weight_of(tensor)
-            if weight is None and tensor is not None and is_split(tensor):
+            if weight is None:
+                if tensor is not None and is_split(tensor):
+                    return False
+                continue
+            if index in written or input.name in call.signature.call.tensors:
                 return False
-            if weight is not None and (index in written or input.name in call.signature.call.tensors):
-                return False
-            if (
-                weight is not None
-                and tensor.requires_grad
-                and (has_users_hooks(tensor) or not owner.averages_at_once(weight))
-            ):
+            if tensor.requires_grad and (has_users_hooks(tensor) or not owner.averages_at_once(weight)):
                 return False
         return True
 
     def run(self, call: Call, state: object) -> object:
-        """The call's result, or NOT_JOINT. `state` is anything else that the ranks must have alike."""
+        """Run the call if all ranks have come with the same one. Returns its result, or `NOT_JOINT`.
+
+        `state` is anything else that the ranks must have alike.
+        """
         trace, owner, job = call.trace, self._owner, self._owner.traffic.job
         numbers = [call.numbers[register] for register in trace.captured.registers.values()]
         serials = [weight.serial if (weight := owner.weight_of(x)) else None for x in call.inputs()]
         if not all_ranks_are_here(owner, (trace.graph.fingerprint, numbers, serials, state), FORWARD_SECONDS):
             return NOT_JOINT
         with section(f"the call of {trace.name}", job) as opened:
-            binding = None if opened.found_differences and owner.notice_differences() else self._binding_for(call, job)
+            if opened.found_differences and owner.notice_differences():
+                return NOT_JOINT
+            binding = self._binding_for(call, job)
         if binding is None:
             return NOT_JOINT
         try:
@@ -99,9 +111,10 @@ class JointPrograms:
         except tuple(ops.ERRORS.values()) as error:
             if not hasattr(error, "failed_check_at"):
                 raise
-        return NOT_JOINT  # A check has failed on some rank. Only that one is to raise.
+        return NOT_JOINT  # A run-time check has failed. With their own programs, only the rank at fault will raise.
 
     def _binding_for(self, call: Call, job: Job) -> "JointBinding | None":
+        """Return a binding for the call, or None if no plan fits or the weights cannot move to the plan's layouts."""
         fingerprint = call.trace.graph.fingerprint
         if fingerprint not in self._compilations:
             self._compilations[fingerprint] = self._compile(call, job)
@@ -111,9 +124,12 @@ class JointPrograms:
             return None
         if self._binding is not None and self._binding[0] == key:
             return self._binding[1]
-        shared = enumerate(zip(call.inputs(), compilation.placements, strict=True))
-        wanted = [pair for index, pair in shared if self._owner.weight_of(pair[0]) and index not in compilation.idle]
-        if not all(is_placed(*pair) for pair in wanted):
+        wanted = [
+            (tensor, placement)
+            for index, (tensor, placement) in enumerate(zip(call.inputs(), compilation.placements, strict=True))
+            if self._owner.weight_of(tensor) and index not in compilation.idle
+        ]
+        if not all(is_placed(tensor, placement) for tensor, placement in wanted):
             if not self._may_move([tensor for tensor, _ in wanted], job):
                 return None
             place(wanted, job)
@@ -124,28 +140,33 @@ class JointPrograms:
         return binding
 
     def _may_move(self, tensors: list[Tensor], job: Job) -> bool:
+        """Whether every rank can still give these weights other layouts. Every rank must call this."""
         return all(job.collect(lambda: self.may_move_weights and not any(map(is_in_a_graph, tensors))))
 
     def _compile(self, call: Call, job: Job) -> Compilation | None:
+        """Stack the ranks' graphs and compile the result. Returns None if no plan fits."""
         trace, tensors, options = call.trace, call.inputs(), self._options
         if options.memory:
             options = replace(options, memory=max(options.memory - self._owner.memory.copied_bytes, 1))
         weights = {index: tensor for index, tensor in enumerate(tensors) if self._owner.weight_of(tensor)}
+        # These inputs are the same on all ranks. Each of the others gets a first dimension for the rank.
         shared = {*weights, *(index for index, input in enumerate(trace.inputs) if input.role is Role.NUMBER)}
-        brought = [index for index, input in enumerate(trace.inputs) if input.gradient_of is not None]
+        gradient_inputs = [index for index, input in enumerate(trace.inputs) if input.gradient_of is not None]
         with job.busy():
-            graph = stacked_graph(trace.graph, job.size, shared, brought, gradients_of(trace))
+            graph = stacked_graph(trace.graph, job.size, shared, gradient_inputs, gradients_of(trace))
         inputs = [
             x if index in shared else x._replace(role=Role.DATA, owner=None) for index, x in enumerate(trace.inputs)
         ]
         given = {x.name: "S0" for index, x in enumerate(inputs) if index not in shared and x.gradient_of is None}
-        meshes, may_move = options.meshes(job.size), self._may_move(list(weights.values()), job)
-        staying = {i: x for i, x in weights.items() if not may_move or id(x) in self._kept_whole}
+        meshes = options.meshes(job.size)
+        may_move = self._may_move(list(weights.values()), job)
+        staying = {i: x for i, x in weights.items() if not may_move or id(x) in self._fixed_layouts}
         for index, tensor in staying.items():
             given[inputs[index].name] = "R"
             if (placement := placement_of(tensor)) is not None:
                 given[inputs[index].name] = format_layout(placement.layout, tuple(tensor.shape), placement.mesh)
                 meshes = [placement.mesh]
+        # Each output of the forward is split along that dimension, so that a rank gets its own.
         wanted: dict[int, Any] = dict.fromkeys(range(trace.captured.first_gradient or 0), (0, 1, 1))
         task = Task(graph, inputs, trace.captured.outputs, {}, given, wanted, options.reduce_dtype)
         task = replace(task, optimizer_copies=options.optimizer)
@@ -162,21 +183,21 @@ class JointPrograms:
 
 
 def all_ranks_are_here(owner: Any, token: object, seconds: float) -> bool:
-    """Ranks that have come for anything else try again, as they do for a rank's eager code."""
+    """Wait up to `seconds`, and return whether all ranks have come with the same `token` for this wrapped module.
+
+    Ranks that have come to the meeting for anything else try again, as they do when a rank comes from eager code.
+    """
     job = owner.traffic.job
     if job.meetings is None or not job.is_current:
         return False
-    site, insists = (id(owner), "joint", seconds), seconds == BACKWARD_SECONDS
+    site = id(owner), "joint", seconds
+    insists = seconds == BACKWARD_SECONDS
     outcome = job.meetings.attend(digest_of(owner.number, token), [True], site, seconds, insists)
     return outcome is not None and outcome.is_unanimous
 
 
 class JointShards(PlainShards):
-    """A rank's part of a stacked tensor has a first dimension of size 1."""
-
-    def __init__(self, call: Call, compilation: Compilation, owner: Owner) -> None:
-        super().__init__(call, compilation, owner)
-        self._stacked = {index for index, input in enumerate(self._task.inputs) if input.role is Role.DATA}
+    """Converts for a joint program. A rank's shard of a stacked tensor is its own, with a first dimension of size 1."""
 
     def _shard_of(self, call: Call, index: int, tensor: Any) -> Tensor:
         if index in self.weights:
@@ -185,7 +206,8 @@ class JointShards(PlainShards):
         return shard.detach()[None] if tensor is not None or self.names[index] == DRAWS else shard
 
     def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any:
-        if (weight := self.weights.get(self.indices.get(self._task.outputs[index].owner or "", -1))) is not None:
+        weight = self.weights.get(self._owner_of(index))
+        if weight is not None:  # This gradient is the ranks' mean already, so it skips autograd.
             weight.add_mean(shard)
             return None
         own = shard[0].detach()
@@ -199,13 +221,15 @@ class JointShards(PlainShards):
 
 
 class JointBinding(ModuleBinding):
+    """Runs a joint forward. Its backward program runs only if all ranks come to it."""
+
     shards: JointShards
 
     def __init__(self, call: Call, compilation: Compilation, shards: JointShards, job: Job, token: bytes) -> None:
         super().__init__(call, compilation, shards, job, token)
         self._runs = 0
 
-    def _execute(self, call: Call, given: Given, paths: Paths) -> Sequence[Tensor]:
+    def _execute(self, call: Call, given: RunInputs, paths: Paths) -> Sequence[Tensor]:
         draws = self.shards.draws
         try:
             results = super()._execute(call, given, paths)
@@ -228,7 +252,7 @@ class JointBinding(ModuleBinding):
         return partial(self._all_ranks_run_backward, self._runs)
 
     def _all_ranks_run_backward(self, run: int, grads: ByOutput) -> bool:
-        """The program has only the mean of the ranks' gradients, so that must be all that each rank wants."""
+        """Whether the backward program can run. It gives only mean gradients, so no rank may need its own."""
         owner, weights = self.shards.owner, self.shards.weights
         trained = [weights[index] for index in self._owners.values() if index in weights]
         if len(averaged_at_once(owner, trained)) < len(trained):
@@ -236,4 +260,4 @@ class JointBinding(ModuleBinding):
         return all_ranks_are_here(owner, (self.token, run, list(grads)), BACKWARD_SECONDS)
 
     def _agree_on_backward(self, outputs: tuple[int, ...], sizes: Sizes) -> None:
-        """The meeting has done that. Its gradients are no sharded tensors yet, so it needs no section."""
+        """Do nothing. The ranks have just met, and need no section: the gradients are no sharded tensors yet."""

@@ -1,4 +1,8 @@
-"""An output of a wrapped module that is computed when something first reads it. See `lazy_outputs.py`."""
+"""An output of a wrapped module that is computed only when something first reads it.
+
+Training often ignores a large output, such as the logits beside a loss. The program then gives a smaller tensor, and a
+*recipe* graph says how to compute the output from that. The front end's `lazy_outputs.py` chooses such outputs.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -18,7 +22,10 @@ from shardwise.trees import map_leaves
 
 
 def lazy_output(recipe: Graph, source: Tensor, state: list[Tensor], sizes: Sizes) -> Tensor:
-    """It keeps copies of this rank's parts of `state`, since the optimizer may have stepped by the time of a read."""
+    """Return a tensor that runs `recipe` on `source` and `state` when it is first read.
+
+    It keeps copies of this rank's parts of `state`, since the optimizer may have stepped by then.
+    """
     inputs = [source, *(tensor.detach().clone() for tensor in state)]
     (value,) = recipe.outputs
     return LazyTensor(cache(partial(_compute, recipe, inputs, sizes)), at(value.shape, sizes), value.type)
@@ -35,7 +42,7 @@ def _compute(recipe: Graph, inputs: list[Tensor], sizes: Sizes) -> Tensor:
 
 
 class LazyTensor(DistributedTensorBase):
-    """Every operator gets the plain tensor in its place."""
+    """A tensor whose values `plain()` computes. Every operator but `detach` gets that plain tensor in its place."""
 
     plain: Callable[[], Tensor]
 

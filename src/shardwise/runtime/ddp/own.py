@@ -1,6 +1,7 @@
-"""A rank's own programs: the module compiled for one device, fetching each sharded weight just before its use.
+"""A rank's own programs: the wrapped module compiled for one device, fetching each sharded weight just before its use.
 
 They need no agreement with other ranks, which may have other shapes, take other paths, or be doing something else.
+`traffic.py` turns their fetches into collectives whenever the other ranks turn out to be there.
 """
 
 from abc import abstractmethod
@@ -34,30 +35,30 @@ from shardwise.ir.layout.sizes import Sizes
 from shardwise.ir.roles import Input, Role
 from shardwise.runtime.arguments.in_flight import waited
 from shardwise.runtime.arguments.real import dense_on
-from shardwise.runtime.arguments.shards import Given, Shards
+from shardwise.runtime.arguments.shards import RunInputs, Shards
 from shardwise.runtime.autograd.module import ByOutput, ModuleBinding
 from shardwise.runtime.binding import Binding
-from shardwise.runtime.ddp.averaging import Pass
-from shardwise.runtime.ddp.draws import Draws
+from shardwise.runtime.ddp.averaging import BackwardPass
+from shardwise.runtime.ddp.draws import EagerDraws
 from shardwise.runtime.ddp.lazy import lazy_output
-from shardwise.runtime.ddp.memory import Memory
+from shardwise.runtime.ddp.memory import ReplicaMemory
 from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS, Script, Traffic, Weight
-from shardwise.runtime.effects import made_input
-from shardwise.runtime.programs import Layer, Programs
+from shardwise.runtime.effects import make_input
+from shardwise.runtime.programs import LayerContext, Programs
 from shardwise.source import refusal, user_line
 from shardwise.tensor.gather import is_split, whole
 from shardwise.tensor.shards import with_strides
 
-DRAWS = "<draws>"  # The name of the input that is their ticket.
+DRAWS = "<draws>"  # The name of the input through which a program asks for random numbers. See `draws.py`.
 
 
-class Owner(Protocol):
-    """What programs need of the wrapped module."""
+class ProgramOwner(Protocol):
+    """What programs need of the `Replica`, which this module cannot import."""
 
     traffic: Traffic
     is_armed: bool
     has_room_for_wholes: bool
-    memory: Memory
+    memory: ReplicaMemory
 
     def weight_of(self, tensor: object) -> Weight | None: ...
     def averages_at_once(self, weight: Weight) -> bool: ...
@@ -65,10 +66,20 @@ class Owner(Protocol):
 
 
 class OwnPrograms(Programs):
+    """The table of one rank's own programs for a module. It plans for one device, and never moves the state.
+
+    Unless it `may_keep_weights`, a program does not hold a fetched weight from forward to backward.
+    """
+
     shards_state = False
 
     def __init__(
-        self, module: torch.nn.Module, options: Options, layer: Layer, owner: Owner, may_keep_weights: bool
+        self,
+        module: torch.nn.Module,
+        options: Options,
+        layer: LayerContext,
+        owner: ProgramOwner,
+        may_keep_weights: bool,
     ) -> None:
         super().__init__(module, replace(options, mesh=1, pins={}, plan=None), layer=layer)
         self._owner, self._may_keep_weights = owner, may_keep_weights
@@ -81,14 +92,15 @@ class OwnPrograms(Programs):
         self._traces.has_own_draws = True
 
     def forget_lazy_outputs(self) -> None:
-        """Later traces give all outputs at once."""
+        """Drop the traces if they have lazy outputs, so that later ones compute all outputs at once."""
         if self.traces.has_lazy_outputs:
             self._start_afresh()
 
     def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
         try:
             call = self.traces.find(args, kwargs, _refuse_parts, self._owner.traffic.job.busy, True, attempts)
-        except CaptureError as error:  # A collective has a meaning here, but only in Python.
+        except CaptureError as error:
+            # What `sw.compile` refuses outright, such as a collective, has a meaning here if it runs as Python.
             raise error if isinstance(error, TraceError) else TraceError(str(error)) from None
         if lazy := call.trace.captured.lazy:
             self._owner.memory.set_aside([call.signature.tensor(name) for each in lazy.values() for name in each.state])
@@ -103,6 +115,7 @@ class OwnPrograms(Programs):
         return kind(call, compilation, OwnShards(call, compilation, self._owner), job, token)
 
     def _trace_of(self, name: str, captured: Captured, key: SignatureKey) -> Trace:
+        """Normalise the graph, with its random operators replaced by requests for eager's random numbers."""
         if any(effect.target in (Target.GRAD, Target.HISTORY) for effect in captured.effects):
             raise TraceError(refusal("its forward sets gradients, as a backward inside it does.", [user_line()]))
         if not captured.draws:
@@ -111,8 +124,10 @@ class OwnPrograms(Programs):
         return Trace(name, captured, graph, [*captured.inputs, Input(DRAWS, Role.DATA)], key, history=history)
 
     def _spec(self, call: Call, ranks: int) -> IOSpec:
+        """Describe the call for one device, with a graph that fetches sharded weights and gives their gradients."""
         trace, tensors = call.trace, call.inputs()
-        if written := [trace.inputs[i].name for i in trace.graph.written_inputs() if is_split(tensors[i])]:
+        written = [trace.inputs[i].name for i in trace.graph.written_inputs() if is_split(tensors[i])]
+        if written:
             raise TraceError(refusal(f"its forward writes to {written[0]}, which is sharded.", [user_line()]))
         standing = (i for i, input in enumerate(trace.inputs) if input.name not in call.signature.call.tensors)
         fetched = {i for i in standing if (weight := self._owner.weight_of(tensors[i])) and weight.is_split}
@@ -122,10 +137,13 @@ class OwnPrograms(Programs):
 
 
 def gradients_of(trace: Trace) -> dict[int, int]:
-    """For each output that is a gradient from the module's backward, the place of its input."""
-    places, first = {input.name: place for place, input in enumerate(trace.inputs)}, trace.captured.first_gradient
-    outputs = list(enumerate(trace.captured.outputs))[first:] if first is not None else []
-    return {index: places[output.owner] for index, output in outputs if output.owner}
+    """For each output that is a gradient from the module's backward, return the index of the input it belongs to."""
+    first = trace.captured.first_gradient
+    if first is None:
+        return {}
+    indices = {input.name: index for index, input in enumerate(trace.inputs)}
+    outputs = enumerate(trace.captured.outputs[first:], first)
+    return {index: indices[output.owner] for index, output in outputs if output.owner}
 
 
 def _refuse_parts(parts: dict[str, Any]) -> None:
@@ -135,14 +153,18 @@ def _refuse_parts(parts: dict[str, Any]) -> None:
 
 
 class PlainShards(Shards):
-    """For programs that take the rank's own tensors as they are."""
+    """Converts for programs that take the rank's own tensors as they are. Subclasses decide how weights enter."""
 
-    def __init__(self, call: Call, compilation: Compilation, owner: Owner) -> None:
+    def __init__(self, call: Call, compilation: Compilation, owner: ProgramOwner) -> None:
         super().__init__(call, compilation)
-        self.owner, self._dense = owner, dense_on(self._spec.device)
-        self.weights = {i: x for i, tensor in enumerate(self.standing) if (x := owner.weight_of(tensor)) is not None}
+        self.owner = owner
+        self._dense = dense_on(self._spec.device)
+        self.weights: dict[int, Weight] = {}  # The inputs that are the wrapped module's parameters.
+        for index, tensor in enumerate(self.standing):
+            if (weight := owner.weight_of(tensor)) is not None:
+                self.weights[index] = weight
         self._shapes = [value.shape for value in compilation.program.graph.inputs]
-        self.draws: Draws | None = None  # Of the latest run.
+        self.draws: EagerDraws | None = None  # Of the latest run.
         self._lazy = call.trace.captured.lazy
 
     def output(self, index: int, shard: Tensor, tensors: list[Any], sizes: Sizes) -> Any:
@@ -152,27 +174,32 @@ class PlainShards(Shards):
         return lazy_output(lazy.recipe, found, [tensors[self.indices[name]] for name in lazy.state], sizes)
 
     @abstractmethod
-    def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any: ...
+    def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any:
+        """Return what the caller gets for an output, or for a lazy one, the tensor that it will be computed from."""
 
-    def _cut(self, call: Call, tensors: list[Any]) -> Given:
-        self.draws = Draws(call.trace.captured, call.sizes) if call.trace.captured.draws else None
+    def _cut(self, call: Call, tensors: list[Any]) -> RunInputs:
+        self.draws = EagerDraws(call.trace.captured, call.sizes) if call.trace.captured.draws else None
         with plain_operators():
             shards = [self._shard_of(call, index, tensor) for index, tensor in enumerate(tensors)]
-            return Given(tensors, shards, list(map(self._dense, shards)), call.sizes)
+            return RunInputs(tensors, shards, list(map(self._dense, shards)), call.sizes)
 
     def _shard_of(self, call: Call, index: int, tensor: Any) -> Tensor:
         if tensor is not None:
             return whole(tensor) if is_split(tensor) else waited(tensor)
         if self.names[index] == DRAWS and self.draws is not None:
             return self.draws.ticket
-        return made_input(call, index, self._shapes[index], 0)
+        return make_input(call, index, self._shapes[index], 0)
 
-    def write_back(self, given: Given) -> None:
+    def _owner_of(self, output: int) -> int:
+        """Return the index of the input whose gradient this output is, or -1."""
+        return self.indices.get(self._task.outputs[output].owner or "", -1)
+
+    def write_back(self, given: RunInputs) -> None:
         for index in self.written:
             if given.dense[index] is not given.shards[index]:
                 given.shards[index].copy_(given.dense[index])
 
-    def new_state(self, index: int, given: Given, strides: Any) -> Tensor:
+    def new_state(self, index: int, given: RunInputs, strides: Any) -> Tensor:
         return with_strides(given.shards[index], strides)
 
     def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
@@ -180,7 +207,9 @@ class PlainShards(Shards):
 
 
 class OwnShards(PlainShards):
-    def __init__(self, call: Call, compilation: Compilation, owner: Owner) -> None:
+    """Converts for a rank's own program, which takes a ticket in place of each sharded weight."""
+
+    def __init__(self, call: Call, compilation: Compilation, owner: ProgramOwner) -> None:
         super().__init__(call, compilation, owner)
         # An argument may be a weight too, but another one at each call. It is gathered whole.
         self.fetched = {index: weight for index, weight in self.weights.items() if weight.is_split}
@@ -190,7 +219,8 @@ class OwnShards(PlainShards):
         return self.fetched[index].ticket if index in self.fetched else super()._shard_of(call, index, tensor)
 
     def _plain_output(self, index: int, shard: Tensor, sizes: Sizes) -> Any:
-        if (weight := self.fetched.get(self.indices.get(self._task.outputs[index].owner or "", -1))) is not None:
+        weight = self.fetched.get(self._owner_of(index))
+        if weight is not None:  # The program has handed this gradient over. Autograd gets it only if it was kept.
             return self.kept.pop(weight, None)
         return with_strides(shard, self._output_form(index, sizes)[2])
 
@@ -201,7 +231,10 @@ class OwnShards(PlainShards):
         return shard
 
     def events(self, program: Program, places: Sequence[int]) -> Iterator[tuple[bool, Weight]]:
-        """What the program fetches and gives, in order. `places` are those of its inputs among the forward's."""
+        """Yield what the program fetches and gives, in order, as `Traffic.script_for` takes it.
+
+        `places` has, for each of the program's inputs, its index among the forward's.
+        """
         graph: Graph = program.graph
         weights = {value: self.fetched.get(place) for value, place in zip(graph.inputs, places, strict=False)}
         for node in graph.nodes:
@@ -210,6 +243,8 @@ class OwnShards(PlainShards):
 
 
 class OwnBinding(Binding):
+    """Runs a rank's own program, after a meeting at which the ranks compare what they will fetch."""
+
     shards: OwnShards
 
     def __init__(self, call: Call, compilation: Compilation, shards: OwnShards, job: Job, token: bytes) -> None:
@@ -217,13 +252,15 @@ class OwnBinding(Binding):
         self._traffic = shards.owner.traffic
         self._script = self._traffic.script_for(shards.events(compilation.program, range(len(shards.names))))
 
-    def _execute(self, call: Call, given: Given, paths: Paths) -> Sequence[Tensor]:
-        owner, draws, trains = self.shards.owner, self.shards.draws, self.compilation.parts is not None
+    def _execute(self, call: Call, given: RunInputs, paths: Paths) -> Sequence[Tensor]:
+        owner, draws = self.shards.owner, self.shards.draws
+        trains = self.compilation.parts is not None
         try:
             self._probe(call, given, paths)
             with self._traffic.job.busy():
                 executable = self.compilation.executable  # It may be built only now.
-            seconds, site = FORWARD_SECONDS if trains else EVALUATION_SECONDS, (id(owner), trains)
+            seconds = FORWARD_SECONDS if trains else EVALUATION_SECONDS
+            site = id(owner), trains
             with self._traffic.running(self._script, site, seconds, owner.has_room_for_wholes):
                 results: Sequence[Tensor] = executable.run(given.dense.copy(), given.sizes, self._hooks(call))
         except BaseException:
@@ -236,6 +273,8 @@ class OwnBinding(Binding):
 
 
 class OwnModuleBinding(OwnBinding, ModuleBinding):
+    """Runs a rank's own forward and backward. The backward has a script of its own, which also averages gradients."""
+
     def __init__(self, call: Call, compilation: Compilation, shards: OwnShards, job: Job, token: bytes) -> None:
         super().__init__(call, compilation, shards, job, token)
         self._scripts: dict[object, Script] = {}
@@ -259,19 +298,22 @@ class OwnModuleBinding(OwnBinding, ModuleBinding):
             self._scripts[outputs, averaged] = self._traffic.script_for(wanted)
         run = partial(super()._backward, saved, grads, tensors, sizes)
         seconds = BACKWARD_SECONDS if averaged else FORWARD_SECONDS
-        with self._traffic.running(
-            self._scripts[outputs, averaged], (id(shards.owner), "backward"), seconds
-        ) as session:
+        site = id(shards.owner), "backward"
+        with self._traffic.running(self._scripts[outputs, averaged], site, seconds) as session:
             found = run()
         shards.kept = session.kept
         return found
 
 
 def averaged_at_once(owner: Any, weights: list[Weight]) -> list[Weight]:
-    """In a node's backward: those of its weights whose gradients need not pass through autograd."""
+    """Inside an autograd node's backward, return those of its weights whose gradients it may average itself.
+
+    Their gradients skip autograd. So this backward must synchronise and be about to add to their `.grad`, and no hook
+    of the user's may be waiting for them. If there are any, the module is noted as reached by this backward.
+    """
     accumulating = leaves_that_accumulate() if owner.is_armed else set()
     found = [x for x in weights if id(x.parameter) in accumulating and not has_users_hooks(x.parameter)]
     found = list(filter(owner.averages_at_once, found))
     if found:
-        Pass.current().reached[owner] = None
+        BackwardPass.current().reached[owner] = None
     return found

@@ -1,4 +1,8 @@
-"""One rank's side of a wrapped module: each call is compiled, or runs as Python around compiled modules."""
+"""One rank's side of a wrapped module: sharding it, and choosing how each call runs.
+
+A call runs as one program for all ranks if it can (`joint.py`), and otherwise as this rank's own program (`own.py`). If
+it cannot be traced, it runs as Python, and each module that it calls gets programs of its own in turn.
+"""
 
 import warnings
 import weakref
@@ -23,16 +27,13 @@ from shardwise.errors import TraceError
 from shardwise.frontend.call import Args, CallState, Kwargs, PythonCall, runs_plainly
 from shardwise.frontend.stats import Stats
 from shardwise.init.materialize import fill_state
-from shardwise.quantised.parts import (
-    named_weights,
-    weights_of,
-)
+from shardwise.quantised.parts import named_weights, weights_of
 from shardwise.runtime.ddp import weights
-from shardwise.runtime.ddp.averaging import Pass, has_own_gradient, hook_of
+from shardwise.runtime.ddp.averaging import BackwardPass, has_own_gradient, hook_of
 from shardwise.runtime.ddp.fetch import fetched_weights
 from shardwise.runtime.ddp.hugging_face import HuggingFaceModels
 from shardwise.runtime.ddp.joint import NOT_JOINT, JointPrograms
-from shardwise.runtime.ddp.memory import Memory, keeps_frozen_weights_whole, total_budget
+from shardwise.runtime.ddp.memory import ReplicaMemory, keeps_frozen_weights_whole, total_budget
 from shardwise.runtime.ddp.own import OwnPrograms
 from shardwise.runtime.ddp.traffic import Traffic, Weight
 from shardwise.runtime.effects import refuse_shared_memory
@@ -41,7 +42,7 @@ from shardwise.runtime.fallback.garbage import Garbage
 from shardwise.runtime.fallback.run import Unit, kind_of
 from shardwise.runtime.fallback.saved import bytes_saved, shard_saved_tensors
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.runtime.programs import Compilations, Layer
+from shardwise.runtime.programs import Compilations, LayerContext
 from shardwise.source import levels_to_the_caller, reason_in
 from shardwise.tensor import optimizers, replicas
 from shardwise.tensor.ledger import ledger, section
@@ -54,54 +55,62 @@ _replicas = weakref.WeakSet["Replica"]()
 
 
 class Replica:
-    """Every rank makes one. `ignored` names the parameters that stay each rank's own.
+    """Shards a module and runs its calls on this rank. Every rank must make one.
 
-    One that never `trains` only keeps its module sharded, and compiles its calls.
+    `ignored` names the parameters that stay each rank's own. A replica that never `trains` only keeps its module
+    sharded, and compiles its calls.
     """
 
-    entered: object = None
+    entered: object = None  # Part of the `Caller` protocol. A replica never sets it.
 
     def __init__(self, module: nn.Module, options: Options, job: Job, ignored: set[str], trains: bool = True) -> None:
         self.module, self.options = module, options
         prefixes_to_ignore = tuple(f"{name}." for name in ignored)
         if any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()]):
             fill_state(dict(module.named_modules()), module.parameters())
-        named = named_weights(
-            module, remove_duplicate=False, only_frozen=True
-        )  # Any other needs its gradient averaged.
+        # Only a frozen quantised weight is taken apart. Any other needs its gradient averaged.
+        named = named_weights(module, remove_duplicate=False, only_frozen=True)
         # An ignored weight's scales are ignored too.
         named = {name: x for name, x in named.items() if not f"{name}.".startswith(prefixes_to_ignore)}
         with section("the wrapping of a module", job):
             ledger.join(job)
             total = total_budget(options, job, next(module.parameters()).device)
             keeps_frozen = trains and keeps_frozen_weights_whole(list(module.parameters()), options, total)
-            settled = weights.shard(module, named, options, job, keeps_frozen)
+            fixed_layouts = weights.shard(module, named, options, job, keeps_frozen)
         if job.size > 1 and job.server is None:
             ledger.start_serving()
-        self.traffic, self.number, self.divisor = _traffic.setdefault(job, Traffic(job)), next(job.serials), job.size
+        self.traffic = _traffic.setdefault(job, Traffic(job))
+        self.number = next(job.serials)  # The same on all ranks.
+        self.divisor = job.size  # What the sum of the ranks' gradients is divided by.
         self.parameters = list({id(parameter): parameter for parameter in named.values()}.values())
         self._weights = [weights.adopt(parameter, self.traffic, options) for parameter in self.parameters]
         self.trained = [weight for weight in self._weights if trains and weight.parameter.requires_grad]
         for weight in self.trained:
             weights.average_for(weight, self)
-        self.memory = Memory(self.parameters, options, total, self.traffic, trains)
+        self.memory = ReplicaMemory(self.parameters, options, total, self.traffic, trains)
         self.has_room_for_wholes = self.memory.has_room_for_wholes
         for weight in self._weights:
             weight.has_room_for_wholes = self.has_room_for_wholes
-        self.is_armed = self.may_differ = False  # Whether the ranks' replicas may, as they can under DDP.
+        self.is_armed = False  # Whether the next backward that reaches the module averages its gradients.
+        self.may_differ = False  # Whether the ranks' weights may have come to differ, as they can under DDP.
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []  # Those that have stepped its parameters.
 
         self._names = {layer: name or type(module).__name__ for name, layer in module.named_modules()}
         self._units: dict[nn.Module, Unit] = {}
-        self._shared: dict[str, Compilations] = {}
-        self._untraced: set[Hashable] = set()
-        self._eager: dict[str, str] = {}
-        self.own_stats, self._could_be_joint, self._has_warned = Stats(), True, False
-        self._has_lazy_outputs, self._was_redirected = True, False
+        self._shared: dict[str, Compilations] = {}  # For each description of a layer.
+        self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
+        self._eager: dict[str, str] = {}  # The name of each module that runs as Python, with the reason.
+        self.own_stats = Stats()
+        self._could_be_joint = True
+        self._has_lazy_outputs = True
+        self._has_warned = False
+        self._was_redirected = False
         self._garbage = Garbage()
         self._first_forward = vars(module).get("forward")
         self._passes_at_forward = -1  # How many backward passes there had been by the latest forward with gradients.
-        self.joint = JointPrograms(self, replace(options, memory=self.memory.total, plan=None), self.own_stats, settled)
+        self.joint = JointPrograms(
+            self, replace(options, memory=self.memory.total, plan=None), self.own_stats, fixed_layouts
+        )
         self._written = replicas.Replicas({str(x.serial): x.parameter for x in self._weights if not x.is_split}, set())
         self._splits = [weight.is_split for weight in self._weights]
         self._hugging_face = HuggingFaceModels(module, self)
@@ -114,29 +123,34 @@ class Replica:
     weight_of = staticmethod(weights.weight_of)
 
     def averages_at_once(self, weight: Weight) -> bool:
-        """Whether a program may average this gradient itself."""
+        """Whether a program may average this weight's gradient itself: `.grad` holds no term of this rank's alone."""
         hook = hook_of(weight)
         return hook is not None and self in hook.modules and not has_own_gradient(weight)
 
     def __call__(self, args: Args, kwargs: Kwargs, synchronises: bool) -> Any:
+        """Call the module. `synchronises` says whether its backward is to average gradients, unlike under `no_sync`."""
         if torch.is_grad_enabled():
             # Without room for a rank's own whole gradients, every backward averages them.
-            self.is_armed |= synchronises or not self.has_room_for_wholes
-            self.memory.holds_own_gradients |= not self.is_armed
-            self._passes_at_forward = Pass.count
+            if synchronises or not self.has_room_for_wholes:
+                self.is_armed = True
+            if not self.is_armed:
+                self.memory.holds_own_gradients = True
+            self._passes_at_forward = BackwardPass.count
         first = next_node_number()
         with self._calling():
             result = self.module(*args, **kwargs)
         if self._eager and torch.is_grad_enabled():
             outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
-            for node in filter(None, (output.grad_fn for output in outputs)):
-                node.register_prehook(_begin_pass)  # Before a checkpoint's pass, which runs inside this one.
+            for output in outputs:
+                if output.grad_fn is not None:
+                    output.grad_fn.register_prehook(_begin_pass)
             if self.options.memory:
                 self.memory.check(bytes_saved(first, outputs))
         return result
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
+        """Count a call, and take this thread's calls of modules for the length of the block."""
         self.own_stats.calls += 1
         self._garbage.collect()
         self._hugging_face.drop_repeated_hooks()
@@ -145,7 +159,7 @@ class Replica:
 
     @not_compiled
     def _call_directly(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """A call that passes the wrapper by, as libraries make to evaluate. It is compiled too, if it cannot train."""
+        """Take a call that bypasses the wrapper, as libraries make to evaluate. It is compiled if it cannot train."""
         is_plain = runs_plainly() or is_descending() or is_transformed() or is_being_recorded()
         is_plain = is_plain or self.traffic.job is not ledger.job or self._hugging_face.is_generating
         if is_plain or (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())):
@@ -156,11 +170,13 @@ class Replica:
     @property
     def awaits_backward(self) -> bool:
         """Whether no backward has run since the latest forward with gradients."""
-        return self._passes_at_forward == Pass.count
+        return self._passes_at_forward == BackwardPass.count
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Take a call of the module or of a layer: run the joint program, this rank's own, or else Python."""
         send_calls_in_backward(module, self._call_in_backward)
-        python, kind = partial(self._run_as_python, module, args, kwargs), (module, kind_of(module, kwargs))
+        python = partial(self._run_as_python, module, args, kwargs)
+        kind = module, kind_of(module, kwargs)
         if kind in self._untraced:
             return python()
         if module is self.module and self._is_redirected():
@@ -185,53 +201,61 @@ class Replica:
         Such a module is tied to its trainer, which changes at every step, so none of its calls is worth a trace.
         """
         forward = vars(self.module).get("forward")
-        self._was_redirected |= type(forward) is FunctionType and forward is not self._first_forward
+        if type(forward) is FunctionType and forward is not self._first_forward:
+            self._was_redirected = True
         return self._was_redirected
 
     def forget_lazy_outputs(self) -> None:
-        """The caller differentiates one, which takes a program that gives it at once."""
+        """Stop making outputs lazy. The caller has differentiated one, which needs a program that computes it."""
         self._has_lazy_outputs = False
         self._unit(self.module).programs.forget_lazy_outputs()  # type: ignore[attr-defined]
 
     def digest_of_whole_weights(self) -> list[bytes]:
-        """Of those that eager code has written to, perhaps with other values on each rank."""
+        """Hash the whole weights that eager code has written to, perhaps with other values on each rank."""
         touched = (self.traffic.weights[int(serial)].parameter for serial in self._written.touched())
         return [digest_of_values(tensor) for tensor in touched if type(tensor) is not ShardedTensor]
 
     def layers(self) -> dict[str, Unit]:
+        """Return the modules that have programs, by name."""
         return {unit.name: unit for unit in self._units.values()}
 
     def notice_differences(self) -> bool:
-        """Every rank calls this. Says whether a weight has become each rank's own, since they wrote other values."""
-        self.may_differ |= any(was and not x.is_split for was, x in zip(self._splits, self._weights, strict=True))
+        """Return whether the ranks' weights may differ. Every rank must call this.
+
+        They do if a weight that was sharded has become each rank's own, because the ranks wrote other values to it.
+        """
+        if any(was_split and not x.is_split for was_split, x in zip(self._splits, self._weights, strict=True)):
+            self.may_differ = True
         return self.may_differ
 
     def make_whole(self) -> None:
-        """Every rank calls this. From then on it is plain DDP's memory, and the replicas may differ."""
+        """Give each rank a whole copy of the state, as under plain DDP, so that they may differ. All must call this."""
         known = [optimizer for reference in self.optimizers if (optimizer := reference()) is not None]
         weights.make_whole(self.parameters, known, self.traffic.job)
         self.may_differ = True
 
     def stats(self) -> Stats:
+        """Return the statistics of the joint programs, and of the own programs of the module and all its layers."""
         total = deepcopy(self.own_stats)
         for unit in self._units.values():
             own = unit.programs.stats
             total.traces += own.traces
             total.plans += own.plans
             total.programs += own.programs
-            total.reasons += [
-                reason if unit.name == self._names[self.module] else f"{unit.name}: {reason}" for reason in own.reasons
-            ]
+            prefix = "" if unit.name == self._names[self.module] else f"{unit.name}: "
+            total.reasons += [prefix + reason for reason in own.reasons]
         total.eager = [f"{name}: {reason}" for name, reason in self._eager.items()]
         return total
 
     def _run_jointly(self, unit: Unit, args: Args, kwargs: Kwargs) -> object:
+        """Run the call as one program for all ranks and return its result, or else return `NOT_JOINT`."""
         programs, job = unit.programs, self.traffic.job
         is_wanted = job.size > 1 and self.is_armed and torch.is_grad_enabled() and not self.memory.holds_own_gradients
         if not is_wanted or not self._could_be_joint or self.notice_differences():
             return NOT_JOINT
         with one_at_a_time, interrupts.held():
-            call = programs.find(args, kwargs, programs.job(), attempts := CallState())
+            attempts = CallState()
+            call = programs.find(args, kwargs, programs.job(), attempts)
             programs.paths.note_guess(call.trace.captured.arithmetic.path)  # So that the rank's own run finds it.
             self._could_be_joint = not call.trace.captured.arithmetic.late
             if not self.joint.could_serve(call):
@@ -244,18 +268,18 @@ class Replica:
                 programs.traces.remember_call()
                 replicas.accept(touched)
                 self._splits = [weight.is_split for weight in self._weights]
-        for function, own, keywords in attempts.callbacks:
-            function(*own, **keywords)
+        for callback, callback_args, callback_kwargs in attempts.callbacks:
+            callback(*callback_args, **callback_kwargs)
         return result
 
     def _unit(self, module: nn.Module) -> Unit:
-        """Modules that look alike share their programs."""
+        """Return this rank's own programs for the module or a layer. Layers that look alike share their programs."""
         if module not in self._units:
             own = weights_of(module, only_frozen=True)
             shared = self._shared.setdefault(repr((type(module), [(x.shape, x.dtype) for x in own])), Compilations())
             dynamic = self.options.dynamic
             options = replace(self.options, dynamic=dynamic if module is self.module or type(dynamic) is bool else None)
-            layer = Layer(shared, partial(self.memory.budgets, own), partial(self.memory.room_to_keep, own))
+            layer = LayerContext(shared, partial(self.memory.budgets, own), partial(self.memory.room_to_keep, own))
             # Only a plan for the whole module knows whether there is room.
             programs = OwnPrograms(module, options, layer, self, module is self.module or self.has_room_for_wholes)
             programs.traces.has_lazy_outputs = module is self.module and self._has_lazy_outputs
@@ -263,9 +287,13 @@ class Replica:
         return self._units[module]
 
     def _fall_back(self, name: str, kind: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
-        is_first, is_new = not self._has_warned, name not in self._eager
-        self._has_warned = self._garbage.exists = True
-        self._eager.setdefault(name, reason := reason_in(str(error)))
+        """Run `python` after a trace has failed. If that succeeds, remember the reason, and warn the first time."""
+        is_first = not self._has_warned
+        is_new = name not in self._eager
+        reason = reason_in(str(error))
+        self._has_warned = True
+        self._garbage.exists = True
+        self._eager.setdefault(name, reason)
         try:
             result = python()
         except BaseException:  # A call that fails in eager too says nothing about the next.
@@ -283,6 +311,7 @@ class Replica:
         return result
 
     def _run_as_python(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Run a module's own Python on whole weights. If memory is short, backward fetches those again."""
         first = next_node_number()
         with fetched_weights(module, self) as gathered:
             result = call_past_overrides(module)(*args, **kwargs)
@@ -296,18 +325,21 @@ class Replica:
 
 
 def _begin_pass(grads: object) -> None:
-    Pass.current()
+    """A hook that notes the outer backward pass, before a checkpoint can begin one of its own inside it."""
+    BackwardPass.current()
 
 
 @cache
 def _watch_optimizers() -> None:
+    """Register the two hooks below, which run for every optimizer."""
     optimizers.before_steps.append(_before_step)
     optimizers.before_updates.append(_before_update)
     optimizers.serve_optimizers()
 
 
 def _before_step(optimizer: torch.optim.Optimizer) -> None:
-    # Each rank steps only some parameters of that optimizer, and broadcasts them.
+    """Note which replicas the optimizer steps. Its state follows their layouts, so those can no longer change."""
+    # With that optimizer, each rank steps only some parameters and broadcasts them, so it needs them whole.
     is_partitioned = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
     for replica in _stepped_by(optimizer):
         replica.joint.may_move_weights = False
@@ -318,13 +350,14 @@ def _before_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _before_update(optimizer: torch.optim.Optimizer) -> None:
-    if ledger.has_replicas and weights.settle_gradients(optimizer):
+    """Notice if the optimizer is about to apply gradients that differ between the ranks."""
+    if ledger.has_replicas and weights.unshard_if_gradients_differ(optimizer):
         for replica in _stepped_by(optimizer):
             replica.may_differ = True
 
 
 def _stepped_by(optimizer: torch.optim.Optimizer) -> list[Replica]:
-    """In the same order on every rank."""
+    """Return the replicas whose parameters the optimizer updates, in the same order on every rank."""
     if not ledger.has_replicas:
         return []
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}

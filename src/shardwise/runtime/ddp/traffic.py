@@ -1,9 +1,12 @@
-"""Gathering weights and averaging gradients for ranks that each run code of their own.
+"""Gathering weights and averaging gradients, for ranks that each run code of their own.
 
-Before a rank runs a program, or a layer as Python, it comes to a meeting with a *script*: the buckets of weights that
-it will fetch, and of gradients that it will give, in order. If the ranks' scripts differ, they all follow one that
-holds every step, and a rank gives zeros in a step that is not its own. If some rank does not come, this one reads the
-weights from its peers' servers, and keeps its gradients until the end of backward.
+Before a rank runs a program, or a layer as Python, it goes to a *meeting*: an exchange that tells all ranks whether all
+have come, and that never waits for ever. It brings a *script*: the buckets of weights that it will fetch, and of
+gradients that it will give, in order.
+
+If the ranks' scripts differ, they all follow a joint one that holds every step, and a rank gives zeros in a step that
+is not its own. If some rank does not come, this one reads the weights from its peers' servers, and keeps its gradients
+until the end of backward.
 """
 
 import difflib
@@ -31,15 +34,21 @@ from shardwise.tensor.recipes import digest_of
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.tensor.shards import join_shards, stack_shards
 
-FORWARD_SECONDS, EVALUATION_SECONDS = 5.0, 0.5  # How long a rank waits for the others before it goes on alone.
-BACKWARD_SECONDS = 30.0  # Here that costs memory.
+# How long a rank waits for the others before it goes on alone.
+FORWARD_SECONDS = 5.0
+EVALUATION_SECONDS = 0.5
+BACKWARD_SECONDS = 30.0  # Going on alone costs memory here, since the rank must keep whole gradients.
 
 _BUCKET_BYTES, _BUCKET_BYTES_WITHOUT_OVERLAP = 2**24, 2**19
-_MOST_IN_FLIGHT = 2
+_MOST_IN_FLIGHT = 2  # How many buckets of gradients may be travelling at once.
 
 
 class Weight(Supplier):
-    """A parameter of a wrapped module. Programs fetch it, and hand its gradient over, through its ticket."""
+    """A parameter of a wrapped module, as the ranks' own programs see it.
+
+    A program takes its `ticket` as an input in place of the parameter. Through that, it fetches the whole weight
+    (`supply`) and hands over the gradient (`receive`). `serial` identifies the parameter on all ranks.
+    """
 
     reduce_dtype: torch.dtype | None = None
     has_room_for_wholes = False  # Whether a rank could hold all of the module's weights.
@@ -70,59 +79,82 @@ class Weight(Supplier):
         self.traffic.session.give(self, tensor)
 
 
-class Step(NamedTuple):
-    gives: bool  # Or else it fetches.
+class TrafficStep(NamedTuple):
+    """One collective of a script, for one bucket of weights."""
+
+    gives: bool  # Whether it averages their gradients. Otherwise it fetches the weights.
     serials: tuple[int, ...]
 
 
-Script = tuple[Step, ...]
+Script = tuple[TrafficStep, ...]
+_Bucket = list[tuple[int, Weight]]  # Each weight with the time of its event.
 
 
 class Traffic:
-    """For all wrapped modules of one job."""
+    """Arranges the collectives of all wrapped modules of one job. `session` is the script that is being followed."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.weights = weakref.WeakValueDictionary[int, Weight]()
-        self.session = Session(self, (), (), keeps_wholes=False)
+        self.session = ScriptSession(self, (), (), keeps_wholes=False)
 
     def overlaps(self, device: torch.device) -> bool:
+        """Whether collectives for that device make progress while the rank computes."""
         return device.type != "cpu" or self.job.overlaps_on_the_host
 
     def bucket_bytes(self, device: torch.device) -> int:
         return _BUCKET_BYTES if self.overlaps(device) else _BUCKET_BYTES_WITHOUT_OVERLAP
 
     def script_for(self, events: Iterable[tuple[bool, Weight]]) -> Script:
-        """Each event says whether a gradient is given or a weight is fetched, and which."""
-        buckets: dict[bool, list[list[tuple[int, Weight]]]] = {False: [], True: []}
+        """Put a program's events into buckets, and order those by when they should start.
+
+        An event is `(True, weight)` if it gives that weight's gradient, and `(False, weight)` if it fetches it.
+        """
+        fetched: list[_Bucket] = []
+        given: list[_Bucket] = []
         for time, (gives, weight) in enumerate(events):
-            last, tensor = [each for _, each in buckets[gives][-1]] if buckets[gives] else [], weight.parameter
-            fits = sum(each.parameter.nbytes for each in last) + tensor.nbytes <= self.bucket_bytes(tensor.device)
-            if not (last and fits and weight not in last and last[0].parameter.device == tensor.device):
-                buckets[gives].append([])
-            buckets[gives][-1].append((time, weight))
-        timed = [(bucket[-1][0] + 0.0, True, bucket) for bucket in buckets[True]]
-        for place, bucket in enumerate(buckets[False]):
-            is_early = place and self.overlaps(bucket[0][1].parameter.device)  # It travels while the last one is used.
-            timed.append((buckets[False][place - 1][0][0] + 0.5 if is_early else bucket[0][0], False, bucket))
+            buckets = given if gives else fetched
+            if not buckets or not self._has_room(buckets[-1], weight):
+                buckets.append([])
+            buckets[-1].append((time, weight))
+        # A bucket of gradients starts when its last one exists.
+        timed = [(float(bucket[-1][0]), True, bucket) for bucket in given]
+        for place, bucket in enumerate(fetched):
+            first_use, weight = bucket[0]
+            if place > 0 and self.overlaps(weight.parameter.device):  # It travels while the bucket before it is in use.
+                previous_first_use, _ = fetched[place - 1][0]
+                timed.append((previous_first_use + 0.5, False, bucket))
+            else:
+                timed.append((first_use, False, bucket))
         timed.sort(key=lambda entry: entry[0])
-        return tuple(Step(gives, tuple(weight.serial for _, weight in bucket)) for _, gives, bucket in timed)
+        return tuple(TrafficStep(gives, tuple(weight.serial for _, weight in bucket)) for _, gives, bucket in timed)
+
+    def _has_room(self, bucket: _Bucket, weight: Weight) -> bool:
+        """Whether the weight can join the bucket, which holds each weight once and has one device."""
+        members, device = [member for _, member in bucket], weight.parameter.device
+        nbytes = sum(member.parameter.nbytes for member in members) + weight.parameter.nbytes
+        return nbytes <= self.bucket_bytes(device) and weight not in members and members[0].parameter.device == device
 
     @contextmanager
     def running(
         self, script: Script, site: Hashable, seconds: float, keeps_wholes: bool = False
-    ) -> Iterator["Session"]:
-        """Around code that follows the script. If it runs alone and `keeps_wholes`, it reads each weight only once."""
+    ) -> Iterator["ScriptSession"]:
+        """Meet the other ranks, and then run the block, whose code follows `script`.
+
+        The rank waits up to `seconds`, and less at a `site` where it has waited in vain before. If it goes on alone and
+        `keeps_wholes`, it keeps the weights that it reads, and so reads each only once.
+        """
         joint: Script = ()
         may_meet = bool(script)
         if may_meet and seconds == EVALUATION_SECONDS and ledger.has_overwritten:
-            # One rank may have swapped other weights in to evaluate them. Settling that would make them whole for good.
+            # One rank may have swapped other weights in to evaluate them. Syncing those would make them whole for good.
             may_meet = alone.all_ranks_are_here(("an evaluation after writes", ledger.pending_digest()), 0)
         while may_meet and (outcome := self.attend(script, site, seconds, is_script=True)) is not None:
-            if not outcome.flags[alone.EAGER]:  # Such a rank goes on alone, and this one tries again.
+            if not outcome.flags[alone.EAGER]:  # A rank in eager code goes on alone, and this one tries again.
                 joint = self._joint_script(script, outcome)
                 break
-        earlier, self.session = self.session, Session(self, joint, script, keeps_wholes)
+        earlier = self.session
+        self.session = ScriptSession(self, joint, script, keeps_wholes)
         try:
             yield self.session
         finally:
@@ -130,14 +162,14 @@ class Traffic:
             session.finish()
 
     def wait_for_all(self, what: str, token: object) -> None:
-        """Take part in the other ranks' scripts, until they have all come here too."""
+        """Wait until all ranks have come here with the same `token`, and take part in their scripts meanwhile."""
         while self.job.meetings is not None:
             outcome = self.attend((what, token), None, math.inf, is_script=False)
             assert outcome is not None
             if outcome.flags[alone.EAGER]:
                 continue
             if outcome.flags[alone.SCRIPT]:
-                Session(self, self._joint_script((), outcome), (), keeps_wholes=False).finish()
+                ScriptSession(self, self._joint_script((), outcome), (), keeps_wholes=False).finish()
             elif outcome.is_unanimous:
                 return
             else:
@@ -147,18 +179,19 @@ class Traffic:
                 )
 
     def attend(self, token: object, site: Hashable, seconds: float, is_script: bool) -> Outcome | None:
+        """Go to one meeting. Returns None if some rank has not come in time."""
         job = self.job
         if job.meetings is None or not (job.is_current or seconds == math.inf):
             return None
         if not loans.is_lending():
             loans.end_loans()
-        flags = [False, is_script, ledger.has_pending]
+        flags = [False, is_script, ledger.has_pending]  # In the order of the flags in `tensor/alone.py`.
         return job.meetings.attend(digest_of(token), flags, site, seconds, insists=seconds >= BACKWARD_SECONDS)
 
     def _joint_script(self, script: Script, outcome: Outcome) -> Script:
-        """After a meeting that all ranks have attended."""
+        """After a meeting that all ranks have attended, return the script that all of them will follow."""
         if outcome.flags[alone.UNSETTLED]:  # Eager code has written to weights, perhaps not on all ranks.
-            section("the settling of eager writes", self.job).close()
+            section("the publishing of eager writes", self.job).close()
         if not outcome.is_unanimous:
             script = _merged(tuple(dict.fromkeys(self.job.collect(lambda: script))))
             if not all(self.job.collect(lambda: all(x in self.weights for step in script for x in step.serials))):
@@ -168,50 +201,57 @@ class Traffic:
 
 @lru_cache(maxsize=256)
 def _merged(scripts: tuple[Script, ...]) -> Script:
-    """A script that has the steps of each, in their order."""
+    """Return a script that holds the steps of each of these, in their order, and shares steps where it can."""
     joint = scripts[0]
     for script in scripts[1:]:
-        steps: list[Step] = []
+        steps: list[TrafficStep] = []
         for kind, start, end, own_start, own_end in difflib.SequenceMatcher(None, joint, script, False).get_opcodes():
-            steps += joint[start:end] + (() if kind == "equal" else script[own_start:own_end])
+            steps += joint[start:end]
+            if kind != "equal":
+                steps += script[own_start:own_end]
         joint = tuple(steps)
     return joint
 
 
-class Session:
-    """One rank's way through a joint script. What its code asks beyond its own script, it does alone."""
+class ScriptSession:
+    """One rank's progress through a joint script. Whatever its code asks for beyond its own script, it does alone."""
 
     def __init__(self, traffic: Traffic, joint: Script, own: Script, keeps_wholes: bool) -> None:
         self._traffic, self._keeps_wholes = traffic, keeps_wholes
-        self._steps: deque[tuple[Step, bool]] = deque()  # Those not yet started, each with whether it is this rank's.
+        self._steps: deque[tuple[TrafficStep, bool]] = (
+            deque()
+        )  # Those not yet started, each with whether it is this rank's.
         wanted = deque(own)
         for step in joint:
-            self._steps.append((step, is_own := bool(wanted) and wanted[0] == step))
+            is_own = bool(wanted) and wanted[0] == step
+            self._steps.append((step, is_own))
             if is_own:
                 wanted.popleft()
+        # The collectives in flight, each with its weights.
         self._fetching: deque[tuple[list[Weight], Any]] = deque()
         self._reducing: deque[tuple[list[Weight], Any]] = deque()
         self._arrived: dict[Weight, Tensor] = {}
-        self._given: dict[Weight, Tensor] = {}  # Stacked by rank, until their step starts.
-        self.kept: dict[Weight, Tensor] = {}  # This rank's own gradients, which are for autograd to accumulate.
+        self._given: dict[Weight, Tensor] = {}  # Gradients, cut into all ranks' shards, until their step starts.
+        self.kept: dict[Weight, Tensor] = {}  # Gradients that were not averaged, for autograd to accumulate.
 
     def fetch(self, weight: Weight) -> Tensor:
+        """Return the whole weight, and start to fetch the next bucket if that can overlap."""
         is_coming = weight in self._arrived or any(weight in weights for weights, _ in self._fetching)
         if not is_coming and (step := self._own_step(False, weight)) is not None:
             self._start_through(step)
         while weight not in self._arrived and self._fetching:
             self._finish_fetch()
-        if (
-            self._steps
-            and not self._steps[0][0].gives
-            and not self._fetching
-            and self._traffic.overlaps(weight.parameter.device)
-        ):
-            self._start_through(self._steps[0][0])
+        if self._steps and not self._fetching:
+            upcoming, _ = self._steps[0]
+            if not upcoming.gives and self._traffic.overlaps(weight.parameter.device):
+                self._start_through(upcoming)
         return self._arrived.pop(weight) if weight in self._arrived else self._read_alone(weight)
 
     def give(self, weight: Weight, gradient: Tensor) -> None:
-        """The caller may reuse the gradient's memory once this has returned."""
+        """Take a weight's whole gradient, and start to average its bucket if that is now complete.
+
+        The caller may reuse the gradient's memory once this has returned.
+        """
         step = self._own_step(True, weight) if weight.is_split and weight not in self._given else None
         if step is None:
             self.kept[weight] = self.kept[weight] + gradient if weight in self.kept else gradient.clone()
@@ -223,10 +263,12 @@ class Session:
         self._given[weight] = stacked.clone() if is_borrowed and not waits else stacked
         if is_last:
             self._start_through(step)
-        while len(self._reducing) > (0 if waits else _MOST_IN_FLIGHT):
+        most_in_flight = 0 if waits else _MOST_IN_FLIGHT
+        while len(self._reducing) > most_in_flight:
             self._finish_reduction()
 
     def finish(self) -> None:
+        """Take part in the remaining steps, which other ranks may need, and wait for all collectives."""
         while self._steps:
             self._start_next()
         while self._fetching:
@@ -235,15 +277,17 @@ class Session:
             self._finish_reduction()
         self._arrived.clear()
 
-    def _own_step(self, gives: bool, weight: Weight) -> Step | None:
+    def _own_step(self, gives: bool, weight: Weight) -> TrafficStep | None:
+        """Return this rank's next step that gives or fetches the weight, if there is one."""
         own = (step for step, is_own in self._steps if is_own and step.gives == gives)
         return next((step for step in own if weight.serial in step.serials), None)
 
-    def _start_through(self, last: Step) -> None:
+    def _start_through(self, last: TrafficStep) -> None:
+        """Start all steps up to and including `last`, since every rank must start them in the same order."""
         while self._start_next() is not last:
             pass
 
-    def _start_next(self) -> Step:
+    def _start_next(self) -> TrafficStep:
         (step, is_own), job = self._steps.popleft(), self._traffic.job
         weights = [weight for serial in step.serials if (weight := self._traffic.weights[serial]).is_split]
         if not weights:
@@ -257,25 +301,26 @@ class Session:
                 self._finish_reduction()
         else:
             spec = ops.transfer_spec("all_gather", (job.everyone,), name="the gathering of weights")
-            transfer = ops.begin([weight.parameter.local for weight in weights], spec)
+            collective = ops.begin([weight.parameter.local for weight in weights], spec)
             if is_own:
-                self._fetching.append((weights, transfer))
+                self._fetching.append((weights, collective))
             else:
-                ops.finish(transfer)
+                ops.finish(collective)
         return step
 
     def _finish_fetch(self) -> None:
-        weights, transfer = self._fetching.popleft()
-        for weight, stacked in zip(weights, ops.finish(transfer), strict=True):
+        weights, collective = self._fetching.popleft()
+        for weight, stacked in zip(weights, ops.finish(collective), strict=True):
             self._arrived[weight] = join_shards(stacked, tuple(weight.parameter.shape), weight.parameter.placement)
 
     def _finish_reduction(self) -> None:
-        weights, transfer = self._reducing.popleft()
-        for weight, total in zip(weights, ops.finish(transfer), strict=True):
+        weights, collective = self._reducing.popleft()
+        for weight, total in zip(weights, ops.finish(collective), strict=True):
             mean = total if total.dtype == torch.float16 else total.div_(self._traffic.job.size)
             weight.add_mean(mean.to(grad_dtype_of(weight.parameter)))
 
     def _read_alone(self, weight: Weight) -> Tensor:
+        """Read a whole weight from the other ranks' servers, with no collective."""
         parameter = weight.parameter
         if not weight.is_split:
             return parameter.detach().clone(memory_format=torch.contiguous_format)

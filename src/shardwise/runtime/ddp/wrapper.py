@@ -1,4 +1,14 @@
-"""`sw.DistributedDataParallel`."""
+"""`sw.DistributedDataParallel`: torch's interface, in front of the `Replica` that does the work.
+
+A call of the wrapped module runs in one of three ways, which `replica.py` chooses from:
+
+- as one program for all ranks, if they train on the same graph and shapes (`joint.py`);
+- as a program of this rank's own, which fetches each sharded weight just before it is used (`own.py`);
+- as Python around compiled layers, if it cannot be traced (`fetch.py`).
+
+In the last two, `traffic.py` moves the weights and gradients. In all three, `averaging.py` makes each `.grad` the mean
+of the ranks' at the end of backward.
+"""
 
 import copy
 import pkgutil
@@ -15,13 +25,11 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from shardwise._torch import ddp
 from shardwise._torch.dynamo import not_compiled
 from shardwise.comm.job import current_job
-from shardwise.compiler.options import SEARCH_SECONDS, checked_options
+from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.errors import Error
 from shardwise.frontend.call import runs_plainly
 from shardwise.frontend.stats import Stats
-from shardwise.quantised.parts import (
-    named_weights,
-)
+from shardwise.quantised.parts import named_weights
 from shardwise.runtime.ddp import weights
 from shardwise.runtime.ddp.averaging import average
 from shardwise.runtime.ddp.replica import Replica
@@ -30,6 +38,7 @@ from shardwise.tensor.gather import is_split
 from shardwise.tensor.place import place
 from shardwise.trees import leaves
 
+# The keywords of `sw.compile` that the wrapper takes, with their defaults.
 _KEYWORDS: dict[str, Any] = {
     "mesh": None,
     "backend": "inductor",
@@ -37,14 +46,13 @@ _KEYWORDS: dict[str, Any] = {
     "pins": None,
     "hardware": None,
     "plan": None,
-}
-_KEYWORDS |= {
     "search_seconds": SEARCH_SECONDS,
     "reduce_dtype": None,
     "dynamic": None,
     "optimizer": 2,
     "fullgraph": False,
 }
+# The arguments of torch's wrapper that ours cannot honour, with what to do instead.
 _REFUSED = {
     "mixed_precision": "Use torch.autocast, and reduce_dtype= for the type in which gradients travel.",
     "device_mesh": "Leave it out. The planner chooses tensor parallelism by itself, and mesh= fixes the mesh's shape.",
@@ -54,12 +62,12 @@ _REFUSED = {
 
 @dataclass
 class Launched:
-    """What `shardwise run` has been told, for every module that the script wraps."""
+    """The options that `shardwise run` was given, which apply to every module that the script wraps."""
 
     options: dict[str, Any] = field(default_factory=dict)
     pins: dict[str, str] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)  # The pins that have matched a parameter.
-    names: list[str] = field(default_factory=list)  # Of all wrapped parameters.
+    names: list[str] = field(default_factory=list)  # The names of all wrapped parameters, if there are pins.
     has_wrapped: bool = False
 
 
@@ -67,10 +75,11 @@ launched = Launched()
 
 
 class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
-    """Torch's wrapper, with the module compiled and its parameters, gradients and optimizer state sharded.
+    """Like torch's wrapper, but the module is compiled, and its parameters, gradients and optimizer state are sharded.
 
     Each rank gets what the module gives for its own arguments, and gradients are the mean of the ranks'. It takes
-    torch's arguments, and the keywords of `sw.compile` but for `outputs`. `optimizer` is by default one like Adam.
+    torch's arguments, and all keywords of `sw.compile` except `outputs`. By default, `optimizer` leaves room for one
+    like Adam.
     """
 
     _replica: Replica | None = None  # None in a copy, which belongs to one rank.
@@ -79,14 +88,15 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
         chosen = _KEYWORDS | launched.options | {name: kwargs.pop(name) for name in _KEYWORDS if name in kwargs}
         bound = ddp.ARGUMENTS.bind(self, module, *args, **kwargs)
         bound.apply_defaults()
-        given, launched.has_wrapped = bound.arguments, True
+        given = bound.arguments
+        launched.has_wrapped = True
         group = given["process_group"]
         if group is not None and dist.get_world_size(group) != dist.get_world_size():
             message = (
                 "shardwise shards only over all of a job's ranks, so torch's own wrapper serves this process group."
             )
             warnings.warn(message, stacklevel=levels_to_the_caller())
-            self.__class__ = type("DistributedDataParallel", (type(self),), _TORCHS_OWN)
+            self.__class__ = type("DistributedDataParallel", (type(self),), _TORCH_METHODS)
             ddp.TorchDDP.__init__(self, module, *args, **kwargs)
             return
         nn.Module.__init__(self)
@@ -104,17 +114,15 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
             torch.accelerator.current_stream(self.device).synchronize()
 
     def _take_settings(self, given: Mapping[str, Any]) -> None:
+        """Set the public attributes of torch's wrapper, which libraries read, from its arguments."""
         self.device = next(self.module.parameters()).device
         self.device_type, ids = self.device.type, given["device_ids"]
         if ids and (self.device_type == "cpu" or len(ids) > 1):
             raise ValueError(
                 f"device_ids names one GPU for a module that is on it, but is {ids} for a module on {self.device}"
             )
-        self.device_ids = (
-            [torch.device(self.device_type, x).index if type(x) is int else torch.device(x).index for x in ids]
-            if ids
-            else None
-        )
+        devices = [torch.device(self.device_type, x) if type(x) is int else torch.device(x) for x in ids or ()]
+        self.device_ids = [device.index for device in devices] or None
         self.output_device = self.device_ids[0] if self.device_ids else None
         synced = [given.get("forward_sync_buffers"), given["broadcast_buffers"], True]
         self.broadcast_buffers = next(choice for choice in synced if choice is not None)
@@ -133,6 +141,7 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
 
     @property
     def reducer(self) -> Any:
+        """Takes the place of torch's reducer, through which libraries ask that the next backward synchronise."""
         return vars(self).get("_own_reducer") or ddp.Reducer(lambda: setattr(self._replica, "is_armed", True))
 
     @reducer.setter
@@ -160,7 +169,7 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
         return result
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Only the hook that averages, as the wrapper does anyway, can be honoured."""
+        """Accept the hook that averages, as the wrapper does anyway. Any other raises an error."""
         name = getattr(hook, "__name__", str(hook))
         if name not in ("allreduce_hook", "BuiltinCommHookType.ALLREDUCE"):
             raise Error(
@@ -170,18 +179,23 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
             )
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
+        """Return the hook for torch's `Join`, which lets ranks have different numbers of batches."""
         self._divides_by_all_ranks = kwargs.get("divide_by_initial_world_size", True)
-        return _Joined(self)
+        return _JoinHook(self)
 
     def _meet_joined_ranks(self, has_inputs: bool, synchronises: bool) -> bool:
-        """Each forward in a `Join` does this, as does each rank that has run out. Says whether backward averages."""
+        """Inside a `Join`, tell the ranks who still has inputs. Returns whether the coming backward averages.
+
+        Each forward calls this, and so does each rank that has run out of inputs, once for each of the others' steps.
+        """
         assert self._replica is not None
         replica, job = self._replica, self._replica.traffic.job
         reports = job.collect(lambda: (synchronises, self.require_forward_param_sync) if has_inputs else None)
         active = [rank for rank, report in enumerate(reports) if report is not None]
         if len(active) < job.size and any(map(is_split, replica.parameters)):
             replica.make_whole()  # A rank that has run out no longer steps its shards.
-        replica.may_differ |= len(active) < job.size
+        if len(active) < job.size:
+            replica.may_differ = True
         replica.divisor = job.size if self._divides_by_all_ranks else len(active)
         averages, broadcasts = reports[active[-1]] or (False, False)
         if broadcasts and self.broadcast_buffers:
@@ -210,24 +224,25 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As whichever class has torch's name when it is loaded, so that the file needs no shardwise."""
+        """Pickle as whichever class has torch's name at loading, so that the file needs no shardwise."""
         settings = self.module, self.device_ids, self.output_device, self.dim, self.broadcast_buffers
         return _ByName("torch.nn.parallel:DistributedDataParallel"), settings
 
 
-_OWN_METHODS = (
+# For a process group that is not the whole job, a subclass puts torch's own versions of these methods back.
+_OVERRIDDEN_METHODS = (
     "forward",
     "register_comm_hook",
     "join_hook",
     *(name for name in vars(ddp.WithoutReducer) if name[1] != "_"),
 )
-_TORCHS_OWN = {name: getattr(ddp.TorchDDP, name) for name in _OWN_METHODS}
+_TORCH_METHODS = {name: getattr(ddp.TorchDDP, name) for name in _OVERRIDDEN_METHODS}
 
 
 def shard_without_training(module: nn.Module, options: Mapping[str, Any]) -> None:
-    """For a model that no wrapper gets, such as a reference model. Every rank calls this.
+    """Shard a model that no wrapper gets, such as a reference model, and compile its calls without gradients.
 
-    Its calls without gradients are compiled. Of the pins, those that match count.
+    Every rank must call this. Pins that match none of its parameters are ignored.
     """
     if any(map(weights.is_averaged, module.parameters())):  # A wrapper has it.
         return
@@ -239,7 +254,7 @@ def shard_without_training(module: nn.Module, options: Mapping[str, Any]) -> Non
 
 
 def checked_keywords(options: Mapping[str, Any], who: str) -> dict[str, Any]:
-    """For an adapter that makes the wrapper later, so that a mistake is found where it was made."""
+    """Validate the wrapper's keywords for an adapter that makes it later, so that a mistake is reported early."""
     if unknown := sorted(options.keys() - _KEYWORDS.keys()):
         raise TypeError(f"{who} takes the keywords of sw.compile, but for outputs; got {', '.join(unknown)}")
     checked_options(outputs="whole", **_KEYWORDS | dict(options))
@@ -247,37 +262,42 @@ def checked_keywords(options: Mapping[str, Any], who: str) -> dict[str, Any]:
 
 
 def layers_of(wrapper: object) -> dict[str, Any]:
-    """By name, the modules that have been compiled, for `sw.stats`."""
-    return replica.layers() if (replica := getattr(wrapper, "_replica", None)) else {}
+    """Return the modules inside a wrapper that have been compiled, by name, for `sw.stats`."""
+    replica = getattr(wrapper, "_replica", None)
+    return replica.layers() if replica else {}
 
 
 def stats_of(wrapper: DistributedDataParallel) -> Stats:
+    """Return what `sw.stats` shows for a wrapper."""
     return Stats() if wrapper._replica is None else wrapper._replica.stats()
 
 
-class _Joined(JoinHook):
-    """What a rank does once it has run out of inputs."""
+class _JoinHook(JoinHook):
+    """The hook for torch's `Join`: what a rank does once it has run out of inputs."""
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         assert wrapper._replica is not None
         self._wrapper, self._replica = wrapper, wrapper._replica
 
     def main_hook(self) -> None:
+        """Take part in one step of the other ranks, with zeros for gradients."""
         if self._wrapper._meet_joined_ranks(has_inputs=False, synchronises=False):
             average([self._replica], has_joined=True)
 
     def post_hook(self, is_last_joiner: bool) -> None:
+        """When all ranks have finished, give them the state of one that trained to the end."""
         replica, job = self._replica, self._replica.traffic.job
         last = max(rank for rank, is_last in enumerate(job.collect(lambda: is_last_joiner)) if is_last)
         replica.divisor = job.size
-        if job.size > 1 and (whole := [parameter for parameter in replica.parameters if not is_split(parameter)]):
+        whole = [parameter for parameter in replica.parameters if not is_split(parameter)]
+        if job.size > 1 and whole:
             ddp.broadcast(whole, last)
         if self._wrapper.broadcast_buffers:
             self._wrapper._broadcast_buffers(last)
 
 
 class _ByName:
-    """In a pickle, it stands for the object of that name."""
+    """A callable that is pickled as a look-up of `name`, so that loading finds whatever has that name then."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -303,7 +323,8 @@ def _refuse_what_cannot_be_honoured(module: nn.Module, given: Mapping[str, Any],
         raise RuntimeError("DistributedDataParallel is not needed for a module with no parameter that needs a gradient")
 
 
-def _options_for(module: nn.Module, chosen: dict[str, Any]) -> Any:
+def _options_for(module: nn.Module, chosen: dict[str, Any]) -> Options:
+    """Validate the keywords, and add those of the launcher's pins that match this module. Its own pins must match."""
     named = named_weights(module, remove_duplicate=False)
     own = chosen["pins"]
     for pattern, names in weights.pins_of(named, dict(own) if isinstance(own, Mapping) else {}).items():
@@ -313,20 +334,25 @@ def _options_for(module: nn.Module, chosen: dict[str, Any]) -> Any:
         pattern: launched.pins[pattern] for pattern, names in weights.pins_of(named, launched.pins).items() if names
     }
     launched.matched.update(matching)
-    launched.names += named if launched.pins else ()
+    if launched.pins:
+        launched.names.extend(named)
     if own is None or isinstance(own, Mapping):  # Anything else is refused next.
-        chosen = chosen | {"pins": matching | dict(own or {}) or None}
+        pins = matching | dict(own or {})
+        chosen = chosen | {"pins": pins or None}
     return checked_options(outputs="whole", **chosen)
 
 
 def _without_backward(result: Any, trains: bool) -> Any:
+    """Return the result of a copied wrapper. If it `trains`, a backward through that result raises an error."""
+
     def refuse(grads: object) -> None:
         raise Error(
             "backward has reached a copy of a DistributedDataParallel, which no other rank knows of. To train a copy, "
             "copy the module and wrap that on every rank."
         )
 
-    for output in leaves(result) if trains else ():
-        if isinstance(output, Tensor) and output.grad_fn is not None:
-            output.grad_fn.register_prehook(refuse)
+    if trains:
+        for output in leaves(result):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.grad_fn.register_prehook(refuse)
     return result

@@ -1,4 +1,4 @@
-"""Where a call enters and leaves Python that descends: arguments become whole, and results take the wanted form."""
+"""The way into and out of a function that runs as Python: arguments become whole, and results take the wanted form."""
 
 import zlib
 from functools import partial
@@ -16,10 +16,10 @@ from shardwise.frontend.call import Args, Kwargs
 from shardwise.frontend.trace.results import take_apart
 from shardwise.ir.layout.layout import REPLICATED
 from shardwise.ir.layout.mesh import Mesh
-from shardwise.runtime.arguments.parts import Part, even_counts
+from shardwise.runtime.arguments.parts import Part, even_split
 from shardwise.runtime.arguments.whole import Division, made_whole, own_rows, with_shared_gradient
 from shardwise.runtime.autograd.attach import is_compiled_node
-from shardwise.runtime.fallback.state import State
+from shardwise.runtime.fallback.state import DescentState
 from shardwise.source import user_line
 from shardwise.tensor import gradients
 from shardwise.tensor.dtensors import to_dtensor
@@ -28,7 +28,7 @@ from shardwise.trees import KeyPath, map_tree
 
 
 def agree_on_arguments(name: str, args: Args, kwargs: Kwargs, job: Job) -> None:
-    """Raise `RankError` unless all ranks are about to run this Python, on the same plain tensors."""
+    """Raise `RankError` unless all ranks are about to run this Python, on plain tensors with the same values."""
     if job.size == 1:
         return
     sums: dict[str, int] = {}
@@ -42,9 +42,8 @@ def agree_on_arguments(name: str, args: Args, kwargs: Kwargs, job: Job) -> None:
     number = int.from_bytes(token_of(sums)[:7], "little")
     if len(set(job.agree(token_of(name), lambda: {"this is": name}, f"the call of {name}", number))) > 1:
         first, *others = job.collect(lambda: sums)
-        rank, other = next(
-            (rank, own) for rank, own in enumerate(others, 1) if list(own.items()) != list(first.items())
-        )
+        differing = [(rank, own) for rank, own in enumerate(others, 1) if list(own.items()) != list(first.items())]
+        rank, other = differing[0]
         which = next((key for key in first | other if first.get(key) != other.get(key)), "an argument")
         raise RankError(
             f"{which} of {name} holds different data on rank {rank} than on rank 0, in {user_line()}. Every rank must "
@@ -53,19 +52,24 @@ def agree_on_arguments(name: str, args: Args, kwargs: Kwargs, job: Job) -> None:
 
 
 def whole_arguments(arguments: Any, job: Job) -> Any:
+    """Return the arguments as plain, whole tensors, whose gradients will count once and not once for each rank."""
+
     def shared(_: KeyPath, value: object) -> object:
         return with_shared_gradient(value, job) if type(value) is Tensor else value
 
     return made_whole(map_tree(arguments, shared, shares=True), job)
 
 
-def finish_outputs(result: Any, outputs: str, parts: list[Part], first: int, state: State, job: Job) -> Any:
-    """`outputs` is the option of `sw.compile`, and `first` the number of the call's first autograd node."""
+def finish_outputs(result: Any, outputs: str, parts: list[Part], first: int, state: DescentState, job: Job) -> Any:
+    """Give the tensors in a result the form that `outputs`, the option of `sw.compile`, asks for.
+
+    `parts` are the call's `from_local` arguments, and `first` is the number of the first autograd node that it made.
+    """
     tensors, rebuild = take_apart(result, state.lasting)
-    finished = [_plain(x) if isinstance(x, Sharded) and id(x) not in state.lasting else x for x in tensors]
+    finished = [_gathered(x) if isinstance(x, Sharded) and id(x) not in state.lasting else x for x in tensors]
     if outputs == "local" and job.size > 1:
         _count_gradients_once(first, finished, state)
-        finished = [_local(tensor, parts, job) for tensor in finished]
+        finished = [_local_rows(tensor, parts, job) for tensor in finished]
     elif outputs == "dtensor" and torch.distributed.is_initialized():
         mesh = Mesh(job.size)
         finished = [to_dtensor(x, tuple(x.shape), mesh, REPLICATED, job.rank, None) for x in finished]
@@ -79,17 +83,17 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
 
 
-def _plain(tensor: Sharded) -> Tensor:
-    plain: Tensor = _Whole.apply(tensor)
+def _gathered(tensor: Sharded) -> Tensor:
+    plain: Tensor = _GatherResult.apply(tensor)
     return plain
 
 
-def _local(tensor: Tensor, parts: list[Part], job: Job) -> Tensor:
-    """This rank's rows. No graph shows which dimension is the batch, so the sizes must."""
+def _local_rows(tensor: Tensor, parts: list[Part], job: Job) -> Tensor:
+    """Return this rank's rows of an output. No graph shows which dimension is the batch, so the sizes must."""
     if not tensor.ndim or not tensor.numel() or isinstance(tensor, Sharded):
         return tensor
     if not parts:
-        division = Division(0, even_counts([len(tensor), *[0] * (job.size - 1)]))
+        division = Division(0, even_split(len(tensor), job.size))
     else:
         dim, counts = parts[0].dim, parts[0].counts
         total = sum(counts)
@@ -112,11 +116,16 @@ def _local(tensor: Tensor, parts: list[Part], job: Job) -> Tensor:
     return rows
 
 
-def _count_gradients_once(first: int, outputs: list[Tensor], state: State) -> None:
-    """A local loss gives a parameter this rank's term, which is summed. The Python's own terms are whole already."""
+def _count_gradients_once(first: int, outputs: list[Tensor], state: DescentState) -> None:
+    """Keep the gradients that the Python gives parameters directly from being summed over the ranks.
+
+    With local outputs, an eager use of a parameter is taken to give this rank's term of a sum. But this Python ran on
+    the whole batch, so its terms are those of the whole job already.
+    """
     parameters = {id(parameter): parameter for parameter in state.parameters if parameter.requires_grad}
-    for parameter in parameters.values() if torch.is_grad_enabled() else ():
-        gradients.watch(parameter, is_local=True)
+    if torch.is_grad_enabled():
+        for parameter in parameters.values():
+            gradients.watch(parameter, is_local=True)
     for node in nodes_since(first, outputs):
         leaves = [parameters.get(id(getattr(edge, "variable", None))) for edge, _ in node.next_functions]
         if not is_compiled_node(node) and any(leaf is not None for leaf in leaves):
@@ -124,11 +133,14 @@ def _count_gradients_once(first: int, outputs: list[Tensor], state: State) -> No
 
 
 def _as_whole_terms(leaves: list[Tensor | None], grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    """A hook on an autograd node, which marks the gradients that go to parameters as the whole job's."""
     pairs = zip(leaves, grads, strict=True)
     return tuple(grad if leaf is None else gradients.of_the_whole_job(leaf, grad) for leaf, grad in pairs)
 
 
-class _Whole(torch.autograd.Function):
+class _GatherResult(torch.autograd.Function):
+    """Gathers a sharded result into a plain tensor, differentiably."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Sharded) -> Tensor:
         return tensor.whole("a result of the step")

@@ -24,7 +24,7 @@ from shardwise.runtime.checking.check import CheckReport
 from shardwise.runtime.checking.paths import check_call
 from shardwise.runtime.checking.reference import copy_of, on_copies
 from shardwise.runtime.fallback.calls import calls_going_to
-from shardwise.runtime.programs import Compilations, Layer, Programs
+from shardwise.runtime.programs import Compilations, LayerContext, Programs
 from shardwise.runtime.traces import Traces
 from shardwise.tensor import random_state
 
@@ -32,7 +32,7 @@ from shardwise.tensor import random_state
 def check_by_descent(
     function: Callable[..., object], options: Options, traces: Traces, args: Args, kwargs: Kwargs
 ) -> CheckReport:
-    """The Python runs once, on copies of its state. `traces` are the function's."""
+    """Run the function's Python once, on copies of its state, and check each layer. `traces` are the function's."""
     signature, invoke = traces.read(args, kwargs)
     count_as_equal({name: x for name, x in signature.tensors.items() if type(x) is Part}, options.ranks(job_size()))
     copies = {id(x): copy_of(whole_of(name, x), x) for name, x in signature.tensors.items()}
@@ -51,36 +51,42 @@ def check_by_descent(
 
 
 class _Checker:
+    """Takes the function's calls of modules and checks them. `names` has the modules' names, by their ids."""
+
     def __init__(self, function: object, options: Options, names: dict[int, str]) -> None:
         self.entered, self._options, self._names = function, options, names
         self._reports: dict[nn.Module, CheckReport | None] = {}  # None for a module that runs as Python.
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """A module is checked at its first call. The step then goes on with eager's results."""
-        is_entered, self.entered = self.entered is module, None
+        """Check a module at its first call. The step then goes on with eager's results."""
+        needs_python = self.entered is module
+        self.entered = None
         if module not in self._reports:
-            self._reports[module] = None if is_entered else self._check(module, args, kwargs)
+            self._reports[module] = None if needs_python else self._check(module, args, kwargs)
         if self._reports[module] is None:
             return call_past_overrides(module)(*args, **kwargs)
         with running_plainly():
             return call_past_overrides(module)(*args, **kwargs)
 
     def report(self) -> CheckReport:
+        """Return one report, with all layers' differences and the plan of the layer that does the most work."""
         reports = {self._name_of(module): report for module, report in self._reports.items() if report is not None}
         plans = [report.plan for report in reports.values() if report.plan is not None]
         errors = {join(name, key): error for name, report in reports.items() for key, error in report.errors.items()}
         return CheckReport(max(plans, key=lambda plan: plan.flops, default=None), errors)
 
     def _check(self, module: nn.Module, args: Args, kwargs: Kwargs) -> CheckReport | None:
+        """Check one layer, with the pins that fall within it. Returns None if it cannot be traced."""
         given = self._options.plan.layouts if self._options.plan else self._options.pins
-        pins = {
-            name: text
-            for pattern, text in given.items()
-            for name, _ in [*module.named_parameters(), *module.named_buffers()]
-            if fnmatch.fnmatchcase(join(self._name_of(module), name), pattern)
-        }
+        pins = {}
+        for pattern, text in given.items():
+            for name, _ in [*module.named_parameters(), *module.named_buffers()]:
+                if fnmatch.fnmatchcase(join(self._name_of(module), name), pattern):
+                    pins[name] = text
         options = replace(self._options, outputs="whole", plan=None, pins=pins, dynamic=None)
-        programs = Programs(module, options, layer=Layer(Compilations(), lambda task, is_frugal: [options.memory]))
+        programs = Programs(
+            module, options, layer=LayerContext(Compilations(), lambda task, is_frugal: [options.memory])
+        )
         try:
             return check_call(module, options, programs, args, kwargs)
         except TraceError:

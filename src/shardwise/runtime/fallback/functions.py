@@ -1,4 +1,7 @@
-"""Compiling the large losses and attentions that descending Python calls, which every rank would otherwise repeat."""
+"""Compiling the large losses and attentions that untraceable Python calls as plain functions.
+
+They belong to no module, so otherwise every rank would compute them on the whole batch.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +16,11 @@ from shardwise._torch.autograd import has_saved_tensor_hooks, is_transformed
 from shardwise._torch.modules import without_function_mode
 
 _WORTH_COMPILING = (F.cross_entropy, F.scaled_dot_product_attention)
-_SMALLEST_BYTES = 2**20  # Of the first operand.
+_SMALLEST_BYTES = 2**20  # A call whose first tensor is smaller is left to eager.
 
 
 class FunctionModule(nn.Module):
-    """A function of torch as a module, so that it is compiled like one."""
+    """Wraps one of torch's functions as a module, so that it is compiled like a layer."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class FunctionModule(nn.Module):
 
 
 class LargeCalls(TorchFunctionMode):
-    """Passes such calls to `call`, which takes the function and then its arguments."""
+    """A mode that passes each call that is worth compiling to `call`, as `call(function, *args, **kwargs)`."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         super().__init__()
@@ -42,6 +45,7 @@ class LargeCalls(TorchFunctionMode):
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
+        """Intercept calls in this block."""
         was_on, self._is_on = self._is_on, True
         try:
             with self:
@@ -51,6 +55,7 @@ class LargeCalls(TorchFunctionMode):
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
+        """Leave the mode for this block, as is needed around a call of a layer."""
         was_on, self._is_on = self._is_on, False
         try:
             with without_function_mode(self):

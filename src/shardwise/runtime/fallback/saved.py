@@ -1,6 +1,7 @@
 """Keeping only a rank's share of what eager code saves for backward, and gathering it again there.
 
-Every rank has run the same Python on the same whole tensors, so each can drop all but its own piece without a word.
+Every rank has run the same Python on the same whole tensors, so each can drop all but its own piece with no
+communication. A gathered weight is dropped altogether, since its shards still exist.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,18 +22,20 @@ from shardwise.tensor.sharded import ShardedTensor
 from shardwise.trees import leaves
 
 _SMALLEST_BYTES = 2**18  # A smaller tensor is not worth a collective.
-_PIECES = "shardwise.pieces"  # In a node's metadata: what it holds, once hooks hide that.
-_WHOLE = "shardwise.whole"  # In a compiled node's: the addresses of its arguments, which all ranks have alike.
+# Keys in the metadata of an autograd node.
+_PIECES = "shardwise.pieces"  # The sizes of what the node holds, by address, once our hooks hide its saved tensors.
+_WHOLE = "shardwise.whole"  # For a compiled module's node, the addresses of arguments that all ranks have alike.
 
-Restore = Callable[[], Tensor]
+Restore = Callable[[], Tensor]  # Returns a tensor with the memory that was dropped.
 
 
 def shard_saved_tensors(
     first: int, outputs: list[Tensor], weights: list[tuple[ShardedTensor, Tensor]], job: Job | None
 ) -> None:
-    """For the autograd nodes behind `outputs`, from number `first` on. `weights` are those that were gathered.
+    """Shard what the autograd nodes behind `outputs` have saved, from the node with the number `first` on.
 
-    With no `job`, each rank has tensors of its own, and only the weights are dropped.
+    `weights` pairs each sharded parameter with its gathered copy. With no `job`, each rank has tensors of its own, and
+    only those copies are dropped.
     """
     memories: dict[int, Restore] = {_address(whole): _regathering(parameter) for parameter, whole in weights}
     pieces: dict[int, Tensor] = {}
@@ -56,12 +59,17 @@ def shard_saved_tensors(
                 raw.register_hooks(partial(_pack, [memories[address]]), _unpack)
             if address in pieces:
                 node.metadata.setdefault(_PIECES, {})[_address(pieces[address])] = pieces[address].nbytes
-        if len(held := _bytes_of(tensor for _, tensor in saved)) > len(rest := held.keys() - memories.keys()):
+        held = _bytes_of(tensor for _, tensor in saved)
+        rest = held.keys() - memories.keys()
+        if len(rest) < len(held):  # The node now has hooks, so record what else it holds.
             node.metadata.setdefault(_PIECES, {}).update({address: held[address] for address in rest})
 
 
 def note_whole_arguments(first: int, arguments: object, result: object) -> None:
-    """After a compiled module's call, whose nodes have numbers from `first` on."""
+    """After a compiled module's call, mark its arguments as equal on all ranks, so that they may be sharded too.
+
+    The call's autograd nodes have numbers from `first` on.
+    """
     tensors = [x for x in leaves(arguments) if type(x) is Tensor and x.layout == torch.strided and not x.is_nested]
     for node in nodes_since(first, [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]):
         if is_compiled_node(node):
@@ -69,7 +77,7 @@ def note_whole_arguments(first: int, arguments: object, result: object) -> None:
 
 
 def bytes_saved(first: int, outputs: list[Tensor]) -> dict[int, int]:
-    """What those nodes hold on this rank, by address."""
+    """Return the sizes of what the nodes behind `outputs` hold on this rank, by address, from number `first` on."""
     held: dict[int, int] = {}
     for node in nodes_since(first, outputs):
         held |= node.metadata.get(_PIECES, {}) | _bytes_of(tensor for _, tensor in saved_by(node))
@@ -86,7 +94,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _own_piece(tensor: Tensor, job: Job) -> Tensor:
-    """Of the bytes of its memory. All ranks' pieces are equally long, and end between elements."""
+    """Copy this rank's piece of the tensor's storage, as bytes. Pieces are equally long and end between elements."""
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     length = -(-len(memory) // (16 * job.size)) * 16
     return padded(memory[job.rank * length :][:length].clone(), (length,))
@@ -98,6 +106,7 @@ def _joined_pieces(piece: Tensor, job: Job) -> Tensor:
 
 
 def _regathering(parameter: ShardedTensor) -> Restore:
+    """Return a function that gathers the parameter again, and that raises an error if it has changed meanwhile."""
     stamp = stamp_of(parameter)
 
     def restore() -> Tensor:
@@ -112,13 +121,13 @@ def _regathering(parameter: ShardedTensor) -> Restore:
 
 
 def _pack(handed_over: list[Restore], tensor: Tensor) -> Any:
-    """Only the result holds the piece afterwards, so that backward frees it."""
+    """The pack hook. It takes the function out of its list, so that backward frees the piece along with the result."""
     return handed_over.pop(), tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _unpack(packed: Any) -> Tensor:
-    restore, dtype, geometry = packed
+    restore, dtype, (own_offset, shape, strides) = packed
     with torch.no_grad():
         memory = restore()
-        offset = memory.storage_offset() * memory.itemsize // dtype.itemsize + geometry[0]
-        return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), offset, *geometry[1:])
+        offset = memory.storage_offset() * memory.itemsize // dtype.itemsize + own_offset
+        return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), offset, shape, strides)

@@ -1,4 +1,8 @@
-"""The state of Python that descends: the same on all ranks, sharded, and laid out as the pins say."""
+"""The parameters and buffers of a function that runs as Python.
+
+No plan covers the whole function, so this module does for its state what a first compiled call would do. It gives all
+ranks the same values, applies the pins, and splits large weights in a default layout until a layer's plan chooses one.
+"""
 
 import difflib
 import fnmatch
@@ -24,11 +28,7 @@ from shardwise.init.materialize import fill_state
 from shardwise.ir.layout.mesh import Mesh
 from shardwise.ir.layout.text import parse_layout
 from shardwise.ir.roles import Role
-from shardwise.quantised.parts import (
-    named_parts,
-    named_weights,
-    weights_of,
-)
+from shardwise.quantised.parts import named_parts, named_weights, weights_of
 from shardwise.runtime.arguments.forms import keep_layout
 from shardwise.runtime.traces import Traces
 from shardwise.tensor import gradients, replicas
@@ -43,20 +43,22 @@ from shardwise.tensor.shards import Placement
 from shardwise.tensor.unplanned import placement_of_weight
 from shardwise.trees import leaves
 
-_ADAMS_COPIES = 2.0  # For an optimizer that does not show how much it holds.
+_ADAMS_COPIES = 2.0  # The copies of each parameter to assume for an optimizer that does not show its state.
 
 
-class State:
-    """What a function's signature leads to, and the modules that its Python has called."""
+class DescentState:
+    """The tensors that a function's signature leads to, and those of the modules that its Python has called."""
 
     def __init__(self, options: Options, function: Any) -> None:
-        self._function, self._pins = function, options.plan.layouts if options.plan else options.pins
-        self._options, self.is_real = options, options.backend != "simulator"
-        self.optimizer_copies, self.device = options.optimizer, torch.device("cpu")
+        self._function, self._options = function, options
+        self._pins = options.plan.layouts if options.plan else options.pins
+        self.is_real = options.backend != "simulator"
+        self.optimizer_copies = options.optimizer
+        self.device = torch.device("cpu")
         self.pinned_mesh: Mesh | None = None
         self.lasting: dict[int, str] = {}  # The names of the signature's objects, by their ids.
-        self._roots: list[object] | None = None
-        self._found: Signature | None = None  # Until the ranks have settled it.
+        self._roots: list[object] | None = None  # The modules and optimizers among the latest call's arguments.
+        self._found: Signature | None = None  # What `find` has found, until `synchronise` takes it in.
         self._tensors: dict[str, Tensor] = {}
         self._pinned = WeakIdKeyDictionary()  # The text of each tensor's pin.
         self._adopted = WeakSet[nn.Module]()
@@ -67,7 +69,7 @@ class State:
 
     @property
     def parameters(self) -> list[Tensor]:
-        """With the parts of quantised ones."""
+        """All known parameters, including the plain tensors that quantised ones are made of."""
         return [
             tensor for tensor in self._tensors.values() if isinstance(tensor, nn.Parameter) or tensor in self._parts
         ]
@@ -80,10 +82,14 @@ class State:
         if roots != self._roots:
             self._roots, self._found = roots, traces.read(args, kwargs)[0]
 
-    def settle(self, job: Job) -> None:
-        """Every rank calls this, before Python that uses the state. Where their values differ, rank 0's count."""
+    def synchronise(self, job: Job) -> None:
+        """Make the state the same on all ranks, before Python uses it. Where values differ, rank 0's count.
+
+        Every rank must call this.
+        """
         if self._roots is None:  # No call has shown it, as when a module is used only through its other methods.
-            self._roots, self._found = [], SignatureReader(self._function, "").read({}, None)
+            self._roots = []
+            self._found = SignatureReader(self._function, "").read({}, None)
         if job is not self._job:
             self._job, self._adopted = job, WeakSet()
         if self._found is not None:
@@ -97,7 +103,10 @@ class State:
                 self._replicas.settle(touched, job)
 
     def adopt(self, module: nn.Module) -> None:
-        """Before a module is called. Its large weights are split until a plan says how, or for good if none does."""
+        """Take in a module's state before its first call, and split its large weights.
+
+        They keep that layout until a plan chooses another, or for good if the module is never compiled.
+        """
         if module in self._adopted:
             return
         assert self._job is not None
@@ -106,12 +115,15 @@ class State:
         prefix = self.name_of(module)
         named = {join(prefix, name): x for name, x in _named_state(module).items()}
         self._parts.update(dict.fromkeys(x for x in self.parameters_of(module) if not isinstance(x, nn.Parameter)))
-        self._hold(named, self.parameters_of(module), self._job)
+        self._manage(named, self.parameters_of(module), self._job)
         if not any(map(nn.parameter.is_lazy, named.values())):  # Those have no values before their first call.
             self._adopted.update(module.modules())
 
     def keep_layouts_in_use(self, module: nn.Module) -> None:
-        """Before a module may be planned. Moving a weight that eager code has just used would lose that gradient."""
+        """Fix the layouts of the module's weights that are in an autograd graph. Call it before planning the module.
+
+        Moving a weight that eager code has just used would lose the gradient from that use.
+        """
         for parameter in weights_of(module):
             if getattr(parameter, "is_unplanned", type(parameter) is nn.Parameter) and is_in_a_graph(parameter):
                 if type(parameter) is ShardedTensor:
@@ -119,21 +131,24 @@ class State:
                 keep_layout(parameter)
 
     def name_of(self, module: nn.Module) -> str:
+        """Return the module's name in the function's signature, or else that of its class."""
         return self.lasting.get(id(module)) or type(module).__name__
 
     def parameters_of(self, module: nn.Module) -> list[Tensor]:
+        """Return the module's initialised weights, with the parts of frozen quantised ones."""
         return [parameter for parameter in weights_of(module, only_frozen=True) if not nn.parameter.is_lazy(parameter)]
 
     def pins_within(self, module: nn.Module) -> dict[str, str]:
-        """Under the names that the module's own trace has for its tensors."""
+        """Return the pins on the module's tensors, under the names that its own trace has for them."""
         return {name: self._pinned[tensor] for name, tensor in _named_state(module).items() if tensor in self._pinned}
 
     def generators(self, args: Args, kwargs: Kwargs) -> list[Any]:
-        """The random generators that the Python can reach, besides the global ones."""
+        """Return the random generators that the Python can reach, besides the global ones."""
         found = [*self._generators, *filter(is_generator, leaves((args, kwargs)))]
         return list({id(generator): generator for generator in found}.values())
 
     def _take_in(self, signature: Signature, job: Job) -> None:
+        """Begin to manage the state that a signature leads to, and split the weights that its optimizers train."""
         walk = signature.standing.walk
         if signature.standing.has_meta:
             fill_state(walk.modules, signature.tensors.values(), walk.optimizers.values())
@@ -147,10 +162,10 @@ class State:
         # Other weights are split when their module is called. One that never is may be for a single rank's use.
         optimizers = [] if isinstance(self._function, nn.Module) else walk.optimizers.values()
         trained = [x for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]]
-        self._hold(named, [x for x in trained if not nn.parameter.is_lazy(x)], job)
+        self._manage(named, [x for x in trained if not nn.parameter.is_lazy(x)], job)
 
     def _find_pins(self, signature: Signature) -> None:
-        """Pins on data are left out, since Python gets the data whole."""
+        """Match the pins to parameters and buffers. Pins on data are ignored, since Python gets the data whole."""
         walk = signature.standing.walk
         names = {name: name for name in signature.tensors} | walk.aliases | signature.call.aliases
         for pattern, text in self._pins.items():
@@ -163,16 +178,17 @@ class State:
                     self._pinned[walk.tensors[names[name]]] = text
                     self.pinned_mesh = self._options.meshes(job_size())[0]
 
-    def _hold(self, named: dict[str, Tensor], to_split: Iterable[Tensor], job: Job) -> None:
+    def _manage(self, named: dict[str, Tensor], to_split: Iterable[Tensor], job: Job) -> None:
         """Give tensors rank 0's values and their pinned layouts, split some, and watch their gradients."""
-        named = {name: x for name, x in named.items() if _is_ordinary(x)}
+        named = {name: x for name, x in named.items() if _is_shardable(x)}
         known = set(map(id, self._tensors.values()))
         self._tensors |= {name: tensor for name, tensor in named.items() if id(tensor) not in known}
         if not self.is_real or job.size == 1:
             return
         agree_on({name: f"{x.dtype}{list(x.shape)}" for name, x in named.items()}, "the state", job)
         splitting = set(map(id, to_split)) - set(map(id, overlapping(list(named.values()))))
-        wanted, unplanned = [], []
+        wanted = []  # Each tensor to place, with its placement.
+        unplanned = []  # Those whose layouts a later plan may change.
         for name, tensor in named.items():
             if tensor in self._pinned:
                 wanted.append((tensor, self._pinned_placement(name, tensor)))
@@ -205,7 +221,7 @@ def _named_state(module: nn.Module) -> dict[str, Tensor]:
     return named_weights(module, only_frozen=True) | named_parts(module.named_buffers())
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def _is_shardable(tensor: Tensor) -> bool:
     """Whether a tensor can be sent and split. Any other stays as each rank has it."""
     return why_untraceable(tensor) is None and not tensor.is_meta
 

@@ -1,4 +1,4 @@
-"""Running a module that has no layers of its own as Python, on plain copies of its weights."""
+"""Giving a module that runs as Python plain, whole copies of its sharded weights, which any kernel can read."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,9 +22,11 @@ def gathered_weights(
     gather: Callable[[list[ShardedTensor]], Iterable[Tensor]] = lambda parameters: map(_Gather.apply, parameters),
     write_back: Callable[[ShardedTensor, Tensor], None] | None = None,
 ) -> Iterator[list[tuple[ShardedTensor, Tensor]]]:
-    """Yields each sharded parameter with the whole tensor that takes its place, so that any kernel can read it.
+    """In this block, the module holds whole tensors in place of its own sharded parameters. Yields the pairs.
 
-    A module with layers keeps its parameters, since it may be a whole step that updates them. Operators gather those.
+    A module whose children have parameters is left alone, since it may be a whole step that updates its parameters.
+    Each operator then gathers what it reads. Afterwards `write_back` gets each pair; the default is
+    `write_back_always`.
     """
     slots = vars(module)[MODULE_PARAMETERS]
     has_layers = any(next(child.parameters(), None) is not None for child in module.children())
@@ -46,7 +48,7 @@ def gathered_weights(
 
 
 def write_back_always(parameter: ShardedTensor, whole: Tensor) -> None:
-    """Always, since a write through `.data` or a pointer leaves no sign."""
+    """Copy the whole tensor's values back, changed or not: a write through `.data` or a pointer leaves no sign."""
     with torch.no_grad():
         parameter.assign(whole)
     if not whole.is_inference() and version_of(whole):
@@ -60,4 +62,4 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad  # The parameter's hook cuts it.
+        return grad  # The parameter's hook takes this rank's shard of it.

@@ -1,4 +1,9 @@
-"""transformers' `generate` on a sharded model. That library is imported only when it runs."""
+"""transformers' `generate` on a compiled, sharded model. That library is imported only when it runs.
+
+The library's own loop runs on every rank (`loop.py`, `ranks.py`), and its calls of the model go to our programs
+(`decoder.py`, `steps.py`). The cache of keys and values is sharded (`store.py`), and the weights may take other layouts
+meanwhile (`weights.py`). `joined.py` serves the DDP wrapper, under which each rank has a loop of its own.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,14 +16,18 @@ from shardwise.tensor.ledger import section
 
 
 class Generate:
-    """For one compiled module, whose `descent` counts these programs too, and runs what cannot be traced."""
+    """Provides `generate` for one compiled module. `descent` counts its programs, and runs untraceable code."""
 
     def __init__(self, module: Any, descent: Descent) -> None:
         self._module, self._descent = module, descent
         self._decoder: Any = None
 
     def in_place_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """A `generate` that is not transformers' stays as it is."""
+        """Return our version of the module's `generate`, or `original` itself if that is not transformers'."""
+
+        model, descent = _generating_model(self._module), self._descent
+        if model is None:
+            return original
 
         @functools.wraps(original)
         def generate(*args: Any, **kwargs: Any) -> Any:
@@ -34,12 +43,15 @@ class Generate:
                     self._decoder = Decoder(model, self._module, descent.options, descent.root.programs.stats)
                 return generate(self._decoder, descent, args, kwargs)
 
-        model, descent = _generating_model(self._module), self._descent
-        return original if model is None else generate
+        return generate
 
 
 def _generating_model(module: Any) -> Any:
-    """PEFT's layers lie inside the model. Its learnt prompts, and adapters that a token wakes, need its own loop."""
+    """Return the transformers model whose `generate` we can run for this module, if there is one.
+
+    PEFT's layers lie inside the model that it wraps. But its learnt prompts, and adapters that a token activates, need
+    PEFT's own loop.
+    """
     if _is_a(module, "PeftModel") and type(module).__module__.startswith("peft."):
         config = module.active_peft_config
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
@@ -49,4 +61,5 @@ def _generating_model(module: Any) -> Any:
 
 
 def _is_a(module: object, name: str) -> bool:
+    """Like `isinstance`, by the class's name, so that its library need not be imported."""
     return any(kind.__name__ == name for kind in type(module).__mro__)

@@ -19,20 +19,20 @@ from shardwise.tensor.dtensors import padded
 from shardwise.trees import KeyPath, map_tree
 
 
-class Own(NamedTuple):
-    """This rank's share of the joined prompts."""
+class OwnRows(NamedTuple):
+    """Where this rank's prompts lie among all ranks' joined ones: the rows from `start` to `stop`, of `total`."""
 
     start: int
     stop: int
     total: int
-    padding: int  # The columns that were put before its tokens.
+    padding: int  # How many columns were put before its tokens.
 
     def rows(self, length: int) -> slice:
-        """Of a tensor that has some rows for each prompt."""
+        """Return this rank's rows of a tensor with `length` rows, which may have several for each prompt."""
         return slice(self.start * length // self.total, self.stop * length // self.total)
 
     def of(self, result: Any, longest: int | None) -> Any:
-        """Of what `generate` returns, at this rank's own length."""
+        """Return this rank's rows of what `generate` returns, with its sequences unpadded and cut at `longest`."""
 
         def own(path: KeyPath, value: object) -> object:
             if not isinstance(value, Tensor):
@@ -46,16 +46,29 @@ class Own(NamedTuple):
 
 
 def own_rows(arguments: Any) -> Any:
+    """Replace each `from_local` part with the tensor that the user passed."""
     return map_tree(arguments, lambda _, x: waited(x.unpadded) if type(x) is Part else x, shares=True)
 
 
-def joined(arguments: Any, job: Job, ranks: int, has_encoder: bool) -> tuple[Any, Own | None]:
-    """With every `from_local` part made whole. If the job has fewer `ranks`, the others' are taken to be the same."""
+def joined(arguments: Any, job: Job, ranks: int, has_encoder: bool) -> tuple[Any, OwnRows | None]:
+    """Replace each `from_local` part with all ranks' rows. Also returns where this rank's lie, if there are parts.
+
+    If the job has fewer than `ranks` ranks, as in the simulator, the others' rows are taken to equal this one's.
+    """
     parts: dict[str, Part] = {}
-    map_tree(arguments, lambda path, x: parts.setdefault(str(path[-1]), x) if type(x) is Part else x, shares=True)
+
+    def note(path: KeyPath, value: object) -> object:
+        if type(value) is Part:
+            parts.setdefault(str(path[-1]), value)
+        return value
+
+    map_tree(arguments, note, shares=True)
     if not parts:
         return arguments, None
-    exchange_counts(parts, job) if job.size == ranks else count_as_equal(parts, ranks)
+    if job.size == ranks:
+        exchange_counts(parts, job)
+    else:
+        count_as_equal(parts, ranks)
     spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="the prompts of generate")
 
     def whole(_: KeyPath, part: Any) -> object:
@@ -66,17 +79,18 @@ def joined(arguments: Any, job: Job, ranks: int, has_encoder: bool) -> tuple[Any
         each = ops.finish(ops.begin([own], spec))[0] if job.size > 1 else [own] * ranks
         return torch.cat([rows[:count] for rows, count in zip(each, part.counts, strict=True)]).movedim(0, part.dim)
 
-    first = next((parts[name] for name in ("0", "inputs", "input_ids") if name in parts), None)
-    is_shifted = first is not None and first.pad_side == "left" and not has_encoder
-    padding = first.tensor.shape[-1] - first.unpadded.shape[-1] if first and is_shifted else 0
-    counts = (first or next(iter(parts.values()))).counts
+    prompts = next((parts[name] for name in ("0", "inputs", "input_ids") if name in parts), None)
+    padding = 0
+    if prompts is not None and prompts.pad_side == "left" and not has_encoder:
+        padding = prompts.tensor.shape[-1] - prompts.unpadded.shape[-1]
+    counts = (prompts or next(iter(parts.values()))).counts
     start = sum(counts[: job.rank])
-    return map_tree(arguments, whole, shares=True), Own(start, start + counts[job.rank], sum(counts), padding)
+    return map_tree(arguments, whole, shares=True), OwnRows(start, start + counts[job.rank], sum(counts), padding)
 
 
 @contextmanager
 def drawing_alike(job: Job, device: torch.device) -> Iterator[None]:
-    """All draw what rank 0 does. A rank with a seed of its own then goes on where it was."""
+    """In this block all ranks draw rank 0's random numbers. A rank with a seed of its own gets that back after it."""
     own = random_state.current(device)
     first = job.share(lambda: own)
     if first != own:
@@ -88,10 +102,14 @@ def drawing_alike(job: Job, device: torch.device) -> Iterator[None]:
             random_state.restore(own, device)
 
 
-class Agreed(StoppingCriteriaList):
-    """A row ends when the rank that brought it says so; or if all brought it, when any does, as a clock may."""
+class AgreedCriteria(StoppingCriteriaList):
+    """Stopping criteria that give the same answer on all ranks.
 
-    def __init__(self, criteria: StoppingCriteriaList, job: Job, own: Own | None) -> None:
+    A row ends when the rank that brought it says so. If all ranks brought it, it ends when any does, since a criterion
+    such as a time limit may differ between them.
+    """
+
+    def __init__(self, criteria: StoppingCriteriaList, job: Job, own: OwnRows | None) -> None:
         super().__init__(criteria)
         self._criteria, self._own = criteria, own
         self._spec = ops.transfer_spec("all_reduce", (job.everyone,), op="max", name="the stopping criteria")
@@ -106,11 +124,13 @@ class Agreed(StoppingCriteriaList):
 
 
 class OwnStreamer:
-    def __init__(self, streamer: Any, own: Own) -> None:
+    """Passes only this rank's rows on to the user's streamer."""
+
+    def __init__(self, streamer: Any, own: OwnRows) -> None:
         self._streamer, self._own, self._skipped = streamer, own, own.padding
 
     def put(self, tokens: Tensor) -> None:
-        """The prompts come first."""
+        """Pass on tokens. The first call has the prompts, whose padding is left out."""
         self._streamer.put(tokens[self._own.rows(len(tokens))][..., self._skipped :])
         self._skipped = 0
 

@@ -1,6 +1,8 @@
-"""The functions that are traced, and the cache that the model sees in them.
+"""The functions that are traced for `generate`, and the cache that the model sees inside them.
 
-Keys and values of one form are stacked in a *shelf*: [slots, rows, heads, positions, width]. So a call has few tensors.
+The keys and values of all layers that have the same form are stacked in one *buffer*, of shape [slots, rows, heads,
+positions, width]. A *slot* holds one layer's keys, or its values. So a call has few tensors, each of which costs time
+at every token.
 """
 
 import inspect
@@ -18,13 +20,15 @@ from transformers.modeling_outputs import BaseModelOutput
 from shardwise._torch import tracing
 from shardwise.frontend.guards.opaque import opaque
 
-SLOTS, ROWS, POSITIONS = 0, 1, 3  # Dimensions of a shelf.
+SLOTS, ROWS, POSITIONS = 0, 1, 3  # Dimensions of a buffer.
 _LOGITS_STEP = 32
 
 Inputs = dict[str, Any]
 
 
 class CacheBuffer(NamedTuple):
+    """The form of the keys or values in one buffer. `is_cross` is for cross-attention; `window`, for a sliding one."""
+
     is_cross: bool
     window: int | None
     heads: int
@@ -32,36 +36,47 @@ class CacheBuffer(NamedTuple):
     dtype: torch.dtype
 
 
-class Slot(NamedTuple):
-    shelf: int
+class CacheSlot(NamedTuple):
+    """Where one layer's keys or values lie: the index of the buffer, and the place along its first dimension."""
+
+    buffer: int
     place: int
 
 
-Forms = tuple[tuple[CacheBuffer, ...], ...]  # For each layer, its keys' and its values'; or none, if it keeps nothing.
+# For each layer, the forms of its keys and of its values; or none, if it keeps nothing.
+Forms = tuple[tuple[CacheBuffer, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
-    shelves: dict[CacheBuffer, int]  # With the number of slots.
-    slots: list[list[list[Slot]]]  # For self-attention and then cross-attention, each layer's.
+    """Which buffers a cache has, and where each layer's keys and values lie in them."""
+
+    buffers: dict[CacheBuffer, int]  # Each buffer's form, with its number of slots.
+    slots: list[list[list[CacheSlot]]]  # For self-attention and then cross-attention, each layer's.
 
 
 @cache
 def arranged(*sides: Forms) -> Arrangement:
-    shelves: dict[CacheBuffer, int] = {}
+    """Assign slots for self-attention, and for cross-attention if there is a second side.
 
-    def slot(shelf: CacheBuffer) -> Slot:
-        shelves[shelf] = shelves.get(shelf, 0) + 1
-        return Slot(list(shelves).index(shelf), shelves[shelf] - 1)
+    Equal forms give the same object, so that a trace's guards can compare it by identity.
+    """
+    buffers: dict[CacheBuffer, int] = {}
 
-    return opaque(Arrangement(shelves, [[list(map(slot, layer)) for layer in side] for side in sides]))
+    def slot(buffer: CacheBuffer) -> CacheSlot:
+        buffers[buffer] = buffers.get(buffer, 0) + 1
+        return CacheSlot(list(buffers).index(buffer), buffers[buffer] - 1)
+
+    return opaque(Arrangement(buffers, [[list(map(slot, layer)) for layer in side] for side in sides]))
 
 
 def forms_of_cache(model: Any, inputs: Inputs) -> list[Forms]:
-    """What the model keeps. This is only ever traced."""
+    """Return the forms of what the model keeps in its cache, for each side. This is only ever traced, never run."""
     config = model.config.get_text_config(decoder=True)
-    sides = [DynamicCache(config=config), *[DynamicCache()] * model.config.is_encoder_decoder]
-    _run(model, inputs, EncoderDecoderCache(*sides) if sides[1:] else sides[0])
+    sides = [DynamicCache(config=config)]
+    if model.config.is_encoder_decoder:
+        sides.append(DynamicCache())
+    _call_model(model, inputs, EncoderDecoderCache(*sides) if len(sides) > 1 else sides[0])
 
     def forms(layer: Any, is_cross: bool) -> tuple[Any, ...]:
         kept = [x for x in (layer.keys, layer.values) if x is not None]
@@ -71,45 +86,50 @@ def forms_of_cache(model: Any, inputs: Inputs) -> list[Forms]:
 
 
 def encode(model: Any, inputs: Inputs, is_encoder: bool) -> Any:
-    """The encoder, or the whole model with no cache."""
+    """Run the encoder, or else the whole model with no cache."""
     with tracing.compiling() if inputs.get("attention_mask") is not None else nullcontext():
-        return model.get_encoder()(**inputs) if is_encoder else _run(model, inputs, None)
+        return model.get_encoder()(**inputs) if is_encoder else _call_model(model, inputs, None)
 
 
 def decode(model: Any, inputs: Inputs, cache: list[Tensor], arrangement: Arrangement, has_cross: bool) -> Any:
-    """Sizes say how far the cache is filled, so that they are variables.
+    """Run the model on new positions, writing their keys and values into the buffers in `cache`.
 
-    The mask has a column for every position so far. For a shelf with a window, `inputs["spans"]` has an empty tensor
-    of [where its last position lies, how many are seen, 0].
+    How far the cache is filled is told through tensors' sizes, so that one program serves every length. The mask has a
+    column for every position so far. For a buffer with a window, `inputs["spans"]` has an empty tensor of shape [where
+    its last position lies, how many positions attention sees, 0]. `has_cross` says whether the buffers for
+    cross-attention have been filled.
     """
-    inputs, count = dict(inputs), new_positions(inputs).shape[1]
-    mask, spans = inputs.get(mask_name(model)), inputs.pop("spans", {})
+    inputs = dict(inputs)
+    count = new_positions(inputs).shape[1]
+    mask = inputs.get(mask_name(model))
+    spans = inputs.pop("spans", {})
     total = count if mask is None else mask.shape[1]
-    shelves = list(arrangement.shelves)
+    buffers = list(arrangement.buffers)
 
-    def layer(slots: list[Slot]) -> _Layer:
-        first = slots[0].shelf if slots else None
-        if first is not None and shelves[first].is_cross:
+    def layer(slots: list[CacheSlot]) -> _TracedCacheLayer:
+        first = slots[0].buffer if slots else None
+        if first is not None and buffers[first].is_cross:
             length = cache[first].shape[POSITIONS]
-            return _Layer(cache, slots, length * has_cross, length, length, length, False)
+            return _TracedCacheLayer(cache, slots, length if has_cross else 0, length, length, length, False)
         end, seen = spans[first].shape[:2] if first in spans else (total, total)
-        return _Layer(cache, slots, total - count, total, end, seen, first in spans)
+        return _TracedCacheLayer(cache, slots, total - count, total, end, seen, first in spans)
 
     sides = [Cache(layers=list(map(layer, side))) for side in arrangement.slots]
     # A model that knows that it is traced does not look whether its mask is full, so one program serves all masks. For
     # one token it does not look anyway, and would repeat its keys for each head.
-    is_told = mask is not None and (bool(sides[1:]) or type(count) is not int or count > 1)
-    with tracing.compiling() if is_told else nullcontext():
-        return _run(model, inputs, EncoderDecoderCache(*sides) if sides[1:] else sides[0])
+    reports_tracing = mask is not None and (len(sides) > 1 or type(count) is not int or count > 1)
+    with tracing.compiling() if reports_tracing else nullcontext():
+        return _call_model(model, inputs, EncoderDecoderCache(*sides) if len(sides) > 1 else sides[0])
 
 
 def new_positions(inputs: Inputs) -> Tensor:
+    """Return the ids or embeddings of the call's new positions, with rows and positions as the first dimensions."""
     names = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
     return next(inputs[name] for name in names if inputs.get(name) is not None)
 
 
 def kept_logits(wanted: int, count: int) -> range:
-    """For how many of `count` new positions a program computes logits, as the length of a range. Empty means all.
+    """Return for how many of `count` new positions a program computes logits, as a range's length. Empty means all.
 
     An int argument that changes would become a variable, and models take a `logits_to_keep` that is no plain int for an
     index. A range stays a constant. With an assistant it differs at each round, so it is rounded up to save programs.
@@ -121,11 +141,12 @@ def kept_logits(wanted: int, count: int) -> range:
 
 
 def mask_name(model: Any) -> str:
+    """Return the name of the argument that masks the positions being generated."""
     return "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
 
 
-def _run(model: Any, inputs: Inputs, cache: Cache | None) -> Any:
-    """Gives the results that `generate` does not have already."""
+def _call_model(model: Any, inputs: Inputs, cache: Cache | None) -> Any:
+    """Call the model, and return those of its results that `generate` does not have already."""
     inputs = dict(inputs)
     if "encoder_outputs" in inputs:
         inputs["encoder_outputs"] = BaseModelOutput(inputs["encoder_outputs"])
@@ -137,26 +158,40 @@ def _run(model: Any, inputs: Inputs, cache: Cache | None) -> Any:
 
 
 def cache_name(model: Any) -> str:
+    """Return the name under which the model's forward takes its cache."""
     return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
-class _Layer(CacheLayerMixin):
-    """A static layer that is just as long as what attention may see. The update brings `length` to `total`."""
+class _TracedCacheLayer(CacheLayerMixin):
+    """One layer's cache as the traced model sees it: a static layer, just as long as what attention may see.
+
+    It reports `length` positions before its update and `total` after it. Attention sees the `seen` positions of the
+    buffer that come before `end`.
+    """
 
     is_compileable = is_initialized = True
 
     def __init__(
-        self, shelves: list[Tensor], slots: list[Slot], length: int, total: int, end: int, seen: int, is_sliding: bool
+        self,
+        buffers: list[Tensor],
+        slots: list[CacheSlot],
+        length: int,
+        total: int,
+        end: int,
+        seen: int,
+        is_sliding: bool,
     ) -> None:
-        self._places = [(shelves[shelf], place) for shelf, place in slots]
-        self._length, self._total, self._end, self._seen, self.is_sliding = length, total, end, seen, is_sliding
+        self._places = [(buffers[buffer], place) for buffer, place in slots]
+        self._length, self._total = length, total
+        self._end, self._seen = end, seen
+        self.is_sliding = is_sliding
 
     keys: Any = property(lambda self: self._read(0))
     values: Any = property(lambda self: self._read(1))
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        for (shelf, place), new in zip(self._places, (key_states, value_states), strict=True):
-            shelf[place, :, :, self._end - new.shape[2] : self._end] = new
+        for (buffer, place), new in zip(self._places, (key_states, value_states), strict=True):
+            buffer[place, :, :, self._end - new.shape[2] : self._end] = new
         self._length = self._total
         return self._read(0), self._read(1)
 
@@ -173,5 +208,5 @@ class _Layer(CacheLayerMixin):
         pass
 
     def _read(self, which: int) -> Tensor:
-        shelf, place = self._places[which]
-        return shelf[place, :, :, self._end - self._seen : self._end]
+        buffer, place = self._places[which]
+        return buffer[place, :, :, self._end - self._seen : self._end]

@@ -1,4 +1,8 @@
-"""The sharded memory behind a transformers cache, for the length of one `generate`."""
+"""The sharded memory behind a transformers cache, for the length of one `generate`.
+
+Keys and values are stacked in a few *buffers*, as `steps.py` describes. A cache has one *side* for self-attention, and
+in an encoder-decoder model a second for cross-attention.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -15,26 +19,27 @@ from shardwise.errors import RankError
 from shardwise.ir.layout.layout import Shape
 from shardwise.ir.layout.mesh import Mesh
 from shardwise.ir.layout.text import parse_layout
-from shardwise.runtime.generation.steps import POSITIONS, ROWS, Arrangement, CacheBuffer, Forms, Slot, arranged
+from shardwise.runtime.generation.steps import POSITIONS, ROWS, Arrangement, CacheBuffer, CacheSlot, Forms, arranged
 from shardwise.tensor.gather import is_split, whole
 from shardwise.tensor.place import mark_agreed
 from shardwise.tensor.sharded import ShardedTensor, placement_of
 from shardwise.tensor.shards import Placement, take_shard
 
 _KINDS = caches.DynamicLayer, caches.DynamicSlidingWindowLayer, caches.StaticLayer, caches.StaticSlidingWindowLayer
-_FIRST_ROOM = 1024  # Positions beyond the prompt. A shelf doubles when it is full.
+_FIRST_ROOM = 1024  # How many positions a buffer has beyond the prompt at first. It doubles when it is full.
 _CHECK = "the check of generate's cache"
 
-Layouts = tuple[Mesh, list[str]] | None  # Of the shelves. As text, they fit any number of rows.
+Layouts = tuple[Mesh, list[str]] | None  # The buffers' layouts. As text, they fit any number of rows.
 
 
 def sides_of(cache: Any) -> list[Any]:
+    """Return the cache for self-attention, followed by that for cross-attention if there is one."""
     is_pair = type(cache) is caches.EncoderDecoderCache
     return [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
 
 
 def can_store(cache: object) -> bool:
-    """Whether it holds plain keys and values."""
+    """Whether the cache is of a kind that holds plain keys and values, so that a `Store` can take its place."""
     return all(
         type(side) in (caches.DynamicCache, caches.StaticCache)
         and not side.offloading
@@ -44,40 +49,53 @@ def can_store(cache: object) -> bool:
 
 
 class Store:
-    """It takes the place of the cache's layers, until `close`. `limit` is the length that is expected at most."""
+    """Holds a cache's keys and values in sharded buffers, and takes the place of its layers until `close`.
 
-    shelves: list[Tensor]
+    `limit` is the greatest length that is expected. The buffers are made by `open`, once their layouts are known.
+    """
+
+    buffers: list[Tensor]
     arrangement: Arrangement
 
     def __init__(self, cache: Any, limit: int, job: Job) -> None:
         self.cache, self.limit, self._job = cache, limit, job
-        self._sides, self.shelves = sides_of(cache), []
+        self._sides = sides_of(cache)
+        self.buffers = []
         self._originals = [side.layers for side in self._sides]
-        self.length, self.has_cross = int(cache.get_seq_length()), any(s.get_seq_length() for s in self._sides[1:])
+        self.length = int(cache.get_seq_length())
+        self.has_cross = any(side.get_seq_length() for side in self._sides[1:])  # Whether that side is filled.
+        # Whether positions that have left a sliding window must be kept all the same.
         self._keeps_all = any(getattr(layer, "record_past", False) for layer in self._originals[0])
-        self._ends: list[int] = []  # How many positions each shelf holds.
+        self._ends: list[int] = []  # How many positions each buffer holds.
         for side in self._sides:
-            side.layers = [_Handle(self, side is self._sides[0] and not i) for i in range(len(side.layers) or 1)]
+            count = max(len(side.layers), 1)
+            side.layers = [_LayerHandle(self, is_first=side is self._sides[0] and i == 0) for i in range(count)]
 
     def arrange(self, sides: list[Forms]) -> Arrangement:
-        """A cache that was made without the model's config knows of no windows."""
+        """Assign slots for what the model keeps. A cache that was made without the model's config has no windows."""
         slides = any(layer.is_sliding for layer in self._originals[0])
 
-        def shelf(form: Any) -> CacheBuffer:
+        def buffer(form: Any) -> CacheBuffer:
             return CacheBuffer(*form) if slides else CacheBuffer(*form)._replace(window=None)
 
-        self.arrangement = arranged(*(tuple(tuple(map(shelf, layer)) for layer in side) for side in sides))
+        self.arrangement = arranged(*(tuple(tuple(map(buffer, layer)) for layer in side) for side in sides))
         return self.arrangement
 
     def shapes(self, rows: int, count: int, source: int) -> list[Shape]:
-        """For a first call with `count` new positions, and `source` from the encoder."""
+        """Return the buffers' shapes, for a first call with `count` new positions and `source` from the encoder."""
         return [
-            (size, rows, shelf.heads, source if shelf.is_cross else self._room(shelf, self.length + count), shelf.width)
-            for shelf, size in self.arrangement.shelves.items()
+            (
+                size,
+                rows,
+                buffer.heads,
+                source if buffer.is_cross else self._capacity(buffer, self.length + count),
+                buffer.width,
+            )
+            for buffer, size in self.arrangement.buffers.items()
         ]
 
     def check_contents(self, rows: int) -> None:
-        """Each rank takes its part of what the cache holds, so all must bring the same cache, for the whole batch."""
+        """Raise an error unless all ranks bring the same cache, for the whole batch. Each takes its shard of it."""
         layers = [layer for side in self._originals for layer in side if layer.get_seq_length()]
         held = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
         sums = [int(checksum(tensor)) for tensor in held if not is_split(tensor)] if self._job.size > 1 else []
@@ -90,95 +108,118 @@ class Store:
             raise ValueError(f"the cache has {len(held[0])} rows, but the batch has {rows}. {remedy}")
 
     def open(self, shapes: list[Shape], layouts: Layouts, device: torch.device) -> None:
-        """With what the cache held."""
+        """Allocate the buffers, and copy into them what the cache held."""
         self._ends = [0] * len(shapes)
-        for index, (shelf, shape) in enumerate(zip(self.arrangement.shelves, shapes, strict=True)):
-            placement = layouts and Placement.of(layouts[0], parse_layout(layouts[1][index], shape, layouts[0]))
-            self.shelves.append(self._blank(shape, shelf.dtype, device, placement))
+        for index, (buffer, shape) in enumerate(zip(self.arrangement.buffers, shapes, strict=True)):
+            placement = None
+            if layouts is not None:
+                mesh, texts = layouts
+                placement = Placement.of(mesh, parse_layout(texts[index], shape, mesh))
+            self.buffers.append(self._blank(shape, buffer.dtype, device, placement))
         for layer, slots in self._layers():
             length = int(layer.get_seq_length())
-            for (index, place), kept in zip(slots, (layer.keys, layer.values), strict=True) if length else ():
+            if not length:
+                continue
+            for (index, place), kept in zip(slots, (layer.keys, layer.values), strict=True):
                 end = self._ends[index] = min(length, kept.shape[2])
-                _local(self.shelves[index])[place, :, :, :end] = self._part(kept, self._of_slot(index))[:, :, :end]
+                _local(self.buffers[index])[place, :, :, :end] = self._shard_of(kept, self._slot_placement(index))[
+                    :, :, :end
+                ]
 
     def make_room(self, count: int) -> dict[int, Tensor]:
-        """For that many more positions. Gives the spans of the shelves that have a window."""
+        """Make room for `count` more positions. Returns the `spans` of buffers with windows: see `steps.decode`."""
         spans = {}
-        for index, shelf in enumerate(self.arrangement.shelves):
-            if shelf.is_cross:
+        for index, buffer in enumerate(self.arrangement.buffers):
+            if buffer.is_cross:
                 continue
-            old, end = self.shelves[index], self._ends[index]
+            old, end = self.buffers[index], self._ends[index]
             if end + count >= old.shape[POSITIONS]:
-                kept = end if shelf.window is None or self._keeps_all else min(end, shelf.window)
-                shape = (*old.shape[:POSITIONS], self._room(shelf, kept + count), old.shape[-1])
-                self.shelves[index] = new = self._blank(shape, old.dtype, old.device, placement_of(old))
+                kept = end if buffer.window is None or self._keeps_all else min(end, buffer.window)
+                shape = (*old.shape[:POSITIONS], self._capacity(buffer, kept + count), old.shape[-1])
+                self.buffers[index] = new = self._blank(shape, old.dtype, old.device, placement_of(old))
                 _local(new)[:, :, :, :kept] = _local(old)[:, :, :, end - kept : end]
                 self._ends[index] = end = kept
-            if shelf.window is not None:
-                spans[index] = torch.empty(end + count, min(end, shelf.window - 1) + count, 0, device=old.device)
+            if buffer.window is not None:
+                spans[index] = torch.empty(end + count, min(end, buffer.window - 1) + count, 0, device=old.device)
         return spans
 
     def advance(self, count: int) -> None:
-        """A negative count drops positions."""
-        self.length, self.has_cross = self.length + count, len(self._sides) > 1
-        for index, shelf in enumerate(self.arrangement.shelves):
-            self._ends[index] = self.shelves[index].shape[POSITIONS] if shelf.is_cross else self._ends[index] + count
+        """Record that `count` positions have been added. A negative count drops positions."""
+        self.length += count
+        self.has_cross = len(self._sides) > 1
+        for index, buffer in enumerate(self.arrangement.buffers):
+            self._ends[index] = self.buffers[index].shape[POSITIONS] if buffer.is_cross else self._ends[index] + count
 
     def reorder(self, rows: Tensor) -> None:
-        for index, (shelf, end) in enumerate(zip(self.shelves, self._ends, strict=True)):
-            placement, own = self._of_slot(index), rows.to(shelf.device)
+        """Replace the rows with those at the indices `rows`, as beam search does after each token."""
+        for index, (buffer, end) in enumerate(zip(self.buffers, self._ends, strict=True)):
+            placement, own = self._slot_placement(index), rows.to(buffer.device)
             split = next((s for s in placement.layout.splits if s.dim == 0), None) if placement else None
-            for slot in _local(shelf)[:, :, :, :end]:
+            for slot in _local(buffer)[:, :, :, :end]:
                 if split is None:
                     slot.copy_(slot.index_select(0, own))
                 else:  # Beams pass between ranks.
-                    slot.copy_(self._part(whole(self._wrapped(slot, index)).index_select(0, own), placement))
+                    slot.copy_(self._shard_of(whole(self._as_sharded(slot, index)).index_select(0, own), placement))
 
     def close(self, hands_back: bool) -> None:
-        """The cache gets its own layers again; and if it is still wanted, its keys and values, which stay sharded."""
+        """Give the cache its own layers again. If it `hands_back`, they get the keys and values, which stay sharded."""
         for side, layers in zip(self._sides, self._originals, strict=True):
             side.layers = layers
-        for layer, slots in self._layers() if hands_back and self.shelves else ():
-            if not (end := self._ends[slots[0].shelf]):
-                continue
-            layer.is_initialized = False
-            layer.reset()
-            layer.update(*(_local(self.shelves[index])[place, :, :, :end] for index, place in slots))
-            layer.keys, layer.values = map(self._wrapped, (layer.keys, layer.values), (slot.shelf for slot in slots))
-            true = {"batch_size": layer.keys.shape[0], "num_heads": layer.keys.shape[1]}
-            if layer.is_sliding and not list(self.arrangement.shelves)[slots[0].shelf].is_cross:
-                true |= dict.fromkeys(("cumulative_length", "cumulative_length_int"), self.length)
-            vars(layer).update({name: number for name, number in true.items() if type(vars(layer).get(name)) is int})
+        if hands_back and self.buffers:
+            for layer, slots in self._layers():
+                self._hand_back(layer, slots)
         if hands_back and self.has_cross:
             self.cache.is_updated = dict.fromkeys(range(len(self._originals[1])), True)
-        self.shelves = []
+        self.buffers = []
 
-    def _layers(self) -> Iterator[tuple[Any, list[Slot]]]:
+    def _hand_back(self, layer: Any, slots: list[CacheSlot]) -> None:
+        """Fill one of the cache's own layers from its slots."""
+        end = self._ends[slots[0].buffer]
+        if not end:
+            return
+        layer.is_initialized = False
+        layer.reset()
+        layer.update(*(_local(self.buffers[index])[place, :, :, :end] for index, place in slots))
+        layer.keys, layer.values = map(self._as_sharded, (layer.keys, layer.values), (slot.buffer for slot in slots))
+        # The layer has seen only this rank's shard, and only the positions that were kept. Correct its counts.
+        counts = {"batch_size": layer.keys.shape[0], "num_heads": layer.keys.shape[1]}
+        if layer.is_sliding and not list(self.arrangement.buffers)[slots[0].buffer].is_cross:
+            counts |= dict.fromkeys(("cumulative_length", "cumulative_length_int"), self.length)
+        vars(layer).update({name: number for name, number in counts.items() if type(vars(layer).get(name)) is int})
+
+    def _layers(self) -> Iterator[tuple[Any, list[CacheSlot]]]:
+        """Yield each of the cache's own layers that keeps something, with its slots. Missing layers are made."""
         for side, layers, slots in zip(self._sides, self._originals, self.arrangement.slots, strict=True):
             if side.layer_class_to_replicate is not None:
                 layers += [side.layer_class_to_replicate() for _ in range(len(layers), len(slots))]
             yield from ((layer, own) for layer, own in zip(layers, slots, strict=False) if own)
 
-    def _room(self, shelf: CacheBuffer, needed: int) -> int:
-        """Never just enough, since a slice that is all of a tensor is traced apart."""
-        ample = needed + max(needed, _FIRST_ROOM) if shelf.window is None or self._keeps_all else needed + shelf.window
+    def _capacity(self, buffer: CacheBuffer, needed: int) -> int:
+        """Return how many positions to allocate. Never exactly `needed`, since a full slice needs its own trace."""
+        ample = (
+            needed + max(needed, _FIRST_ROOM) if buffer.window is None or self._keeps_all else needed + buffer.window
+        )
         return 1 + (min(ample, self.limit) if needed <= self.limit else ample)
 
     def _blank(self, shape: Shape, dtype: torch.dtype, device: torch.device, placement: Placement | None) -> Tensor:
+        """Allocate a buffer, without initialising it."""
         local = torch.empty(placement.layout.local_shape(shape) if placement else shape, dtype=dtype, device=device)
         mark_agreed(local)
         return ShardedTensor(local, shape, placement, self._job.rank) if placement else local
 
-    def _of_slot(self, index: int) -> Placement | None:
-        placement = placement_of(self.shelves[index])
+    def _slot_placement(self, index: int) -> Placement | None:
+        """Return the placement of one slot of a buffer, which lacks the buffer's first dimension."""
+        placement = placement_of(self.buffers[index])
         return placement and placement._replace(layout=placement.layout.renumbered(range(-ROWS, 4)))
 
-    def _wrapped(self, local: Tensor, index: int) -> Tensor:
-        _, rows, heads, _, width = self.shelves[index].shape
-        placement, shape = self._of_slot(index), (rows, heads, local.shape[2], width)
+    def _as_sharded(self, local: Tensor, index: int) -> Tensor:
+        """Return the keys or values of which `local` is this rank's shard, given the index of their buffer."""
+        _, rows, heads, _, width = self.buffers[index].shape
+        placement, shape = self._slot_placement(index), (rows, heads, local.shape[2], width)
         return ShardedTensor(local.contiguous(), shape, placement, self._job.rank) if placement else local
 
-    def _part(self, tensor: Tensor, placement: Placement | None) -> Tensor:
+    def _shard_of(self, tensor: Tensor, placement: Placement | None) -> Tensor:
+        """Return this rank's shard of the tensor in that placement, whatever layout the tensor has."""
         if placement_of(tensor) == placement and (placement or not is_split(tensor)):
             return _local(tensor)
         tensor = whole(tensor) if is_split(tensor) else tensor
@@ -189,8 +230,11 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.local if type(tensor) is ShardedTensor else tensor
 
 
-class _Handle(caches.CacheLayerMixin):
-    """What `generate` finds in place of a layer. It does the same to all, so only the first passes that on."""
+class _LayerHandle(caches.CacheLayerMixin):
+    """What `generate` finds in place of a layer of the cache.
+
+    It reorders or crops all layers alike, so only the first handle passes that on to the store.
+    """
 
     is_croppable, is_sliding = True, False
 

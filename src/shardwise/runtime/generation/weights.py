@@ -9,10 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.comm.job import Job
 from shardwise.compiler.rules.shard import whole_positions
-from shardwise.quantised.parts import (
-    named_weights,
-    weights_of,
-)
+from shardwise.quantised.parts import named_weights, weights_of
 from shardwise.runtime.dispatch import forget_bindings
 from shardwise.tensor.place import is_agreed, is_placed, moved, place
 from shardwise.tensor.sharded import ShardedTensor, placement_of, replace_contents
@@ -22,24 +19,35 @@ Placements = dict[Tensor, Placement | None]
 
 
 class Weights:
-    """Those that another program has laid out are put back. The rest stay, but do not bind the next plan."""
+    """Moves a model's weights to their layouts for decoding, and back.
+
+    A weight that another program has laid out, such as a training step, is *bound*, and gets that layout back
+    afterwards. The others stay as they are, but the next plan is free to move them.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model, self._wanted = model, WeakIdKeyDictionary()
-        self.bound: Placements = {}
-        self._aside: dict[Tensor, Tensor] = {}
+        self._model = model
+        self._wanted = WeakIdKeyDictionary()  # For each weight, its shape and its placement for decoding.
+        self.bound: Placements = {}  # The placements to go back to.
+        self._aside: dict[Tensor, Tensor] = {}  # The old contents of the bound weights that have moved.
         self.keeps_aside = True  # Whether there is room for both layouts, so that moving back is free.
 
     def whole_names(self) -> list[str]:
-        """In the model's order. They reach the key of the plan's cache, and each process orders a set differently."""
+        """Return the names of the weights that decoding keeps whole.
+
+        They are in the model's order, since they become part of the key of cached plans, and each process would order a
+        set differently.
+        """
         named = named_weights(self._model).items()
         return [name for name, weight in named if self._wanted.get(weight, ()) == (weight.shape, None)]
 
     def forget(self) -> None:
+        """Forget the layouts for decoding, as a new job needs."""
         self._wanted.clear()
 
     @contextmanager
     def lent(self, job: Job) -> Iterator[None]:
+        """In this block, the weights have the layouts that earlier calls chose for decoding."""
         weights = weights_of(self._model)
         self.bound = {weight: placement_of(weight) for weight in weights if is_agreed(weight)}
         self._aside = {}
@@ -52,13 +60,14 @@ class Weights:
             self._put_back(weights, job)
 
     def move(self, wanted: Placements, job: Job) -> None:
+        """Give the weights these placements, now and in later calls. If there is room, keep their old contents."""
         self._wanted.update({weight: (weight.shape, to) for weight, to in wanted.items()})
         going = [(weight, to) for weight, to in wanted.items() if not is_placed(weight, to)]
         if going:
             forget_bindings()
         with torch.inference_mode(False), torch.no_grad():
-            for weight, to in going if self.keeps_aside else ():
-                if weight in self.bound and weight not in self._aside:
+            for weight, to in going:
+                if self.keeps_aside and weight in self.bound and weight not in self._aside:
                     self._aside[weight] = moved(weight, to, job)
                     replace_contents(weight, self._aside[weight])  # They trade places.
         place(list(wanted.items()), job)
@@ -80,7 +89,7 @@ class Weights:
 
 
 def _zero_padding(weight: ShardedTensor) -> None:
-    """Training may leave anything there. Masking it in a product would copy the weight for each token."""
+    """Zero the shard's padding, where training may leave anything. Masking it would copy the weight for each token."""
     (mesh, layout), shape = weight.placement, tuple(weight.shape)
     for dim in {split.dim for split in layout.splits if split.is_padded(shape, mesh)}:
         is_real = whole_positions(layout, shape, dim, mesh, torch.tensor(weight.rank, device="cpu"))[1]
