@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch.subclass import has_views
 from shardwise.compiler.io_spec import Form, IOSpec, io_spec
@@ -24,18 +23,17 @@ from shardwise.runtime.arguments.in_flight import is_in_flight
 from shardwise.runtime.arguments.parts import Part
 from shardwise.tensor.aliases import overlapping
 from shardwise.tensor.dtensors import dtensor_placement, is_dtensor
+from shardwise.tensor.facts import ensure_facts, find_facts
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.sharded import ShardedTensor, planned_placement
 
 _PLAIN = Form()
 
-_kept_whole = WeakIdKeyDictionary()
-
 
 def keep_layout(tensor: torch.Tensor) -> None:
     """If this tensor is whole, forbid later plans to split it, since autograd graphs or optimizers refer to it."""
     if not is_split(tensor):
-        _kept_whole[tensor] = True
+        ensure_facts(tensor).is_kept_whole = True
 
 
 def form_of(tensor: object) -> Form:
@@ -56,7 +54,8 @@ def input_forms(call: Call) -> list[Form]:
     forms = []
     for tensor in tensors:
         form = form_of(tensor)
-        is_kept_whole = tensor is not None and tensor in _kept_whole
+        facts = find_facts(tensor)
+        is_kept_whole = facts is not None and facts.is_kept_whole
         forms.append(form._replace(stays_whole=is_kept_whole and not form.placement))
     for index in call.trace.graph.written_inputs():
         if call.trace.inputs[index].role in (Role.BUFFER, Role.DATA):

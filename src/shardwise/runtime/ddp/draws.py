@@ -4,10 +4,9 @@ Under DDP each rank draws from its own generators, so a program must not use the
 back here for each *draw*, which is the result of one random operator.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,7 +96,7 @@ class EagerDraws(Supplier):
                 drawn = node.op(*args, **kwargs)[1]
         return drawn.contiguous()
 
-    def _blank(self, order: Any, value: Value) -> Tensor:
+    def _blank(self, order: Sequence[int] | None, value: Value) -> Tensor:
         """Return an uninitialised operand for a random operator, in eager's memory order, on which draws depend."""
         shape = at(value.shape, self._sizes)
         return torch.empty_permuted(shape, list(order or range(len(shape))), dtype=value.dtype, device=value.device)

@@ -33,7 +33,7 @@ from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.in_flight import waited
 from shardwise.runtime.arguments.shards import RunInputs
 from shardwise.runtime.autograd.module import ByOutput, ModuleBinding
-from shardwise.runtime.ddp.own import DRAWS, PlainShards, averaged_at_once, gradients_of
+from shardwise.runtime.ddp.own import DRAWS, PlainShards, ProgramOwner, averaged_at_once, gradients_of
 from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, FORWARD_SECONDS
 from shardwise.runtime.dispatch import prepare_to_run
 from shardwise.runtime.measure import job_hardware
@@ -54,7 +54,7 @@ class JointPrograms:
     `fixed_layouts` has the ids of the parameters whose layouts no plan may change.
     """
 
-    def __init__(self, owner: Any, options: Options, stats: Stats, fixed_layouts: set[int]) -> None:
+    def __init__(self, owner: ProgramOwner, options: Options, stats: Stats, fixed_layouts: set[int]) -> None:
         self._owner, self._options, self._stats = owner, options, stats
         self._fixed_layouts = fixed_layouts
         self._compilations: dict[str, Compilation | None] = {}  # By the trace's fingerprint. None if no plan fits.
@@ -182,7 +182,7 @@ class JointPrograms:
         return compilation
 
 
-def all_ranks_are_here(owner: Any, token: object, seconds: float) -> bool:
+def all_ranks_are_here(owner: ProgramOwner, token: object, seconds: float) -> bool:
     """Wait up to `seconds`, and return whether all ranks have come with the same `token` for this wrapped module.
 
     Ranks that have come to the meeting for anything else try again, as they do when a rank comes from eager code.

@@ -79,7 +79,7 @@ class ReplicaMemory:
             budgets.append(budgets[-1] * _GROWTH)
         return [max(int(min(budget, spare)), 1) for budget in budgets]
 
-    def set_aside(self, copied: list[Tensor]) -> None:
+    def reserve_for_copies(self, copied: list[Tensor]) -> None:
         """Reserve room for the copies of these weights that lazy outputs keep."""
         self.copied_bytes = max(self.copied_bytes, sum(getattr(x, "local", x).nbytes for x in copied))
 

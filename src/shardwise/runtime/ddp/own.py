@@ -31,18 +31,20 @@ from shardwise.frontend.trace.trace import Trace
 from shardwise.ir import ops
 from shardwise.ir.execute import plain_operators
 from shardwise.ir.graph import Graph
+from shardwise.ir.layout.layout import Shape
 from shardwise.ir.layout.sizes import Sizes
 from shardwise.ir.roles import Input, Role
 from shardwise.runtime.arguments.in_flight import waited
+from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.real import dense_on
 from shardwise.runtime.arguments.shards import RunInputs, Shards
 from shardwise.runtime.autograd.module import ByOutput, ModuleBinding
 from shardwise.runtime.binding import Binding
-from shardwise.runtime.ddp.averaging import BackwardPass
+from shardwise.runtime.ddp.averaging import Averaged, BackwardPass
 from shardwise.runtime.ddp.draws import EagerDraws
 from shardwise.runtime.ddp.lazy import lazy_output
 from shardwise.runtime.ddp.memory import ReplicaMemory
-from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS, Script, Traffic, Weight
+from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS, Script, Weight
 from shardwise.runtime.effects import make_input
 from shardwise.runtime.programs import LayerContext, Programs
 from shardwise.source import refusal, user_line
@@ -52,17 +54,16 @@ from shardwise.tensor.shards import with_strides
 DRAWS = "<draws>"  # The name of the input through which a program asks for random numbers. See `draws.py`.
 
 
-class ProgramOwner(Protocol):
+class ProgramOwner(Averaged, Protocol):
     """What programs need of the `Replica`, which this module cannot import."""
 
-    traffic: Traffic
-    is_armed: bool
     has_room_for_wholes: bool
     memory: ReplicaMemory
 
     def weight_of(self, tensor: object) -> Weight | None: ...
     def averages_at_once(self, weight: Weight) -> bool: ...
     def forget_lazy_outputs(self) -> None: ...
+    def notice_differences(self) -> bool: ...
 
 
 class OwnPrograms(Programs):
@@ -103,7 +104,9 @@ class OwnPrograms(Programs):
             # What `sw.compile` refuses outright, such as a collective, has a meaning here if it runs as Python.
             raise error if isinstance(error, TraceError) else TraceError(str(error)) from None
         if lazy := call.trace.captured.lazy:
-            self._owner.memory.set_aside([call.signature.tensor(name) for each in lazy.values() for name in each.state])
+            self._owner.memory.reserve_for_copies(
+                [call.signature.tensor(name) for each in lazy.values() for name in each.state]
+            )
         return call
 
     def compile(self, call: Call, job: Job) -> Compilation:
@@ -146,7 +149,7 @@ def gradients_of(trace: Trace) -> dict[int, int]:
     return {index: indices[output.owner] for index, output in outputs if output.owner}
 
 
-def _refuse_parts(parts: dict[str, Any]) -> None:
+def _refuse_parts(parts: dict[str, Part]) -> None:
     raise TypeError(
         f"{next(iter(parts))} is marked with sw.from_local. A wrapped module takes each rank's plain tensors."
     )
@@ -199,7 +202,7 @@ class PlainShards(Shards):
             if given.dense[index] is not given.shards[index]:
                 given.shards[index].copy_(given.dense[index])
 
-    def new_state(self, index: int, given: RunInputs, strides: Any) -> Tensor:
+    def new_state(self, index: int, given: RunInputs, strides: Shape | None) -> Tensor:
         return with_strides(given.shards[index], strides)
 
     def gradient_target(self, argument: Any) -> tuple[Tensor, int]:
@@ -305,7 +308,7 @@ class OwnModuleBinding(OwnBinding, ModuleBinding):
         return found
 
 
-def averaged_at_once(owner: Any, weights: list[Weight]) -> list[Weight]:
+def averaged_at_once(owner: ProgramOwner, weights: list[Weight]) -> list[Weight]:
     """Inside an autograd node's backward, return those of its weights whose gradients it may average itself.
 
     Their gradients skip autograd. So this backward must synchronise and be about to add to their `.grad`, and no hook

@@ -33,6 +33,7 @@ from shardwise.quantised.parts import named_weights
 from shardwise.runtime.ddp import weights
 from shardwise.runtime.ddp.averaging import average
 from shardwise.runtime.ddp.replica import Replica
+from shardwise.runtime.fallback.run import Unit
 from shardwise.source import levels_to_the_caller
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.place import place
@@ -261,7 +262,7 @@ def checked_keywords(options: Mapping[str, Any], who: str) -> dict[str, Any]:
     return dict(options)
 
 
-def layers_of(wrapper: object) -> dict[str, Any]:
+def layers_of(wrapper: object) -> dict[str, Unit]:
     """Return the modules inside a wrapper that have been compiled, by name, for `sw.stats`."""
     replica = getattr(wrapper, "_replica", None)
     return replica.layers() if replica else {}

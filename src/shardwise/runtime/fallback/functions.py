@@ -64,7 +64,7 @@ class LargeCalls(TorchFunctionMode):
             self._is_on = was_on
 
 
-def _is_worth_compiling(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_worth_compiling(function: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if any(type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         return False

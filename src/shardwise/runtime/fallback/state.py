@@ -6,7 +6,7 @@ ranks the same values, applies the pins, and splits large weights in a default l
 
 import difflib
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -49,7 +49,7 @@ _ADAMS_COPIES = 2.0  # The copies of each parameter to assume for an optimizer t
 class DescentState:
     """The tensors that a function's signature leads to, and those of the modules that its Python has called."""
 
-    def __init__(self, options: Options, function: Any) -> None:
+    def __init__(self, options: Options, function: Callable[..., object]) -> None:
         self._function, self._options = function, options
         self._pins = options.plan.layouts if options.plan else options.pins
         self.is_real = options.backend != "simulator"

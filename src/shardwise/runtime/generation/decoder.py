@@ -268,7 +268,7 @@ class Decoder:
         return self.model, self._completed(token, total, spans), unmade, store.arrangement, states is not None
 
     def _chosen_layouts(self, args: Args, job: Job) -> Layouts:
-        """Choose the cache's layouts by planning a token. The first time, also move the weights if that gains enough."""
+        """Choose the cache's layouts by planning a token. The first time, the weights move too if that pays."""
         plans: list[tuple[float, Call, Planned]] = []
         weights_stay = bool(self._layouts) or self._keeps_layouts
         if weights_stay or self.weights.bound:
@@ -309,7 +309,7 @@ class _UnmadeBuffer(TensorLike):
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
 
 
-def _pins_for(model: Any, compiled: torch.nn.Module, pins: dict[str, str]) -> dict[str, str]:
+def _pins_for(model: torch.nn.Module, compiled: torch.nn.Module, pins: dict[str, str]) -> dict[str, str]:
     """Return the user's pins on parameters, under the names that those have in the functions of `steps.py`."""
     names = {weight: f"model.{name}" for name, weight in named_weights(model).items()}
     return {
