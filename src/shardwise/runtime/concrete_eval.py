@@ -4,6 +4,7 @@ Fake tensors have no values. So the part of the graph that leads to the tensor i
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 from shardwise._torch.tracing import outside_tracing
 from shardwise.compiler.rules.rule import RANDOM_REWRITES
 from shardwise.frontend.guards.signature import Signature
-from shardwise.ir.execute import kernel, plain_operators, store_results
-from shardwise.ir.graph import Graph, Value
+from shardwise.ir.execute import plain_operators
+from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.interpret import Kernel, interpret
 from shardwise.ir.layout.sizes import at
 from shardwise.ir.roles import Role
 from shardwise.runtime.arguments.parts import Part
@@ -40,7 +42,8 @@ class ConcreteEval:
         """Return the elements of `vector`, or None if it cannot tell. `contents_of` gives an input's real value."""
         if graph is not self._graph:
             self._graph, self._tensors = graph, {}
-        tensors, nodes = self._tensors, graph.needed_for([vector], self._tensors)
+        tensors = self._tensors
+        nodes = graph.needed_for([vector], tensors)
         is_small = all(node.draw is None and value.nbytes <= _LARGEST_BYTES for node in nodes for value in node.values)
         if not (self._thorough or is_small):
             return None
@@ -50,17 +53,10 @@ class ConcreteEval:
                     given = graph.constants[value] if value in graph.constants else self._whole(contents_of(value))
                     if given is None:
                         return None
-                    tensors[value] = torch.as_tensor(given, dtype=value.dtype, device=value.device).expand(
-                        at(value.shape, self._sizes)
-                    )
+                    tensor = torch.as_tensor(given, dtype=value.dtype, device=value.device)
+                    tensors[value] = tensor.expand(at(value.shape, self._sizes))
             try:
-                for node in nodes:
-                    args, kwargs = at(node.arguments(tensors.__getitem__), self._sizes)
-                    if node.draw is None:
-                        store_results(node, kernel(node.op)(*args, **kwargs), tensors)
-                    else:
-                        seed = _next_key().to(node.values[0].device) ^ node.draw
-                        store_results(node, RANDOM_REWRITES[str(node.op)](seed, *args, **kwargs), tensors)
+                interpret(nodes, tensors, self._sizes, kernel_for=_random_kernel)
             except (RuntimeError, LookupError):  # Such as an index out of range, which a run reports in its own way.
                 return None
             return tensors[vector].tolist()
@@ -74,6 +70,14 @@ class ConcreteEval:
         if not isinstance(given, Tensor) or not (self._thorough or id(given) in self._data) or given.is_meta:
             return None
         return whole(given) if is_split(given) else given.detach()
+
+
+def _random_kernel(node: Node) -> Kernel | None:
+    """For a random operator, return a function that gives the numbers that the compiled call will draw."""
+    if node.draw is None:
+        return None
+    seed = _next_key().to(node.values[0].device) ^ node.draw
+    return partial(RANDOM_REWRITES[str(node.op)], seed)
 
 
 def _next_key() -> Tensor:

@@ -29,8 +29,9 @@ from shardwise.frontend.call import Call
 from shardwise.frontend.guards.signature import state_name
 from shardwise.frontend.guards.walk import join
 from shardwise.frontend.trace.captured import Target
-from shardwise.ir.execute import last_uses, plain_operators, run_node
+from shardwise.ir.execute import last_uses, plain_operators
 from shardwise.ir.graph import Node, Value
+from shardwise.ir.interpret import interpret
 from shardwise.ir.layout.mesh import rank_groups
 from shardwise.ir.layout.sizes import Sizes, at, elements
 from shardwise.ir.roles import Role
@@ -166,25 +167,33 @@ def _whole_outcome(call: Call, task: Task, wholes: list[Tensor], seed: int) -> O
 
 
 def _run_whole(
-    task: Task, wholes: list[Tensor], sizes: Sizes, seed: int, dying: dict[Node, list[Value]]
+    task: Task, wholes: list[Tensor], sizes: Sizes, seed: int, free_after: dict[Node, list[Value]] | None = None
 ) -> dict[Value, Tensor]:
-    """The values that do not die, on one rank. Any seed but 0 disturbs each result about as much as rounding."""
-    graph, generator, sign = task.graph, torch.Generator().manual_seed(abs(seed)), math.copysign(1, seed)
+    """Run the unsharded graph, and return its values, except those that `free_after` drops.
+
+    Any seed but 0 disturbs each result about as much as rounding does. Opposite seeds give opposite noise.
+    """
+    graph = task.graph
+    generator = torch.Generator().manual_seed(abs(seed))
+    sign = math.copysign(1, seed)
+
+    def add_noise(node: Node) -> None:
+        if schema_of(node.op).is_view or not _reads_floats(node):  # Made tensors and random numbers are exact.
+            return
+        for value in node.values:
+            if not _is_inexact(value.dtype):
+                continue
+            exact = values[value]
+            noise = sign * torch.randn(exact.shape, generator=generator, device="cpu").to(value.device)
+            shaken = exact + exact * noise * (_rounding(value.dtype) / 8 * _growth(node, value))
+            if task.reduce_dtype and value in task.sum_dtypes and value.numel():  # Its terms may be larger than it.
+                shaken += noise * exact.abs().max() * torch.finfo(task.reduce_dtype).eps / 2
+            values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), exact)
+
     with plain_operators():
         values = bound_inputs(graph, [whole.detach() for whole in wholes] + placed_constants(graph))
-        for node in graph.nodes:
-            if node.results:
-                run_node(node, values, sizes)
-            # Made tensors and random numbers are exact on every rank.
-            for value in node.values if seed and not schema_of(node.op).is_view and _reads_floats(node) else ():
-                if _is_inexact(value.dtype):
-                    noise = sign * torch.randn(values[value].shape, generator=generator, device="cpu").to(value.device)
-                    shaken = values[value] + values[value] * noise * (_rounding(value.dtype) / 8 * _growth(node, value))
-                    if task.reduce_dtype and value in task.sum_dtypes and value.numel():  # Its terms may be larger.
-                        shaken += noise * values[value].abs().max() * torch.finfo(task.reduce_dtype).eps / 2
-                    values[value] = torch.where(shaken.isfinite(), shaken.to(value.dtype), values[value])
-            for value in dying.get(node, ()):
-                del values[value]
+        nodes = [node for node in graph.nodes if node.results]
+        interpret(nodes, values, sizes, after=add_noise if seed else None, free_after=free_after)
     return values
 
 
@@ -240,7 +249,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 def _first_difference(planned: Planned, wholes: list[Tensor], sizes: Sizes) -> str:
     """Run the plan again, comparing every value with the unsharded graph's. Returns a diagnosis for the error."""
     graph, mesh = planned.spec.task.graph, planned.plan.mesh
-    plain, *noisy = (_run_whole(planned.spec.task, wholes, sizes, seed, {}) for seed in (0, 1, 2))
+    plain, *noisy = (_run_whole(planned.spec.task, wholes, sizes, seed) for seed in (0, 1, 2))
     wrong: set[Value] = set()
 
     def compare(node: Node, tensors: list[dict[Value, Tensor]]) -> None:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from shardwise._torch.subclass import new_wrapper
 from shardwise._torch.tracing import schema_of
-from shardwise.ir.execute import plain_operators, run_node
+from shardwise.ir.execute import plain_operators
 from shardwise.ir.graph import Graph
+from shardwise.ir.interpret import interpret
 from shardwise.ir.layout.sizes import Sizes, at
 from shardwise.tensor.base import DistributedTensorBase
 from shardwise.tensor.gather import is_split, whole
@@ -35,8 +36,7 @@ def _compute(recipe: Graph, inputs: list[Tensor], sizes: Sizes) -> Tensor:
     with plain_operators(), torch.inference_mode(inputs[0].is_inference()):
         wholes = [whole(tensor) if is_split(tensor) else tensor for tensor in inputs]
         tensors = dict(zip(recipe.inputs, wholes, strict=True)) | recipe.constants
-        for node in recipe.nodes:
-            run_node(node, tensors, sizes)
+        interpret(recipe.nodes, tensors, sizes)
         inputs.clear()
         return tensors[recipe.outputs[0]].contiguous().detach()
 
