@@ -17,8 +17,8 @@
    - Turn the caller's tensors into this rank's shards (`arguments/shards.py`).
    - Run the main graph, then its run-time checks, and only if those pass, the updates of the state
      (`backends/executable.py`).
-   - Turn the outputs' shards into tensors for the caller, repeat the step's Python assignments, such as `p.grad =
-     None`, and build the result (`effects.py`).
+   - Turn the outputs' shards into tensors for the caller, repeat the step's Python assignments, such as
+     `p.grad = None`, and build the result (`effects.py`).
 6. Release the lock, and call the step's callbacks, such as its prints.
 
 A trace follows one path through the step's data-dependent branches. If the run finds that this call takes another,
