@@ -10,7 +10,7 @@ from shardwise.ir import ops
 from shardwise.ir.builder import Builder
 from shardwise.ir.execute import ATTENTION_KERNELS
 from shardwise.ir.graph import Graph, Node, TensorType, Value
-from shardwise.ir.kernels.own_draws import described
+from shardwise.ir.kernels.own_draws import describe_call
 from shardwise.ir.recorder import Draws
 from shardwise.ir.rewrite import Results, Rewriter
 from shardwise.source import refusal
@@ -40,7 +40,7 @@ def with_supplied_draws(graph: Graph, draws: Draws) -> Graph:
             return None
         args, kwargs = builder.arguments(node)
         if node.op in ATTENTION_KERNELS:
-            operands, call = described(node.op, (args, kwargs), node.results)
+            operands, call = describe_call(node.op, (args, kwargs), node.results)
             types: list[TensorType | None] = [value.type for value in node.values]
             results = iter(builder.add(ops.drawing, (ticket, places[node.draw], operands, call), {}, types))
             return [None if result is None else next(results) for result in node.results]

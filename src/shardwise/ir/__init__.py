@@ -1,1 +1,1 @@
-"""The functional graph that the stages pass along, and the ways to record, build and run one."""
+"""The graph that the compiler's stages pass along, and the ways to record, build, rewrite and run one."""

@@ -1,6 +1,6 @@
-"""Calls of operators as JSON, so that one of our operators can carry another's call in a string argument.
+"""Writing an operator's arguments as JSON, so that one of our operators can carry another's call in a string.
 
-Such a graph needs no Python objects, and so can be cached, compared among ranks and compiled like any other.
+A graph with such calls needs no Python objects, and so can be cached, compared among ranks and compiled like any other.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def encoded(arguments: object, place_of: Callable[[Any], int]) -> Any:
-    """Plain data for `json.dumps`. Each tensor is replaced by its place in a list that the caller keeps."""
+    """Turn arguments into plain data for `json.dumps`. Each tensor becomes its index in a list that the caller keeps."""
 
     def encode(leaf: Any) -> Any:
         if isinstance(leaf, (torch.Tensor, Value)):
@@ -31,7 +31,7 @@ def encoded(arguments: object, place_of: Callable[[Any], int]) -> Any:
 
 
 def decoded(data: Any, tensors: Sequence[Any]) -> Any:
-    """The reverse of `encoded`, with lists for tuples. `{"<number>": place}` gives the one number in that tensor."""
+    """Reverse `encoded`, with lists for tuples. `{"<number>": index}` gives the one number in that tensor."""
     if isinstance(data, list):
         return [decoded(item, tensors) for item in data]
     if not isinstance(data, dict):
@@ -48,7 +48,7 @@ def decoded(data: Any, tensors: Sequence[Any]) -> Any:
 
 
 def appended_to(tensors: list[Any]) -> Callable[[Any], int]:
-    """A `place_of` that collects the tensors in this list."""
+    """Make a `place_of` for `encoded` that collects the tensors in this list."""
 
     def place_of(tensor: Any) -> int:
         tensors.append(tensor)
@@ -58,5 +58,5 @@ def appended_to(tensors: list[Any]) -> Callable[[Any], int]:
 
 
 def operator_named(name: str) -> Any:
-    """For a name such as "aten.add.Tensor"."""
+    """Look up an operator by a name such as "aten.add.Tensor"."""
     return reduce(getattr, name.split("."), torch.ops)

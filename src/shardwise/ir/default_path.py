@@ -1,6 +1,7 @@
-"""What a value would be in an ordinary step: one in which every number is finite, and every mask is full.
+"""Guessing what a value will be in a typical step: one in which every number is finite, and every mask is full.
 
-Each tensor is taken to hold one number throughout. It only decides which way a branch is guessed first.
+When a step branches on a tensor, its first trace must guess the outcome. The guess is verified when the step runs, so
+it may be rough: each tensor is taken to hold one number throughout, which is 1 where nothing better is known.
 """
 
 import math
@@ -15,11 +16,15 @@ from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.known import on_cpu
 from shardwise.ir.layout.sizes import map_sizes, seen
 
+# Given a tensor that holds one number throughout, these give that number again.
 _LIKE_THEIR_OPERAND = {"any", "all", "amax", "amin", "max", "min", "mean", "stack", "cat", "index", "constant_pad_nd"}
 
 
 def ordinary_value(graph: Graph, value: Value, number_of: Callable[[Value], Any], drawn: float) -> Any:
-    """`number_of` gives an input's contents, if it is a number. `drawn` is what every random operator gives."""
+    """Guess the one number that `value` holds.
+
+    `number_of` gives an input's contents, if it is a number. `drawn` is what every random operator gives.
+    """
     with outside_tracing():
         numbers: dict[Value, torch.Tensor] = {}
 
@@ -27,20 +32,22 @@ def ordinary_value(graph: Graph, value: Value, number_of: Callable[[Value], Any]
             if value not in numbers:
                 data = graph.constants.get(value)
                 given = data.flatten()[0].item() if data is not None and data.numel() else number_of(value)
-                numbers[value] = _as(given if type(given) in (bool, int, float) else 1, value)
+                numbers[value] = _scalar_like(given if type(given) in (bool, int, float) else 1, value)
             return numbers[value]
 
         for node in graph.needed_for([value]):
-            found = _result(node, number) if node.draw is None else drawn
-            numbers.update({result: _as(found if math.isfinite(found) else 1, result) for result in node.values})
+            found = _guess_result(node, number) if node.draw is None else drawn
+            numbers.update(
+                {result: _scalar_like(found if math.isfinite(found) else 1, result) for result in node.values}
+            )
         return number(value).item()
 
 
-def _as(number: Any, like: Value) -> torch.Tensor:
+def _scalar_like(number: Any, like: Value) -> torch.Tensor:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(like.dtype)
 
 
-def _result(node: Node, number: Callable[[Value], torch.Tensor]) -> Any:
+def _guess_result(node: Node, number: Callable[[Value], torch.Tensor]) -> Any:
     name = schema_of(node.op).name
     if (fill := fill_value(node)) is not None:
         return map_sizes(fill, seen).real
@@ -54,4 +61,6 @@ def _result(node: Node, number: Callable[[Value], torch.Tensor]) -> Any:
             return 1
     if name == "sum":
         return first * (seen(node.operands[0].numel()) // max(seen(node.values[0].numel()), 1))
-    return first if schema_of(node.op).is_view or name in _LIKE_THEIR_OPERAND or name == "_to_copy" else 1
+    if schema_of(node.op).is_view or name in _LIKE_THEIR_OPERAND or name == "_to_copy":
+        return first
+    return 1

@@ -1,4 +1,4 @@
-"""What ATen's many spellings mean: the pure form of an operator that writes, and the value of one that fills."""
+"""What ATen's many variants of an operator mean: the pure form of one that writes, and the value of one that fills."""
 
 from functools import cache
 from typing import Any
@@ -10,13 +10,16 @@ from shardwise.ir.graph import Node
 
 aten = torch.ops.aten
 
-# Their pure forms have other signatures, so matching would not find them.
+# The pure forms of these have other signatures, so `pure_form` would not find them by matching.
 _IRREGULAR = {aten.bernoulli_.float: aten.bernoulli.p}
 
 
 @cache
 def pure_form(op: OpOverload) -> OpOverload | None:
-    """The operator that takes the same inputs and returns what `op` would write, after what it would return."""
+    """Find the pure operator for an in-place or `out=` one, or None if there is none.
+
+    It takes the same inputs. It returns any new tensors that `op` returns, and then what `op` would write.
+    """
     if op in _IRREGULAR:
         return _IRREGULAR[op]
     schema = schema_of(op)
@@ -38,6 +41,7 @@ def named_overloads(names: str) -> set[OpOverload]:
     return {op for name in names.split() if hasattr(aten, name) for op in overloads_of(getattr(aten, name))}
 
 
+# An uninitialised tensor may hold anything, so it counts as zeros.
 _ZEROS = named_overloads(
     "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided empty_permuted"
     " _efficientzerotensor"
@@ -50,4 +54,6 @@ def fill_value(node: Node) -> Any:
     """The number that a node fills its result with, or None if it does something else."""
     if node.op in _FILLS:
         return node.args[-1]
-    return 0 if node.op in _ZEROS else 1 if node.op in _ONES else None
+    if node.op in _ZEROS:
+        return 0
+    return 1 if node.op in _ONES else None

@@ -1,4 +1,9 @@
-"""A graph of pure operators on tensors that have a shape, a type and a device, but no strides."""
+"""The compiler's intermediate representation: a list of calls of pure operators.
+
+Its tensors have a shape, a dtype and a device, but no strides, so no later stage can get those wrong. A dimension may
+be a symbolic `Size` although its type says `int`. No node changes its operands. A step's changes to its inputs are
+listed apart, in `Graph.writes`.
+"""
 
 import hashlib
 import math
@@ -15,6 +20,8 @@ from shardwise.trees import instances_in, map_leaves
 
 
 class TensorType(NamedTuple):
+    """All that a graph knows of a tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -24,6 +31,7 @@ class TensorType(NamedTuple):
         return TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
 
     def reshaped(self, shape: Iterable[int]) -> "TensorType":
+        """The same dtype and device with another shape, which need not have as many elements."""
         return self._replace(shape=tuple(shape))
 
     def __str__(self) -> str:
@@ -49,6 +57,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
+        """The size in memory, with each symbolic size at the value that the search plans for."""
         return elements(self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -56,7 +65,15 @@ class Value:
 
 
 class Node:
-    """One call of an operator. A result is None where the operator gives no tensor."""
+    """One call of an operator.
+
+    Attributes:
+        op: A torch operator. In a lowered graph it may also be a `CollectiveOp` or a `Loop`.
+        operands: The values among `args` and `kwargs`, in order.
+        results: One entry for each thing that the operator returns. It is None where that is no tensor.
+        source: The user's `file:line` that the call came from, or "".
+        draw: For a random operator, a number that tells it from all others but its own recomputation.
+    """
 
     __slots__ = ("args", "draw", "kwargs", "op", "operands", "results", "source")
 
@@ -75,11 +92,11 @@ class Node:
         self.operands: list[Value] = instances_in((self.args, kwargs) if kwargs else self.args, Value)
         self.results = [None if result is None else Value(result, self) for result in result_types]
         self.source = source
-        self.draw = draw  # Tells a random operator from all others but its own recomputation.
+        self.draw = draw
 
     @property
     def values(self) -> list[Value]:
-        """The results that exist."""
+        """The results that are tensors."""
         return [*filter(None, self.results)]
 
     @property
@@ -96,19 +113,19 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """Nodes in running order. After the last, each input in `writes` is overwritten with its new value."""
+    """Nodes in the order in which they run. After the last, each input in `writes` is overwritten with its new value."""
 
     inputs: list[Value] = field(default_factory=list)
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     writes: dict[Value, Value] = field(default_factory=dict)
-    conditions: list[Condition] = field(default_factory=list)  # What tracing it assumed of its symbolic sizes.
+    conditions: list[Condition] = field(default_factory=list)  # What tracing assumed of the symbolic sizes.
 
     def pruned(self, keep: Callable[[Node], bool] | None = None) -> "Graph":
-        """Without the nodes and constants that nothing needs.
+        """Return the graph without the nodes and constants that nothing needs. The remaining nodes are shared.
 
-        A node with no results is there for its effect, and so stays. So does any of which `keep` is true.
+        A node with no results is there for its effect, and so stays. So does any for which `keep` is true.
         """
         live = {*self.outputs, *self.writes.values()}
         kept = []
@@ -120,12 +137,14 @@ class Graph:
         return Graph(self.inputs, constants, kept[::-1], self.outputs, self.writes, self.conditions)
 
     def needed_for(self, values: Iterable[Value], at_hand: Container[Value] = ()) -> list[Node]:
-        """In running order."""
-        needed, waiting = set[Node](), list(values)
+        """The nodes that must run, in order, to compute `values` if those `at_hand` are known already."""
+        needed: set[Node] = set()
+        waiting = list(values)
         while waiting:
-            if (value := waiting.pop()) not in at_hand and (node := value.node) is not None and node not in needed:
-                needed.add(node)
-                waiting += node.operands
+            value = waiting.pop()
+            if value not in at_hand and value.node is not None and value.node not in needed:
+                needed.add(value.node)
+                waiting += value.node.operands
         return [node for node in self.nodes if node in needed]
 
     def dependents(self, values: Iterable[Value]) -> set[Value]:
@@ -137,27 +156,33 @@ class Graph:
         return found
 
     def sizes(self) -> list[Size]:
-        """The symbolic ones, in order of appearance."""
+        """The symbolic sizes in the graph's shapes and arguments, in order of appearance."""
         nodes = [(node.args, node.kwargs, [value.shape for value in node.values]) for node in self.nodes]
         return list(dict.fromkeys(sizes_in([[value.shape for value in self.inputs], nodes])))
 
     def symbols(self) -> dict[str, Symbol]:
+        """The symbols that the graph's sizes are made of, by name."""
         return {symbol.name: symbol for size in self.sizes() for symbol in size.symbols}
 
     def resized(self, convert: Callable[[Size], Any]) -> "Graph":
-        """A copy with each symbolic size converted."""
-        convert, new = cache(convert), dict[Value, Value]()
-        new |= {value: Value(map_sizes(value.type, convert)) for value in [*self.inputs, *self.constants]}
+        """Return a copy in which each symbolic size is converted. It has no conditions."""
+        convert = cache(convert)
+        new = {value: Value(map_sizes(value.type, convert)) for value in [*self.inputs, *self.constants]}
         nodes = []
         for node in self.nodes:
             args, kwargs, types = map_sizes((*node.arguments(new.__getitem__), node.result_types), convert)
             nodes.append(Node(node.op, args, kwargs, types, node.source, node.draw))
-            new |= zip(node.values, nodes[-1].values, strict=True)
-        inputs, outputs = ([new[value] for value in values] for values in (self.inputs, self.outputs))
-        constants = {new[value]: data for value, data in self.constants.items()}
-        return Graph(inputs, constants, nodes, outputs, {new[x]: new[y] for x, y in self.writes.items()})
+            new.update(zip(node.values, nodes[-1].values, strict=True))
+        return Graph(
+            inputs=[new[value] for value in self.inputs],
+            constants={new[value]: data for value, data in self.constants.items()},
+            nodes=nodes,
+            outputs=[new[value] for value in self.outputs],
+            writes={new[target]: new[value] for target, value in self.writes.items()},
+        )
 
     def users(self) -> dict[Value, list[Node]]:
+        """For each value that is an operand, the nodes that read it, once for each read."""
         found: dict[Value, list[Node]] = {}
         for node in self.nodes:
             for operand in node.operands:
@@ -165,6 +190,7 @@ class Graph:
         return found
 
     def written_inputs(self) -> list[int]:
+        """The indices of the inputs that the graph overwrites."""
         return [index for index, value in enumerate(self.inputs) if value in self.writes]
 
     def verify(self) -> None:
@@ -179,19 +205,23 @@ class Graph:
 
     @property
     def device(self) -> torch.device:
-        """The one that does the work."""
+        """The device that does the work: the first in the graph that is not the CPU, or else the CPU."""
         values = [*self.inputs, *self.constants, *(value for node in self.nodes for value in node.values)]
         return next((value.device for value in values if value.device.type != "cpu"), torch.device("cpu"))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for graphs that compute the same thing in the same way, whatever their source lines and GPUs."""
+        """A hash of the graph's text and constants. Source lines and the indices of GPUs are no part of it.
+
+        It is cached, so read it only once the graph is complete.
+        """
         digest = hashlib.sha256(str(self).encode())
         for data in self.constants.values():
             digest.update(data.cpu().resolve_conj().reshape(-1).clone().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:32]
 
     def __str__(self) -> str:
+        # Saved plans hold a hash of this text, so any change to it makes them stale.
         names: dict[Value, str] = {}
 
         def define(value: Value | None) -> str:
@@ -215,12 +245,14 @@ class Graph:
 
 
 def _describe(node: Node, show: Callable[[Any], str]) -> str:
+    """Write a node as a call, with `show` giving the text of each argument."""
     arguments = [*map(show, node.args), *(f"{name}={show(value)}" for name, value in node.kwargs.items())]
-    return f"{node.op}({', '.join(arguments)})" + ("" if node.draw is None else f" draw {node.draw}")
+    call = f"{node.op}({', '.join(arguments)})"
+    return call if node.draw is None else f"{call} draw {node.draw}"
 
 
 def freeze(tree: object) -> Any:
-    """A hashable stand-in for arguments, in which each Value counts only by its type."""
+    """Make a hashable key from an operator's arguments, in which each `Value` counts only by its type."""
     if isinstance(tree, Value):
         return tree.type
     if isinstance(tree, list) or type(tree) is tuple:

@@ -1,4 +1,4 @@
-"""Operators of our own that a graph may hold, beside ATen's."""
+"""Operators of our own that a graph may hold, beside ATen's. Those that stand for fused kernels are in `kernels/`."""
 
 import itertools
 import weakref
@@ -9,46 +9,62 @@ import torch
 
 _library = torch.library.Library("shardwise", "FRAGMENT")
 
+# `as_strided` on a vector's elements, wherever the vector itself lies in memory.
 _library.define("strided(Tensor flat, SymInt[] size, SymInt[] stride, SymInt offset) -> Tensor")
-_library.define(
-    "read(Tensor numbers) -> ()"
-)  # Gives Python a vector of float64, int64 or bool, once the graph has run.
+
+# Marks a vector of float64, int64 or bool that Python reads once the graph has run.
+_library.define("read(Tensor numbers) -> ()")
+
 # `index_put` in the memory of `tensor`, which nothing may read afterwards. Only lowering makes it.
 _library.define("patch(Tensor tensor, Tensor[] places, Tensor values, bool adds) -> Tensor")
+
+# Fails the step with the error of this name in `ERRORS`, if the count `faults` is not zero.
 _library.define("check(Tensor faults, str error, str message) -> ()")
-# A loop's pass joins its term to `total`, an input. A declared write would be put off to the end of the graph, and all
-# terms be held until then. So the schema hides it, and the empty result is there to keep the call.
+
+# Accumulates one iteration's `term` into `total`, an input of the loop's body. A declared write would be put off to the
+# end of the graph, and all terms be held until then. So the schema hides it, and the empty result keeps the call alive.
 _library.define("fold(Tensor total, Tensor term, str how) -> Tensor", tags=(torch.Tag.flexible_layout,))
-# An operator on each rank's own tensors, which are stacked along a first dimension. Lowering replaces it.
+
+# Runs an operator on each rank's own tensors, which are stacked along a first dimension. Lowering replaces it.
 _library.define("per_rank(Tensor[] operands, str call) -> Tensor[]")
-# These call the `Supplier` whose number is in the ticket. `hand_over` must be done with the tensor when it returns.
+
+# The next three call the `Supplier` whose number is in `ticket`. This one asks it for a tensor.
 _library.define("supply(Tensor ticket, int index, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
+
+# Gives the supplier a tensor. The supplier must be done with it when the call returns.
 _library.define("hand_over(Tensor ticket, Tensor tensor) -> Tensor")
-# Runs the operator that `call` describes, such as attention with dropout, with the generators as at that draw.
+
+# Runs the operator that `call` describes, such as attention with dropout, with the generators as at draw `index`.
 _library.define("drawing(Tensor ticket, int index, Tensor[] operands, str call) -> Tensor[]")
-NEVER_KEPT = -1  # As an index: backward asks for that tensor again, whatever the budget.
+
+NEVER_KEPT = -1  # As the index of `supply`: backward asks for that tensor again, whatever the memory budget.
 
 
 class Supplier:
-    """Python that a running graph calls, for tensors that are made only when they are needed."""
+    """Python code that a running graph calls, for tensors that are made only when they are needed.
+
+    A graph cannot hold a Python object. So it takes the supplier's `ticket` as an input: a tensor with its number.
+    """
 
     _numbers = itertools.count()
     by_number: ClassVar["weakref.WeakValueDictionary[int, Supplier]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.by_number[number := next(self._numbers)] = self
+        number = next(self._numbers)
+        self.by_number[number] = self
         with torch.inference_mode(False):
             self.ticket = torch.tensor([number], device="cpu")
 
     def supply(self, index: int) -> torch.Tensor:
-        """A fresh, contiguous tensor. It may be asked for again."""
+        """Return a new, contiguous tensor. The graph may ask for the same index again."""
         raise NotImplementedError
 
     def drawing(self, index: int) -> AbstractContextManager[None]:
-        """For a block that makes that draw itself. It may be entered again."""
+        """Set the random generators for a block that makes draw `index` itself. The graph may enter it again."""
         raise NotImplementedError
 
     def receive(self, tensor: torch.Tensor) -> None:
+        """Take a tensor from the graph, whose memory may be reused as soon as this returns."""
         raise NotImplementedError
 
 
@@ -66,17 +82,17 @@ def _fake_supply(_: object, index: int, shape: list[int], dtype: torch.dtype, de
 
 
 def _strided(flat: torch.Tensor, size: list[int], stride: list[int], offset: int) -> torch.Tensor:
-    """`as_strided` on a vector's values, wherever they lie in memory."""
     return flat.clone().as_strided(size, stride, offset).clone(memory_format=torch.contiguous_format)
 
 
 def _check(faults: torch.Tensor, error: str, message: str) -> None:
-    """Fail the step if `faults`, a count, is not zero. The lowering merges all checks into one."""
+    """Raise if the count `faults` is not zero. This runs only outside a program, since lowering merges all checks."""
     if faults.item():
         raise ERRORS[error](message)
 
 
 def fold_into(total: torch.Tensor, term: torch.Tensor, how: str) -> torch.Tensor:
+    """Combine `term` with `total` in place. `how` is "sum", "max", "min", or "same" to overwrite it."""
     if how == "same":
         total.copy_(term)
     else:

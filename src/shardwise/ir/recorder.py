@@ -1,6 +1,8 @@
-"""Recording the operators that run on fake tensors as a functional graph.
+"""Recording the operators that run on fake tensors as a graph of pure operators.
 
-A write to a tensor becomes a new value for the tensor that owns its memory, and views are read again from that.
+The recorder is a dispatch mode, and removes mutation as it goes. Each fake tensor carries a `Tracked` with its current
+value in the graph. A write to a tensor, or to a view of it, gives the tensor that owns the memory a new value. Its
+other views are then out of date, and are taken again from that value when they are next read.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,15 +33,16 @@ from shardwise.ir.functional import pure_form
 from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.known import known_values, on_cpu, zeros_for
 from shardwise.ir.layout.sizes import Size, map_sizes
-from shardwise.ir.views import UNMARKED_VIEWS, View, memory_order, normal_views, strided_views
+from shardwise.ir.views import UNMARKED_VIEWS, ViewStep, memory_order, normal_views, strided_views
 from shardwise.quantised.parts import is_composite_class
 from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 
-_TRACKED = "_shardwise_tracked"
-_TRANSFERS = ("start", "wait", "launch", "arrive")
+_TRACKED = "_shardwise_tracked"  # The attribute of a fake tensor that holds its `Tracked`.
+_COLLECTIVES = ("start", "wait", "launch", "arrive")
 _INDEXED = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
+# The operators that change a tensor's own shape or strides, each with the view that does the same.
 _SELF_RESHAPES = {
     aten.t_.default: aten.t.default,
     aten.transpose_.default: aten.transpose.int,
@@ -52,25 +55,27 @@ _SELF_RESHAPES = {
 }
 
 
-# Each random operator that has run, in order, with the order of its result's dimensions in memory if that is unusual.
+# The random operators that have run, in order, by their `Node.draw`. Each comes with the order of its result's
+# dimensions in memory, or None if that result is contiguous.
 Draws = dict[int, tuple[Node, Sequence[int] | None]]
 
 
 class Untraceable(BaseException):
-    """The code did something that a graph cannot hold. The message says what, and gives a way out.
+    """The traced code did something that a graph cannot hold. The message says what, and what to do instead.
 
-    It is no `Exception`, so that it passes the step's own handlers, and it counts even if one of them catches it.
+    It is not an `Exception`, so that it passes the step's own `except Exception`. If the step catches it all the same,
+    the trace still fails, since `noting_failures` has seen it.
     """
 
     def __init__(self, reason: str, place: str | None = None) -> None:
-        """`place` is the `file:line` to blame, if this is not raised there."""
+        """`place` is the `file:line` to report, if the error is not raised from there."""
         super().__init__(reason)
         self.place = place
         _failures.get([]).append(self)
 
 
 class ForOneDevice(Untraceable):
-    """The code makes no sense on one device, so running it as Python would not help."""
+    """The code makes no sense on one device, so falling back to running it as Python would not help."""
 
 
 _failures: ContextVar[list[BaseException]] = ContextVar("failures")
@@ -78,7 +83,7 @@ _failures: ContextVar[list[BaseException]] = ContextVar("failures")
 
 @contextmanager
 def noting_failures(failures: list[BaseException]) -> Iterator[None]:
-    """Append each `Untraceable` that this thread raises in the block."""
+    """Append to `failures` each `Untraceable` that this thread creates in the block."""
     token = _failures.set(failures)
     try:
         yield
@@ -87,9 +92,16 @@ def noting_failures(failures: list[BaseException]) -> Iterator[None]:
 
 
 class Tracked:
-    """What the recorder knows of one fake tensor: its current value, and whose memory it shares."""
+    """What the recorder knows of one fake tensor.
 
-    def __init__(self, value: Value, parent: "Tracked | None" = None, view: View | None = None) -> None:
+    Attributes:
+        value: Its contents in the graph. For a view, that is current only if `version` equals the owner's.
+        parent: For a view, the tensor that it was taken from, by `view`.
+        owner: The tensor that owns the memory, which may be this one.
+        version: For an owner, the number of writes so far. For a view, the owner's version when it was last read.
+    """
+
+    def __init__(self, value: Value, parent: "Tracked | None" = None, view: ViewStep | None = None) -> None:
         self.value = value
         self.parent = parent
         self.view = view
@@ -100,12 +112,16 @@ class Tracked:
 
 
 class Recorder(TorchDispatchMode):
-    """Enter `fake_mode` and then this. `draw` numbers a random operator; `adopt` gives a real tensor's stand-in.
+    """A dispatch mode that appends each operator to `graph`. Enter `fake_mode` first, and then the recorder.
 
-    With `symbols`, sizes may be symbolic: torch's on the fake tensors, and ours in the graph.
+    Args:
+        source: Gives the user's current `file:line`.
+        draw: Gives the `Node.draw` of a random operator.
+        adopt: Gives the fake tensor for a real one that the code uses. Without it, real tensors become constants.
+        symbols: If given, sizes may be symbolic. The fake tensors have torch's symbolic sizes, and the graph has ours.
     """
 
-    supports_higher_order_operators = True  # So that they arrive here, and are refused in our words.
+    supports_higher_order_operators = True  # So that they arrive here, and get our own error message.
 
     def __init__(
         self,
@@ -115,30 +131,41 @@ class Recorder(TorchDispatchMode):
         symbols: Symbols | None = None,
     ) -> None:
         super().__init__()
+        # Entered around the recording of each operator.
         self.around_operators: AbstractContextManager[object] = nullcontext()
-        self.read: Callable[[torch.Tensor], Any] | None = None  # Gives the value of one that an operator needs.
-        self.on_check: Callable[[str], None] | None = None  # Gets the line of each operator that may raise in a run.
+        # Gives the number in a tensor, when an operator needs it and it is not a constant.
+        self.read: Callable[[torch.Tensor], Any] | None = None
+        # Gets the source line of each operator that may raise when the graph runs.
+        self.on_check: Callable[[str], None] | None = None
         self.graph = Graph()
         self.draws: Draws = {}
-        self.symbols, self.fake_mode = symbols, new_fake_mode(symbols and symbols.env)
+        self.symbols = symbols
+        self.fake_mode = new_fake_mode(None if symbols is None else symbols.env)
         self._fake_results = FakeResults(self.fake_mode)
         self._source = source
         self._draw = draw
         self._adopt = adopt
 
     def new_input(self, type: TensorType, strides: tuple[int, ...] | None = None) -> torch.Tensor:
-        shape, strides = self.symbols.traced((type.shape, strides)) if self.symbols else (type.shape, strides)
+        """Add an input to the graph, and return a fake tensor that stands for it."""
+        shape = type.shape
+        if self.symbols:
+            shape, strides = self.symbols.traced((shape, strides))
         with outside_tracing(), self.fake_mode:
             if strides is None:
                 fake = torch.empty(shape, dtype=type.dtype, device=type.device)
             else:
                 fake = torch.empty_strided(shape, strides, dtype=type.dtype, device=type.device)
         self.graph.inputs.append(Value(type._replace(device=fake.device)))
-        self._own(fake, self.graph.inputs[-1]).is_input = True
+        self._track_as_owner(fake, self.graph.inputs[-1]).is_input = True
         return fake
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
-        """A dimension that is symbolic has at least 2 elements, since those with fewer behave otherwise."""
+        """The fake tensor's type in the graph.
+
+        This guards that each symbolic dimension has at least 2 elements, and makes a constant of one that has fewer,
+        since sizes of 0 and 1 behave differently.
+        """
         if self.symbols is None:
             return TensorType.of(tensor)
         shape = [
@@ -147,10 +174,11 @@ class Recorder(TorchDispatchMode):
         return TensorType(tuple(self.untraced(shape)), tensor.dtype, tensor.device)
 
     def untraced(self, tree: Any) -> Any:
+        """Replace torch's symbolic sizes in `tree` with ours."""
         return self.symbols.untraced(tree) if self.symbols else tree
 
     def value_of(self, tensor: torch.Tensor) -> Value:
-        """The tensor's value as of now."""
+        """The value in the graph that the tensor holds, after all writes so far."""
         return self._read(self._tracked(tensor))
 
     def memory_of(self, tensor: torch.Tensor) -> Tracked:
@@ -176,13 +204,13 @@ class Recorder(TorchDispatchMode):
         schema = schema_of(op)
         if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
-        if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in _TRANSFERS):
+        if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in _COLLECTIVES):
             raise ForOneDevice(
                 f"it calls the collective {op}. A compiled function is written for one device: remove the call, "
                 "or make it outside and pass its result in."
             )
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
-            return self._constant(args[0])
+            return self._add_constant(args[0])
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._as_fake)
         if torch.is_inference_mode_enabled():  # Autograd, which usually breaks up composite operators, is off.
             with self:
@@ -195,7 +223,7 @@ class Recorder(TorchDispatchMode):
         try:
             return self._record(op, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            if not schema.is_mutating and (returned := self._fold(op, args, kwargs)) is not None:
+            if not schema.is_mutating and (returned := self._constant_fold(op, args, kwargs)) is not None:
                 return returned
             if op is not aten._local_scalar_dense.default or self.read is None:
                 raise
@@ -203,41 +231,50 @@ class Recorder(TorchDispatchMode):
             return self.read(args[0])
 
     def _assume_true(self, holds: torch.Tensor) -> torch.Tensor:
-        """Torch asks this only in order to raise otherwise, as distributions do. So the step checks it as it runs."""
+        """Record `_is_all_true` as a run-time check, and answer True.
+
+        Torch asks this only in order to raise otherwise, as when a distribution validates its arguments.
+        """
         with self:
             message = "a value is outside what torch accepts, such as a distribution's parameter or sample"
             ops.check((~holds).sum(), "ValueError", message)
             return torch.tensor(True)
 
-    def _fold(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of an operator that needs its tensors' values, if they are known; otherwise None."""
+    def _constant_fold(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operator that needs its operands' contents, if those are the same at every call. Else return None."""
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        known = known_values(self.graph, [self.value_of(tensor) for tensor in tensors], self._fixed)
+        known = known_values(self.graph, [self.value_of(tensor) for tensor in tensors], self._specialise)
         if known is None or any(tensor.requires_grad for tensor in tensors):
             return None
         with outside_tracing():
-            given = map_sizes(self.untraced((args, kwargs)), self._fixed)
+            given = map_sizes(self.untraced((args, kwargs)), self._specialise)
             returned = on_cpu(op, *map_leaves(given, torch.Tensor, lambda _: known.pop(0)))
         with self:
             device = tensors[0].device
             return map_leaves(returned, torch.Tensor, lambda data: aten._to_copy(aten.lift_fresh(data), device=device))
 
-    def _fixed(self, size: Size) -> Any:
+    def _specialise(self, size: Size) -> Any:
+        """Return the number that a symbolic size has in this trace, and guard that it always does."""
         assert self.symbols is not None
         return type(size.seen)(self.symbols.traced(size))
 
     def _known_masks_as_indices(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
+        """Replace each constant boolean mask with integer indices, so that the result's shape is known."""
         plain: list[Any] = []
-        shape = tensor.shape
+        shape = tensor.shape  # Of the dimensions that are yet to be indexed.
         for index in indices:
             is_mask = index is not None and index.dtype == torch.bool
             fits = is_mask and index.ndim and index.shape == shape[: index.ndim]
-            places = self._fold(aten.nonzero.default, (index,), {}) if fits else None
-            plain += [index] if places is None else self._record(aten.unbind.int, (places, 1), {})
+            positions = self._constant_fold(aten.nonzero.default, (index,), {}) if fits else None
+            if positions is None:
+                plain.append(index)
+            else:
+                plain += self._record(aten.unbind.int, (positions, 1), {})
             shape = shape[index.ndim if is_mask else 1 :]
         return plain
 
     def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operator on fake tensors, record it as a write, a view or a node, and return its fake results."""
         schema = schema_of(op)
         if schema.is_mutating:
             return self._record_write(op, args, kwargs)
@@ -252,7 +289,7 @@ class Recorder(TorchDispatchMode):
         ):  # Some fake kernels divide by a number of elements, as that of a mean loss's backward.
             if all(leaf.numel() != 0 for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
                 raise
-            returned = self._like_real_results(op, args, kwargs)
+            returned = self._results_from_real_kernel(op, args, kwargs)
         results = list(leaves(returned)) if schema.returns else []
         if schema.is_view or op in UNMARKED_VIEWS:
             for result, tracked in zip(results, self._views(op, args, results), strict=True):
@@ -261,15 +298,16 @@ class Recorder(TorchDispatchMode):
             self._record_call(op, args, kwargs, results)
         return returned
 
-    def _like_real_results(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Fake tensors with the shapes and dtypes that the CPU's kernel gives for operands full of zeros."""
+    def _results_from_real_kernel(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make fake results with the shapes and dtypes that the CPU's kernel gives for operands full of zeros."""
         device = next(leaf.device for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-        given = map_sizes(map_leaves(self.untraced((args, kwargs)), torch.Tensor, self.value_of), self._fixed)
+        given = map_sizes(map_leaves(self.untraced((args, kwargs)), torch.Tensor, self.value_of), self._specialise)
         with outside_tracing():
-            returned = on_cpu(op, *map_leaves(given, Value, lambda value: zeros_for(value, self._fixed)))
+            returned = on_cpu(op, *map_leaves(given, Value, lambda value: zeros_for(value, self._specialise)))
         return map_leaves(returned, torch.Tensor, lambda real: torch.empty(real.shape, dtype=real.dtype, device=device))
 
     def _record_call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Any]) -> None:
+        """Append the node for an operator that is neither a view nor a write."""
         tensors = [result if isinstance(result, torch.Tensor) else None for result in results]
         if any(tensor is not None and tensor.layout != torch.strided for tensor in tensors):
             raise Untraceable(f"{op} makes a sparse tensor. Use the dense form, such as nn.Embedding(sparse=False).")
@@ -299,19 +337,20 @@ class Recorder(TorchDispatchMode):
             self.on_check(node.source)
         for tensor, value in zip(tensors, node.results, strict=True):
             if tensor is not None and value is not None and _TRACKED not in tensor.__dict__:
-                self._own(tensor, value)
+                self._track_as_owner(tensor, value)
 
     def _views(self, op: OpOverload, args: tuple[Any, ...], results: list[torch.Tensor]) -> list[Tracked]:
         parent = self._tracked(args[0])
         types = [TensorType.of(result) for result in results]
-        for result in results if self.symbols else ():
-            self.type_of(result)
+        if self.symbols:
+            for result in results:
+                self.type_of(result)  # For the guards that it adds.
         if op is aten.as_strided.default:
             has_offset = len(args) > 3 and args[3] is not None
             return [self._strided_view(parent.owner, results[0], has_offset)]
         return [self._view(parent, view) for view in normal_views(op, TensorType.of(args[0]), args[1:], types)]
 
-    def _view(self, parent: Tracked, view: View) -> Tracked:
+    def _view(self, parent: Tracked, view: ViewStep) -> Tracked:
         view = self.untraced(view)
         return Tracked(view.read(self._emit, self._read(parent)), parent, view)
 
@@ -322,6 +361,7 @@ class Recorder(TorchDispatchMode):
         return reduce(self._view, views, owner)
 
     def _record_write(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record an in-place or `out=` operator as its pure form, followed by a write to each tensor that it changes."""
         if op in _SELF_RESHAPES:
             return self._reshape_in_place(op, args, kwargs)
         if op is aten.copy_.default:
@@ -345,12 +385,14 @@ class Recorder(TorchDispatchMode):
         for target, result in zip(written, results[len(returned) :], strict=True):
             if outs and target.shape != result.shape and target.numel() == 0:
                 target.resize_(result.shape)
-                self._own(target, Value(self.type_of(target)))
+                self._track_as_owner(target, Value(self.type_of(target)))
             if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
                 raise RuntimeError(f"{op} cannot write {TensorType.of(result)} into {TensorType.of(target)}")
             self._write(target, result)
         returned = returned or targets[: len(schema_of(op).returns)]
-        return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+        if len(returned) > 1:
+            return tuple(returned)
+        return returned[0] if returned else None
 
     def _reshape_in_place(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         tensor = args[0]
@@ -362,6 +404,7 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def _write(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Record `target.copy_(source)`, by writing back through each view up to the owner of the memory."""
         if (source.dtype, source.device) != (target.dtype, target.device):
             source = self._record(aten._to_copy.default, (source,), {"dtype": target.dtype, "device": target.device})
         if source.shape != target.shape:
@@ -375,6 +418,7 @@ class Recorder(TorchDispatchMode):
         tracked.version += 1
 
     def _read(self, tracked: Tracked) -> Value:
+        """Return a tensor's current value. A view whose owner has been written to is taken again."""
         if tracked.version != tracked.owner.version:
             assert tracked.view is not None and tracked.parent is not None
             tracked.value = tracked.view.read(self._emit, self._read(tracked.parent))
@@ -386,15 +430,16 @@ class Recorder(TorchDispatchMode):
         self.graph.nodes.append(node)
         return node.values[0]
 
-    def _constant(self, data: torch.Tensor) -> torch.Tensor:
+    def _add_constant(self, data: torch.Tensor) -> torch.Tensor:
+        """Add a real tensor to the graph as a constant, and return a fake tensor for it."""
         fake: torch.Tensor = aten.lift_fresh.default(data)
         value = Value(TensorType.of(fake))
         with outside_tracing():
             self.graph.constants[value] = data.detach().clone(memory_format=torch.contiguous_format)
-        self._own(fake, value)
+        self._track_as_owner(fake, value)
         return fake
 
-    def _own(self, fake: torch.Tensor, value: Value) -> Tracked:
+    def _track_as_owner(self, fake: torch.Tensor, value: Value) -> Tracked:
         tracked = Tracked(value)
         tracked.memory = TensorType.of(fake), fake.stride()
         setattr(fake, _TRACKED, tracked)
@@ -403,7 +448,7 @@ class Recorder(TorchDispatchMode):
     def _as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, FakeTensor):
             return tensor
-        return self._adopt(tensor) if self._adopt else self._constant(tensor)
+        return self._adopt(tensor) if self._adopt else self._add_constant(tensor)
 
     def _tracked(self, tensor: torch.Tensor) -> Tracked:
         fake = self._as_fake(tensor)

@@ -1,7 +1,9 @@
 """`flex_attention` as an operator that a plan can split by batch and by head.
 
-Its `score_mod` and `mask_mod` come as text, and the tensors that they read as `captured`. `rows` and `heads` have the
-index of each row and query head in the whole call, so that the two functions get the same arguments on any rank.
+The argument `text` is JSON with the call's settings and the traced `score_mod` and `mask_mod`. `captured` has the
+tensors that those two read, and `blocks` the tables of the `BlockMask`. `rows` and `heads` have the index of each row
+and query head in the whole call, so that the two functions get the same arguments on any rank.
+
 Backward runs the forward again, since torch's own backward kernel has no public entry.
 """
 
@@ -22,16 +24,19 @@ from shardwise.ir.call_text import decoded, operator_named
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor rows, Tensor heads, Tensor[] blocks, Tensor[] captured"
 _library = torch.library.Library("shardwise", "FRAGMENT")
 _library.define(f"flex_attention({_OPERANDS}, str text) -> (Tensor, Tensor)")
-# It gives the gradients of the query, the key, the value, and those of `captured` whose places are `learnt`.
+# It gives the gradients of the query, the key, the value, and those of `captured` whose indices are in `learnt`.
 _library.define(f"flex_attention_backward(Tensor[] grads, {_OPERANDS}, str text, int[] learnt) -> Tensor[]")
 
 
 class _Attention:
-    """What one text describes."""
+    """The attention that one `text` describes, as a callable. It is fused on a GPU that has Triton."""
 
     def __init__(self, text: str) -> None:
         self.settings = settings = json.loads(text)
-        self.score_mod, self.mask_mod = _function_of(settings["score_mod"]), _function_of(settings["mask_mod"])
+        self.score_mod, self.mask_mod = (
+            _rebuild_function(settings["score_mod"]),
+            _rebuild_function(settings["mask_mod"]),
+        )
         # Dynamo limits the compilations of each code object, so every text gets one of its own.
         self.fused = torch.compile(FunctionType(_fused.__code__.replace(), globals()), fullgraph=True)
 
@@ -46,8 +51,8 @@ class _Attention:
 _attention_for = cache(_Attention)
 
 
-def _function_of(description: dict[str, Any]) -> Callable[..., Tensor]:
-    """It takes the function's own arguments, and then the captured tensors."""
+def _rebuild_function(description: dict[str, Any]) -> Callable[..., Tensor]:
+    """Rebuild a traced `score_mod` or `mask_mod`. It takes its usual arguments, and then the captured tensors."""
     graph = torch.fx.Graph()
     values: list[Any] = [graph.placeholder(f"input_{place}") for place in range(description["inputs"])]
     for name, arguments in description["calls"]:
@@ -63,21 +68,25 @@ def _function_of(description: dict[str, Any]) -> Callable[..., Tensor]:
     return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
-def _modifiers(attention: _Attention, rows: Tensor, heads: Tensor, captured: list[Tensor]) -> tuple[Any, Any]:
-    def score_mod(score: Tensor, row: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
-        return attention.score_mod(score, rows[row], heads[head], query_place, key_place, *captured)
+def _with_global_indices(attention: _Attention, rows: Tensor, heads: Tensor, captured: list[Tensor]) -> tuple[Any, Any]:
+    """Make a `score_mod` and a `mask_mod` for this rank's rows and heads, which pass on their indices in the whole."""
 
-    def mask_mod(row: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
-        return attention.mask_mod(rows[row], heads[head], query_place, key_place, *captured)
+    def score_mod(score: Tensor, row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        return attention.score_mod(score, rows[row], heads[head], query_index, key_index, *captured)
+
+    def mask_mod(row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        return attention.mask_mod(rows[row], heads[head], query_index, key_index, *captured)
 
     return score_mod, mask_mod
 
 
 def _fused(attention: _Attention, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+    """Call torch's `flex_attention`. This function is run only through `torch.compile`."""
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-    (rows, heads, blocks, captured), settings = others, attention.settings
-    score_mod, mask_mod = _modifiers(attention, rows, heads, captured)
+    rows, heads, blocks, captured = others
+    settings = attention.settings
+    score_mod, mask_mod = _with_global_indices(attention, rows, heads, captured)
     tables: list[Any] = [None if place is None else blocks[place] for place in settings["blocks"]]
     arguments: list[Any] = [(query.shape[2], key.shape[2]), *tables, tuple(settings["block_size"]), mask_mod]
     mask = BlockMask(*arguments)
@@ -87,8 +96,9 @@ def _fused(attention: _Attention, query: Tensor, key: Tensor, value: Tensor, *ot
 
 
 def _unfused(attention: _Attention, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    """With all scores in memory."""
-    (rows, heads, blocks, captured), settings = others, attention.settings
+    """Compute the same with plain operators, and with all scores in memory."""
+    rows, heads, blocks, captured = others
+    settings = attention.settings
     wide = torch.promote_types(query.dtype, torch.float32)
     key, value = (x.to(wide).repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query.to(wide) @ key.mT * settings["scale"]
@@ -101,12 +111,14 @@ def _unfused(attention: _Attention, query: Tensor, key: Tensor, value: Tensor, *
         return attention.mask_mod(*given, *captured)
 
     on_scores: Any = score_mod
-    on_places: Any = mask_mod
+    on_indices: Any = mask_mod
     for dim in reversed(range(4)):
         in_dims = tuple(0 if other == dim else None for other in range(4))
-        on_scores, on_places = torch.vmap(on_scores, (0, *in_dims)), torch.vmap(on_places, in_dims)
-    partly, fully = (_in_blocks(blocks, settings, first, places) for first in (0, 2))
-    scores = on_scores(scores, *places).to(wide).masked_fill(~(fully | (partly & on_places(*places))), -torch.inf)
+        on_scores, on_indices = torch.vmap(on_scores, (0, *in_dims)), torch.vmap(on_indices, in_dims)
+    in_partial_block, in_full_block = (_in_blocks(blocks, settings, first, places) for first in (0, 2))
+    scores = on_scores(scores, *places).to(wide)
+    is_visible = in_full_block | (in_partial_block & on_indices(*places))
+    scores = scores.masked_fill(~is_visible, -torch.inf)
     is_empty = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(is_empty, 0)
     out = scores.softmax(-1).masked_fill(is_empty, 0) @ value
@@ -114,7 +126,7 @@ def _unfused(attention: _Attention, query: Tensor, key: Tensor, value: Tensor, *
 
 
 def _in_blocks(blocks: list[Tensor], settings: dict[str, Any], first: int, places: list[Tensor]) -> Tensor:
-    """Whether each score lies in a block that a pair of the mask's tables lists."""
+    """For each score, whether its block is listed by the mask's tables `first` (counts) and `first + 1` (indices)."""
     if settings["blocks"][first] is None:
         return torch.zeros((), dtype=torch.bool, device=places[0].device)
     counts, indices = (blocks[place] for place in settings["blocks"][first : first + 2])
@@ -162,7 +174,7 @@ flex_attention_backward = torch.ops.shardwise.flex_attention_backward.default
 
 
 class FlexAttention(torch.autograd.Function):
-    """Takes the text, the blocks, and then the query, key, value, rows, heads and each captured tensor."""
+    """The operator with autograd. It takes text, blocks, query, key, value, rows, heads, and each captured tensor."""
 
     @staticmethod
     def forward(ctx: Any, text: str, blocks: list[Tensor], *tensors: Tensor) -> Any:
@@ -176,5 +188,5 @@ class FlexAttention(torch.autograd.Function):
         captured, is_learnt = list(saved[5:]), ctx.needs_input_grad[7:]
         learnt = [place for place, needed in enumerate(is_learnt) if needed]
         found = flex_attention_backward(list(grads), *saved[:5], ctx.blocks, captured, ctx.text, learnt)
-        of_captured = dict(zip(learnt, found[3:], strict=True))
-        return None, None, *found[:3], None, None, *map(of_captured.get, range(len(captured)))
+        captured_grads = dict(zip(learnt, found[3:], strict=True))
+        return None, None, *found[:3], None, None, *map(captured_grads.get, range(len(captured)))

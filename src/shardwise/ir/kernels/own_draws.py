@@ -1,4 +1,8 @@
-"""The kernel of `ops.drawing`, by which a rank's own program keeps a fused kernel that draws random numbers."""
+"""The implementation of `ops.drawing`, which runs a fused random kernel, such as attention with dropout.
+
+Under the DDP wrapper, a program for one rank must draw the numbers that eager code would. Such a kernel draws its own,
+so it runs with the generators set as they would be at that point.
+"""
 
 import json
 
@@ -12,15 +16,15 @@ from shardwise.ir.kernels.pure_calls import parsed
 from shardwise.ir.ops import Supplier
 
 
-def described(op: object, arguments: object, results: list[Value | None]) -> tuple[list[Value], str]:
-    """The operands and the `call` for `ops.drawing`, which gives only those results that are tensors."""
+def describe_call(op: object, arguments: object, results: list[Value | None]) -> tuple[list[Value], str]:
+    """Return the `operands` and `call` arguments for `ops.drawing`, which gives only those results that are tensors."""
     operands: list[Value] = []
     places = [place for place, result in enumerate(results) if result is not None]
     call = {"operator": str(op), "arguments": encoded(arguments, appended_to(operands)), "results": places}
     return operands, json.dumps(call)
 
 
-def _results(operands: list[Tensor], call: str) -> list[Tensor]:
+def _run_call(operands: list[Tensor], call: str) -> list[Tensor]:
     description = parsed(call)
     args, kwargs = decoded(description["arguments"], operands)
     results = kernel(operator_named(description["operator"]))(*args, **kwargs)
@@ -29,13 +33,13 @@ def _results(operands: list[Tensor], call: str) -> list[Tensor]:
 
 def _drawing(ticket: Tensor, index: int, operands: list[Tensor], call: str) -> list[Tensor]:
     with Supplier.by_number[int(ticket)].drawing(index):
-        results = _results(operands, call)
+        results = _run_call(operands, call)
     # A kernel gives None for some results that its traced form has as empty tensors.
     return [operands[0].new_empty(0) if result is None else result.contiguous() for result in results]
 
 
 def _fake_drawing(ticket: Tensor, index: int, operands: list[Tensor], call: str) -> list[Tensor]:
-    return [result.contiguous() for result in _results(operands, call)]
+    return [result.contiguous() for result in _run_call(operands, call)]
 
 
 _library = torch.library.Library("shardwise", "FRAGMENT")

@@ -1,4 +1,8 @@
-"""A pure form for a library's operator that writes to its arguments, and whose numbers change at every step."""
+"""The operator `pure_call`: a pure form for a library's operator that writes to its arguments.
+
+It copies the operands that would be written, runs the operator on the copies, and returns them. A number that changes
+at every step can be passed to it as a tensor, so that the graph stays the same.
+"""
 
 import json
 from functools import cache
@@ -10,17 +14,19 @@ from torch import Tensor
 from shardwise.ir.call_text import decoded, operator_named
 
 _library = torch.library.Library("shardwise", "FRAGMENT")
-# `call` has the operator's name and arguments, how many of the first operands it writes, and the equation of its rule.
+# `call` is JSON. It has the operator's name and arguments, how many of the first operands the operator writes, and the
+# equation of its sharding rule.
 _library.define("pure_call(Tensor[] operands, str call) -> Tensor[]")
 
 
 @cache
 def parsed(call: str) -> Any:
+    """Parse a call's JSON, once. Do not change the result."""
     return json.loads(call)
 
 
 def _pure_call(operands: list[Tensor], call: str) -> list[Tensor]:
-    """Gives the new values of those that it writes."""
+    """Run the call, and return the new values of the operands that it writes."""
     description = parsed(call)
     count = description["written"]
     written = [operand.clone(memory_format=torch.contiguous_format) for operand in operands[:count]]

@@ -1,11 +1,11 @@
 """Attention within sequences that are packed into rows or padded, by torch's own FlashAttention kernel.
 
-The kernel wants the sequences side by side, with their bounds. How many there are is data, so this operator finds the
-bounds itself, from a rank's own rows. Its tensors are [batch, positions, heads, features], and `kind` says what its
-`marks` are:
+The kernel wants the sequences side by side, with their bounds. The number of sequences depends on the data, so this
+operator finds the bounds itself, from a rank's own rows. Its tensors are [batch, positions, heads, features]. The
+tensors in `marks` say where the sequences are, in the way that `kind` names:
 
 - "bounds": the cumulative lengths of the queries' and the keys' sequences, for a batch of one row;
-- "positions": position ids for a batch of one row. A sequence starts wherever they are at their least;
+- "positions": position ids for a batch of one row. A sequence starts wherever the id has its smallest value;
 - "mask": [batch, positions], true for the tokens of each row's one sequence. Other queries give zeros.
 """
 
@@ -26,24 +26,26 @@ _library.define(
 
 
 class _Packing(NamedTuple):
-    bounds: tuple[Tensor, Tensor]  # Of the queries and of the keys.
-    order: Tensor | None = None  # For a mask: the places of the real tokens, and then those of the padding.
+    """How to put a batch's tokens in the order that the kernel wants, and back."""
+
+    bounds: tuple[Tensor, Tensor]  # The cumulative lengths of the queries' sequences, and of the keys'.
+    order: Tensor | None = None  # For a mask: the indices of the real tokens, and then those of the padding.
     mask: Tensor | None = None
 
     def pack(self, rows: Tensor) -> Tensor:
-        """[batch, positions, ...] to [tokens, ...]."""
+        """Turn [batch, positions, ...] into [tokens, ...], with any padding last."""
         tokens = rows.flatten(0, 1)
         return tokens.contiguous() if self.order is None else tokens[self.order]
 
     def unpack(self, tokens: Tensor, like: Tensor) -> Tensor:
-        """The reverse. The kernel leaves anything in the places of padding."""
+        """Reverse `pack`, with zeros for the padding, where the kernel may leave anything."""
         if self.order is not None and self.mask is not None:
             tokens = torch.empty_like(tokens).index_copy_(0, self.order, tokens)
             tokens = torch.where(self.mask.view(-1, *[1] * (tokens.ndim - 1)), tokens, 0)
         return tokens.unflatten(0, like.shape[:2]).contiguous()
 
 
-def _packing(marks: list[Tensor], kind: str) -> _Packing:
+def _find_packing(marks: list[Tensor], kind: str) -> _Packing:
     if kind == "bounds":
         return _Packing((marks[0].int(), marks[1].int()))
     if kind == "positions":  # The only kind that waits for the device.
@@ -63,7 +65,7 @@ def _options(window: list[int], scale: float | None) -> dict[str, Any]:
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, marks: list[Tensor], kind: str, is_causal: bool, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    packing = _packing(marks, kind)
+    packing = _find_packing(marks, kind)
     # The kernel only needs a bound on the longest sequence, and a row's length costs no wait for the device.
     lengths = query.shape[1], key.shape[1]
     out, logsumexp, *_ = aten._flash_attention_forward(
@@ -76,7 +78,8 @@ def _backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, *settings: Any
 ) -> tuple[Tensor, ...]:
     marks, kind, is_causal, *options = settings
-    packing, lengths = _packing(marks, kind), (query.shape[1], key.shape[1])
+    packing = _find_packing(marks, kind)
+    lengths = query.shape[1], key.shape[1]
     tensors = [*map(packing.pack, (grad, query, key, value, out)), packing.pack(logsumexp).T.contiguous()]
     no_seeds = [query.new_zeros(shape, dtype=torch.int64).view(torch.uint64) for shape in ([2], [])]
     grads = aten._flash_attention_backward(
@@ -102,7 +105,7 @@ varlen_attention_backward = torch.ops.shardwise.varlen_attention_backward.defaul
 
 
 class VarlenAttention(torch.autograd.Function):
-    """Takes the operator's arguments. As in torch's own, the logsumexp has no gradient."""
+    """`varlen_attention` with autograd, and with the same arguments. As in torch's own, the logsumexp has no gradient."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, marks: list[Tensor], *settings: Any) -> Any:
