@@ -104,7 +104,7 @@ def test_only_the_first_call_looks_and_only_shared_results_are_copied():
         return made[-1], torch.ones(2), made[-1][:1], constant, torch.ones(()).expand(2), inputs.pop()
 
     run = aliasing.separating(code, [constant])
-    with mock.patch.object(aliasing, "shared_places", wraps=aliasing.shared_places) as looked:
+    with mock.patch.object(aliasing, "indices_to_copy", wraps=aliasing.indices_to_copy) as looked:
         for _ in range(3):
             results = run([x := torch.ones(2), torch.ones(2)])
             assert results[0] is made[-1] and results[4].is_contiguous()

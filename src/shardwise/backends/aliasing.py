@@ -1,7 +1,7 @@
-"""Keeping results apart. Callers and updates write to them in place, so each must have memory of its own.
+"""Making sure that each result of a run has memory of its own, since callers and updates write to results in place.
 
-A graph does not show where that fails: Inductor folds `x * 1` to `x` and merges equal results, and some operators
-return an operand although their schema says not. So we look at the tensors themselves.
+A graph does not show where results share memory. Inductor folds `x * 1` to `x` and merges equal results, and some
+operators return an operand although their schema says that they do not. So we look at the tensors themselves.
 """
 
 import weakref
@@ -19,54 +19,67 @@ _REMEMBERED_SIZES = 4096
 
 
 class Runner(Protocol):
+    """Runs a graph on its inputs followed by its constants. It may empty the list, to free each tensor when it can."""
+
     def __call__(self, inputs: list[Tensor], sizes: Sizes = FIXED, /) -> Sequence[Tensor]: ...
 
 
-def shared_places(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[int]:
-    """Which results to copy, so that none overlaps itself, an earlier one, or memory that others hold."""
-    taken, places = {storage.data_ptr() for storage in held}, []
-    for place, result in enumerate(results):
+def indices_to_copy(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[int]:
+    """Find the results that are not contiguous, or share memory with an earlier result or a `held` storage."""
+    taken = {storage.data_ptr() for storage in held}
+    indices = []
+    for index, result in enumerate(results):
         storage = result.untyped_storage()
         # A storage that cannot be resized is borrowed, as the constants inside a package's library are.
         if result.numel() and (storage.data_ptr() in taken or not storage.resizable() or not result.is_contiguous()):
-            places.append(place)
+            indices.append(index)
         taken.add(storage.data_ptr())
-    return places
+    return indices
 
 
-def separated(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[Tensor]:
-    return _copied(results, shared_places(results, held))
+def without_sharing(results: Sequence[Tensor], held: Iterable[UntypedStorage]) -> list[Tensor]:
+    """Return the results, with a copy in place of each that shares memory."""
+    return _copy_at(results, indices_to_copy(results, held))
 
 
-def weakly_held(tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
-    """Those of their storages that are still there when this is read. A run may free its inputs."""
+def weak_storages(tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
+    """Return a lazy iterator over the tensors' storages that are still alive, so that a run can free its inputs."""
     references = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     return (storage for reference in references if (storage := reference()) is not None)
 
 
 def separating(run: Runner, constants: Collection[Tensor] = ()) -> Runner:
-    """For compiled code, which shares the same results at every call of one size: the first finds out which."""
+    """Wrap compiled code so that its results share no memory.
+
+    Such code shares the same results at every call with the same sizes, so only the first of these calls looks.
+    """
     by_sizes: dict[tuple[int, ...], list[int]] = {}
 
-    def run_apart(inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
-        if (places := by_sizes.get(key := tuple(sizes.values()))) is not None:
-            return _copied(run(inputs, sizes), places) if places else run(inputs, sizes)
-        held = weakly_held([*inputs, *constants])
+    def run_without_sharing(inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
+        key = tuple(sizes.values())
+        indices = by_sizes.get(key)
+        if indices is not None:
+            return _copy_at(run(inputs, sizes), indices) if indices else run(inputs, sizes)
+        held = weak_storages([*inputs, *constants])
         results = run(inputs, sizes)
         if len(by_sizes) == _REMEMBERED_SIZES:
             by_sizes.clear()
-        by_sizes[key] = places = shared_places(results, held)
-        return _copied(results, places)
+        by_sizes[key] = indices = indices_to_copy(results, held)
+        return _copy_at(results, indices)
 
-    return run_apart
+    return run_without_sharing
 
 
 def is_custom(op: OpOverload) -> bool:
+    """Whether the operator comes from the user or from a library, and not from torch or from us."""
     return op.namespace not in ("aten", "prims", "shardwise")
 
 
 def with_own_results(op: OpOverload) -> Callable[..., Any]:
-    """A custom operator for compiled code to call, which trusts the schema and reuses the memory on both sides."""
+    """Wrap a custom operator so that its results share no memory with its operands or with each other.
+
+    Compiled code trusts the schema, and reuses the memory of both.
+    """
 
     def run(*args: object, **kwargs: object) -> Any:
         taken = {x.untyped_storage().data_ptr() for x in leaves((args, kwargs)) if isinstance(x, Tensor)}
@@ -83,8 +96,8 @@ def with_own_results(op: OpOverload) -> Callable[..., Any]:
     return run
 
 
-def _copied(results: Sequence[Tensor], places: list[int]) -> list[Tensor]:
+def _copy_at(results: Sequence[Tensor], indices: list[int]) -> list[Tensor]:
     copies = list(results)
-    for place in places:
-        copies[place] = copies[place].clone(memory_format=torch.contiguous_format)
+    for index in indices:
+        copies[index] = copies[index].clone(memory_format=torch.contiguous_format)
     return copies

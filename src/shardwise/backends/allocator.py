@@ -1,6 +1,6 @@
-"""Keeping a step's freed memory for the next step, as a GPU's allocator does. On the CPU, page faults are dear.
+"""Keeping the memory that a step frees on the CPU for the next step, as a GPU's caching allocator does.
 
-Huge pages for the whole heap measured no faster than for large blocks alone.
+Otherwise glibc returns it to the system, and each step pays for the page faults again.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ _kept = 0
 
 
 def keep_freed_memory(nbytes: int) -> None:
-    """Let the heap hold on to `nbytes` of free memory, unless the user has tuned it."""
+    """Let the heap hold on to `nbytes` of free memory, unless the user has tuned it. The amount is never lowered."""
     global _kept
     if min(nbytes, _MOST_KEPT) <= _kept:
         return
@@ -32,7 +32,7 @@ def keep_freed_memory(nbytes: int) -> None:
 
 
 def empty_huge(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """For a block that is too large to be kept, and so is faulted in afresh at every step.
+    """Allocate on huge pages a block that is too large for the heap to keep, and so is faulted in at every step.
 
     Huge pages for the rest of the heap gain nothing that can be measured.
     """

@@ -1,4 +1,7 @@
-"""Compiling graphs with Inductor, and keeping the generated code on disk."""
+"""The Inductor back end: compiling graphs, and keeping the generated code in our cache on disk.
+
+The generated code calls back into Python for collectives, for custom operators and for our own CPU kernels.
+"""
 
 import functools
 import pickle
@@ -31,16 +34,19 @@ from shardwise.ir.layout.conditions import Condition, broken, renamed
 from shardwise.ir.layout.sizes import FIXED, Size, Sizes, applied
 from shardwise.ir.ops import fold, fold_into
 
-Again = Callable[[str], AbstractContextManager[object]]  # Surrounds a compilation at a later call, given the reason.
+# Given the reason for a recompilation at a later call, makes a context manager to put around it.
+Again = Callable[[str], AbstractContextManager[object]]
+# Compiled code, with what it assumes of the symbolic sizes.
+_CodeVersion = tuple[Runner, Sequence[Condition]]
 
 _MOST_VERSIONS = 64
 _ALIGNMENT = 16
-_PLAIN = Kernels(has_compiler=True)
+_DEFAULT_KERNELS = Kernels(has_compiler=True)
 
 
 @functools.cache
 def can_compile(device_type: str = "cpu") -> bool:
-    """If not, it warns once."""
+    """Whether Inductor has the tools to compile for this kind of device. If not, warn, once."""
     if device_type == "cuda" and not inductor.has_triton():
         warnings.warn(
             "shardwise found no Triton that supports this GPU, so steps run operator by operator, which is slower. "
@@ -48,36 +54,46 @@ def can_compile(device_type: str = "cpu") -> bool:
             stacklevel=1,
         )
         return False
-    if not (found := device_type != "cpu" or inductor.has_cpp_compiler()):
+    if device_type == "cpu" and not inductor.has_cpp_compiler():
         warnings.warn(
             "shardwise found no C++ compiler, so steps run operator by operator, which is slower. Install g++ (or name "
             'another in CXX) and the headers of Python, or pass backend="eager" to silence this.',
             stacklevel=1,
         )
-    return found
+        return False
+    return True
 
 
 def compiler(
     graph: Graph,
     any_length: bool,
-    kernels: Kernels = _PLAIN,
+    kernels: Kernels = _DEFAULT_KERNELS,
     begin: Callable[..., object] = ops.begin,
     finish: Callable[[Any], list[Tensor]] = ops.finish,
     show: Callable[[Callable[[], str]], None] | None = None,
     again: Again = nullcontext,
 ) -> Runner:
-    """`show` gets the generated text."""
+    """Compile a graph, or load its code from the cache, and return a runner for it.
+
+    Args:
+        any_length: Whether the graph is an update kernel, whose vectors may have any length.
+        kernels: Which of our CPU kernels to use in place of ATen's.
+        begin: Starts a collective. `finish` takes what it returns, waits, and gives the results.
+        show: Gets a function that gives the generated code as text.
+        again: Surrounds a recompilation for sizes that the first code cannot take.
+    """
     if not _has_work(graph):  # Inductor gives no code for it.
         return interpreter(graph)
     graph, specs = without_lines(graph)
-    transfers = _transfers(graph, specs, begin, finish)
+    collectives = _collective_kernels(graph, specs, begin, finish)
 
-    def built(graph: Graph) -> tuple[Runner, Sequence[Condition]]:
-        generated, unknowns = generated_code(graph, any_length, kernels), unknowns_in(graph.sizes())
+    def build(graph: Graph) -> _CodeVersion:
+        generated = generated_code(graph, any_length, kernels)
+        unknowns = unknowns_in(graph.sizes())
         if show is not None:
             texts = generated.cpp_kernels.items()
             show(lambda: "\n".join([generated.source, *(f"// {name}\n{text}" for name, text in texts)]))
-        run = inductor.load(generated, transfers | _python_kernels(graph), empty_huge)
+        run = inductor.load(generated, collectives | _python_kernels(graph), empty_huge)
         if graph.device.type == "cuda" and not generated.aligns_its_inputs:
             run = _with_aligned_inputs(run, graph)
         if any_length:
@@ -90,15 +106,16 @@ def compiler(
 
         return aliasing.separating(run_at, generated.constants.values()), generated.conditions
 
-    return _ForAllSizes(graph, built, again) if graph.sizes() else built(graph)[0]
+    if graph.sizes():
+        return _RecompilingRunner(graph, build, again)
+    runner, _ = build(graph)
+    return runner
 
 
 def _with_aligned_inputs(run: Callable[[list[Any]], Any], graph: Graph) -> Callable[[list[Any]], Any]:
-    """A view that an earlier part of the program has made may start anywhere."""
-    places, written = (
-        [at for at, value in enumerate(graph.inputs) if value.device.type == "cuda"],
-        graph.written_inputs(),
-    )
+    """Copy the GPU inputs that are not aligned as the code assumes. A view from an earlier part may start anywhere."""
+    places = [place for place, value in enumerate(graph.inputs) if value.device.type == "cuda"]
+    written = graph.written_inputs()
 
     def run_aligned(inputs: list[Any]) -> Any:
         copied = {place: inputs[place] for place in places if inputs[place].data_ptr() % _ALIGNMENT}
@@ -113,63 +130,86 @@ def _with_aligned_inputs(run: Callable[[list[Any]], Any], graph: Graph) -> Calla
     return run_aligned
 
 
-def _transfers(
+def _collective_kernels(
     graph: Graph, specs: dict[str, str], begin: Callable[..., object], finish: Callable[[Any], list[Tensor]]
 ) -> inductor.PythonKernels:
-    """Generated code only passes a ticket on, so whatever `begin` gives can stand for one that stays in the graph."""
-    if any(value.node and value.node.op in STARTS for value in graph.outputs) or any(
-        node.op in WAITS and node.operands[0].node is None for node in graph.nodes
-    ):
-        plain_begin, plain_finish = begin, finish
-        begin, finish = (
-            lambda *call: ops.ticket_for(plain_begin(*call)),
-            lambda ticket: plain_finish(ops.redeemed(ticket)),
-        )
+    """Make the functions that generated code calls to start a collective and to wait for it.
+
+    The code only passes a start's ticket on to the wait, so whatever `begin` returns can serve as the ticket. It must
+    be a real tensor only if it enters or leaves the graph.
+    """
+
+    def begin_with_tensor(*call: object) -> Tensor:
+        return ops.ticket_for(begin(*call))
+
+    def finish_with_tensor(ticket: Tensor) -> list[Tensor]:
+        return finish(ops.redeemed(ticket))
+
+    start, wait = begin, finish
+    returns_a_ticket = any(value.node and value.node.op in STARTS for value in graph.outputs)
+    if returns_a_ticket or any(node.op in WAITS and node.operands[0].node is None for node in graph.nodes):
+        start, wait = begin_with_tensor, finish_with_tensor
 
     return {
-        START: lambda inputs, spec, *_: begin(inputs, specs[spec]),
-        WAIT: lambda ticket, *_: finish(ticket),
-        START_ROWS: lambda rows, counts, spec, back: begin(*ops.rows_call(rows, counts, specs[spec], back)),
-        WAIT_ROWS: lambda ticket, rows, spec, length: ops.padded(finish(ticket)[0], length),
+        START: lambda inputs, spec, *_: start(inputs, specs[spec]),
+        WAIT: lambda ticket, *_: wait(ticket),
+        START_ROWS: lambda rows, counts, spec, back: start(*ops.rows_call(rows, counts, specs[spec], back)),
+        WAIT_ROWS: lambda ticket, rows, spec, length: ops.padded(wait(ticket)[0], length),
     }
 
 
-class _ForAllSizes:
-    """Inductor may assume something of the sizes, as that indices fit 32 bits. Then others get code of their own."""
+class _RecompilingRunner:
+    """Runs a graph with symbolic sizes, and compiles it again for sizes that its code so far cannot take.
 
-    def __init__(
-        self, graph: Graph, build: Callable[[Graph], tuple[Runner, Sequence[Condition]]], again: Again
-    ) -> None:
-        self._graph, self._build, self._again, self._lock = graph, build, again, threading.Lock()
-        self._symbols, self._failure = graph.symbols(), ""
-        self._versions = [self._version({name: symbol.seen for name, symbol in self._symbols.items()})]
+    Inductor may assume something of the sizes, such as that indices fit in 32 bits. And if it cannot compile the graph
+    with symbols at all, each set of sizes gets code of its own.
+    """
+
+    def __init__(self, graph: Graph, build: Callable[[Graph], _CodeVersion], again: Again) -> None:
+        self._graph = graph
+        self._build = build
+        self._again = again
+        self._lock = threading.Lock()  # Simulated ranks are threads.
+        self._symbols = graph.symbols()
+        self._failure = ""  # Why Inductor could not compile with symbols, once it has failed to.
+        self._versions = [self._compile_for({name: symbol.seen for name, symbol in self._symbols.items()})]
 
     def __call__(self, inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
-        with self._lock:  # Simulated ranks are threads.
+        with self._lock:
             run = next((run for run, conditions in self._versions if not broken(conditions, sizes)), None)
             if run is None:
-                cause = self._failure or f"was made for {broken(self._versions[0][1], sizes).test}"  # type: ignore[union-attr]
-                with self._again(f"a change in sizes, since Inductor's code {cause}"):
-                    self._versions = [self._version(sizes), *self._versions[: _MOST_VERSIONS - 1]]
-                run = self._versions[0][0]
+                run = self._recompile(sizes)
         return run(inputs, sizes)
 
-    def _version(self, sizes: Sizes) -> tuple[Runner, Sequence[Condition]]:
+    def _recompile(self, sizes: Sizes) -> Runner:
+        _, newest_conditions = self._versions[0]
+        condition = broken(newest_conditions, sizes)
+        assert condition is not None
+        cause = self._failure or f"was made for {condition.test}"
+        with self._again(f"a change in sizes, since Inductor's code {cause}"):
+            self._versions = [self._compile_for(sizes), *self._versions[: _MOST_VERSIONS - 1]]
+        return self._versions[0][0]
+
+    def _compile_for(self, sizes: Sizes) -> _CodeVersion:
         symbols = {name: symbol._replace(seen=sizes[name]) for name, symbol in self._symbols.items()}
         if not self._failure:
             try:
-                is_traced = symbols == self._symbols
-                return self._build(self._graph if is_traced else self._graph.resized(lambda x: renamed(x, symbols)))
+                if symbols == self._symbols:
+                    return self._build(self._graph)
+                return self._build(self._graph.resized(lambda size: renamed(size, symbols)))
             except Error:
                 raise
-            except Exception as error:  # If it is not because of the symbols, it comes again below.
+            except Exception as error:  # If the symbols are not the cause, the build below raises it again.
                 self._failure = f"cannot take symbols ({type(error).__name__}: {str(error).splitlines()[0][:200]})"
         run, _ = self._build(self._graph.resized(lambda size: size.at(sizes)))
         return run, [Condition(applied("==", Size.of(symbol), symbol.seen)) for symbol in symbols.values()]
 
 
 def generate_together(graphs: Sequence[tuple[Graph, bool]], kernels: Kernels) -> None:
-    """Fill the cache for `compiler`. Ranks that share it divide the work, and each builds its kernels at one go."""
+    """Fill the cache with the code that `compiler` will need for these graphs.
+
+    Ranks that share the cache divide the graphs among them, and each builds all of its C++ kernels at once.
+    """
 
     def generate(graph: Graph, any_length: bool) -> inductor.Generated | None:
         try:
@@ -177,7 +217,7 @@ def generate_together(graphs: Sequence[tuple[Graph, bool]], kernels: Kernels) ->
         except Exception:
             if not graph.sizes():
                 raise
-        return None  # `_ForAllSizes` has a way around that.
+        return None  # `_RecompilingRunner` will compile it for fixed sizes.
 
     def finish(codes: dict[Path, inductor.Generated | None]) -> dict[Path, bytes]:
         made = {path: code for path, code in codes.items() if code is not None}
@@ -186,12 +226,14 @@ def generate_together(graphs: Sequence[tuple[Graph, bool]], kernels: Kernels) ->
         return {path: pickle.dumps(code) for path, code in made.items()}
 
     plain = [(without_lines(graph)[0], any_length) for graph, any_length in graphs if _has_work(graph)]
-    entries = {_entry(*each, kernels): each for each in sorted(plain, key=lambda each: -len(each[0].nodes))}
+    plain.sort(key=lambda each: -len(each[0].nodes))  # The largest first.
+    entries = {_cache_entry(graph, any_length, kernels): (graph, any_length) for graph, any_length in plain}
     work = {path: len(graph.nodes) + 1 for path, (graph, _) in entries.items() if not path.exists()}
     cache.make_unclaimed({path: functools.partial(generate, *entries[path]) for path in work}, finish)
 
 
-def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _PLAIN) -> inductor.Generated:
+def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _DEFAULT_KERNELS) -> inductor.Generated:
+    """Return Inductor's code for a graph from the cache, and generate it first if no process has."""
     seen = {name: symbol.seen for name, symbol in graph.symbols().items()}
 
     def generate() -> bytes:
@@ -199,12 +241,14 @@ def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _PLAIN) ->
         inductor.libraries_for([generated])  # While the other ranks wait for the entry, so that only one builds.
         return pickle.dumps(generated)
 
-    def kept(*sizes: object) -> inductor.Generated:
-        return pickle.loads(cache.made_once(_entry(graph, any_length, kernels, *sizes), generate, stall_seconds()))
+    def cached(*sizes: object) -> inductor.Generated:
+        return pickle.loads(
+            cache.made_once(_cache_entry(graph, any_length, kernels, *sizes), generate, stall_seconds())
+        )
 
-    generated = kept()  # It may have been made at other sizes.
-    if broken(generated.conditions, seen):
-        generated = kept(seen)
+    generated = cached()
+    if broken(generated.conditions, seen):  # It was made at other sizes, and does not hold for these.
+        generated = cached(seen)
     return generated.on_gpu(graph.device.index) if graph.device.type == "cuda" else generated
 
 
@@ -212,18 +256,20 @@ def _has_work(graph: Graph) -> bool:
     return bool(graph.nodes or graph.outputs or graph.writes)
 
 
-def _entry(graph: Graph, *options: object) -> Path:
+def _cache_entry(graph: Graph, *options: object) -> Path:
     devices = {value.device for value in [*graph.inputs, *graph.constants]}
     return cache.entry("kernels", graph.fingerprint, options, LARGEST_KEPT_BLOCK, _target(devices))
 
 
 def _generate(graph: Graph, any_length: bool, kernels: Kernels) -> inductor.Generated:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    direct, unknowns = [*STARTS, *WAITS, *_python_kernels(graph)], unknowns_in(graph.sizes())
+    direct = [*STARTS, *WAITS, *_python_kernels(graph)]
+    unknowns = unknowns_in(graph.sizes())
     return inductor.generate(to_fx(graph, kernels), types, BORDERS, any_length, direct, LARGEST_KEPT_BLOCK, unknowns)
 
 
 def _python_kernels(graph: Graph) -> inductor.PythonKernels:
+    """The operators for which generated code calls a Python function directly, and not through the dispatcher."""
     custom = {node.op for node in graph.nodes if aliasing.is_custom(node.op)}
     ours = PYTHON_KERNELS | {fold: fold_into}
     return ours | {op: aliasing.with_own_results(op) for op in custom}

@@ -1,6 +1,10 @@
-"""A graph as parts that a back end compiles, and what Python does between them: loops, and counting experts' rows."""
+"""Cutting a graph into a script: parts that a back end compiles, and the steps that Python runs between them.
 
-import itertools
+Python runs loops, and counts the rows that come to a rank's experts. That count is an unbacked size: a symbolic size
+that is known only once the run has come that far. A graph is also cut where that gives equal parts, which share their
+code (see `repeats.py`). The steps pass tensors to each other in numbered slots.
+"""
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.loop_runner import Passes
-from shardwise.backends.repeats import cuts_of, with_early_values
+from shardwise.backends.repeats import find_cuts, hoist_seeds_and_output_views
 from shardwise.compiler.moe import ops as grouped
 from shardwise.compiler.spmd.liveness import lifetimes
 from shardwise.compiler.spmd.program import Loop
@@ -22,54 +26,68 @@ from shardwise.ir.rewrite import Rewriter
 
 
 class Step(NamedTuple):
-    """With neither `code` nor `body`, it arranges experts' rows. Tensors are kept in numbered slots."""
+    """One step of a script, which reads the slots `operands` and fills the slots `results`.
+
+    It runs the compiled part `code`, or the loop `passes` around `body`. With neither, it arranges experts' rows.
+    """
 
     operands: Sequence[int]
     results: Sequence[int]
     code: Graph | None = None
-    names: Mapping[str, str] = {}  # For each of the code's late symbols, the script's. Layers can then share code.
+    names: Mapping[str, str] = {}  # The script's name for each unbacked size in `code`, which layers may share.
     passes: Passes | None = None
     body: "Script | None" = None
 
 
 class Script(NamedTuple):
-    """The first slots hold the graph's inputs and constants."""
+    """The steps that run a graph. The first `inputs` slots hold the graph's inputs and constants."""
 
     steps: list[Step]
-    outputs: list[int]
-    lengths: dict[int, str]  # The slots whose length is a late symbol.
+    outputs: list[int]  # The slots to return.
+    lengths: dict[int, str]  # For each slot whose length is an unbacked size, that size's name.
     inputs: int
 
     def graphs(self) -> Iterator[Graph]:
+        """Yield the parts to compile, including those in loops."""
         for step in self.steps:
-            yield from step.body.graphs() if step.body else filter(None, [step.code])
+            if step.body is not None:
+                yield from step.body.graphs()
+            elif step.code is not None:
+                yield step.code
 
     @property
     def is_one_graph(self) -> bool:
+        """Whether the graph was left whole, so that the script uses no slots."""
         return not self.inputs and not self.outputs and len(self.steps) == 1
 
     def runner(self, runner_of: Callable[[Graph], Runner]) -> Runner:
+        """Make a runner for the whole script, from a runner for each part."""
         if self.is_one_graph:
             return runner_of(next(self.graphs()))
         last_use = {slot: index for index, step in enumerate(self.steps) for slot in (*step.operands, *step.results)}
         dying: list[list[int]] = [[] for _ in self.steps]
         for slot in last_use.keys() - set(self.outputs):
             dying[last_use[slot]].append(slot)
-        actions = [_action(step, runner_of) for step in self.steps]
+        actions = [_step_runner(step, runner_of) for step in self.steps]
+        # An output is copied if it is an input, or is returned twice.
         is_shared = [slot < self.inputs or self.outputs.index(slot) < at for at, slot in enumerate(self.outputs)]
 
         def run(inputs: list[Tensor], sizes: Sizes = FIXED) -> list[Tensor]:
             slots = dict(enumerate(inputs))
             inputs.clear()
-            late = {name: len(slots[slot]) for slot, name in self.lengths.items() if slot in slots}
+            unbacked = {name: len(slots[slot]) for slot, name in self.lengths.items() if slot in slots}
             for step, action, dead in zip(self.steps, actions, dying, strict=True):
                 operands = [slots[slot] for slot in step.operands]
-                for slot in dead:
+                for slot in dead:  # Let go first, so that the step can free each operand when it is done with it.
                     slots.pop(slot, None)
-                own = {**sizes, **{own: late[name] for own, name in step.names.items()}} if step.names else sizes
-                slots.update(zip(step.results, action(operands, own), strict=True))
-                late |= {self.lengths[slot]: len(slots[slot]) for slot in step.results if slot in self.lengths}
-                for slot in dead:
+                step_sizes = sizes
+                if step.names:
+                    step_sizes = {**sizes, **{in_code: unbacked[name] for in_code, name in step.names.items()}}
+                slots.update(zip(step.results, action(operands, step_sizes), strict=True))
+                for slot in step.results:
+                    if slot in self.lengths:
+                        unbacked[self.lengths[slot]] = len(slots[slot])
+                for slot in dead:  # Results that nothing reads.
                     slots.pop(slot, None)
             return [
                 slots[slot].clone() if copy else slots[slot] for slot, copy in zip(self.outputs, is_shared, strict=True)
@@ -78,7 +96,7 @@ class Script(NamedTuple):
         return run
 
 
-def _action(step: Step, runner_of: Callable[[Graph], Runner]) -> Runner:
+def _step_runner(step: Step, runner_of: Callable[[Graph], Runner]) -> Runner:
     if step.code is not None:
         return runner_of(step.code)
     if step.passes is not None and step.body is not None:
@@ -86,89 +104,120 @@ def _action(step: Step, runner_of: Callable[[Graph], Runner]) -> Runner:
     return lambda operands, sizes=FIXED: grouped.arranged(*operands)
 
 
-def is_for_python(node: Node) -> bool:
+def _runs_in_python(node: Node) -> bool:
     return isinstance(node.op, Loop) or node.op is grouped.arrange
 
 
 def script_of(graph: Graph, shares_layers: bool = False) -> Script:
-    """With `shares_layers` it is also cut where that gives equal parts."""
-    is_plain = not any(map(is_for_python, graph.nodes)) and not any(map(late_length, graph.inputs))
-    if is_plain and not shares_layers:
-        return Script([Step((), (), graph)], [], {}, 0)
-    lives, given = lifetimes(graph, fuses=True), [*graph.inputs, *graph.constants]
-    # Views and fused results are made again in each part that reads them, as the plan's memory assumes.
-    ordered, early = with_early_values(graph) if shares_layers else (graph, [])
-    stored = {*given, *lives, *early}
-    cuts = cuts_of(ordered, stored) if shares_layers else set()
-    if is_plain and not cuts:
-        return script_of(graph)
-    parts: list[_Part | Node] = [part := _Part(stored)]
-    for node in ordered.nodes:
-        if node in cuts:
-            parts.append(part := _Part(stored))
-        if is_for_python(node):
-            part.export(node.operands)
-            parts += [node, part := _Part(stored)]
-        elif node.op is ops.patch or not stored.isdisjoint(node.values):
-            part.add(node)
-    part.export(graph.outputs)
+    """Cut a graph at the nodes that Python must run. With `shares_layers`, also cut it where that gives equal parts."""
+    needs_python = any(map(_runs_in_python, graph.nodes)) or any(map(unbacked_length, graph.inputs))
+    whole = Script([Step((), (), graph)], [], {}, 0)
+    if not needs_python and not shares_layers:
+        return whole
+
+    # Only values with memory of their own pass between parts. Views and fused results are made again in each part that
+    # reads them, as the plan's estimate of memory assumes.
+    given = [*graph.inputs, *graph.constants]
+    stored = {*given, *lifetimes(graph, fuses=True)}
+    ordered = graph
+    cuts: set[Node] = set()
+    if shares_layers:
+        ordered, hoisted = hoist_seeds_and_output_views(graph)
+        stored.update(hoisted)
+        cuts = find_cuts(ordered, stored)
+    if not needs_python and not cuts:
+        return whole
+
+    parts = _cut_into_parts(ordered, cuts, stored)
     read = {*graph.outputs, *(value for part in parts for value in part.operands)}
-    slots, steps = {value: slot for slot, value in enumerate(given)}, []
-    for each in parts:
-        results = each.values if isinstance(each, Node) else [v for v in each.made if v in read and v in stored]
-        operands = [slots[value] for value in each.operands]
+    slots = {value: slot for slot, value in enumerate(given)}
+    steps = []
+    for part in parts:
+        if isinstance(part, Node):
+            results = part.values
+        else:
+            results = [value for value in part.copies if value in read and value in stored]
+        operands = [slots[value] for value in part.operands]
         slots |= {value: slot for slot, value in enumerate(results, len(slots))}
         step = Step(operands, [slots[value] for value in results])
-        if isinstance(each, Node):
-            if isinstance(each.op, Loop):
-                step = step._replace(passes=Passes.of(each), body=script_of(each.op.body.graph, shares_layers))
+        if isinstance(part, Node):
+            if isinstance(part.op, Loop):
+                step = step._replace(passes=Passes.of(part), body=script_of(part.op.body.graph, shares_layers))
             steps.append(step)
-        elif each.nodes:
-            code, names = each.code(results)
+        elif part.nodes:
+            code, names = part.finish(results)
             steps.append(step._replace(code=code, names=names))
-    lengths = {slot: name for value, slot in slots.items() if (name := late_length(value))}
+    lengths = {slot: name for value, slot in slots.items() if (name := unbacked_length(value))}
     return Script(steps, [slots[value] for value in graph.outputs], lengths, len(given))
 
 
-def late_length(value: Value) -> str | None:
+def _cut_into_parts(graph: Graph, cuts: set[Node], stored: set[Value]) -> list["_CompiledPart | Node"]:
+    """List the compiled parts, with the nodes that Python runs between them. This may add values to `stored`."""
+    part = _CompiledPart(stored)
+    parts: list[_CompiledPart | Node] = [part]
+    for node in graph.nodes:
+        if node in cuts:
+            part = _CompiledPart(stored)
+            parts.append(part)
+        if _runs_in_python(node):
+            part.export(node.operands)
+            part = _CompiledPart(stored)
+            parts += [node, part]
+        elif node.op is ops.patch or not stored.isdisjoint(node.values):
+            part.add(node)
+    part.export(graph.outputs)
+    return parts
+
+
+def unbacked_length(value: Value) -> str | None:
+    """If the value's first dimension is just an unbacked size, return that size's name."""
     size = value.shape[0] if value.ndim else 0
-    return (
-        next((s.name for s in size.symbols if s.is_late and Size.of(s) is size), None) if type(size) is Size else None
-    )
+    if type(size) is not Size:
+        return None
+    return next((symbol.name for symbol in size.symbols if symbol.is_late and Size.of(symbol) is size), None)
 
 
-class _Part:
+class _CompiledPart:
+    """Collects the nodes of one part as a graph of its own. All parts of a script share the set `stored`."""
+
     def __init__(self, stored: set[Value]) -> None:
         self._stored = stored
         self._rewriter = Rewriter(Graph())
+        self._inputs: dict[Value, Value] = {}
         self.nodes = self._rewriter.graph.nodes
-        self.made = self._rewriter.copies
-        self._taken: dict[Value, Value] = {}
+        self.copies = self._rewriter.copies
 
     @property
     def operands(self) -> list[Value]:
-        return list(self._taken)
+        """The whole graph's values that this part takes as inputs."""
+        return list(self._inputs)
 
     def add(self, node: Node) -> None:
-        self._rewriter.copy_node(node, self._own)
+        self._rewriter.copy_node(node, self._operand)
 
     def export(self, values: list[Value]) -> None:
-        for value in itertools.filterfalse(self._stored.__contains__, values):
-            self._own(value)
-            self._stored.add(value)
+        """Compute and store those of the values that have no memory of their own."""
+        for value in values:
+            if value not in self._stored:
+                self._operand(value)
+                self._stored.add(value)
 
-    def code(self, results: list[Value]) -> tuple[Graph, dict[str, str]]:
-        graph = Graph(list(self._taken.values()), {}, self.nodes, [self.made[value] for value in results])
+    def finish(self, results: list[Value]) -> tuple[Graph, dict[str, str]]:
+        """Return the part's `Step.code` and `Step.names`. Unbacked sizes are renumbered, so that layers are equal."""
+        graph = Graph(list(self._inputs.values()), {}, self.nodes, [self.copies[value] for value in results])
         symbols = graph.symbols()
-        late = [symbol for symbol in symbols.values() if symbol.is_late]
-        symbols |= {symbol.name: symbol._replace(name=f"r{number}") for number, symbol in enumerate(late)}
-        names = {symbols[symbol.name].name: symbol.name for symbol in late}
-        return graph.resized(lambda size: renamed(size, symbols)) if late else graph, names
+        unbacked = [symbol for symbol in symbols.values() if symbol.is_late]
+        if not unbacked:
+            return graph, {}
+        symbols |= {symbol.name: symbol._replace(name=f"r{number}") for number, symbol in enumerate(unbacked)}
+        names = {symbols[symbol.name].name: symbol.name for symbol in unbacked}
+        return graph.resized(lambda size: renamed(size, symbols)), names
 
-    def _own(self, value: Value) -> Value:
-        if value not in self.made and value not in self._stored and value.node is not None:
+    def _operand(self, value: Value) -> Value:
+        """Return this part's copy of a value. A stored one becomes an input, and any other is computed again."""
+        if value not in self.copies and value not in self._stored and value.node is not None:
             if value.node.op is ops.patch:  # An earlier part has made it, in the input's own memory.
-                self.made[value] = self._own(memory_owner(value))
+                self.copies[value] = self._operand(memory_owner(value))
             else:
                 self.add(value.node)
-        return self.made.get(value) or self._taken.setdefault(value, Value(value.type))
+        return self.copies.get(value) or self._inputs.setdefault(value, Value(value.type))

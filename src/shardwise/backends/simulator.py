@@ -1,15 +1,20 @@
-"""Running every rank of a program in one process, node by node."""
+"""The simulator, which runs every rank of a program in one process, node by node and in lockstep.
+
+It is strict, so that it finds faults of lowering. Each result must have the type that the graph gives it. A collective
+reads its inputs and delivers its results only at its wait.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.backends.eager import bound_inputs, finish, interpreter
 from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
-from shardwise.backends.loop_runner import Passes, Run
-from shardwise.backends.script import Script, late_length
+from shardwise.backends.loop_runner import LoopState, Passes
+from shardwise.backends.script import Script, unbacked_length
 from shardwise.comm.ops import padded, row_splits
 from shardwise.compiler.moe import ops as grouped
 from shardwise.compiler.spmd.program import START_ROWS, STARTS, WAITS, Loop, Program
@@ -20,11 +25,12 @@ from shardwise.ir.layout.sizes import FIXED, Sizes, at
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
+# Called after each node, with every rank's live tensors.
 Observer = Callable[[Node, list[dict[Value, Tensor]]], None]
 
 
 class Simulation:
-    """All ranks as one `Runnable`. Each tensor has the ranks' shards, stacked."""
+    """All ranks as one `Runnable`. Each of its inputs and outputs has the ranks' shards along a new first dimension."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -34,11 +40,11 @@ class Simulation:
         outputs = simulate(self._program, by_rank, sizes, hooks)
         for place in self._program.written_inputs():
             inputs[place].copy_(torch.stack([own[place] for own in by_rank]))
-        return [_stacked(shards) for shards in zip(*outputs, strict=True)]
+        return [_stack_padded(shards) for shards in zip(*outputs, strict=True)]
 
 
-def _stacked(shards: Sequence[Tensor]) -> Tensor:
-    """Ranks' experts have different numbers of rows, and pay no heed to more."""
+def _stack_padded(shards: Sequence[Tensor]) -> Tensor:
+    """Stack the ranks' shards. Those that hold experts' rows differ in length, and their readers ignore any padding."""
     return torch.stack([padded(shard, max(map(len, shards))) if shard.ndim else shard for shard in shards])
 
 
@@ -49,44 +55,46 @@ def simulate(
     hooks: Hooks = NO_HOOKS,
     observe: Observer | None = None,
 ) -> list[Sequence[Tensor]]:
-    """Each rank's outputs, from each rank's inputs, which are updated in place.
+    """Run the program on each rank's inputs, which are updated in place, and return each rank's outputs.
 
-    A transfer's results do not exist until its wait, and it reads its inputs only then, so a use that comes too
-    early fails, and so does an input that is not kept alive.
+    A collective's results do not exist until its wait, and it reads its inputs only then. So a use that comes too early
+    fails, and so does an input that is not kept alive.
     """
-    ranks = [
+    ranks = [  # These only read the checks and make the updates, so their script is empty.
         Executable(program, rank, lambda graph, _: interpreter(graph), Script([], [], {}, 0))
         for rank in range(program.mesh.size)
     ]
     given = [own + rank.fixed_inputs for own, rank in zip(inputs, ranks, strict=True)]
-    outputs = _played(program, given, sizes, observe)
+    outputs = _run_main_graph(program, given, sizes, observe)
     for rank, own_inputs, own_outputs in zip(ranks, given, outputs, strict=True):
         rank.commit(own_inputs, own_outputs, sizes, hooks)
     return outputs
 
 
-def _played(
+def _run_main_graph(
     program: Program, inputs: list[list[Tensor]], sizes: Sizes, observe: Observer | None
 ) -> list[Sequence[Tensor]]:
+    """Run each node on all ranks before the next. `tensors` and `rank_sizes` have an entry for each rank."""
     graph = program.graph
-    tensors, dying = [bound_inputs(graph, own) for own in inputs], last_uses(graph)
-    by_rank = [{**sizes, **_late_sizes(graph.inputs, own)} for own in tensors]
+    dying = last_uses(graph)
+    tensors = [bound_inputs(graph, own) for own in inputs]
+    rank_sizes = [{**sizes, **_unbacked_sizes(graph.inputs, own)} for own in tensors]
     for node in graph.nodes:
-        if node.op in WAITS:
-            _deliver(program, node, tensors, by_rank)
-        elif isinstance(node.op, Loop):
-            _repeat(node, tensors, sizes)
-        for own, own_sizes in zip(tensors, by_rank, strict=True):
-            if node.op in STARTS:
-                own[node.values[0]] = node.op is START_ROWS and row_splits(own[node.operands[1]], node.args[3])  # type: ignore[assignment]
-                continue
-            if node.op not in WAITS and not isinstance(node.op, Loop):
-                run_node(node, own, own_sizes)
-            own_sizes |= _late_sizes(node.values, own) if node.op is grouped.arrange else {}
-            for value in node.values:
-                made, wanted = TensorType.of(own[value]), at(value.type, own_sizes)
-                # A GPU's attention keeps its seeds on the host, unlike its fake kernel.
-                assert made == wanted or made[:2] == wanted[:2] == ((), torch.int64), f"{node} gave {made}"
+        if node.op in STARTS:
+            for own in tensors:
+                _start(node, own)
+        else:
+            if node.op in WAITS:
+                _deliver(program, node, tensors, rank_sizes)
+            elif isinstance(node.op, Loop):
+                _run_loop(node, tensors, sizes)
+            else:
+                for own, own_sizes in zip(tensors, rank_sizes, strict=True):
+                    run_node(node, own, own_sizes)
+            for own, own_sizes in zip(tensors, rank_sizes, strict=True):
+                if node.op is grouped.arrange:
+                    own_sizes.update(_unbacked_sizes(node.values, own))
+                _assert_result_types(node, own, own_sizes)
         if observe is not None:
             observe(node, tensors)
         for own in tensors:
@@ -95,45 +103,59 @@ def _played(
     return [finish(graph, own, map(Tensor.untyped_storage, held)) for own, held in zip(tensors, inputs, strict=True)]
 
 
-def _late_sizes(values: list[Value], tensors: dict[Value, Tensor]) -> dict[str, int]:
-    return {name: len(tensors[value]) for value in values if (name := late_length(value))}
+def _start(start: Node, tensors: dict[Value, Any]) -> None:
+    """Make a start's ticket. That of an uneven all-to-all holds the numbers of rows, and any other holds nothing."""
+    is_uneven = start.op is START_ROWS
+    tensors[start.values[0]] = row_splits(tensors[start.operands[1]], start.args[3]) if is_uneven else None
 
 
-def _repeat(node: Node, tensors: list[dict[Value, Tensor]], sizes: Sizes) -> None:
-    runs = [Run(Passes.of(node), [own[value] for value in node.operands], sizes) for own in tensors]
+def _assert_result_types(node: Node, tensors: dict[Value, Tensor], sizes: Sizes) -> None:
+    for value in node.values:
+        made, wanted = TensorType.of(tensors[value]), at(value.type, sizes)
+        # A GPU's attention keeps its seeds on the host, unlike its fake kernel.
+        assert made == wanted or made[:2] == wanted[:2] == ((), torch.int64), f"{node} gave {made}"
+
+
+def _unbacked_sizes(values: list[Value], tensors: dict[Value, Tensor]) -> dict[str, int]:
+    """Read the unbacked sizes that are the lengths of these values."""
+    return {name: len(tensors[value]) for value in values if (name := unbacked_length(value))}
+
+
+def _run_loop(node: Node, tensors: list[dict[Value, Tensor]], sizes: Sizes) -> None:
+    runs = [LoopState(Passes.of(node), [own[value] for value in node.operands], sizes) for own in tensors]
     for index in range(runs[0].count):
-        for run, outputs in zip(
-            runs, _played(node.op.body, [run.inputs(index) for run in runs], sizes, None), strict=True
-        ):
-            run.keep(index, outputs)
+        results = _run_main_graph(node.op.body, [run.inputs(index) for run in runs], sizes, None)
+        for run, outputs in zip(runs, results, strict=True):
+            run.store(index, outputs)
     for own, run in zip(tensors, runs, strict=True):
         store_results(node, run.results, own)
 
 
 def _deliver(program: Program, wait: Node, tensors: list[dict[Value, Tensor]], sizes: list[dict[str, int]]) -> None:
+    """Carry out the collective that `wait` waits for, in each of its groups of ranks."""
     ticket, *sent = wait.operands
     assert ticket.node is not None
-    transfer = program.transfers[ticket.node]
-    for group in rank_groups(program.mesh, transfer.axes):
+    collective = program.transfers[ticket.node]
+    for group in rank_groups(program.mesh, collective.axes):
         given = [[tensors[rank][value] for rank in group] for value in sent]
         for place, rank in enumerate(group):
-            if transfer.counted:
+            if collective.counted:
                 rows = received_rows(given[0], [tensors[other][ticket] for other in group], place)  # type: ignore[misc]
                 results = [padded(rows, at(wait.values[0].shape[0], sizes[rank]))]
             else:
-                results = [received(transfer.kind, transfer.op, parts, place) for parts in given]
+                results = [received(collective.kind, collective.op, parts, place) for parts in given]
             store_results(wait, results, tensors[rank])
 
 
 def received_rows(parts: Sequence[Tensor], splits: Sequence[Sequence[int]], place: int) -> Tensor:
-    """As `received`, for an uneven all-to-all."""
+    """Like `received`, for an uneven all-to-all. Each member's `splits` are the rows to each member, then from each."""
     rows = [part[sum(own[:place]) :][: own[place]] for part, own in zip(parts, splits, strict=True)]
     assert list(map(len, rows)) == list(splits[place][len(parts) :]), "ranks disagree on what they send"
     return torch.cat(rows)
 
 
 def received(kind: str, op: str, parts: Sequence[Tensor], place: int) -> Tensor:
-    """What the member at `place` gets from a collective to which the members gave `parts`."""
+    """What the group's member number `place` gets from a collective to which the members gave `parts`."""
     if kind in ("reduce_scatter", "all_to_all"):
         parts = [part[place] for part in parts]
     elif kind == "broadcast":

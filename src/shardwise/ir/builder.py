@@ -51,7 +51,7 @@ def trace(function: Callable[..., Any], args: object, kwargs: dict[str, Any]) ->
 
 
 def _call_with_symbolic_sizes(symbols: Symbols, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call with torch's symbolic sizes in place of ours. Those inside layouts stay, as layouts need exact arithmetic."""
+    """Call with torch's symbolic sizes in place of ours, except inside layouts, which need exact arithmetic."""
     args, kwargs = map_leaves((args, kwargs), Size, symbols.traced)
     with symbols.current():
         return function(*args, **kwargs)

@@ -16,7 +16,7 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def encoded(arguments: object, place_of: Callable[[Any], int]) -> Any:
-    """Turn arguments into plain data for `json.dumps`. Each tensor becomes its index in a list that the caller keeps."""
+    """Turn arguments into plain data for `json.dumps`. Each tensor becomes its index in the caller's list."""
 
     def encode(leaf: Any) -> Any:
         if isinstance(leaf, (torch.Tensor, Value)):

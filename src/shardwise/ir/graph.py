@@ -113,7 +113,7 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """Nodes in the order in which they run. After the last, each input in `writes` is overwritten with its new value."""
+    """Nodes in running order. After the last, each input in `writes` is overwritten with its new value."""
 
     inputs: list[Value] = field(default_factory=list)
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)

@@ -284,9 +284,8 @@ class Recorder(TorchDispatchMode):
             raise Untraceable("as_strided_scatter depends on where a tensor lies in memory. Pass a contiguous clone.")
         try:
             returned = self._fake_results(op, args, kwargs)
-        except (
-            ZeroDivisionError
-        ):  # Some fake kernels divide by a number of elements, as that of a mean loss's backward.
+        except ZeroDivisionError:
+            # Some fake kernels divide by a number of elements, as that of a mean loss's backward does.
             if all(leaf.numel() != 0 for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
                 raise
             returned = self._results_from_real_kernel(op, args, kwargs)
@@ -361,7 +360,7 @@ class Recorder(TorchDispatchMode):
         return reduce(self._view, views, owner)
 
     def _record_write(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Record an in-place or `out=` operator as its pure form, followed by a write to each tensor that it changes."""
+        """Record an in-place or `out=` operator as its pure form, and then a write to each tensor that it changes."""
         if op in _SELF_RESHAPES:
             return self._reshape_in_place(op, args, kwargs)
         if op is aten.copy_.default:
@@ -455,7 +454,7 @@ class Recorder(TorchDispatchMode):
         tracked: Tracked | None = fake.__dict__.get(_TRACKED)
         if tracked is None or getattr(fake, "fake_mode", None) is not self.fake_mode:
             raise Untraceable(
-                "it uses a tensor that was made behind the tracer's back, such as a new nn.Parameter or one kept "
+                "it uses a tensor whose creation the trace did not see, such as a new nn.Parameter or one kept "
                 "from an earlier trace. Create it before the call and pass it in."
             )
         return tracked

@@ -1,4 +1,4 @@
-"""Building our own C++ kernels, once for each kind of processor."""
+"""Building our C++ kernels, the `.h` files in this folder, once for each kind of processor. The cache keeps them."""
 
 import functools
 from collections.abc import Callable
@@ -23,14 +23,18 @@ def four_bits_kernel() -> Callable[..., None]:
 
 @functools.cache
 def own_kernels() -> dict[str, Callable[..., None]]:
+    """The kernels that are built on `tiles.h`, by name."""
     return _library(["tiled_product", "tiled_attention", "table_rows"], "tiles")
 
 
 def _library(names: list[str], common: str | None) -> dict[str, Callable[..., None]]:
-    def text(name: str | None) -> str:
-        return Path(__file__).with_name(f"{name}.h").read_text() if name else ""
+    """Load the `kernel` function of each named file, and build them first if need be. `common` is their header."""
 
-    texts, shared = {name: text(name) for name in names}, text(common)
+    def read(name: str) -> str:
+        return Path(__file__).with_name(f"{name}.h").read_text()
+
+    texts = {name: read(name) for name in names}
+    shared = "" if common is None else read(common)
 
     def build() -> bytes:
         ((library, _),) = kernels.build(texts, 0, shared, _FLAGS)

@@ -1,4 +1,7 @@
-"""Which kernels are the fastest on this machine. No library is so on every processor, so it is measured."""
+"""Choosing the fastest CPU kernels for matrix products and attention, by timing them on this machine.
+
+No library is the fastest on every processor. MKL, for one, runs at half speed on some that are not Intel's.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,35 +19,39 @@ from shardwise.measurements import Seconds, Subject, checked_timings, sample, un
 PYTHON_KERNELS: PythonKernels = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | tiled_attention.PYTHON_KERNELS
 PYTHON_KERNELS |= four_bits.PYTHON_KERNELS
 
-# In a step, oneDNN needs some operands transposed, and BLAS waits for those that are not in the cache.
+# How much slower each is in a real step than in our timing. There, oneDNN needs some operands transposed, and BLAS
+# waits for those that are not in the CPU's cache.
 _HANDICAPS = {"aten": 1.05, "onednn": 1.2, "tiled": 1}
 _ATENS_ATTENTION, _TILED_ATTENTION = "aten attention", "tiled attention"
-# A stored choice stays unless another kernel is this much faster. One that was made under load gives way sooner.
+# A stored choice stays unless another kernel is this much faster. A choice that was made under load gives way sooner.
 _WORTH_A_CHANGE, _WORTH_A_CHANGE_IF_SUSPECT = 1.15, 1.05
 
 
 class Kernels(NamedTuple):
-    """Replicas must round alike, so one rank chooses for all."""
+    """A choice of CPU kernels. One rank chooses for all, since replicas must round alike."""
 
     product: str = "aten"  # Or "onednn", or "tiled".
-    tiles_attention: bool = False
+    tiles_attention: bool = False  # Whether our attention kernel replaces ATen's.
     has_compiler: bool = False  # A package runs where there is none, and so cannot call our own C++.
 
     def call_for(self, node: Node) -> tuple[Callable[..., Any], list[Value]] | None:
-        """A function and other operands, to give Inductor in place of the node and of what only it needs."""
+        """Return a function and other operands to give Inductor for the node and the nodes that only prepare it."""
         weight = products.int8_weight_of(node) if self.has_compiler else None
         return None if weight is None else (products.product_by_int8, [node.operands[0], weight])
 
     def replacement(self, node: Node) -> Callable[..., Any] | None:
-        """What to give Inductor in place of the node's operator, if anything."""
+        """Return the function to give Inductor in place of the node's operator, or None to keep that."""
         found: Callable[..., Any] | None = products.product_kernel(node, self.product, self.has_compiler)
         found = found or attention.attention_kernel(node) or attention.cache_attention(node)
-        found = found or (four_bits.unpacking_kernel(node) if self.has_compiler else None)
-        return found or (tiled_attention.tiled_attention(node) if self.tiles_attention else None)
+        if found is None and self.has_compiler:
+            found = four_bits.unpacking_kernel(node)
+        if found is None and self.tiles_attention:
+            found = tiled_attention.tiled_attention(node)
+        return found
 
 
 def fastest_kernels(has_compiler: bool) -> Kernels:
-    """MKL runs at half speed on some processors that are not Intel's. Each process checks the stored choice once."""
+    """Return the fastest kernels for this machine. The timings are stored, and each process checks them once."""
     return _fastest_kernels(tuple(library_products()), has_compiler, torch.get_num_threads())
 
 
@@ -64,7 +71,7 @@ def _fastest_kernels(libraries: tuple[str, ...], has_compiler: bool, threads: in
 
 
 def _time_kernels(names: list[str], rounds: int) -> Seconds:
-    """For the three products of a layer in training, and for attention. The products' handicaps are included."""
+    """Time each kernel on the three products of a linear layer in training, with its handicap; and time attention."""
     x, weight = (torch.ones(rows, 384, dtype=torch.float32, device="cpu") for rows in (128, 512))
     heads = torch.ones(2, 4, 256, 64, dtype=torch.float32, device="cpu")
 
@@ -98,6 +105,7 @@ def _names_of(kernels: Kernels) -> list[str]:
 
 
 def _is_off(stored: Seconds, fresh: Seconds, is_suspect: bool) -> bool:
+    """Whether fresh timings show that a kernel which the stored ones chose is clearly not the fastest."""
     margin = _WORTH_A_CHANGE_IF_SUSPECT if is_suspect else _WORTH_A_CHANGE
     pairs = zip(_names_of(_best(stored)), _names_of(_best(fresh)), strict=True)
     return any(fresh[chosen] > margin * fresh[fastest] for chosen, fastest in pairs)

@@ -28,7 +28,8 @@ inline Vec load_first(const T* at, int64_t count) {
     return Vec::loadu(wide);
 }
 
-// ROWS rows of a, by RUNS rows of w that are `apart` rows from each other. `ahead` is what to fetch meanwhile.
+// The dot products of ROWS rows of a with RUNS rows of w that are `apart` rows from each other. Meanwhile it prefetches
+// from `ahead`, which advances by `pace` elements for each vector that is read.
 template <int ROWS, int RUNS, typename T>
 inline void dots(const float* a, const T* w, float* out, int64_t depth, int64_t columns, int64_t apart,
                  const T* ahead, int64_t pace) {
@@ -61,6 +62,7 @@ inline void dots(const float* a, const T* w, float* out, int64_t depth, int64_t 
             out[r * columns + j * apart] = at::vec::vec_reduce_all<float>(std::plus<Vec>(), sums[r][j]);
 }
 
+// The same for all rows of a, four at a time. Each pass prefetches its share of the next rows of w.
 template <int RUNS, typename T>
 inline void all_dots(const float* a, const T* w, float* out, int64_t rows, int64_t depth, int64_t columns,
                      int64_t apart) {
@@ -71,7 +73,7 @@ inline void all_dots(const float* a, const T* w, float* out, int64_t rows, int64
                                                            columns, apart, w + depth + pass * depth / passes, pace);
 }
 
-// The columns of out from `begin` to `end`.
+// Computes the columns of out from `begin` to `end`, where w is b transposed.
 template <int RUNS, typename T>
 inline void by_transposed(const float* a, const T* w, float* out, int64_t rows, int64_t depth, int64_t columns,
                           int64_t begin, int64_t end) {
@@ -82,7 +84,7 @@ inline void by_transposed(const float* a, const T* w, float* out, int64_t rows, 
         all_dots<1>(a, w + n * depth, out + n, rows, depth, columns, 0);
 }
 
-// Adds RUNS rows of b that are `apart` rows from each other, each times its column of a.
+// Adds to out's columns from `n` to `end` RUNS rows of b, `apart` rows from each other, each times its column of a.
 template <int RUNS>
 inline void add_rows(const float* a, const float* b, float* out, int64_t rows, int64_t depth, int64_t columns,
                      int64_t apart, int64_t n, int64_t end) {
@@ -110,7 +112,7 @@ inline void add_rows(const float* a, const float* b, float* out, int64_t rows, i
             for (int j = 0; j < RUNS; j++) out[r * columns + n] += a[r * depth + j * apart] * b[j * apart * columns + n];
 }
 
-// All are contiguous; b is so once it is transposed, if `is_transposed`. The threads divide the columns.
+// a and out are contiguous. So is b, or its transpose if `is_transposed`. The threads divide the columns.
 extern "C" void kernel(const float* a, const float* b, float* out, int64_t rows, int64_t depth, int64_t columns,
                        int64_t is_transposed, int64_t is_int8, int64_t threads) {
     if (rows == 0) return;  // all_dots divides by its number of passes over the rows.

@@ -15,8 +15,9 @@ _OPERATOR = "bitsandbytes.dequantize_4bit.default"
 
 @functools.cache
 def _values_of_each_byte(kind: str) -> Tensor:
-    """The library itself says what they are."""
-    every_byte, one = torch.arange(256, device="cpu").to(torch.uint8), torch.ones(1, dtype=torch.float32, device="cpu")
+    """A [256, 2] table of the two numbers that each byte stands for, from bitsandbytes' own kernel."""
+    every_byte = torch.arange(256, device="cpu").to(torch.uint8)
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
     values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
         every_byte[:, None], one, 512, kind, [256, 2], torch.float32
     )
@@ -40,10 +41,12 @@ PYTHON_KERNELS: PythonKernels = {torch.ops.shardwise.unpacked.default: _unpacked
 
 
 def unpacking_kernel(node: Node) -> Callable[..., Tensor] | None:
-    """What to give Inductor in place of the node's operator, if anything."""
+    """If the node is a 4-bit dequantisation that our kernel can do, return a function for Inductor that calls that."""
     if str(node.op) != _OPERATOR:
         return None
-    (packed, scales), result, block = node.operands, node.values[0], node.args[2]
+    packed, scales = node.operands
+    result = node.values[0]
+    block = node.args[2]
     is_plain = result.device.type == "cpu" and result.dtype == scales.dtype == torch.float32
     is_in_whole_blocks = packed.dtype == torch.uint8 and 2 * packed.numel() == result.numel() == scales.numel() * block
     return _through_our_kernel if is_plain and is_in_whole_blocks and scales.ndim == 1 else None

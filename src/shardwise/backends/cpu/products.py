@@ -1,4 +1,9 @@
-"""Kernels for a matrix product, and which shapes suit each. One product for q, k and v is no faster than three."""
+"""Kernels for a float32 matrix product on the CPU, and the choice among them by its shapes.
+
+A product of few rows, as in decoding, is limited by reading the weight, so its kernels stream that from memory. A large
+product goes to whichever kernel `choice.py` has found fastest. We do not join the products for q, k and v into one,
+since that is no faster than three.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +19,8 @@ from shardwise.ir.graph import Node, Value
 aten = torch.ops.aten
 
 _SMALLEST_SIDE, _FEWEST_FLOPS = 8, 2**22  # Below these, a call from Python costs more than it saves.
-_STREAMS, _FEWEST_STREAMED = 4, 2**16  # Smaller weights are too short for the processor to read ahead in.
+_STREAMS = 4  # How many distant parts of a weight are read at once.
+_FEWEST_STREAMED = 2**16  # A weight with fewer elements is too short for the processor to read ahead in.
 _MOST_STREAMING_ROWS = 16
 
 
@@ -25,11 +31,14 @@ def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _few_rows_product(a: Tensor, b: Tensor) -> Tensor:
-    (rows, depth), columns, is_transposed = a.shape, b.shape[1], not b.is_contiguous()
+    """Call `few_rows.h` if it can take these operands. `b` may be int8, if it is transposed."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    is_transposed = not b.is_contiguous()
     is_int8 = b.dtype == torch.int8
     if rows > _MOST_STREAMING_ROWS or ((is_transposed or is_int8) and b.stride() != (1, depth)):
         return a @ b.to(a.dtype)
-    out, options = a.new_empty(rows, columns), (int(is_transposed), int(is_int8), torch.get_num_threads())
+    out = a.new_empty(rows, columns)
+    options = int(is_transposed), int(is_int8), torch.get_num_threads()
     few_rows_kernel()(a.contiguous(), b, out, rows, depth, columns, *options)
     return out
 
@@ -58,13 +67,13 @@ for _name, _kernel in ("product", _onednn_product), ("few_rows", _few_rows_produ
 
 
 def product_kernel(node: Node, fastest: str, has_compiler: bool) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """What to give Inductor in place of the node's operator, if anything. `fastest` is for large ones."""
+    """Return the function to give Inductor for a matrix product, or None. `fastest` names the kernel for large ones."""
     if node.op is not aten.mm.default or node.values[0].device.type != "cpu":
         return None
     a, b = node.operands
     (rows, depth), columns = a.shape, b.shape[1]
     if rows == 1 and a.dtype == torch.float32 and b.node is not None and b.node.op is aten.permute.default:
-        return _row_by_rows
+        return _single_row_product
     is_streamed = type(b.numel()) is int and b.numel() >= _FEWEST_STREAMED and rows <= _MOST_STREAMING_ROWS
     if has_compiler and is_streamed and a.dtype == torch.float32:
         return torch.ops.shardwise.few_rows.default
@@ -74,7 +83,7 @@ def product_kernel(node: Node, fastest: str, has_compiler: bool) -> Callable[[Te
 
 
 def int8_weight_of(node: Node) -> Value | None:
-    """For a float32 product of few rows by transposed int8 weights that were cast for it: those weights."""
+    """If the node multiplies a few float32 rows by an int8 weight that was cast and transposed, return that weight."""
     if node.op is not aten.mm.default or node.values[0].type[1:] != (torch.float32, torch.device("cpu")):
         return None
     rows, weight = node.operands
@@ -88,20 +97,20 @@ def int8_weight_of(node: Node) -> Value | None:
 
 
 def product_by_int8(rows: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by a transposed int8 weight, without making a float copy of it."""
     result: Tensor = torch.ops.shardwise.few_rows.default(rows, weight.t())
     return result
 
 
-def _row_by_rows(a: Tensor, b: Tensor) -> Tensor:
-    """One row is bound by reading the weight, which a plain loop does faster than BLAS.
+def _single_row_product(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply one row by a transposed weight, in plain loops for Inductor, which read it faster than BLAS does.
 
     A core reads several distant runs of memory faster than one, and Inductor fuses equal parts into one loop.
     Software prefetch adds nothing to that.
     """
     is_long = type(b.numel()) is int and b.numel() >= _FEWEST_STREAMED and b.shape[1] >= _STREAMS
-    return torch.cat([(part * a).sum(1) for part in (b.t().split(b.shape[1] // _STREAMS) if is_long else [b.t()])])[
-        None
-    ]
+    parts = b.t().split(b.shape[1] // _STREAMS) if is_long else [b.t()]
+    return torch.cat([(part * a).sum(1) for part in parts])[None]
 
 
 def _through_onednn(a: Tensor, b: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
-// Summing rows of a table into bags, and adding bags to their rows. A row at random is a wait for memory, so those of
-// later ids are fetched meanwhile.
+// An embedding bag's lookup, which sums rows of a table into bags, and its update, which adds each bag to its rows.
+// Reading a row at random means waiting for memory, so the rows of later ids are prefetched. It needs tiles.h.
 
 constexpr int64_t IDS_AHEAD = 16, BAGS_AHEAD = 4;
 

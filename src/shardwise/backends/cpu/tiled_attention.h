@@ -5,7 +5,7 @@
 constexpr int64_t QUERIES = 24;
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 
-// For arguments that are not far above zero. The polynomial is Cephes's.
+// exp(x), for arguments that are not far above zero. The polynomial is Cephes's.
 static inline Floats exponential(Floats x) {
     Floats shifted = x * 1.44269504f + 12582912.f, power = shifted - 12582912.f;  // Rounds to a whole number.
     Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f, sum = {};
@@ -26,7 +26,7 @@ struct Heads {
     Target target(int64_t sample, int64_t head, bool adds) const { return {first(sample, head), strides[2], adds}; }
 };
 
-// All the panels of a matrix.
+// The right-hand matrix of a product, packed as panels of WIDE columns.
 struct Panels {
     Scratch memory;
     int64_t depth, columns;
@@ -35,7 +35,7 @@ struct Panels {
     void fill(Matrix b, int64_t rows) {
         for (int64_t n = 0; n < columns; n += WIDE) pack(b.from(0, n), rows, columns - n, memory.at + n * depth);
     }
-    // With the first `deep` rows and `width` columns of them.
+    // Multiplies a by the first `deep` rows and `width` columns of this matrix.
     void multiply(Matrix a, int64_t rows, int64_t deep, int64_t width, Target out) const {
         Tiles tiles(rows);
         for (int64_t n = 0; n < width; n += WIDE)
@@ -54,11 +54,12 @@ struct Attention {
     Heads query, key, value, mask, out;
     float* log_sums;
 
+    // How many keys the queries before `end` can see.
     int64_t seen(int64_t end) const { return is_causal ? std::min(end, keys) : keys; }
-    // Rows that are a power of two apart would share cache sets.
+    // The stride between rows of scores. Rows that are a power of two apart would share cache sets.
     int64_t pitch() const { return rounded_up(keys, WIDE) + LINE; }
 
-    // Scaled and masked, and -inf from the last key that each query sees up to a whole vector.
+    // Computes the scaled and masked scores of `rows` queries from `top`. Each row is padded with -inf to whole panels.
     void score(const Panels& packed, int64_t sample, int64_t head, int64_t top, int64_t rows, float* scores) const {
         int64_t padded = rounded_up(seen(top + rows), WIDE);
         packed.multiply(query.of(sample, head).from(top, 0), rows, width, padded, {scores, pitch(), false});

@@ -1,10 +1,10 @@
-// out = a @ b. A panel of b stays in the first cache, and a block of a in the second. Unlike BLAS, it packs each panel
-// just before its use and fetches the next meanwhile, and reads a in place where it can.
+// out = a @ b in float32. A panel of b (WIDE columns of it) stays in the L1 cache, and a block of a in L2. Unlike BLAS,
+// it packs each panel just before its use while it prefetches the next, and reads a in place where it can.
 
-// The widest panels outgrow the first cache, and so need room in the second.
+// The widest panels outgrow L1, and so need room in L2.
 constexpr int64_t DEEP = 256, BLOCK_ROWS = WIDE > 16 ? 48 : 144, BLOCK_COLUMNS = WIDE > 16 ? 512 : 1024;
 
-// Each tile's rows side by side, for each step in depth.
+// Copies a block of a so that each tile's rows are side by side, for each step in depth.
 static void pack_rows(Matrix a, int64_t rows, int64_t depth, float* packed) {
     Tiles tiles(rows);
     for (int64_t k = 0; k < depth; k++) {
@@ -18,7 +18,7 @@ static void pack_rows(Matrix a, int64_t rows, int64_t depth, float* packed) {
     }
 }
 
-// A block that is needed soon, handed out to tiles in runs of cache lines.
+// A block that is needed soon. Each tile is handed a run of its cache lines to prefetch.
 class Ahead {
     const float* at;
     int64_t step, lines, length, run, line = 0, done = 0;

@@ -1,4 +1,5 @@
-// Matrix products in float32, a tile of registers at a time. Our other kernels are built after this text.
+// Matrix products in float32, a tile of registers at a time. This is the common header of tiled_product.h,
+// tiled_attention.h and table_rows.h.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -13,12 +14,14 @@ constexpr int LANES = 4, VECTORS = 4;
 #else
 constexpr int LANES = 4, VECTORS = 2;
 #endif
+// A tile has up to TALL rows and WIDE columns. A cache line holds LINE floats.
 constexpr int64_t TALL = 6, WIDE = LANES * VECTORS, LINE = 16;
 
 // The compiler's own vectors, since ATen's headers take seconds to compile.
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 
+// A matrix to read. `down` and `across` are the strides from row to row and from column to column.
 struct Matrix {
     const float* at;
     int64_t down, across;
@@ -76,6 +79,7 @@ static void pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
         for (int64_t n = 0; n < WIDE; n++) panel[k * WIDE + n] = n < columns ? *b.from(k, n).at : 0;
 }
 
+// A matrix with contiguous rows, to write to or, with `adds`, to add to.
 struct Target {
     float* at;
     int64_t down;
@@ -83,7 +87,7 @@ struct Target {
     Target from(int64_t row, int64_t column) const { return {at + row * down + column, down, adds}; }
 };
 
-// Cache lines for a tile to fetch, one for every LINE steps in depth. All at once, they would stall it.
+// Cache lines for a tile to prefetch, one for every LINE steps in depth. Fetching all at once would stall it.
 struct Fetch {
     const float* at;
     int64_t step;
@@ -134,7 +138,7 @@ static inline void tile(Matrix a, int64_t rows, const float* panel, int64_t dept
         for (int64_t n = 0; n < columns; n++) *out.from(r, n).at = edge[r][n] + (out.adds ? *out.from(r, n).at : 0);
 }
 
-// Rows as tiles of nearly equal height, since one of few rows would wait for its own sums.
+// Divides rows into tiles of nearly equal height, since a tile of few rows would wait for its own sums.
 struct Tiles {
     int64_t count, height, taller;
     explicit Tiles(int64_t rows) : count((rows + TALL - 1) / TALL), height(rows / count), taller(rows % count) {}

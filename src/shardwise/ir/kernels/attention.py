@@ -1,7 +1,7 @@
 """Causal attention for some of the queries, as a rank needs it when the sequence is split among ranks.
 
 The operators `attend_rows` and `attend_rows_backward` call whichever fused kernel the step uses. Such a kernel counts
-other_sums causal mask from the first query. So a run of later queries takes two calls: one without a mask, for the keys that
+its causal mask from the first query. So a run of later queries takes two calls: one without a mask, for the keys that
 all of them see, and a causal one for the keys at their own positions. The two results are then combined by their
 logsumexps, which are called `sums` here.
 """
@@ -47,7 +47,7 @@ def kernels_sums(op: OpOverload, sums: Tensor, ndim: int) -> Tensor:
 
 
 def _calls(seen: Tensor) -> Iterator[tuple[slice, list[tuple[slice, bool]]]]:
-    """Yield each run of consecutive queries with other_sums kernel calls. A call is other_sums keys, and whether it is causal."""
+    """Yield each run of consecutive queries with its kernel calls. A call is its keys, and whether it is causal."""
     starts = torch.nonzero((seen.diff() != 1) | (seen[:-1] == 0)).flatten() + 1
     bounds = [0, *starts.tolist(), len(seen)] if len(seen) else []
     for (start, stop), count in zip(itertools.pairwise(bounds), seen[bounds[:-1]].tolist(), strict=True):

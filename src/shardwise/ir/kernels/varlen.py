@@ -105,7 +105,7 @@ varlen_attention_backward = torch.ops.shardwise.varlen_attention_backward.defaul
 
 
 class VarlenAttention(torch.autograd.Function):
-    """`varlen_attention` with autograd, and with the same arguments. As in torch's own, the logsumexp has no gradient."""
+    """`varlen_attention` with autograd. As in torch's own, the logsumexp has no gradient."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, marks: list[Tensor], *settings: Any) -> Any:
