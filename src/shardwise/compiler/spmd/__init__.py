@@ -1,1 +1,1 @@
-"""From a graph and its sharding to one rank's program: local operators, starts and waits, in a good order."""
+"""From a graph and its sharding to the program that every rank runs: local operators, collectives and updates."""

@@ -1,4 +1,7 @@
-"""When a local graph's temporaries hold memory."""
+"""Predicting when each intermediate value of a rank's graph holds memory.
+
+Views hold none. Nor do the element-wise results that Inductor fuses into their readers, so we imitate its choices.
+"""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -21,31 +24,42 @@ _REDUCTIONS = {aten.sum, aten.amax, aten.amin}
 
 
 class Life(NamedTuple):
-    """Positions in the graph's nodes. An output is read after the last."""
+    """When a value holds memory, as indices into the graph's nodes. An output counts as read after the last node."""
 
     born: int
     reads: list[int]  # In order, and never empty.
 
 
 def lifetimes(graph: Graph, fuses: bool) -> dict[Value, Life]:
-    """Of the values that have memory of their own. If the back end `fuses`, some light results have none."""
+    """Find the life of each value that has memory of its own. `fuses` says whether the back end fuses operators.
+
+    The result also has values that are not in the graph: for the copies of transposed outputs, and for what a loop's
+    body holds.
+    """
     position = {node: index for index, node in enumerate(graph.nodes)}
-    reads: dict[Value, set[int]] = {value: {len(graph.nodes)} for value in [*graph.outputs, *graph.writes.values()]}
-    lives = {Value(x.type, x.node): Life(len(position), [len(position)]) for x in graph.outputs if _is_transposed(x)}
+    end = len(graph.nodes)
+    reads: dict[Value, set[int]] = {value: {end} for value in [*graph.outputs, *graph.writes.values()]}
+    lives = {
+        Value(output.type, output.node): Life(end, [end]) for output in graph.outputs if _is_transposed_view(output)
+    }
     for index, node in reversed(list(enumerate(graph.nodes))):
-        runs_at = {index}
+        runs_at = {index}  # A view or a fused node really runs in each of its readers.
         for value in node.values:
-            own = reads.pop(value, None) or {index}
+            read_at = reads.pop(value, None) or {index}
             if node.op is ops.patch:
                 continue
-            if (is_view(node) and not _is_copied(own, graph.nodes)) or (fuses and _is_inlined(node, own, graph.nodes)):
-                runs_at = own
-            else:  # A transfer's results are allocated when it starts.
+            is_free_view = is_view(node) and not _is_read_by_a_loop(read_at, graph.nodes)
+            if is_free_view or (fuses and _is_inlined(node, read_at, graph.nodes)):
+                runs_at = read_at
+            else:  # A collective's results are allocated when it starts.
                 born = position[node.operands[0].node] if node.op in WAITS and node.operands[0].node else index
-                lives[value] = Life(born, sorted(own))
+                lives[value] = Life(born, sorted(read_at))
         if isinstance(node.op, Loop):
             lives |= {Value(type, node): Life(index, [index]) for type in node.op.scratch}
-        for operand in node.operands[len(sent_by(node)) if node.op in STARTS else 0 :]:  # Its wait reads those.
+        operands = node.operands
+        if node.op in STARTS:  # What it sends counts as read by its wait.
+            operands = operands[len(sent_by(node)) :]
+        for operand in operands:
             if operand.node is not None:
                 reads.setdefault(operand, set()).update(runs_at)
     return lives
@@ -63,7 +77,7 @@ def memory_profile(
 
 
 def held_bytes(graph: Graph, fuses: bool) -> float:
-    """At the peak, besides the inputs."""
+    """The most memory that the graph holds at any time, not counting its inputs."""
     return float(memory_profile(lifetimes(graph, fuses), len(graph.nodes)).max())
 
 
@@ -71,8 +85,8 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, OpOverload) and schema_of(node.op).is_view
 
 
-def _is_transposed(value: Value) -> bool:
-    """Of what is stored. As an output it is then copied at the end."""
+def _is_transposed_view(value: Value) -> bool:
+    """Whether the value is a permuted view of stored memory. As an output, it must then be copied at the end."""
     node = unshaped(value).node
     if node is None or node.op is not aten.permute.default:
         return False
@@ -80,26 +94,31 @@ def _is_transposed(value: Value) -> bool:
     return owner is None or not is_element_wise(owner)
 
 
-def _is_copied(reads: set[int], nodes: list[Node]) -> bool:
+def _is_read_by_a_loop(reads: set[int], nodes: list[Node]) -> bool:
+    """Whether one of these readers is a loop, which runs outside the graph's code and so gets a copy of a view."""
     return any(index < len(nodes) and isinstance(nodes[index].op, Loop) for index in reads)
 
 
 def _is_inlined(node: Node, reads: set[int], nodes: list[Node]) -> bool:
-    """Inductor works a light result out again in each reader, if it has one reader or itself reads only one tensor."""
-    if not is_element_wise(node) or (len(reads) > 1 and (len(node.operands) > 1 or _is_dear(node))):
+    """Whether Inductor computes this node again inside each of its readers, and never stores its result.
+
+    It does so for an element-wise node that has one reader, or that is cheap and itself reads only one tensor.
+    """
+    if not is_element_wise(node) or (len(reads) > 1 and (len(node.operands) > 1 or _is_expensive(node))):
         return False
     readers = [nodes[index] for index in reads if index < len(nodes)]
     return len(readers) == len(reads) and all(is_element_wise(reader) or _reduces(reader) for reader in readers)
 
 
 def is_element_wise(node: Node) -> bool:
+    """Whether the operator is pointwise, or is one of the others that Inductor fuses in the same way."""
     return isinstance(node.op, OpOverload) and (
         torch.Tag.pointwise in node.op.tags or node.op.overloadpacket in _FUSIBLE
     )
 
 
 def fuses_with_others(node: Node) -> bool:
-    """Whether Inductor writes a loop for it. Otherwise it calls a library, or Python."""
+    """Whether Inductor generates a loop for the node. For any other, it calls a library or Python."""
     return isinstance(node.op, OpOverload) and node.op.namespace == "aten" and not _is_library_call(node.op.name())
 
 
@@ -107,7 +126,7 @@ def _is_library_call(name: str) -> bool:
     return name.endswith("mm") or "attention" in name or "convolution" in name
 
 
-def _is_dear(node: Node) -> bool:
+def _is_expensive(node: Node) -> bool:
     return node.op.overloadpacket in (aten.exp, aten.log, aten.sigmoid, aten.tanh, aten.silu)
 
 

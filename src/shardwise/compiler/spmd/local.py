@@ -1,4 +1,4 @@
-"""One operator on the pieces that a strategy gives: a rank's, or those of one pass of a loop."""
+"""Adding the nodes that run one operator on shards: those of a rank, or the pieces of one iteration of a loop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +20,11 @@ from shardwise.ir.layout.sizes import map_sizes, seen
 from shardwise.trees import leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-RankOn = Callable[[torch.device], Value]
+RankOn = Callable[[torch.device], Value]  # Gives the graph's input that holds the rank on this device.
 
 
 def local_type(value: Value, layout: Layout) -> TensorType:
+    """The type of each rank's shard of `value`, with any padding."""
     return value.type.reshaped(layout.local_shape(value.shape))
 
 
@@ -37,27 +38,34 @@ def local_results(
     arguments: Arguments,
     zero_padded: tuple[bool, ...] = (),
 ) -> list[Value]:
-    """One for each of the node's values."""
+    """Add the node's work under `strategy`, and return the shard of each of its tensor results.
+
+    `arguments` are the node's, with shards as operands. `zero_padded` says, for each operand, whether its padding is
+    known to hold zeros.
+    """
     if node.op is ops.per_rank:
         return own_results(builder, *arguments[0])
     types = dict(zip(node.values, map(local_type, node.values, factors.result_layouts(strategy)), strict=True))
     if factors.rule.local or padding_to_fill(factors, strategy, mesh):
         rank = rank_on(torch.device("cpu") if causal_splits(node, factors, strategy) else node.values[0].device)
-        results = list(
-            leaves(builder.inline(run_local, node.op, factors, strategy, mesh, rank, *arguments, zero_padded))
-        )
+        returned = builder.inline(run_local, node.op, factors, strategy, mesh, rank, *arguments, zero_padded)
+        results = list(leaves(returned))
     else:
-        results = builder.add(node.op, *arguments, [types[v] if v else None for v in node.results])
-    return conformed(builder, node, results, types)
+        results = builder.add(node.op, *arguments, [None if value is None else types[value] for value in node.results])
+    return conform_results(builder, node, results, types)
 
 
-def conformed(builder: Builder, node: Node, results: list[Any], types: dict[Value, TensorType]) -> list[Value]:
+def conform_results(builder: Builder, node: Node, results: list[Any], types: dict[Value, TensorType]) -> list[Value]:
+    """Keep those of `results` that the node gives as tensors, and give each exactly the type that is wanted for it."""
     shards = [shard for shard, value in zip(results, node.results, strict=True) if value is not None]
-    return [_conformed(builder, node, shard, types[value]) for shard, value in zip(shards, node.values, strict=True)]
+    return [_conform(builder, node, shard, types[value]) for shard, value in zip(shards, node.values, strict=True)]
 
 
-def _conformed(builder: Builder, node: Node, shard: Value, wanted: TensorType) -> Value:
-    """The whole trace knew of its sizes what one operator's does not, such as which of two is the smaller."""
+def _conform(builder: Builder, node: Node, shard: Value, wanted: TensorType) -> Value:
+    """Reshape a shard whose symbolic sizes are written differently from those wanted, and assume that they are equal.
+
+    The trace of the whole step knew things of its sizes that one operator's does not, such as which of two is smaller.
+    """
     if shard.type == wanted:
         return shard
     if map_sizes(shard.type, seen) != map_sizes(wanted, seen):

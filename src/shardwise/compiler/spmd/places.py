@@ -1,6 +1,10 @@
-"""Where a patch writes, as one index for each dimension of its input. The indices broadcast against each other."""
+"""Turning a patch, a write to part of an input, into the arguments of one `index_put` on the whole input.
 
-from typing import Any
+A patch may be nested slices and selects around a scatter or an indexed write. The result has one index tensor for each
+of the input's leading dimensions. These broadcast against each other to the shape of the written region.
+"""
+
+from typing import NamedTuple
 
 import torch
 
@@ -13,90 +17,130 @@ aten = torch.ops.aten
 _ADDING = (aten.index_add.default, aten.scatter_add.default)
 
 
-class Places(Builder):
+class _Region(NamedTuple):
+    """What the innermost node of a patch writes, within the view that it writes to."""
+
+    shape: list[int]
+    indices: list[Value | int]  # For each dimension of the view: an index tensor, or the region's dimension that it is.
+    values: Value
+
+
+class PatchIndexer(Builder):
+    """A builder that adds the nodes which compute patches' indices. Patches share any that are equal."""
+
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[object, Value] = {}
 
-    def of(self, patch: Patch) -> tuple[list[Value], Value, bool] | None:
-        """The arguments of `ops.patch` after the first."""
-        root, last = patch.nodes[0].values[0], patch.nodes[-1]
-        self.source, self._device = last.source, root.device
-        starts, steps, own = [0] * root.ndim, [1] * root.ndim, list(range(root.ndim))
-        for node in (node for node in patch.nodes if node.op in VIEW_OF):
-            dim, start, *rest = node.args[2:]
-            start = start + node.args[0].shape[dim] if type(start) is int and start < 0 else start
-            starts[own[dim]] += steps[own[dim]] * start
-            if node.op is aten.select_scatter.default:
-                del own[dim]
-            else:
-                steps[own[dim]] *= rest[1]
-        shape, indices, values = self._region(last)
-        if values.ndim > len(shape) or values.dtype != root.dtype:
+    def arguments_for(self, patch: Patch) -> tuple[list[Value], Value, bool] | None:
+        """Return the indices, the values and whether they are added, for `ops.patch`. None if it cannot take them."""
+        root, innermost = patch.nodes[0].values[0], patch.nodes[-1]
+        self.source = innermost.source
+        self._device = root.device
+        starts, steps, view_dims = _compose_views(patch)
+        region, indices, values = self._region(innermost)
+        if values.ndim > len(region) or values.dtype != root.dtype:
             return None
-        by_dim, full = dict(zip(own, indices, strict=True)), shape
-        count, tensors = root.ndim, [index for index in indices if isinstance(index, Value)]
+        by_dim = dict(zip(view_dims, indices, strict=True))
+        tensors = [index for index in indices if isinstance(index, Value)]
+
         # Last dimensions that are written whole need no index.
+        count, shape = root.ndim, region
         while count - 1 not in patch.dims and by_dim[count - 1] == len(shape) - 1:
             if shape[-1] != root.shape[count - 1] or any(index.shape[len(shape) - 1] != 1 for index in tensors):
                 break
             count, shape = count - 1, shape[:-1]
-        places = [self._place(by_dim.get(dim), starts[dim], steps[dim], shape) for dim in range(count)]
-        values = self.reshape(values, [1] * (len(full) - values.ndim) + list(values.shape))
-        if values.shape != tuple(full):
-            values = self.emit(aten.expand.default, values.type.reshaped(full), values, list(full))
-        return places, values, last.op in _ADDING or (last.op is aten.index_put.default and any(last.args[3:]))
+        root_indices = [self._root_index(by_dim.get(dim), starts[dim], steps[dim], shape) for dim in range(count)]
 
-    def _region(self, node: Node) -> tuple[list[int], list[Value | int], Value]:
-        """The written region's shape; for each dimension of the view, an index or the region's own; the values."""
+        values = self.reshape(values, [1] * (len(region) - values.ndim) + list(values.shape))
+        values = self.expand(values, region)
+        accumulates = innermost.op is aten.index_put.default and any(innermost.args[3:])
+        return root_indices, values, innermost.op in _ADDING or accumulates
+
+    def _region(self, node: Node) -> _Region:
         if node.op in VIEW_OF:
-            return list(node.args[1].shape), list(range(node.args[1].ndim)), node.args[1]
-        tensor = node.args[0]
+            values = node.args[1]
+            return _Region(list(values.shape), list(range(values.ndim)), values)
         if node.op in (aten.scatter.src, aten.scatter_add.default):
-            _, along, index, values = node.args
-            for dim, size in enumerate(index.shape):
-                if values.shape[dim] != size:
-                    cut = values.type.reshaped([*values.shape[:dim], size, *values.shape[dim + 1 :]])
-                    values = self.emit(aten.slice.Tensor, cut, values, dim, 0, size, 1)
-            dims = range(tensor.ndim)
-            return list(index.shape), [index if dim == along % tensor.ndim else dim for dim in dims], values
-        is_put = node.op is aten.index_put.default
-        given = node.args[1] if is_put else [None] * (node.args[1] % tensor.ndim) + [node.args[2]]
-        used = {
-            dim: index if is_put else self.reshape(index, [index.numel()]) for dim, index in enumerate(given) if index
-        }
-        width = max(index.ndim for index in used.values())
-        padded = [[1] * (width - index.ndim) + list(index.shape) for index in used.values()]
-        picked = [next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True)]
-        at = min(used) if max(used) - min(used) < len(used) else 0  # Indices that stand apart move to the front.
-        rest = [dim for dim in range(tensor.ndim) if dim not in used]
-        found: dict[int, Value | int] = {dim: place + width * (place >= at) for place, dim in enumerate(rest)}
-        for (dim, index), sizes in zip(used.items(), padded, strict=True):
-            found[dim] = self.reshape(
-                self._wrapped(index, tensor.shape[dim]), [1] * at + sizes + [1] * (len(rest) - at)
-            )
+            return self._scattered_region(node)
+        return self._indexed_region(node)
+
+    def _scattered_region(self, node: Node) -> _Region:
+        tensor, along, index, values = node.args
+        for dim, size in enumerate(index.shape):
+            if values.shape[dim] != size:  # A scatter ignores the values beyond its index.
+                cut = values.type.reshaped([*values.shape[:dim], size, *values.shape[dim + 1 :]])
+                values = self.emit(aten.slice.Tensor, cut, values, dim, 0, size, 1)
+        indices = [index if dim == along % tensor.ndim else dim for dim in range(tensor.ndim)]
+        return _Region(list(index.shape), indices, values)
+
+    def _indexed_region(self, node: Node) -> _Region:
+        """For `index_put`, `index_copy` and `index_add`, by the rules of advanced indexing."""
+        tensor = node.args[0]
+        if node.op is aten.index_put.default:
+            _, given, values, *_ = node.args
+            indexed = {dim: index for dim, index in enumerate(given) if index is not None}
+        else:
+            _, along, index, values, *_ = node.args
+            indexed = {along % tensor.ndim: self.reshape(index, [index.numel()])}
+
+        # The indices broadcast against each other.
+        width = max(index.ndim for index in indexed.values())
+        padded = [[1] * (width - index.ndim) + list(index.shape) for index in indexed.values()]
+        broadcast = [next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True)]
+        # Their dimensions take the place of the indexed ones if those are adjacent, and otherwise come first.
+        are_adjacent = max(indexed) - min(indexed) < len(indexed)
+        at = min(indexed) if are_adjacent else 0
+
+        rest = [dim for dim in range(tensor.ndim) if dim not in indexed]
+        by_dim: dict[int, Value | int] = {dim: n if n < at else n + width for n, dim in enumerate(rest)}
+        for (dim, index), sizes in zip(indexed.items(), padded, strict=True):
+            not_negative = self._emit_once(aten.remainder.Scalar, index.type, index, tensor.shape[dim])
+            by_dim[dim] = self.reshape(not_negative, [1] * at + sizes + [1] * (len(rest) - at))
         shape = [tensor.shape[dim] for dim in rest]
-        return (
-            shape[:at] + picked + shape[at:],
-            [found[dim] for dim in range(tensor.ndim)],
-            node.args[2 if is_put else 3],
-        )
+        return _Region(shape[:at] + broadcast + shape[at:], [by_dim[dim] for dim in range(tensor.ndim)], values)
 
-    def _wrapped(self, index: Value, size: int) -> Value:
-        return self._once(aten.remainder.Scalar, index.type, index, size)
+    def _root_index(self, index: Value | int | None, start: int, step: int, shape: list[int]) -> Value:
+        """Make the index tensor for one dimension of the input, from its entry in `_Region.indices`.
 
-    def _place(self, index: Value | int | None, start: int, step: int, shape: list[int]) -> Value:
+        `index` is None if a select has dropped the dimension.
+        """
         if isinstance(index, Value):
             found = self.reshape(index, index.shape[: len(shape)])
         else:
             length = 1 if index is None else shape[index]
             vector = TensorType((length,), torch.int64, self._device)
-            found = self._once(aten.arange.default, vector, length, dtype=vector.dtype, device=vector.device)
+            found = self._emit_once(aten.arange.default, vector, length, dtype=vector.dtype, device=vector.device)
             found = self.reshape(found, [length if dim == index else 1 for dim in range(len(shape))])
-        found = found if step == 1 else self._once(aten.mul.Tensor, found.type, found, step)
-        return found if start == 0 else self._once(aten.add.Tensor, found.type, found, start)
+        if step != 1:
+            found = self._emit_once(aten.mul.Tensor, found.type, found, step)
+        if start != 0:
+            found = self._emit_once(aten.add.Tensor, found.type, found, start)
+        return found
 
-    def _once(self, op: Any, result: TensorType, *args: object, **kwargs: object) -> Value:
-        if (key := (op, result, args)) not in self._made:
+    def _emit_once(self, op: object, result: TensorType, *args: object, **kwargs: object) -> Value:
+        key = op, result, args
+        if key not in self._made:
             self._made[key] = self.emit(op, result, *args, **kwargs)
         return self._made[key]
+
+
+def _compose_views(patch: Patch) -> tuple[list[int], list[int], list[int]]:
+    """Compose a patch's slices and selects into one view of the input.
+
+    Returns a start and a step for each dimension of the input, and those of its dimensions that the view still has.
+    """
+    ndim = patch.nodes[0].values[0].ndim
+    starts, steps, view_dims = [0] * ndim, [1] * ndim, list(range(ndim))
+    for node in patch.nodes:
+        if node.op not in VIEW_OF:
+            continue
+        dim, start, *end_and_step = node.args[2:]
+        if type(start) is int and start < 0:
+            start += node.args[0].shape[dim]
+        starts[view_dims[dim]] += steps[view_dims[dim]] * start
+        if node.op is aten.select_scatter.default:
+            del view_dims[dim]
+        else:
+            steps[view_dims[dim]] *= end_and_step[1]
+    return starts, steps, view_dims

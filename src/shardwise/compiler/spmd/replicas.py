@@ -1,7 +1,8 @@
-"""Keeping replicas identical on GPUs, where two ranks that do the same work may round differently.
+"""Keeping replicated results identical on GPUs, where two ranks that do the same work may round differently.
 
-Atomic sums have no order, and each rank tunes its own kernels. So whatever leaves the program as a replica, and did not
-come from a collective, is taken from the first of its ranks: at the place on its way where that moves least.
+Atomic sums have no fixed order, and each rank tunes its own kernels. So a replicated value that leaves the program, and
+that did not come from a collective, is broadcast from the first of its ranks. If exact operators lead to it from
+smaller values, those are broadcast instead.
 """
 
 from collections import defaultdict
@@ -23,46 +24,58 @@ _ONLY_MOVE = {aten.cat, aten.stack, aten.index, aten.gather, aten.embedding, ate
 AxisSet = frozenset[int]
 
 
-def with_identical_replicas(
+def broadcast_replicas(
     graph: Graph, replicated: dict[Value, AxisSet], inexact_inputs: Collection[Value], axes: AxisSet
 ) -> tuple[Graph, dict[Value, Value]]:
-    """`replicated` has the mesh axes along which some outputs must be the same. Also gives each copy's original."""
-    unsure = dict.fromkeys(inexact_inputs, axes)  # The axes along which rounding may have parted a value's copies.
-    cheapest = {value: value.nbytes for value in inexact_inputs}  # The fewest bytes whose broadcast would mend it.
-    for node in graph.nodes:
-        sources = {operand for operand in node.operands if unsure.get(operand)}
-        inherited = frozenset[int]().union(*map(unsure.__getitem__, sources)) - _joined_axes(node)
-        for value in node.values:
-            earlier = sum(map(cheapest.__getitem__, sources)) if _is_exact(node) else value.nbytes
-            unsure[value], cheapest[value] = inherited if _is_exact(node) else axes, min(earlier, value.nbytes)
+    """Add the broadcasts that make each value in `replicated` identical along the mesh axes that it has there.
 
+    `inexact_inputs` may already differ along any of `axes`. Also returns the old value for each new one.
+    """
+    may_differ = dict.fromkeys(inexact_inputs, axes)  # The axes along which ranks may have rounded a value differently.
+    cheapest = {value: value.nbytes for value in inexact_inputs}  # The fewest bytes to broadcast to make it identical.
+    for node in graph.nodes:
+        sources = {operand for operand in node.operands if may_differ.get(operand)}
+        inherited = frozenset[int]().union(*(may_differ[source] for source in sources)) - _collective_axes(node)
+        for value in node.values:
+            if _is_exact(node):
+                may_differ[value] = inherited
+                cheapest[value] = min(sum(cheapest[source] for source in sources), value.nbytes)
+            else:
+                may_differ[value] = axes
+                cheapest[value] = value.nbytes
+
+    # Pass each need back to the operands, where that is cheaper or the value is a cache that is patched in place.
     needed = defaultdict[Value, AxisSet](frozenset, replicated)
     for node in reversed(graph.nodes):
         for value in node.values:
             if value in needed and (cheapest[value] < value.nbytes or (node.op is ops.patch and _is_exact(node))):
-                wanted = needed.pop(value) - _joined_axes(node)
-                needed.update({operand: needed[operand] | wanted for operand in node.operands})
+                wanted = needed.pop(value) - _collective_axes(node)
+                for operand in node.operands:
+                    needed[operand] |= wanted
 
     rewriter = Rewriter(graph)
 
     def broadcast(values: list[Value]) -> None:
         for value in values:
-            if value in needed and value.numel() and (along := needed[value] & unsure.get(value, frozenset())):
-                transfer = CollectiveOp("broadcast", tuple(sorted(along)))
-                rewriter.copies[value] = rewriter.emit(transfer, value.type, rewriter.latest(value))
+            if value not in needed or not value.numel():
+                continue
+            along = needed[value] & may_differ.get(value, frozenset())
+            if along:
+                collective = CollectiveOp("broadcast", tuple(sorted(along)))
+                rewriter.copies[value] = rewriter.emit(collective, value.type, rewriter.latest(value))
 
     broadcast(graph.inputs)
     return rewriter.rewrite(after=lambda node: broadcast(node.values)), rewriter.copied_from
 
 
 def _is_exact(node: Node) -> bool:
-    """Whether equal operands give equal bits."""
+    """Whether equal operands give results with equal bits on every rank."""
     if isinstance(node.op, CollectiveOp) or node.op is arrive or not node.operands:
         return True
     if node.op is ops.patch:
-        return not node.args[3]
+        return not node.args[3]  # Unless it adds.
     return is_view(node) or is_element_wise(node) or node.op.overloadpacket in _ONLY_MOVE
 
 
-def _joined_axes(node: Node) -> AxisSet:
+def _collective_axes(node: Node) -> AxisSet:
     return frozenset(node.op.axes if isinstance(node.op, CollectiveOp) else ())

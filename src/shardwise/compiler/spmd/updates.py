@@ -1,8 +1,9 @@
-"""Taking the writes to state out of a graph, with the element-wise work that leads only to them.
+"""Taking the writes to state out of a graph, together with the element-wise work that leads only to them.
 
-An optimizer does the same to every parameter, so one kernel serves them all, whatever their shapes. And since
-updates run last, a step that fails in a check or a transfer has changed nothing. Updating each weight straight
-after its gradient would give that up for a few milliseconds of a step.
+Each group of such writes becomes an `Update`, a small kernel that runs after the main graph. An optimizer does the same
+to every parameter, so one compiled kernel serves them all, whatever their shapes. And since updates run last, a step
+that fails in a check or a collective has changed nothing. Updating each weight straight after its gradient would give
+that up to gain a few milliseconds of a step.
 """
 
 import torch
@@ -18,18 +19,33 @@ PLACEHOLDER_SHAPE = (2,)
 
 
 def split_off_updates(graph: Graph) -> tuple[Graph, list[Update]]:
+    """Return the main graph and the updates. The main graph has no writes, and also outputs what the updates read."""
     needed_earlier = set(graph.outputs)
     main: list[Node] = []
     deferred: list[Node] = []
     for node in reversed(graph.nodes):
-        if _is_element_wise(node, graph) and node.values[0] not in needed_earlier:
+        if _can_be_deferred(node, graph) and node.values[0] not in needed_earlier:
             deferred.append(node)
         else:
             main.append(node)
             needed_earlier.update(node.operands)
 
-    # Work belongs to one update if it shares a deferred value, or state that is written.
-    leader: dict[Value, Value] = {value: value for value in [*graph.writes, *(node.values[0] for node in deferred)]}
+    outputs = list(graph.outputs)
+    index_of = {value: index for index, value in enumerate(graph.inputs)}
+    updates = []
+    for part in _connected_parts(deferred[::-1], graph.writes):
+        kernel, operands = _as_kernel(part)
+        for operand in operands:
+            if operand not in index_of:
+                index_of[operand] = len(graph.inputs) + len(outputs)
+                outputs.append(operand)
+        updates.append(Update(kernel, [index_of[operand] for operand in operands]))
+    return Graph(graph.inputs, graph.constants, main[::-1], outputs), updates
+
+
+def _connected_parts(nodes: list[Node], writes: dict[Value, Value]) -> list[Graph]:
+    """Group deferred nodes and writes by union-find. They belong together if they share a result or a written input."""
+    leader = {value: value for value in [*writes, *(node.values[0] for node in nodes)]}
 
     def find(value: Value) -> Value:
         while leader[value] is not value:
@@ -37,30 +53,20 @@ def split_off_updates(graph: Graph) -> tuple[Graph, list[Update]]:
             value = leader[value]
         return value
 
-    pairs = [(node.values[0], operand) for node in deferred for operand in node.operands]
-    for first, second in [*pairs, *graph.writes.items()]:
+    pairs = [(node.values[0], operand) for node in nodes for operand in node.operands]
+    for first, second in [*pairs, *writes.items()]:
         if second in leader:
             leader[find(first)] = find(second)
     parts: dict[Value, Graph] = {}
-    for target, value in graph.writes.items():
+    for target, value in writes.items():
         parts.setdefault(find(target), Graph()).writes[target] = value
-    for node in reversed(deferred):
+    for node in nodes:
         parts[find(node.values[0])].nodes.append(node)
-
-    outputs = list(graph.outputs)
-    places = {value: place for place, value in enumerate(graph.inputs)}
-    updates = []
-    for part in parts.values():
-        kernel, operands = _as_kernel(part)
-        for operand in operands:
-            if operand not in places:
-                places[operand] = len(graph.inputs) + len(outputs)
-                outputs.append(operand)
-        updates.append(Update(kernel, [places[operand] for operand in operands]))
-    return Graph(graph.inputs, graph.constants, main[::-1], outputs), updates
+    return list(parts.values())
 
 
-def _is_element_wise(node: Node, graph: Graph) -> bool:
+def _can_be_deferred(node: Node, graph: Graph) -> bool:
+    """Whether the node is element-wise, on operands that have its own shape or are scalars that nothing writes."""
     if not isinstance(node.op, OpOverload) or len(node.results) != 1 or not node.values[0].ndim:
         return False
     result = node.values[0]
@@ -74,7 +80,7 @@ def _is_element_wise(node: Node, graph: Graph) -> bool:
 
 
 def _as_kernel(part: Graph) -> tuple[Graph, list[Value]]:
-    """The part with placeholder shapes, and the values that its inputs stand for."""
+    """Copy a part with placeholder shapes. Also return the main graph's values that the copy's inputs stand for."""
     kernel, operands = Graph(), []
     renamed: dict[Value, Value] = {}
 
