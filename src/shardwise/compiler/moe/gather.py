@@ -1,7 +1,10 @@
-"""Layers of experts that pick a weight for each row, as in `torch.einsum("ti,tkoi->tko", x, weights[ids])`.
+"""Rewriting layers of experts that gather a weight for each row, as `einsum("ti,tkoi->tko", x, weights[ids])` does.
 
-They become routed products too, so the picked copies are never made. Each dimension of those copies has a label: its
-place in `(*ids.shape, rows, columns)`. The labels are followed through views, to and from the batched product.
+They become routed products, so the gathered copies of the weights are never made. The einsum reaches us as views around
+a batched product. To see through those, each dimension of `weights[ids]` gets a label: its index in
+`(*ids.shape, rows, columns)`. We follow the labels through the views, to and from the batched product.
+
+The original nodes are all copied too, and pruned if nothing needs them. So a pattern that is not recognised stays.
 """
 
 import math
@@ -18,156 +21,181 @@ from shardwise.ir.rewrite import Rewriter
 
 aten = torch.ops.aten
 
-_MOST_EXPERTS = 4096  # More are a table, of which a call meets few.
-_KEEPING = aten.reshape.default, aten.permute.default, aten._to_copy.default
+_MOST_EXPERTS = 4096  # With more, the weights are a lookup table, of which a call uses only a few.
+_GATHERS = aten.index.Tensor, aten.index_select.default
+_VIEWS_AND_CASTS = aten.reshape.default, aten.permute.default, aten._to_copy.default
 
-Labels = list[list[int]]  # For each dimension, from the outermost in. Those of size 1 are left out.
+# For each dimension of a view, the labels that it is made of, from the outermost in. Those of size 1 are left out.
+Labels = list[list[int]]
 
 
-class _Picked(NamedTuple):
+class _Gathered(NamedTuple):
+    """Describes a value that is `weights[ids]`, or a view or cast of that."""
+
     weights: Value
     ids: Value
     labels: Labels
 
     @property
     def sizes(self) -> Shape:
+        """The size of each label."""
         return (*self.ids.shape, *self.weights.shape[1:])
 
 
 def without_picking(graph: Graph) -> Graph:
-    def is_picked(value: Value) -> bool:
-        while value.node is not None and value.node.op in _KEEPING:
-            value = value.node.operands[0]
-        return (
-            value.node is not None
-            and value.node.op in (aten.index.Tensor, aten.index_select.default)
-            and bool(_picked(value.node))
-        )
-
-    if not any(node.op is aten.bmm.default and any(map(is_picked, node.operands)) for node in graph.nodes):
+    """Replace batched products with gathered weights, and the gradients of those weights, with routed products."""
+    if not any(node.op is aten.bmm.default and any(map(_is_gathered, node.operands)) for node in graph.nodes):
         return graph
-    rewriter = Rewriter(graph, merge_views=True)
-    return rewriter.rewrite(after=_Picking(rewriter).add).pruned()
+    rewriter = _GatherRewriter(graph)
+    return rewriter.rewrite(after=rewriter.visit).pruned()
 
 
-def _picked(node: Node) -> _Picked | None:
+def _is_gathered(value: Value) -> bool:
+    while value.node is not None and value.node.op in _VIEWS_AND_CASTS:
+        value = value.node.operands[0]
+    return value.node is not None and value.node.op in _GATHERS and _gathered_by(value.node) is not None
+
+
+def _gathered_by(node: Node) -> _Gathered | None:
+    """If an indexed read or write picks whole matrices from a stack of experts' weights, describe those matrices."""
     weights, ids = node.args[0], row_index(node)
-    if ids is None or weights.ndim != 3 or not weights.dtype.is_floating_point or ids.dtype != torch.int64:
+    if ids is None or ids.dtype != torch.int64 or not ids.ndim or not ids.numel():
         return None
-    if (
-        not all(type(size) is int and size > 1 for size in weights.shape)
-        or weights.shape[0] > _MOST_EXPERTS
-        or not ids.numel()
-    ):
+    if weights.ndim != 3 or not weights.dtype.is_floating_point:
+        return None
+    if not all(type(size) is int and size > 1 for size in weights.shape) or weights.shape[0] > _MOST_EXPERTS:
         return None
     sizes = (*ids.shape, *weights.shape[1:])
-    return _Picked(weights, ids, [[label] * (size != 1) for label, size in enumerate(sizes)]) if ids.ndim else None
+    return _Gathered(weights, ids, [[] if size == 1 else [label] for label, size in enumerate(sizes)])
 
 
-def _regrouped(picked: _Picked, shape: Shape) -> Labels | None:
-    flat, labels = [label for dim in picked.labels for label in dim], []
+def _reshaped_labels(gathered: _Gathered, shape: Shape) -> Labels | None:
+    """The labels after a reshape, or None if it cuts through one."""
+    remaining = [label for dim in gathered.labels for label in dim]
+    labels = []
     for size in shape:
-        count = next((n for n in range(len(flat) + 1) if math.prod(picked.sizes[x] for x in flat[:n]) == size), None)
-        if count is None:
+        for count in range(len(remaining) + 1):
+            if math.prod(gathered.sizes[label] for label in remaining[:count]) == size:
+                break
+        else:
             return None
-        labels.append(flat[:count])
-        flat = flat[count:]
+        labels.append(remaining[:count])
+        remaining = remaining[count:]
     return labels
 
 
-class _Picking:
-    def __init__(self, builder: Rewriter) -> None:
-        self._builder = builder
-        self._picked: dict[Value, _Picked] = {}
+class _GatherRewriter(Rewriter):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, merge_views=True)
+        self._gathered: dict[Value, _Gathered] = {}
 
-    def add(self, node: Node) -> None:
-        if node.op in (aten.index.Tensor, aten.index_select.default):
-            self._note(node, _picked(node))
-        elif node.op in _KEEPING and (picked := self._picked.get(node.operands[0])):
-            labels = [picked.labels[dim] for dim in node.args[1]] if node.op is aten.permute.default else None
-            labels = labels or _regrouped(picked, node.values[0].shape)
-            self._note(node, picked._replace(labels=labels) if labels else None)
+    def visit(self, node: Node) -> None:
+        """After a node is copied: follow the labels through it, or put a routed product in place of its result."""
+        if node.op in _GATHERS:
+            self._note(node, _gathered_by(node))
+        elif node.op in _VIEWS_AND_CASTS and node.operands[0] in self._gathered:
+            gathered = self._gathered[node.operands[0]]
+            labels: Labels | None
+            if node.op is aten.permute.default:
+                labels = [gathered.labels[dim] for dim in node.args[1]]
+            else:
+                labels = _reshaped_labels(gathered, node.values[0].shape)
+            if labels:
+                self._note(node, gathered._replace(labels=labels))
         elif node.op is aten.bmm.default:
-            self._product(node)
+            self._visit_product(node)
         elif node.op in (aten.index_put.default, aten.index_add.default) and is_adding(node):
-            self._gradient(node)
+            self._visit_gradient(node)
 
-    def _note(self, node: Node, picked: _Picked | None) -> None:
-        if picked is not None and picked.weights.device == node.values[0].device:
-            self._picked[node.values[0]] = picked
+    def _note(self, node: Node, gathered: _Gathered | None) -> None:
+        if gathered is not None and gathered.weights.device == node.values[0].device:
+            self._gathered[node.values[0]] = gathered
 
-    def _product(self, node: Node) -> None:
-        builder, (result,), side = self._builder, node.values, int(node.operands[1] in self._picked)
-        picked, other = self._picked.get(node.operands[side]), node.operands[1 - side]
-        if picked is None or result.shape[2 - side] != 1:
+    def _visit_product(self, node: Node) -> None:
+        """Replace a batched product of gathered weights with one vector each."""
+        (result,) = node.values
+        left, right = node.operands
+        if right in self._gathered and result.shape[1] == 1:
+            gathered, vectors = self._gathered[right], left
+            batch, inner, free = gathered.labels
+        elif left in self._gathered and right not in self._gathered and result.shape[2] == 1:
+            gathered, vectors = self._gathered[left], right
+            batch, free, inner = gathered.labels
+        else:
             return
-        batch, inner, free = picked.labels[0], picked.labels[2 - side], picked.labels[1 + side]
-        count = picked.ids.ndim
-        read, given = (count, count + 1) if count in inner else (count + 1, count)
-        if read not in inner or given not in free:
+
+        # Of the two labels of a weight's own dimensions, the product must sum over one and keep the other.
+        id_dims = gathered.ids.ndim
+        summed, kept = (id_dims, id_dims + 1) if id_dims in inner else (id_dims + 1, id_dims)
+        if summed not in inner or kept not in free:
             return
-        weights = builder.cast(self._builder.latest(picked.weights), result.dtype)
-        weights = builder.permute(weights, [0, 1, 2] if read == count else [0, 2, 1])
-        rows = self._rows(picked, self._builder.latest(other), batch + inner, read)
-        made = builder.emit(
-            routed_mm, result.type.reshaped([rows.shape[0], weights.shape[2]]), rows, weights, self._ids(picked), []
-        )
-        labels = [label for label in [*range(count), given] if picked.sizes[label] != 1]
-        made = builder.summed(
-            builder.reshape(made, [picked.sizes[x] for x in labels]), [labels.index(x) for x in inner if x != read]
-        )
+        weights = self.cast(self.latest(gathered.weights), result.dtype)
+        weights = self.permute(weights, [0, 1, 2] if summed == id_dims else [0, 2, 1])
+        rows = self._row_for_each_id(gathered, self.latest(vectors), batch + inner, summed)
+        product_type = result.type.reshaped([rows.shape[0], weights.shape[2]])
+        product = self.emit(routed_mm, product_type, rows, weights, self._flat_ids(gathered), [])
+
+        # The batched product may sum over dimensions of the ids too.
+        labels = [label for label in [*range(id_dims), kept] if gathered.sizes[label] != 1]
+        product = self.reshape(product, [gathered.sizes[label] for label in labels])
+        product = self.summed(product, [labels.index(label) for label in inner if label != summed])
         labels = [label for label in labels if label not in inner]
-        self._builder.copies[result] = builder.reshape(
-            builder.permute(made, [labels.index(x) for x in batch + free]), result.shape
-        )
+        product = self.permute(product, [labels.index(label) for label in batch + free])
+        self.substitute(result, self.reshape(product, result.shape))
 
-    def _gradient(self, node: Node) -> None:
-        builder, (result,), value, picked = self._builder, node.values, node.operands[-1], _picked(node)
-        if picked is None or value.shape != picked.sizes:
+    def _visit_gradient(self, node: Node) -> None:
+        """Replace a sum of one outer product for each id into the weights' gradient."""
+        (result,) = node.values
+        value = node.operands[-1]
+        gathered = _gathered_by(node)
+        if gathered is None or value.shape != gathered.sizes:
             return
-        while (step := value.node) is not None and step.op in _KEEPING:
-            value = step.operands[0]
-            order = list(step.args[1]) if step.op is aten.permute.default else None
-            labels = (
-                [picked.labels[order.index(dim)] for dim in range(value.ndim)]
-                if order
-                else _regrouped(picked, value.shape)
-            )
+
+        # Follow the labels backwards to the batched product.
+        while (view := value.node) is not None and view.op in _VIEWS_AND_CASTS:
+            value = view.operands[0]
+            labels: Labels | None
+            if view.op is aten.permute.default:
+                labels = [gathered.labels[list(view.args[1]).index(dim)] for dim in range(value.ndim)]
+            else:
+                labels = _reshaped_labels(gathered, value.shape)
             if labels is None:
                 return
-            picked = picked._replace(labels=labels)
-        if (
-            step is None
-            or step.op is not aten.bmm.default
-            or step.operands[0].shape[2] != 1
-            or value.device != result.device
-        ):
+            gathered = gathered._replace(labels=labels)
+        product = value.node
+        if product is None or product.op is not aten.bmm.default:
             return
-        sides = {
-            label: (self._builder.latest(operand), picked.labels[0] + own)
-            for operand, own in zip(step.operands, picked.labels[1:], strict=True)
-            for label in own
-            if label >= picked.ids.ndim and sum(x >= picked.ids.ndim for x in own) == 1
-        }
-        if len(sides) == 2:
-            a, b = (self._rows(picked, *sides[label], label) for label in sorted(sides))
-            total = builder.emit(
-                routed_outer, result.type._replace(dtype=a.dtype), a, b, self._ids(picked), result.shape[0], []
-            )
-            self._builder.copies[result] = builder.added(
-                self._builder.latest(node.args[0]), builder.cast(total, result.dtype)
-            )
+        if product.operands[0].shape[2] != 1 or value.device != result.device:
+            return
 
-    def _rows(self, picked: _Picked, value: Value, labels: list[int], column: int) -> Value:
-        """One for each id."""
-        builder, sizes, wanted = self._builder, picked.sizes, [*range(picked.ids.ndim), column]
-        value = builder.permute(
-            builder.reshape(unshaped(value), [sizes[x] for x in labels]), [labels.index(x) for x in sorted(labels)]
-        )
-        value = builder.reshape(value, [sizes[x] if x in labels else 1 for x in wanted])
-        return builder.reshape(builder.expand(value, [sizes[x] for x in wanted]), (picked.ids.numel(), sizes[column]))
+        # Each of its operands must have just one of a weight's own dimensions.
+        batch, *operand_labels = gathered.labels
+        sides: dict[int, tuple[Value, list[int]]] = {}
+        for operand, own in zip(product.operands, operand_labels, strict=True):
+            of_the_weight = [label for label in own if label >= gathered.ids.ndim]
+            if len(of_the_weight) == 1:
+                sides[of_the_weight[0]] = self.latest(operand), batch + own
+        if len(sides) != 2:
+            return
+        a, b = (self._row_for_each_id(gathered, *sides[label], label) for label in sorted(sides))
+        total_type = result.type._replace(dtype=a.dtype)
+        total = self.emit(routed_outer, total_type, a, b, self._flat_ids(gathered), result.shape[0], [])
+        self.substitute(result, self.added(self.latest(node.args[0]), self.cast(total, result.dtype)))
 
-    def _ids(self, picked: _Picked) -> Value:
-        """A negative one counts from the end."""
-        flat = self._builder.reshape(self._builder.latest(picked.ids), [picked.ids.numel()])
-        return self._builder.emit(aten.remainder.Scalar, flat.type, flat, picked.weights.shape[0])
+    def _row_for_each_id(self, gathered: _Gathered, value: Value, labels: list[int], column: int) -> Value:
+        """Turn a value whose elements are in the order of `labels` into a matrix with a row for each id.
+
+        Its columns are along the label `column`. Rows are repeated along those dimensions of the ids that it lacks.
+        """
+        sizes = gathered.sizes
+        wanted = [*range(gathered.ids.ndim), column]
+        value = self.reshape(unshaped(value), [sizes[label] for label in labels])
+        value = self.permute(value, [labels.index(label) for label in sorted(labels)])
+        value = self.reshape(value, [sizes[label] if label in labels else 1 for label in wanted])
+        value = self.expand(value, [sizes[label] for label in wanted])
+        return self.reshape(value, (gathered.ids.numel(), sizes[column]))
+
+    def _flat_ids(self, gathered: _Gathered) -> Value:
+        """The ids as a vector. A negative one counts from the end, as it does in indexing."""
+        flat = self.reshape(self.latest(gathered.ids), [gathered.ids.numel()])
+        return self.emit(aten.remainder.Scalar, flat.type, flat, gathered.weights.shape[0])

@@ -1,4 +1,8 @@
-"""Cutting a program in two: a module's forward from its backward, or a step where some outputs are ready."""
+"""Cutting a program in two: a module's forward from its backward, or a step at the point where some outputs are ready.
+
+The cut is made in the unscheduled graph, and each part is then scheduled by itself. The values that the second part
+needs from the first are called carried.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -20,10 +24,12 @@ aten = torch.ops.aten
 
 
 class Partition:
-    """The first part runs the `early` nodes, gives `outputs` and makes the checks. The rest gives `results`.
+    """A program cut in two. `first` is the first part, and `rest` makes the second.
 
-    The rest runs the early nodes in `again` a second time, to spare carrying their values. It takes the values that are
-    carried, and then some of those that are `brought`, which are inputs that the first part does not read.
+    The first part runs the `early` nodes, gives `outputs` and then the carried values, and makes the checks. The second
+    gives `results`. It takes the carried values, and then some of the inputs in `brought`, which the first does not
+    read. It runs the early nodes in `again` a second time, so that their values need not be carried. The first part
+    makes the updates, unless `updates_last`.
     """
 
     def __init__(
@@ -38,11 +44,16 @@ class Partition:
         updates_last: bool = False,
     ) -> None:
         graph = self._graph = _unscheduled(whole)
-        self._whole, self._work, self._updates_last = whole, work, updates_last
+        self._whole = whole
+        self._work = work
+        self._updates_last = updates_last
         count = len(graph.inputs) - len(whole.devices)
         inputs, self._ranks = graph.inputs[:count], graph.inputs[count:]
 
-        needed, self._later = dict.fromkeys(results + _updated(whole) * updates_last), list[Node]()
+        needed = dict.fromkeys(results)  # By the second part. It is a dict for its order.
+        if updates_last:
+            needed.update(dict.fromkeys(_updated_values(whole)))
+        self._later: list[Node] = []
         for node in reversed(graph.nodes):
             if node not in early or (node in again and not needed.keys().isdisjoint(node.values)):
                 self._later.append(node)
@@ -51,16 +62,18 @@ class Partition:
         at_hand = {*self._ranks, *graph.constants, *brought, *(value for node in self._later for value in node.values)}
         self._carried = [value for value in needed if value not in at_hand]
 
-        # If the first part makes the updates, the caller's code runs before the rest, and may change the outputs too.
+        # A carried value that is an input or an output anyway needs no output of its own, unless it may change between
+        # the parts. If the first part makes the updates, those change inputs, and the caller may change the outputs.
         changing = set() if updates_last else {*outputs, *(inputs[place] for place in whole.written_inputs())}
         places = {value: place for place, value in enumerate(inputs + outputs) if value not in changing}
         passed = [value for value in self._carried if value not in places]
         places |= {value: place for place, value in enumerate(passed, count + len(outputs))}
-        self.carried = [places[value] for value in self._carried]  # In the first part's inputs, then its outputs.
+        self.carried = [places[value] for value in self._carried]  # Indices into first's inputs, then outputs.
 
+        # The first part keeps the whole program's list of inputs, with empty tensors for those that come later.
         inputs = [Value(value.type.reshaped([0])) if value in brought else value for value in graph.inputs]
         first = Graph(inputs, graph.constants, [node for node in graph.nodes if node in early], outputs + passed)
-        self.first = self._finished(first, {}, whole.checks, not updates_last)
+        self.first = self._finish_part(first, {}, whole.checks, not updates_last)
 
     def rest(
         self,
@@ -69,7 +82,7 @@ class Partition:
         zero: Collection[Value] = frozenset(),
         checks: RuntimeChecks | None = None,
     ) -> Program:
-        """The `zero` values are not computed, and fall out of sums."""
+        """Make the second part. The values in `zero` are known to be zeros, so they are left out, also from sums."""
         rewriter = Rewriter(
             Graph([*self._carried, *brought, *self._ranks], self._graph.constants, self._later, results)
         )
@@ -84,36 +97,45 @@ class Partition:
 
         def without_zeros(node: Node) -> Results:
             terms = [value for value in node.operands if value not in zero]
-            if node.op is aten.add.Tensor and not node.kwargs and _is_lone_term(node, terms):
+            if node.op is aten.add.Tensor and not node.kwargs and _has_one_nonzero_term(node, terms):
                 return [rewriter.latest(terms[0])]
             if all(value in zero for value in node.values):
                 return [None] * len(node.results)
             return rewriter.copy_node(node, operand)
 
         graph = rewriter.rewrite(without_zeros)
-        return self._finished(graph, rewriter.copies, checks, self._updates_last, in_flight=frozenset(), origins={})
+        return self._finish_part(graph, rewriter.copies, checks, self._updates_last, in_flight=frozenset(), origins={})
 
-    def _finished(
+    def _finish_part(
         self, part: Graph, copies: dict[Value, Value], checks: RuntimeChecks | None, updates: bool, **changes: Any
     ) -> Program:
-        """Scheduled, with further outputs for what its checks and its updates read."""
-        border, places = self._graph.inputs + self._graph.outputs, {v: at for at, v in enumerate(part.inputs)}
+        """Schedule a part, after adding outputs for what its checks read, and its updates if it makes them."""
+        whole_values = self._graph.inputs + self._graph.outputs
+        indices = {value: index for index, value in enumerate(part.inputs)}
 
-        def place_in_part(place: int) -> int:
-            if (value := copies.get(border[place], border[place])) not in places:
-                places[value] = len(part.inputs) + len(part.outputs)
+        def index_in_part(index_in_whole: int) -> int:
+            value = whole_values[index_in_whole]
+            value = copies.get(value, value)
+            if value not in indices:
+                indices[value] = len(part.inputs) + len(part.outputs)
                 part.outputs.append(value)
-            return places[value]
+            return indices[value]
 
         if checks is not None:
-            checks = checks._replace(output=place_in_part(len(self._graph.inputs) + checks.output) - len(part.inputs))
-        own = [Update(kernel, list(map(place_in_part, read))) for kernel, read in self._whole.updates * updates]
+            checks = checks._replace(output=index_in_part(len(self._graph.inputs) + checks.output) - len(part.inputs))
+        own = []
+        if updates:
+            own = [Update(kernel, list(map(index_in_part, operands))) for kernel, operands in self._whole.updates]
         program = replace(self._whole, graph=part.pruned(), updates=own, checks=checks, backward_checks=None, **changes)
         return scheduled(program, self._work, self._whole.reach)
 
 
 class ForwardBackward(Partition):
-    """A module's. `first` is the forward: it takes the task's inputs, with the outputs' gradients empty."""
+    """A module's joint program, cut into forward and backward.
+
+    `first` is the forward. It takes all of the task's inputs, with empty tensors for the outputs' gradients. The task's
+    outputs from `first_gradient` on are the gradients that backward gives.
+    """
 
     def __init__(self, joint: Program, task: Task, first_gradient: int, work: Work) -> None:
         graph = _unscheduled(joint)
@@ -121,52 +143,62 @@ class ForwardBackward(Partition):
         named = zip(task.inputs, graph.inputs, strict=False)
         self._brought = {input.gradient_of: value for input, value in named if input.gradient_of is not None}
         outputs = graph.outputs[:first_gradient]
-        results = [*(graph.outputs[place] for place in self._gradients), *_checked(joint, joint.backward_checks)]
-        early = _needed_for(graph, [*outputs, *_checked(joint, joint.checks), *_updated(joint)])
+        results = [*(graph.outputs[place] for place in self._gradients), *_checked_values(joint, joint.backward_checks)]
+        early = _nodes_needed_for(graph, [*outputs, *_checked_values(joint, joint.checks), *_updated_values(joint)])
         again = _cheap_to_repeat(graph, early, results)
         super().__init__(joint, work, early, again, outputs, results, set(self._brought.values()))
 
     def backward(self, outputs: tuple[int, ...]) -> tuple[Program, list[int]]:
-        """For gradients of these outputs only, and which of the task's outputs it gives. Other inputs get no gradient.
+        """Make the backward for the case that only these of the forward's outputs get a gradient.
 
-        Backward is linear in those gradients, so what only the others feed falls away.
+        Backward is linear in those gradients, so whatever depends only on the others is dropped. Also returns the
+        indices of the task's outputs that this backward gives. The other inputs get no gradient.
         """
         graph, checks = self._graph, self._whole.backward_checks
         present = [self._brought[output] for output in outputs]
         zero = _dependents(graph, self._brought.values()) - _dependents(graph, present)
         gives = [place for place in self._gradients if graph.outputs[place] not in zero]
-        checks = checks if zero.isdisjoint(_checked(self._whole, checks)) else None
+        if not zero.isdisjoint(_checked_values(self._whole, checks)):
+            checks = None
         return self.rest([graph.outputs[place] for place in gives], present, zero, checks), gives
 
 
 class Paused(NamedTuple):
+    """A step in two parts, of which the second makes the updates."""
+
     first: Program
     rest: Program
-    carried: list[int]
-    early: list[int]  # The places of the whole program's outputs that the first part gives.
-    late: list[int]
+    carried: list[int]  # What `rest` takes, as indices into the first part's inputs followed by its outputs.
+    early: list[int]  # The indices of the whole program's outputs that the first part gives.
+    late: list[int]  # And of those that the second gives.
 
 
 def paused(program: Program, urgent: Iterable[int], work: Work) -> Paused:
-    """The outputs at the places `urgent` come from the first part, so that they can be sent off before the rest runs.
+    """Cut a program where the outputs with the indices `urgent` are ready, so that they can be sent while the rest
+    runs.
 
-    Other work is put off, but not past more than a few heavy nodes, since it holds memory.
+    Other work is put off to the second part, but not past more than a few heavy operators, since that holds memory.
     """
-    graph, reach = _unscheduled(program), min(program.reach, REACH)
-    nodes = _needed_for(graph, [*(graph.outputs[place] for place in urgent), *_checked(program, program.checks)])
+    graph = _unscheduled(program)
+    reach = min(program.reach, REACH)
+    nodes = _nodes_needed_for(
+        graph, [*(graph.outputs[place] for place in urgent), *_checked_values(program, program.checks)]
+    )
     heavy = [index for index, node in enumerate(graph.nodes) if node in nodes and work.flops(node)]
-    nodes.update(graph.nodes[: heavy[-int(reach) - 1]] if len(heavy) > reach else ())
+    if len(heavy) > reach:
+        nodes.update(graph.nodes[: heavy[-int(reach) - 1]])
     places = range(program.result_count)
     late = [place for place in places if (node := graph.outputs[place].node) is not None and node not in nodes]
     early = sorted({*places} - {*late})
-    outputs, results = ([graph.outputs[place] for place in side] for side in (early, late))
+    outputs = [graph.outputs[place] for place in early]
+    results = [graph.outputs[place] for place in late]
     # A view is taken again, since passing it on would copy it.
     parts = Partition(program, work, nodes, set(filter(is_view, nodes)), outputs, results, updates_last=True)
     return Paused(parts.first, parts.rest(results), parts.carried, early, late)
 
 
 def _dependents(graph: Graph, values: Iterable[Value]) -> set[Value]:
-    """Each result of a loop depends only on some of its operands."""
+    """Like `Graph.dependents`, but it looks inside loops, each of whose results depends only on some operands."""
     found = set(values)
     for node in graph.nodes:
         if isinstance(node.op, Loop):
@@ -184,33 +216,42 @@ def _unscheduled(program: Program) -> Graph:
     return program.unscheduled
 
 
-def _checked(program: Program, checks: RuntimeChecks | None) -> list[Value]:
+def _checked_values(program: Program, checks: RuntimeChecks | None) -> list[Value]:
     return [_unscheduled(program).outputs[checks.output]] if checks else []
 
 
-def _updated(program: Program) -> list[Value]:
+def _updated_values(program: Program) -> list[Value]:
     border = _unscheduled(program).inputs + _unscheduled(program).outputs
     return [border[place] for update in program.updates for place in update.operands]
 
 
-def _needed_for(graph: Graph, values: list[Value]) -> set[Node]:
+def _nodes_needed_for(graph: Graph, values: list[Value]) -> set[Node]:
+    """The nodes that the values need, and also those that run for their effect or wait for an input in flight."""
     arrived = [node.values[0] for node in graph.nodes if node.op is arrive]
     return set(replace(graph, outputs=values + arrived).pruned().nodes)
 
 
 def _cheap_to_repeat(graph: Graph, early: set[Node], results: list[Value]) -> set[Node]:
-    """Views, and light work on what is carried anyway."""
+    """Choose the forward's nodes that backward runs again, to carry less.
+
+    They are views, fetches of weights that must not be kept, and element-wise work on what is carried anyway.
+    """
     needed = {*(value for node in graph.nodes if node not in early for value in node.operands), *results}
-    at_hand, again = {*graph.inputs, *graph.constants}, set()
-    for node in (node for node in graph.nodes if node in early):
+    at_hand = {*graph.inputs, *graph.constants}  # What backward has at no further cost.
+    again = set()
+    for node in graph.nodes:
+        if node not in early:
+            continue
         is_never_kept = node.op is ops.supply and node.args[1] == ops.NEVER_KEPT
         if is_view(node) or is_never_kept or (is_element_wise(node) and at_hand.issuperset(node.operands)):
             again.add(node)
         if not needed.isdisjoint(node.values) or (node in again and at_hand.issuperset(node.operands)):
             at_hand.update(value for value in node.values if node in again or value in needed)
-            at_hand.update(node.operands if is_view(node) else ())
+            if is_view(node):
+                at_hand.update(node.operands)
     return again
 
 
-def _is_lone_term(add: Node, terms: list[Value]) -> bool:
+def _has_one_nonzero_term(add: Node, terms: list[Value]) -> bool:
+    """Whether a sum of two tensors equals the only one of them that is in `terms`, with no broadcast or cast."""
     return len(add.operands) == 2 and [term.type for term in terms] == add.result_types

@@ -1,4 +1,4 @@
-"""Playing a scheduled graph against the cost model."""
+"""Simulating the time that a scheduled graph takes, by the cost model."""
 
 import math
 
@@ -9,21 +9,30 @@ from shardwise.ir.graph import Node
 
 
 class Timeline:
-    """When a rank reaches each node, and when each transfer ends. Transfers on one link take turns."""
+    """A rank's clock, which `run` advances node by node, and the times at which its collectives end.
 
-    def __init__(self, transfers: dict[Node, CollectiveOp], work: Work, overlaps: bool) -> None:
-        self._transfers, self._work, self._overlaps = transfers, work, overlaps
-        self.now, self._link_free = 0.0, [0.0, 0.0]
-        self.ends: dict[Node | None, float] = {}  # By start node.
-        self.stalls: dict[Node | None, tuple[float, float]] = {}  # When the rank stood still for it, and how long.
+    There are two links, one within a machine and one between machines. Collectives on the same link take turns. Unless
+    the hardware `overlaps` them with work, the rank waits for each as soon as it has started it.
+    """
+
+    def __init__(self, collectives: dict[Node, CollectiveOp], work: Work, overlaps: bool) -> None:
+        self._collectives = collectives
+        self._work = work
+        self._overlaps = overlaps
+        self._link_free = [0.0, 0.0]  # When each link is next idle.
+        self.now = 0.0
+        self.ends: dict[Node | None, float] = {}  # When each collective ends, by its start node.
+        self.stalls: dict[Node | None, tuple[float, float]] = {}  # When the rank began to wait for one, and how long.
 
     def would_block(self, node: Node) -> bool:
+        """Whether the node would wait if it ran now. An input in flight may always be late."""
         return node.op is arrive or (node.op in WAITS and self.ends.get(node.operands[0].node, math.inf) > self.now)
 
     def run(self, node: Node) -> None:
         if node.op in STARTS:
-            transfer = self._transfers[node]
-            link, seconds = self._work.costs.spans_nodes(transfer.axes), self._work.transfer_seconds(transfer, node)
+            collective = self._collectives[node]
+            link = self._work.costs.spans_nodes(collective.axes)
+            seconds = self._work.transfer_seconds(collective, node)
             self.ends[node] = self._link_free[link] = max(self.now, self._link_free[link]) + seconds
             if not self._overlaps:
                 self._stall_for(node)

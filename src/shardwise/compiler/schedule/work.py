@@ -1,4 +1,7 @@
-"""The arithmetic and time of a local graph's nodes."""
+"""Predicting the FLOPs and the time of each node of a rank's graph.
+
+The scheduler calls an operator heavy if its rule counts FLOPs for it, as for a matrix product, and otherwise light.
+"""
 
 from collections.abc import Hashable
 
@@ -13,24 +16,27 @@ from shardwise.ir.graph import Node
 
 
 class Work:
+    """Applies the cost model `costs` to nodes, and remembers the answers. Equal calls are priced once."""
+
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
         self.factors_of = local_factor_finder()
-        self._by_node: dict[Node, tuple[float, float]] = {}
+        self._by_node: dict[Node, tuple[float, float]] = {}  # FLOPs and seconds.
         self._by_call: dict[Hashable, tuple[float, float]] = {}
 
     def flops(self, node: Node) -> float:
-        """Zero for a light operator."""
-        return (self._by_node.get(node) or self._measure(node))[0]
+        """The node's FLOPs, which are zero for a light operator."""
+        return (self._by_node.get(node) or self._predict(node))[0]
 
     def seconds(self, node: Node) -> float:
-        """A start or a wait takes none. A transfer that is not yet split into them takes all of its time."""
-        return (self._by_node.get(node) or self._measure(node))[1]
+        """The node's time. A start or a wait takes none, and an unscheduled collective takes its full time."""
+        return (self._by_node.get(node) or self._predict(node))[1]
 
     def transfer_seconds(self, transfer: CollectiveOp, node: Node) -> float:
+        """The time of a collective that sends the operands of `node`, which is its own node or its start."""
         return self.costs.transfer(transfer.kind, transfer.axes, sum(value.nbytes for value in sent_by(node)))
 
-    def _measure(self, node: Node) -> tuple[float, float]:
+    def _predict(self, node: Node) -> tuple[float, float]:
         if isinstance(node.op, CollectiveOp):
             return 0, self.transfer_seconds(node.op, node)
         if isinstance(node.op, Loop):
@@ -45,6 +51,7 @@ class Work:
         if key not in self._by_call:
             rule = rule_of(node)
             flops = rule.flops if rule else 0
+            # A lookup reads only as much of its table as it returns.
             touched = node.values if rule and rule.lookup and not flops else node.operands + node.values
             sizes, types = [value.nbytes for value in touched], [value.type for value in touched]
             self._by_call[key] = flops, self.costs.compute(flops, sizes, types)
