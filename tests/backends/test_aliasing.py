@@ -21,7 +21,7 @@ clipped = torch.ops.aliasing_tests.clipped
 
 
 def hazards(state, x):
-    """In eager, each result is a new tensor."""
+    """A step whose results a compiler could alias to inputs or to each other. In eager, each is a new tensor."""
     ones, zeros, product, inner = torch.ones_like(x), torch.zeros_like(x), x @ x.t(), x.sin()
     results = [x * 1, x + 0, x**1, x * ones, zeros + x, x - zeros, x / ones, x[0].expand_as(x) * ones]
     results += [x.to(torch.float32, copy=True), x.double().float(), torch.cat([x]), torch.cat([x, x[:0]])]
@@ -43,7 +43,7 @@ def new_state():
 
 
 def assert_like_eager(step, state):
-    """Every result is kept and then changed in place, which would show in whatever shares its memory."""
+    """Compare with eager. Each result is kept and changed in place, which would show in whatever shares its memory."""
     outcomes, plain = [], new_state()
     for run, own in [(step, state), (lambda x: hazards(plain, x), plain)]:
         batches = [torch.arange(8.0).view(2, 4) * scale for scale in (32, 1, 2)]

@@ -1,3 +1,5 @@
+"""Attention for a single query becomes plain loops on the CPU, and gives what ATen's kernel does."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -1,3 +1,5 @@
+"""When a disk is full during a compilation, the error or warning names the folder."""
+
 import errno
 import re
 import tempfile

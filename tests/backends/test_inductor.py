@@ -1,3 +1,5 @@
+"""Inductor's code keeps our schedule, gives eager's answers, and is built only once."""
+
 import re
 
 import pytest

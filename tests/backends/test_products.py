@@ -1,3 +1,5 @@
+"""Our CPU kernels for matrix products are right for any shapes and strides."""
+
 import itertools
 import platform
 
@@ -15,7 +17,7 @@ FORMS = [lambda x: x, lambda x: x.t().contiguous().t(), lambda x: x.repeat(1, 2)
 
 
 def whole_numbers(*shape):
-    """Their products are exact in any order."""
+    """A random matrix of whole numbers, whose products are exact in any order of summation."""
     return torch.randint(-8, 8, shape).float()
 
 

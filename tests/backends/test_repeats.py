@@ -78,7 +78,7 @@ def test_a_shallow_model_stays_one_graph():
     assert script_of(graph, shares_layers=True).is_one_graph
 
 
-def test_layers_are_found_among_transfers_that_fall_anywhere():
+def test_layers_are_found_among_collectives_that_fall_anywhere():
     layers = [[0, 1, 2, 3, 4, 5] for _ in range(30)]
     for index, place in [(3, 2), (10, 2), (17, 4), (25, 4)]:
         layers[index].insert(place, 6)

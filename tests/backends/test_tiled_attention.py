@@ -1,3 +1,5 @@
+"""Our CPU kernel for attention gives the results and gradients of ATen's."""
+
 import itertools
 
 import pytest

@@ -90,7 +90,7 @@ def test_libraries_are_told_that_a_trace_is_running():
     assert torch.compiler.is_compiling() is False
 
 
-def test_a_stand_in_is_the_real_tensor_to_other_threads():
+def test_a_fake_tensor_is_the_real_tensor_to_other_threads():
     with tracing.new_fake_mode():
         fake = torch.empty(2)
     tracing.share_with_threads(fake, lambda: torch.ones(2))

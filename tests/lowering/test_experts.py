@@ -1,4 +1,4 @@
-"""Layers of experts, split by expert."""
+"""Layers of experts that are split by expert give one device's answer, and send their rows no more than they must."""
 
 import copy
 from dataclasses import replace
@@ -18,7 +18,7 @@ from shardwise.backends.script import script_of
 from shardwise.compiler.moe.ops import grouped_mm, grouped_outer
 from shardwise.compiler.spmd.program import START_ROWS, WAIT_ROWS
 
-# ScalarProgram is dear, and weights are dearer to move than the few rows here.
+# Arithmetic is slow on this hardware, and moving the weights costs more than moving the few rows here.
 HARDWARE = sw.Hardware(flops=1e7, memory_bandwidth=1e10, link_bandwidth=1e8, link_latency=0, overlaps=False)
 FORMS = ["einsum", "matmul", "sorting"]
 
@@ -41,7 +41,7 @@ def by_expert(function, mesh, layout="S0", data="S0", **options):
     return sw.compile(function, mesh, pins={"*.up": layout, "*.down": layout, "x": data}, **options)
 
 
-def journeys(plan):
+def row_exchanges(plan):
     return [collective for collective in plan.collectives if collective.reason.startswith("Rows ")]
 
 
@@ -52,7 +52,7 @@ def test_rows_go_to_their_experts_and_back_once_each_way(form, mesh, count):
     state = train_both(step, regression_step, layers(form, 2, experts=6), sgd, [rows(count, seed) for seed in range(3)])
     plan = step.plan(*state, rows(count))
     # The first layer's rows need no gradient.
-    assert len(journeys(plan)) == 7 and not any(".up" in c.reason or ".down" in c.reason for c in plan.collectives)
+    assert len(row_exchanges(plan)) == 7 and not any(".up" in c.reason or ".down" in c.reason for c in plan.collectives)
     assert sw.stats(step).traces == 1 and not plan.fallbacks
 
 
@@ -67,14 +67,14 @@ def test_no_row_is_dropped_when_all_want_one_rank(favourites):
     model, step = layers("sorting", experts=8), by_expert(regression_step, 3)
     with torch.no_grad():
         model[0].router.bias[list(favourites)] += 8
-    assert journeys(step.plan(*train_both(step, regression_step, model, sgd, [rows(15)] * 2), rows(15)))
+    assert row_exchanges(step.plan(*train_both(step, regression_step, model, sgd, [rows(15)] * 2), rows(15)))
     assert (model[0].up == layers("sorting", experts=8)[0].up).flatten(1).all(1).sum() == 6
 
 
 def test_experts_share_one_axis_with_the_batch():
     step = by_expert(regression_step, sw.Mesh(2, 2), "R,S0", "S0,S0")
     plan = step.plan(*train_both(step, regression_step, layers("sorting", experts=4), sgd, [rows(16)] * 2), rows(16))
-    assert {collective.axes for collective in journeys(plan)} == {(1,)}
+    assert {collective.axes for collective in row_exchanges(plan)} == {(1,)}
 
 
 @pytest.mark.full(but=["2-0", "3-1", "Mesh(2, 2)-5"])
@@ -84,8 +84,8 @@ def test_experts_share_one_axis_with_the_batch():
 def test_any_plan_that_sends_rows_to_their_experts_is_right(mesh, seed):
     model, hardware = layers(FORMS[seed % 3], 2, hidden=6), replace(HARDWARE, overlaps=seed % 2 == 0)
     compile = partial(sw.compile, regression_step, mesh, backend="simulator", hardware=hardware)
-    step = with_a_random_plan(seed, journeys, compile, model, sgd(model), rows(7))
-    assert journeys(step.plan(*train_both(step, regression_step, model, sgd, [rows(7), rows(7, 1)]), rows(7)))
+    step = with_a_random_plan(seed, row_exchanges, compile, model, sgd(model), rows(7))
+    assert row_exchanges(step.plan(*train_both(step, regression_step, model, sgd, [rows(7), rows(7, 1)]), rows(7)))
 
 
 def test_rows_travel_behind_products_both_ways():
@@ -117,7 +117,7 @@ def test_layers_share_their_code():
 def test_one_program_serves_every_size(form):
     step = by_expert(regression_step, 2, dynamic=True)
     state = train_both(step, regression_step, layers(form, experts=4), sgd, [rows(count) for count in (12, 5, 2, 9)])
-    assert journeys(step.plan(*state, rows(12))) and sw.stats(step).programs == 1
+    assert row_exchanges(step.plan(*state, rows(12))) and sw.stats(step).programs == 1
 
 
 def test_a_module_carries_the_rows_from_forward_to_backward():
@@ -131,7 +131,7 @@ def test_a_module_carries_the_rows_from_forward_to_backward():
     )
     for each in (module, plain):
         (each(x).square().mean() + each(x + 1).mean()).backward()
-    assert journeys(module.plan(x))
+    assert row_exchanges(module.plan(x))
     assert_close(*([p.grad for p in each.parameters()] for each in (module, plain)))
 
 
@@ -140,7 +140,7 @@ def test_micro_batches_hold_the_journeys():
     free = by_expert(regression_step, 2, hardware=hardware).plan(model, sgd(model), x)
     step = by_expert(regression_step, 2, hardware=hardware, memory=int(free.peak_bytes * 0.4))
     plan = step.plan(*train_both(step, regression_step, model, sgd, [x]), x)
-    assert plan.loops and len(journeys(plan)) == plan.loops[0].passes * len(journeys(free))
+    assert plan.loops and len(row_exchanges(plan)) == plan.loops[0].passes * len(row_exchanges(free))
 
 
 def test_offsets_that_are_not_the_ids_are_never_trusted():
@@ -190,7 +190,7 @@ def language_model(name, implementation="grouped_mm"):
 def test_the_planner_splits_transformers_models_by_expert(name, implementation):
     step, tokens = sw.compile(language_step, 2, backend="simulator", hardware=HARDWARE), torch.randint(37, (4, 5))
     plan = step.plan(*train_both(step, language_step, language_model(name, implementation), sgd, [tokens] * 2), tokens)
-    assert len(journeys(plan)) == 8 and plan.layouts["model.model.layers.1.mlp.experts.down_proj"] == "S0"
+    assert len(row_exchanges(plan)) == 8 and plan.layouts["model.model.layers.1.mlp.experts.down_proj"] == "S0"
 
 
 def train_on_ranks(backend):
@@ -206,7 +206,7 @@ def train_on_ranks(backend):
 
     step.check(model, sgd(model), rows(12))
     state = train_both(step, regression_step, model, sgd, [rows(12, seed) for seed in range(4)], skew)
-    return bool(journeys(step.plan(*state, rows(12)))), sw.stats(step).programs
+    return bool(row_exchanges(step.plan(*state, rows(12)))), sw.stats(step).programs
 
 
 @pytest.mark.full
@@ -216,7 +216,7 @@ def test_on_real_ranks(ranks, backend, transport):
 
 
 class Remembering(nn.Module):
-    """Its cache is written before the rows travel, and read after."""
+    """A model whose cache is written before its rows go to their experts, and is read after they come back."""
 
     def __init__(self):
         super().__init__()

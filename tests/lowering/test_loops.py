@@ -1,4 +1,4 @@
-"""Work that is done a piece at a time gives one device's answer, in less memory."""
+"""Work that a loop does a piece at a time gives one device's answer, in less memory."""
 
 import copy
 import re
@@ -29,7 +29,7 @@ def decoder(workload):
 
 
 def squeezed(function, share, *arguments, mesh=2, **options):
-    """With that share of the memory that it would like."""
+    """Compile with a budget that is this share of the memory that the step takes without one."""
     options = {"backend": "simulator", "hardware": HARDWARE, **options}
     free = sw.compile(function, mesh, **options).plan(*arguments)
     return sw.compile(function, mesh, memory=int(free.peak_bytes * share), **options)

@@ -1,4 +1,4 @@
-"""A product is cut so that its own sum or gather hides behind it."""
+"""A matrix product is cut into pieces, so that its own reduction or gather is hidden behind it."""
 
 import copy
 from dataclasses import replace
@@ -30,7 +30,7 @@ def forward(model, x):
 
 
 def order_of(program):
-    """Starts, waits and products."""
+    """The order of the program's starts, waits and matrix products."""
     marks = dict.fromkeys(STARTS, "(") | dict.fromkeys(WAITS, ")") | {torch.ops.aten.mm.default: "x"}
     return "".join(marks.get(node.op, "") for node in program.graph.nodes)
 

@@ -1,4 +1,4 @@
-"""Causal attention, split by position."""
+"""Causal attention that is split by position is right, and gives every rank the same work."""
 
 from functools import partial
 from unittest import mock

@@ -1,4 +1,4 @@
-"""The types in which tensors travel."""
+"""Collectives sum gradients and gather weights in the right dtypes."""
 
 import copy
 

@@ -1,3 +1,5 @@
+"""The scheduler hides collectives behind work, merges the small ones, and runs the updates last."""
+
 from contextlib import nullcontext
 
 import pytest
@@ -26,7 +28,7 @@ def training_program(name, hardware, function=train_step):
 
 
 def products_during(program):
-    """For each transfer: its kind, its size, and how many products or attentions run between its start and its wait."""
+    """For each collective: its kind, its size, and how many products or attentions run while it is in flight."""
     started, products, found = {}, 0, []
     for node in program.graph.nodes:
         products += node.op is torch.ops.aten.mm.default or "attention" in str(node.op)
@@ -40,19 +42,19 @@ def products_during(program):
     return found
 
 
-def test_data_parallel_transfers_run_behind_compute():
+def test_data_parallel_collectives_run_behind_compute():
     large = [entry for entry in products_during(training_program("long", FAST_LINK)) if entry[1] > 2**17]
     for kind in ("all_gather", "reduce_scatter"):
         hidden = [products > 0 for each, _, products in large if each == kind]
         assert len(hidden) > 8 and sum(hidden) >= len(hidden) - 2
 
 
-def test_weight_gradients_hide_tensor_parallel_transfers():
+def test_weight_gradients_hide_tensor_parallel_collectives():
     large = [products for _, size, products in products_during(training_program("wide", LINK)) if size >= 2**17]
     assert sum(products > 0 for products in large) >= 8  # Two for each of four layers, in backward.
 
 
-def test_small_transfers_share_buckets():
+def test_small_collectives_share_buckets():
     def clipped_step(model, optimizer, tokens):
         model(tokens[:, 1:]).square().mean().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)

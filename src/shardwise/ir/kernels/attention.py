@@ -17,7 +17,7 @@ from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.ir.execute import ATTENTION_KERNELS, kernel
 
 _KERNELS = {schema_of(op).name: op for op in ATTENTION_KERNELS}
-_EFFICIENT_ROWS = 32  # The memory-efficient kernel pads other_sums logsumexp to a multiple of this.
+_EFFICIENT_ROWS = 32  # The memory-efficient kernel pads its logsumexp to a multiple of this.
 SEEDS = "philox_seed", "philox_offset", "rng_state", "unused"  # Backward kernels want them, even with no dropout.
 
 
