@@ -1,5 +1,7 @@
 """Running a `Loop` node: cutting its operands into a piece for each iteration, and putting its results together."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,7 +26,7 @@ class Passes(NamedTuple):
     devices: Sequence[torch.device]
 
     @staticmethod
-    def of(node: Node) -> "Passes":
+    def of(node: Node) -> Passes:
         loop = node.op
         return Passes(loop.count, loop.takes, loop.gives, [value.type for value in node.values], loop.body.devices)
 
