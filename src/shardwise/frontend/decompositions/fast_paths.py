@@ -1,6 +1,6 @@
-"""The inference fast paths of torch's transformer modules, in operators that have rules.
+"""The inference fast paths of torch's transformer modules, in operators that have sharding rules.
 
-They do not compute what the modules' ordinary paths do, so a trace must take them exactly when eager does:
+They do not compute what the modules' slow paths do, so a trace must take them exactly when eager does:
 
 - The fused kernels hide every key whose mask is not zero, ignore `is_causal`, and give NaN for a query with no key.
 - nn.TransformerEncoder drops padded positions into a nested tensor, and puts zeros there before its final norm.
@@ -30,8 +30,11 @@ def taking_fast_paths(mode: object) -> Iterator[None]:
 
 
 def _encoder(mode: object, encoder: Any, src: Tensor, mask: Tensor | None, padding: Any, is_causal: Any) -> Any:
-    """nn.TransformerEncoder.forward. Whether the padding is left-aligned is data, so it selects and does not branch."""
-    if not fast_paths.is_only_mode(mode) or mask is not None or not _would_nest(encoder, src, padding):
+    """Takes the place of nn.TransformerEncoder.forward.
+
+    Torch's own branches on whether all padding is at the ends of the rows. That is data, so this uses a mask instead.
+    """
+    if not fast_paths.is_only_mode(mode) or mask is not None or not _would_use_nested_tensor(encoder, src, padding):
         return fast_paths.torch_encoder_forward(encoder, src, mask, padding, is_causal)
 
     # The nested tensor takes as many positions from the start of each row as that row has without padding.
@@ -40,11 +43,13 @@ def _encoder(mode: object, encoder: Any, src: Tensor, mask: Tensor | None, paddi
     dropped = torch.arange(src.shape[1], device=src.device) >= lengths
     if getattr(encoder, "mask_check", True):  # Then nothing is dropped unless all padding is at the rows' ends.
         dropped = is_padding & (dropped == is_padding).all()
-        padding = padding.masked_fill(dropped, -torch.inf) if padding.is_floating_point() else padding
+        if padding.is_floating_point():
+            padding = padding.masked_fill(dropped, -torch.inf)
     else:
         padding = dropped
     ops.check(dropped.all().long(), "RuntimeError", "every position of nn.TransformerEncoder's batch is padding")
 
+    # Torch's own loop runs the layers. The final norm comes after the dropped positions have been zeroed.
     layers_alone = SimpleNamespace(layers=encoder.layers, norm=None, use_nested_tensor=False)
     kept = src.masked_fill(dropped[..., None], 0)  # What was there, even NaN, must not reach other positions.
     output = fast_paths.torch_encoder_forward(layers_alone, kept, None, padding, is_causal)
@@ -52,8 +57,8 @@ def _encoder(mode: object, encoder: Any, src: Tensor, mask: Tensor | None, paddi
     return output if encoder.norm is None else encoder.norm(output)
 
 
-def _would_nest(encoder: nn.TransformerEncoder, src: Tensor, padding: Tensor | None) -> bool:
-    """Torch's conditions for a nested tensor, apart from those on the attention mask and on the padding's values."""
+def _would_use_nested_tensor(encoder: nn.TransformerEncoder, src: Tensor, padding: Tensor | None) -> bool:
+    """Check torch's conditions for a nested tensor, except those on the attention mask and the padding's values."""
     if padding is None or not getattr(encoder, "use_nested_tensor", False):
         return False
     layer: Any = encoder.layers[0]
@@ -84,7 +89,7 @@ def _attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> Any:
-    """The fused kernel of nn.MultiheadAttention, which calls it only for self-attention."""
+    """Compute the fused kernel of nn.MultiheadAttention, which calls it only for self-attention."""
     if query is not key or key is not value:
         return NotImplemented
     projected = F.linear(query, in_weight, in_bias).unflatten(-1, (3, heads, width // heads))
@@ -96,7 +101,9 @@ def _attention(
     weights = None
     if need_weights:
         scores = (query * query.shape[-1] ** -0.5) @ key.mT
-        weights = (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1)
+        if hidden is not None:
+            scores = scores.masked_fill(hidden, -torch.inf)
+        weights = scores.softmax(-1)
         attended = weights @ value
         if average_weights:
             weights = weights.mean(1)
@@ -109,7 +116,7 @@ def _attention(
 
 
 def _hidden_keys(mask: Tensor, mask_type: int | None, query: Tensor) -> Tensor:
-    """Which keys each query may not see, in a shape that broadcasts to [batch, heads, queries, keys]."""
+    """Return which keys each query may not see, in a shape that broadcasts to [batch, heads, queries, keys]."""
     batch, heads, length, _ = query.shape
     wanted = (batch, length) if mask_type == _KEY_PADDING_MASK else (batch, heads, length, length)
     if mask.shape != wanted:
@@ -144,7 +151,7 @@ def _encoder_layer(
     mask: Tensor | None = None,
     mask_type: int | None = None,
 ) -> Tensor:
-    """The fused kernel of nn.TransformerEncoderLayer."""
+    """Compute the fused kernel of nn.TransformerEncoderLayer."""
     if src.numel() == 0:
         return src.clone()
 

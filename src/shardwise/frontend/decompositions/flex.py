@@ -1,4 +1,8 @@
-"""Tracing a call of `flex_attention`: its two functions become text, for the operator in ir/kernels/flex.py."""
+"""Tracing a call of `flex_attention`, as the operator in ir/kernels/flex.py.
+
+That operator cannot take Python functions. So `score_mod` and `mask_mod` are each run on 0-d fake tensors, and the
+operators that they call are written down as JSON. The tensors that they close over become further operands.
+"""
 
 import json
 import math
@@ -17,7 +21,7 @@ from shardwise.trees import instances_in, map_leaves
 
 aten = torch.ops.aten
 
-_SET_BY_TORCH = ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX")
+_SET_BY_TORCH = ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX")  # Kernel options that torch adds by itself.
 
 
 def flex_attention(
@@ -31,20 +35,26 @@ def flex_attention(
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Takes the arguments of torch's higher-order operator, and gives its results."""
-    tables, (*block_size, mask_mod) = block_mask[2:10], block_mask[-3:]
+    # `block_mask` is `BlockMask.as_tuple()`: two lengths, eight tables of blocks, and at its end these three.
+    tables = block_mask[2:10]
+    *block_size, mask_mod = block_mask[-3:]
     if kernel_options.get("OUTPUT_MAX") or any(extra is not None for extra in block_mask[10:-3]):
         raise Untraceable("it asks flex_attention for the largest scores, or gives it an order for its gradients.")
     captured: list[Tensor] = []
     with outside_tracing(), query.fake_mode:  # type: ignore[attr-defined]
         score = torch.empty((), dtype=torch.promote_types(query.dtype, torch.float32), device=query.device)
-        places = [torch.empty((), dtype=torch.int32, device=query.device) for _ in range(4)]
-    recorded = _Recording([score, *places], captured).of(score_mod), _Recording(places, captured).of(mask_mod)
+        # The batch index, the head, and the positions of the query and of the key.
+        indices = [torch.empty((), dtype=torch.int32, device=query.device) for _ in range(4)]
+    score_recorder = _ModRecorder([score, *indices], captured)
+    score_recorder.record(score_mod)
+    mask_recorder = _ModRecorder(indices, captured)
+    mask_recorder.record(mask_mod)
     blocks = [table for table in tables if table is not None]
-    numbers = iter(range(len(blocks)))
+    block_indices = iter(range(len(blocks)))
     settings = {
-        "score_mod": recorded[0].description(),
-        "mask_mod": recorded[1].description(),
-        "blocks": [None if table is None else next(numbers) for table in tables],
+        "score_mod": score_recorder.description(),
+        "mask_mod": mask_recorder.description(),
+        "blocks": [None if table is None else next(block_indices) for table in tables],
         "block_size": list(map(int, block_size)),
         "scale": float(scale),
         "kernel_options": {name: option for name, option in kernel_options.items() if name not in _SET_BY_TORCH},
@@ -57,26 +67,29 @@ def flex_attention(
     return out, logsumexp, logsumexp.new_empty(0)
 
 
-class _Recording(TorchDispatchMode):
-    """Notes the operators that depend on a function's arguments. Any others go into the step's graph as usual."""
+class _ModRecorder(TorchDispatchMode):
+    """Records the operators of a `score_mod` or a `mask_mod` that depend on its `arguments`.
+
+    Any others go into the step's graph as usual. The outside tensors that recorded ones take are added to `captured`.
+    """
 
     def __init__(self, arguments: list[Tensor], captured: list[Tensor]) -> None:
         super().__init__()
-        self._arguments, self._captured = arguments, captured
+        self._arguments = arguments
+        self._captured = captured
         self._calls: list[tuple[Any, Any, Tensor]] = []  # Each operator, its arguments and its result.
-        self._own = set(map(id, arguments))
+        self._own = set(map(id, arguments))  # The ids of the arguments, and of the tensors computed from them.
         self._result: Tensor
 
-    def of(self, function: Callable[..., Tensor]) -> "_Recording":
+    def record(self, function: Callable[..., Tensor]) -> None:
         with _IndexingByTensors(), self:
             self._result = function(*self._arguments)
         if not isinstance(self._result, Tensor) or self._result.ndim:
             raise Untraceable("a score_mod or mask_mod of flex_attention must give a tensor with no dimensions.")
         self._capture([self._result])
-        return self
 
     def description(self) -> dict[str, Any]:
-        """Once both functions have been recorded, since they share the captured tensors."""
+        """Return the function as JSON. Record both functions first, since they share the captured tensors."""
         inputs = [*self._arguments, *self._captured]
         places = {id(x): place for place, x in enumerate([*inputs, *(result for *_, result in self._calls)])}
         calls = [(str(op), encoded(arguments, lambda x: places[id(x)])) for op, arguments, _ in self._calls]
@@ -90,8 +103,8 @@ class _Recording(TorchDispatchMode):
             raise Untraceable(f"a score_mod or mask_mod of flex_attention calls {op}, which is not element-wise.")
         fake_mode = self._arguments[0].fake_mode  # type: ignore[attr-defined]
         with outside_tracing(), fake_mode:
-            blanks = map_leaves((args, kwargs or {}), Tensor, _blank)
-            result = op(*blanks[0], **blanks[1])
+            blank_args, blank_kwargs = map_leaves((args, kwargs or {}), Tensor, _blank)
+            result = op(*blank_args, **blank_kwargs)
         self._capture(tensors)
         self._calls.append((op, (args, kwargs or {}), result))
         self._own.add(id(result))
@@ -104,16 +117,19 @@ class _Recording(TorchDispatchMode):
 
 
 def _blank(tensor: Tensor) -> Tensor:
+    """Make a tensor of the same type that has no link to the step's graph."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 class _IndexingByTensors(TorchFunctionMode):
-    """Torch would read an index that has no dimensions as a Python int."""
+    """Makes `table[index]` call `aten.index`. Torch would read a 0-d index as a Python int, which needs its data."""
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if function is not Tensor.__getitem__:
             return function(*args, **(kwargs or {}))
-        table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+        table, indices = args
+        if not isinstance(indices, tuple):
+            indices = (indices,)
         if not any(isinstance(index, Tensor) for index in indices):
             return function(*args)
         if not all(isinstance(index, (Tensor, int)) for index in indices):

@@ -1,4 +1,8 @@
-"""Functions that torch traces wrongly, or not at all, written in terms of others."""
+"""Functions that torch traces wrongly, or not at all, written in terms of others.
+
+Several are here because torch's form would *fix* a variable size: use its present value, so that the trace holds for
+no other.
+"""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -12,7 +16,11 @@ from torch import Tensor
 from shardwise._torch.symbols import hint_of
 from shardwise._torch.tracing import GROUPED_MM, UNSCALE, UPDATE_SCALE, FakeTensor, is_traced
 from shardwise.frontend.decompositions.fast_paths import FUSED_KERNELS
-from shardwise.frontend.decompositions.gpu_kernels import attention_without_plans, under_autocast, without_cudnn
+from shardwise.frontend.decompositions.gpu_kernels import (
+    attention_without_cudnn,
+    grouped_mm_under_autocast,
+    without_cudnn,
+)
 from shardwise.frontend.decompositions.recurrent import RECURRENT
 from shardwise.trees import leaves
 
@@ -20,13 +28,18 @@ from shardwise.trees import leaves
 def _multilabel_margin_loss(
     input: Tensor, target: Tensor, size_average: object = None, reduce: object = None, reduction: str = "mean"
 ) -> Any:
-    """Torch's traced form also counts the places after the -1 that ends each list of labels."""
+    """`F.multilabel_margin_loss`. Torch's traced form also counts the places after the -1 that ends the labels."""
     if input.shape != target.shape or input.ndim not in (1, 2) or input.shape[-1] == 0:
         return NotImplemented
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    if reduce is False:  # `reduce` and `size_average` are deprecated, but override `reduction`.
+        reduction = "none"
+    elif size_average is False:
+        reduction = "sum"
+    elif size_average is not None or reduce is not None:
+        reduction = "mean"
     is_label = (target == -1).cumsum(-1) == 0
-    labels, classes = torch.where(is_label, target, 0), torch.arange(input.shape[-1], device=input.device)
+    labels = torch.where(is_label, target, 0)
+    classes = torch.arange(input.shape[-1], device=input.device)
     is_wanted = (is_label[..., None] & (labels[..., None] == classes)).any(-2, keepdim=True)
     margins = (1 - input.gather(-1, labels)[..., None] + input[..., None, :]).relu()
     losses = torch.where(is_label[..., None] & ~is_wanted, margins, 0).sum((-2, -1)) / input.shape[-1]
@@ -34,7 +47,7 @@ def _multilabel_margin_loss(
 
 
 def _from_tensors(data: Any = None, dtype: Any = None, device: Any = None, **options: Any) -> Any:
-    """`torch.tensor([loss, accuracy])` reads each tensor's memory."""
+    """`torch.tensor([loss, accuracy])`, by stacking. Torch's own reads each tensor's memory."""
     if not isinstance(data, (list, tuple)) or not any(map(torch.is_tensor, leaves(data))):
         return NotImplemented
     device = device or torch.get_default_device()
@@ -50,7 +63,7 @@ def _from_tensors(data: Any = None, dtype: Any = None, device: Any = None, **opt
 
 
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """Torch's own fixes the sizes."""
+    """`F.bilinear` for variable sizes, which torch's own would fix."""
     if input1.shape[:-1] != input2.shape[:-1] or all(type(size) is int for size in input1.shape):
         return NotImplemented
     result = (torch.einsum("...i,oij->...oj", input1, weight) * input2.unsqueeze(-2)).sum(-1)
@@ -58,7 +71,10 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def _einsum(equation: Any, *operands: Any) -> Any:
-    """opt_einsum would fix the sizes as it chooses an order. Any order is right, so it is shown those of this call."""
+    """`torch.einsum` of three or more operands, for which opt_einsum chooses the order of the contractions.
+
+    That would fix the variable sizes. Any order is right, so opt_einsum is shown this call's sizes as plain ints.
+    """
     backend = torch.backends.opt_einsum
     if len(operands) < 3 or not (isinstance(equation, str) and backend.is_available() and backend.enabled):
         return NotImplemented
@@ -68,12 +84,16 @@ def _einsum(equation: Any, *operands: Any) -> Any:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`F.scaled_dot_product_attention`, with eager's check of the mask, and without cuDNN for variable sizes."""
     _check_mask(query, key, attn_mask)
-    return attention_without_plans(query, key, value, attn_mask, *args, **kwargs)
+    return attention_without_cudnn(query, key, value, attn_mask, *args, **kwargs)
 
 
 def _check_mask(query: Tensor, key: Tensor, attn_mask: Any) -> None:
-    """Eager adds the mask to the scores in place, but torch's traced form would broadcast them to it."""
+    """Raise if the mask is larger than the scores.
+
+    Eager raises, as it adds the mask to the scores in place. Torch's traced form would broadcast the scores instead.
+    """
     if not torch.is_tensor(attn_mask) or not is_traced(attn_mask):
         return
     if min(query.ndim, key.ndim) < 2 or query.numel() == 0 or key.numel() == 0:
@@ -86,12 +106,19 @@ def _check_mask(query: Tensor, key: Tensor, attn_mask: Any) -> None:
 
 
 def _equal(input: Tensor, other: Tensor) -> bool:
+    """`torch.equal`, as a branch on one computed value."""
     return input.shape == other.shape and bool((input == other).all())
 
 
+def _allclose(*args: Any, **kwargs: Any) -> bool:
+    """`torch.allclose`, as a branch on one computed value."""
+    return bool(torch.isclose(*args, **kwargs).all())
+
+
 def _unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    faults = torch.stack([(~grad.isfinite()).sum() for grad in grads]).sum()
-    found_inf.masked_fill_(faults > 0, 1)
+    """GradScaler's kernel that unscales the gradients, and sets `found_inf` if any is not finite."""
+    non_finite = torch.stack([(~grad.isfinite()).sum() for grad in grads]).sum()
+    found_inf.masked_fill_(non_finite > 0, 1)
     for grad in grads:
         grad.mul_(inverse_scale.reshape(()))
 
@@ -99,7 +126,9 @@ def _unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> N
 def _update_scale(
     scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, every: int
 ) -> Tensor:
-    failed, grown = found_inf.reshape(()) != 0, (scale.double() * growth).float()
+    """GradScaler's kernel that lowers the scale after an overflow, and raises it after `every` steps without one."""
+    failed = found_inf.reshape(()) != 0
+    grown = (scale.double() * growth).float()
     grows = streak + 1 == every
     kept = torch.where(grows & grown.isfinite(), grown, scale)
     scale.copy_(torch.where(failed, (scale.double() * backoff).float(), kept))
@@ -117,10 +146,12 @@ def _batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Any:
+    """`F.batch_norm` whose `momentum` is a tensor, as when a module averages over `num_batches_tracked`."""
     if isinstance(eps, Tensor):
         return NotImplemented
     if not training or running_mean is None or running_var is None:
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, eps=eps)
+    # With a momentum of 1, these become the statistics of this batch alone.
     mean, variance = torch.zeros_like(running_mean), torch.zeros_like(running_var)
     result = F.batch_norm(input, mean, variance, weight, bias, True, 1.0, eps)
     with torch.no_grad():
@@ -129,38 +160,53 @@ def _batch_norm(
     return result
 
 
-def _filling(function: Callable[..., Tensor], place: int) -> Callable[..., Any]:
-    def filled(*args: Any, **kwargs: Any) -> Any:
-        sizes = leaves(args[place - 1]) if len(args) == place + 1 and function is not torch.full_like else ()
-        if len(args) != place + 1 or any(map(torch.is_tensor, sizes)) or not torch.is_tensor(number := args[place]):
+def _full_with_tensor(function: Callable[..., Tensor], position: int) -> Callable[..., Any]:
+    """Return a form of `torch.full` or the like whose fill value, the argument at `position`, is a 0-d tensor."""
+
+    def full(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != position + 1 or not torch.is_tensor(args[position]):
             return NotImplemented
-        made = function(*args[:place], 0.0 if number.is_floating_point() else 0, **kwargs)
-        return NotImplemented if made.requires_grad else made.copy_(number)
+        *leading, fill_value = args
+        if function is not torch.full_like and any(map(torch.is_tensor, leaves(leading[-1]))):  # A size is one too.
+            return NotImplemented
+        made = function(*leading, 0.0 if fill_value.is_floating_point() else 0, **kwargs)
+        if made.requires_grad:
+            return NotImplemented
+        return made.copy_(fill_value)
 
-    return filled
+    return full
 
 
-# Each takes the function's own arguments, and may return NotImplemented.
-def _selecting_first(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Indexing by a variable would fix its value."""
+def _indexing_by_symbols(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a form of `__getitem__` or `__setitem__` that uses `select` for symbolic ints, which torch would fix."""
 
     def index(tensor: Tensor, indices: Any, *values: object) -> Any:
         entries = list(indices) if type(indices) is tuple else [indices]
         if torch.SymInt not in map(type, entries) or any(type(entry) in (list, bool) for entry in entries):
             return NotImplemented
-        widths = [x.ndim if torch.is_tensor(x) and x.dtype == torch.bool else int(x is not None) for x in entries]
-        widths = [tensor.ndim - sum(widths) + 1 if x is ... else n for x, n in zip(entries, widths, strict=True)]
+        dims_taken = list(map(_dims_taken_by, entries))
+        for_ellipsis = tensor.ndim - sum(dims_taken)
+        dims_taken = [for_ellipsis if entry is ... else n for entry, n in zip(entries, dims_taken, strict=True)]
         for place in reversed(range(len(entries))):
             if type(entries[place]) is torch.SymInt:
-                tensor = tensor.select(sum(widths[:place]), entries.pop(place))
+                tensor = tensor.select(sum(dims_taken[:place]), entries.pop(place))
         return function(tensor, tuple(entries), *values)
 
     return index
 
 
+def _dims_taken_by(index: Any) -> int:
+    """Return how many of a tensor's dimensions one entry of an index takes. An ellipsis counts as none."""
+    if index is None or index is ...:
+        return 0
+    if torch.is_tensor(index) and index.dtype == torch.bool:
+        return index.ndim
+    return 1
+
+
 def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
-    """Torch 2.11 traces it without its checks, and so gives a row of zeros for a class that is out of range."""
-    # Not `is_traced`: vmap has no rule for checks.
+    """`F.one_hot`, with its checks. Torch 2.11 traces it without, and gives zeros for a class that is out of range."""
+    # `is_traced` would also accept a tensor under vmap, which has no rule for the checks.
     if not isinstance(input, FakeTensor) or input.dtype != torch.int64 or num_classes <= 0:
         return NotImplemented
     require = torch.ops.aten._assert_async.msg
@@ -169,28 +215,33 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
     return (input.unsqueeze(-1) == torch.arange(num_classes, dtype=torch.int64, device=input.device)).to(torch.int64)
 
 
+# The replacement for each function. It takes the function's own arguments, and may return NotImplemented.
 REWRITTEN: dict[Any, Callable[..., Any]] = {
     **RECURRENT,
     **FUSED_KERNELS,
-    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
-    **dict.fromkeys(
-        (torch.allclose, Tensor.allclose), lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all())
-    ),
-    **{function: _selecting_first(function) for function in (Tensor.__getitem__, Tensor.__setitem__)},
+    torch.equal: _equal,
+    Tensor.equal: _equal,
+    torch.allclose: _allclose,
+    Tensor.allclose: _allclose,
+    Tensor.__getitem__: _indexing_by_symbols(Tensor.__getitem__),
+    Tensor.__setitem__: _indexing_by_symbols(Tensor.__setitem__),
     UNSCALE: _unscale,
     UPDATE_SCALE: _update_scale,
     F.bilinear: _bilinear,
     F.one_hot: _one_hot,
     F.scaled_dot_product_attention: _attention,
-    **{function: without_cudnn(function) for function in (F.grid_sample, torch.grid_sampler)},
-    GROUPED_MM: partial(under_autocast, GROUPED_MM),
+    F.grid_sample: without_cudnn(F.grid_sample),
+    torch.grid_sampler: without_cudnn(torch.grid_sampler),
+    GROUPED_MM: partial(grouped_mm_under_autocast, GROUPED_MM),
     torch.einsum: _einsum,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     torch.tensor: _from_tensors,
     torch.as_tensor: _from_tensors,
 }
-# Likewise, for calls with numbers that were read from tensors, which they get as 0-d tensors.
+# Likewise, for calls with data-dependent scalars. These replacements get all traced scalars as 0-d tensors.
 WITH_TENSORS_FOR_NUMBERS: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
-    **{f: _filling(f, place) for f, place in ((torch.full, 1), (torch.full_like, 1), (Tensor.new_full, 2))},
+    torch.full: _full_with_tensor(torch.full, 1),
+    torch.full_like: _full_with_tensor(torch.full_like, 1),
+    Tensor.new_full: _full_with_tensor(Tensor.new_full, 2),
 }

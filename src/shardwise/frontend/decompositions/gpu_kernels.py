@@ -1,4 +1,4 @@
-"""Choosing among a GPU's kernels while a step is traced, where eager's choice would not suit a program."""
+"""Choosing among a GPU's kernels while a step is traced, where eager's choice would not suit a compiled step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch.backends import cuda
 _ALIGNED_ELEMENTS = 8  # The grouped product wants each row of 16-bit numbers to start at a multiple of 16 bytes.
 
 
-def attention_without_plans(
+def attention_without_cudnn(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -21,7 +21,10 @@ def attention_without_plans(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """cuDNN builds a plan for each length, which takes about half a second. So variable sizes avoid it if they can."""
+    """For variable sizes, trace attention with another fused kernel than cuDNN's, if one can serve.
+
+    cuDNN builds an execution plan for each new length, which takes about half a second.
+    """
     is_variable = any(type(size) is not int for size in (*query.shape, *key.shape))
     if not (query.is_cuda and is_variable and cuda.cudnn_sdp_enabled()) or dropout_p:
         return NotImplemented
@@ -36,7 +39,7 @@ def attention_without_plans(
 
 
 def without_cudnn(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """For `grid_sample`. cuDNN's operator cannot be traced, and torch's own gives the same."""
+    """Return a form of `grid_sample` that avoids cuDNN's operator, which cannot be traced. Torch's gives the same."""
 
     def call(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (input.is_cuda and torch.backends.cudnn.enabled):
@@ -47,10 +50,13 @@ def without_cudnn(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return call
 
 
-def under_autocast(
+def grouped_mm_under_autocast(
     grouped_product: Callable[..., Tensor], rows: Tensor, weights: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """Autocast does not know the experts' product, which would stay in float32. The result keeps the rows' type."""
+    """Run the grouped product of a mixture of experts in autocast's dtype, and convert its result back to float32.
+
+    Autocast does not know this operator, so it would stay in float32.
+    """
     kind = rows.device.type
     is_aligned = all(size % _ALIGNED_ELEMENTS == 0 for size in weights.shape[-2:])
     has_options = any(option is not None for option in [*args[1:], kwargs.get("bias"), kwargs.get("out_dtype")])
@@ -63,6 +69,7 @@ def under_autocast(
 
 @contextmanager
 def _switched_off(switch: Callable[[bool], None]) -> Iterator[None]:
+    """Turn off, for a `with` block, a setting of torch that is on."""
     switch(False)
     try:
         yield

@@ -11,25 +11,33 @@ from shardwise.quantised.bitsandbytes import UPDATE_8_BIT, UPDATE_32_BIT
 
 
 class Replacement(NamedTuple):
+    """What a trace calls in place of an operator."""
+
     function: Callable[..., Any]  # It takes the operator's arguments, and may return NotImplemented.
-    takes_tensors_for_numbers: bool = False  # Otherwise it gets a number that changes between calls as it is.
+    takes_tensors_for_numbers: bool = False  # Whether it gets each traced scalar as a 0-d tensor on the CPU.
 
 
 def _grouped_fallback(*args: Any, **kwargs: Any) -> Any:
-    return gpu_kernels.under_autocast(operator_named("transformers.grouped_mm_fallback"), *args, **kwargs)
+    """Replace the grouped product that transformers uses where torch's own cannot serve."""
+    operator = operator_named("transformers.grouped_mm_fallback")
+    return gpu_kernels.grouped_mm_under_autocast(operator, *args, **kwargs)
+
+
+def _optimizer_update(name: str) -> Replacement:
+    return Replacement(partial(optimizer_kernels.update, name), takes_tensors_for_numbers=True)
 
 
 _BY_NAME = {
     "flex_attention": Replacement(flex.flex_attention),
-    "torch_attn._varlen_attn": Replacement(varlen.torchs_varlen_attention),
+    "torch_attn._varlen_attn": Replacement(varlen.torch_varlen_attention),
     "transformers.grouped_mm_fallback": Replacement(_grouped_fallback),
-    **{
-        name.removesuffix(".default"): Replacement(partial(optimizer_kernels.update, name), True)
-        for name in (UPDATE_8_BIT, UPDATE_32_BIT)
-    },
+    UPDATE_8_BIT.removesuffix(".default"): _optimizer_update(UPDATE_8_BIT),
+    UPDATE_32_BIT.removesuffix(".default"): _optimizer_update(UPDATE_32_BIT),
 }
 
 
 def replacement_for(function: object) -> Replacement | None:
-    """For an operator from `torch.ops`, an overload of one, or a higher-order operator."""
-    return _BY_NAME.get(str(function).removesuffix(".default")) if is_operator(function) else None
+    """Look up an operator from `torch.ops`, an overload of one, or a higher-order operator."""
+    if not is_operator(function):
+        return None
+    return _BY_NAME.get(str(function).removesuffix(".default"))

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ _BEYOND_TORCHS_KERNEL = ("softcap", "s_aux", "block_table", "k_cache")
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
-def torchs_varlen_attention(
+def torch_varlen_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -32,21 +32,22 @@ def torchs_varlen_attention(
     has_groups: bool = False,
     *paging: object,
 ) -> Any:
-    """The longest lengths are not read, so they may change without a new trace."""
+    """Replace the operator behind `varlen_attn`. The longest lengths are not read, so a change needs no new trace."""
     if not query.is_cuda or key_bounds is None or any(option is not None for option in paging):
         return NotImplemented
-    settings = "bounds", is_causal, list(map(int, window or _NO_WINDOW)), _plain(scale)
+    settings = "bounds", is_causal, list(map(int, window or _NO_WINDOW)), _optional_float(scale)
     out, logsumexp = VarlenAttention.apply(query[None], key[None], value[None], [query_bounds, key_bounds], *settings)
     return out[0], logsumexp[0].T, None
 
 
 def transformers_functions() -> dict[Any, Callable[..., Any]]:
-    """Our versions of its functions, by the originals."""
+    """Return our replacement for transformers' flash attention function, keyed by the original, if that is loaded."""
     original = getattr(sys.modules.get("transformers.modeling_flash_attention_utils"), "_flash_attention_forward", None)
     return {} if original is None else {original: partial(_flash_attention_2, original)}
 
 
 def _flash_attention_2(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Take the place of `_flash_attention_forward`. Its tensors are [batch, positions, heads, features]."""
     bound = inspect.signature(original).bind(*args, **kwargs)
     given = bound.arguments | bound.kwargs
     query, key, value = (given[f"{name}_states"] for name in ("query", "key", "value"))
@@ -55,10 +56,13 @@ def _flash_attention_2(original: Callable[..., Tensor], *args: Any, **kwargs: An
         return original(*args, **kwargs)
     if given.get("target_dtype") and query.dtype == torch.float32:
         query, key, value = (x.to(given["target_dtype"]) for x in (query, key, value))
-    mask, positions, is_causal = given["attention_mask"], given.get("position_ids"), bool(given["is_causal"])
-    window, scale = _window_for(given.get("sliding_window")), _plain(given.get("softmax_scale"))
+    mask = given["attention_mask"]
+    positions = given.get("position_ids")
+    is_causal = bool(given["is_causal"])
+    window = _window_for(given.get("sliding_window"))
+    scale = _optional_float(given.get("softmax_scale"))
 
-    def attend(tensors: Any, marks: list[Tensor], kind: str) -> Tensor:
+    def attend(tensors: Sequence[Tensor], marks: list[Tensor], kind: str) -> Tensor:
         out: Tensor = VarlenAttention.apply(*tensors, marks, kind, is_causal, window, scale)[0]
         return out.reshape(query.shape)
 
@@ -71,7 +75,7 @@ def _flash_attention_2(original: Callable[..., Tensor], *args: Any, **kwargs: An
         return attend((query, key, value), [positions.reshape(1, -1)], "positions")
     is_square = query.shape[1] == key.shape[1]
     if mask is None and window == _NO_WINDOW and (is_square or not is_causal):
-        return _by_heads(query, key, value, None, is_causal, scale)
+        return _dense_attention(query, key, value, None, is_causal, scale)
     mask = key.new_ones(key.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
     if is_square:
         return attend((query, key, value), [mask], "mask")
@@ -79,21 +83,27 @@ def _flash_attention_2(original: Callable[..., Tensor], *args: Any, **kwargs: An
 
 
 def _is_packed(positions: Tensor) -> bool:
+    """Whether these position ids do anything but count up by one. Then the row holds several sequences."""
     in_order = torch.arange(positions.shape[1], device=positions.device) + positions.min()
     return bool((positions != in_order).any())
 
 
 def _window_for(size: Any) -> list[int]:
-    """How many keys a query sees before and after its own."""
+    """Return how many keys a query sees before and after its own."""
     if size is None:
         return _NO_WINDOW
-    return list(map(int, size)) if isinstance(size, tuple) else [int(size) - 1] * 2
+    if isinstance(size, tuple):
+        return list(map(int, size))
+    return [int(size) - 1, int(size) - 1]
 
 
 def _with_earlier_keys(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, is_causal: bool, window: list[int], scale: float | None
 ) -> Tensor:
-    """As with a cache. The kernel counts only real tokens, and lines the last query up with the last key."""
+    """Attend where the keys outnumber the queries, as with a cache, by making the mask that the kernel implies.
+
+    The kernel counts only real tokens, and lines the last query up with the last key. A query with no key gives zeros.
+    """
     has_padded_queries = is_causal and query.shape[1] != 1
     is_real = mask[:, -query.shape[1] :] if has_padded_queries else mask.new_ones(query.shape[:2])
     keys_after, queries_after = (x.sum(1, keepdim=True) - x.cumsum(1) for x in (mask, is_real))
@@ -105,18 +115,20 @@ def _with_earlier_keys(
         seen = seen & (back <= window[0])
     if window[1] >= 0:
         seen = seen & (back >= -window[1])
+    # A query that sees no key would give NaN. It is shown all of them, and its result is replaced.
     sees_any = seen.any(-1, keepdim=True)
-    out = _by_heads(query, key, value, (seen | ~sees_any)[:, None], False, scale)
+    out = _dense_attention(query, key, value, (seen | ~sees_any)[:, None], False, scale)
     return torch.where(sees_any[..., None], out, 0)
 
 
-def _by_heads(
+def _dense_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
+    """Call `F.scaled_dot_product_attention` on tensors whose positions come before their heads."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
     return out.transpose(1, 2)
 
 
-def _plain(scale: Any) -> float | None:
+def _optional_float(scale: Any) -> float | None:
     return None if scale is None else float(scale)
