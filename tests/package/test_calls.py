@@ -105,6 +105,21 @@ def test_results_are_rebuilt_without_their_classes():
     assert plain == [None, "text", 3, float("inf"), torch.float16, torch.Size([8, 6]), "fast", {1: b"\0"}]
 
 
+def test_a_mapping_that_is_no_dict_keeps_its_entries():
+    def function(x, scale):
+        return UserDict(doubled=x * 2, nested=[x + 1, scale / 2], name="text")
+
+    x = batch(1)
+    result = program_for(function, (batch(0), 1.0))(x, 5.0)
+    assert list(result) == ["doubled", "nested", "name"] and result["name"] == "text"
+    torch.testing.assert_close((result["doubled"], result["nested"]), (x * 2, [x + 1, 2.5]))
+
+
+def test_a_shape_with_a_variable_size_can_be_returned():
+    program = program_for(lambda x: (x + 1, x.shape), batch(0), dynamic={"x": {0: 16}})
+    assert program(batch(0, 5))[1] == torch.Size([5, 6])
+
+
 def test_tensors_that_the_function_refers_to_are_held():
     model, offset, count = mlp(), torch.arange(4.0), torch.zeros(())
 

@@ -87,11 +87,42 @@ def test_code_for_another_target_is_refused_and_its_weights_still_open(path, cha
 
 
 def test_a_later_format_is_refused_and_its_weights_still_open(path):
-    with mock.patch.object(file, "FIXED_SIZES_VERSION", 99):
+    with mock.patch.object(file, "FORMAT_VERSION", 99):
         write(path)
     with pytest.raises(sw.FormatError, match=r"format version 99, .* Upgrade shardwise"):
         sw.load_program(path)
     torch.testing.assert_close(read_weights(path, "model"), mlp().state_dict())
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_earlier_format_does_not_run(version):
+    path = VERSION_1.with_name(f"weights_version_{version}.swpkg")
+    for read in (sw.load_program, explain_package):
+        with pytest.raises(sw.FormatError, match=rf"format version {version}, .* Export it again"):
+            read(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*which the model does not use")
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_load_reads_the_weights_of_every_format(version):
+    path = VERSION_1.with_name(f"weights_version_{version}.swpkg")
+    weights = read_weights(path)
+    module = nn.Module()
+    for key, tensor in weights.items():
+        *owners, name = key.split(".")
+        owner = module
+        for part in owners:
+            if not hasattr(owner, part):
+                owner.add_module(part, nn.Module())
+            owner = getattr(owner, part)
+        owner.register_buffer(name, torch.zeros_like(tensor))
+    sw.load(path, model=module)
+    torch.testing.assert_close(dict(module.state_dict()), weights, rtol=0, atol=0)
+
+
+def test_the_simplest_package_has_the_current_format(path):
+    with file.open_package(path) as package:
+        assert package.version == file.FORMAT_VERSION
 
 
 def test_a_missing_custom_operator_is_named(path):

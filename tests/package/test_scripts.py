@@ -49,7 +49,7 @@ def test_native_code_loops_and_sends_rows_at_every_size(ranks, tmp_path):
         assert_close(ranks(2, run), [[model(*batch(rows)) for rows in (64, 9, 33)]] * 2)
     assert plan.loops and {"permute", "all_to_all"} <= {collective.kind for collective in plan.collectives}
     with open_package(tmp_path / "all.swpkg") as package:
-        assert package.version == 4 and "limits" in package.manifest()
+        assert "script" in package.manifest()["variants"][0]
     assert "passes" in explain_package(tmp_path / "all.swpkg")
 
 

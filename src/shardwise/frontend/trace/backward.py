@@ -7,13 +7,16 @@ import torch
 from shardwise.frontend.trace.fake_inputs import FakeInputs
 from shardwise.ir import ops
 from shardwise.ir.execute import plain_operators
-from shardwise.ir.graph import Graph
+from shardwise.ir.graph import Graph, Value
 from shardwise.ir.recorder import Untraceable
 from shardwise.ir.roles import Input
 
 
 def trace_backward(fake_inputs: FakeInputs, left_out: Container[int]) -> dict[str, torch.Tensor]:
-    """From a new input for each differentiable output. Gives the gradients of the inputs that it reaches, by name."""
+    """Record backward from the differentiable outputs, except those at the indices `left_out`.
+
+    Each output's gradient is a new input of the graph. Returns the gradients of the inputs that it reaches, by name.
+    """
     outputs = enumerate(fake_inputs.output_fakes)
     roots = {index: fake for index, fake in outputs if fake.requires_grad and index not in left_out}
     leaves = {name: fake for name, fake in fake_inputs.fakes.items() if fake.requires_grad and fake.is_leaf}
@@ -29,15 +32,28 @@ def trace_backward(fake_inputs: FakeInputs, left_out: Container[int]) -> dict[st
 
 
 def finish_joint_graph(graph: Graph, inputs: list[Input], first_gradient: int) -> list[Input]:
-    """Drop the unread `.grad` inputs, so that one program serves a first backward and those that accumulate."""
-    brought = [value for value, input in zip(graph.inputs, inputs, strict=True) if input.gradient_of is not None]
-    read = [node.operands[0] for node in graph.nodes if node.op is ops.read]
-    if not graph.dependents(brought).isdisjoint([*graph.outputs[:first_gradient], *graph.writes.values(), *read]):
+    """Check a graph of forward and backward, remove its unused `.grad` inputs, and return the remaining inputs.
+
+    Without those inputs, one program serves both a first backward and the ones that accumulate.
+    """
+    output_grads = [value for value, input in zip(graph.inputs, inputs, strict=True) if input.gradient_of is not None]
+    read_by_python = [node.operands[0] for node in graph.nodes if node.op is ops.read]
+    needed_after_forward = [*graph.outputs[:first_gradient], *graph.writes.values(), *read_by_python]
+    if not graph.dependents(output_grads).isdisjoint(needed_after_forward):
         raise Untraceable(
             "its backward reads, changes or stores a tensor, as a hook may. Compile a whole step, with backward() "
             "inside it."
         )
-    used = {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
-    kept = {v: i for v, i in zip(graph.inputs, inputs, strict=True) if v in used or not i.name.endswith(".grad")}
+    used = used_values(graph)
+    kept = {
+        value: input
+        for value, input in zip(graph.inputs, inputs, strict=True)
+        if value in used or not input.name.endswith(".grad")
+    }
     graph.inputs = list(kept)
     return list(kept.values())
+
+
+def used_values(graph: Graph) -> set[Value]:
+    """Return the values that a node reads, that the graph returns, or that are on either side of a write."""
+    return {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}

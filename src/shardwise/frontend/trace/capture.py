@@ -53,7 +53,8 @@ def capture(
         StepRaised: The step raises an error by itself, as it would in eager PyTorch.
     """
     grad_enabled = torch.is_grad_enabled()
-    # torch aborts if an exception leaves some of its callbacks. A second Ctrl-C ends a loop that calls no torch.
+    # torch aborts if an exception leaves some of its callbacks, so signals wait for the next call of a torch function.
+    # A second Ctrl-C is not held back, so that it can end a loop that makes no such call.
     with interrupts.held(most=1), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         tracer = Tracer(signature, options._replace(with_backward=options.with_backward and grad_enabled), hints)
         try:
@@ -72,9 +73,9 @@ def capture(
                 return Attempt(options, runs_own_backward=True)
             return Attempt(options, captured, hid_tracing_from_library=tracer.hid_tracing)
     # Code that is told of tracing may take a path that eager would not, so its errors prove nothing.
-    if not options.report_is_compiling and _is_the_steps_own(cause, tracer):
+    if not options.report_is_compiling and _would_raise_in_eager(cause, tracer):
         raise StepRaised(cause)
-    refused = _refusal(cause, signature, definition)
+    refused = _explain_failure(cause, signature, definition)
     refused.__cause__ = cause
     return Attempt(options, error=refused, hid_tracing_from_library=tracer.hid_tracing)
 
@@ -83,27 +84,36 @@ def _comes_from_a_signal_handler(error: BaseException) -> bool:
     return any(frame.f_code is interrupts.deliver.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _is_the_steps_own(error: BaseException, attempt: Tracer) -> bool:
-    """Whether the step's values are known to lead to this error, and its Python has done nothing on the way."""
-    if attempt.values.has_guessed or attempt.has_python_effects or not isinstance(error, Exception):
+def _would_raise_in_eager(error: BaseException, tracer: Tracer) -> bool:
+    """Whether the step's values are known to lead to this error, and its Python has done nothing on the way.
+
+    The error must come from arithmetic on those values, or from a `raise` in the user's code after a branch on them.
+    """
+    if tracer.values.has_guessed or tracer.has_python_effects or not isinstance(error, Exception):
         return False
-    if error is attempt.values.raised:
+    if error is tracer.values.raised:
         return True
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or not attempt.arithmetic.decisions:
+    if last is None or not tracer.arithmetic.decisions:
         return False
     return is_user_file(last.tb_frame.f_code.co_filename) and is_raising(last.tb_frame.f_code, last.tb_lasti)
 
 
-def _refusal(error: BaseException, signature: Signature, definition: str) -> CaptureError:
+def _explain_failure(error: BaseException, signature: Signature, definition: str) -> CaptureError:
+    """Turn the cause of a failed trace into the user's error. After a `TraceError`, the call may run as Python."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
-    places = [f"{frame.filename}:{frame.lineno}" for frame in frames[:1] + frames[1:][-1:]]
-    places = places or [getattr(error, "place", None) or definition]
-    by_gpu = {tensor.device: name for name, tensor in signature.tensors.items() if tensor.device.type == "cuda"}
+    if len(frames) > 2:
+        frames = [frames[0], frames[-1]]
+    places = [f"{frame.filename}:{frame.lineno}" for frame in frames]
+    if not places:
+        places = [getattr(error, "place", None) or definition]
+    if isinstance(error, ForOneDevice):
+        return CaptureError(refusal(str(error), places))
     if isinstance(error, Untraceable):
-        return (CaptureError if isinstance(error, ForOneDevice) else TraceError)(refusal(str(error), places))
+        return TraceError(refusal(str(error), places))
+    by_gpu = {tensor.device: name for name, tensor in signature.tensors.items() if tensor.device.type == "cuda"}
     if len(by_gpu) > 1:
         reason = (
             f"{' and '.join(f'{name} is on {device}' for device, name in by_gpu.items())}. A rank has one GPU: move "

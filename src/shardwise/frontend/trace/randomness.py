@@ -1,4 +1,8 @@
-"""Random numbers while a step is traced. The process's generators belong to all threads, so none is seeded."""
+"""Random numbers while a step is traced.
+
+Each random operator of torch gets a seed of its own, from a private generator. The process's generators belong to all
+threads, so a trace seeds none of them. A step that seeds torch's generator, or draws from NumPy's, is refused.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -17,23 +21,29 @@ from shardwise.frontend.guards.writes import Writes
 from shardwise.ir.recorder import Untraceable
 from shardwise.source import is_user_file
 
-_SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same numbers on every rank.
+_SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same seeds on every rank.
 DRAWS = "it draws from Python's or NumPy's random numbers. Use torch.rand, or draw outside and pass the number in."
-_SEEDS = "it calls torch.manual_seed, or sets the state of torch's generator. Seed before the call instead."
+_SEEDS_TORCH = "it calls torch.manual_seed, or sets the state of torch's generator. Seed before the call instead."
 
 
 class Draws:
-    """Numbers the random operators. Code that restores torch's generator, as checkpointing does, restores this."""
+    """Gives the next random operator's seed each time that it is called.
+
+    Code that saves and restores torch's generator does the same to this sequence. So a block that activation
+    checkpointing runs again gets the seeds that it had the first time.
+    """
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(_SEED)
-        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Each state of torch's, with ours.
+        # By its id, each state of torch's generator that the step has taken, with ours at that time.
+        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __call__(self) -> int:
         with outside_tracing():
             return int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
 
     def follow(self, observer: Observer) -> None:
+        """Have `observer` report the step's calls that save, restore or seed torch's generator."""
         watches = {
             torch.random.get_rng_state: Watch(on_return=self._save),
             torch.random.set_rng_state: Watch(self._restore),
@@ -53,16 +63,21 @@ class Draws:
             _refuse_seeding(frame)
         with outside_tracing():
             self._generator.set_state(self._saved[id(given)][1])
-            given.numpy()[:] = torch.default_generator.get_state().numpy()  # Other threads' draws stay drawn.
+            # torch is about to load `given`. Make that change nothing, so that other threads' draws are not undone.
+            given.numpy()[:] = torch.default_generator.get_state().numpy()
 
 
 def _refuse_seeding(frame: FrameType) -> NoReturn:
-    raise Untraceable(_SEEDS)
+    raise Untraceable(_SEEDS_TORCH)
 
 
 @contextmanager
 def refusing_numpys_generator(reads: Reads, writes: Writes) -> Iterator[None]:
-    """No hook sees its functions. If it has moved, the step has drawn, unless only other threads could reach it."""
+    """Raise at the end of the block if the step has drawn from NumPy's global generator, and put its state back.
+
+    No hook sees its functions, so its state is compared. A change is put down to the step, unless the step could not
+    reach the generator and other threads are running.
+    """
     before = np.random.get_state()
     try:
         yield
@@ -76,8 +91,11 @@ def refusing_numpys_generator(reads: Reads, writes: Writes) -> Iterator[None]:
 
 
 def _first_line_that_draws(reads: Reads) -> str | None:
+    """Find the line to blame: the first one in the user's code that mentions the name `random`."""
     for code in reads.codes.values():
-        for op in own_instructions(code) if is_user_file(code.co_filename) else ():
+        if not is_user_file(code.co_filename):
+            continue
+        for op in own_instructions(code):
             if op.opname in ("LOAD_ATTR", "LOAD_GLOBAL") and op.argval == "random":
                 line = next(line for start, end, line in code.co_lines() if start <= op.offset < end)
                 return f"{code.co_filename}:{line}"

@@ -1,4 +1,9 @@
-"""Putting substitutes wherever a signature has a tensor or a live number, for a while."""
+"""Swapping a call's tensors and numbers for substitutes, inside the user's own objects, and swapping them back.
+
+A trace swaps in fake tensors and traced scalars. The runtime swaps in copies, to run a step's Python again without
+changing the real state. A *namespace* is anything with entries that a step could assign to, such as an object's
+`__dict__` or a list. The signature lists those that a call can reach.
+"""
 
 import array
 import copy
@@ -28,38 +33,49 @@ from shardwise.quantised.parts import is_composite
 from shardwise.source import is_user_file
 from shardwise.trees import leaves, map_tree
 
-Contents = list[dict[Any, Any]]
+Contents = list[dict[Any, Any]]  # A copy of each of a signature's namespaces.
 
 _ADVANCING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _RESIZABLE_BUFFERS = (bytearray, array.array)
-CACHED_FUNCTION = type(functools.cache(abs))
+CACHED_FUNCTION = type(functools.cache(abs))  # The class of the functions that `functools.lru_cache` makes.
 
 
 class Swap:
-    """`tensor` gives a tensor's substitute, and `number` that of the live number of a name."""
+    """Puts substitutes in a signature's namespaces for a while, and then undoes that and the step's own changes.
+
+    Args:
+        tensor: Gives the substitute for a tensor.
+        number: Gives the substitute for one of the signature's numbers, from its name.
+    """
 
     def __init__(self, signature: Signature, tensor: Callable[[Any], Any], number: Callable[[str], Any]) -> None:
-        self.on_append: Callable[[Any, Any], None] = lambda method, item: None
-        self.appending: dict[int, Appending] = {}
+        self._signature = signature
+        self._tensor = tensor
+        self._number = number
         self._growing = signature.call.growing | signature.standing.walk.growing
         self._tensor_ids = set(map(id, signature.tensors.values()))
-        self._signature, self._tensor, self._number = signature, tensor, number
-        self.by_step: Callable[[Namespace, object], bool] = lambda namespace, key: True  # Only its changes are undone.
+        self.appending: dict[int, Appending] = {}  # The substitutes for lists that are only appended to, by their ids.
+
+        # The caller may replace the rest. This one is told of each append to such a list.
+        self.on_append: Callable[[Any, Any], None] = lambda method, item: None
+        # These say whether the step, and not another thread, has changed an entry or a container. Only that is undone.
+        self.by_step: Callable[[Namespace, object], bool] = lambda namespace, key: True
         self.changed_items_of: Callable[[object], bool] = lambda container: True
         self.left_alone: Container[int] = ()  # The ids of generators that the step may draw from.
 
     def substitute(self, value: object, name: str | None = None) -> Any:
+        """Return what the step is to see in place of `value`, which is often itself. `name` is the signature's."""
         if type(value) in weakref.ProxyTypes:
             return value
-        if is_composite(value):  # Its own attributes are a namespace.
+        if is_composite(value):  # The tensors in this subclass are swapped through its own namespace.
             return value
         if isinstance(value, (torch.Tensor, TensorLike)):
             return self._tensor(value)
         if type(value) in (float, int) and name in self._signature.call.numbers:
             return self._number(name)
         if id(value) in self._growing:
-            stand_in = Appending(self._growing[id(value)], value, lambda *call: self.on_append(*call))
-            return self.appending.setdefault(id(value), stand_in)
+            appending = Appending(self._growing[id(value)], value, lambda *call: self.on_append(*call))
+            return self.appending.setdefault(id(value), appending)
         if type(value) is BuiltinMethodType and id(value.__self__) in self._growing:
             return getattr(self.substitute(value.__self__), value.__name__)
         if isinstance(value, tuple):
@@ -74,14 +90,17 @@ class Swap:
         if type(value) is weakref.ref and id(value()) in self._tensor_ids:  # As a recurrent layer has to its weights.
             return weakref.ref(self._tensor(value()))
         if is_advancing(value) and id(value) not in self.left_alone:
-            return _Withheld(name or type(value).__name__, value)
+            return _WithheldIterator(name or type(value).__name__, value)
         if type(value) is CACHED_FUNCTION:
-            return _filled_for_real(value)
+            return _without_caching_fakes(value)
         return value
 
     @contextmanager
     def in_place(self) -> Iterator[Contents]:
-        """Yields the namespaces' contents with the substitutes. Afterwards only other threads' changes remain."""
+        """Keep the substitutes in place for a `with` block, and yield the namespaces' contents with them.
+
+        Afterwards, only the changes that other threads have made remain.
+        """
         namespaces = self._signature.namespaces
         with ExitStack() as undo:
             for value, before in self._signature.call.volatile + self._signature.standing.walk.volatile:
@@ -91,13 +110,16 @@ class Swap:
                     undo.enter_context(namespace.lent_to(self._tensor(namespace.tensor)))
                 contents = contents_of(namespace)
                 if any(map(torch.is_tensor, contents)):
-                    undo.enter_context(self._with_other_keys(name, namespace, contents))
+                    undo.enter_context(self._with_substituted_keys(name, namespace, contents))
                     continue
-                undo.callback(self._restore, namespace, contents, swapped := dict(contents))
+                swapped = dict(contents)
+                undo.callback(self._restore, namespace, contents, swapped)
                 is_argument = index < len(self._signature.call.namespaces)
                 for key, value in contents.items():
-                    own = self._signature.changing.get((id(namespace), key), join(name, key) if is_argument else None)
-                    substitute = self.substitute(value, own)
+                    # Only an argument, or an entry that steps are known to change, can hold traced scalars.
+                    argument_name = join(name, key) if is_argument else None
+                    entry_name = self._signature.changing.get((id(namespace), key), argument_name)
+                    substitute = self.substitute(value, entry_name)
                     if substitute is not value:
                         namespace[key] = swapped[key] = substitute
             yield [contents_of(namespace) for _, namespace in namespaces]
@@ -107,13 +129,14 @@ class Swap:
             backup.restore()
 
     def _restore(self, namespace: Namespace, contents: dict[Any, Any], swapped: dict[Any, Any]) -> None:
+        """Put back the original `contents`, except in the entries that another thread has changed since the swap."""
         now = contents_of(namespace)
         kept = {key for key in changed_keys(swapped, now) if not self.by_step(namespace, key)}
         restore(namespace, contents, kept, now)
 
     @contextmanager
-    def _with_other_keys(self, name: str, namespace: Namespace, contents: dict[Any, Any]) -> Iterator[None]:
-        """A dict that is keyed by tensors, such as a moving average for each parameter."""
+    def _with_substituted_keys(self, name: str, namespace: Namespace, contents: dict[Any, Any]) -> Iterator[None]:
+        """Swap a dict whose keys are tensors, such as one with a moving average for each parameter."""
         swapped = {self.substitute(key): self.substitute(value) for key, value in contents.items()}
         namespace.clear()
         namespace.update(swapped)
@@ -141,24 +164,31 @@ class Backup:
         value, items = self.value, self._items
         if isinstance(value, (list, *_RESIZABLE_BUFFERS)):
             value[:] = items
-        elif isinstance(value, (dict, set, deque)):
+        elif isinstance(value, deque):
             value.clear()
-            value.extend(items) if isinstance(value, deque) else value.update(items)
+            value.extend(items)
+        elif isinstance(value, (dict, set)):
+            value.clear()
+            value.update(items)
         elif isinstance(items, np.ndarray):
             np.asarray(value)[...] = items
 
 
 def is_advancing(value: object) -> bool:
-    """Whether it is an iterator or a generator of random numbers, whose place no signature can hold."""
+    """Whether it is an iterator or a generator of random numbers, whose position no signature can record."""
     kind = type(value)
-    if not issubclass(kind, _ADVANCING) or issubclass(kind, (io.IOBase, _Withheld, *weakref.ProxyTypes)):
+    if not issubclass(kind, _ADVANCING) or issubclass(kind, (io.IOBase, _WithheldIterator, *weakref.ProxyTypes)):
         return False
-    advance = getattr(kind, "__next__", None)  # One that is written in Python keeps its place in its attributes.
+    # The user's own iterator class keeps its position in attributes, which a signature does record.
+    advance = getattr(kind, "__next__", None)
     return not (type(advance) is FunctionType and is_user_file(advance.__code__.co_filename))
 
 
-def _filled_for_real(cached: Any) -> Callable[..., Any]:
-    """A function under `functools.cache`, which must not be left holding a trace's tensors."""
+def _without_caching_fakes(cached: Any) -> Callable[..., Any]:
+    """Wrap a function under `functools.cache`, so that its cache is not left holding a trace's fake tensors.
+
+    A call with tensors, modules or traced scalars bypasses the cache. Any other runs outside the trace, for real.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(leaf, (torch.Tensor, torch.nn.Module, TracedScalar)) for leaf in leaves((args, kwargs))):
@@ -170,17 +200,23 @@ def _filled_for_real(cached: Any) -> Callable[..., Any]:
     return call
 
 
-class _Withheld:
-    """Stands in for an iterator or a generator of random numbers, which would advance only while it is traced."""
+class _WithheldIterator:
+    """Takes the place of an iterator or a generator of random numbers, and raises if the step uses it.
+
+    The real one would advance once, during the trace, and not at every call. Other threads can still use it.
+    """
 
     def __init__(self, name: str, real: object) -> None:
-        self._name, self._real, self._thread = name, real, threading.get_ident()
+        self._name = name
+        self._real = real
+        self._thread = threading.get_ident()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._real)
 
     def _for_other_threads(self) -> Any:
+        """Return the real object, or raise in the thread that runs the step."""
         if threading.get_ident() == self._thread:
             raise Untraceable(
                 f"it draws from {self._name}, which would happen only once. Draw outside, and pass the result in."
@@ -201,6 +237,7 @@ class _Withheld:
 
 @contextmanager
 def lent_attributes(owner: object, lent: Mapping[str, object]) -> Iterator[None]:
+    """Give an object the attributes `lent` for a `with` block. They go straight into its `__dict__`."""
     attributes = vars(owner)
     real = {key: attributes[key] for key in lent if key in attributes}
     attributes.update(lent)
@@ -213,9 +250,12 @@ def lent_attributes(owner: object, lent: Mapping[str, object]) -> Iterator[None]
 
 
 def copy_autograd_settings(original: torch.Tensor, substitute: torch.Tensor, with_hooks: bool = True) -> None:
-    """The hooks of a tensor with a history are left: they run when backward continues into it."""
+    """Give a substitute the original's `requires_grad`, `grad_dtype` and, if that is a leaf, its hooks.
+
+    The hooks of a tensor with a history are not copied, since they run when backward continues into the original.
+    """
     if (dtype := grad_dtype_of(original)) != original.dtype:
         substitute.grad_dtype = dtype
     if with_hooks and original.is_leaf and has_users_hooks(original):
-        share_hooks(original, substitute.requires_grad_())  # Even a frozen tensor's: the step may thaw it.
+        share_hooks(original, substitute.requires_grad_())  # Even if it is frozen: the step may unfreeze it.
     substitute.requires_grad_(original.requires_grad)

@@ -1,8 +1,13 @@
-"""Running a step once on stand-ins, and leaving everything as it was."""
+"""Running a step once on fake tensors, and leaving the user's objects as they were.
+
+A *signature* lists the tensors, numbers and other Python values that a call can reach. The tracer swaps its tensors for
+fakes, runs the step, and records the operators as a graph. It also observes what the step reads and assigns in Python.
+The reads become guards, and the assignments become effects that are repeated after every run.
+"""
 
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -25,36 +30,41 @@ from shardwise.frontend.scalars.branch_hints import BranchHints
 from shardwise.frontend.scalars.conversions import converting
 from shardwise.frontend.scalars.traced import plain_key
 from shardwise.frontend.scalars.values import Values
-from shardwise.frontend.trace.backward import finish_joint_graph, trace_backward
+from shardwise.frontend.trace.backward import finish_joint_graph, trace_backward, used_values
 from shardwise.frontend.trace.calls import CallRewriter, Wrapper
 from shardwise.frontend.trace.captured import Captured, Effect, Target
 from shardwise.frontend.trace.fake_inputs import FakeInputs
 from shardwise.frontend.trace.lazy_outputs import make_outputs_lazy
-from shardwise.frontend.trace.optimizers import LentOptimizer
+from shardwise.frontend.trace.optimizers import TracedOptimizer
 from shardwise.frontend.trace.randomness import refusing_numpys_generator
 from shardwise.frontend.trace.results import holds_traced
 from shardwise.frontend.trace.swap import Contents
-from shardwise.ir.graph import Graph, Value
+from shardwise.ir.graph import Graph
 from shardwise.ir.recorder import Untraceable, noting_failures
 from shardwise.ir.roles import Input
 from shardwise.ir.views import memory_order
 from shardwise.source import is_user_file, user_line
 
-# Untold, these would cut the batch into chunks by themselves, and call kernels that have no fake form.
-_BETTER_TOLD = ("transformers.integrations.moe",)
+# `is_compiling()` is always true for these modules. Otherwise they would cut the batch into chunks by themselves, and
+# call kernels that have no fake implementation.
+_ALWAYS_SEE_COMPILING = ("transformers.integrations.moe",)
 
 
 class SignatureTooNarrow(Exception):
-    """The step uses state that its signature lacks, or in a new way. Read it with these, and capture it again."""
+    """The step uses state that its signature lacks, or changes state in a way that the signature does not expect.
+
+    The caller reads the signature again, with these further `entries` and `mutations`, and then traces again.
+    """
 
     def __init__(self, entries: list[Entry], mutations: Mapping[str, Mutation] = {}) -> None:
-        self.entries, self.mutations = entries, mutations
+        self.entries = entries
+        self.mutations = mutations
 
 
 class TraceOptions(NamedTuple):
     """All that decides how a step is traced, besides its signature."""
 
-    meta_device: torch.device  # Where the stand-ins of meta tensors are.
+    meta_device: torch.device  # The device that the fakes of meta tensors claim to be on.
     with_backward: bool = False  # Whether to add the backward from the outputs.
     falls_back: bool = False  # Whether the call runs as Python if the trace fails.
     in_package: Wrapper | None = None  # For an export, what goes around each call of a torch function.
@@ -67,72 +77,87 @@ class TraceOptions(NamedTuple):
 
 
 class Tracer:
-    """One run of a step on stand-ins."""
+    """One run of a step on fake tensors. `hints` say which way to go at a branch on a tensor's value."""
 
     _reads: Reads
     _writes: Writes
 
-    def __init__(self, signature: Signature, options: TraceOptions, guide: BranchHints) -> None:
-        self._signature, self._options, self._with_backward = signature, options, options.with_backward
-        self.failures: list[BaseException] = []  # What spoils the trace, even if the step has caught it.
-        self._handlers: dict[str, str] = {}
-        # With backward traced apart, it is the caller's backward that runs the hooks.
-        self._fake_inputs = fake_inputs = FakeInputs(
-            signature, options.meta_device, runs_hooks=not options.with_backward
-        )
-        has_meta = any(tensor.device.type == "meta" for tensor in signature.tensors.values())
-        self._for_meta = options.meta_device if has_meta else None
-        self.values = Values(fake_inputs, guide, takes_random_paths=not options.falls_back)
-        self.arithmetic = fake_inputs.numbers.arithmetic
-        self.rewriter = CallRewriter(fake_inputs, self.values, self.failures, self._for_meta, options.in_package)
-        self.rewriter.has_own_draws = options.has_own_draws
-        fake_inputs.recorder.on_check = self._note_handler
-        fake_inputs.recorder.read = self.rewriter.needed_by_an_operator
-        fake_inputs.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
-        self._calls: list[Effect] = []
-        self._caches_to_undo: list[Any] = []
-        self._mutations: dict[str, Mutation] = {}
-        self._took_ids = self._is_in_backward = self._used_grads = self._has_undone = False
+    def __init__(self, signature: Signature, options: TraceOptions, hints: BranchHints) -> None:
+        self._signature = signature
+        self._options = options
+        self.failures: list[BaseException] = []  # The errors that spoil the trace, even if the step has caught them.
         self.hid_tracing = False  # Whether some code asked if it is being compiled, and was told no.
         self.has_python_effects = False  # After a failure: whether the step had printed or assigned by then.
+        self._handlers: dict[str, str] = {}  # As in `Captured`.
+        self._deferred_calls: list[Effect] = []
+        self._caches_to_undo: list[Any] = []  # Functions under `functools.cache` that the step has called.
+        self._mutations: dict[str, Mutation] = {}  # The changes to state that the signature did not expect.
+        self._took_ids = False  # Whether the step has called `id` on a fake tensor.
+        self._used_grads = False  # Whether the step has read or set a `.grad`.
+        self._is_in_backward = False
+        self._undid_assignments = False
+
+        # If backward is added to the trace, it is the caller's backward that runs the hooks.
+        fake_inputs = FakeInputs(signature, options.meta_device, runs_hooks=not options.with_backward)
+        self._fake_inputs = fake_inputs
+        has_meta = any(tensor.device.type == "meta" for tensor in signature.tensors.values())
+        self._meta_device = options.meta_device if has_meta else None
+        self.values = Values(fake_inputs, hints, takes_random_paths=not options.falls_back)
+        self.arithmetic = fake_inputs.numbers.arithmetic
+        self.rewriter = CallRewriter(fake_inputs, self.values, self.failures, self._meta_device, options.in_package)
+        self.rewriter.has_own_draws = options.has_own_draws
+        fake_inputs.recorder.on_check = self._note_try_block
+        fake_inputs.recorder.read = self.rewriter.read_for_operator
+        fake_inputs.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
 
     def run(self, call: Callable[[], object]) -> Captured | None:
-        """None if backward was asked for, but the call runs its own."""
+        """Trace `call`. Returns None if backward was to be added, but the step runs its own.
+
+        Raises:
+            SignatureTooNarrow: The trace must be made again, with a wider signature.
+            Untraceable: The step does something that a graph cannot repeat. Its own errors pass through too.
+        """
         signature, fake_inputs = self._signature, self._fake_inputs
-        optimizers = [LentOptimizer(*named, fake_inputs) for named in signature.standing.walk.optimizers.items()]
-        with fake_inputs.swap.in_place() as before, ExitStack() as lent:
+        optimizers = [
+            TracedOptimizer(name, optimizer, fake_inputs)
+            for name, optimizer in signature.standing.walk.optimizers.items()
+        ]
+        with fake_inputs.swap.in_place() as before, ExitStack() as stack:
             for optimizer in optimizers:
-                lent.enter_context(optimizer.lent())
+                stack.enter_context(optimizer.swapped_in())
             self._reads = reads = Reads(signature)
             self._writes = writes = Writes(signature, reads)
-            fake_inputs.swap.by_step, fake_inputs.swap.changed_items_of = writes.by_step, writes.changed_items_of
+            fake_inputs.swap.by_step = writes.by_step
+            fake_inputs.swap.changed_items_of = writes.changed_items_of
             fake_inputs.recorder.around_operators = self.rewriter.unobserved = reads.observer.paused
             fake_inputs.draws.follow(reads.observer)
             try:
                 with noting_failures(self.failures):
                     captured = self._record(call, before, optimizers)
-                self._refuse_read_lists()
+                self._check_append_only_lists()
                 if self._took_ids and reads.reaches_addresses():
                     raise Untraceable(
                         "it looks a tensor up by its id(). Use the tensor itself, or its name, as the key."
                     )
             except BaseException as error:
-                self._has_undone = self._has_assigned(before)
-                self.has_python_effects = self._options.falls_back and (bool(self._calls) or self._has_undone)
+                self._undid_assignments = self._has_assigned(before)
+                if self._options.falls_back:
+                    self.has_python_effects = bool(self._deferred_calls) or self._undid_assignments
                 reads.finish(writes)
-                self._refuse_read_lists()
+                self._check_append_only_lists()
+                # The failure may be due to state that the signature lacks, such as a tensor that requires grad.
                 trainable = [entry for tensor, entry in reads.tensors if tensor.requires_grad]
-                if isinstance(error, (Exception, Untraceable)) and (
-                    wanted := reads.uncovered(reads.needed + trainable)
-                ):
-                    raise SignatureTooNarrow(wanted) from None
+                if isinstance(error, (Exception, Untraceable)):
+                    missing = reads.uncovered(reads.needed + trainable)
+                    if missing:
+                        raise SignatureTooNarrow(missing) from None
                 raise
-            self._has_undone = bool(self._caches_to_undo) and self._has_assigned(before)
+            self._undid_assignments = bool(self._caches_to_undo) and self._has_assigned(before)
             if captured is not None:
-                self._note_what_is_needed(captured)
+                self._mark_as_read(captured)
             guards = reads.finish(writes)
-        if wanted := reads.uncovered(reads.needed):
-            raise SignatureTooNarrow(wanted)
+        if missing := reads.uncovered(reads.needed):
+            raise SignatureTooNarrow(missing)
         if reads.undone:
             raise Untraceable(f"it changes {reads.undone[0]}. Do that in a function that you pass to sw.callback.")
         if any(holds_traced(item, lambda held: held in signature.standing.walk.visited, 5) for item in reads.opaque):
@@ -145,34 +170,45 @@ class Tracer:
         return captured
 
     def discard(self) -> None:
-        """If the trace is not going to be used, so that nothing repeats the assignments that were undone."""
-        if self._caches_to_undo and (self._reads.needed or self._has_undone):
+        """Call this if the trace will not be used. It clears the caches of the memoised functions that the step called.
+
+        Their assignments have been undone, and with a result in the cache, nothing would make them again.
+        """
+        if self._caches_to_undo and (self._reads.needed or self._undid_assignments):
             for function in self._caches_to_undo:
                 function.cache_clear()
 
     def _ignores_grads(self, captured: Captured) -> bool:
         """Whether it is a module's forward that never looks at `.grad`, and so also serves calls that accumulate."""
         has_grad_inputs = any(input.name in self._signature.owners for input in captured.inputs)
-        return self._with_backward and not (self._used_grads or has_grad_inputs)
+        return self._options.with_backward and not (self._used_grads or has_grad_inputs)
 
-    def _note_what_is_needed(self, captured: Captured) -> None:
-        """Whatever the trace refers to must be in every signature that it serves, however the step came by it."""
+    def _mark_as_read(self, captured: Captured) -> None:
+        """Count every tensor and namespace that the trace refers to as read, however the step came by it.
+
+        Then every signature that the trace serves has them.
+        """
         attributes, signature, graph = self._reads.attributes, self._signature, captured.graph
-        used, tensors = _used_values(graph), signature.standing.walk.tensors
+        used, tensors = used_values(graph), signature.standing.walk.tensors
         names = {input.name for value, input in zip(graph.inputs, captured.inputs, strict=True) if value in used}
-        names |= {setting.tensor for setting in captured.settings if isinstance(setting.tensor, str)}
-        names |= {effect.place for effect in captured.effects if effect.target in (Target.GRAD, Target.HISTORY)}
+        names.update(setting.tensor for setting in captured.settings if isinstance(setting.tensor, str))
+        names.update(effect.place for effect in captured.effects if effect.target in (Target.GRAD, Target.HISTORY))
         for name in names & tensors.keys():
             attributes.reach(tensors[name])
-        assigned, namespaces = set(), signature.namespaces
+        namespaces = signature.namespaces
+        assigned = set()
         for effect in captured.effects:
             if effect.target is Target.HOLDER:
-                attributes.reach_namespace(namespace := namespaces[effect.place][1])
+                _, namespace = namespaces[effect.place]
+                attributes.reach_namespace(namespace)
                 if effect.build is not None:
                     assigned.add((id(namespace), effect.key))
         attributes.finish(self._reads.codes.values(), assigned)
 
-    def _record(self, call: Callable[[], object], before: Contents, optimizers: list[LentOptimizer]) -> Captured | None:
+    def _record(
+        self, call: Callable[[], object], before: Contents, optimizers: list[TracedOptimizer]
+    ) -> Captured | None:
+        """Run the step, and collect its graph and its effects. `before` is what the namespaces held at its start."""
         fake_inputs, rewriter = self._fake_inputs, self.rewriter
         grads = {name: fake.grad for name, fake in fake_inputs.fakes.items()}
         settings = TensorSettings(fake_inputs)
@@ -180,22 +216,27 @@ class Tracer:
             returned = call()
             if self.failures:
                 raise self.failures[0]
-        self._used_grads = rewriter.used_grads  # What follows here looks at them too.
-        if self._with_backward and rewriter.ran_backward:
+        self._used_grads = rewriter.used_grads  # Noted now, since our own code below looks at gradients too.
+        if self._options.with_backward and rewriter.ran_backward:
             return None
+
         result = fake_inputs.build_for(returned, is_returned=True)
         differentiable = [index for index, fake in enumerate(fake_inputs.output_fakes) if fake.requires_grad]
         counters: dict[str, int] = {}
-        effects = [effect for optimizer in optimizers for effect in optimizer.effects(counters)]
-        counts = (name for optimizer in optimizers for name in optimizer.counts)
-        self._mutations |= {name: Mutation.CHANGES for name in counts if name not in self._signature.call.mutations}
+        effects: list[Effect] = []
+        for optimizer in optimizers:
+            effects += optimizer.effects(counters)
+            for name in optimizer.changed_int_settings:
+                if name not in self._signature.call.mutations:
+                    self._mutations[name] = Mutation.CHANGES
         effects += self._namespace_effects(before)
         effects += _grad_effects(self._signature, fake_inputs, grads)
         changed_settings = settings.changes(rewriter.retaining, rewriter.ran_backward)
+
         may_be_lazy = self._options.has_lazy_outputs and not changed_settings
         lazy = make_outputs_lazy(fake_inputs) if may_be_lazy else {}
         first_gradient = None
-        if self._with_backward and any(fake.requires_grad for fake in fake_inputs.output_fakes):
+        if self._options.with_backward and any(fake.requires_grad for fake in fake_inputs.output_fakes):
             first_gradient = self._record_backward(lazy)
         graph, inputs = fake_inputs.finished_graph()
         if first_gradient is not None:
@@ -206,39 +247,37 @@ class Tracer:
             fake_inputs.outputs,
             result,
             self.arithmetic,
-            effects + self._calls,
-            fake_inputs.registers,
-            counters,
-            fake_inputs.fills,
-            fake_inputs.adopted,
-            [] if rewriter.ran_backward else differentiable,
-            first_gradient,
-            {
-                index: order
-                for index, fake in enumerate(fake_inputs.output_fakes)
-                if not fake.is_contiguous() and (order := memory_order(fake.shape, fake.stride()))
-            },
-            changed_settings,
-            self._dropped(graph, inputs, before),
-            frozenset(self.values.ordinary),
+            effects=effects + self._deferred_calls,
+            registers=fake_inputs.registers,
+            counters=counters,
+            fills=fake_inputs.fills,
+            adopted=fake_inputs.adopted,
+            differentiable=[] if rewriter.ran_backward else differentiable,
+            first_gradient=first_gradient,
+            orders=_memory_orders(fake_inputs.output_fakes),
+            settings=changed_settings,
+            dropped=self._dropped_inputs(graph, inputs, before),
+            ordinary=frozenset(self.values.ordinary),
             replaced_data=fake_inputs.replaced_data(),
             handlers=self._handlers,
             draws=fake_inputs.recorder.draws,
             lazy=lazy,
         )
-        if (symbols := fake_inputs.recorder.symbols) is not None:  # Last, since any look at a size may add one.
-            graph.conditions, fake_inputs.numbers.untraced = symbols.conditions(), None
+        if (symbols := fake_inputs.recorder.symbols) is not None:
+            graph.conditions = symbols.conditions()  # This comes last, since any look at a size may add a condition.
+            fake_inputs.numbers.untraced = None
         return captured
 
     def _record_backward(self, lazy: Container[int]) -> int:
-        """Gives the index of the first gradient among the outputs."""
+        """Add backward to the graph, with the inputs' gradients as outputs. Returns the index of the first of those."""
         before = [contents_of(namespace) for _, namespace in self._signature.namespaces]
         self._is_in_backward = True
         with self._tracing():
             gradients = trace_backward(self._fake_inputs, lazy)
             if self.failures:
                 raise self.failures[0]
-        list(self._namespace_effects(before))  # What backward stores becomes outputs, to be checked.
+        # This makes outputs of the tensors that backward has stored, so that `finish_joint_graph` can refuse them.
+        list(self._namespace_effects(before))
         first_gradient = len(self._fake_inputs.outputs)
         for name, gradient in gradients.items():
             self._fake_inputs.build_for(gradient, name)
@@ -246,9 +285,14 @@ class Tracer:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
+        """Turn on all the modes, patches and observers under which the step's own code runs."""
         recorder, numbers = self._fake_inputs.recorder, self._fake_inputs.numbers
-        numbers.tracer, observer = self.rewriter, self._reads.observer
+        observer = self._reads.observer
+        numbers.tracer = self.rewriter
         effects = SideEffects(self._reads, lambda: self.values.has_guessed, self._defer, self._caches_to_undo)
+        default_device: AbstractContextManager[object] = nullcontext()
+        if self._meta_device is not None and torch.get_default_device().type == "meta":
+            default_device = self._meta_device  # New tensors go where the fakes of the meta tensors are.
         torch.clear_autocast_cache()
         try:
             with (
@@ -256,10 +300,10 @@ class Tracer:
                 deferring(self._defer),
                 converting(observer, numbers, effects.deferred | transformers_functions() | {id: self._id}),
                 effects.stopping(),
-                tracing.compiling(self._is_told),
+                tracing.compiling(self._reports_compiling),
                 tracing.enable_python_dispatcher(),
                 torch.autograd.set_multithreading_enabled(False),  # Backward runs here, where it can be observed.
-                self._for_meta if self._for_meta and torch.get_default_device().type == "meta" else nullcontext(),
+                default_device,
                 recorder.fake_mode,
                 recorder,
                 self.rewriter,
@@ -276,22 +320,29 @@ class Tracer:
             numbers.tracer = None
 
     def _id(self, value: object) -> int:
-        """In place of `id`. A stand-in's is not that of its tensor."""
-        self._took_ids |= isinstance(value, tracing.FakeTensor)
+        """Takes the place of `id` in the step, to note its use on a fake, whose id is not the real tensor's."""
+        if isinstance(value, tracing.FakeTensor):
+            self._took_ids = True
         return id(value)
 
-    def _is_told(self) -> bool:
-        """Whether the code that asks is told that it is traced."""
+    def _reports_compiling(self) -> bool:
+        """Answer the code that has called `torch.compiler.is_compiling()`, or asks in another way if it is traced."""
         frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_code.co_filename == tracing.__file__:  # The flag's own methods.
+        while frame.f_back is not None and frame.f_code.co_filename == tracing.__file__:  # Skip our own wrappers.
             frame = frame.f_back
-        is_told = self._options.report_is_compiling or not is_user_file(frame.f_code.co_filename)
-        is_told |= (frame.f_back or frame).f_globals.get("__name__") in _BETTER_TOLD
-        self.hid_tracing |= not is_told
-        return is_told
+        if self._options.report_is_compiling or not is_user_file(frame.f_code.co_filename):
+            return True
+        caller = frame.f_back or frame
+        if caller.f_globals.get("__name__") in _ALWAYS_SEE_COMPILING:
+            return True
+        self.hid_tracing = True
+        return False
 
-    def _note_handler(self, line: str) -> None:
-        """For an operator that may raise. A program does so only at its end, where no `except` around that is."""
+    def _note_try_block(self, line: str) -> None:
+        """Note the user's innermost `try` block, if any, around an operator that may raise when it runs.
+
+        A program raises such errors only at its end, so that block will not catch them.
+        """
         frame = sys._getframe(1)
         while line not in self._handlers and frame.f_back is not None and frame.f_code is not Tracer.run.__code__:
             if is_user_file(frame.f_code.co_filename) and is_in_try(frame):
@@ -299,37 +350,43 @@ class Tracer:
             frame = frame.f_back
 
     def _has_assigned(self, before: Contents) -> bool:
+        """Whether any namespace has changed since the step began."""
         pairs = zip(self._signature.namespaces, before, strict=True)
         return any(changed_keys(contents, contents_of(namespace)) for (_, namespace), contents in pairs)
 
     def _defer(self, function: Callable[..., object], args: Any, kwargs: Any, kind: str = "callback") -> None:
+        """Record a call, such as a callback, a print or an append, to be made after every run instead of now."""
         if not self._is_in_backward:
-            build = self._fake_inputs.build_for_call((function, args, kwargs), kind != "append", self._reads.reached)
-            self._calls.append(Effect(Target.CALL, user_line(), kind, build))
-        elif all(effect.place != user_line() for effect in self._calls):  # Or else a checkpointed block runs again.
+            detaches = kind != "append"
+            build = self._fake_inputs.build_for_call((function, args, kwargs), detaches, self._reads.reached)
+            self._deferred_calls.append(Effect(Target.CALL, user_line(), kind, build))
+            return
+        # A line that forward has deferred already is in a checkpointed block, which is running again.
+        if all(effect.place != user_line() for effect in self._deferred_calls):
             raise Untraceable(f"its backward has a {kind}. Compile a whole step, with backward() inside it.")
 
-    def _refuse_read_lists(self) -> None:
-        if read := [own.name for own in self._fake_inputs.swap.appending.values() if own.was_read]:
+    def _check_append_only_lists(self) -> None:
+        """Ask for another trace if the step has read a list that it was expected only to append to."""
+        if read := [each.name for each in self._fake_inputs.swap.appending.values() if each.was_read]:
             raise SignatureTooNarrow([], dict.fromkeys(read, Mutation.NONE)) from None
 
     def _note_mutation(
         self, name: str, namespace: Namespace, key: object, before: dict[Any, Any], value: object
     ) -> None:
-        mutations, walks = self._signature.call.mutations, (self._signature.call, self._signature.standing.walk)
+        """Note an assignment that would give every call a new signature: one that grows a list, or stores numbers."""
+        known = self._signature.call.mutations
         if isinstance(namespace, Items) and key not in before:
-            name = next(
-                (walk.visited[id(namespace.owner)] for walk in walks if id(namespace.owner) in walk.visited), name
-            )
-            self._mutations.update(
-                {name: Mutation.GROWS}
-                if type(namespace.owner) is list and mutations.get(name) in (None, Mutation.CHANGES)
-                else {}
-            )
-        elif mutations.learns_numbers and join(name, key) not in mutations and holds_only_numbers(value):
+            for walk in (self._signature.call, self._signature.standing.walk):
+                if id(namespace.owner) in walk.visited:
+                    name = walk.visited[id(namespace.owner)]
+                    break
+            if type(namespace.owner) is list and known.get(name) in (None, Mutation.CHANGES):
+                self._mutations[name] = Mutation.GROWS
+        elif known.learns_numbers and join(name, key) not in known and holds_only_numbers(value):
             self._mutations[join(name, key)] = Mutation.CHANGES
 
     def _namespace_effects(self, before: Contents) -> Iterator[Effect]:
+        """Yield an effect for each attribute or item that the step has assigned or deleted since `before`."""
         signature = self._signature
         for value, earlier in signature.call.volatile + signature.standing.walk.volatile:
             if digest(value) != earlier and self._writes.changed_items_of(value):
@@ -338,38 +395,53 @@ class Tracer:
                 )
         for index, ((name, namespace), contents) in enumerate(zip(signature.namespaces, before, strict=True)):
             now = contents_of(namespace)
-            for key in (key for key in changed_keys(contents, now) if self._writes.by_step(namespace, key)):
-                if index:  # The first has the arguments themselves.
+            for key in changed_keys(contents, now):
+                if not self._writes.by_step(namespace, key):
+                    continue
+                if index > 0:  # The first namespace has the arguments themselves.
                     self._note_mutation(name, namespace, key, contents, now.get(key))
-                yield Effect(
-                    Target.HOLDER, index, plain_key(key), self._fake_inputs.build_for(now[key]) if key in now else None
-                )
+                build = self._fake_inputs.build_for(now[key]) if key in now else None
+                yield Effect(Target.HOLDER, index, plain_key(key), build)
 
-    def _dropped(self, graph: Graph, inputs: list[Input], before: Contents) -> frozenset[str]:
-        """As spectral_norm drops the alias of its weight that it starts with."""
+    def _dropped_inputs(self, graph: Graph, inputs: list[Input], before: Contents) -> frozenset[str]:
+        """Return the names of the inputs that the step never uses, and has removed from every namespace.
+
+        For example, spectral_norm drops the alias of its weight that it starts with.
+        """
         namespaces = [namespace for _, namespace in self._signature.namespaces]
-        held = {id(value) for contents in before for value in contents.values()}
-        held -= {id(value) for namespace in namespaces for value in contents_of(namespace).values()}
-        used = _used_values(graph)
+        held_before = {id(value) for contents in before for value in contents.values()}
+        held_now = {id(value) for namespace in namespaces for value in contents_of(namespace).values()}
+        removed = held_before - held_now
+        used = used_values(graph)
         unused = (input.name for value, input in zip(graph.inputs, inputs, strict=True) if value not in used)
-        return frozenset(name for name in unused if id(self._fake_inputs.fakes[name]) in held)
+        return frozenset(name for name in unused if id(self._fake_inputs.fakes[name]) in removed)
 
     def _holds_for_later_calls(self) -> bool:
-        """Not if another thread changed what the step saw, or if the step has caught an error of its arithmetic."""
+        """Whether the trace may be used again.
+
+        It may not if the step has caught an error of its scalar arithmetic, or another thread changed what it saw.
+        """
         if self.values.raised is not None:
             return False
         return not self._writes.disowned_any and self._signature.standing.is_current()
 
 
-def _used_values(graph: Graph) -> set[Value]:
-    return {*graph.users(), *graph.outputs, *graph.writes, *graph.writes.values()}
+def _memory_orders(outputs: list[torch.Tensor]) -> dict[int, list[int]]:
+    """Compute `Captured.orders`."""
+    orders = {}
+    for index, fake in enumerate(outputs):
+        if not fake.is_contiguous() and (order := memory_order(fake.shape, fake.stride())):
+            orders[index] = order
+    return orders
 
 
 def _grad_effects(
     signature: Signature, fake_inputs: FakeInputs, before: dict[str, torch.Tensor | None]
 ) -> Iterator[Effect]:
+    """Yield an effect for each input whose `.grad` the step has replaced."""
     for name, grad in before.items():
         now = fake_inputs.fakes[name].grad
         if now is not grad:
+            # Every fake is a leaf. If the real tensor is not, its gradient has to flow on into its history.
             target = Target.GRAD if getattr(signature.tensor(name), "is_leaf", False) else Target.HISTORY
             yield Effect(target, name, None, fake_inputs.build_for(now, name))

@@ -21,24 +21,24 @@ from torch import Tensor
 from shardwise.errors import FormatError
 from shardwise.ir.layout.sizes import Size
 
-# Of the program: its description, the operators that its code calls, and their arguments. Version 2 adds variable
-# sizes and numbers that steps read or store; 3 adds loops, experts and attention by position; 4 adds transfers that are
-# one call. A package is written as the first that can hold it.
-FORMAT_VERSION, FIXED_SIZES_VERSION = 4, 1
-_VERSION_OF_KEY = {"unknowns": 2, "limits": 3, "exchanges": 4}  # In the manifest.
+# The version of the program: its description, the operators that its code calls, and their arguments. A program runs
+# only if it has this version. The weights are stored alike in all versions.
+FORMAT_VERSION = 4
 MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 
 _VERSION_KEY = "shardwise_package"
-_OWN = "shardwise/"
+_PROGRAM_PREFIX = "shardwise/"  # Of the names of the byte tensors that hold the program.
 _MANIFEST = "program.json"
-_AGAIN = "Copy or export it again."
+_DAMAGE_REMEDY = "Copy or export it again."
 
 PathLike = str | os.PathLike[str]
 
 
 def checksum(tensor: Tensor) -> int:
-    """The CRC-32 of a CPU tensor's bytes, in row-major order."""
-    return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
+    """Return the CRC-32 of a CPU tensor's bytes, in row-major order."""
+    if tensor.numel() == 0:
+        return 0
+    return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def write_package(
@@ -48,27 +48,35 @@ def write_package(
     files: Mapping[str, bytes],
     manifest: dict[str, Any],
 ) -> None:
-    """`tensors` are dense, separate and on the CPU. `keys` gives the tensor's name for each key of the state dict."""
-    files = {**files, _MANIFEST: json.dumps(manifest, default=_plain, separators=(",", ":")).encode()}
+    """Write a package, and flush it to the disk. `path` must be in a scratch folder, since a file is left beside it.
+
+    Args:
+        tensors: The state and the graphs' constants. They are contiguous, on the CPU, and share no memory.
+        keys: For each key of the state dict, the name of its tensor.
+        files: The native libraries and their descriptions, by name.
+        manifest: The description of the program, which is stored as JSON.
+    """
+    files = {**files, _MANIFEST: json.dumps(manifest, default=_number_to_json, separators=(",", ":")).encode()}
     entries = dict(tensors)
     for name, content in files.items():
-        entries[_OWN + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-    version = max([FIXED_SIZES_VERSION, *(_VERSION_OF_KEY.get(key, 0) for key in manifest)])
+        entries[_PROGRAM_PREFIX + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     metadata = {
         "format": "pt",
-        _VERSION_KEY: str(version),
+        _VERSION_KEY: str(FORMAT_VERSION),
         "weights": json.dumps(keys),
         "checksums": json.dumps({name: checksum(tensor) for name, tensor in entries.items()}),
     }
-    ordinary = path.with_name("ordinary")
-    ordinary.touch()
+    # safetensors makes files that only their owner can read. A new empty file shows the mode that the umask gives.
+    with_default_mode = path.with_name("default_mode")
+    with_default_mode.touch()
     save_file(entries, path, metadata)
-    shutil.copymode(ordinary, path)  # safetensors makes files that only their owner can read.
+    shutil.copymode(with_default_mode, path)
     with path.open("rb") as written:
         os.fsync(written.fileno())
 
 
-def _plain(number: Any) -> Any:
+def _number_to_json(number: Any) -> Any:
+    """Encode what the json module cannot: a symbolic size as text, and a NumPy number or a tensor as its value."""
     return str(number) if type(number) is Size else number.item()
 
 
@@ -76,56 +84,64 @@ class PackageFile:
     """An open package. Its tensors are views of the mapped file, so only the parts that are used get read."""
 
     def __init__(self, name: str, mapped: Any) -> None:
-        self.name, self._mapped = name, mapped
+        self.name = name
+        self._mapped = mapped
         metadata = mapped.metadata()
         self.version = int(metadata[_VERSION_KEY])
-        self.keys: dict[str, str] = json.loads(metadata["weights"])
+        self.keys: dict[str, str] = json.loads(metadata["weights"])  # From the state dict's keys to tensors' names.
         self._checksums: dict[str, int] = json.loads(metadata["checksums"])
+        # A digest of the whole content, by which ranks make sure that they have loaded the same package.
         self.identity = hashlib.sha256(metadata["checksums"].encode()).hexdigest()[:16]
 
     def unverified(self, name: str) -> Tensor:
+        """Return a view of a tensor in the file, without reading it or comparing its checksum."""
         tensor: Tensor = self._mapped.get_tensor(name)
         return tensor
 
     def verify(self, name: str, tensor: Tensor, expected: int | None = None) -> Tensor:
-        """`expected` is the checksum of a part of the entry, if `tensor` is only that."""
-        if checksum(tensor) != (self._checksums.get(name) if expected is None else expected):
-            raise FormatError(f"{self.name} is damaged: {name} does not match its checksum. {_AGAIN}")
+        """Return `tensor` if it matches the checksum of entry `name`. For a shard, pass its checksum as `expected`."""
+        if expected is None:
+            expected = self._checksums.get(name)
+        if checksum(tensor) != expected:
+            raise FormatError(f"{self.name} is damaged: {name} does not match its checksum. {_DAMAGE_REMEDY}")
         return tensor
 
     def tensor(self, name: str) -> Tensor:
+        """Return a verified copy of a whole tensor."""
         return self.verify(name, self.unverified(name).clone())
 
     def content(self, name: str) -> bytes:
-        """One of the `files` that the package was written with."""
-        is_there = _OWN + name in self._checksums
-        if not is_there:
+        """Return the verified bytes of one of the `files` that the package was written with."""
+        entry = _PROGRAM_PREFIX + name
+        if entry not in self._checksums:
             raise FormatError(f"{self.name} lacks {name}, so it cannot run. sw.read_weights still reads its weights.")
-        return self.verify(_OWN + name, self.unverified(_OWN + name)).numpy().tobytes()
+        return self.verify(entry, self.unverified(entry)).numpy().tobytes()
 
-    def manifest(self) -> Any:
-        if not 1 <= self.version <= FORMAT_VERSION:
+    def manifest(self) -> dict[str, Any]:
+        """Return the description of the program, or raise if it is in another version of the format."""
+        if self.version != FORMAT_VERSION:
             remedy = "Upgrade shardwise" if self.version > FORMAT_VERSION else "Export it again"
             raise FormatError(
-                f"{self.name} has format version {self.version}, and this shardwise runs up to {FORMAT_VERSION}. "
-                f"{remedy}; sw.read_weights still reads its weights."
+                f"{self.name} has format version {self.version}, and this shardwise runs only version "
+                f"{FORMAT_VERSION}. {remedy}; sw.read_weights still reads its weights."
             )
         return json.loads(self.content(_MANIFEST))
 
 
 @contextmanager
 def open_package(path: PathLike) -> Iterator[PackageFile]:
+    """Open a package of any version. Raises `FormatError` for a file that is none, or is truncated or damaged."""
     name = os.fspath(path)
-    _refuse_unless_whole(name)
+    _check_header(name)
     try:
         with safe_open(name, "pt") as mapped:
             try:
                 package = PackageFile(name, mapped)
             except (ValueError, LookupError, TypeError) as error:
-                raise FormatError(f"{name} is damaged: its header cannot be read ({error}). {_AGAIN}") from None
+                raise FormatError(f"{name} is damaged: its header cannot be read ({error}). {_DAMAGE_REMEDY}") from None
             yield package
     except SafetensorError as error:
-        raise FormatError(f"{name} is damaged ({error}). {_AGAIN}") from None
+        raise FormatError(f"{name} is damaged ({error}). {_DAMAGE_REMEDY}") from None
 
 
 def is_package(path: PathLike) -> bool:
@@ -134,7 +150,9 @@ def is_package(path: PathLike) -> bool:
 
 
 def read_weights(path: PathLike, module: str | None = None) -> dict[str, Tensor]:
-    """The whole weights in a package, on the CPU. Needs no job, runs none of its code, and opens any release's files.
+    """Return the whole weights in a package, on the CPU.
+
+    It needs no job, runs none of the package's code, and opens the files of any release.
 
     The keys are those of the loaded program's `state_dict()`, less its optimizers. With `module`, an argument's name,
     the result is what that module's `load_state_dict` takes.
@@ -143,7 +161,8 @@ def read_weights(path: PathLike, module: str | None = None) -> dict[str, Tensor]
         prefix = f"{module}." if module else ""
         keys = {key.removeprefix(prefix): name for key, name in package.keys.items() if key.startswith(prefix)}
         if module and not keys:
-            held = ", ".join(list(dict.fromkeys(key.split(".")[0] for key in package.keys))[:8]) or "nothing"
+            modules = list(dict.fromkeys(key.split(".")[0] for key in package.keys))
+            held = ", ".join(modules[:8]) or "nothing"
             raise ValueError(f"{package.name} has no module {module!r}; the names of its weights begin with {held}")
         tensors = {name: package.tensor(name) for name in dict.fromkeys(keys.values())}
         return {key: tensors[name] for key, name in keys.items()}
@@ -156,25 +175,29 @@ def _header(path: PathLike) -> tuple[int, bytes]:
         return length, file.read(length) if length <= MAX_HEADER_BYTES else b""
 
 
-def _refuse_unless_whole(name: str) -> None:
+def _check_header(name: str) -> None:
+    """Raise unless the file has a package's header, and the length that this header promises."""
     if os.path.exists(name) and not os.path.isfile(name):
         raise FormatError(f"{name} is not a file, and a package is one file. Pass the path that .export was given.")
     (length, header), size = _header(name), os.path.getsize(name)
     if size <= 8 or (len(header) < length <= MAX_HEADER_BYTES and header.startswith(b"{")):
-        raise FormatError(f"{name} is truncated: it ends inside its header, after {size:,} bytes. {_AGAIN}")
+        raise FormatError(f"{name} is truncated: it ends inside its header, after {size:,} bytes. {_DAMAGE_REMEDY}")
     if _VERSION_KEY.encode() not in header:
-        raise FormatError(f"{name} is not a shardwise package. {_what_it_is(name)}")
+        raise FormatError(f"{name} is not a shardwise package. {_advice_for_other_file(name)}")
     try:
         ends = [entry["data_offsets"][1] for key, entry in json.loads(header).items() if key != "__metadata__"]
         expected = 8 + length + max(ends, default=0)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise FormatError(f"{name} is damaged: its header cannot be read. {_AGAIN}") from None
+        raise FormatError(f"{name} is damaged: its header cannot be read. {_DAMAGE_REMEDY}") from None
     if size != expected:
         fault = "truncated" if size < expected else "damaged"
-        raise FormatError(f"{name} is {fault}: it has {size:,} bytes, where it should have {expected:,}. {_AGAIN}")
+        raise FormatError(
+            f"{name} is {fault}: it has {size:,} bytes, where it should have {expected:,}. {_DAMAGE_REMEDY}"
+        )
 
 
-def _what_it_is(name: str) -> str:
+def _advice_for_other_file(name: str) -> str:
+    """Say what to do about a file that is no package, judging by its first bytes."""
     with open(name, "rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):

@@ -1,4 +1,4 @@
-"""A graph as native code: compiling it, telling whether it can run here, and running it."""
+"""A graph as native code: compiling it with AOTInductor, telling whether it can run here, and running it."""
 
 import functools
 import pickle
@@ -27,8 +27,9 @@ from shardwise.ir.graph import Graph, Node
 from shardwise.ir.layout.sizes import FIXED, Size, Sizes
 
 EXCHANGE = torch.ops.shardwise.exchange.default
+# The Python functions behind operators of ours that native code calls.
 _PYTHON_KERNELS: PythonKernels = {START: ops.start, WAIT: ops.wait, EXCHANGE: ops.exchange, **PYTHON_KERNELS}
-# What the processor offers, but compilers do not use unless the source asks for it.
+# Compilers use these features of a processor only if the source asks for them, so a package does not need them.
 _UNUSED_FEATURES = (
     *("aes", "sha", "sha1", "sha2", "pmull", "crc32"),
     *("clflush", "clflushopt", "clwb", "avx512_vp2intersect"),
@@ -36,7 +37,10 @@ _UNUSED_FEATURES = (
 
 
 def compiled(graph: Graph, any_length: bool) -> aot.Library:
-    """`any_length` says that the graph is an update kernel."""
+    """Compile a graph to a library, or take the library from the cache.
+
+    `any_length` is for an element-wise update kernel, whose code takes vectors of any one length.
+    """
     types = [value.type for value in [*graph.inputs, *graph.constants]]
     kernels = Kernels() if any_length else fastest_kernels(has_compiler=False)
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), kernels
@@ -45,34 +49,37 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     path = cache.entry("kernels", cache.code_version(), *key)
 
     def generate() -> bytes:
-        return pickle.dumps(
-            aot.generate(
-                to_fx(with_exchanges(graph), kernels),
-                types,
-                [*BORDERS, EXCHANGE],
-                any_length,
-                unknowns_in(graph.sizes()),
-            )
-        )
+        fx_graph = to_fx(_fuse_exchanges(graph), kernels)
+        library = aot.generate(fx_graph, types, [*BORDERS, EXCHANGE], any_length, unknowns_in(graph.sizes()))
+        return pickle.dumps(library)
 
     return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
 
 
-def with_exchanges(graph: Graph) -> Graph:
-    """A start that its wait follows at once becomes one call, since native code pays dearly for each call of Python."""
+def _fuse_exchanges(graph: Graph) -> Graph:
+    """Where a collective's wait follows its start at once, make the two one operator.
+
+    Both call from native code into Python, which is slow.
+    """
     nodes: list[Node] = []
     for node in graph.nodes:
         if node.op is WAIT and nodes and node.operands[0] in nodes[-1].values:
-            joined = Node(EXCHANGE, nodes.pop().args[:2], {}, [], node.source)
-            joined.results, node = node.results, joined
+            start = nodes.pop()
+            exchange = Node(EXCHANGE, start.args[:2], {}, [], node.source)
+            exchange.results = node.results
+            node = exchange
         nodes.append(node)
     return replace(graph, nodes=nodes)
 
 
 def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = (), limits: Sequence[Size] = ()) -> Runner:
-    """`limits` are what the code assumes of late symbols.
+    """Load a library, and return the function that runs it.
 
-    Our waits are Python, and let go of the GIL. torch's own collectives do not, and deadlock with gloo.
+    `unknowns` are the symbolic sizes that the code needs. Each is passed as the width of a further, empty input.
+    `limits` are the conditions that the code assumes of unbacked sizes.
+
+    The code waits for collectives through our Python, which releases the GIL. torch's own collectives would hold it,
+    and so deadlock with gloo.
     """
     run = aot.load(library, torch.device(device), _kernel_of)
 
@@ -87,12 +94,14 @@ def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = (), lim
 
 @functools.cache
 def _kernel_of(op: OpOverload) -> Callable[..., Any]:
-    """Ours skip a second pass through the dispatcher."""
-    return aliasing.with_own_results(op) if aliasing.is_custom(op) else _PYTHON_KERNELS.get(op, op)
+    """Return what native code calls for an operator. Our own are called directly, to spare the dispatcher's time."""
+    if aliasing.is_custom(op):
+        return aliasing.with_own_results(op)
+    return _PYTHON_KERNELS.get(op, op)
 
 
 def target(devices: Iterable[torch.device]) -> dict[str, Any]:
-    """What code that is compiled here, for these devices, needs of the place where it runs."""
+    """Describe what code that is compiled here, for these devices, needs of the machine on which it runs."""
     capabilities = torch.cpu.get_capabilities()
     cards = {torch.cuda.get_device_capability(device) for device in devices if device.type == "cuda"}
     return {
@@ -104,8 +113,11 @@ def target(devices: Iterable[torch.device]) -> dict[str, Any]:
     }
 
 
-def refuse_other_target(name: str, built: dict[str, Any], operators: list[str]) -> None:
-    """Raise unless the package's code can run here. `operators` are the custom ones that it calls."""
+def check_target(name: str, built: dict[str, Any], operators: list[str]) -> None:
+    """Raise unless the package's code can run here.
+
+    `built` is what `target` gave at export, and `operators` are the custom ones that the code calls.
+    """
     has_card = built["cuda"] and torch.cuda.is_available()
     here = target([torch.device("cuda")] if has_card else [])
     if built["torch"] != here["torch"]:
@@ -130,6 +142,7 @@ def refuse_other_target(name: str, built: dict[str, Any], operators: list[str]) 
 
 
 def custom_operators(graph: Graph) -> set[str]:
+    """Return the names of the graph's custom operators, which a process must register before it loads the code."""
     return {node.op.name() for node in graph.nodes if aliasing.is_custom(node.op)}
 
 

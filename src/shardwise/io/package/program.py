@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch import aot
+from shardwise.backends.aliasing import Runner
 from shardwise.comm import devices
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import current_job, job_size
@@ -14,11 +15,11 @@ from shardwise.compiler.options import checked_options
 from shardwise.compiler.search.plan import Plan
 from shardwise.errors import PlanError
 from shardwise.io.package import native
-from shardwise.io.package.arguments import Parameters
+from shardwise.io.package.arguments import FunctionParameters
 from shardwise.io.package.file import PackageFile, PathLike, open_package
-from shardwise.io.package.selection import Selector
-from shardwise.io.package.state import State
-from shardwise.io.package.table import Variants
+from shardwise.io.package.selection import VariantSelector
+from shardwise.io.package.state import PackageState
+from shardwise.io.package.table import VariantTable
 from shardwise.io.package.variant import Variant
 from shardwise.ir.layout.mesh import Mesh
 from shardwise.ir.layout.size_text import parse_size
@@ -44,7 +45,7 @@ class LoadedProgram:
 
     def __init__(self, package: PackageFile) -> None:
         manifest = package.manifest()
-        native.refuse_other_target(package.name, manifest["target"], manifest["operators"])
+        native.check_target(package.name, manifest["target"], manifest["operators"])
         self._variants = [Variant(index, data) for index, data in enumerate(manifest["variants"])]
         self._name = f"the package of {manifest['name']}"
         if self.mesh.size != job_size():
@@ -56,45 +57,46 @@ class LoadedProgram:
         if "cuda" in manifest["code"].values():
             device_sharers(job, devices.device())
         with job.busy():
-            self._state = State(manifest["state"], self._read_state(package, manifest["state"], job.rank), package.keys)
-            runners = {}
-            for name, device in manifest["code"].items():
-                library = aot.Library(package.content(f"{name}.so"), package.content(f"{name}.json"))
-                unknowns = list(map(parse_size, manifest.get("unknowns", {}).get(name, ())))
-                limits = list(map(parse_size, manifest.get("limits", {}).get(name, ())))
-                runners[name] = native.runner(library, device, unknowns, limits)
+            tensors = self._read_tensors(package, manifest["state"], job.rank)
+            self._state = PackageState(manifest["state"], tensors, package.keys)
+            runners = _load_native_code(package, manifest)
             constants = {name: package.tensor(name) for name in manifest["constants"]}
             compilations = {variant: variant.compilation(job, runners, constants) for variant in self._variants}
         for compilation in compilations.values():
             prepare_to_run(compilation, job)
         self._state.has_phases = any(variant.next_phase for variant in self._variants)
-        self._parameters = Parameters(manifest["parameters"])
-        selector = Selector(self._name, self._parameters, self._variants, manifest["follows_gradients"])
+        self._parameters = FunctionParameters(manifest["parameters"])
+        selector = VariantSelector(self._name, self._parameters, self._variants, manifest["follows_gradients"])
         options = checked_options(self.mesh, "inductor", None, None, manifest["outputs"], None, None)
-        self._dispatch = Dispatcher(Variants(selector, compilations, self._state, options, package.identity, job))
+        self._dispatch = Dispatcher(VariantTable(selector, compilations, self._state, options, package.identity, job))
 
     @property
     def mesh(self) -> Mesh:
+        """The mesh that the package was exported for."""
         return self._variants[0].plan.mesh
 
     @property
     def plan(self) -> Plan:
-        """That of the first call that was exported."""
+        """The plan of the first call that was exported."""
         return self._variants[0].plan
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._dispatch(args, kwargs)
 
     def named_state(self) -> dict[str, Any]:
-        """The modules and optimizers, by name. They share the program's tensors, and cannot be run themselves."""
+        """Return the modules and optimizers, by name. They share the program's tensors, and cannot be run."""
         return self._state.modules() | self._state.optimizers
 
     def state_dict(self) -> dict[str, Any]:
-        """The modules' tensors as `model.fc.weight`, any others that steps change, and each optimizer's state dict."""
+        """Return the state, as it is sharded.
+
+        It has the modules' tensors under keys such as `model.fc.weight`, any other tensors that steps change, and each
+        optimizer's state dict under its name.
+        """
         return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Every rank passes the same state, whole or sharded."""
+        """Copy a state dict into the program. Every rank passes the same state, whole or sharded."""
         self._state.load_state_dict(state)
 
     def __getattr__(self, name: str) -> Any:
@@ -113,10 +115,12 @@ class LoadedProgram:
     def __reduce__(self) -> Any:
         raise TypeError("a loaded program cannot be copied or pickled. Call sw.load_program on each rank instead.")
 
-    def _read_state(self, package: PackageFile, state: dict[str, Any], rank: int) -> dict[str, Tensor]:
+    def _read_tensors(self, package: PackageFile, state: dict[str, Any], rank: int) -> dict[str, Tensor]:
+        """Read this rank's shard of each tensor, in the layout of the first variant that takes it."""
         placements: dict[str, Placement | None] = {}
         for variant in reversed(self._variants):
-            placements |= {input.name: p for input, p in zip(variant.inputs, variant.placements, strict=True)}
+            for input, placement in zip(variant.inputs, variant.placements, strict=True):
+                placements[input.name] = placement
         tensors = {}
         for name, device in state["devices"].items():
             if (placement := placements.get(name)) is None:
@@ -126,3 +130,14 @@ class LoadedProgram:
                 shard = package.verify(name, take_shard(mapped, placement, rank), state["shards"][name][rank])
                 tensors[name] = ShardedTensor(shard.to(device), tuple(mapped.shape), placement, rank)
         return tensors
+
+
+def _load_native_code(package: PackageFile, manifest: dict[str, Any]) -> dict[str, Runner]:
+    """Load the package's libraries. Returns the function that runs each graph, by the graph's fingerprint."""
+    runners = {}
+    for name, device in manifest["code"].items():
+        library = aot.Library(package.content(f"{name}.so"), package.content(f"{name}.json"))
+        unknowns = list(map(parse_size, manifest.get("unknowns", {}).get(name, ())))
+        limits = list(map(parse_size, manifest.get("limits", {}).get(name, ())))
+        runners[name] = native.runner(library, device, unknowns, limits)
+    return runners

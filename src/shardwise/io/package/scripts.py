@@ -1,4 +1,7 @@
-"""A script as JSON and back. Loaded, its graphs are only the names of their native code."""
+"""A script (backends/script.py) as JSON and back. A script lists a program's compiled parts and the loops around them.
+
+The graphs of a loaded script are empty. Their fingerprints name the native code that runs in their place.
+"""
 
 from typing import Any
 
@@ -11,9 +14,10 @@ from shardwise.ir.layout.layout import Split
 from shardwise.ir.layout.size_text import parse_size
 
 
-def graph_of(code: str) -> Graph:
+def empty_graph(fingerprint: str) -> Graph:
+    """Return a graph with no nodes, which stands for the native code of this name."""
     graph = Graph()
-    graph.fingerprint = code
+    graph.fingerprint = fingerprint
     return graph
 
 
@@ -31,29 +35,46 @@ def script_to_json(script: Script) -> dict[str, Any]:
     for operands, results, code, names, passes, body in script.steps:
         step: dict[str, Any] = {"operands": operands, "results": results}
         if code is not None:
-            step |= {"code": code.fingerprint, "names": names}
+            step["code"] = code.fingerprint
+            step["names"] = names
         elif passes is not None and body is not None:
-            types, devices = list(map(type_to_json, passes.types)), [device.type for device in passes.devices]
-            step |= {"passes": [*passes[:3], types, devices], "body": script_to_json(body)}
+            step["passes"] = _loop_to_json(passes)
+            step["body"] = script_to_json(body)
         steps.append(step)
     return {"steps": steps, "outputs": script.outputs, "lengths": list(script.lengths.items()), "inputs": script.inputs}
 
 
 def script_from_json(data: dict[str, Any]) -> Script:
-    return Script(list(map(_step, data["steps"])), data["outputs"], dict(data["lengths"]), data["inputs"])
+    return Script(list(map(_step_from_json, data["steps"])), data["outputs"], dict(data["lengths"]), data["inputs"])
 
 
-def _step(data: dict[str, Any]) -> Step:
-    step = Step(data["operands"], data["results"])
+def _step_from_json(data: dict[str, Any]) -> Step:
+    operands, results = data["operands"], data["results"]
     if "code" in data:
-        return step._replace(code=graph_of(data["code"]), names=data["names"])
-    if "passes" not in data:
-        return step
-    count, takes, gives, types, devices = data["passes"]
-    ends = list(map(_split, takes)), list(map(_split, gives))
-    passes = Passes(count, *ends, list(map(type_from_json, types)), list(map(torch.device, devices)))
-    return step._replace(passes=passes, body=script_from_json(data["body"]))
+        return Step(operands, results, empty_graph(data["code"]), data["names"])
+    if "passes" in data:
+        return Step(operands, results, passes=_loop_from_json(data["passes"]), body=script_from_json(data["body"]))
+    return Step(operands, results)
 
 
-def _split(data: Any) -> Any:
-    return Split(data[0], parse_size(data[1]), parse_size(data[2]), tuple(data[3])) if isinstance(data, list) else data
+def _loop_to_json(loop: Passes) -> list[Any]:
+    count, takes, gives, types, devices = loop
+    return [count, takes, gives, list(map(type_to_json, types)), [device.type for device in devices]]
+
+
+def _loop_from_json(data: list[Any]) -> Passes:
+    count, takes, gives, types, devices = data
+    return Passes(
+        count,
+        list(map(_split_from_json, takes)),
+        list(map(_split_from_json, gives)),
+        list(map(type_from_json, types)),
+        list(map(torch.device, devices)),
+    )
+
+
+def _split_from_json(data: Any) -> Any:
+    """Decode how a loop splits an operand or a result. One that is not split has None or a string instead."""
+    if not isinstance(data, list):
+        return data
+    return Split(data[0], parse_size(data[1]), parse_size(data[2]), tuple(data[3]))
