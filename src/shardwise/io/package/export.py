@@ -146,7 +146,8 @@ def _depends_on_autograd_state(found: Explored) -> bool:
     targets = {target for target, *_ in found.data["effects"]}
     if Target.GRAD.name in targets or Target.HISTORY.name in targets:
         return True
-    return bool(targets and found.data["settings"])
+    has_optimizer = bool(found.data["settings"])
+    return has_optimizer and bool(targets)
 
 
 class _NativeCode(NamedTuple):

@@ -19,17 +19,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardwise.errors import FormatError
+from shardwise.io.safetensors import DAMAGE, Header, read_header
 from shardwise.ir.layout.sizes import Size
 
 # The version of the program: its description, the operators that its code calls, and their arguments. A program runs
 # only if it has this version. The weights are stored alike in all versions.
 FORMAT_VERSION = 4
-MAX_HEADER_BYTES = 10**8  # The safetensors format's own limit.
 
 _VERSION_KEY = "shardwise_package"
 _PROGRAM_PREFIX = "shardwise/"  # Of the names of the byte tensors that hold the program.
 _MANIFEST = "program.json"
 _DAMAGE_REMEDY = "Copy or export it again."
+_ARCHIVE_MAGIC = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")  # gzip, zip, zstd, xz, bzip2.
 
 PathLike = str | os.PathLike[str]
 
@@ -137,7 +138,7 @@ def open_package(path: PathLike) -> Iterator[PackageFile]:
         with safe_open(name, "pt") as mapped:
             try:
                 package = PackageFile(name, mapped)
-            except (ValueError, LookupError, TypeError) as error:
+            except DAMAGE as error:
                 raise FormatError(f"{name} is damaged: its header cannot be read ({error}). {_DAMAGE_REMEDY}") from None
             yield package
     except SafetensorError as error:
@@ -146,7 +147,7 @@ def open_package(path: PathLike) -> Iterator[PackageFile]:
 
 def is_package(path: PathLike) -> bool:
     """Whether a file begins as a package does. It may still be truncated or damaged."""
-    return os.path.isfile(path) and _VERSION_KEY.encode() in _header(path)[1]
+    return os.path.isfile(path) and _VERSION_KEY.encode() in read_header(path).text
 
 
 def read_weights(path: PathLike, module: str | None = None) -> dict[str, Tensor]:
@@ -168,26 +169,20 @@ def read_weights(path: PathLike, module: str | None = None) -> dict[str, Tensor]
         return {key: tensors[name] for key, name in keys.items()}
 
 
-def _header(path: PathLike) -> tuple[int, bytes]:
-    """The length that a safetensors header claims, and as much of it as there is."""
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return length, file.read(length) if length <= MAX_HEADER_BYTES else b""
-
-
 def _check_header(name: str) -> None:
     """Raise unless the file has a package's header, and the length that this header promises."""
     if os.path.exists(name) and not os.path.isfile(name):
         raise FormatError(f"{name} is not a file, and a package is one file. Pass the path that .export was given.")
-    (length, header), size = _header(name), os.path.getsize(name)
-    if size <= 8 or (len(header) < length <= MAX_HEADER_BYTES and header.startswith(b"{")):
+    header = read_header(name)
+    size = header.file_size
+    # A file of another kind may claim a long header too. It counts as truncated only if it could be the start of one.
+    if size <= 8 or (header.is_cut_short and header.text.startswith(b"{")):
         raise FormatError(f"{name} is truncated: it ends inside its header, after {size:,} bytes. {_DAMAGE_REMEDY}")
-    if _VERSION_KEY.encode() not in header:
-        raise FormatError(f"{name} is not a shardwise package. {_advice_for_other_file(name)}")
+    if _VERSION_KEY.encode() not in header.text:
+        raise FormatError(f"{name} is not a shardwise package. {_advice_for_other_file(name, header)}")
     try:
-        ends = [entry["data_offsets"][1] for key, entry in json.loads(header).items() if key != "__metadata__"]
-        expected = 8 + length + max(ends, default=0)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        expected = header.expected_file_size()
+    except DAMAGE:
         raise FormatError(f"{name} is damaged: its header cannot be read. {_DAMAGE_REMEDY}") from None
     if size != expected:
         fault = "truncated" if size < expected else "damaged"
@@ -196,12 +191,12 @@ def _check_header(name: str) -> None:
         )
 
 
-def _advice_for_other_file(name: str) -> str:
+def _advice_for_other_file(name: str, header: Header) -> str:
     """Say what to do about a file that is no package, judging by its first bytes."""
-    with open(name, "rb") as file:
-        start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
+    if header.is_git_lfs_pointer:
         return "It is a Git LFS pointer: run git lfs pull."
-    if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
+    with open(name, "rb") as file:
+        start = file.read(8)
+    if start.startswith(_ARCHIVE_MAGIC):
         return "It is an archive: unpack it, if it holds a file that .export wrote."
     return "Pass a file that .export wrote."
