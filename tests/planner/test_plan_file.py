@@ -56,7 +56,7 @@ def test_a_plan_that_an_editor_saved_again_still_opens(saved, encoding):
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: "[1]", "not a shardwise plan"),
-        (lambda text: text.replace('"version": 1', '"version": 99'), "format version 99"),
+        (lambda text: text.replace('"version": 3', '"version": 99'), "format version 99"),
         (lambda text: text.replace('"sharding"', '"other"'), "damaged"),
     ],
 )

@@ -44,7 +44,7 @@ def test_a_saved_plan_serves_every_size_without_a_search(saved):
 @pytest.mark.parametrize("size", ["s0+", "s9", "__import__('os')"])
 def test_an_edited_size_is_refused(saved, size):
     data = json.loads(text := saved.read_text())
-    assert data["version"] == 2 and "s0" in json.dumps(data["sharding"]["table"])
+    assert data["version"] == 3 and "s0" in json.dumps(data["sharding"]["table"])
     data["sharding"]["table"] = json.loads(json.dumps(data["sharding"]["table"]).replace("s0", size))
     saved.write_text(json.dumps(data))
     assert saved.read_text() != text

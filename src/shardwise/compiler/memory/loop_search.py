@@ -9,8 +9,9 @@ from typing import NamedTuple
 from shardwise.compiler.memory.looping import looped
 from shardwise.compiler.memory.regions import Region, Regions, with_plain_nodes
 from shardwise.compiler.memory.sketch import Sketch
+from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.schedule.work import Work
-from shardwise.compiler.spmd.cutting import Cut, Cutting
+from shardwise.compiler.spmd.cutting import Cutting
 from shardwise.compiler.spmd.liveness import lifetimes, memory_profile
 from shardwise.compiler.spmd.program import Loop, Program
 from shardwise.ir import ops
@@ -137,7 +138,7 @@ class LoopSearch:
         found: list[Cutting] = []
         for values in seeds:
             for dim, size in enumerate(values[0].shape):
-                if planned(size) > 1 and all(earlier.made(values[0]) != Cut(dim, 1, 1) for earlier in found):
+                if planned(size) > 1 and all(earlier.result_cut(values[0]) != DimCut(dim) for earlier in found):
                     found.append(Cutting(self.program.graph, self._work.factors_of, values, dim))
                     yield found[-1]
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from shardwise.compiler.memory.regions import Region
+from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.spmd.copying import Copier
-from shardwise.compiler.spmd.cutting import Cut, Cutting
+from shardwise.compiler.spmd.cutting import Cutting
 from shardwise.compiler.spmd.local import local_results, local_type
 from shardwise.compiler.spmd.program import Loop, Program
 from shardwise.ir import ops
@@ -87,8 +88,8 @@ def in_order(graph: Graph, tasks: dict[Node, list[Value]], position: dict[Node, 
 class _Body:
     def __init__(self, cutting: Cutting, region: Region, nodes: list[Node], count: int) -> None:
         self._cutting, self._count, self._builder = cutting, count, Builder()
-        self._taken: dict[tuple[Value, Cut | None], Value] = {}
-        self._made: dict[tuple[Value, Cut | None], Value] = {}
+        self._taken: dict[tuple[Value, DimCut | None], Value] = {}
+        self._made: dict[tuple[Value, DimCut | None], Value] = {}
         self._terms: dict[Value, tuple[Value, str]] = {}
         self._indices: dict[torch.device, Value] = {}
         self._totals: dict[Value, Value] = {}
@@ -106,7 +107,7 @@ class _Body:
             for value in filter(results.__contains__, node.values):
                 self._give(value)
         never_whole = (
-            v for node in nodes if node in region.cut for v in node.values if cutting.made(v) and v not in results
+            v for node in nodes if node in region.cut for v in node.values if cutting.result_cut(v) and v not in results
         )
         self._subject = max(never_whole, key=lambda value: value.nbytes, default=region.results[0])
         self.source = self._subject.node.source if self._subject.node else ""
@@ -125,18 +126,18 @@ class _Body:
         return Loop(self._count, body, takes, gives, self._subject.type)
 
     def _add_cut(self, node: Node) -> None:
-        cutting, needs = self._cutting, iter(self._cutting.needs(node))
+        cutting, needs = self._cutting, iter(self._cutting.operand_cuts(node))
         arguments = node.arguments(lambda _: self._operand(*next(needs)))
         factors, strategy = cutting.factors_of(node), cutting.layout(cutting.of_node[node], self._count)
         assert factors is not None
         pieces = local_results(self._builder, node, factors, strategy, Mesh(self._count), self._index_on, arguments)
         for value, piece in zip(node.values, pieces, strict=True):
-            if (cut := cutting.made(value)) is not None or value in cutting.same:
+            if (cut := cutting.result_cut(value)) is not None or value in cutting.invariant:
                 self._made[value, cut] = piece
             if cut is None:
-                self._terms[value] = piece, "same" if value in cutting.same else factors.rule.reduce
+                self._terms[value] = piece, "same" if value in cutting.invariant else factors.rule.reduce
 
-    def _operand(self, value: Value, cut: Cut | None = None) -> Value:
+    def _operand(self, value: Value, cut: DimCut | None = None) -> Value:
         if (value, cut) not in self._made:
             self._made[value, cut] = self._taken[value, cut] = Value(
                 local_type(value, self._cutting.layout(cut, self._count))
@@ -148,7 +149,7 @@ class _Body:
 
     def _give(self, value: Value) -> None:
         if value not in self._terms:
-            cut = self._cutting.made(value)
+            cut = self._cutting.result_cut(value)
             assert cut is not None
             self._given[value] = self._made[value, cut], self._cutting.split(cut, self._count)
             return

@@ -46,9 +46,11 @@ class Regions:
     def _is_core(self, node: Node) -> bool:
         cutting = self._cutting
         if self._least is None:
-            follows = any(x.node in self._phases and cutting.is_passed(x, cut) for x, cut in cutting.needs(node))
+            follows = any(
+                x.node in self._phases and cutting.is_made_as(x, cut) for x, cut in cutting.operand_cuts(node)
+            )
             return follows or bool(cutting.factors_of(node).rule.flops)  # type: ignore[union-attr]
-        tensors = [*cutting.needs(node), *((value, cutting.made(value)) for value in node.values)]
+        tensors = [*cutting.operand_cuts(node), *((value, cutting.result_cut(value)) for value in node.values)]
         return any(cut is not None and self._is_large(value) for value, cut in tensors)
 
     def _find_phases(self, brought: Collection[Value]) -> None:
@@ -59,7 +61,8 @@ class Regions:
             phase = outside = max((whole_at[x] for x in node.operands), default=0)
             if node in cutting.of_node:
                 early = (
-                    whole_at[x] - (x.node in self._phases and cutting.is_passed(x, c)) for x, c in cutting.needs(node)
+                    whole_at[x] - (x.node in self._phases and cutting.is_made_as(x, c))
+                    for x, c in cutting.operand_cuts(node)
                 )
                 phase = max(early, default=0)
                 if self._is_core(node):
@@ -82,7 +85,9 @@ class Regions:
         graph, cutting, phases = self._graph, self._cutting, self._phases
         wanted = {*graph.outputs, *graph.writes.values()}
         for node in graph.nodes:
-            wanted.update(x for x, cut in cutting.needs(node) if node not in phases or not cutting.is_passed(x, cut))
+            wanted.update(
+                x for x, cut in cutting.operand_cuts(node) if node not in phases or not cutting.is_made_as(x, cut)
+            )
         by_phase = defaultdict[int, list[Node]](list)
         for node, phase in phases.items():
             by_phase[phase].append(node)
@@ -93,8 +98,8 @@ class Regions:
             while waiting:
                 if (node := waiting.pop()) not in cut:
                     cut.add(node)
-                    for operand, its in cutting.needs(node):
-                        if operand.node and cutting.is_passed(operand, its) and self._is_made(operand, phase, wanted):
+                    for operand, its in cutting.operand_cuts(node):
+                        if operand.node and cutting.is_made_as(operand, its) and self._is_made(operand, phase, wanted):
                             waiting.append(operand.node)
                         else:
                             wanted.add(operand)
@@ -114,12 +119,14 @@ class Regions:
 def with_plain_nodes(region: Region, cutting: Cutting, users: dict[Value, list[Node]], thrifty: bool) -> Region:
     """Views of its other operands. A `thrifty` loop also gathers weights and scatters gradients in each pass."""
     before, after = set[Node](), set[Node]()
-    for operand in {x for node in region.cut for x, cut in cutting.needs(node) if cut is None}:
+    for operand in {x for node in region.cut for x, cut in cutting.operand_cuts(node) if cut is None}:
         before.update(_making(operand, thrifty))
     results = []
     for value in region.results:
         factors = cutting.factors_of(value.node) if value.node else None
-        is_sum = factors and factors.rule.reduce == "sum" and not (cutting.made(value) or value in cutting.same)
+        is_sum = (
+            factors and factors.rule.reduce == "sum" and not (cutting.result_cut(value) or value in cutting.invariant)
+        )
         chain = _scattering(value, users, cutting) if thrifty and is_sum else []
         after.update(chain)
         results.append(chain[-1].values[0] if chain else value)

@@ -8,8 +8,9 @@ import numpy as np
 
 from shardwise.compiler.memory.looping import in_order
 from shardwise.compiler.memory.regions import Region
+from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.schedule.work import Work
-from shardwise.compiler.spmd.cutting import Cut, Cutting
+from shardwise.compiler.spmd.cutting import Cutting
 from shardwise.compiler.spmd.liveness import lifetimes, memory_profile
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.sizes import planned
@@ -34,21 +35,21 @@ class Sketch:
         for index, node in enumerate(nodes):
             if (region := loops.get(node)) is None:
                 continue
-            body = Graph(nodes=region.nodes(position), outputs=list(filter(cutting.made, region.results)))
+            body = Graph(nodes=region.nodes(position), outputs=list(filter(cutting.result_cut, region.results)))
             lives, taken = lifetimes(body, fuses), _taken(region, cutting)
             lasting = {value for node in (*region.before, *region.after) for value in node.values}
-            lasting.update(value for node in region.cut for value in node.values if cutting.made(value) is None)
+            lasting.update(value for node in region.cut for value in node.values if cutting.result_cut(value) is None)
             whole, cut = (
                 memory_profile({v: x for v, x in lives.items() if (v not in lasting) == side}, len(body.nodes))
                 for side in (False, True)
             )
             copied = sum(x.nbytes for x, its in taken if its and its.outer * math.prod(x.shape[: its.dim]) != 1)
-            widened = sum(x.nbytes for x in region.results if cutting.made(x) is None and x.dtype.itemsize == 2)
+            widened = sum(x.nbytes for x in region.results if cutting.result_cut(x) is None and x.dtype.itemsize == 2)
             self._bodies.append(_Body(outside[index] + widened, copied, whole, cut))
             self._seconds += sum(map(work.seconds, region.cut))
             self._seconds_a_pass += sum(map(work.seconds, [*region.before, *region.after]))
             self._bytes_a_pass += sum(x.nbytes for x, its in taken if its is None)
-            self._bytes_a_pass += sum(3 * value.nbytes for value in region.results if cutting.made(value) is None)
+            self._bytes_a_pass += sum(3 * value.nbytes for value in region.results if cutting.result_cut(value) is None)
 
     def beside(self, count: int) -> float:
         """The most that is held outside a body while it runs."""
@@ -66,10 +67,10 @@ class Sketch:
         return float(-(-self._units // count) / self._units)
 
 
-def _taken(region: Region, cutting: Cutting) -> list[tuple[Value, Cut | None]]:
-    needs = [need for node in region.cut for need in cutting.needs(node)]
+def _taken(region: Region, cutting: Cutting) -> list[tuple[Value, DimCut | None]]:
+    needs = [need for node in region.cut for need in cutting.operand_cuts(node)]
     needs += [(operand, None) for node in region.before for operand in node.operands]
-    inside = {(x, cut) for x, cut in needs if x.node in region.cut and cutting.is_passed(x, cut)}
+    inside = {(x, cut) for x, cut in needs if x.node in region.cut and cutting.is_made_as(x, cut)}
     return [
         (x, cut) for x, cut in dict.fromkeys(needs) if (x, cut) not in inside and (cut or x.node not in region.before)
     ]

@@ -15,7 +15,8 @@ import torch
 from shardwise.compiler.moe.rules import sending
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.rules.per_rank import own_strategy
-from shardwise.compiler.search.cuts import PLAIN, Cut, Cuts, Seed, cut_of, layouts_from
+from shardwise.compiler.rules.propagation import DimCut
+from shardwise.compiler.search.cuts import PLAIN, CandidateCuts, Grain, Seed, cut_of, layouts_from
 from shardwise.compiler.search.pins import pinned_layouts
 from shardwise.compiler.search.task import Sharding, Task
 from shardwise.ir import ops
@@ -62,7 +63,7 @@ class Choices:
         task: Task,
         mesh: Mesh,
         factors_of: Callable[[Node], Factors],
-        cuts_from: Callable[[tuple[Seed, ...]], Cuts],
+        cuts_from: Callable[[tuple[Seed, ...]], CandidateCuts],
     ) -> None:
         self.task, self.mesh, self.factors_of = task, mesh, factors_of
         self.counts = [1]  # Of each variable's choices. Variable 0 is for whatever has no choice.
@@ -110,16 +111,16 @@ class Choices:
             [placed.under(choices) for placed in self.outputs],
         )
 
-    def _add_inputs(self, cuts_from: Callable[[tuple[Seed, ...]], Cuts]) -> None:
+    def _add_inputs(self, cuts_from: Callable[[tuple[Seed, ...]], CandidateCuts]) -> None:
         task, mesh = self.task, self.mesh
         values = task.graph.inputs
         self._indices = {input.name: index for index, input in enumerate(task.inputs)}
         given = task.given_layouts(mesh)
         fixed = given | pinned_layouts(task, mesh)
-        seeds = [(values[i], s.dim, cut_of(s, values[i].shape)) for i, layout in fixed.items() for s in layout.splits]
+        seeds = [(values[i], cut_of(s, values[i].shape)) for i, layout in fixed.items() for s in layout.splits]
         data = [value for value, input in zip(values, task.inputs, strict=True) if input.role is Role.DATA]
         data += [values[self._indices[name]] for name in sorted(task.caches)]
-        seeds += [(value, dim, PLAIN) for value in data for dim in range(value.ndim)]
+        seeds += [(value, DimCut(dim)) for value in data for dim in range(value.ndim)]
         self._cuts = cuts_from(tuple(seeds))
         used = {operand for node in task.graph.nodes for operand in node.operands}
         quantised = self._parts_of_quantised_weights()
@@ -259,7 +260,7 @@ class Choices:
         return self._variable(options)
 
     def _enumerate(
-        self, cuts: tuple[tuple[int, Cut]], shape: Shape, may_pend: bool, factors: Factors | None
+        self, cuts: tuple[tuple[int, Grain], ...], shape: Shape, may_pend: bool, factors: Factors | None
     ) -> Options:
         layouts = layouts_from(cuts, shape, self.mesh, may_pend)
         if factors is None:

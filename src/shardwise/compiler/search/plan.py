@@ -23,7 +23,8 @@ from shardwise.paths import local_path
 from shardwise.units import parse_bytes
 
 FORMAT = "shardwise plan"
-# Version 2 adds variable sizes, and 3 loops, repeated work and experts. A plan is written as the first that holds it.
+# Plans are written in this version, and all earlier ones load. Version 2 added variable sizes, and version 3 added
+# loops, repeated work and experts.
 FORMAT_VERSION = 3
 MAX_FILE_BYTES = 2**28
 
@@ -140,10 +141,9 @@ def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None =
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     notes = {name: list(map(asdict, entries)) for name in _NOTES if (entries := getattr(plan, name))}
-    has_experts = any(len(set(x.used_axes)) < len(x.used_axes) for x in plan._sharding.strategies)
     return {
         "format": FORMAT,
-        "version": 3 if notes or has_experts else 2 if plan.sizes else 1,
+        "version": FORMAT_VERSION,
         **notes,
         "fingerprint": plan.fingerprint,
         **{

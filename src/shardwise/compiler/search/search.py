@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.search.choices import Choices
 from shardwise.compiler.search.costs import Costs
-from shardwise.compiler.search.cuts import Cuts
+from shardwise.compiler.search.cuts import CandidateCuts
 from shardwise.compiler.search.hardware import Hardware
 from shardwise.compiler.search.pricing import Pricer, Prices, Timing
 from shardwise.compiler.search.problem import Problem
@@ -40,7 +40,7 @@ class Search:
         self._seconds, self._overlaps = seconds, hardware.overlaps
         self._pricers, refusals = [], []
         timing = Timing(task, factors_of)
-        cuts_from = cache(partial(Cuts, task.graph, factors_of))
+        cuts_from = cache(partial(CandidateCuts, task.graph, factors_of))
         for mesh in meshes:
             try:
                 choices = Choices(task, mesh, factors_of, cuts_from)

@@ -95,7 +95,7 @@ def _fits_at_all_sizes(split: Split, shape: Shape, mesh: Mesh) -> bool:
     period = split.period(shape)
     if type(period) is type(split.inner) is int or not split.is_padded(shape, mesh):
         return True
-    return split == even_split(split.dim, shape[split.dim], split.axes, mesh, split.outer, cut_of(split, shape)[1])
+    return split == even_split(split.dim, shape[split.dim], split.axes, mesh, split.outer, cut_of(split, shape).unit)
 
 
 def _require(holds: bool, what: str) -> None:
