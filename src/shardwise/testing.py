@@ -1,4 +1,4 @@
-"""Testing a sharding rule against the whole operator."""
+"""Testing a sharding rule, by playing every rank of a small mesh in one process and comparing with the whole call."""
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
@@ -32,7 +32,7 @@ _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch
 def check_rule(op: Callable[..., Any], /, *args: object, mesh: Mesh | int | None = None, **kwargs: object) -> list[str]:
     """Run `op(*args, **kwargs)` in every way that its rule allows, and compare each with the whole call.
 
-    Padding is poisoned, and a linear rule is given pending sums with unequal terms of mixed sign. If `op` is rewritten
+    Padding is poisoned, and a linear rule is given partial sums with unequal terms of mixed sign. If `op` is rewritten
     into other operators, or is a function that calls several, then each of those is checked.
 
     Args:
@@ -70,6 +70,7 @@ def check_rule(op: Callable[..., Any], /, *args: object, mesh: Mesh | int | None
 
 
 def _normal_graph(op: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Graph:
+    """Trace a call, and rewrite it as the compiler would before the search."""
     args, kwargs = map_leaves((args, kwargs), Tensor, lambda tensor: Value(TensorType.of(tensor)))
     return normalise(trace(op, args, kwargs)[0]).graph
 
@@ -77,6 +78,10 @@ def _normal_graph(op: Callable[..., Any], args: object, kwargs: dict[str, Any]) 
 def _check_node(
     node: Node, factors: Factors, mesh: Mesh, values: dict[Value, Tensor], sizes: Sizes = FIXED
 ) -> Iterator[str]:
+    """Run a node under each of its strategies on one mesh, and yield the description of each that is right.
+
+    `values` holds the whole operands and results. `sizes` gives the values of any symbolic sizes.
+    """
     operands = [values[operand] for operand in node.operands]
     for strategy in _strategies(factors, mesh):
         name = _describe(node, factors, strategy, mesh)
@@ -86,51 +91,55 @@ def _check_node(
             raise MismatchError(f"{name} raises {type(error).__name__}: {error}") from error
         for index, (value, layout) in enumerate(zip(node.values, factors.result_layouts(strategy), strict=True)):
             layout, whole_type = at((layout, value.type), sizes)
-            shards, local = (
-                [results[index] for results in by_rank],
-                whole_type.reshaped(layout.local_shape(whole_type.shape)),
-            )
+            shards = [results[index] for results in by_rank]
+            local = whole_type.reshaped(layout.local_shape(whole_type.shape))
             if (found := TensorType.of(shards[0])) != local:
                 raise MismatchError(f"{name} gives {found} on each rank, where the rule promises {local}")
-            shards = _combined(shards, mesh, layout.pending, "sum")
+            shards = _all_reduce(shards, mesh, layout.pending, "sum")
             if factors.rule.reduce != "sum":
-                shards = _combined(shards, mesh, factors.reduced_axes(index, strategy), factors.rule.reduce)
-            for whole in _wholes(shards, whole_type.shape, layout, mesh):
+                shards = _all_reduce(shards, mesh, factors.reduced_axes(index, strategy), factors.rule.reduce)
+            for whole in _assemble_replicas(shards, whole_type.shape, layout, mesh):
                 if difference := _difference(whole, values[value], operands if strategy.pending else []):
                     raise MismatchError(f"{name} is wrong in result {index}: {difference}")
         yield name
 
 
 def _strategies(factors: Factors, mesh: Mesh) -> list[Layout]:
-    """Each factor is cut plainly, and as two blocks if it can be."""
+    """List the strategies to try, other than the replicated one. Each factor is cut plainly, and as two blocks."""
     cuts = [(factor, PLAIN) for factor in factors.splittable]
     cuts += [(factor, (2, 1)) for factor in factors.splittable if factors.sizes[factor] % 2 == 0]
-    may_pend = factors.rule.linear and bool(factors.operands)
-    return [layout for layout in layouts_from(cuts, factors.sizes, mesh, may_pend)[1:] if factors.is_valid(layout)]
+    may_be_partial = factors.rule.linear and bool(factors.operands)
+    return [
+        layout for layout in layouts_from(cuts, factors.sizes, mesh, may_be_partial)[1:] if factors.is_valid(layout)
+    ]
 
 
 def _describe(node: Node, factors: Factors, strategy: Layout, mesh: Mesh) -> str:
-    names = {factor: letter for letter, factor in factors.letters.items()}
-    parts = [
-        f"{names[split.dim]} split{' and padded' if split.is_padded(factors.sizes, mesh) else ''}"
-        for split in strategy.splits
-    ] + (["pending sums"] if strategy.pending else [])
-    before, after = (
-        " ".join(format_layout(layout, shape, mesh) for layout, shape in zip(*side, strict=True))
-        for side in (
-            (factors.operand_layouts(strategy), factors.operand_shapes),
-            (factors.result_layouts(strategy), factors.result_shapes),
-        )
-    )
+    """Describe a strategy by the factors that it splits, and by the layouts that it gives the node's tensors."""
+    letters = {factor: letter for letter, factor in factors.letters.items()}
+    parts = []
+    for split in strategy.splits:
+        how = "split and padded" if split.is_padded(factors.sizes, mesh) else "split"
+        parts.append(f"{letters[split.dim]} {how}")
+    if strategy.pending:
+        parts.append("partial sums")
+
+    def layouts_text(layouts: list[Layout], shapes: list[Shape]) -> str:
+        return " ".join(format_layout(layout, shape, mesh) for layout, shape in zip(layouts, shapes, strict=True))
+
+    before = layouts_text(factors.operand_layouts(strategy), factors.operand_shapes)
+    after = layouts_text(factors.result_layouts(strategy), factors.result_shapes)
     return f"{node}, by {factors.rule.equation!r} on {mesh} with {', '.join(parts)} ({before} -> {after})"
 
 
 def _run_ranks(
     node: Node, factors: Factors, strategy: Layout, mesh: Mesh, operands: list[Tensor], sizes: Sizes
 ) -> list[list[Tensor]]:
+    """Cut the whole operands into each rank's shards, run the node on them, and return each rank's results."""
     generator = torch.Generator().manual_seed(0)
-    terms = [_terms(operand, ranks_along(mesh, strategy.pending), generator) for operand in operands]
-    run, by_rank = _local_operator(node, factors, strategy, mesh, sizes), []
+    terms = [_random_terms(operand, ranks_along(mesh, strategy.pending), generator) for operand in operands]
+    run = _local_operator(node, factors, strategy, mesh, sizes)
+    by_rank = []
     for rank in range(mesh.size):
         wholes = [own[position(mesh, strategy.pending, rank)] for own in terms]
         shards = [
@@ -145,7 +154,10 @@ def _run_ranks(
 def _local_operator(
     node: Node, factors: Factors, strategy: Layout, mesh: Mesh, sizes: Sizes
 ) -> Callable[[Tensor, list[Tensor]], Any]:
-    """A function of the rank and its shards. With symbolic sizes it is traced, once for all of them."""
+    """Return the function from a rank and its shards to its results.
+
+    With symbolic sizes it is traced as the compiler would trace it, and that graph is then run at `sizes`.
+    """
 
     def call(operator: Callable[..., Any], rank: object, shards: list[Any]) -> Any:
         return operator(kernel(node.op), factors, strategy, mesh, rank, *node.arguments(lambda _: shards.pop(0)))
@@ -168,8 +180,8 @@ def _local_operator(
     return run
 
 
-def _terms(whole: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:
-    """`count` tensors that add up to `whole`."""
+def _random_terms(whole: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:
+    """Return `count` unequal tensors that add up to `whole`."""
     if whole.dtype == torch.bool:
         return [whole, *[torch.zeros_like(whole)] * (count - 1)]
     shares = [torch.randint(-3, 4, whole.shape, generator=generator, device="cpu") for _ in range(count - 1)]
@@ -178,12 +190,17 @@ def _terms(whole: Tensor, count: int, generator: torch.Generator) -> list[Tensor
 
 
 def _poisoned_shard(whole: Tensor, placement: Placement, rank: int) -> Tensor:
-    """Integers may be indices, whose padding is always in range, so they are poisoned with their own largest."""
-    inexact = whole.is_floating_point() or whole.is_complex()
-    return take_shard(whole, placement, rank, torch.nan if inexact else whole.max().item() if whole.numel() else 0)
+    """Return a rank's shard, with padding that shows in the result if it is read.
+
+    That is NaN for floats. Integers may be indices, whose padding is always in range, so they get their own maximum.
+    """
+    if whole.is_floating_point() or whole.is_complex():
+        return take_shard(whole, placement, rank, torch.nan)
+    return take_shard(whole, placement, rank, whole.max().item() if whole.numel() else 0)
 
 
-def _combined(shards: list[Tensor], mesh: Mesh, axes: tuple[int, ...], how: str) -> list[Tensor]:
+def _all_reduce(shards: list[Tensor], mesh: Mesh, axes: tuple[int, ...], how: str) -> list[Tensor]:
+    """Return what each rank would hold after an all-reduce along `axes`."""
     combined = list(shards)
     for group in rank_groups(mesh, axes):
         total = reduce(_COMBINE[how], [shards[rank] for rank in group])
@@ -192,18 +209,19 @@ def _combined(shards: list[Tensor], mesh: Mesh, axes: tuple[int, ...], how: str)
     return combined
 
 
-def _wholes(shards: list[Tensor], shape: Shape, layout: Layout, mesh: Mesh) -> Iterator[Tensor]:
-    """The whole tensor as each set of replicas has it."""
-    split_axes = tuple(axis for split in layout.splits for axis in split.axes)
-    by_place = [position(mesh, tuple(sorted(split_axes)), rank) for rank in range(mesh.size)]
-    for group in rank_groups(mesh, tuple(sorted(split_axes))):
-        yield assemble(
-            {rank: shards[group[place]] for rank, place in enumerate(by_place)}, shape, Placement(mesh, layout)
-        )
+def _assemble_replicas(shards: list[Tensor], shape: Shape, layout: Layout, mesh: Mesh) -> Iterator[Tensor]:
+    """Yield the whole tensor once for each group of ranks that holds a full copy, so that every rank is checked."""
+    split_axes = tuple(sorted(axis for split in layout.splits for axis in split.axes))
+    for group in rank_groups(mesh, split_axes):
+        by_rank = {rank: shards[group[position(mesh, split_axes, rank)]] for rank in range(mesh.size)}
+        yield assemble(by_rank, shape, Placement(mesh, layout))
 
 
 def _difference(found: Tensor, expected: Tensor, cancelling: list[Tensor]) -> str:
-    """How two tensors differ beyond rounding, which grows with the terms that cancel in them; or ""."""
+    """Describe how two tensors differ by more than rounding, or return "" if they do not.
+
+    The tolerance grows with the tensors in `cancelling`, whose large elements may have cancelled in the result.
+    """
     rounding = 0.0
     if expected.is_floating_point() or expected.is_complex():
         rounding = torch.finfo(expected.dtype).eps * (8 if expected.itemsize < 4 else 256)

@@ -60,7 +60,7 @@ def test_a_local_function_can_leave_padding_out():
     [
         (sw.Rule("nk,k->n"), "k split and padded.*is wrong"),  # cos(0) * exp(0) is not 0.
         (sw.Rule("nk,k->n", reduce="max"), "k split.*is wrong"),
-        (sw.Rule("n_,_->n", linear=True), "pending sums.*is wrong"),
+        (sw.Rule("n_,_->n", linear=True), "partial sums.*is wrong"),
         (sw.Rule("nk,_->n"), "k split.*raises RuntimeError"),
         (sw.Rule("n_,_->_"), r"gives float32\[3\] on each rank"),
     ],

@@ -36,4 +36,4 @@ def test_the_calls_reach_every_rule():
     ],
 )
 def test_a_pending_sum_passes_only_through_what_is_linear(function, is_linear):
-    assert any("pending sums" in strategy for strategy in testing.check_rule(function, X, mesh=2)) == is_linear
+    assert any("partial sums" in strategy for strategy in testing.check_rule(function, X, mesh=2)) == is_linear

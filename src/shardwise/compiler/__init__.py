@@ -1,1 +1,4 @@
-"""A traced step and its options to a program that can run, and its Plan. It knows no live tensor and no job."""
+"""The compiler, which turns a traced step and its options into a program that can run, and the Plan of that program.
+
+It knows nothing of live tensors or of the job. `compilation.py` is the entry, and `pipeline.py` lists the passes.
+"""

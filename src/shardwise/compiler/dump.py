@@ -1,4 +1,4 @@
-"""`SHARDWISE_DUMP`: the stages of a compilation, as text files in a folder of its own."""
+"""Writing the stages of each compilation as text files, in a new folder under the one that `SHARDWISE_DUMP` names."""
 
 import itertools
 import os
@@ -27,7 +27,8 @@ class Dump:
         self._root = Path(os.environ["SHARDWISE_DUMP"]).expanduser() if name and is_dumping() else None
         self._name = re.sub(r"\W", "", name or "")[:64]
         self._folder: Path | None = None
-        self._stage_numbers, self._pass_numbers = itertools.count(1), itertools.count(1)
+        self._stage_numbers = itertools.count(1)
+        self._pass_numbers = itertools.count(1)
 
     def write(self, stage: str, text: Callable[[], str]) -> None:
         """Write one of the main stages. `text` is called only if there is a dump."""
@@ -51,16 +52,19 @@ class Dump:
 
 
 def _new_folder(root: Path, name: str) -> Path:
+    """Create the next numbered folder in `root`. Other processes may be doing the same."""
     root.mkdir(parents=True, exist_ok=True)
     number = len(os.listdir(root))
     while True:
         number += 1
+        folder = root / f"{number:03}-{name}"
         with suppress(FileExistsError):
-            (folder := root / f"{number:03}-{name}").mkdir()
+            folder.mkdir()
             return folder
 
 
 def guards_text(trace: Trace) -> str:
+    """List what a call must match to use this trace, one guard to a line."""
     standing, passed = trace.key or (None, ())
     lines = [f"{name}: {guard_text(value)}" for name, value in [*passed, *(standing.guards if standing else ())]]
     observed = trace.captured.guards.names() if trace.captured.guards else []
@@ -68,7 +72,7 @@ def guards_text(trace: Trace) -> str:
 
 
 def graph_text(graph: Graph, names: Sequence[str] = ()) -> str:
-    """With its inputs' names, and each node's source line."""
+    """Print a graph with its inputs' names and each node's source line as comments."""
     inputs = [*names, *[""] * (len(graph.inputs) - len(names) + len(graph.constants))]
     notes = [*inputs, *(os.path.basename(node.source) for node in graph.nodes)]
     lines = itertools.zip_longest(str(graph).split("\n"), notes)
@@ -76,6 +80,7 @@ def graph_text(graph: Graph, names: Sequence[str] = ()) -> str:
 
 
 def program_text(program: Program, names: Sequence[str] = ()) -> str:
+    """Print a program's main graph, then the bodies of its loops, then its update kernels."""
     updates = [
         f"update, with {update.operands} of the inputs followed by the outputs:\n{update.kernel}"
         for update in program.updates

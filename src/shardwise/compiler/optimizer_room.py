@@ -1,31 +1,37 @@
-"""How much room to leave for an optimizer that runs outside the compiled code."""
+"""Finding how much memory to leave for an optimizer that runs outside the compiled code."""
 
 import inspect
 from typing import Any
 
 import torch
 
-_PROBE = 64, 64
+_TRIAL_SHAPE = 64, 64
 
 
 def copies_held_by(optimizer: Any) -> float:
-    """Its state, in copies of the parameters. It takes a step on a small weight of its own, to show that."""
+    """Return the size of an optimizer's state, in copies of the parameters.
+
+    `optimizer` is an optimizer, a class or function that makes one, that number itself, or None. The size is measured
+    by letting a new optimizer of the same kind take one step on a small weight.
+    """
     if optimizer is None or (type(optimizer) in (int, float) and 0 <= optimizer < 1000):
         return float(optimizer or 0)
     try:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            weight = torch.nn.Parameter(torch.ones(_PROBE, device="cpu"))
-            weight.grad, probe = torch.ones_like(weight), _alike(optimizer, weight)
-            probe.step(lambda: torch.ones(()))
+            weight = torch.nn.Parameter(torch.ones(_TRIAL_SHAPE, device="cpu"))
+            weight.grad = torch.ones_like(weight)
+            trial = _optimizer_like(optimizer, weight)
+            trial.step(lambda: torch.ones(()))
     except Exception as error:
         raise TypeError(
             "optimizer must be an optimizer, its class, or the number of copies of the parameters that it holds, such "
             f"as 2 for Adam. {optimizer!r} does not show that number ({type(error).__name__}: {error}), so pass it."
         ) from error
-    return sum(x.nbytes for x in probe.state[weight].values() if torch.is_tensor(x) and x.ndim) / weight.nbytes
+    return sum(x.nbytes for x in trial.state[weight].values() if torch.is_tensor(x) and x.ndim) / weight.nbytes
 
 
-def _alike(optimizer: Any, weight: torch.Tensor) -> Any:
+def _optimizer_like(optimizer: Any, weight: torch.Tensor) -> Any:
+    """Make an optimizer for `weight` alone, with the settings of the given one's first parameter group."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         return optimizer([weight])
     taken = inspect.signature(type(optimizer)).parameters.keys() - {"params", "fused", "capturable"}

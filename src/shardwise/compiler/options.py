@@ -1,4 +1,4 @@
-"""The arguments of `sw.compile`, checked."""
+"""Checking the arguments of `sw.compile`, and holding them in one object."""
 
 import os
 from collections.abc import Mapping
@@ -24,8 +24,10 @@ SEARCH_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `sw.compile`, in the forms that the compiler uses. `checked_options` makes one."""
+
     mesh: Mesh | int | None
-    device_mesh: Any
+    device_mesh: Any  # The torch DeviceMesh that was passed as `mesh`, if one was.
     backend: str
     memory: int | None
     pins: dict[str, str]
@@ -40,17 +42,24 @@ class Options:
 
     @property
     def variables(self) -> Dynamic:
-        """A saved plan brings its own."""
+        """Which dimensions of the arguments may vary. Unless `dynamic` names them, a saved plan's own are used."""
         if self.plan is None or isinstance(self.dynamic, Mapping):
             return self.dynamic
-        dims = {name: text.partition("[")[2].split(",") for name, text in self.plan._types.items()}
-        found = {name: {dim: None for dim, size in enumerate(sizes) if "s" in size} for name, sizes in dims.items()}
-        return {name: bounds for name, bounds in found.items() if bounds} or False
+        found = {}
+        for name, type_text in self.plan._types.items():
+            sizes = type_text.partition("[")[2].split(",")  # As in "float32[s0, 4]", where s0 varies.
+            if varying := [dim for dim, size in enumerate(sizes) if "s" in size]:
+                found[name] = dict.fromkeys(varying)
+        return found or False
 
     def ranks(self, in_job: int) -> int:
-        return in_job if self.mesh is None else self.mesh if isinstance(self.mesh, int) else self.mesh.size
+        """Return the number of ranks to plan for. Without a mesh that is `in_job`, the size of the job."""
+        if self.mesh is None:
+            return in_job
+        return self.mesh if isinstance(self.mesh, int) else self.mesh.size
 
     def meshes(self, in_job: int) -> list[Mesh]:
+        """Return the meshes among which the search may choose."""
         if isinstance(self.mesh, Mesh):
             return [self.mesh]
         return candidate_meshes(self.ranks(in_job), pinned_axes(self.pins))
@@ -70,6 +79,7 @@ def checked_options(
     optimizer: object = None,
     fullgraph: object = False,
 ) -> Options:
+    """Check the arguments of `sw.compile`, and convert presets, paths, sizes in text and the like to `Options`."""
     if not isinstance(fullgraph, bool):
         raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
     if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
@@ -82,8 +92,10 @@ def checked_options(
     if backend == "simulator" and outputs != "whole":
         raise ValueError('the simulator plays every rank in one process, so its outputs can only be "whole"')
     device_mesh = mesh if type(mesh).__name__ == "DeviceMesh" else None
-    if device_mesh is not None and (mesh := mesh_of(device_mesh)) is None:
-        raise PlanError(f"{device_mesh} must hold all of the job's ranks in order, as init_device_mesh makes it")
+    if device_mesh is not None:
+        mesh = mesh_of(device_mesh)
+        if mesh is None:
+            raise PlanError(f"{device_mesh} must hold all of the job's ranks in order, as init_device_mesh makes it")
     if not (mesh is None or isinstance(mesh, Mesh) or (type(mesh) is int and mesh > 0)):
         raise TypeError(f"mesh must be a sw.Mesh, a number of ranks, a DeviceMesh or None, not {mesh!r}")
     hardware = Hardware.preset(hardware) if isinstance(hardware, str) else hardware
@@ -102,9 +114,22 @@ def checked_options(
             raise TypeError(f"plan must be a sw.Plan or the path of a saved one, not {plan!r}")
         if pins:
             raise PlanError("a saved plan has fixed every layout already. Pass either plan= or pins=.")
-        if mesh is not None and (mesh.shape != plan.mesh.shape if isinstance(mesh, Mesh) else mesh != plan.mesh.size):
+        agrees = mesh.shape == plan.mesh.shape if isinstance(mesh, Mesh) else mesh in (None, plan.mesh.size)
+        if not agrees:
             raise PlanError(f"the plan is for {plan.mesh}, not mesh={mesh}. Leave mesh out, or plan again.")
         mesh = plan.mesh
-    memory = parse_bytes(memory)
-    last = search_seconds, reduce_dtype, checked_dynamic(dynamic), copies_held_by(optimizer), fullgraph
-    return Options(mesh, device_mesh, backend, memory, pins, outputs, hardware, plan, *last)
+    return Options(
+        mesh=mesh,
+        device_mesh=device_mesh,
+        backend=backend,
+        memory=parse_bytes(memory),
+        pins=pins,
+        outputs=outputs,
+        hardware=hardware,
+        plan=plan,
+        search_seconds=search_seconds,
+        reduce_dtype=reduce_dtype,
+        dynamic=checked_dynamic(dynamic),
+        optimizer=copies_held_by(optimizer),
+        fullgraph=fullgraph,
+    )

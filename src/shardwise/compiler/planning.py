@@ -1,4 +1,9 @@
-"""From a trace to a scheduled program and its Plan: searched, read from the cache, or given by the user."""
+"""From a trace to a scheduled program and its Plan.
+
+The sharding is one that the user gave, or one from the disk cache, or else the result of a search. The search cannot
+see a program's peak memory or how well its collectives are hidden. So it is run at several prices, each sharding that
+it proposes is lowered and fitted to the budget, and the fastest that fits wins.
+"""
 
 import functools
 import json
@@ -25,7 +30,7 @@ from shardwise.compiler.search.explain import explain_misfit
 from shardwise.compiler.search.hardware import Hardware
 from shardwise.compiler.search.plan import Plan, sharding_from_json, sharding_to_json
 from shardwise.compiler.search.pricing import Prices
-from shardwise.compiler.search.search import Search
+from shardwise.compiler.search.search import Search, SearchResult
 from shardwise.compiler.search.task import Sharding, Task
 from shardwise.compiler.search.verify import verify_sharding
 from shardwise.compiler.spmd.program import Program
@@ -38,43 +43,49 @@ from shardwise.ir.roles import Role
 from shardwise.stages import stage
 from shardwise.units import parse_bytes
 
-# What the unbounded plan's peak is made to cost, in multiples of its time. The higher ones are tried only to fit.
+# The prices of memory that are tried in turn. At a price of 1, the peak of the first plan costs as much as its time.
 _MEMORY_PRICES = (1 / 2, 2, 8, 64, 2**10, 2**25)
-_HIGHEST_PRICE_FOR_SPEED = 2
-_GOOD_ENOUGH = 1.03  # Of the time with no budget.
-_MUCH_RECOMPUTING = 0.05
-_KEEPS_SAMPLES_APART = 64  # A price on moving activations, since that may rule out micro-batches.
-_MUCH_WAITING = 0.03  # Of a step. Then a plan that gathers no weights may be faster than the search thinks.
-
+_HIGHEST_PRICE_FOR_SPEED = 2  # Higher prices are tried only while nothing fits.
+_GOOD_ENOUGH = 1.03  # A plan that fits, and takes at most this multiple of the time with no budget, ends the search.
+_MUCH_RECOMPUTING = 0.05  # If more of the arithmetic is recomputation, a plan with micro-batches may be faster.
+_ACTIVATION_PENALTY = 64  # Collectives on activations may rule out micro-batches, so they then cost this much more.
+_MUCH_WAITING = 0.03  # If more of a step is spent waiting, a plan that gathers no weights may be faster.
 
 T = TypeVar("T")
 
 
 class Misfit(PlanError):
-    """No plan keeps to the budget."""
+    """Raised when no plan keeps to the memory budget."""
 
 
 class Team(Protocol):
-    """The ranks that compile a step together, as a `Job` has them. There may be one."""
+    """The ranks that compile a step together, which may be only one. A `Job` is such a team."""
 
     rank: int
 
-    def share(self, compute: Callable[[], T]) -> T: ...
-    def collect(self, compute: Callable[[], T]) -> list[T]: ...
-    def busy(self) -> AbstractContextManager[None]: ...
+    def share(self, compute: Callable[[], T]) -> T:
+        """Run `compute` on one rank, and return its result on all."""
+
+    def collect(self, compute: Callable[[], T]) -> list[T]:
+        """Run `compute` on every rank, and return all the results on each."""
+
+    def busy(self) -> AbstractContextManager[None]:
+        """Mark a block of long local work, during which this rank is not to be taken for stuck."""
 
 
-class Decision(NamedTuple):
+class ShardingDecision(NamedTuple):
     """All that a rank needs to build the same program as every other."""
 
     sharding: Sharding
     memory: int | None
-    fuses: bool
-    gap: float
+    fuses: bool  # Whether the back end fuses light operators.
+    gap: float  # This and `timed_out` are as in `Plan`.
     timed_out: bool
 
 
 class Planned(NamedTuple):
+    """A step that has been planned: its scheduled program, and the Plan that describes it."""
+
     spec: IOSpec
     plan: Plan
     program: Program
@@ -95,8 +106,8 @@ class Planned(NamedTuple):
         return self.plan.peak_bytes <= (self.plan.memory or math.inf)
 
     @property
-    def is_roomy(self) -> bool:
-        """Whether it fits with no speed given up."""
+    def fits_easily(self) -> bool:
+        """Whether it fits with no speed given up to save memory."""
         return self.fits and self.program.reach == math.inf and not self.plan.loops
 
 
@@ -106,102 +117,152 @@ def plan_step(
     options: Options,
     measure: Callable[[torch.device], Hardware],
     team: Team,
-    meanwhile: Callable[[], object] = bool,
+    meanwhile: Callable[[], object] | None = None,
 ) -> Planned:
-    """One rank decides for all, since solvers with a time limit disagree. The others call `meanwhile`."""
-    dump, names = Dump(trace.name), [input.name for input in trace.inputs]
-    dump.write("guards", lambda: guards_text(trace))
-    dump.write("captured", lambda: graph_text(trace.captured.graph, names[: len(trace.captured.inputs)]))
-    dump.write("normalised", lambda: graph_text(trace.graph, names))
-    hardware = options.hardware or (options.plan.hardware if options.plan else measure(spec.device))
-    if options.plan is not None and _only_its_layouts_fit(options.plan, spec):
+    """Choose a sharding for a traced step, and make its scheduled program. Every rank of the team must call this.
+
+    One rank decides for all, since solvers with a time limit may disagree. The others call `meanwhile`. `measure`
+    gives the hardware's speeds if the options do not.
+    """
+    dump = Dump(trace.name)
+    _dump_trace(dump, trace)
+    if options.hardware is not None:
+        hardware = options.hardware
+    elif options.plan is not None:
+        hardware = options.plan.hardware
+    else:
+        hardware = measure(spec.device)
+    if options.plan is not None and _can_only_reuse_layouts(options.plan, spec):
         spec = spec._replace(task=replace(spec.task.with_state_unbound(), pins=options.plan.layouts))
         options = replace(options, plan=None, memory=options.memory or options.plan.memory)
+
     planner = Planner(spec, hardware)
     with stage(f"planning {trace.name} for {spec.meshes[0].size} ranks"):
-        if team.rank:
-            with team.busy(), suppress(Exception):  # A fault comes again where all ranks learn of it.
+        if team.rank and meanwhile is not None:
+            with team.busy(), suppress(Exception):  # Any error will come again later, where all ranks learn of it.
                 meanwhile()
         decision = team.share(lambda: planner.choose(options))
         with team.busy():
-            planned = planner.lowered(*decision)
-    program = planned.program
+            planned = planner.build(decision)
     if decision.memory:
-        room = room_to_grow(program, decision.fuses, decision.memory - planned.plan.peak_bytes)
-        program.conditions = [*program.conditions, *room]
-    names += ["<rank>"] * len(program.devices)
+        program = planned.program
+        limits = room_to_grow(program, decision.fuses, decision.memory - planned.plan.peak_bytes)
+        program.conditions = [*program.conditions, *limits]
+    _dump_program(dump, trace, planned)
+    return planned._replace(dump=dump)
+
+
+def _dump_trace(dump: Dump, trace: Trace) -> None:
+    names = [input.name for input in trace.inputs]
+    dump.write("guards", lambda: guards_text(trace))
+    dump.write("captured", lambda: graph_text(trace.captured.graph, names[: len(trace.captured.inputs)]))
+    dump.write("normalised", lambda: graph_text(trace.graph, names))
+
+
+def _dump_program(dump: Dump, trace: Trace, planned: Planned) -> None:
+    program = planned.program
+    trace_names = [input.name for input in trace.inputs]
+    names = trace_names + ["<rank>"] * len(program.devices)
     dump.write("plan", lambda: str(planned.plan))
     dump.write("lowered", lambda: graph_text(program.unscheduled or program.graph, names))
     dump.write("scheduled", lambda: program_text(program, names))
     for name, graph in trace.history.items():
-        dump.write_pass(name, functools.partial(graph_text, graph, names[: len(trace.inputs)]))
+        dump.write_pass(name, functools.partial(graph_text, graph, trace_names))
     for name, result in program.history:
         dump.write_pass(name, functools.partial(program_text, result, names))
-    return planned._replace(dump=dump)
 
 
-def _only_its_layouts_fit(plan: Plan, spec: IOSpec) -> bool:
-    """Whether it is for these tensors, but may be for another path, or was traced without this kind of GPU."""
+def _can_only_reuse_layouts(plan: Plan, spec: IOSpec) -> bool:
+    """Whether a saved plan is for the same tensors but another graph, for a reason that is not the user's mistake.
+
+    The step may take another branch on a tensor, or the plan may have been traced without this kind of GPU. Its layouts
+    are then used as pins.
+    """
     graph = spec.task.graph
     named = zip(spec.task.inputs, graph.inputs, strict=True)
     types = {name: str(v.type) for input, v in named if input.is_named for name in (input.name, *input.aliases)}
     is_for_gpu = plan.hardware.device == spec.device.type != "cpu"
-    reads = any(node.op is ops.read for node in graph.nodes)
-    return (is_for_gpu or reads) and plan.fingerprint != graph.fingerprint and plan._types == types
+    may_branch = any(node.op is ops.read for node in graph.nodes)
+    return (is_for_gpu or may_branch) and plan.fingerprint != graph.fingerprint and plan._types == types
+
+
+class _Candidate(NamedTuple):
+    """A decision, with the program that it leads to."""
+
+    decision: ShardingDecision
+    planned: Planned
 
 
 class Planner:
+    """Plans one step. One rank calls `choose`, and then every rank calls `build` with its decision."""
+
     def __init__(self, spec: IOSpec, hardware: Hardware) -> None:
-        self._spec, self._task, self._hardware = spec, spec.task, hardware
-        self._factors_of, self._symbols = factor_finder(), spec.task.graph.symbols()
+        self._spec = spec
+        self._task = spec.task
+        self._hardware = hardware
+        self._factors_of = factor_finder()
+        self._symbols = spec.task.graph.symbols()
         self._report = Report(spec.task, self._factors_of)
         self._work_on = functools.cache(lambda mesh: Work(Costs(hardware, mesh)))
-        self._best: tuple[Decision, Planned] | None = None
+        self._chosen: _Candidate | None = None  # Kept so that the rank which chose does not build it again.
 
-    def choose(self, options: Options) -> Decision:
-        task, meshes, fuses = self._task, self._spec.meshes, options.backend == "inductor"
+    def choose(self, options: Options) -> ShardingDecision:
+        """Take the sharding from the user's plan or from the disk cache, or else search for one and cache it."""
+        task, meshes = self._task, self._spec.meshes
+        fuses = options.backend == "inductor"
         if options.plan is not None:
-            return self._follow(options.plan, options.memory or options.plan.memory, fuses)
+            return self._follow_saved_plan(options.plan, options.memory or options.plan.memory, fuses)
         memory = options.memory or parse_bytes(self._hardware.memory)
         rules = sorted({(str(node.op), self._factors_of(node).rule.structure) for node in task.graph.nodes})
         limits = self._symbols, self._hardware, memory, fuses, options.search_seconds
         path = cache.entry("plans", cache.code_version(), self._spec.key, rules, task.pins, task.given, meshes, limits)
         if (saved := cache.read(path)) is not None:
             data, *rest = json.loads(saved)
-            return Decision(sharding_from_json(data, self._symbols), *rest)
+            return ShardingDecision(sharding_from_json(data, self._symbols), *rest)
 
-        def search(task: Task) -> tuple[Decision, Planned]:
-            return self._search(Search(task, meshes, self._hardware, self._factors_of, limits[-1]), memory, fuses)
+        def search_for(task: Task) -> _Candidate:
+            search = Search(task, meshes, self._hardware, self._factors_of, options.search_seconds)
+            return self._search(search, memory, fuses)
 
         try:
-            self._best = search(task)
+            self._chosen = search_for(task)
         except PlanError:  # State that an earlier program laid out is moved, if that is the only way to fit.
-            if (unbound := task.with_state_unbound()).given == task.given:
+            unbound = task.with_state_unbound()
+            if unbound.given == task.given:
                 raise
-            self._best = search(unbound)
-        decision = self._best[0]
+            self._chosen = search_for(unbound)
+        decision = self._chosen.decision
         cache.write(path, json.dumps([sharding_to_json(decision.sharding), *decision[1:]]).encode())
         return decision
 
-    def lowered(
-        self, sharding: Sharding, memory: int | None, fuses: bool, gap: float, timed_out: bool, is_thorough: bool = True
-    ) -> Planned:
-        """Takes the fields of a Decision. With a budget of 0 it gives the smallest program."""
-        if self._best is not None and self._best[0] == (sharding, memory, fuses, gap, timed_out):
-            return self._best[1]
-        spec, work = self._spec, self._work_on(sharding.mesh)
-        is_one_piece = spec.first_gradient is None and not spec.leaving
-        lowered = lower(self._task, sharding, self._factors_of, spec.in_flight, is_one_piece)
-        fitted = fit_and_schedule(
-            lowered, work, fuses, math.inf if memory is None else memory, _batch(self._task), spec.scratch, is_thorough
-        )
-        again = max(round(fitted.figures.flops - sum(map(work.flops, lowered.graph.nodes))), 0)
-        known = {"memory": memory, "gap": gap, "timed_out": timed_out, "recomputed_flops": again}
-        plan = self._report.plan(sharding._replace(symbols=tuple(self._symbols.values())), fitted, work, **known)
-        free = fitted.unbounded or fitted.figures
-        return Planned(self._spec, plan, fitted.program, free.peak_bytes, free.seconds)
+    def build(self, decision: ShardingDecision, is_thorough: bool = True) -> Planned:
+        """Lower a sharding, fit it to its budget, and describe the result. A budget of 0 gives the smallest program.
 
-    def _follow(self, plan: Plan, memory: int | None, fuses: bool) -> Decision:
+        `is_thorough` is as in `fit`.
+        """
+        if self._chosen is not None and self._chosen.decision == decision:
+            return self._chosen.planned
+        spec = self._spec
+        work = self._work_on(decision.sharding.mesh)
+        is_one_piece = spec.first_gradient is None and not spec.leaving
+        lowered = lower(self._task, decision.sharding, self._factors_of, spec.in_flight, is_one_piece)
+        budget = math.inf if decision.memory is None else decision.memory
+        batch = _batch_inputs(self._task)
+        fitted = fit_and_schedule(lowered, work, decision.fuses, budget, batch, spec.scratch, is_thorough)
+        plan = self._report.plan(
+            decision.sharding._replace(symbols=tuple(self._symbols.values())),
+            fitted,
+            work,
+            memory=decision.memory,
+            gap=decision.gap,
+            timed_out=decision.timed_out,
+            recomputed_flops=max(round(fitted.estimate.flops - sum(map(work.flops, lowered.graph.nodes))), 0),
+        )
+        unbounded = fitted.unbounded or fitted.estimate
+        return Planned(spec, plan, fitted.program, unbounded.peak_bytes, unbounded.seconds)
+
+    def _follow_saved_plan(self, plan: Plan, memory: int | None, fuses: bool) -> ShardingDecision:
+        """Check that a saved plan is for this graph and keeps to the budget, and return its decision."""
         if plan.fingerprint != self._task.graph.fingerprint:
             raise PlanError(
                 "the saved plan is for another graph: the function, a shape, a dtype, the device, the optimizer, train "
@@ -210,54 +271,67 @@ class Planner:
             )
         sharding = map_sizes(plan._sharding, lambda size: renamed(size, self._symbols))
         verify_sharding(self._task, sharding, self._factors_of)
-        decision = Decision(sharding, memory, fuses, plan.gap, plan.timed_out)
-        self._best = decision, self.lowered(*decision)
-        if memory and not self._best[1].fits:
-            raise PlanError(explain_misfit(self._best[1].plan, memory, "the saved plan does not fit"))
+        decision = ShardingDecision(sharding, memory, fuses, plan.gap, plan.timed_out)
+        planned = self.build(decision)
+        self._chosen = _Candidate(decision, planned)
+        if memory and not planned.fits:
+            raise PlanError(explain_misfit(planned.plan, memory, "the saved plan does not fit"))
         return decision
 
-    def _search(self, search: Search, memory: int | None, fuses: bool) -> tuple[Decision, Planned]:
-        """The search knows nothing of the peak, so memory is given a rising price until paying more gains nothing."""
-        found = search.cheapest(Prices())
-        tried = [Decision(found.sharding, memory, fuses, found.gap, found.timed_out)]
-        best = tried[0], self.lowered(*tried[0], is_thorough=False)
-        unit, fastest = found.cost / max(best[1].unbounded_bytes, 1), best[1].unbounded_seconds
+    def _search(self, search: Search, memory: int | None, fuses: bool) -> _Candidate:
+        """Search at plain prices, and then at other prices for as long as the best program leaves much to gain."""
+        tried: list[ShardingDecision] = []
 
-        def best_after(prices: Prices) -> tuple[Decision, Planned]:
+        def evaluate(found: SearchResult) -> _Candidate:
+            decision = ShardingDecision(found.sharding, memory, fuses, found.gap, found.timed_out)
+            tried.append(decision)
+            return _Candidate(decision, self.build(decision, is_thorough=False))
+
+        def improve(best: _Candidate, prices: Prices) -> _Candidate:
             found = search.cheapest(prices)
             if any(found.sharding == earlier.sharding for earlier in tried):
                 return best
-            tried.append(Decision(found.sharding, memory, fuses, found.gap, found.timed_out))
-            return min(
-                best, (tried[-1], self.lowered(*tried[-1], is_thorough=False)), key=lambda entry: _merit(entry[1])
-            )
+            return min(best, evaluate(found), key=_sort_key)
 
-        plan = best[1].plan
-        if self._hardware.overlaps and best[1].is_roomy and plan.waiting_seconds > _MUCH_WAITING * plan.seconds:
-            best = best_after(Prices(hides_inputs=False))
+        first = search.cheapest(Prices())
+        best = evaluate(first)
+        unit_price = first.cost / max(best.planned.unbounded_bytes, 1)
+        fastest = best.planned.unbounded_seconds
+
+        # The search may have counted on hiding more of the weights' gathers than the schedule could.
+        plan = best.planned.plan
+        if self._hardware.overlaps and best.planned.fits_easily and plan.waiting_seconds > _MUCH_WAITING * plan.seconds:
+            best = improve(best, Prices(hides_inputs=False))
+
+        # Raise the price of memory until paying more gains nothing.
         for multiple in _MEMORY_PRICES:
-            is_good = multiple > _HIGHEST_PRICE_FOR_SPEED or best[1].plan.seconds <= _GOOD_ENOUGH * fastest
-            if best[1].is_roomy or (best[1].fits and is_good):
+            is_good = multiple > _HIGHEST_PRICE_FOR_SPEED or best.planned.plan.seconds <= _GOOD_ENOUGH * fastest
+            if best.planned.fits_easily or (best.planned.fits and is_good):
                 break
-            best = best_after(Prices(multiple * unit))
-        last = tried[-1]
+            best = improve(best, Prices(byte=multiple * unit_price))
+        leanest = tried[-1]
+
+        # Look for shardings that keep the samples apart, and so allow micro-batches.
         for multiple in (0, _HIGHEST_PRICE_FOR_SPEED):
-            if best[1].fits and best[1].plan.recomputed_flops <= _MUCH_RECOMPUTING * best[1].plan.flops:
+            plan = best.planned.plan
+            if best.planned.fits and plan.recomputed_flops <= _MUCH_RECOMPUTING * plan.flops:
                 break
-            best = best_after(Prices(multiple * unit, urgent=_KEEPS_SAMPLES_APART))
-        if memory and not best[1].fits:
-            smallest = self.lowered(*last._replace(memory=0)).plan
-            if smallest.peak_bytes > memory:
-                raise Misfit(explain_misfit(smallest, memory, "no plan fits"))
-            return last, self.lowered(*last)
-        return best
+            best = improve(best, Prices(byte=multiple * unit_price, urgent=_ACTIVATION_PENALTY))
+
+        if not memory or best.planned.fits:
+            return best
+        smallest = self.build(leanest._replace(memory=0)).plan
+        if smallest.peak_bytes > memory:
+            raise Misfit(explain_misfit(smallest, memory, "no plan fits"))
+        return _Candidate(leanest, self.build(leanest))
 
 
-def _batch(task: Task) -> Batch:
+def _batch_inputs(task: Task) -> Batch:
     data = [place for place, input in enumerate(task.inputs) if input.role is Role.DATA]
     return Batch(data, [place for place, input in enumerate(task.inputs) if input.gradient_of is not None])
 
 
-def _merit(planned: Planned) -> tuple[bool, float]:
-    """Lower is better: the fastest that fits, or else the smallest."""
+def _sort_key(candidate: _Candidate) -> tuple[bool, float]:
+    """Sort the candidates that fit first, by their time, and then the others, by their peak."""
+    planned = candidate.planned
     return (False, planned.plan.seconds) if planned.fits else (True, planned.plan.peak_bytes)

@@ -1,11 +1,10 @@
-"""Describing a fitted program as a Plan."""
+"""Describing a fitted program as a `Plan`: its layouts, its collectives and their reasons, and what fills its peak."""
 
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,25 +25,41 @@ from shardwise.ir.layout.mesh import ranks_along
 from shardwise.ir.layout.text import format_layout
 from shardwise.ir.roles import Role
 
-_CURVE_POINTS = 400
-_NAMED_LINES = 3
-_NOTABLE = 0.01
+_CURVE_POINTS = 400  # The memory curve keeps the highest value in each of so many slices of the step's time.
+_NAMED_LINES = 3  # How many source lines are named for the activations that they hold at the peak.
+_NOTABLE = 0.01  # Work that ranks repeat is listed if it is over this share of the arithmetic.
 _GRADIENT = "The gradient of "
 
 
 class Report:
-    def __init__(self, task: Task, factors_of: Callable[[Node], Factors]) -> None:
-        self._task, self._factors_of = task, factors_of
-        self._names = _names(task)
+    """Makes the `Plan` of any program for one task."""
 
-    def plan(self, sharding: Sharding, fitted: Fitted, work: Work, **known: Any) -> Plan:
-        """`known` holds the fields that only the search knows."""
-        (program, figures, _), graph = fitted, self._task.graph
+    def __init__(self, task: Task, factors_of: Callable[[Node], Factors]) -> None:
+        self._task = task
+        self._factors_of = factors_of
+        self._value_names = _value_names(task)
+
+    def plan(
+        self,
+        sharding: Sharding,
+        fitted: Fitted,
+        work: Work,
+        *,
+        memory: int | None,
+        gap: float,
+        timed_out: bool,
+        recomputed_flops: float,
+    ) -> Plan:
+        """Describe a program. The keyword arguments are the Plan's fields that only the planner knows."""
+        program, figures = fitted.program, fitted.estimate
+        graph = self._task.graph
         collectives = self._collectives(program, figures, sharding, work)
         layouts, types = {}, {}
         for input, value, layout in zip(self._task.inputs, graph.inputs, self._shown_layouts(sharding), strict=True):
-            for name in (input.name, *input.aliases) if input.is_named else ():
-                layouts[name], types[name] = format_layout(layout, value.shape, sharding.mesh), str(value.type)
+            if input.is_named:
+                for name in (input.name, *input.aliases):
+                    layouts[name] = format_layout(layout, value.shape, sharding.mesh)
+                    types[name] = str(value.type)
         return Plan(
             mesh=sharding.mesh,
             layouts=layouts,
@@ -62,38 +77,42 @@ class Report:
             repeated=self._repeated(sharding, figures.flops),
             _types=types,
             _sharding=sharding,
-            **known,
+            memory=memory,
+            gap=gap,
+            timed_out=timed_out,
+            recomputed_flops=recomputed_flops,
         )
 
     def _collectives(self, program: Program, figures: Estimate, sharding: Sharding, work: Work) -> list[Collective]:
-        """Those of a loop are there once for each pass."""
-        timeline, collectives = figures.timeline, []
+        """List a program's collectives in the order of their starts. Those of a loop appear once for each pass."""
+        collectives = []
         for node, begins in zip(program.graph.nodes, figures.clock, strict=False):
             if isinstance(loop := node.op, Loop):
-                in_a_pass = self._collectives(loop.body, loop.figures, sharding, work)
-                for later in (begins + index * loop.seconds / loop.count for index in range(loop.count)):
-                    collectives += [
-                        replace(c, ends_at=c.ends_at + later, stall=(c.stall[0] + later, c.stall[1])) for c in in_a_pass
-                    ]
-            elif (transfer := program.transfers.get(node)) is not None:
-                given = sum(value.nbytes for value in sent_by(node))
-                collectives.append(
-                    Collective(
-                        transfer.kind,
-                        transfer.axes,
-                        given * ranks_along(sharding.mesh, transfer.axes) if transfer.kind == "all_gather" else given,
-                        node.source,
-                        work.transfer_seconds(transfer, node),
-                        len(sent_by(node)),
-                        self._reason(transfer, sharding),
-                        timeline.ends[node],
-                        timeline.stalls.get(node, (0.0, 0.0)),
-                    )
+                in_one_pass = self._collectives(loop.body, loop.figures, sharding, work)
+                for index in range(loop.count):
+                    collectives += [_delayed(each, begins + index * loop.seconds / loop.count) for each in in_one_pass]
+            elif (op := program.transfers.get(node)) is not None:
+                nbytes = sum(value.nbytes for value in sent_by(node))
+                if op.kind == "all_gather":
+                    nbytes *= ranks_along(sharding.mesh, op.axes)
+                collective = Collective(
+                    kind=op.kind,
+                    axes=op.axes,
+                    bytes=nbytes,
+                    source=node.source,
+                    seconds=work.transfer_seconds(op, node),
+                    tensors=len(sent_by(node)),
+                    reason=self._reason(op, sharding),
+                    ends_at=figures.timeline.ends[node],
+                    stall=figures.timeline.stalls.get(node, (0.0, 0.0)),
                 )
+                collectives.append(collective)
         return collectives
 
     def _repeated(self, sharding: Sharding, total: float) -> tuple[Repetition, ...]:
-        mesh, spared = sharding.mesh, Counter[tuple[str, str, int]]()
+        """List the heavy work that several ranks all do, by source line. `total` is one rank's arithmetic."""
+        mesh = sharding.mesh
+        spared: Counter[tuple[str, str, int]] = Counter()
         for node, strategy in zip(self._task.graph.nodes, sharding.strategies, strict=True):
             if flops := self._factors_of(node).rule.flops:
                 sharing = ranks_along(mesh, set(strategy.used_axes))
@@ -101,8 +120,11 @@ class Report:
         return tuple(Repetition(*what, flops) for what, flops in spared.most_common() if flops > _NOTABLE * total)
 
     def _shown_layouts(self, sharding: Sharding) -> list[Layout]:
-        """Whole data is cut where it is first used, so that is the layout worth knowing."""
-        task, pinned = self._task, pinned_layouts(self._task, sharding.mesh)
+        """Return the layout to show for each input. For data that arrives whole, that is the first split it
+        is read in.
+        """
+        task = self._task
+        pinned = pinned_layouts(task, sharding.mesh)
         shown = dict(zip(task.graph.inputs, sharding.held, strict=True))
         whole_data = {
             value
@@ -111,46 +133,47 @@ class Report:
         }
         for node, strategy in zip(task.graph.nodes, sharding.strategies, strict=True):
             if node.op is not torch.ops.aten.permute.default and not whole_data.isdisjoint(node.operands):
-                for operand, layout in zip(
-                    node.operands, self._factors_of(node).operand_layouts(strategy), strict=True
-                ):
+                layouts = self._factors_of(node).operand_layouts(strategy)
+                for operand, layout in zip(node.operands, layouts, strict=True):
                     if layout.splits and operand in whole_data:
                         shown[operand] = layout
                         whole_data.remove(operand)
         return list(shown.values())
 
-    def _reason(self, transfer: CollectiveOp, sharding: Sharding) -> str:
-        if transfer.kind == "broadcast":
+    def _reason(self, collective: CollectiveOp, sharding: Sharding) -> str:
+        """Say in a sentence why the program has this collective."""
+        if collective.kind == "broadcast":
             return "Replicas take the first one's value, since GPUs may round the same work differently."
-        if transfer.kind == "permute":
+        if collective.kind == "permute":
             return "Ranks swap half of their positions, so that each has the same share of causal attention."
-        if transfer.counted:
-            return (
-                "Rows go to their experts' ranks."
-                if transfer.counted == "out"
-                else "Rows come back from their experts."
-            )
-        if transfer.cause is None and transfer.kind == "all_to_all":
+        if collective.counted == "out":
+            return "Rows go to their experts' ranks."
+        if collective.counted:
+            return "Rows come back from their experts."
+        if collective.cause is None and collective.kind == "all_to_all":
             return "Ranks tell each other how many rows they have for each expert."
-        if transfer.cause is None:
+        if collective.cause is None:
             return "Ranks compare their checks of the batch before any state changes."
-        value, before, after, reader = transfer.cause
-        what = self._names.get(value) or f"The result of {_operator(value.node)}"
-        if transfer.op != "sum":
-            return f"{what}, {value.type}, is a {transfer.op} over a split dimension."
+        value, before, after, reader = collective.cause
+        what = self._value_names.get(value) or f"The result of {_operator(value.node)}"
+        if collective.op != "sum":
+            return f"{what}, {value.type}, is a {collective.op} over a split dimension."
         now, then = (format_layout(layout, value.shape, sharding.mesh) for layout in (before, after))
-        state = f"a sum with a term on each rank ({now})" if "reduce" in transfer.kind else f"split ({now})"
+        state = f"a sum with a term on each rank ({now})" if "reduce" in collective.kind else f"split ({now})"
         who = "the step must leave it" if reader is None else f"{_operator(reader)} needs it"
-        again = " Done a second time, to save the memory of keeping it." if transfer.is_repeat else ""
+        again = " Done a second time, to save the memory of keeping it." if collective.is_repeat else ""
         return f"{what}, {value.type}, is {state}, and {who} as {then}.{again}"
 
     def _peak_parts(self, fitted: Fitted) -> dict[str, int]:
-        (program, figures, _), task = fitted, self._task
+        """Divide the peak's bytes among parameters, gradients, activations and so on, largest first."""
+        program, figures = fitted.program, fitted.estimate
+        task = self._task
         parts = Counter({"optimizer state": program.reserved})
         for input, value in zip(task.inputs, program.graph.inputs, strict=False):
             companion = "gradients" if input.name.endswith(".grad") else "optimizer state"
             kinds = {Role.PARAMETER: "parameters", Role.BUFFER: "buffers", Role.COMPANION: companion}
             parts[kinds.get(input.role, "the batch")] += value.nbytes
+        # Whatever an update kernel reads, or an output gives to an input, counts as a gradient.
         border = program.graph.inputs + program.graph.outputs
         gradients = {memory_owner(border[place]) for update in program.updates for place in update.operands}
         leaving = zip(task.outputs, program.graph.outputs, strict=False)
@@ -159,7 +182,7 @@ class Report:
         lines: Counter[str] = Counter()
         for value, life in figures.lives.items():
             if life.born <= at <= life.reads[-1] and value.node is not None:
-                names = [self._names.get(original, "") for original, _ in program.origins.get(value, ())]
+                names = [self._value_names.get(original, "") for original, _ in program.origins.get(value, ())]
                 if value in gradients or any(name.startswith(_GRADIENT) for name in names):
                     parts["gradients"] += value.nbytes
                 elif value.node.op in WAITS:
@@ -172,15 +195,21 @@ class Report:
         return {name: size for name, size in parts.most_common() if size > 0}
 
 
-def _loops(program: Program, figures: Estimate, depth: int = 0, later: float = 0) -> Iterator[Pieces]:
+def _delayed(collective: Collective, seconds: float) -> Collective:
+    stalls_at, stall_seconds = collective.stall
+    return replace(collective, ends_at=collective.ends_at + seconds, stall=(stalls_at + seconds, stall_seconds))
+
+
+def _loops(program: Program, figures: Estimate, depth: int = 0, offset: float = 0) -> Iterator[Pieces]:
+    """Describe a program's loops at every depth. The program itself begins `offset` seconds into the step."""
     for node, begins in zip(program.graph.nodes, figures.clock, strict=False):
         if isinstance(loop := node.op, Loop):
-            yield Pieces(loop.count, str(loop.subject), node.source, loop.flops, later + begins, loop.seconds, depth)
-            yield from _loops(loop.body, loop.figures, depth + 1, later + begins)
+            yield Pieces(loop.count, str(loop.subject), node.source, loop.flops, offset + begins, loop.seconds, depth)
+            yield from _loops(loop.body, loop.figures, depth + 1, offset + begins)
 
 
-def _names(task: Task) -> dict[Value, str]:
-    """For inputs, for what is only a cast or a view of one, and for what flows into one's update."""
+def _value_names(task: Task) -> dict[Value, str]:
+    """Name the values that a user would recognise: inputs, their casts and views, and the gradients of inputs."""
     graph = task.graph
     names = {value: input.name for input, value in zip(task.inputs, graph.inputs, strict=True)}
     parameters = {value for input, value in zip(task.inputs, graph.inputs, strict=True) if input.role is Role.PARAMETER}
@@ -200,11 +229,13 @@ def _keeps_elements(node: Node) -> bool:
 
 
 def _operator(node: Node | None) -> str:
+    """Return the short name of a node's operator, such as `mm`."""
     return "a constant" if node is None else str(node.op).split(".")[1]
 
 
 def _memory_curve(fitted: Fitted) -> list[tuple[float, int]]:
-    clock, memory = np.array(fitted.figures.clock), fitted.figures.memory
+    """Reduce the memory held at each node to a few hundred points in time, keeping every peak."""
+    clock, memory = np.array(fitted.estimate.clock), fitted.estimate.memory
     slots = np.floor(clock * _CURVE_POINTS / max(clock[-1], math.ulp(1)))
     firsts = np.unique(slots, return_index=True)[1]
     return [(float(t), int(size)) for t, size in zip(clock[firsts], np.maximum.reduceat(memory, firsts), strict=True)]

@@ -1,13 +1,19 @@
-"""Choosing loops: what to cut, and into how many pieces."""
+"""Choosing loops that lower a program's peak memory: which dimension to cut, and into how many pieces.
+
+There are two kinds. A loop around an outlier, a tensor such as the logits that is far larger than the rest, holds only
+the nodes that touch it. Micro-batching loops over most of the step's work.
+
+`room` is the number of bytes that a program may hold besides its inputs. A room of 0 asks for the smallest program.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
-from shardwise.compiler.memory.looping import looped
-from shardwise.compiler.memory.regions import Region, Regions, with_plain_nodes
+from shardwise.compiler.memory.looping import insert_loops
+from shardwise.compiler.memory.regions import Region, add_uncut_nodes, find_regions
 from shardwise.compiler.memory.sketch import Sketch
 from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.schedule.work import Work
@@ -19,122 +25,164 @@ from shardwise.ir.graph import Value
 from shardwise.ir.layout.layout import Shape
 from shardwise.ir.layout.sizes import elements, planned
 
-Finish = Callable[[float, Loop], Loop]  # Fits a loop's body into so many bytes.
+FitBody = Callable[[float, Loop], Loop]  # Fits a loop's body into so many bytes, and schedules it.
 
 MOST_PASSES = 256
-_MOST_PADDING = 0.02
-_MOST_OUTLIERS = 3  # Kinds of tensor, such as the logits and attention's scores.
-_MOST_SHAPES = 4
-_MOST_PHASES = 3  # Of micro-batches. Each makes the activations again.
-_PIECE_SHARE = 1 / 16  # Of the room. A larger tensor is an outlier, and is cut into pieces of this size.
-_OUTLIER_PASSES = 32  # In the smallest program.
-_LEAST_GAIN = 0.97
-_FOR_TRANSFERS = 0.94  # A sketch has none in flight, and makes no allowance for the back end.
+_MOST_PADDING = 0.02  # The share by which padding may lengthen the dimension that is cut.
+_MOST_OUTLIERS = 3  # How many kinds of tensor get loops, such as the logits and attention's scores.
+_MOST_SHAPES = 4  # How many shapes of an outlier are tried as the start of a cutting.
+_MOST_PHASES = 3  # How many loops micro-batching may need. Each one computes the activations again.
+_PIECE_SHARE = 1 / 16  # A tensor that takes more of the room is an outlier, and is cut into pieces of this size.
+_OUTLIER_PASSES = 32  # The passes of a loop around an outlier, in the smallest program.
+_LEAST_GAIN = 0.97  # A loop around an outlier must lower the peak to this share of what it was.
+_SKETCH_MARGIN = 0.94  # A sketch leaves out collectives in flight and the back end's overhead, so it gets less room.
 
 
 class Batch(NamedTuple):
-    """Places in a program's inputs."""
+    """Says which of a program's inputs carry the batch, by their indices."""
 
     data: Collection[int]
-    brought: Collection[int] = ()  # The gradients of a module's outputs.
+    output_gradients: Collection[int] = ()  # The gradients that a module's backward is given.
 
 
-class _Way(NamedTuple):
+class _LoopCandidate(NamedTuple):
+    """One way to put loops into a program, with the number of passes still open."""
+
     cutting: Cutting
     regions: list[Region]
-    counts: list[int]
+    counts: list[int]  # The numbers of passes to choose from, in rising order.
     sketch: Sketch
 
     def fewest_passes(self, room: float) -> int | None:
-        return next((count for count in self.counts if self.sketch.held(count) <= _FOR_TRANSFERS * room), None)
+        """Return the smallest count with which the program should fit, if there is one."""
+        return next((count for count in self.counts if self.sketch.peak_bytes(count) <= _SKETCH_MARGIN * room), None)
 
-    def about(self, passes: float) -> int:
+    def count_near(self, passes: float) -> int:
+        """Return the first count that reaches `passes`, or else the largest."""
         return next((count for count in self.counts if count >= passes), self.counts[-1])
 
 
 class LoopSearch:
-    """With no room it looks for the smallest program."""
+    """Proposes versions of one unscheduled program that have loops."""
 
-    def __init__(self, program: Program, work: Work, fuses: bool, batch: Batch, finish: Finish) -> None:
-        self.program, self._work, self._fuses, self._batch, self._finish = program, work, fuses, batch, finish
+    def __init__(self, program: Program, work: Work, fuses: bool, batch: Batch, fit_body: FitBody) -> None:
+        self.program = program
+        self._work = work
+        self._fuses = fuses
+        self._batch = batch
+        self._fit_body = fit_body
         self._lives = lifetimes(program.graph, fuses)
         self._profile = memory_profile(self._lives, len(program.graph.nodes))
 
     def without_outliers(self, room: float) -> Program | None:
-        """With loops around the largest tensors, such as the logits, if that lowers the peak."""
+        """Return the program with loops around its largest tensors, or None if that does not lower the peak."""
         search = self
         for _ in range(_MOST_OUTLIERS):
-            if search._profile.max() <= room or (chosen := search._for_the_largest(room)) is None:
+            if search._profile.max() <= room:
                 break
-            search = LoopSearch(search._looped(*chosen, math.inf), self._work, self._fuses, self._batch, self._finish)
+            chosen = search._choose_outlier_loop(room)
+            if chosen is None:
+                break
+            program = search._build(*chosen, math.inf)
+            search = LoopSearch(program, self._work, self._fuses, self._batch, self._fit_body)
         return None if search is self else search.program
 
     def micro_batches(self, room: float) -> Iterator[Program]:
-        """With loops over most of the work. If one sample is too much, the body gets what room there is."""
-        ways = (
-            [way for way in self._whole_step_ways if way.sketch.beside(MOST_PASSES) < room]
-            if room
-            else self._whole_step_ways[-1:]
-        )
-        for way in ways:
-            count = way.fewest_passes(room) or way.counts[-1]
-            yield self._looped(way, count, max(room - way.sketch.beside(count), 0))
+        """Yield programs that loop over most of the work.
 
-    def _looped(self, way: _Way, count: int, room: float) -> Program:
-        return looped(self.program, way.cutting, way.regions, count, lambda loop: self._finish(room, loop))
+        If even the smallest pieces are too large, the body is fitted into whatever room is left for it.
+        """
+        candidates = self._micro_batch_candidates
+        if room:
+            candidates = [each for each in candidates if each.sketch.bytes_outside_body(MOST_PASSES) < room]
+        else:
+            candidates = candidates[-1:]
+        for candidate in candidates:
+            count = candidate.fewest_passes(room) or candidate.counts[-1]
+            yield self._build(candidate, count, max(room - candidate.sketch.bytes_outside_body(count), 0))
+
+    def _build(self, candidate: _LoopCandidate, count: int, body_room: float) -> Program:
+        fit_body = partial(self._fit_body, body_room)
+        return insert_loops(self.program, candidate.cutting, candidate.regions, count, fit_body)
 
     @cached_property
     def _activations(self) -> list[Value]:
-        """Those at the peak that come from the data, and do not last."""
-        graph, at = self.program.graph, int(self._profile.argmax())
+        """The temporaries that are held at the peak and depend on the data. These are what a loop could shrink."""
+        graph = self.program.graph
         if any(node.op is ops.patch for node in graph.nodes):
             return []
+        peak = int(self._profile.argmax())
         from_data = graph.dependents([graph.inputs[place] for place in self._batch.data])
-        held = (value for value, life in self._lives.items() if life.born <= at <= life.reads[-1] < len(graph.nodes))
+        held = (value for value, life in self._lives.items() if life.born <= peak <= life.reads[-1] < len(graph.nodes))
         return [v for v in held if v in from_data and v.ndim and v.node and not isinstance(v.node.op, Loop)]
 
-    def _for_the_largest(self, room: float) -> tuple[_Way, int] | None:
+    def _choose_outlier_loop(self, room: float) -> tuple[_LoopCandidate, int] | None:
+        """Choose a loop around the largest activation, and its number of passes.
+
+        It is the fastest of those that fit, or that save at least three quarters of what the best one saves.
+        """
         largest = max((value.nbytes for value in self._activations), default=0)
         if largest <= _PIECE_SHARE * room:
             return None
-        wanted, before = largest / (_PIECE_SHARE * room) if room else _OUTLIER_PASSES, self._profile.max()
-        tried = [(way, (room and way.fewest_passes(room)) or way.about(wanted)) for way in self._outlier_ways]
-        least = min((way.sketch.held(count) for way, count in tried), default=math.inf)
-        if least > _LEAST_GAIN * before:
+        tried = []
+        for candidate in self._outlier_candidates:
+            if room:
+                count = candidate.fewest_passes(room) or candidate.count_near(largest / (_PIECE_SHARE * room))
+            else:
+                count = candidate.count_near(_OUTLIER_PASSES)
+            tried.append((candidate, count))
+        before = self._profile.max()
+        lowest = min((candidate.sketch.peak_bytes(count) for candidate, count in tried), default=math.inf)
+        if lowest > _LEAST_GAIN * before:
             return None
-        good = [
-            (way, count) for way, count in tried if way.sketch.held(count) <= max(room, least + (before - least) / 4)
-        ]
+        limit = max(room, lowest + (before - lowest) / 4)
+        good = [(candidate, count) for candidate, count in tried if candidate.sketch.peak_bytes(count) <= limit]
         return min(good, key=lambda entry: entry[0].sketch.seconds(entry[1]))
 
     @cached_property
-    def _outlier_ways(self) -> list[_Way]:
+    def _outlier_candidates(self) -> list[_LoopCandidate]:
+        """The loops that cut the tensors which have as many elements as the largest activation."""
         size = elements(max(self._activations, key=lambda value: value.nbytes).shape)
-        alike: dict[Shape, list[Value]] = {}
-        for value in (value for node in self.program.graph.nodes for value in node.values):
-            if elements(value.shape) == size:
-                alike.setdefault(value.shape, []).append(value)
-        cuttings = self._cuttings(list(alike.values())[:_MOST_SHAPES])
-        return [way for cutting in cuttings for way in self._ways(cutting, size // 2, [False])]
+        by_shape: dict[Shape, list[Value]] = {}
+        for node in self.program.graph.nodes:
+            for value in node.values:
+                if elements(value.shape) == size:
+                    by_shape.setdefault(value.shape, []).append(value)
+        cuttings = self._cuttings(list(by_shape.values())[:_MOST_SHAPES])
+        return [candidate for cutting in cuttings for candidate in self._candidates(cutting, size // 2)]
 
     @cached_property
-    def _whole_step_ways(self) -> list[_Way]:
-        """For the cutting that holds least: as it is, and thrifty."""
-        nbytes, examples = Counter[Shape](), dict[Shape, Value]()
+    def _micro_batch_candidates(self) -> list[_LoopCandidate]:
+        """The candidates of the cutting that needs least memory, among those that cut over half of the arithmetic."""
+        flops = {node: self._work.flops(node) for node in self.program.graph.nodes}
+        fewest_loops = 2 if self._batch.output_gradients else 1  # Forward and backward cannot share one.
+        found: list[list[_LoopCandidate]] = []
+        for cutting in self._cuttings([[value] for value in self._typical_activations()]):
+            if 2 * sum(flops[node] for node in cutting.of_node) <= sum(flops.values()):
+                continue
+            if candidates := self._candidates(cutting, None):
+                found.append(candidates)
+                if len(candidates[0].regions) == fewest_loops:
+                    break
+        return min(found, key=lambda each: each[0].sketch.peak_bytes(each[0].counts[-1]), default=[])
+
+    def _typical_activations(self) -> list[Value]:
+        """For each number of dimensions, most first, return an activation of the shape that holds the most bytes.
+
+        One would not do, since samples are merged with positions in some shapes and apart from them in others.
+        """
+        nbytes: Counter[Shape] = Counter()
+        examples: dict[Shape, Value] = {}
         for value in self._activations:
             nbytes[value.shape] += value.nbytes
             examples[value.shape] = value
-        # Samples are merged with positions in some shapes, and apart in others.
-        shapes = {len(shape): shape for shape, _ in nbytes.most_common()[::-1]}.values()
-        flops, found = {node: self._work.flops(node) for node in self.program.graph.nodes}, list[list[_Way]]()
-        for cutting in self._cuttings([[examples[shape]] for shape in sorted(shapes, key=len, reverse=True)]):
-            if 2 * sum(map(flops.__getitem__, cutting.of_node)) > sum(flops.values()):
-                found += filter(None, [self._ways(cutting, None, [False, True])])
-                if found and len(found[-1][0].regions) == 1 + bool(self._batch.brought):
-                    break
-        return min(found, key=lambda ways: ways[0].sketch.held(ways[0].counts[-1]), default=[])
+        by_ndim: dict[int, Value] = {}
+        for shape, _ in nbytes.most_common():
+            by_ndim.setdefault(len(shape), examples[shape])
+        return [by_ndim[ndim] for ndim in sorted(by_ndim, reverse=True)]
 
     def _cuttings(self, seeds: list[list[Value]]) -> Iterator[Cutting]:
+        """Yield a cutting for each dimension of each group of seeds, unless an earlier cutting already cuts it."""
         found: list[Cutting] = []
         for values in seeds:
             for dim, size in enumerate(values[0].shape):
@@ -142,20 +190,32 @@ class LoopSearch:
                     found.append(Cutting(self.program.graph, self._work.factors_of, values, dim))
                     yield found[-1]
 
-    def _ways(self, cutting: Cutting, least: int | None, thrifts: list[bool]) -> list[_Way]:
-        graph, counts = self.program.graph, _counts(planned(cutting.units))
-        regions = Regions(graph, cutting, least, [graph.inputs[place] for place in self._batch.brought]).regions
-        if not regions or not counts or (least is None and len(regions) > _MOST_PHASES):
+    def _candidates(self, cutting: Cutting, min_elements: int | None) -> list[_LoopCandidate]:
+        """Make the candidates for one cutting. `min_elements` is as in `find_regions`, so None means micro-batching.
+
+        Micro-batching may get a second candidate, whose passes gather their own weights and scatter their gradients.
+        """
+        graph = self.program.graph
+        is_micro_batching = min_elements is None
+        counts = _pass_counts(planned(cutting.units))
+        output_gradients = [graph.inputs[place] for place in self._batch.output_gradients]
+        regions = find_regions(graph, cutting, min_elements, output_gradients)
+        if not regions or not counts or (is_micro_batching and len(regions) > _MOST_PHASES):
             return []
-        users, forms = graph.users(), []
-        for thrifty in thrifts:
-            if (own := [with_plain_nodes(region, cutting, users, thrifty) for region in regions]) not in forms:
-                forms.append(own)
-        return [_Way(cutting, own, counts, Sketch(graph, cutting, own, self._work, self._fuses)) for own in forms]
+        users = graph.users()
+        forms = [[add_uncut_nodes(region, cutting, users, communicates=False) for region in regions]]
+        if is_micro_batching:
+            communicating = [add_uncut_nodes(region, cutting, users, communicates=True) for region in regions]
+            if communicating not in forms:
+                forms.append(communicating)
+        return [
+            _LoopCandidate(cutting, form, counts, Sketch(graph, cutting, form, self._work, self._fuses))
+            for form in forms
+        ]
 
 
-def _counts(units: int) -> list[int]:
-    """The numbers of passes that waste little on padding."""
+def _pass_counts(units: int) -> list[int]:
+    """List the numbers of passes that divide `units`, and those that need little padding and have no divisor near."""
     every = range(2, min(units, MOST_PASSES) + 1)
     exact = [count for count in every if units % count == 0]
     padded = [count for count in every if 0 < -units % count < min(_MOST_PADDING * units, units // count)]

@@ -1,4 +1,7 @@
-"""The memory and time of a program with loops, for any number of passes, without making it."""
+"""Estimating the memory and time of a program with loops, for any number of passes, without building the program.
+
+Building and scheduling a looped program is slow, so `loop_search.py` compares its candidates by these sketches first.
+"""
 
 import math
 from dataclasses import replace
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.compiler.memory.looping import in_order
+from shardwise.compiler.memory.looping import order_with_loops
 from shardwise.compiler.memory.regions import Region
 from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.schedule.work import Work
@@ -16,67 +19,98 @@ from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.sizes import planned
 
 
-class _Body(NamedTuple):
-    beside: float  # The bytes that are held outside while it runs, with the copies of pieces left out.
-    copied: float  # Those of the operands whose pieces are copies.
-    whole: np.ndarray  # At each of its nodes, the bytes that do not depend on the number of passes.
-    cut: np.ndarray  # And those that do, as if there were one pass.
+class _LoopMemory(NamedTuple):
+    """The bytes that are held while one loop runs. `copied` and `cut` are for one pass, and shrink with more."""
+
+    outside: float  # What is held outside the body, apart from `copied`.
+    copied: float  # The operands whose pieces are not contiguous, and so must be copied.
+    whole: np.ndarray  # At each node of the body, the tensors whose size does not depend on the number of passes.
+    cut: np.ndarray  # At each node of the body, the tensors that are cut into pieces.
 
 
 class Sketch:
+    """A rough model of the graph that has a loop for each of the `regions`. `count` is always the number of passes."""
+
     def __init__(self, graph: Graph, cutting: Cutting, regions: list[Region], work: Work, fuses: bool) -> None:
-        self._units, self._work = planned(cutting.units), work
+        self._units = planned(cutting.units)
+        self._work = work
         position = {node: index for index, node in enumerate(graph.nodes)}
-        loops = {_loop_node(region, cutting): region for region in regions}
-        nodes = in_order(graph, {node: region.results for node, region in loops.items()}, position)
+        loops = {_placeholder_node(region, cutting): region for region in regions}
+        nodes = order_with_loops(graph, {node: region.results for node, region in loops.items()}, position)
         outside = memory_profile(lifetimes(replace(graph, nodes=nodes), fuses), len(nodes))
-        self.outside, self._bodies = float(outside.max()), []
-        self._seconds, self._bytes_a_pass, self._seconds_a_pass = sum(map(work.seconds, nodes)), 0, 0.0
+
+        self._peak_outside = float(outside.max())
+        self._loops: list[_LoopMemory] = []
+        self._fixed_seconds = sum(map(work.seconds, nodes))
+        self._seconds_per_pass = 0.0
+        self._bytes_per_pass = 0  # Every pass reads the whole operands, and adds its terms to the totals.
         for index, node in enumerate(nodes):
-            if (region := loops.get(node)) is None:
+            region = loops.get(node)
+            if region is None:
                 continue
-            body = Graph(nodes=region.nodes(position), outputs=list(filter(cutting.result_cut, region.results)))
-            lives, taken = lifetimes(body, fuses), _taken(region, cutting)
-            lasting = {value for node in (*region.before, *region.after) for value in node.values}
-            lasting.update(value for node in region.cut for value in node.values if cutting.result_cut(value) is None)
-            whole, cut = (
-                memory_profile({v: x for v, x in lives.items() if (v not in lasting) == side}, len(body.nodes))
-                for side in (False, True)
-            )
-            copied = sum(x.nbytes for x, its in taken if its and its.outer * math.prod(x.shape[: its.dim]) != 1)
-            widened = sum(x.nbytes for x in region.results if cutting.result_cut(x) is None and x.dtype.itemsize == 2)
-            self._bodies.append(_Body(outside[index] + widened, copied, whole, cut))
-            self._seconds += sum(map(work.seconds, region.cut))
-            self._seconds_a_pass += sum(map(work.seconds, [*region.before, *region.after]))
-            self._bytes_a_pass += sum(x.nbytes for x, its in taken if its is None)
-            self._bytes_a_pass += sum(3 * value.nbytes for value in region.results if cutting.result_cut(value) is None)
+            operands = _operands(region, cutting)
+            totals = [value for value in region.results if cutting.result_cut(value) is None]
+            copied = sum(value.nbytes for value, cut in operands if _is_copied(value, cut))
+            widened = sum(value.nbytes for value in totals if value.dtype.itemsize == 2)  # They are kept in float32.
+            whole, cut = _body_profiles(region, cutting, position, fuses)
+            self._loops.append(_LoopMemory(outside[index] + widened, copied, whole, cut))
+            self._fixed_seconds += sum(map(work.seconds, region.cut))
+            self._seconds_per_pass += sum(map(work.seconds, [*region.before, *region.after]))
+            self._bytes_per_pass += sum(value.nbytes for value, cut in operands if cut is None)
+            self._bytes_per_pass += sum(3 * value.nbytes for value in totals)
 
-    def beside(self, count: int) -> float:
-        """The most that is held outside a body while it runs."""
-        return max(body.beside + body.copied * self._share(count) for body in self._bodies)
+    def bytes_outside_body(self, count: int) -> float:
+        """The most that is held outside a loop's body while it runs."""
+        return max(loop.outside + loop.copied * self._share(count) for loop in self._loops)
 
-    def held(self, count: int) -> float:
+    def peak_bytes(self, count: int) -> float:
+        """The most that the program holds at any time, besides its inputs."""
         share = self._share(count)
-        peaks = (body.beside + body.copied * share + (body.whole + body.cut * share).max() for body in self._bodies)
-        return float(max(self.outside, *peaks))
+        peaks = (loop.outside + loop.copied * share + (loop.whole + loop.cut * share).max() for loop in self._loops)
+        return float(max(self._peak_outside, *peaks))
 
     def seconds(self, count: int) -> float:
-        return self._seconds + count * (self._seconds_a_pass + self._work.costs.memory_pass(self._bytes_a_pass))
+        per_pass = self._seconds_per_pass + self._work.costs.memory_pass(self._bytes_per_pass)
+        return self._fixed_seconds + count * per_pass
 
     def _share(self, count: int) -> float:
+        """The part of a cut tensor that one pass holds, padding included."""
         return float(-(-self._units // count) / self._units)
 
 
-def _taken(region: Region, cutting: Cutting) -> list[tuple[Value, DimCut | None]]:
-    needs = [need for node in region.cut for need in cutting.operand_cuts(node)]
-    needs += [(operand, None) for node in region.before for operand in node.operands]
-    inside = {(x, cut) for x, cut in needs if x.node in region.cut and cutting.is_made_as(x, cut)}
-    return [
-        (x, cut) for x, cut in dict.fromkeys(needs) if (x, cut) not in inside and (cut or x.node not in region.before)
-    ]
+def _is_copied(value: Value, cut: DimCut | None) -> bool:
+    """Whether each pass copies its piece of an operand. A piece of the outermost dimension is only a view."""
+    return cut is not None and cut.outer * math.prod(value.shape[: cut.dim]) != 1
 
 
-def _loop_node(region: Region, cutting: Cutting) -> Node:
-    node = Node(None, [value for value, _ in _taken(region, cutting)], {}, [])
+def _body_profiles(
+    region: Region, cutting: Cutting, position: dict[Node, int], fuses: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bytes held at each node of a body: by the tensors that stay whole, and by those that are cut."""
+    body = Graph(nodes=region.nodes(position), outputs=list(filter(cutting.result_cut, region.results)))
+    lives = lifetimes(body, fuses)
+    uncut = {value for node in (*region.before, *region.after) for value in node.values}
+    uncut.update(value for node in region.cut for value in node.values if cutting.result_cut(value) is None)
+    whole = {value: life for value, life in lives.items() if value in uncut}
+    cut = {value: life for value, life in lives.items() if value not in uncut}
+    return memory_profile(whole, len(body.nodes)), memory_profile(cut, len(body.nodes))
+
+
+def _operands(region: Region, cutting: Cutting) -> list[tuple[Value, DimCut | None]]:
+    """List the values that a region reads from outside, each with the cut in which it reads them."""
+    reads = [read for node in region.cut for read in cutting.operand_cuts(node)]
+    reads += [(operand, None) for node in region.before for operand in node.operands]
+
+    def is_made_inside(value: Value, cut: DimCut | None) -> bool:
+        if value.node in region.cut and cutting.is_made_as(value, cut):
+            return True
+        return cut is None and value.node in region.before
+
+    return [read for read in dict.fromkeys(reads) if not is_made_inside(*read)]
+
+
+def _placeholder_node(region: Region, cutting: Cutting) -> Node:
+    """Make a node with no operator that has the operands and the results of the region's loop."""
+    node = Node(None, [value for value, _ in _operands(region, cutting)], {}, [])
     node.results = list(region.results)
     return node

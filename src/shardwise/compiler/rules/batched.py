@@ -1,6 +1,10 @@
-"""Operators that do the same to each of a batch of matrices or vectors: factorisations, solvers and searches."""
+"""Rules for operators that treat each matrix or vector of a batch alike: factorisations, solvers and searches.
+
+The batch dimensions may be split. The last dimensions, which make up one item of the batch, stay whole.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +13,11 @@ from torch import Tensor
 from shardwise.compiler.rules.rule import WHOLE, Rule, aligned, equation, letters, node_rule, rewrite, rule
 from shardwise.ir.functional import named_overloads
 from shardwise.ir.graph import Node, Value
+from shardwise.ir.layout.layout import Shape
 
 aten = torch.ops.aten
 
-# For each tensor of a call, how many of its last dimensions make one item of the batch.
+# Each digit says how many of the last dimensions of one operand or result make up an item: 2 for a matrix.
 _ITEM_DIMENSIONS = {
     "2->2": "cholesky_inverse linalg_matrix_exp",
     "2->21": "geqrf",
@@ -35,25 +40,31 @@ _ITEM_DIMENSIONS = {
 
 
 def _batched(node: Node, operand_items: str, result_items: str) -> Rule | None:
-    sides = [
-        [(value, int(item)) for value, item in zip(values, items, strict=False) if value is not None]
-        for values, items in ((node.operands, operand_items), (node.results, result_items))
-    ]
-    batch = letters(max(value.ndim - item for value, item in sides[0]))
-
-    def term(value: Value, item: int) -> str:
-        return aligned(batch, value.ndim - item) + WHOLE * item
-
-    # A result that does not span the batch, as the factors of a broadcast matrix do not, is not a sum over it.
-    batches = [(1,) * (len(batch) - value.ndim + item) + value.shape[: value.ndim - item] for value, item in sides[0]]
-    spanned = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*batches, strict=True))
-    if any(value.numel() and value.shape[: value.ndim - item] != spanned for value, item in sides[1]):
+    """Make the rule of a batched operator from the two sides of a key of `_ITEM_DIMENSIONS`."""
+    operands = _batch_shapes(node.operands, operand_items)
+    results = _batch_shapes(node.results, result_items)
+    ndim = max(len(shape) for _, shape in operands)
+    padded = [(1,) * (ndim - len(shape)) + shape for _, shape in operands]
+    broadcast = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
+    # A result may lack part of the batch, as the LU factors of a broadcast matrix do. A rule would take it for a sum.
+    if any(value.numel() and shape != broadcast for value, shape in results):
         return None
+
+    def term(value: Value, batch_shape: Shape) -> str:
+        return aligned(letters(ndim), len(batch_shape)).ljust(value.ndim, WHOLE)
+
+    operand_terms = [term(value, shape) for value, shape in operands]
+    result_terms = [term(value, shape) if value.numel() else "*" for value, shape in results]  # Empty if not asked for.
     rows, columns = node.operands[0].shape[-2:]
-    operands = [term(value, item) for value, item in sides[0]]
-    results = [term(value, item) if value.numel() else "*" for value, item in sides[1]]  # One not asked for is empty.
-    # Ones are valid pivots, and make a triangle that can be inverted.
-    return Rule(equation(operands, results), flops=math.prod(spanned) * rows * columns * min(rows, columns), fill=1)
+    flops = math.prod(broadcast) * rows * columns * min(rows, columns)
+    # Padding is filled with ones, which are valid pivots and make a triangle that can be inverted.
+    return Rule(equation(operand_terms, result_terms), flops=flops, fill=1)
+
+
+def _batch_shapes(values: Sequence[Value | None], items: str) -> list[tuple[Value, Shape]]:
+    """Pair each tensor with the shape of its batch dimensions."""
+    pairs = zip(values, items, strict=False)
+    return [(value, value.shape[: value.ndim - int(item)]) for value, item in pairs if value is not None]
 
 
 def _register(items: str, names: str) -> None:
@@ -68,13 +79,13 @@ for _items, _names in _ITEM_DIMENSIONS.items():
 
 @rewrite("aten.cholesky.default")  # By name, since newer releases lack it.
 def _cholesky(matrices: Tensor, upper: bool = False) -> Tensor:
-    """The old form raises inside its kernel, where padding would upset it."""
+    """Use `linalg.cholesky`, whose check is a separate operator. This one's kernel would raise on padding."""
     return torch.linalg.cholesky(matrices, upper=upper)
 
 
 @rewrite(aten._linalg_solve_ex.default)
 def _solve_for_matrices(a: Tensor, b: Tensor, **options: Any) -> Any:
-    """The kernel tells vectors from matrices by comparing sizes, which a split would change."""
+    """Always pass `b` as matrices. The kernel tells vectors from matrices by their sizes, which a split changes."""
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
     b = b[..., None] if is_vector else b
     if b.ndim < a.ndim:
@@ -97,17 +108,19 @@ def _fourier(signal: Value, dims: list[int], *_: object) -> Rule:
 @node_rule(aten._cdist_forward.default, aten._cdist_backward.default)
 def _distances(node: Node) -> Rule | None:
     is_backward = len(node.operands) == 4
-    first, second = node.operands[is_backward:][:2]
+    first, second = node.operands[1:3] if is_backward else node.operands[:2]
     if first.shape[:-2] != second.shape[:-2]:
         return None
     batch = letters(first.ndim - 2)
-    points, pairs = [f"{batch}P{WHOLE}", f"{batch}R{WHOLE}"], f"{batch}PR"
+    points = [f"{batch}P{WHOLE}", f"{batch}R{WHOLE}"]
+    pairs = f"{batch}PR"
     terms = equation([pairs, *points, pairs], points[:1]) if is_backward else equation(points, [pairs])
     return Rule(terms, flops=2 * first.numel() * second.shape[-2])
 
 
 @node_rule(aten.searchsorted.Tensor)
 def _search_rows(node: Node) -> Rule:
+    """Each sorted row stays whole, as does its `sorter`, if there is one. The values to look for may be split."""
     ordered, values = node.operands[:2]
     term = letters(values.ndim)
     rows = term[: ordered.ndim - 1] + WHOLE

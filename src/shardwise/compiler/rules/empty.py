@@ -1,7 +1,7 @@
-"""Calls whose outcome follows from their shapes alone, because a tensor has no elements.
+"""Recognising calls whose outcome follows from their shapes alone, because a tensor has no elements.
 
-Normalising replaces those that give only zeros, so that no rewrite, rule or kernel sees them, and an empty batch
-gathers no weights. Those that eager refuses become a check that fails.
+`decompose.py` replaces those that give only zeros, so that no rewrite, rule or kernel sees them, and an empty batch
+gathers no weights. Those that eager PyTorch refuses become a run-time check that fails.
 """
 
 import torch
@@ -15,7 +15,7 @@ from shardwise.ir.layout.sizes import map_sizes, seen
 
 aten = torch.ops.aten
 
-_LARGEST_TRIAL = 2**20  # Bytes of results that `error_in_eager` may make.
+_LARGEST_TRIAL = 2**20  # `error_in_eager` tries a call only if its results take at most so many bytes.
 
 # Each element of their results is a sum over some elements of the first operand, times others.
 _SUMS_OF_PRODUCTS = {
@@ -36,7 +36,7 @@ def gives_only_zeros(node: Node) -> bool:
 
 
 def error_in_eager(node: Node) -> tuple[str, str] | None:
-    """For a call on the CPU whose operands are all empty: the name and the message of the error that it raises, if any.
+    """If a call on the CPU has only empty operands and raises in eager PyTorch, return the error's name and message.
 
     Fake kernels accept some such calls that real ones refuse. With no values to depend on, the real one can be tried.
     """
@@ -50,5 +50,7 @@ def error_in_eager(node: Node) -> tuple[str, str] | None:
             kernel(node.op)(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             name = type(error).__name__
-            return name if name in ops.ERRORS else "RuntimeError", f"{node}: {error}"
+            if name not in ops.ERRORS:
+                name = "RuntimeError"
+            return name, f"{node}: {error}"
     return None

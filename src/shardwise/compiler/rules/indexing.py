@@ -1,7 +1,10 @@
-"""Operators that look up or write elements by index.
+"""Rules and rewrites for operators that look up or write elements by index.
 
-Each is first rewritten to check its indices and clamp them, so that a bad one fails the step on every rank alike,
-and so that padding, whatever it holds, is a harmless index.
+Each is first rewritten to check its indices and clamp them. So a bad index fails the step on every rank alike, and
+padding, whatever it holds, is a harmless index.
+
+In the equations, `V` is the dimension that is looked up in, such as a vocabulary. If it is split, each rank gives zeros
+for the elements that it does not hold, so the result is a partial sum.
 """
 
 import math
@@ -18,6 +21,7 @@ from shardwise.compiler.rules.rule import (
     Rule,
     aligned,
     equation,
+    equation_for,
     letters,
     node_rule,
     replace_at,
@@ -31,9 +35,11 @@ from shardwise.ir.graph import Node, Value
 aten = torch.ops.aten
 
 
-def _checked(index: Tensor, size: int, what: str, may_be_negative: bool = False) -> Tensor:
+def _check_and_clamp(index: Tensor, size: int, what: str, may_be_negative: bool = False) -> Tensor:
+    """Make the step fail if an index is out of range, and return the indices clamped into range."""
     low = -size if may_be_negative else 0
-    what += f" of size {size}" if type(size) is int else ""
+    if type(size) is int:  # A symbolic size cannot go into the message.
+        what += f" of size {size}"
     require((index >= low) & (index < size), IndexError, f"an index is out of range for {what}")
     return index.clamp(low, size - 1 if size else 0)
 
@@ -48,7 +54,7 @@ def _zero_unless(here: Tensor, tensor: Tensor) -> Tensor:
 
 @rewrite(aten.embedding.default)
 def _checked_embedding(table: Tensor, ids: Tensor, *_: object) -> Any:
-    return aten.embedding(table, _checked(ids, table.shape[0], "an embedding table"))
+    return aten.embedding(table, _check_and_clamp(ids, table.shape[0], "an embedding table"))
 
 
 @rule(aten.embedding.default)
@@ -65,6 +71,7 @@ def _embedding(table: Value, ids: Value, *_: object) -> Rule:
 
 @rewrite(aten.embedding_dense_backward.default)
 def _plain_embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding_id: int, by_frequency: bool) -> Any:
+    """Apply `scale_grad_by_freq` and `padding_idx` to the gradient first, so that the rule need not know of them."""
     ids = ids.clamp(0, rows - 1)
     if by_frequency:
         counts = aten.embedding_dense_backward(grad.new_ones(*ids.shape, 1), ids, rows, -1, False)
@@ -90,10 +97,8 @@ def _embedding_backward(grad: Value, ids: Value, *_: object) -> Rule:
     *named_overloads("_embedding_bag _embedding_bag_forward_only _embedding_bag_backward _embedding_bag_dense_backward")
 )
 def _bags(node: Node) -> Rule:
-    """Where each bag ends is data, so only the columns split. Every matrix here has them; no vector does."""
-    return Rule(
-        equation(*([f"{WHOLE}d" if v.ndim == 2 else "*" for v in side] for side in (node.operands, node.values)))
-    )
+    """Where each bag ends depends on data, so only the embedding's columns split. Every matrix has those columns."""
+    return Rule(equation_for(node, lambda value: f"{WHOLE}d" if value.ndim == 2 else "*"))
 
 
 @rule(aten._embedding_bag_per_sample_weights_backward.default)
@@ -113,7 +118,7 @@ def _put(tensor: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
 
 @rewrite(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """Unlike its relatives, it takes negative indices."""
+    """Fill through a mask. Unlike the other `index_*` operators, this one accepts negative indices."""
     size = _length(tensor, dim)
     chosen = tensor.new_zeros(size, dtype=torch.bool).index_put(
         (index.reshape(-1),), tensor.new_ones((), dtype=torch.bool)
@@ -122,20 +127,24 @@ def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return tensor.masked_fill(chosen.reshape(along), value)
 
 
-def _checks_its_places(op: Any) -> None:
+def _register_unpool_check(op: Any) -> None:
+    """Rewrite `max_unpool` into torch's decomposition of it, with its indices checked."""
+
     @rewrite(op)
     def checked(tensor: Tensor, places: Tensor, size: list[int], *options: Any) -> Any:
-        return decomposition_of(op)(tensor, _checked(places, math.prod(size), "an output"), size, *options)  # type: ignore[misc]
+        return decomposition_of(op)(tensor, _check_and_clamp(places, math.prod(size), "an output"), size, *options)  # type: ignore[misc]
 
 
-_checks_its_places(aten.max_unpool2d.default)
-_checks_its_places(aten.max_unpool3d.default)
+_register_unpool_check(aten.max_unpool2d.default)
+_register_unpool_check(aten.max_unpool3d.default)
 
 
-def _checks_its_index(op: Any) -> None:
+def _register_index_check(op: Any) -> None:
+    """Rewrite an operator of the form `op(tensor, dim, index, ...)` to check its indices."""
+
     @rewrite(op)
     def checked(tensor: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return op(tensor, dim, _checked(index, _length(tensor, dim), "a dimension"), *args, **kwargs)
+        return op(tensor, dim, _check_and_clamp(index, _length(tensor, dim), "a dimension"), *args, **kwargs)
 
 
 _SCATTERS = (
@@ -144,23 +153,26 @@ _SCATTERS = (
 )
 _SLICE_WRITES = (aten.index_add.default, aten.index_copy.default, aten.index_reduce.default)
 for _op in (aten.gather.default, aten.index_select.default, *_SCATTERS, *_SLICE_WRITES):
-    _checks_its_index(_op)
+    _register_index_check(_op)
 
 
-def _lookup(op: Any, terms: list[str], spread: tuple[int, ...] | None = None) -> Rule:
-    """The rule of `op(tensor, dim, index)`, which looks up in V. `spread` shapes the index like the result."""
+def _lookup_rule(op: Any, terms: list[str], index_shape: tuple[int, ...] | None = None) -> Rule:
+    """Make the rule of `op(tensor, dim, index)` from the terms of the tensor, the index and the result.
+
+    If the index does not broadcast against the result as it is, `index_shape` is a shape in which it does.
+    """
 
     def local(shard: Shard, tensor: Tensor, dim: int, index: Tensor, **_: object) -> Any:
         if not shard.is_split("V"):
             return op(tensor, dim, index)
         index, here = shard.locate("V", index)
-        return _zero_unless(here if spread is None else here.reshape(spread), op(tensor, dim, index))
+        return _zero_unless(here if index_shape is None else here.reshape(index_shape), op(tensor, dim, index))
 
     return Rule(equation(terms[:2], terms[2:]), local=local, fill=None, lookup="V")
 
 
-def _matching(dim: int, *tensors: Value) -> str:
-    """A term in which `dim` is whole, and so is any dimension whose size differs between the tensors."""
+def _shared_term(dim: int, *tensors: Value) -> str:
+    """Make a term in which `dim` is whole, and so is any dimension whose size differs between the tensors."""
     shapes = [tensor.shape for tensor in tensors]
     differing = [d for d, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
     return replace_at(letters(len(shapes[0])), [dim, *differing], WHOLE)
@@ -170,9 +182,9 @@ def _matching(dim: int, *tensors: Value) -> str:
 def _gather(tensor: Value, dim: int, index: Value, **_: object) -> Rule | None:
     if tensor.ndim != index.ndim or not tensor.ndim:
         return None
-    term = _matching(dim, tensor, index)
+    term = _shared_term(dim, tensor, index)
     picked = replace_at(term, dim, "I")
-    return _lookup(aten.gather, [replace_at(term, dim, "V"), picked, picked])
+    return _lookup_rule(aten.gather, [replace_at(term, dim, "V"), picked, picked])
 
 
 @rule(aten.index_select.default)
@@ -181,14 +193,14 @@ def _index_select(tensor: Value, dim: int, index: Value) -> Rule | None:
         return None
     term = letters(tensor.ndim)
     terms = [replace_at(term, dim, "V"), "I" * index.ndim, replace_at(term, dim, "I")]
-    return _lookup(aten.index_select, terms, (-1, *[1] * (tensor.ndim - 1 - dim % tensor.ndim)))
+    return _lookup_rule(aten.index_select, terms, (-1, *[1] * (tensor.ndim - 1 - dim % tensor.ndim)))
 
 
 @node_rule(*_SCATTERS)
 def _scatter(node: Node) -> Rule | None:
     if len({operand.ndim for operand in node.operands}) > 1:
         return None
-    term = _matching(node.args[1], *node.operands)
+    term = _shared_term(node.args[1], *node.operands)
     return Rule(equation([term] * len(node.operands), [term]), fill=None)
 
 
@@ -197,28 +209,32 @@ def _write_slices(node: Node) -> Rule | None:
     tensor, index, source = node.operands
     if tensor.ndim != source.ndim:
         return None
-    term = _matching(node.args[1], tensor, source)
+    term = _shared_term(node.args[1], tensor, source)
     return Rule(equation([term, WHOLE * index.ndim, term], [term]), fill=None)
 
 
 def _checked_indices(tensor: Tensor, indices: list[Tensor | None]) -> list[Tensor | None]:
+    """Check and clamp the indices of `tensor[indices]`, wherever eager PyTorch would check them."""
     used = [(index, size) for index, size in zip(indices, tensor.shape, strict=False) if index is not None]
     selects_nothing = any(index.numel() == 0 for index, _ in used)
     selects_empty_slices = tensor.numel() == 0 and all(size != 0 for _, size in used)
     if selects_nothing or selects_empty_slices:  # Eager checks an index only as it copies an element.
         return indices
     return [
-        None if index is None else _checked(index.to(tensor.device), size, "a dimension", may_be_negative=True)
+        None if index is None else _check_and_clamp(index.to(tensor.device), size, "a dimension", may_be_negative=True)
         for index, size in zip(indices, tensor.shape, strict=False)
     ]
 
 
-def _is_mask(index: Any) -> bool:
+def _is_mask(index: Tensor | Value | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 def _check_masks(tensor: Tensor, indices: list[Any]) -> None:
-    """Torch's fake kernel does not compare shapes, and `torch.where` would broadcast a mask's dimension of size 1."""
+    """Raise if a mask's shape is not that of the dimensions which it indexes.
+
+    Torch's fake kernel does not compare them, and `torch.where` would broadcast a mask's dimension of size 1.
+    """
     dim = 0
     for index in indices:
         if not _is_mask(index):
@@ -239,6 +255,7 @@ def _checked_index(tensor: Tensor, indices: list[Tensor | None]) -> Any:
 
 @rewrite(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
 def _checked_index_put(tensor: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False, *_: object) -> Any:
+    """Check the indices. Writing one number through a mask becomes `torch.where`, which can be split."""
     if not any(map(_is_mask, indices)):
         return aten.index_put(tensor, _checked_indices(tensor, indices), values, accumulate)
     _check_masks(tensor, indices)
@@ -250,8 +267,13 @@ def _checked_index_put(tensor: Tensor, indices: list[Any], values: Tensor, accum
     return torch.where(mask, tensor + values if accumulate else values, tensor)
 
 
-def _advanced(tensor: Value, indices: list[Value | None], split_indices: bool) -> tuple[str, list[str], str]:
-    """Terms for `tensor[indices]`: the tensor's, each index's, and the selection's."""
+def _advanced_index_terms(
+    tensor: Value, indices: list[Value | None], split_indices: bool
+) -> tuple[str, list[str], str]:
+    """Return the terms for `tensor[indices]`: that of the tensor, those of the indices, and that of the selection.
+
+    The indexed dimensions stay whole. The indices' own dimensions may be split if `split_indices` is true.
+    """
     used = [dim for dim, index in enumerate(indices) if index is not None]
     ndims = [index.ndim for index in indices if index is not None]
     term = replace_at(letters(tensor.ndim), used, WHOLE)
@@ -263,7 +285,7 @@ def _advanced(tensor: Value, indices: list[Value | None], split_indices: bool) -
 
 @rule(aten.index.Tensor)
 def _index(tensor: Value, indices: list[Value | None]) -> Rule:
-    term, index_terms, selection = _advanced(tensor, indices, split_indices=True)
+    term, index_terms, selection = _advanced_index_terms(tensor, indices, split_indices=True)
     return Rule(equation([term, *index_terms], [selection]), fill=None)
 
 
@@ -271,7 +293,7 @@ def _index(tensor: Value, indices: list[Value | None]) -> Rule:
 def _index_put(tensor: Value, indices: list[Value | None], values: Value, *_: object) -> Rule | None:
     if any(map(_is_mask, indices)):
         return None
-    term, index_terms, selection = _advanced(tensor, indices, split_indices=False)
+    term, index_terms, selection = _advanced_index_terms(tensor, indices, split_indices=False)
     if values.ndim > len(selection):
         return None
     return Rule(equation([term, *index_terms, aligned(selection, values.ndim)], [term]), fill=None)

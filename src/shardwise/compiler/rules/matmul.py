@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Rules for matrix products, and rewrites of the other products into `mm` and `bmm`."""
 
 from typing import Any
 
@@ -33,9 +33,11 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 @rewrite(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def _add_product(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """Apart, so that the bias is added once when the product is a pending sum."""
+    """Add the bias in a separate operator, so that it is added only once when the product is a partial sum."""
     product = a @ b if alpha == 1 else (a @ b) * alpha
-    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+    if beta == 0:
+        return product
+    return product + (bias if beta == 1 else bias * beta)
 
 
 @rewrite(aten.addbmm.default)
@@ -45,7 +47,7 @@ def _add_summed_products(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> T
 
 @rewrite(aten._trilinear.default)
 def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Any:
-    """Each operand lacks the dimensions in its list, and the fourth list is summed."""
+    """Write it as an einsum. `dims` lists the dimensions that each operand lacks, and then those that are summed."""
     term = letters(a.ndim + len(dims[0]))
     *operands, result = (replace_at(term, lacked, "") for lacked in dims[:4])
     return torch.einsum(equation(operands, [result]), a, b, c)

@@ -1,4 +1,8 @@
-"""Operators that work element by element, and those that make a tensor from nothing."""
+"""Rules and rewrites for operators that work element by element, that fill a tensor, or that check values.
+
+A kernel that raised on one rank's data would leave the other ranks waiting. So operators that can fail on their values
+are rewritten to count their faults with `require`, which fails the step on all ranks together.
+"""
 
 from typing import Any
 
@@ -26,19 +30,21 @@ _SCALINGS = {aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar}
 
 
 def general_rule(node: Node) -> Rule | None:
-    """The rule of an operator that has none of its own, if it is pointwise."""
+    """Return the rule for an operator that has no registered one: the broadcasting rule if it is pointwise, or None."""
     if not node.values or not (torch.Tag.pointwise in node.op.tags or node.op in _UNTAGGED):
         return None
     result = node.values[0]
     term = letters(result.ndim)
+    is_integer_division = node.op in _DIVISIONS and not result.dtype.is_floating_point
     return Rule(
         equation([aligned(term, operand.ndim) for operand in node.operands], [term] * len(node.values)),
         linear=all(operand.dtype == result.dtype != torch.bool for operand in node.operands) and _is_linear(node),
-        fill=1 if node.op in _DIVISIONS and not result.dtype.is_floating_point else None,
+        fill=1 if is_integer_division else None,  # A zero in the divisor's padding would trap.
     )
 
 
 def _is_linear(node: Node) -> bool:
+    """Whether a partial sum may pass through a pointwise node."""
     # Scaling by a tensor is left out: it may be infinite, and terms of mixed sign would then add up to NaN.
     if node.op in _SCALINGS:
         return isinstance(node.args[1], (int, float)) and 0 < abs(node.args[1]) < torch.inf
@@ -47,6 +53,7 @@ def _is_linear(node: Node) -> bool:
 
 @rule(ops.check)
 def _check(faults: Value, *_: object) -> Rule:
+    """The count of faults may be a partial sum, since every rank's count is gathered anyway."""
     return Rule("->", linear=True)
 
 
@@ -77,10 +84,11 @@ def _checked_binary_cross_entropy(probabilities: Tensor, target: Tensor, *option
     return decomposition_of(aten.binary_cross_entropy.default)(probabilities, target, *options)  # type: ignore[misc]
 
 
-def _checks_its_divisor(op: Any) -> None:
+def _register_divisor_check(op: Any) -> None:
+    """Rewrite an integer division to check its divisor. Otherwise one rank would raise or trap, and the rest wait."""
+
     @rewrite(op)
     def checked(dividend: Any, divisor: Any, **options: Any) -> Any:
-        """Otherwise one rank would raise, or trap, and leave the others waiting."""
         if not isinstance(divisor, Tensor) or op(dividend, divisor, **options).is_floating_point():
             return NotImplemented
         require(divisor != 0, RuntimeError, "an integer is divided by zero")
@@ -88,21 +96,25 @@ def _checks_its_divisor(op: Any) -> None:
 
 
 for _op in CHECKED_DIVISIONS:
-    _checks_its_divisor(_op)
+    _register_divisor_check(_op)
 
 
 @rewrite(aten._assert_tensor_metadata)
 def _known_at_trace(*_: object, **__: Any) -> None:
+    """Drop the assertion, since tracing has already checked it."""
     return None
 
 
 @rewrite(aten.clone.default, aten.lift_fresh_copy.default)
 def _copy(tensor: Tensor, **_: object) -> Tensor:
+    """A graph's values are never changed in place and have no strides, so a copy is the value itself."""
     return tensor
 
 
 @rewrite(aten._to_copy.default)
-def _convert(tensor: Tensor, dtype: Any = None, device: Any = None, **_: object) -> Tensor:
+def _convert(
+    tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
+) -> Tensor:
     return tensor.to(device or tensor.device, dtype or tensor.dtype)
 
 
@@ -124,4 +136,4 @@ def _copy_from(tensor: Tensor, source: Tensor, *_: object) -> Tensor:
 @rule(aten.full.default)
 def _full(shape: list[int], value: Any, **_: object) -> Rule:
     full = aten.full.default  # Choosing among the overloads would fix a symbolic size, in torch 2.11.
-    return Rule(f"->{letters(len(shape))}", local=lambda shard, _, *args, **kw: full(shard.shape, *args, **kw))
+    return Rule(f"->{letters(len(shape))}", local=lambda shard, _, *args, **kwargs: full(shard.shape, *args, **kwargs))

@@ -1,6 +1,7 @@
-"""bitsandbytes' operators and scaled products. Their factors keep each block of a weight with its scale.
+"""Rules and rewrites for bitsandbytes' operators, and for torch's int8 and float8 products.
 
-The rules are registered by name, so the library need not be imported.
+A quantised weight has one scale for each block of elements, and the factors keep each block on one rank with its scale.
+bitsandbytes' rules are registered by name, so the library need not be imported.
 """
 
 import math
@@ -22,31 +23,40 @@ _NESTED_BLOCK = 256  # How many 8-bit scales share one scale of their own.
 
 @rewrite("bitsandbytes.dequantize_blockwise.default")
 def _dequantize_blockwise(codes: Tensor, scales: Tensor, table: Tensor, block: int, dtype: torch.dtype) -> Tensor:
-    """As lookups, which can follow any split of the codes. It serves the scales of a weight, whose count is odd."""
+    """Write it as two lookups, which can follow any split of the codes.
+
+    It serves a weight's quantised scales, whose number need not divide into blocks or among the ranks.
+    """
     blocks = torch.arange(codes.numel(), device=codes.device).reshape(codes.shape) // block
     return (table[codes.long()] * scales[blocks]).to(dtype)
 
 
-def _packed_terms(packed: Value, block: int, shape: list[int]) -> tuple[str, dict[str, int]] | None:
-    """The term of the packed bytes, whose factors are the rows `n` and each row's blocks `k`; and their sizes."""
+def _packed_term(packed: Value, block: int, shape: list[int]) -> tuple[str, dict[str, int]] | None:
+    """Return the term of a 4-bit weight's packed bytes and its factors' sizes, or None if blocks cross rows.
+
+    The factors are the weight's rows, `n`, and the blocks of each row, `k`.
+    """
     if len(shape) != 2 or shape[1] % block or tuple(packed.shape[1:]) != (1,):
         return None
     return "(nk_)_", {"n": shape[0], "k": shape[1] // block}
 
 
-def _own_shape(shard: Shard, block: int) -> list[int]:
+def _local_weight_shape(shard: Shard, block: int) -> list[int]:
     return [shard.size("n"), shard.size("k") * block]
 
 
 @rule("bitsandbytes.dequantize_4bit.default")
-def _dequantize_4bit(packed: Value, scales: Value, block: int, kind: str, shape: list[int], dtype: Any) -> Rule | None:
-    if (found := _packed_terms(packed, block, shape)) is None:
+def _dequantize_4bit(
+    packed: Value, scales: Value, block: int, kind: str, shape: list[int], dtype: torch.dtype
+) -> Rule | None:
+    if (found := _packed_term(packed, block, shape)) is None:
         return None
+    term, sizes = found
 
     def local(shard: Shard, packed: Tensor, scales: Tensor, *_: object) -> Any:
-        return bnb.dequantize_4bit.default(packed, scales, block, kind, _own_shape(shard, block), dtype)
+        return bnb.dequantize_4bit.default(packed, scales, block, kind, _local_weight_shape(shard, block), dtype)
 
-    return Rule(f"{found[0]},(nk)->n(k_)", sizes=found[1], local=local, fill=None)
+    return Rule(f"{term},(nk)->n(k_)", sizes=sizes, local=local, fill=None)
 
 
 @rewrite("bitsandbytes.gemm_4bit.default")
@@ -62,7 +72,10 @@ def _gemm_4bit_in_steps(
     table: Tensor | None = None,
     offset: Tensor | None = None,
 ) -> Any:
-    """The bias is added apart, since the product may be a pending sum. Only a GPU has a fused kernel for the rest."""
+    """Dequantise nested scales first, and add the bias last, since the product may be a partial sum.
+
+    Only a GPU has a fused kernel for the product. On the CPU the weight is dequantised too.
+    """
     if codes is not None:
         scales = bnb.dequantize_blockwise.default(codes, scales, table, _NESTED_BLOCK, torch.float32) + offset
     matrix = rows.reshape(-1, rows.shape[-1])
@@ -75,15 +88,16 @@ def _gemm_4bit_in_steps(
 
 
 @rule("bitsandbytes.gemm_4bit.default")
-def _gemm_4bit(rows: Value, packed: Value, shape: list[int], scales: Value, block: int, kind: str, *_: object) -> Any:
-    if (found := _packed_terms(packed, block, shape)) is None:
-        return Rule(f"m_,{WHOLE * packed.ndim},_->m_", flops=2 * rows.numel() * shape[0])
+def _gemm_4bit(rows: Value, packed: Value, shape: list[int], scales: Value, block: int, kind: str, *_: object) -> Rule:
+    flops = 2 * rows.numel() * shape[0]
+    if (found := _packed_term(packed, block, shape)) is None:
+        return Rule(f"m_,{WHOLE * packed.ndim},_->m_", flops=flops)
+    term, sizes = found
 
     def local(shard: Shard, rows: Tensor, packed: Tensor, _: object, scales: Tensor, *__: object) -> Any:
-        return bnb.gemm_4bit.default(rows, packed, _own_shape(shard, block), scales, block, kind)
+        return bnb.gemm_4bit.default(rows, packed, _local_weight_shape(shard, block), scales, block, kind)
 
-    flops = 2 * rows.numel() * shape[0]
-    return Rule(f"m(k_),{found[0]},(nk)->mn", sizes=found[1], local=local, flops=flops, fill=None)
+    return Rule(f"m(k_),{term},(nk)->mn", sizes=sizes, local=local, flops=flops, fill=None)
 
 
 @rule("bitsandbytes.int8_vectorwise_quant.default")
@@ -96,9 +110,14 @@ def _quantise_rows(rows: Value, threshold: float = 0.0) -> Rule | None:
 
 @rewrite("bitsandbytes.int8_scaled_mm.default")
 def _int8_product_in_floats(
-    rows: Tensor, weight: Tensor, row_scales: Tensor, weight_scales: Tensor, bias: Any = None, dtype: Any = None
+    rows: Tensor,
+    weight: Tensor,
+    row_scales: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Any:
-    """On the CPU, where the back end has a kernel for a product by int8 weights."""
+    """On the CPU, write it as a product of floats, since the back end has a kernel for one with int8 weights."""
     if not rows.is_cpu or rows.ndim != 2:
         return NotImplemented
     product = (rows.float() @ weight.T.float()) * (row_scales[:, None] * weight_scales) * _OVER_127_SQUARED
@@ -107,9 +126,14 @@ def _int8_product_in_floats(
 
 @rule("bitsandbytes.int8_scaled_mm.default")
 def _int8_product(
-    rows: Value, weight: Value, row_scales: Value, weight_scales: Value, bias: Value | None = None, dtype: Any = None
+    rows: Value,
+    weight: Value,
+    row_scales: Value,
+    weight_scales: Value,
+    bias: Value | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Rule | None:
-    """The sums are rounded as they are scaled, so each stays on one rank."""
+    """The summed dimension stays whole, since the kernel rounds each sum as it scales it."""
     if rows.ndim != 2:
         return None
     operands = ["m_", "n_", "m", "n"] + ([] if bias is None else ["n"])
@@ -118,12 +142,13 @@ def _int8_product(
 
 @rule(pure_call)
 def _pure_call(operands: list[Value], call: str) -> Rule:
+    """The call brings its own equation."""
     return Rule(parsed(call)["equation"])
 
 
 @rule(aten._int_mm.default)
 def _integer_product(a: Value, b: Value) -> Rule | None:
-    """A GPU's kernel wants over 16 rows, and the other sizes in multiples of 8."""
+    """The GPU's kernel needs over 16 rows, so those stay whole there. The other sizes split in multiples of 8."""
     flops = 2 * a.numel() * b.shape[1]
     if a.device.type == "cpu":
         return Rule("mk,kn->mn", flops=flops, fill=None)
@@ -133,7 +158,10 @@ def _integer_product(a: Value, b: Value) -> Rule | None:
 
 @rule(aten._scaled_mm.default)
 def _float8_product(a: Value, b: Value, scale_a: Value, scale_b: Value, *others: Any, **options: Any) -> Rule | None:
-    """With one scale for each tensor, row or column. The kernel wants inner and outer sizes in multiples of 16."""
+    """Split a product that has one scale for each tensor, or for each row and column.
+
+    The kernel needs both sizes of `b` to be multiples of 16.
+    """
     has_more = any(isinstance(x, Value) for x in [*others, *options.values()])
     if has_more or a.shape[1] % 16 or b.shape[1] % 16:
         return None

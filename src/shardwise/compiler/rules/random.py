@@ -1,6 +1,11 @@
-"""Random numbers as a hash of a seed and each element's index in the whole tensor, so that no layout changes them."""
+"""Rewrites of the random operators, whose numbers do not depend on how a tensor is split.
+
+Each number is a hash of a seed and the element's index in the whole tensor, so a rank can compute its own part alone.
+The operator `shardwise::uniform` does that, and every other distribution is derived from it.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,20 +25,23 @@ _library.define("uniform(Tensor seed, SymInt[] shape, ScalarType dtype) -> Tenso
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """A 32-bit hash (constants found by Wellons' hash prospector), done in int64 so that nothing overflows."""
+    """Hash 32 bits, with constants found by Wellons' hash prospector. It works in int64 so that nothing overflows."""
     bits = (bits ^ (bits >> 16)) * 0x21F0AAAD & _LOW_BITS
     bits = (bits ^ (bits >> 15)) * 0x735A2D97 & _LOW_BITS
     return bits ^ (bits >> 15)
 
 
 def _uniform_at(seed: Tensor, positions: list[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
-    """Numbers in [0, 1) for a grid of elements, given by their positions along each dimension."""
-    # Triton would work out a pure function of positions in 32 bits, if this rank's part is small enough for that.
+    """Return numbers in [0, 1) for a grid of elements, given by their positions along each dimension of `shape`."""
+    # Triton computes a pure function of positions in 32 bits if this rank's part is small enough, though the index in
+    # the whole may not fit. Starting from a zero that depends on the seed prevents that.
     index = seed.new_zeros(()) if math.prod(shape) < 2**31 else seed & 0
     for along, size in zip(positions, shape, strict=True):
         index = index[..., None] * size + along
     bits = _mix((index + seed) & _LOW_BITS) ^ (seed >> 32)
-    bits = _mix(bits ^ (index >> 32) & _LOW_BITS if math.prod(shape) > _LOW_BITS else bits)
+    if math.prod(shape) > _LOW_BITS:
+        bits = bits ^ ((index >> 32) & _LOW_BITS)
+    bits = _mix(bits)
     return bits.double() * 2.0**-32 if dtype == torch.float64 else (bits >> 8).int().float() * 2.0**-24
 
 
@@ -57,6 +65,7 @@ def _uniform_rule(seed: Value, shape: list[int], dtype: torch.dtype) -> Rule:
 
 
 def _uniform(seed: Tensor, like: Tensor) -> Tensor:
+    """Draw numbers in [0, 1) in the shape of `like`. They are float64 if it is, and otherwise float32."""
     if like.is_complex():
         raise NotImplementedError("complex random numbers")
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
@@ -64,19 +73,25 @@ def _uniform(seed: Tensor, like: Tensor) -> Tensor:
 
 
 def _open_uniform(seed: Tensor, like: Tensor) -> Tensor:
-    """Numbers in (-1, 1), symmetric about 0."""
+    """Draw numbers in (-1, 1), symmetric about 0."""
     return _uniform(seed, like) * 2 - 1 + (2.0**-32 if like.dtype == torch.float64 else 2.0**-24)
 
 
-def _blank(size: Any, dtype: Any = None, device: Any = None, default: Any = None, **_: object) -> Tensor:
-    """A tensor of the type that a factory, or its `_like` form, would make."""
+def _empty_result(
+    size: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    default: torch.dtype | None = None,
+    **_: object,
+) -> Tensor:
+    """Make an empty tensor of the type that a factory would return. `size` is a shape, or a `_like` form's tensor."""
     if isinstance(size, Tensor):
         return torch.empty_like(size, dtype=dtype, device=device)
     return torch.empty(size, dtype=dtype or default, device=device)
 
 
 @random_rewrite(aten.uniform.default)
-def _between(seed: Tensor, like: Tensor, low: float = 0, high: float = 1, **_: object) -> Tensor:
+def _uniform_between(seed: Tensor, like: Tensor, low: float = 0, high: float = 1, **_: object) -> Tensor:
     # Rounding to a short type must not reach the upper end.
     unit = _uniform(seed, like).clamp(max=1 - torch.finfo(like.dtype).eps / 2)
     return (unit if (low, high) == (0, 1) else unit * (high - low) + low).to(like.dtype)
@@ -84,7 +99,7 @@ def _between(seed: Tensor, like: Tensor, low: float = 0, high: float = 1, **_: o
 
 @random_rewrite(aten.rand.default, aten.rand_like.default)
 def _rand(seed: Tensor, size: Any, **options: Any) -> Tensor:
-    return _between(seed, _blank(size, **options))
+    return _uniform_between(seed, _empty_result(size, **options))
 
 
 @random_rewrite(aten.normal_functional.default)
@@ -94,14 +109,14 @@ def _normal_like(seed: Tensor, like: Tensor, mean: Any = 0, std: Any = 1, **_: o
 
 @random_rewrite(aten.randn.default, aten.randn_like.default)
 def _randn(seed: Tensor, size: Any, **options: Any) -> Tensor:
-    return _normal_like(seed, _blank(size, **options))
+    return _normal_like(seed, _empty_result(size, **options))
 
 
 @random_rewrite(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor, aten.normal.float_float)
 def _normal(seed: Tensor, mean: Any, std: Any = 1, size: Any = None, **options: Any) -> Tensor:
     if isinstance(std, Tensor):
         require(std >= 0, RuntimeError, "a standard deviation is negative")
-    return _normal_like(seed, mean + std if size is None else _blank(size, **options), mean, std)
+    return _normal_like(seed, mean + std if size is None else _empty_result(size, **options), mean, std)
 
 
 @random_rewrite(aten.log_normal.default)
@@ -136,7 +151,7 @@ def _bernoulli(seed: Tensor, like: Tensor, p: Any = None, **_: object) -> Tensor
 def _rrelu(seed: Tensor, tensor: Tensor, noise: Tensor, low: float, high: float, training: bool, *_: object) -> Any:
     if not training:
         return torch.nn.functional.leaky_relu(tensor, (low + high) / 2), noise
-    slopes = torch.where(tensor <= 0, _between(seed, tensor, low, high), 1)
+    slopes = torch.where(tensor <= 0, _uniform_between(seed, tensor, low, high), 1)
     return tensor * slopes, slopes
 
 
@@ -148,7 +163,9 @@ def _dropout(seed: Tensor, tensor: Tensor, p: float, train: bool | None) -> tupl
     return tensor * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
 
-def _integers(seed: Tensor, like: Tensor, low: int, high: int) -> Tensor:
+def _integers(seed: Tensor, like: Tensor, bounds: Sequence[int]) -> Tensor:
+    """Draw integers from 62 random bits each. `bounds` is the upper bound alone, or the lower and the upper."""
+    low, high = [0, *bounds][-2:]
     bits = [(_uniform(seed ^ salt, like.double()) * 2.0**31).long() for salt in (0, 0x2545_F491_4F6C_DD1D)]
     return ((bits[0] << 31 | bits[1]) % min(high - low, 2**62) + low).to(like.dtype)
 
@@ -156,17 +173,17 @@ def _integers(seed: Tensor, like: Tensor, low: int, high: int) -> Tensor:
 @random_rewrite(aten.randint.default, aten.randint.low)
 def _randint(seed: Tensor, *args: Any, **options: Any) -> Tensor:
     *bounds, size = args
-    return _integers(seed, _blank(size, default=torch.int64, **options), *[0, *bounds][-2:])
+    return _integers(seed, _empty_result(size, default=torch.int64, **options), bounds)
 
 
 @random_rewrite(aten.randint_like.default, aten.randint_like.low_dtype, aten.random.to, getattr(aten.random, "from"))
 def _randint_like(seed: Tensor, like: Tensor, *bounds: int, **options: Any) -> Tensor:
-    return _integers(seed, _blank(like, **options), *[0, *bounds][-2:])
+    return _integers(seed, _empty_result(like, **options), bounds)
 
 
 @random_rewrite(aten.randperm.default)
 def _randperm(seed: Tensor, count: int, **options: Any) -> Tensor:
-    like = _blank([count], default=torch.int64, **options)
+    like = _empty_result([count], default=torch.int64, **options)
     return _uniform(seed, like.double()).argsort(stable=True).to(like.dtype)
 
 

@@ -1,6 +1,11 @@
-"""Operators that work along some dimensions and leave the others alone."""
+"""Rules and rewrites for operators that work along some dimensions and leave the others alone.
+
+Only sums, maxima and minima can combine the parts of a split dimension. So means, variances, norms and argmax are
+rewritten into those. Scans and sorts keep their dimension whole.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,18 +27,23 @@ from shardwise.ir.graph import Node, Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+Dims = int | Sequence[int] | None  # A reduction's `dim` argument.
+
+# How the ranks' results of each reduction combine.
 _COMBINE: dict[Any, Any] = {aten.amax: "max", aten.any: "max", aten.amin: "min", aten.all: "min", aten.sum: "sum"}
 
 
-def _dims(tensor: Any, dim: Any) -> list[int]:
-    """The dimensions that a reduction's `dim` argument names; none means all."""
+def _reduced_dims(tensor: Tensor | Value, dim: Dims) -> list[int]:
+    """Return the dimensions that a reduction's `dim` argument names. None or an empty list means all."""
     if isinstance(dim, int):
         dim = [dim]
-    return sorted({d % tensor.ndim for d in dim}) if dim and tensor.ndim else list(range(tensor.ndim))
+    if not dim or not tensor.ndim:
+        return list(range(tensor.ndim))
+    return sorted({d % tensor.ndim for d in dim})
 
 
-def wide(tensor: Tensor) -> Tensor:
-    """Kernels accumulate half-precision numbers in float32."""
+def widen(tensor: Tensor) -> Tensor:
+    """Convert half-precision numbers to float32, in which torch's kernels accumulate them too."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
@@ -41,10 +51,10 @@ def wide(tensor: Tensor) -> Tensor:
 def _combine(node: Node) -> Rule | None:
     (tensor,), (result,) = node.operands, node.values
     dim = named_arguments(node).get("dim")
-    if dim == [] and node.op.overloadpacket in (aten.any, aten.all):
+    if dim == [] and node.op.overloadpacket in (aten.any, aten.all):  # For these it means no dimension, not all.
         return None
     term = letters(tensor.ndim)
-    kept = replace_at(term, _dims(tensor, dim), WHOLE if result.ndim == tensor.ndim else "")
+    kept = replace_at(term, _reduced_dims(tensor, dim), WHOLE if result.ndim == tensor.ndim else "")
     reduce = _COMBINE[node.op.overloadpacket]
     if reduce == "sum" and result.dtype == torch.bool:
         reduce = "max"
@@ -67,17 +77,20 @@ def _sum(tensor: Tensor, dims: Any, **_: object) -> Tensor:
 
 
 @rewrite(aten.mean.default, aten.mean.dim)
-def _mean(tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    """A sum over the global count, so that ranks with unequal parts still give the mean."""
-    tensor, dims = tensor.to(dtype or tensor.dtype), _dims(tensor, dim)
-    return (wide(tensor).sum(dims, keepdim) / math.prod(tensor.shape[d] for d in dims)).to(tensor.dtype)
+def _mean(tensor: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    """Divide a sum by the count of the whole tensor, so that ranks with unequal parts still give the mean."""
+    tensor = tensor.to(dtype or tensor.dtype)
+    dims = _reduced_dims(tensor, dim)
+    return (widen(tensor).sum(dims, keepdim) / math.prod(tensor.shape[d] for d in dims)).to(tensor.dtype)
 
 
 @rewrite(aten.var_mean.correction)
-def var_mean(tensor: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+def var_mean(tensor: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> Any:
+    """Compute the variance and the mean from two sums, so that the reduced dimensions may be split."""
     if tensor.is_complex():
         return NotImplemented
-    dims, values = _dims(tensor, dim), wide(tensor)
+    dims = _reduced_dims(tensor, dim)
+    values = widen(tensor)
     mean = _mean(values, dims, True)
     freedom = math.prod(tensor.shape[d] for d in dims) - (1 if correction is None else correction)
     deviation = values - mean
@@ -86,20 +99,23 @@ def var_mean(tensor: Tensor, dim: Any = None, correction: Any = None, keepdim: b
 
 
 @rewrite(aten.var.correction)
-def _var(tensor: Tensor, dim: Any = None, **options: Any) -> Any:
+def _var(tensor: Tensor, dim: Dims = None, **options: Any) -> Any:
     return NotImplemented if tensor.is_complex() else var_mean(tensor, dim, **options)[0]
 
 
 @rewrite(prims.var.default)
-def _primitive_var(tensor: Tensor, dims: Any, correction: Any = 1, **_: object) -> Any:
+def _primitive_var(tensor: Tensor, dims: Dims, correction: float | None = 1, **_: object) -> Any:
     return _var(tensor, dims, correction=correction)
 
 
 @rewrite(aten.linalg_vector_norm.default)
-def _norm(tensor: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _norm(
+    tensor: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Any:
     if tensor.numel() == 0 or tensor.is_complex():
         return NotImplemented
-    dims, values = _dims(tensor, dim), wide(tensor.to(dtype or tensor.dtype))
+    dims = _reduced_dims(tensor, dim)
+    values = widen(tensor.to(dtype or tensor.dtype))
     if ord == 2:
         norm = (values * values).sum(dims, keepdim).sqrt()
     elif ord == 0:
@@ -118,9 +134,11 @@ def _norm(tensor: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, 
     aten.max.dim,
     aten.min.dim,
 )
-def _along(node: Node) -> Rule | None:
+def _along_whole_dims(node: Node) -> Rule | None:
+    """The dimensions that the operator works along stay whole, and any other may be split."""
     given = named_arguments(node)
-    dims, (tensor,) = given.get("dim", given.get("dims")), node.operands
+    dims = given.get("dim", given.get("dims"))
+    (tensor,) = node.operands
     if dims is None or dims == []:
         return None
     term = replace_at(letters(tensor.ndim), dims, WHOLE)
@@ -128,9 +146,12 @@ def _along(node: Node) -> Rule | None:
     return Rule(equation([term], results), fill=None)
 
 
-def _first_extreme(tensor: Tensor, dim: int | None, keepdim: bool, extreme: Any) -> Tensor:
-    """Two reductions, so that the dimension itself may be split, as a vocabulary is. NaN beats any number."""
-    dims = _dims(tensor, dim)
+def _first_extreme(tensor: Tensor, dim: int | None, keepdim: bool, extreme: Callable[..., Tensor]) -> Tensor:
+    """Find the first position of the maximum or minimum. NaN beats any number.
+
+    It takes two plain reductions, so that the dimension itself may be split, as a vocabulary is.
+    """
+    dims = _reduced_dims(tensor, dim)
     shape = [size if d in dims else 1 for d, size in enumerate(tensor.shape)]
     positions = torch.arange(math.prod(shape), device=tensor.device).reshape(shape)
     is_extreme = (tensor == extreme(tensor, dims, True)) | (tensor != tensor)
@@ -149,7 +170,10 @@ def _argmin(tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Te
 
 @rule(aten.histc.default)
 def _histogram(tensor: Value, bins: int = 100, low: float = 0, high: float = 0) -> Rule | None:
-    """Counts add up, and padding is put beyond the last bin. Equal bounds mean the data's own, which ranks lack."""
+    """The ranks' counts add up, and padding is put beyond the last bin.
+
+    Equal bounds mean the minimum and maximum of the data, which no rank knows, so such a call runs whole.
+    """
     beyond = math.inf if tensor.dtype.is_floating_point else math.floor(high) + 1
     if low == high or not (tensor.dtype.is_floating_point or beyond <= torch.iinfo(tensor.dtype).max):
         return None

@@ -1,4 +1,4 @@
-"""What local work and collectives cost. The search, the scheduler and the Plan's figures all ask here."""
+"""The cost model: how long local work and collectives take. The search, the scheduler and the Plan all use it."""
 
 import math
 from collections.abc import Sequence
@@ -15,31 +15,36 @@ from shardwise.ir.layout.sizes import elements
 
 # Light operators are fused, so on average one costs only this share of a pass over its largest tensor.
 _FUSED_SHARE = 0.3
-# A bucket is full once its latency is this small a part of its time.
+# Small collectives share buckets. A bucket is full once its latency is this small a share of its time.
 _BUCKET_LATENCY_SHARE = 1 / 8
-_BUCKET_LIMITS = (2**18, 2**28)
+_BUCKET_LIMITS = (2**18, 2**28)  # The fewest and the most bytes at which a bucket is full.
 
 
 class Costs:
+    """Predicts times in seconds, for one rank of a mesh on some hardware."""
+
     def __init__(self, hardware: Hardware, mesh: Mesh) -> None:
-        self.hardware, self.mesh = hardware, mesh
+        self.hardware = hardware
+        self.mesh = mesh
         self._link = cache(self._find_link)
-        self.spans_nodes = cache(self._spans_nodes)  # Transfers that do and that do not use different links.
+        self.spans_nodes = cache(self._spans_nodes)
         self._move = cache(self._price_move)
 
     def compute(self, flops: float, tensor_bytes: list[int], types: Sequence[TensorType] = ()) -> float:
         """Seconds for one operator that is not a view, given the sizes and types of its operands and results."""
-        if flops:
-            hardware, is_wide = self.hardware, all(type.dtype.itemsize != 2 for type in types)
-            rate = hardware.float32_flops if is_wide and hardware.float32_flops else hardware.flops
-            return hardware.launch_latency + flops / rate + self.memory_pass(sum(tensor_bytes))
-        return _FUSED_SHARE * self.memory_pass(max(tensor_bytes, default=0))
+        if not flops:
+            return _FUSED_SHARE * self.memory_pass(max(tensor_bytes, default=0))
+        hardware = self.hardware
+        has_16_bits = any(type.dtype.itemsize == 2 for type in types)
+        rate = hardware.float32_flops if hardware.float32_flops and not has_16_bits else hardware.flops
+        return hardware.launch_latency + flops / rate + self.memory_pass(sum(tensor_bytes))
 
     def call(self, inputs: int, updates: int) -> float:
         """Seconds for checking a call's tensors, and for launching its update kernels."""
         return self.hardware.launch_latency * (inputs / 2 + updates)
 
     def memory_pass(self, nbytes: float) -> float:
+        """Seconds for reading or writing so many bytes of the rank's own memory."""
         return nbytes / self.hardware.memory_bandwidth
 
     def transfer(self, kind: str, axes: Axes, nbytes: float, bucketed: bool = False) -> float:
@@ -51,18 +56,22 @@ class Costs:
         return share * latency * math.log2(ranks) + traffic(kind, nbytes, ranks) / bandwidth
 
     def _spans_nodes(self, axes: Axes) -> bool:
-        return self._neighbours(axes) < ranks_along(self.mesh, axes)
+        """Whether a group of ranks along `axes` spans machines, so that its collectives use the network."""
+        return self._members_per_node(axes) < ranks_along(self.mesh, axes)
 
     def bucket_bytes(self, axes: Axes) -> float:
+        """The size at which a bucket of collectives along `axes` is full."""
         bandwidth, latency = self._link(axes, False)
         ideal = latency * math.log2(ranks_along(self.mesh, axes)) * bandwidth / _BUCKET_LATENCY_SHARE if latency else 0
         return min(max(ideal, _BUCKET_LIMITS[0]), _BUCKET_LIMITS[1])
 
     def reshard(self, source: Layout, target: Layout, shape: Shape, itemsize: int, bucketed: bool) -> float:
+        """Seconds for changing a tensor's layout. Infinite if no route leads from `source` to `target`."""
         moves = route(source, target, shape, self.mesh)
         return math.inf if moves is None else sum([self._move(move, shape, itemsize, bucketed) for move in moves])
 
     def _price_move(self, move: Move, shape: Shape, itemsize: int, bucketed: bool) -> float:
+        """Seconds for one step of a route. A split that is not of the outermost dimension costs a copy as well."""
         after = elements(move.after.local_shape(shape)) * itemsize
         interleaves = any(split.dim or split.outer > 1 for split in set(move.before.splits) ^ set(move.after.splits))
         if move.kind == "slice":
@@ -70,8 +79,8 @@ class Costs:
         given = given_elements(move, shape, self.mesh) * itemsize
         return self.transfer(move.kind, move.axes, given, bucketed) + (self.memory_pass(after) if interleaves else 0)
 
-    def _neighbours(self, axes: Axes) -> int:
-        """The fewest members that a group along `axes` has on one node."""
+    def _members_per_node(self, axes: Axes) -> int:
+        """The fewest members that any group of ranks along `axes` has on one machine."""
         per_node = self.hardware.ranks_per_node or self.mesh.size
         nodes = np.arange(self.mesh.size).reshape(self.mesh.shape) // per_node
         by_group = np.moveaxis(nodes, axes, range(-len(axes), 0)).reshape(-1, ranks_along(self.mesh, axes))
@@ -79,10 +88,15 @@ class Costs:
         return int(np.unique(group_and_node, return_counts=True)[1].min())
 
     def _find_link(self, axes: Axes, is_direct: bool) -> tuple[float, float]:
-        """In a ring, the members on one node share its traffic among their ports. Direct sends cannot."""
+        """Return the bandwidth and the latency of a collective along `axes`.
+
+        In a ring, a group's members on one machine share its traffic among their network ports. A collective that
+        `is_direct`, such as an all-to-all, cannot.
+        """
         hardware = self.hardware
         if not self.spans_nodes(axes):
             return hardware.link_bandwidth, hardware.link_latency
-        network = (hardware.network_bandwidth or hardware.link_bandwidth) * (1 if is_direct else self._neighbours(axes))
+        ports = 1 if is_direct else self._members_per_node(axes)
+        network = (hardware.network_bandwidth or hardware.link_bandwidth) * ports
         latency = hardware.link_latency if hardware.network_latency is None else hardware.network_latency
         return min(network, hardware.link_bandwidth), latency

@@ -1,4 +1,4 @@
-"""A plan in a screenful of text."""
+"""Describing a plan in a screenful of text. `page.py` uses the same formats and groupings."""
 
 import math
 import os
@@ -9,46 +9,55 @@ from typing import Any
 from shardwise.compiler.search.prediction import Collective, Pieces, Prediction
 from shardwise.units import format_bytes
 
-_MOST_LAYOUTS, _MOST_COLLECTIVES, _MOST_PARTS = 20, 10, 5
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+# The most entries of each kind that are printed.
+_MOST_LAYOUTS = 20
+_MOST_COLLECTIVES = 10
+_MOST_PARTS = 5  # Loops, and parts of the peak.
+_MOST_NAMED = 3  # Assumed branches, and repeated operators.
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # A part of a dotted name that is all digits.
 
 
 def explain(plan: Prediction) -> str:
+    """Return the text that `print(plan)` shows."""
     lines = [
         f"Plan for {plan.mesh}. Predicted for each rank: {format_seconds(plan.seconds)} a step "
-        f"({format_seconds(plan.waiting_seconds)} waiting on transfers), {format_bytes(plan.peak_bytes)} at peak, "
+        f"({format_seconds(plan.waiting_seconds)} waiting on collectives), {format_bytes(plan.peak_bytes)} at peak, "
         f"{format_flops(plan.flops)}.",
         "Layouts, one entry for each mesh axis (R: replicated; S0: split along dimension 0):",
         *_table(_layout_rows(plan), _MOST_LAYOUTS, "plan.layouts"),
         "Collectives:" if plan.collectives else "Collectives: none.",
         *_table(_collective_rows(plan), _MOST_COLLECTIVES, "plan.collectives"),
-        *["Loops, which do work a piece at a time:"] * bool(plan.loops),
-        *_table(loop_rows(plan), _MOST_PARTS, "plan.loops"),
     ]
+    if plan.loops:
+        lines.append("Loops, which do work a piece at a time:")
+        lines += _table(loop_rows(plan), _MOST_PARTS, "plan.loops")
     return "\n".join(lines + caveats(plan))
 
 
 def caveats(plan: Prediction) -> list[str]:
+    """Return a sentence for each thing that a reader of the figures should know, such as work that ranks repeat."""
     lines = []
     if plan.sizes:
         lines.append(f"Sizes vary. The figures are for {', '.join(f'{name} = {n}' for name, n in plan.sizes.items())}.")
     if plan.assumed:
-        more = f" and {len(plan.assumed) - 3} more" * (len(plan.assumed) > 3)
+        branches = ", ".join(plan.assumed[:_MOST_NAMED])
+        if len(plan.assumed) > _MOST_NAMED:
+            branches += f" and {len(plan.assumed) - _MOST_NAMED} more"
         lines.append(
             "The step branches on tensors. This is the default path, that of finite numbers and full masks: "
-            f"{', '.join(plan.assumed[:3])}{more}."
+            f"{branches}."
         )
     if plan.recomputed_flops:
         lines.append(f"To save memory, {plan.recomputed_flops / plan.flops:.0%} of the arithmetic is recomputation.")
     if plan.repeated:
-        named = (
+        named = [
             f"{each.operator} at {os.path.basename(each.source)}, on {each.ranks} ranks ({each.flops / plan.flops:.0%})"
-            for each in plan.repeated[:3]
-        )
-        share, rest = sum(each.flops for each in plan.repeated) / plan.flops, len(plan.repeated) - 3
-        lines.append(
-            f"Ranks repeat {share:.0%} of the arithmetic: {'; '.join(named)}{f'; and {rest} more' * (rest > 0)}."
-        )
+            for each in plan.repeated[:_MOST_NAMED]
+        ]
+        if len(plan.repeated) > _MOST_NAMED:
+            named.append(f"and {len(plan.repeated) - _MOST_NAMED} more")
+        share = sum(each.flops for each in plan.repeated) / plan.flops
+        lines.append(f"Ranks repeat {share:.0%} of the arithmetic: {'; '.join(named)}.")
     if plan.fallbacks:
         lines.append(f"Run whole, for lack of a rule: {', '.join(plan.fallbacks)}")
     if plan.timed_out:
@@ -57,6 +66,7 @@ def caveats(plan: Prediction) -> list[str]:
 
 
 def explain_misfit(smallest: Prediction, memory: int, verdict: str) -> str:
+    """Write the error for a plan that exceeds `memory`: the `verdict`, what takes the room, and what would help."""
     parts = [f"{format_bytes(size)} is {name}" for name, size in list(smallest.peak_parts.items())[:_MOST_PARTS]]
     state = sum(smallest.peak_parts.get(name, 0) for name in ("parameters", "gradients", "optimizer state"))
     ranks = smallest.mesh.size * 2 ** math.ceil(math.log2(smallest.peak_bytes / memory))
@@ -80,11 +90,12 @@ def format_flops(flops: float) -> str:
 
 
 def without_layer_numbers(text: str) -> str:
+    """Turn `blocks.3.weight` into `blocks.*.weight`."""
     return _LAYER_NUMBER.sub("*", text)
 
 
 def folded_layouts(plan: Prediction) -> list[tuple[str, list[str]]]:
-    """Names of repeated layers that are shaped and laid out alike, with one pattern for them."""
+    """Group the tensors of repeated layers that have one type and layout. Return each group's pattern and names."""
     names: dict[tuple[str, str, str], list[str]] = {}
     for name, layout in plan.layouts.items():
         names.setdefault((without_layer_numbers(name), layout, plan._types.get(name, "")), []).append(name)
@@ -92,7 +103,7 @@ def folded_layouts(plan: Prediction) -> list[tuple[str, list[str]]]:
 
 
 def grouped_collectives(plan: Prediction, key: Callable[[Collective], Any]) -> list[list[Collective]]:
-    """Those of one kind, on the same axes and with an equal `key`; the dearest group first."""
+    """Group the collectives that have the same kind, axes and `key`. The group that takes longest comes first."""
     groups: dict[Any, list[Collective]] = {}
     for collective in plan.collectives:
         groups.setdefault((collective.kind, collective.axes, key(collective)), []).append(collective)
@@ -108,6 +119,7 @@ def format_source(collective: Collective) -> str:
 
 
 def _layout_rows(plan: Prediction) -> list[list[str]]:
+    """If there are too many rows to show, those of split tensors come first."""
     rows = [
         [pattern, plan.layouts[members[0]], f"x{len(members)}" if len(members) > 1 else ""]
         for pattern, members in folded_layouts(plan)
@@ -116,19 +128,18 @@ def _layout_rows(plan: Prediction) -> list[list[str]]:
 
 
 def loop_rows(plan: Prediction) -> list[list[str]]:
-    """Those of repeated layers are folded."""
+    """Return the rows of the table of loops. Equal loops, as in repeated layers, share a row."""
     groups: dict[tuple[int, int, str, str], list[Pieces]] = {}
     for loop in plan.loops:
         groups.setdefault((loop.depth, loop.passes, loop.tensor, loop.source), []).append(loop)
-    return [
-        [
-            f"{len(members)} of {passes} passes" + " inside another" * bool(depth),
-            f"never holding all of {tensor}",
-            format_seconds(sum(loop.seconds for loop in members)),
-            os.path.basename(source),
-        ]
-        for (depth, passes, tensor, source), members in groups.items()
-    ]
+    rows = []
+    for (depth, passes, tensor, source), members in groups.items():
+        what = f"{len(members)} of {passes} passes"
+        if depth:
+            what += " inside another"
+        seconds = format_seconds(sum(loop.seconds for loop in members))
+        rows.append([what, f"never holding all of {tensor}", seconds, os.path.basename(source)])
+    return rows
 
 
 def _collective_rows(plan: Prediction) -> list[list[str]]:
@@ -145,7 +156,10 @@ def _collective_rows(plan: Prediction) -> list[list[str]]:
 
 
 def _table(rows: list[list[str]], most: int, where: str) -> list[str]:
+    """Align at most `most` rows in columns. If there are more, say that the rest are in `where`."""
     shown = rows[:most]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
-    return lines + ([f"  and {len(rows) - most} more rows; see {where}"] if len(rows) > most else [])
+    if len(rows) > most:
+        lines.append(f"  and {len(rows) - most} more rows; see {where}")
+    return lines

@@ -1,11 +1,11 @@
-"""What one rank and its links can do."""
+"""The speeds of one rank and its links, from which the cost model predicts times."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
 
 from shardwise.units import parse_bytes
 
-# Of a GPU's memory, what tensors may take by default. The driver, NCCL and the allocator's slack need the rest.
+# The share of a GPU's memory that tensors may take by default. The driver, NCCL and the allocator need the rest.
 GPU_MEMORY_SHARE = 0.85
 
 
@@ -14,7 +14,7 @@ class Hardware:
     """Speeds for one rank, in FLOP/s, bytes/s and seconds.
 
     The link is that between ranks of one machine. With `ranks_per_node`, a collective that spans machines uses
-    `network_bandwidth` and `network_latency`, which default to the link's. `overlaps` says that transfers go on
+    `network_bandwidth` and `network_latency`, which default to the link's. `overlaps` says that collectives go on
     while the rank computes, which is not so where its own core does the copying. `launch_latency` is what
     calling one kernel costs. If `float32_flops` is given, `flops` holds only for 16-bit types.
     """

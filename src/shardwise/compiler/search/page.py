@@ -1,16 +1,20 @@
-"""A plan as one self-contained HTML page. It has no scripts, and loads nothing."""
+"""Showing a plan as one self-contained HTML page. It has no scripts, and loads nothing."""
 
 from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 from shardwise.compiler.search import explain
 from shardwise.compiler.search.explain import format_axes, format_flops, format_seconds, format_source
 from shardwise.compiler.search.prediction import Collective, Prediction
 from shardwise.units import format_bytes
 
-_LEFT, _WIDTH, _LANE, _CHART_HEIGHT, _TICKS = 80, 960, 26, 130, 4
+# The charts' measures, in SVG units.
+_LEFT = 80  # The margin for labels.
+_WIDTH = 960
+_LANE = 26  # The height of one row of the timeline.
+_CHART_HEIGHT = 130
+_TICKS = 4  # How many intervals the time axis has.
 
 
 class _Markup(str):
@@ -18,20 +22,26 @@ class _Markup(str):
 
 
 def _tag(name: str, /, *children: object, **attributes: object) -> _Markup:
+    """Make an HTML element. In the name of an attribute, a trailing `_` is dropped and any other becomes `-`."""
+
     def text(item: object) -> str:
-        return item if isinstance(item, _Markup) else escape(f"{item:.2f}" if isinstance(item, float) else str(item))
+        if isinstance(item, _Markup):
+            return item
+        return escape(f"{item:.2f}" if isinstance(item, float) else str(item))
 
     opening = "".join(f' {key.strip("_").replace("_", "-")}="{text(value)}"' for key, value in attributes.items())
     return _Markup(f"<{name}{opening}>{''.join(map(text, children))}</{name}>")
 
 
 def page(plan: Prediction) -> str:
-    title, hardware = f"Plan for {plan.mesh}", plan.hardware
+    """Return the HTML that `plan.save("plan.html")` writes."""
+    title = f"Plan for {plan.mesh}"
+    hardware = plan.hardware
     figures = {
         "A step": format_seconds(plan.seconds),
-        "Waiting on transfers": format_seconds(plan.waiting_seconds),
+        "Waiting on collectives": format_seconds(plan.waiting_seconds),
         "Peak memory": format_bytes(plan.peak_bytes),
-        "ScalarProgram": format_flops(plan.flops),
+        "Arithmetic": format_flops(plan.flops),
         "Collectives": f"{len(plan.collectives):,}",
     }
     kinds = sorted({collective.kind for collective in plan.collectives})
@@ -51,13 +61,12 @@ def page(plan: Prediction) -> str:
         _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in figures.items())),
         *(_tag("p", caveat, class_="caveat") for caveat in explain.caveats(plan)),
         _tag("h2", "Timeline"),
-        _tag("p", *(_tag("span", text, class_=f"key {name}") for name, text in keys.items()), "Click a transfer."),
+        _tag("p", *(_tag("span", text, class_=f"key {name}") for name, text in keys.items()), "Click a collective."),
         _timeline(plan),
         _tag("h2", "Memory"),
         _memory_chart(plan),
         _table("peak", ["At the peak", "Size", "Share"], parts),
-        *[_tag("h2", "Loops"), _table("loops", ["Loops", "Why", "Time", "Source"], explain.loop_rows(plan))]
-        * bool(plan.loops),
+        *_loops(plan),
         _tag("h2", "Layouts"),
         _tag("p", "One entry for each mesh axis. R is replicated, and S0 is split along dimension 0."),
         _layouts(plan),
@@ -74,15 +83,17 @@ def page(plan: Prediction) -> str:
 
 
 def _x(plan: Prediction, seconds: float) -> float:
+    """Return the horizontal position of a time in the step."""
     return _LEFT + _WIDTH * seconds / (plan.seconds or 1)
 
 
 def _chart(plan: Prediction, name: str, height: int, marks: Iterable[_Markup]) -> _Markup:
-    """Over the step's time."""
+    """Make an SVG chart of `marks`, whose horizontal axis is the step's time."""
     axis = []
     for tick in range(_TICKS + 1):
         seconds = plan.seconds * tick / _TICKS
-        x, anchor = _x(plan, seconds), "end" if tick == _TICKS else "middle"
+        x = _x(plan, seconds)
+        anchor = "end" if tick == _TICKS else "middle"
         axis += [_tag("line", x1=x, x2=x, y1=0, y2=height + 3)]
         axis += [_tag("text", format_seconds(seconds) if tick else "0", x=x, y=height + 16, text_anchor=anchor)]
     box = f"0 0 {_LEFT + _WIDTH + 4} {height + 20}"
@@ -90,19 +101,20 @@ def _chart(plan: Prediction, name: str, height: int, marks: Iterable[_Markup]) -
 
 
 def _timeline(plan: Prediction) -> _Markup:
+    """Draw one lane for compute, one for each set of mesh axes that communicates, and one for each depth of loops."""
     lanes = {axes: lane for lane, axes in enumerate(sorted({c.axes for c in plan.collectives}), 1)}
 
-    def bar(lane: int, begins: float, lasts: float, kind: str, least: float = 0.0) -> _Markup:
-        width = max(_x(plan, lasts) - _LEFT, least)
+    def bar(lane: int, begins: float, lasts: float, kind: str, min_width: float = 0.0) -> _Markup:
+        width = max(_x(plan, lasts) - _LEFT, min_width)
         return _tag("rect", x=_x(plan, begins), y=lane * _LANE + 3, width=width, height=_LANE - 6, class_=kind)
 
     marks = [_tag("text", "compute", x=0, y=17), bar(0, 0, plan.seconds, "compute")]
     marks += [_tag("text", format_axes(plan, axes), x=0, y=lane * _LANE + 17) for axes, lane in lanes.items()]
     for index, each in enumerate(plan.collectives):
         tip = _tag("title", f"{each.kind}, {format_bytes(each.bytes)}, {format_seconds(each.seconds)}. {each.reason}")
-        transfer = bar(lanes[each.axes], each.ends_at - each.seconds, each.seconds, each.kind, least=0.6)
+        collective = bar(lanes[each.axes], each.ends_at - each.seconds, each.seconds, each.kind, min_width=0.6)
         stall = [bar(0, *each.stall, "stall")] if each.stall[1] else []
-        marks.append(_tag("a", tip, transfer, *stall, href=f"#collective-{index}"))
+        marks.append(_tag("a", tip, collective, *stall, href=f"#collective-{index}"))
     for loop in plan.loops:
         tip = _tag("title", f"{loop.passes} passes, never holding all of {loop.tensor}.")
         marks.append(
@@ -114,6 +126,7 @@ def _timeline(plan: Prediction) -> _Markup:
 
 
 def _memory_chart(plan: Prediction) -> _Markup:
+    """Draw the memory held over the step, with the budget if that is near enough to show."""
     budget = plan.memory if plan.memory and plan.memory < 2 * plan.peak_bytes else 0
     top = 1.1 * max(plan.peak_bytes, budget, 1)
 
@@ -131,6 +144,12 @@ def _memory_chart(plan: Prediction) -> _Markup:
     return _chart(plan, "memory", _CHART_HEIGHT, marks)
 
 
+def _loops(plan: Prediction) -> list[_Markup]:
+    if not plan.loops:
+        return []
+    return [_tag("h2", "Loops"), _table("loops", ["Loops", "Why", "Time", "Source"], explain.loop_rows(plan))]
+
+
 def _layouts(plan: Prediction) -> _Markup:
     rows = []
     for pattern, members in explain.folded_layouts(plan):
@@ -141,7 +160,9 @@ def _layouts(plan: Prediction) -> _Markup:
 
 
 def _collectives(plan: Prediction) -> list[_Markup]:
-    def row(members: list[Collective], reason: str) -> list[Any]:
+    """Make a table of the collectives grouped over repeated layers, and a collapsed one that lists each."""
+
+    def row(members: list[Collective], reason: str) -> list[object]:
         first = members[0]
         return [
             _tag("span", first.kind, class_=f"key {first.kind}"),
@@ -155,7 +176,10 @@ def _collectives(plan: Prediction) -> list[_Markup]:
 
     fold = explain.without_layer_numbers
     groups = explain.grouped_collectives(plan, lambda each: (each.source, fold(each.reason)))
-    folded = [[len(group), *row(group, fold(group[0].reason) if group[1:] else group[0].reason)] for group in groups]
+    folded = []
+    for group in groups:
+        reason = fold(group[0].reason) if len(group) > 1 else group[0].reason
+        folded.append([len(group), *row(group, reason)])
     every = [[each.tensors, *row([each], each.reason)] for each in plan.collectives]
     headings = ["Kind", "Among", "Size", "Time", "Waiting", "Source", "Why"]
     return [
@@ -164,7 +188,7 @@ def _collectives(plan: Prediction) -> list[_Markup]:
     ]
 
 
-def _table(name: str, headings: list[str], rows: list[list[Any]]) -> _Markup:
+def _table(name: str, headings: list[str], rows: list[list[object]]) -> _Markup:
     head = _tag("thead", _tag("tr", *(_tag("th", heading) for heading in headings)))
     lines = (_tag("tr", *(_tag("td", cell) for cell in row), id=f"{name}-{index}") for index, row in enumerate(rows))
     return _tag("div", _tag("table", head, _tag("tbody", *lines), id=name), class_="scrolls")

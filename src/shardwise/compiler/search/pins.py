@@ -1,4 +1,7 @@
-"""Reading the user's pins, and choosing the meshes that the search tries."""
+"""Reading the user's pins, and listing the meshes that the search tries.
+
+A pin fixes the layout of the inputs whose names match a pattern, as in `{"model.*.weight": "S0"}`.
+"""
 
 import difflib
 import fnmatch
@@ -14,7 +17,7 @@ from shardwise.ir.roles import Role
 
 
 def pinned_axes(pins: Mapping[str, str]) -> int | None:
-    """How many mesh axes the pins speak of."""
+    """Check that the pins can be read, and return how many mesh axes they describe, or None if there are no pins."""
     counts: dict[int, str] = {}
     for pattern, text in pins.items():
         if not isinstance(pattern, str) or not isinstance(text, str):
@@ -30,7 +33,7 @@ def pinned_axes(pins: Mapping[str, str]) -> int | None:
 
 
 def pinned_layouts(task: Task, mesh: Mesh) -> dict[int, Layout]:
-    """By input index. The last pin that matches any name of an input decides."""
+    """Return the layout of each pinned input, by index. The last pin that matches any name of an input decides."""
     names = {
         name: index
         for index, input in enumerate(task.inputs)
@@ -57,7 +60,7 @@ def pinned_layouts(task: Task, mesh: Mesh) -> dict[int, Layout]:
 
 
 def candidate_meshes(ranks: int, axes: int | None) -> list[Mesh]:
-    """Shapes for `ranks` ranks: with that many axes, or else with one or two."""
+    """List the meshes to try for so many ranks: those with `axes` axes, or with one or two if that is None."""
     if axes is None:
         return [Mesh(ranks), *(Mesh(*shape) for shape in _factorings(ranks, 2) if 1 not in shape)]
     shapes = list(_factorings(ranks, axes))
@@ -66,6 +69,7 @@ def candidate_meshes(ranks: int, axes: int | None) -> list[Mesh]:
 
 
 def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    """Yield every way to write `number` as a product of `count` factors, with the largest first factor first."""
     if count == 1:
         yield (number,)
         return

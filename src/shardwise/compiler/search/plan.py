@@ -1,4 +1,8 @@
-"""The Plan: a sharding, what it is predicted to cost, and its file."""
+"""The `Plan`, which is a sharding with its predicted costs, and the JSON file in which it is saved.
+
+A run follows only the file's sharding and its memory budget. The other fields describe that sharding, so editing one
+would have no effect. They carry checksums, so that such an edit is refused instead of ignored.
+"""
 
 import hashlib
 import json
@@ -38,6 +42,7 @@ class Plan(Prediction):
     def __post_init__(self) -> None:
         if self.mesh.shape != self._sharding.mesh.shape:
             raise PlanError(f"a plan for {self._sharding.mesh} cannot run on {self.mesh}. {EDIT_REMEDY}")
+        # The sharding shares the `layouts` dictionary, so that an edit of it is found when the plan is verified.
         object.__setattr__(self, "_sharding", self._sharding._replace(shown=self.layouts))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -46,6 +51,7 @@ class Plan(Prediction):
 
     @property
     def sizes(self) -> dict[str, int]:
+        """For each variable size, by its name in the printed plan, the value that the figures are for."""
         return {symbol.name: symbol.planned for symbol in self._sharding.symbols}
 
     def __str__(self) -> str:
@@ -88,13 +94,14 @@ class Plan(Prediction):
             raise FormatError(f"{name} is damaged ({type(error).__name__}: {error}). Save the plan again.") from None
 
 
+# The names of a Plan's numbers, of its lists that are stored only if they have entries, and of a Sharding's lists.
 _FIGURES = ("seconds", "waiting_seconds", "peak_bytes", "flops", "gap", "recomputed_flops")
 _NOTES = ("loops", "repeated")
 _LAYOUT_LISTS = ("arriving", "held", "strategies", "outputs")
 
 
 def _with_checksums(data: dict[str, Any]) -> dict[str, Any]:
-    """One for each field that only describes the plan. A run obeys the budget, and verifies the sharding itself."""
+    """Add a checksum for each field that only describes the plan. A run obeys the budget and verifies the sharding."""
     text = json.dumps(data | {"mesh": data["sharding"]["mesh"], "sharding": None})
     checksums = {
         name: hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=4).hexdigest()
@@ -105,24 +112,31 @@ def _with_checksums(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _edited_fields(data: dict[str, Any], plan: Plan) -> list[str]:
-    """The earliest files have no checksums."""
-    saved, found = dict(data.get("checksums", {})), _with_checksums(data)["checksums"]
+    """Return the names of the file's fields that were changed or added since it was saved."""
+    saved = dict(data.get("checksums", {}))  # Some files of version 1 have none.
+    found = _with_checksums(data)["checksums"]
     edited = {name for name in saved if found.get(name) != saved[name]}
     if plan.layouts.keys() != plan._types.keys():
         edited.add("layouts")
-    return sorted(edited | (data.keys() - {*plan_to_json(plan), "checksums"}))
+    unknown = data.keys() - {*plan_to_json(plan), "checksums"}
+    return sorted(edited | unknown)
 
 
 def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
-    mesh, lists = sharding.mesh, [getattr(sharding, name) for name in _LAYOUT_LISTS]
-    table = {layout: index for index, layout in enumerate(dict.fromkeys(x for layouts in lists for x in layouts))}
-    indices = {name: [table[x] for x in layouts] for name, layouts in zip(_LAYOUT_LISTS, lists, strict=True)}
+    """Convert a sharding to plain data. Each distinct layout is stored once, in a table that the lists point into."""
+    table: dict[Layout, int] = {}
+    indices = {}
+    for name in _LAYOUT_LISTS:
+        indices[name] = [table.setdefault(layout, len(table)) for layout in getattr(sharding, name)]
+    mesh = sharding.mesh
     data = {"mesh": mesh.shape, "axis_names": mesh.names, "table": map_sizes(list(table), str), **indices}
-    return data | ({"symbols": sharding.symbols} if sharding.symbols else {})
+    if sharding.symbols:
+        data["symbols"] = sharding.symbols
+    return data
 
 
 def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None = None) -> Sharding:
-    """`symbols` take the place of the file's own."""
+    """Rebuild a sharding from plain data. If `symbols` are given, its variable sizes are those, not the stored ones."""
     own = {name: Symbol(name, int(seen), int(planned)) for name, seen, planned in data.get("symbols", ())}
     if not all(map(is_symbols_name, own)):
         raise ValueError(f"{list(own)} are not the names of sizes")
@@ -140,6 +154,7 @@ def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None =
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
+    """Convert a plan to plain data, in the current format."""
     notes = {name: list(map(asdict, entries)) for name in _NOTES if (entries := getattr(plan, name))}
     return {
         "format": FORMAT,
@@ -159,7 +174,7 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 
 def plan_from_json(data: dict[str, Any]) -> Plan:
-    """Raises a ValueError, LookupError or TypeError if anything is missing or of the wrong kind."""
+    """Rebuild a plan from any version's data. Raise ValueError, LookupError or TypeError if that is malformed."""
     sharding = sharding_from_json(data["sharding"])
     return Plan(
         mesh=sharding.mesh,
@@ -181,17 +196,21 @@ def plan_from_json(data: dict[str, Any]) -> Plan:
 
 
 def _note(kind: Any, entry: dict[str, Any]) -> Any:
-    return kind(*((str if field.type is str else _amount)(entry[field.name]) for field in fields(kind)))
+    """Rebuild a `Pieces` or a `Repetition`, whose fields are all strings or amounts."""
+    values = [str(entry[field.name]) if field.type is str else _amount(entry[field.name]) for field in fields(kind)]
+    return kind(*values)
 
 
 def _collective(entry: dict[str, Any], mesh: Mesh) -> Collective:
     begins, lasts = map(_amount, entry["stall"])
     known = {name: _amount(entry[name]) for name in ("bytes", "seconds", "tensors", "ends_at")}
     known |= {name: str(entry[name]) for name in ("kind", "source", "reason")}
-    return Collective(axes=tuple(range(mesh.ndim)[axis] for axis in entry["axes"]), stall=(begins, lasts), **known)
+    axes = tuple(range(mesh.ndim)[axis] for axis in entry["axes"])  # Indexing refuses an axis that the mesh lacks.
+    return Collective(axes=axes, stall=(begins, lasts), **known)
 
 
 def _amount(number: Any) -> Any:
+    """Return a number from the file, after checking that it is neither negative nor absurdly large."""
     if not 0 <= number < 1e30:
         raise ValueError(f"{number!r} is not an amount")
     return number

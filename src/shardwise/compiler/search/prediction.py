@@ -1,4 +1,4 @@
-"""What a plan says of a step."""
+"""The figures that a `Plan` gives about a step, apart from the sharding itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from shardwise.ir.layout.mesh import Axes, Mesh
 
 @dataclass(frozen=True)
 class Collective:
-    """One start and wait. It may carry a bucket of several tensors."""
+    """One collective of the step, from its start to its wait. It may carry a bucket of several tensors."""
 
     kind: str
     """One of all_reduce, all_gather, reduce_scatter, all_to_all and permute; on GPUs also broadcast."""
@@ -26,7 +26,7 @@ class Collective:
     reason: str
     """Why it is there, in a sentence. For a bucket, that of the largest tensor."""
     ends_at: float
-    """Seconds into the step."""
+    """When it ends, in seconds into the step."""
     stall: tuple[float, float]
     """When the rank stops to wait for it, and for how long."""
 
@@ -42,7 +42,7 @@ class Pieces:
     """`file:line` of the user's code that makes that tensor."""
     flops: float
     begins_at: float
-    """Seconds into the step. For a loop inside another, in that one's first pass."""
+    """When it begins, in seconds into the step. For a loop inside another, that is in the outer one's first pass."""
     seconds: float
     depth: int
     """How many loops are around it."""
@@ -50,13 +50,13 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Repetition:
-    """Heavy work of one line that several ranks do alike."""
+    """Heavy work from one source line that several ranks all do, instead of dividing it."""
 
     operator: str
     source: str
     ranks: int
     flops: float
-    """What each rank would be spared, if they shared it."""
+    """The arithmetic that each rank would be spared if they divided it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,10 +69,10 @@ class Prediction:
     collectives: list[Collective]
     seconds: float
     waiting_seconds: float
-    """The part of `seconds` that goes on transfers which no compute hides."""
+    """The part of `seconds` that goes on collectives which no compute hides."""
     peak_bytes: int
     flops: float
-    """Of matrix products, convolutions and attention. A multiply-add is 2."""
+    """The arithmetic of matrix products, convolutions and attention. A multiply-add is 2."""
     fallbacks: list[str]
     """Operators that run whole on every rank, for lack of a rule."""
     hardware: Hardware = field(compare=False)
@@ -80,20 +80,20 @@ class Prediction:
     """How much cheaper the best plan may be, as a share of this one's cost."""
     timed_out: bool
     fingerprint: str
-    """Of the graph that the plan is for."""
+    """A hash of the graph that the plan is for."""
     memory: int | None
-    """The budget that it keeps to."""
+    """The memory budget that the plan keeps to, in bytes for each rank."""
     recomputed_flops: float
     """The part of `flops` that is done a second time, to save memory."""
     peak_parts: dict[str, int]
     """What holds the bytes at the peak, largest first."""
     _memory_curve: list[tuple[float, int]]  # Seconds into the step, and the most bytes held until the next entry.
-    _types: dict[str, str]  # Of the tensors in `layouts`.
+    _types: dict[str, str]  # The dtype and shape of each tensor in `layouts`, as text.
     assumed: Sequence[str] = field(default=(), compare=False, kw_only=True)
-    """The branches on tensors whose values were not there, each with the way that ordinary values would go."""
+    """The branches on tensors whose values were not known, each with the way that default values would go."""
     loops: Sequence[Pieces] = field(default=(), kw_only=True)
     repeated: Sequence[Repetition] = field(default=(), kw_only=True)
-    """Those that are at least 1% of `flops`, largest first."""
+    """The work that several ranks repeat, where it is over 1% of `flops`, largest first."""
 
     @property
     def sizes(self) -> dict[str, int]:

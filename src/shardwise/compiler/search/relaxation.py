@@ -1,7 +1,9 @@
-"""A lower bound on a Problem, and how far above it each choice must put a solution.
+"""A lower bound on the cost of a `Problem`, and how far above that bound each choice must put a solution.
 
-This is coordinate ascent on the dual of the solver's linear program. Cost is only ever moved, between a variable and
-its links and between the readers that share a transfer, so the bound holds after any number of sweeps.
+This is coordinate ascent on the dual of the linear program in `solver.py`. A solution costs at least the sum of every
+variable's cheapest choice and every reader's cheapest pair. Moving cost between a variable and its links, or between
+the readers that share a collective, changes no solution's total but can raise that sum. So the bound holds after any
+number of sweeps.
 """
 
 import time
@@ -11,11 +13,13 @@ import numpy as np
 
 from shardwise.compiler.search.problem import Problem
 
-_MOST_SWEEPS, _SWEEPS_BETWEEN_CHECKS, _LEAST_GAIN = 400, 20, 3e-4
+_MOST_SWEEPS = 400
+_SWEEPS_BETWEEN_CHECKS = 20
+_LEAST_GAIN = 3e-4  # The ascent stops once the bound rises by a smaller share than this between two checks.
 
 
 class Relaxed(NamedTuple):
-    """A solution that makes a choice, or has a pair, costs at least `bound` plus that one's slack."""
+    """A lower bound. A solution that makes some choice, or uses some pair, costs at least `bound` plus its slack."""
 
     bound: float
     choice_slack: np.ndarray  # For all variables' choices, in order.
@@ -23,7 +27,7 @@ class Relaxed(NamedTuple):
 
 
 def relax(problem: Problem, ceiling: float, deadline: float) -> Relaxed:
-    """Stops early once the bound reaches `ceiling`, or the clock `deadline`."""
+    """Raise the bound until it stalls or reaches `ceiling`, or `time.monotonic()` passes `deadline`."""
     dual = _Dual(problem, ceiling)
     bound = dual.bound()
     for _ in range(_MOST_SWEEPS // _SWEEPS_BETWEEN_CHECKS):
@@ -38,29 +42,37 @@ def relax(problem: Problem, ceiling: float, deadline: float) -> Relaxed:
 
 
 class _Groups:
-    """Positions in an array, grouped by a label from 0 to `count`."""
+    """The positions of an array, grouped by a label from 0 to `count`. `empty` is the minimum of an empty group."""
 
     def __init__(self, labels: np.ndarray, count: int, empty: float) -> None:
-        self.labels, self._count, self._empty = labels, count, empty
+        self.labels = labels
+        self._count = count
+        self._empty = empty
         self._order = None if np.all(labels[:-1] <= labels[1:]) else np.argsort(labels, kind="stable")
         self._present, self._starts = np.unique(np.sort(labels), return_index=True)
 
     def least(self, values: np.ndarray) -> np.ndarray:
+        """Return the minimum of each group."""
         found = np.full(self._count, self._empty)
         found[self._present] = np.minimum.reduceat(values if self._order is None else values[self._order], self._starts)
         return found
 
     def total(self, values: np.ndarray) -> np.ndarray:
+        """Return the sum of each group."""
         return np.bincount(self.labels, values, self._count)
 
 
 class _Dual:
-    """An edge joins a link's maker to one reader. A slot is one state at one end of an edge."""
+    """The costs of a problem in flat arrays, which the sweeps move about.
+
+    `_own` has the cost of each choice, and `_pairs` that of each pair. An edge joins a link's maker to one reader. A
+    slot is one state at one end of an edge. A cell is one entry of a link's matrix, which the edges of that link share.
+    """
 
     def __init__(self, problem: Problem, ceiling: float) -> None:
         starts = np.cumsum([0, *map(len, problem.own)])
         columns: dict[str, list[np.ndarray]] = {name: [] for name in ("cost", "edge", "cell", "maker", "reader")}
-        slots, choices = [], []
+        slots, choices = [], []  # For each end of each edge: the slot of each choice, and that choice's index.
         slot_count = cell_count = 0
         for link in problem.links:
             for reader, (s, t) in zip(link.readers, link.pairs(), strict=True):
@@ -86,24 +98,28 @@ class _Dual:
         self._is_maker[np.concatenate(slots[::2])] = True
         self._degrees = np.bincount(self._choices.labels)[self._choices.labels]
 
+        # A cell is paid for once however many readers use it, so its cost starts out divided equally among them.
         sharers = np.bincount(cell)[cell]
         self._pairs = np.minimum(cost, never) / sharers
         self._shared = np.nonzero((sharers > 1) & (cost > 0))[0]
         distinct, labels = np.unique(cell[self._shared], return_inverse=True)
         self._cells = _Groups(labels, len(distinct), 0.0)
-        self._shares, self._sharers = self._pairs[self._shared], sharers[self._shared]
+        self._shares = self._pairs[self._shared]
+        self._sharers = sharers[self._shared]
         self._own = np.minimum(np.concatenate(problem.own), never)
 
     def bound(self) -> float:
+        """Return the current lower bound."""
         return float(self._variables.least(self._own).sum() + self._edges.least(self._pairs).sum())
 
     def spread_over_links(self) -> None:
+        """Move what each choice costs above its variable's cheapest onto the pairs of its edges, in equal parts."""
         moved = self._slots.least(self._own_slack()[self._choices.labels] / self._degrees)
         self._own -= self._choices.total(moved[self._slots.labels])
         self._pairs += moved[self._ends[0].labels] + moved[self._ends[1].labels]
 
     def even_out_shares(self) -> None:
-        """Of a transfer that several readers could use, those that would not use it anyway pay less."""
+        """Shift a shared cell's cost from the readers whose pair is dear anyway to those whose pair is cheap."""
         cells, values = self._cells, self._pairs[self._shared]
         excess = values - cells.total(values)[cells.labels] / self._sharers
         given, wanted = np.clip(excess, 0, self._shares), np.maximum(-excess, 0)
@@ -112,14 +128,16 @@ class _Dual:
         self._pairs[self._shared] = values + change
 
     def collect_in_variables(self) -> None:
+        """Move the cost that all the pairs of a slot have in common back onto the choices that lead to that slot."""
         moved = np.zeros(len(self._is_maker))
-        for side, share in ((0, 0.5), (1, 1.0), (0, 1.0)):
+        for side, share in ((0, 0.5), (1, 1.0), (0, 1.0)):  # Side 0 is the maker's, which first takes only half.
             least = share * self._ends[side].least(self._pairs)
             self._pairs -= least[self._ends[side].labels]
             moved += np.where(self._is_maker != bool(side), least, 0)
         self._own += self._choices.total(moved[self._slots.labels])
 
     def slacks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return `Relaxed.choice_slack` and `Relaxed.pair_slack`."""
         own = self._own_slack()
         of_slot = self._slots.least(own[self._choices.labels])
         pairs = self._pairs - self._edges.least(self._pairs)[self._edges.labels]

@@ -1,4 +1,4 @@
-"""Finding the cheapest sharding of a task over some meshes."""
+"""Finding the cheapest sharding of a task, over several candidate meshes."""
 
 import math
 import time
@@ -20,11 +20,13 @@ from shardwise.ir.graph import Node
 from shardwise.ir.layout.mesh import Mesh
 
 _SIMPLER_MESH_MARGIN = 0.99  # A later mesh, which has more axes, must win by more than the cost model's noise.
-_HIDDEN_PRICE = 0.2  # The part of its time that a transfer is charged if compute hides it.
-_HIDING_SHARE = 0.8  # The part of a step's compute that can hide transfers.
+_HIDDEN_PRICE = 0.2  # The share of its time that a collective is charged if compute hides it.
+_HIDING_SHARE = 0.8  # The share of a step's compute that can hide collectives.
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
+    """A sharding, with its cost at the prices that it was found for."""
+
     sharding: Sharding
     cost: float
     gap: float  # How much cheaper the best sharding may be, as a share of `cost`.
@@ -32,13 +34,18 @@ class Found(NamedTuple):
 
 
 class Search:
-    """`seconds` is the solver's time for all calls of `cheapest` together."""
+    """The search for one task. It can be repeated at different `Prices`, and reuses what does not depend on them.
+
+    `seconds` is the solver's time limit for all calls of `cheapest` together.
+    """
 
     def __init__(
         self, task: Task, meshes: list[Mesh], hardware: Hardware, factors_of: Callable[[Node], Factors], seconds: float
     ) -> None:
-        self._seconds, self._overlaps = seconds, hardware.overlaps
-        self._pricers, refusals = [], []
+        self._seconds = seconds
+        self._overlaps = hardware.overlaps
+        self._pricers: list[Pricer] = []
+        refusals = []
         timing = Timing(task, factors_of)
         cuts_from = cache(partial(CandidateCuts, task.graph, factors_of))
         for mesh in meshes:
@@ -50,37 +57,45 @@ class Search:
         if not self._pricers:
             raise refusals[0]
 
-    def cheapest(self, prices: Prices) -> Found:
-        """The price of hidden transfers is set here."""
-        cost, self._gap, self._timed_out = math.inf, 0.0, False
+    def cheapest(self, prices: Prices) -> SearchResult:
+        """Find the cheapest sharding on any of the meshes. `prices.hidden` is ignored, since it is chosen here."""
+        self._gap = 0.0
+        self._timed_out = False
+        cost = math.inf
         for pricer in self._pricers:
             ceiling = cost * _SIMPLER_MESH_MARGIN
-            on_mesh, picks = self._cheapest_on(pricer, prices, ceiling)
+            on_mesh, picks = self._cheapest_on_mesh(pricer, prices, ceiling)
             if on_mesh < ceiling:
-                cost, best = on_mesh, (pricer.choices, picks)
-        return Found(best[0].sharding(best[1]), float(cost), float(self._gap), self._timed_out)
+                cost, best_pricer, best_picks = on_mesh, pricer, picks
+        return SearchResult(best_pricer.choices.sharding(best_picks), float(cost), float(self._gap), self._timed_out)
 
-    def _cheapest_on(self, pricer: Pricer, prices: Prices, ceiling: float) -> tuple[float, list[int]]:
-        """The solver adds costs up, but compute hides only so much. So it tries transfers both cheap and dear."""
+    def _cheapest_on_mesh(self, pricer: Pricer, prices: Prices, ceiling: float) -> tuple[float, list[int]]:
+        """Return the lowest cost on one mesh, and the choices that give it. A cost over `ceiling` is of no interest.
+
+        The solver can only add costs up, but compute can hide only so much communication. So the problem is solved with
+        collectives priced as hidden, and if too many would show, again at their full price.
+        """
         cheap = pricer.problem(prices._replace(hidden=_HIDDEN_PRICE if self._overlaps else 1))
         first = self._solve(cheap, ceiling)
         if not self._overlaps or first.cost >= ceiling:
             return first.cost, first.choices
-        dear = pricer.problem(prices._replace(hidden=1))
+        full_price = pricer.problem(prices._replace(hidden=1))
 
-        def with_what_shows(picks: list[int]) -> tuple[float, list[int]]:
-            low, hides = cheap.cost(picks), _HIDING_SHARE * pricer.compute_seconds(picks)
-            return max(low, dear.cost(picks) - (1 - _HIDDEN_PRICE) * hides), picks
+        def cost_with_limited_hiding(picks: list[int]) -> tuple[float, list[int]]:
+            can_hide = _HIDING_SHARE * pricer.compute_seconds(picks)
+            return max(cheap.cost(picks), full_price.cost(picks) - (1 - _HIDDEN_PRICE) * can_hide), picks
 
-        found = with_what_shows(first.choices)
+        found = cost_with_limited_hiding(first.choices)
         if found[0] * _SIMPLER_MESH_MARGIN <= first.cost:
             return found
-        return min(found, with_what_shows(self._solve(dear, math.inf).choices))
+        return min(found, cost_with_limited_hiding(self._solve(full_price, math.inf).choices))
 
     def _solve(self, problem: Problem, ceiling: float) -> Solution:
+        """Run the solver with half of the time that is left, and note how far from the best its answer may be."""
         began = time.monotonic()
         solution = solve(problem, self._seconds / 2, ceiling)
         self._seconds -= time.monotonic() - began
-        self._gap = max(self._gap, 1 - solution.bound / min(solution.cost, ceiling) if solution.cost else 0)
+        if solution.cost:
+            self._gap = max(self._gap, 1 - solution.bound / min(solution.cost, ceiling))
         self._timed_out |= solution.timed_out
         return solution
