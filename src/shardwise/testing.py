@@ -1,7 +1,7 @@
 """Testing a sharding rule, by playing every rank of a small mesh in one process and comparing with the whole call."""
 
-from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from shardwise.compiler.rules.shard import run_local
 from shardwise.compiler.search.cuts import PLAIN, layouts_from
 from shardwise.errors import MismatchError, PlanError
 from shardwise.ir.builder import Builder, trace
-from shardwise.ir.execute import kernel, plain_operators, run_node
+from shardwise.ir.execute import kernel, plain_operators
 from shardwise.ir.graph import Graph, Node, TensorType, Value
+from shardwise.ir.interpret import interpret
 from shardwise.ir.layout.conditions import broken
 from shardwise.ir.layout.layout import Layout, Shape
 from shardwise.ir.layout.mesh import Mesh, position, rank_groups, ranks_along
@@ -46,21 +47,28 @@ def check_rule(op: Callable[..., Any], /, *args: object, mesh: Mesh | int | None
         MismatchError: A strategy fails or gives another result. The message names it.
         PlanError: An operator has no rule for this call, or a rule that does not fit it.
     """
-    meshes = _MESHES if mesh is None else (mesh if isinstance(mesh, Mesh) else Mesh(mesh),)
+    if mesh is None:
+        meshes = list(_MESHES)
+    else:
+        meshes = [mesh if isinstance(mesh, Mesh) else Mesh(mesh)]
     args, kwargs = map_leaves((args, kwargs), Tensor, Tensor.detach)
     graph = _normal_graph(op, args, kwargs)
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     values = dict(zip(graph.inputs, tensors, strict=True)) | graph.constants
-    tried, seen = [], set()
+    tried: list[str] = []
+    seen: set[Hashable] = set()
+
+    def check(node: Node) -> None:
+        rule = rule_of(node)
+        if rule is None and node.operands:
+            raise PlanError(f"{node} has no rule, so it runs whole. Register one with @sw.rule.")
+        if node.values and call_key(node) not in seen:
+            seen.add(call_key(node))
+            for each in meshes:
+                tried.extend(_check_node(node, Factors(node, rule), each, values))
+
     with plain_operators():
-        for node in graph.nodes:
-            run_node(node, values)
-            rule = rule_of(node)
-            if rule is None and node.operands:
-                raise PlanError(f"{node} has no rule, so it runs whole. Register one with @sw.rule.")
-            if node.values and call_key(node) not in seen:
-                seen.add(call_key(node))
-                tried += [name for each in meshes for name in _check_node(node, Factors(node, rule), each, values)]
+        interpret(graph.nodes, values, after=check)
         whole = op(*map_leaves(args, Tensor, Tensor.clone), **map_leaves(kwargs, Tensor, Tensor.clone))
     wanted = [leaf for leaf in leaves(whole) if isinstance(leaf, Tensor)]
     for value, expected in zip(graph.outputs, wanted, strict=True):
@@ -159,25 +167,30 @@ def _local_operator(
     With symbolic sizes it is traced as the compiler would trace it, and that graph is then run at `sizes`.
     """
 
-    def call(operator: Callable[..., Any], rank: object, shards: list[Any]) -> Any:
-        return operator(kernel(node.op), factors, strategy, mesh, rank, *node.arguments(lambda _: shards.pop(0)))
+    def arguments(shards: Sequence[Tensor | Value]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        remaining = iter(shards)
+        return node.arguments(lambda _: next(remaining))
+
+    def run_eagerly(rank: Tensor, shards: list[Tensor]) -> Any:
+        return run_local(kernel(node.op), factors, strategy, mesh, rank, *arguments(shards))
 
     if not sizes:
-        return partial(call, run_local)
-    builder, layouts = Builder(), zip(node.operands, factors.operand_layouts(strategy), strict=True)
-    rank = builder.new_input(TensorType((), torch.int64, node.values[0].device))
-    shards = [builder.new_input(value.type.reshaped(layout.local_shape(value.shape))) for value, layout in layouts]
-    returned = call(lambda _, *rest: builder.inline(run_local, node.op, *rest), rank, shards)
+        return run_eagerly
+
+    builder = Builder()
+    rank_input = builder.new_input(TensorType((), torch.int64, node.values[0].device))
+    layouts = zip(node.operands, factors.operand_layouts(strategy), strict=True)
+    inputs = [builder.new_input(value.type.reshaped(layout.local_shape(value.shape))) for value, layout in layouts]
+    returned = builder.inline(run_local, node.op, factors, strategy, mesh, rank_input, *arguments(inputs))
     if condition := broken(builder.graph.conditions, sizes):
         raise MismatchError(f"it was traced for {condition.test}")
 
-    def run(rank: Tensor, shards: list[Tensor]) -> Any:
+    def run_traced(rank: Tensor, shards: list[Tensor]) -> Any:
         tensors = dict(zip(builder.graph.inputs, [rank, *shards], strict=True)) | builder.graph.constants
-        for local in builder.graph.nodes:
-            run_node(local, tensors, sizes)
+        interpret(builder.graph.nodes, tensors, sizes)
         return map_leaves(returned, Value, tensors.__getitem__)
 
-    return run
+    return run_traced
 
 
 def _random_terms(whole: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ from toys import batch, mlp, regression_step, simulated, train_both
 
 import shardwise as sw
 from shardwise.compiler import planning
+from shardwise.compiler.search.plan import FORMAT_VERSION
 
 VERSION_1 = Path(__file__).with_name("plan_version_1.json")
 
@@ -156,3 +158,17 @@ def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / "file"))
     with pytest.warns(UserWarning, match="SHARDWISE_CACHE"):
         assert simulated(lambda x: x.sum())(torch.ones(4)) == 4
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_plan_of_any_version_is_saved_in_the_current_one(tmp_path, version):
+    plan = sw.Plan.load(VERSION_1.with_name(f"plan_version_{version}.json"))
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text())["version"] == FORMAT_VERSION
+    assert sw.Plan.load(tmp_path / "plan.json") == plan
+
+
+def test_the_page_labels_its_figures(tmp_path):
+    sw.Plan.load(VERSION_1).save(tmp_path / "plan.html")
+    labels = re.findall("<dt>(.*?)</dt>", (tmp_path / "plan.html").read_text())
+    assert labels == ["A step", "Waiting on collectives", "Peak memory", "Arithmetic", "Collectives"]

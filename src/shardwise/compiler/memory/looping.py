@@ -8,13 +8,11 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
 from shardwise.compiler.memory.regions import Region
 from shardwise.compiler.rules.propagation import DimCut
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.cutting import Cutting
 from shardwise.compiler.spmd.local import local_results, local_type
 from shardwise.compiler.spmd.program import Loop, Program
@@ -24,40 +22,32 @@ from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.layout.conditions import distinct
 from shardwise.ir.layout.layout import Split
 from shardwise.ir.layout.mesh import Mesh
-
-aten = torch.ops.aten
+from shardwise.ir.rewrite import Rewriter
 
 
 def insert_loops(
-    program: Program,
-    cutting: Cutting,
-    regions: list[Region],
-    count: int,
-    fit_body: Callable[[Loop], Loop],
+    program: Program, cutting: Cutting, regions: list[Region], count: int, fit_body: Callable[[Loop], Loop]
 ) -> Program:
     """Replace each region by a loop of `count` passes. `fit_body` schedules a loop's body and estimates its costs."""
     graph = program.graph
     position = {node: index for index, node in enumerate(graph.nodes)}
-    constants = dict(graph.constants)
+    rewriter = Rewriter(graph)
     conditions = list(program.conditions)
     loops: dict[Node, list[Value]] = {}  # Each loop, with the values that its results stand for.
     for region in regions:
         body = _BodyBuilder(cutting, region, region.nodes(position), count)
-        constants |= body.constants
+        rewriter.graph.constants |= body.constants
         conditions += body.conditions
         node = Node(fit_body(body.loop(program.mesh)), body.operands, {}, body.result_types, body.source)
         loops[node] = region.results
-    copier = Copier()
     for node in order_with_loops(graph, loops, position):
-        made = copier.copy(node)
-        for old, new in zip(loops.get(node, ()), made.values, strict=False):
-            if new.dtype != old.dtype:  # A narrow sum was accumulated in float32.
-                copier.nodes.append(Node(aten._to_copy.default, [new], {"dtype": old.dtype}, [old.type], made.source))
-                new = copier.nodes[-1].values[0]
-            copier.copies[old] = new
-            copier.copied_from[new] = old
-    graph = replace(copier.graph_like(graph), constants=constants).pruned()
-    return program.with_graph(graph, copier.copied_from, conditions=distinct(conditions))
+        rewriter.copy_node(node)
+        if node in loops:
+            rewriter.source = node.source
+            for old, result in zip(loops[node], node.values, strict=True):
+                # A sum of 16-bit terms was accumulated in float32.
+                rewriter.substitute(old, rewriter.cast(rewriter.latest(result), old.dtype))
+    return program.with_graph(rewriter.finish().pruned(), rewriter.copied_from, conditions=distinct(conditions))
 
 
 def order_with_loops(graph: Graph, loops: dict[Node, list[Value]], position: dict[Node, int]) -> list[Node]:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.compiler.schedule.work import Work, is_border
-from shardwise.compiler.spmd.copying import Copier
 from shardwise.compiler.spmd.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.spmd.program import CollectiveOp, Program
 from shardwise.ir import ops
 from shardwise.ir.graph import Graph, Node, Value
+from shardwise.ir.rewrite import Rewriter
 
 _MOST_ROUNDS = 6  # Lowering one peak may leave another as the highest, so there are several rounds.
 _MOST_NODES = 200  # A value that takes more nodes to make again is kept.
@@ -79,35 +79,37 @@ class _Peak:
 
     def rewritten(self) -> tuple[Graph, dict[Value, Value]]:
         """Return the graph that makes each dropped value again at its next read, and each new value's original."""
-        copier, nodes = Copier(), self._graph.nodes
-        for node in nodes[: self._position]:
-            copier.copy(node)
+        rewriter = Rewriter(self._graph)
+        before_peak, from_peak = self._graph.nodes[: self._position], self._graph.nodes[self._position :]
         # A stale value may not be read after the peak. Views and fused results have no memory of their own, so they
         # are stale if what they read is dropped.
         stale = set(self._dropped)
-        for node in nodes[: self._position]:
+        for node in before_peak:
+            rewriter.copy_node(node)
             if not stale.isdisjoint(node.operands):
                 stale.update(value for value in node.values if value not in self._held)
         # Remaking a value may also need values that were freed before the peak.
-        gone = {value for node in nodes[: self._position] for value in node.values if value not in self._held} | stale
+        gone = {value for node in before_peak for value in node.values if value not in self._held} | stale
 
         def remake(value: Value) -> Value:
             if value in gone:
                 assert value.node is not None
-                kept = {other: copier.latest(other) for other in value.node.values if other not in gone}
-                node = copier.copy(value.node, remake)
-                if isinstance(node.op, CollectiveOp):
-                    node.op = node.op._replace(is_repeat=True)
-                copier.copies.update(kept)
+                # The node's other results that are still held go on being read from its first run.
+                kept = {other: rewriter.latest(other) for other in value.node.values if other not in gone}
+                rewriter.copy_node(value.node, remake)
+                copy = rewriter.graph.nodes[-1]
+                if isinstance(copy.op, CollectiveOp):
+                    copy.op = copy.op._replace(is_repeat=True)
+                rewriter.copies.update(kept)
                 gone.difference_update(value.node.values)
-            return copier.latest(value)
+            return rewriter.latest(value)
 
-        for node in nodes[self._position :]:
-            copier.copy(node, lambda value: remake(value) if value in stale else copier.latest(value))
-        return copier.graph_like(self._graph).pruned(), copier.copied_from
+        for node in from_peak:
+            rewriter.copy_node(node, lambda value: remake(value) if value in stale else rewriter.latest(value))
+        return rewriter.finish().pruned(), rewriter.copied_from
 
     def _recomputation(self, value: Value) -> _Recomputation | None:
-        """Trace a value remade_at to those that are held at the peak. Return None if it cannot be made again from them."""
+        """Trace a value back to those that are held at the peak. Return None if it cannot be made again from them."""
         nodes: dict[Node | None, None] = {value.node: None}
         needs: dict[Value, None] = {}
         waiting = [value.node]

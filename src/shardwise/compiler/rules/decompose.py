@@ -1,6 +1,12 @@
-"""Rewriting a captured graph into the operators that have rules."""
+"""Rewriting a captured graph into the operators that have sharding rules.
 
-from collections.abc import Callable
+A node is expanded by its registered rewrite, if it has one. If it has no rule either, it is expanded by torch's own
+decomposition, provided that this leads to operators with rules. An expansion is a small traced graph, whose nodes are
+expanded in turn. Whatever remains without a rule runs whole on every rank.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +17,14 @@ from shardwise.compiler.rules.factors import call_key, rule_of
 from shardwise.compiler.rules.rule import RANDOM_REWRITES, REWRITES
 from shardwise.errors import TraceError
 from shardwise.ir import ops
-from shardwise.ir.builder import Builder, template_of
+from shardwise.ir.builder import Builder, Template, template_of
 from shardwise.ir.checked import checks_its_operands
 from shardwise.ir.functional import fill_value
 from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.layout.conditions import equated, fixes_a_size
 from shardwise.ir.layout.sizes import map_sizes, seen
 from shardwise.ir.recorder import Untraceable
+from shardwise.ir.rewrite import Rewriter
 from shardwise.source import refusal
 from shardwise.trees import leaves
 
@@ -31,29 +38,26 @@ def decompose(graph: Graph) -> Graph:
 
     A graph that draws random numbers gains one last input: the key from which every rank computes its part of them.
     """
-    decomposer = _Decomposer()
-    builder = decomposer.builder
-    inputs = [builder.new_input(value.type) for value in graph.inputs]
-
-    def append(node: Node, args: Any, kwargs: dict[str, Any]) -> list[Value | None]:
-        builder.source = node.source
-        return decomposer.append(node, args, kwargs, ())
-
-    renamed = builder.splice(graph, inputs, append)
-    builder.graph.outputs = [renamed[value] for value in graph.outputs]
-    writes = {renamed[target]: renamed[value] for target, value in graph.writes.items()}
-    builder.graph.writes = {target: value for target, value in writes.items() if target is not value}
-    return builder.graph.pruned()
+    rewriter = Rewriter(graph)
+    decomposer = _Decomposer(rewriter)
+    decomposed = rewriter.rewrite(lambda node: decomposer.append(node, *rewriter.arguments(node), within=()))
+    decomposed.writes = {target: value for target, value in decomposed.writes.items() if target is not value}
+    return decomposed.pruned()
 
 
 class _Decomposer:
-    def __init__(self) -> None:
-        self.builder = Builder()
-        self.key: Value | None = None
-        self._expansions: dict[Any, tuple[Graph, Any] | None] = {}
+    """Adds nodes to a builder, expanding each as far as it needs.
+
+    `within` is always the operators that are being expanded. An expansion may use its own operator, which then stays.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.key: Value | None = None  # The input that holds the random key, once a node needs it.
+        self._expansions: dict[Hashable, Template | None] = {}
 
     def append(self, node: Node, args: Any, kwargs: dict[str, Any], within: tuple[Any, ...]) -> list[Value | None]:
-        """`within` holds the operators being expanded: an expansion may use its own operator, which then stays."""
+        """Add a node, or what replaces it, with these arguments from the new graph. Return its results there."""
         builder = self.builder
         if (fill := fill_value(node)) is not None:
             return self._filled(node, fill)
@@ -65,7 +69,7 @@ class _Decomposer:
         if gives_only_zeros(node) and not is_yet_to_be_checked:
             return self._filled(node, 0)
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Value)]
-        expansion: tuple[Graph, Any] | None
+        expansion: Template | None
         if node.draw is not None:
             operands.insert(0, self._seed(node))
             expansion = self._random_expansion(node, operands[0])
@@ -74,23 +78,26 @@ class _Decomposer:
         if expansion is None:
             return builder.copy(node, args, kwargs)
         template, returned = expansion
-        renamed = builder.splice(template, operands, lambda *call: self.append(*call, (*within, node.op)))  # type: ignore[call-arg]
+        renamed = builder.splice(template, operands, partial(self.append, within=(*within, node.op)))
         results = list(leaves(returned)) if node.results else []
         return [
-            None if old is None else self._conformed(renamed[new], old.type)
+            None if old is None else self._conform(renamed[new], old.type)
             for old, new in zip(node.results, results, strict=True)
         ]
 
     def _filled(self, node: Node, number: Any) -> list[Value | None]:
-        """In place of each of the node's results, a tensor that is full of `number`."""
+        """Add a tensor that is full of `number` in place of each of the node's results."""
         return [None if result is None else self._full(result, number) for result in node.result_types]
 
     def _full(self, result: TensorType, number: Any) -> Value:
         shape, dtype, device = result
         return self.builder.emit(aten.full.default, result, list(shape), number, dtype=dtype, device=device)
 
-    def _conformed(self, value: Value, wanted: TensorType) -> Value:
-        """Torch's decompositions sometimes give side results, such as saved statistics, in another dtype."""
+    def _conform(self, value: Value, wanted: TensorType) -> Value:
+        """Give an expansion's result the type of the result that it replaces.
+
+        Torch's decompositions sometimes give side results, such as saved statistics, in another dtype.
+        """
         value = self.builder.cast(value, wanted.dtype)
         if map_sizes(value.shape, seen) == map_sizes(wanted.shape, seen):
             for sizes in zip(value.shape, wanted.shape, strict=True):
@@ -98,11 +105,12 @@ class _Decomposer:
         return self.builder.reshape(value, wanted.shape)
 
     def _seed(self, node: Node) -> Value:
+        """Derive the seed of one random node from the call's key and the node's own number."""
         if self.key is None:
             self.key = self.builder.new_input(TensorType((), torch.int64, node.values[0].device))
         return self.builder.emit(aten.bitwise_xor.Scalar, self.key.type, self.key, node.draw)
 
-    def _random_expansion(self, node: Node, seed: Value) -> tuple[Graph, Any]:
+    def _random_expansion(self, node: Node, seed: Value) -> Template:
         try:
             return template_of(RANDOM_REWRITES[str(node.op)], (seed, *node.args), node.kwargs)
         except (KeyError, NotImplementedError):
@@ -111,7 +119,8 @@ class _Decomposer:
                 reason = f"{node.op} draws a mask that depends on the sharding. Use F.scaled_dot_product_attention."
             raise TraceError(refusal(reason, [node.source])) from None
 
-    def _expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
+    def _expansion(self, node: Node, within: tuple[Any, ...]) -> Template | None:
+        """Return the graph that replaces a node, or None if the node stays."""
         if node.op in within:
             return None
         key = call_key(node)
@@ -119,7 +128,7 @@ class _Decomposer:
             self._expansions[key] = self._find_expansion(node, within)
         return self._expansions[key]
 
-    def _find_expansion(self, node: Node, within: tuple[Any, ...]) -> tuple[Graph, Any] | None:
+    def _find_expansion(self, node: Node, within: tuple[Any, ...]) -> Template | None:
         if (rewrite := REWRITES.get(str(node.op))) and (found := self._traced(rewrite, node)):
             return found
         if rule_of(node) is not None or schema_of(node.op).is_view or (node.results and not node.operands):
@@ -133,13 +142,15 @@ class _Decomposer:
         # Torch's decompositions do not cover every call. Running whole is always right.
         except (Exception, Untraceable):
             return None
-        if found and fixes_a_size(found[0].conditions):
+        if found is None:
             return None
-        if found and len(found[0].nodes) <= MAX_DECOMPOSED_NODES and self._has_rules(found[0], (*within, node.op)):
-            return found
-        return None
+        graph, _ = found
+        if fixes_a_size(graph.conditions) or len(graph.nodes) > MAX_DECOMPOSED_NODES:
+            return None
+        return found if self._has_rules(graph, (*within, node.op)) else None
 
-    def _traced(self, function: Callable[..., Any], node: Node) -> tuple[Graph, Any] | None:
+    def _traced(self, function: Callable[..., Any], node: Node) -> Template | None:
+        """Trace a function on the node's arguments. Return None if it declines, or its results do not match."""
         template, returned = template_of(function, node.args, node.kwargs)
         results = list(leaves(returned)) if node.results else []
         fits = len(results) == len(node.results) and all(

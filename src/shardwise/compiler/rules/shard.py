@@ -52,11 +52,11 @@ class Shard:
 
     def positions(self, factor: str) -> torch.Tensor:
         """For each element of a factor on this rank, its index in the whole. The index of padding can be any number."""
-        return self._positions(factor)[0]
+        return self._places(factor)[0]
 
     def is_real(self, factor: str) -> torch.Tensor:
         """For each element of a factor on this rank, whether it is real and not padding."""
-        return self._positions(factor)[1]
+        return self._places(factor)[1]
 
     def locate(self, factor: str, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Translate indices into the whole factor to indices into this rank's part.
@@ -72,7 +72,8 @@ class Shard:
             index = within if split.outer == 1 else index // period * inner + within
         return torch.where(here, index, 0), here
 
-    def _positions(self, factor: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def _places(self, factor: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return both `positions` and `is_real`. `spmd/positions.py` overrides this."""
         index = self._factors.letters.get(factor)
         if index is None:
             return self._rank.new_zeros(1), self._rank.new_ones(1, dtype=torch.bool)

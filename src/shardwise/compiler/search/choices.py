@@ -41,9 +41,8 @@ class LayoutOptions:
     def __init__(self, layouts: tuple[Layout, ...]) -> None:
         self.layouts = layouts
         self.distinct = list(dict.fromkeys(layouts))
-        self.states = np.array(
-            [self.distinct.index(layout) for layout in layouts]
-        )  # Each choice's place in `distinct`.
+        # For each choice, the place of its layout in `distinct`.
+        self.states = np.array([self.distinct.index(layout) for layout in layouts])
         self.may_be_partial = any(layout.pending for layout in layouts)
 
 

@@ -188,7 +188,7 @@ def _collectives(plan: Prediction) -> list[_Markup]:
     ]
 
 
-def _table(name: str, headings: list[str], rows: list[list[object]]) -> _Markup:
+def _table(name: str, headings: list[str], rows: Iterable[Iterable[object]]) -> _Markup:
     head = _tag("thead", _tag("tr", *(_tag("th", heading) for heading in headings)))
     lines = (_tag("tr", *(_tag("td", cell) for cell in row), id=f"{name}-{index}") for index, row in enumerate(rows))
     return _tag("div", _tag("table", head, _tag("tbody", *lines), id=name), class_="scrolls")
