@@ -110,7 +110,7 @@ class Choices:
         self._applied = cache(self._apply)
         self._renumbered = cache(lambda options, dims: self._options_of(x.renumbered(dims) for x in options.layouts))
         self._whole = self._fixed(REPLICATED)
-        self._output_placed = cache(self._place_output)
+        self._output_layout = cache(self._choose_output_layout)
 
         self._add_inputs(cuts_from)
         for constant in task.graph.constants:
@@ -121,7 +121,7 @@ class Choices:
         arriving = dict(zip(task.graph.inputs, self.arriving, strict=True))
         for target, value in task.graph.writes.items():
             self._need(value, arriving[target])
-        self.outputs = [self._output_placed(index) for index in range(len(task.outputs))]
+        self.outputs = [self._output_layout(index) for index in range(len(task.outputs))]
         for value, choice in zip(task.graph.outputs, self.outputs, strict=True):
             self._need(value, choice)
 
@@ -153,7 +153,7 @@ class Choices:
 
         for index, (value, input) in enumerate(zip(values, task.inputs, strict=True)):
             if input.gradient_of is not None:
-                held = self._output_placed(input.gradient_of)
+                held = self._output_layout(input.gradient_of)
             elif index in fixed:
                 held = self._fixed(fixed[index])
             elif input.role is Role.RANDOM_KEY:  # Rank 0 passes the key and the others zero.
@@ -171,9 +171,8 @@ class Choices:
             self._define(value, held)
             is_argument = input.role is Role.DATA and input.gradient_of is None
             if input.role is Role.DATA and index not in fixed and held == self._whole and value not in task.patches:
-                self._leads[value] = self._input_variable(
-                    value
-                )  # Every rank has it whole, so any part of it is at hand.
+                # Every rank has it whole, so any part of it is at hand.
+                self._leads[value] = self._input_variable(value)
             self.arriving.append(self._fixed(given.get(index, REPLICATED)) if is_argument else held)
 
     def _parts_of_quantised_weights(self) -> set[str]:
@@ -254,7 +253,7 @@ class Choices:
         self._packed.update(value for value in node.values if value.dtype.itemsize == 1)
         return any(value.dtype.itemsize > 1 for value in node.values)
 
-    def _place_output(self, index: int) -> LayoutChoice:
+    def _choose_output_layout(self, index: int) -> LayoutChoice:
         """Return the layout in which an output leaves: its owner's, the one that was asked for, or any plain one."""
         owner, shape = self.task.outputs[index].owner, self.task.graph.outputs[index].shape
         if owner is not None:
