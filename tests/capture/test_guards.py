@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from toys import batch, mlp, regression_step, simulated, split_rows, trace_count
 
 import shardwise as sw
-from shardwise.frontend.guards.observed import Objects
+from shardwise.frontend.guards.observed import IdentityTuple
 
 X = batch(0)
 
@@ -32,6 +32,7 @@ PROJECT = {
     "lazy": "X = 2",
     "state": "calls = 0",
     "steps": """
+import functools
 import importlib
 import sys
 import myproj.config
@@ -69,6 +70,14 @@ def counting(x):
     myproj.state.calls += 1
     myproj.state.last = x.sum()
     return x * 2
+
+@functools.cache
+def unbounded(size):
+    return torch.arange(size), torch.ones(size)
+
+@functools.lru_cache(maxsize=2)
+def bounded(size):
+    return torch.arange(size), torch.ones(size)
 
 dotted = lambda x: x * myproj.config.X
 nested = lambda x: x * myproj.config.TABLE["x"][0]
@@ -211,6 +220,18 @@ def test_an_iterator_in_another_module_is_refused(myproj):
         simulated(myproj.steps.drawing)(X)
 
 
+@pytest.mark.parametrize("name", ["unbounded", "bounded"])
+def test_another_packages_cache_keeps_no_fake_tensor(myproj, name):
+    def function(x):
+        return x * getattr(myproj.steps, name)(6)[0]
+
+    step = split_rows(function, X)
+    assert_close(step(X), X * torch.arange(6))
+    assert type(getattr(myproj.steps, name)(6)[0]) is torch.Tensor
+    assert_close(step(X), function(X))
+    assert trace_count(step) == 1
+
+
 def parser():
     made = configparser.ConfigParser()
     made.read_string("[model]\nscale = 2")
@@ -259,8 +280,8 @@ def test_a_buffers_first_attribute_is_followed():
 
 def test_objects_are_compared_by_identity():
     items = (1, [], torch.ones(2))
-    assert Objects(items).are((*items,)) and Objects(()).are(())
-    assert not any(map(Objects(items).are, [items[:2], (True, *items[1:]), (*items[:2], torch.ones(2))]))
+    assert IdentityTuple(items).matches((*items,)) and IdentityTuple(()).matches(())
+    assert not any(map(IdentityTuple(items).matches, [items[:2], (True, *items[1:]), (*items[:2], torch.ones(2))]))
 
 
 def test_a_librarys_object_keeps_no_tensor_of_the_trace():

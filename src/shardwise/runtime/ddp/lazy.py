@@ -1,4 +1,8 @@
-"""An output of a wrapped module that is computed when something first reads it. See `lazy_outputs.py`."""
+"""An output of a wrapped module that is computed only when something first reads it.
+
+Training often ignores a large output, such as the logits beside a loss. The program then gives a smaller tensor, and a
+*recipe* graph says how to compute the output from that. The front end's `lazy_outputs.py` chooses such outputs.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,8 +13,9 @@ from torch import Tensor
 
 from shardwise._torch.subclass import new_wrapper
 from shardwise._torch.tracing import schema_of
-from shardwise.ir.execute import plain_operators, run_node
+from shardwise.ir.execute import plain_operators
 from shardwise.ir.graph import Graph
+from shardwise.ir.interpret import interpret
 from shardwise.ir.layout.sizes import Sizes, at
 from shardwise.tensor.base import DistributedTensorBase
 from shardwise.tensor.gather import is_split, whole
@@ -18,7 +23,10 @@ from shardwise.trees import map_leaves
 
 
 def lazy_output(recipe: Graph, source: Tensor, state: list[Tensor], sizes: Sizes) -> Tensor:
-    """It keeps copies of this rank's parts of `state`, since the optimizer may have stepped by the time of a read."""
+    """Return a tensor that runs `recipe` on `source` and `state` when it is first read.
+
+    It keeps copies of this rank's parts of `state`, since the optimizer may have stepped by then.
+    """
     inputs = [source, *(tensor.detach().clone() for tensor in state)]
     (value,) = recipe.outputs
     return LazyTensor(cache(partial(_compute, recipe, inputs, sizes)), at(value.shape, sizes), value.type)
@@ -28,14 +36,13 @@ def _compute(recipe: Graph, inputs: list[Tensor], sizes: Sizes) -> Tensor:
     with plain_operators(), torch.inference_mode(inputs[0].is_inference()):
         wholes = [whole(tensor) if is_split(tensor) else tensor for tensor in inputs]
         tensors = dict(zip(recipe.inputs, wholes, strict=True)) | recipe.constants
-        for node in recipe.nodes:
-            run_node(node, tensors, sizes)
+        interpret(recipe.nodes, tensors, sizes)
         inputs.clear()
         return tensors[recipe.outputs[0]].contiguous().detach()
 
 
 class LazyTensor(DistributedTensorBase):
-    """Every operator gets the plain tensor in its place."""
+    """A tensor whose values `plain()` computes. Every operator but `detach` gets that plain tensor in its place."""
 
     plain: Callable[[], Tensor]
 
