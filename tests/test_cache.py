@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def store(kind, key, used_at=None):
-    cache.made_once(path := cache.entry(kind, key), lambda: bytes(984), 1)
+    cache.read_or_make(path := cache.entry(kind, key), lambda: bytes(984), 1)
     if used_at is not None:
         os.utime(path, (used_at, used_at))
     return path
@@ -43,7 +43,7 @@ def test_what_was_used_least_recently_goes_first():
 
 def test_an_entry_beyond_the_limit_is_made_but_not_kept():
     small = store("plans", 0)
-    assert cache.made_once(cache.entry("kernels", 0), lambda: bytes(20_000), 1) == bytes(20_000)
+    assert cache.read_or_make(cache.entry("kernels", 0), lambda: bytes(20_000), 1) == bytes(20_000)
     assert [entry.path for entry in cache.entries()] == [small]
 
 

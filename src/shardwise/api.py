@@ -18,8 +18,8 @@ from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.compiler.search.hardware import Hardware
 from shardwise.compiler.search.plan import Plan
 from shardwise.errors import Error, TraceError
-from shardwise.frontend.call import Args, Kwargs, runs_plainly
-from shardwise.frontend.guards.walk import TensorLike
+from shardwise.frontend.call import Args, Kwargs, runs_uncompiled
+from shardwise.frontend.guards.kinds import TensorLike
 from shardwise.frontend.stats import Stats
 from shardwise.frontend.variables import Dynamic
 from shardwise.ir.layout.mesh import Mesh
@@ -30,7 +30,7 @@ from shardwise.runtime.ddp.wrapper import DistributedDataParallel, stats_of
 from shardwise.runtime.fallback.calls import is_descending
 from shardwise.runtime.fallback.check import check_by_descent
 from shardwise.runtime.fallback.descent import Descent
-from shardwise.runtime.fallback.run import Unit
+from shardwise.runtime.fallback.run import CompiledUnit
 from shardwise.runtime.generation import Generate
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.module_order_check import note_compiled
@@ -105,7 +105,7 @@ def stats(compiled: object) -> Stats:
     """How often a compiled function or module has been called, traced, planned and compiled so far, and why."""
     if isinstance(compiled, DistributedDataParallel):
         return stats_of(compiled)
-    if isinstance(compiled, Unit):
+    if isinstance(compiled, CompiledUnit):
         return copy.deepcopy(compiled.programs.stats)
     function = compiled._compiled if isinstance(compiled, (CompiledModule, _BoundCompiled)) else compiled
     if not isinstance(function, Compiled):
@@ -159,7 +159,7 @@ class Compiled(_Exports):
 
     @not_compiled
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if runs_plainly() or is_descending():  # It becomes part of the compiled function that calls it.
+        if runs_uncompiled() or is_descending():  # It becomes part of the compiled function that calls it.
             return self.__wrapped__(*args, **kwargs)
         args, kwargs = with_remote_values(args, kwargs)
         if is_transformed():
@@ -185,7 +185,7 @@ class Compiled(_Exports):
         @functools.wraps(found)
         @not_compiled
         def method(*args: Any, **kwargs: Any) -> Any:
-            if runs_plainly() or is_descending() or is_transformed() or is_gathered(module):
+            if runs_uncompiled() or is_descending() or is_transformed() or is_gathered(module):
                 return found(*args, **kwargs)
             return self._descent.call_method(found, *with_remote_values(args, kwargs))
 
@@ -208,7 +208,7 @@ class Compiled(_Exports):
         """The plan for a call with these arguments. Needs no job, and changes no state."""
         with one_at_a_time:
             call, planned = self._programs.planned_call(*with_remote_values(args, kwargs))
-        path, assumed = call.trace.captured.arithmetic.path, sorted(call.trace.captured.ordinary)
+        path, assumed = call.trace.captured.scalar_program.path, sorted(call.trace.captured.default_guesses)
         if not assumed or self._programs.paths.was_taken(path):
             return planned.plan
         branches = [f"{path[place].outcome} at {path[place].line}" for place in assumed]

@@ -106,7 +106,7 @@ def write(path: Path, content: bytes) -> None:
         _allowance[key] = (max_bytes - _trim(max_bytes)) // _WRITERS
 
 
-def made_once(path: Path, make: Callable[[], bytes], patience: float) -> bytes:
+def read_or_make(path: Path, make: Callable[[], bytes], patience: float) -> bytes:
     """Return an entry's content, and make and store it first if it is missing.
 
     Of the processes that miss it at once, one makes it. The others wait up to `patience` seconds for that one, and then

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from shardwise.comm.devices import device
 from shardwise.comm.job import current_job, job_size
-from shardwise.init.materialize import fill_by, fill_modules
-from shardwise.init.on_demand import Workbench
+from shardwise.init.materialize import fill_by_calling, fill_modules
+from shardwise.init.on_demand import WorkingSet
 from shardwise.io import staging
 from shardwise.io.checkpoint import pretrained
 from shardwise.io.optimizer_state import shard_saved_state
@@ -25,12 +25,12 @@ from shardwise.io.safetensors import SafetensorsWriter
 from shardwise.io.sharded_loading import all_ranks_load, model_in, shard_while_loading
 from shardwise.io.streaming import memory_key, stream_state_dict
 from shardwise.quantised.parts import is_composite, payload_of, weights_of
-from shardwise.runtime.budget import own_budget
+from shardwise.runtime.budget import estimate_own_budget
 from shardwise.runtime.ddp.weights import is_too_large_to_hold
 from shardwise.runtime.ddp.wrapper import (
     DistributedDataParallel,
     checked_keywords,
-    launched,
+    launch_options,
     layers_of,
     shard_without_training,
 )
@@ -278,7 +278,9 @@ def load_maybe_sharded(
 
 def _memory_budget() -> int:
     """The bytes that this rank may use: the `--memory` of `shardwise run`, or an estimate that needs no other rank."""
-    return parse_bytes(launched.options.get("memory")) or own_budget(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return parse_bytes(launch_options.options.get("memory")) or estimate_own_budget(
+        int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    )
 
 
 @contextmanager
@@ -343,4 +345,4 @@ def initialise_missing(model: nn.Module, initialise: Callable[[], object] | None
         job.busy(),
         rank_0s_random_numbers(job, device()),
     ):
-        fill_by(lambda _: initialise(), model, Workbench(job, device()))
+        fill_by_calling(lambda _: initialise(), model, WorkingSet(job, device()))

@@ -92,7 +92,7 @@ def sample(
     return {name: times[1:] for name, times in samples.items()}  # The first round warms up.
 
 
-def undisturbed(samples: Sequence[float]) -> float:
+def undisturbed_median(samples: Sequence[float]) -> float:
     """Return the median of the samples that nothing interrupted. Actions are short, so some escape heavy load too."""
     return statistics.median(seconds for seconds in samples if seconds <= _INTERRUPTED * min(samples))
 

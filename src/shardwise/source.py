@@ -16,10 +16,10 @@ def _package_folder(name: str) -> str:
     return os.path.dirname(spec.origin) + os.sep
 
 
-ALGEBRA = _package_folder("sympy"), _package_folder("mpmath")  # Torch reasons about symbolic sizes with these.
+SYMPY_FOLDERS = _package_folder("sympy"), _package_folder("mpmath")  # Torch reasons about symbolic sizes with these.
 _SHARDWISE = os.path.dirname(__file__) + os.sep
 _TORCH = _package_folder("torch")
-_LIBRARIES = (_SHARDWISE, _TORCH, *ALGEBRA, "<frozen ")
+_LIBRARIES = (_SHARDWISE, _TORCH, *SYMPY_FOLDERS, "<frozen ")
 # Our own files, and those through which torch passes a call on to us.
 _DISPATCH_FILES = (_SHARDWISE, _TORCH + "overrides.py", _TORCH + "_tensor.py", _TORCH + "utils/_device.py")
 # The training step that the command line tool traces. It counts as the user's code.
@@ -62,19 +62,19 @@ def calling_frame() -> FrameType:
     return frame
 
 
-def levels_to_the_caller() -> int:
+def user_stacklevel() -> int:
     """Return the `stacklevel` with which a warning from the calling function points at the user's line."""
     names = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
     return next((level for level, name in enumerate(names, 1) if is_user_file(name)), 1)
 
 
-def refusal(reason: str, places: list[str]) -> str:
+def capture_error_message(reason: str, places: list[str]) -> str:
     """Build the message of a `CaptureError` from its reason, and the source text of each `file:line` in `places`."""
     return "\n".join([_CANNOT_CAPTURE + reason, *filter(None, map(quoted_line, places))])
 
 
 def reason_in(message: str) -> str:
-    """Return the reason and the places from a message that `refusal` built, on one line."""
+    """Return the reason and the places from a message that `capture_error_message` built, on one line."""
     return " ".join(message.removeprefix(_CANNOT_CAPTURE).split())
 
 

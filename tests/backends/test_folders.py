@@ -52,6 +52,6 @@ def test_other_failures_are_not_blamed_on_the_folder():
 
 def test_a_full_cache_only_warns_and_a_file_is_named(full_folder, tmp_path):
     with pytest.warns(UserWarning, match=f"No space left on device: {full_folder}.*SHARDWISE_CACHE"):
-        assert cache.made_once(tmp_path / "kind" / "key", lambda: b"made", 1) == b"made"
+        assert cache.read_or_make(tmp_path / "kind" / "key", lambda: b"made", 1) == b"made"
     with pytest.raises(OSError, match=f"No space left on device: '{full_folder}/plan.json'"):
         folders.replace_file(tmp_path / "plan.json", b"")

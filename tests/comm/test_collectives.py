@@ -118,7 +118,7 @@ def test_the_accelerator_transport_on_host_tensors(ranks):
     """There may be no GPU, but the transport that serves one runs on any backend of the process group."""
 
     def run():
-        from shardwise.comm.ops import start, transfer_spec, wait
+        from shardwise.comm.ops import collective_spec, start, wait
 
         job = current_job()
         job.calls.clear()
@@ -128,7 +128,7 @@ def test_the_accelerator_transport_on_host_tensors(ranks):
             sums = []
             for kind in ("all_reduce", "all_gather", "reduce_scatter"):
                 for inputs in (bucket, [*bucket[:2], bucket[2].short()]):
-                    spec = transfer_spec(kind, (job.everyone,))
+                    spec = collective_spec(kind, (job.everyone,))
                     sums.append([result.sum().item() for result in wait(start(inputs, spec), inputs, spec)])
             check_tiny_tensors(1)
             return check_cases(list(CASES)), sums

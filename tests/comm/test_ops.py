@@ -10,7 +10,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from shardwise.comm.job import current_job
-from shardwise.comm.ops import start, transfer_spec, wait
+from shardwise.comm.ops import collective_spec, start, wait
 
 DTYPES = [
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool),
@@ -52,7 +52,7 @@ def launch(seed, kind, groups, tensors, op="sum", src=0, pairs=()):
     parts = [[value(seed + i, r, lead + shape, dtype) for r in members] for i, (shape, dtype) in enumerate(tensors)]
     own = members.index(rank)
     inputs = [each[own] for each in parts]
-    spec = transfer_spec(kind, groups, op=op, src=src, pairs=pairs)
+    spec = collective_spec(kind, groups, op=op, src=src, pairs=pairs)
     ticket = start(inputs, spec)
 
     def check():
@@ -128,7 +128,7 @@ def test_every_rank_rounds_alike_and_only_once(ranks, transport, dtype, length):
         return x.to(dtype)
 
     def reduce():
-        x, specs = [part(current_job().rank)], [transfer_spec("all_reduce", ((0, 1, 2),), op=op) for op in ops]
+        x, specs = [part(current_job().rank)], [collective_spec("all_reduce", ((0, 1, 2),), op=op) for op in ops]
         return [wait(start(x, spec), x, spec)[0] for spec in specs]
 
     ops = ("sum", "max", "min")
@@ -141,7 +141,7 @@ def test_every_rank_rounds_alike_and_only_once(ranks, transport, dtype, length):
 def test_messages_larger_than_the_segment_move_while_a_rank_is_elsewhere(ranks, transport):
     def run():
         rank = current_job().rank
-        x, spec = [torch.arange(10_000_000, dtype=torch.int32) * (rank + 1)], transfer_spec("all_reduce", ((0, 1),))
+        x, spec = [torch.arange(10_000_000, dtype=torch.int32) * (rank + 1)], collective_spec("all_reduce", ((0, 1),))
         ticket = start(x, spec)
         if rank == 0:
             torch.distributed.barrier()
@@ -155,7 +155,7 @@ def test_messages_larger_than_the_segment_move_while_a_rank_is_elsewhere(ranks, 
 
 def test_a_dropped_ticket_frees_its_tensors(ranks, transport):
     def run():
-        spec, x = transfer_spec("all_reduce", ((0, 1),)), torch.ones(100)
+        spec, x = collective_spec("all_reduce", ((0, 1),)), torch.ones(100)
         storage = weakref.ref(x.untyped_storage())
         start([x], spec)
         del x
@@ -169,7 +169,7 @@ def test_a_dropped_ticket_frees_its_tensors(ranks, transport):
 
 def test_the_operators_run_the_same_kernels(ranks):
     def run():
-        x, spec = [torch.tensor([1 + 2j]).conj()], transfer_spec("all_gather", ((0, 1),))
+        x, spec = [torch.tensor([1 + 2j]).conj()], collective_spec("all_gather", ((0, 1),))
         ticket = torch.ops.shardwise.start(x, spec)
         (result,) = torch.ops.shardwise.wait(ticket.detach(), x, spec)
         with pytest.raises(RuntimeError, match="waited for already"):
@@ -183,7 +183,7 @@ def test_the_operators_run_the_same_kernels(ranks):
     ("kind", "shape"), [("all_reduce", (4, 3)), ("all_gather", (4, 4, 3)), ("reduce_scatter", (3,))]
 )
 def test_fake_kernels_need_no_job(kind, shape):
-    spec = transfer_spec(kind, ((0, 1, 2, 3), (4, 5, 6, 7)))
+    spec = collective_spec(kind, ((0, 1, 2, 3), (4, 5, 6, 7)))
     with FakeTensorMode():
         x = [torch.empty(3, 4).t()]
         (result,) = torch.ops.shardwise.wait(torch.ops.shardwise.start(x, spec), x, spec)
@@ -203,9 +203,9 @@ def test_fake_kernels_need_no_job(kind, shape):
 )
 def test_a_bad_spec_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
-        transfer_spec(**{"kind": "all_reduce", "groups": ((0, 1),), **arguments})
+        collective_spec(**{"kind": "all_reduce", "groups": ((0, 1),), **arguments})
 
 
 def test_a_spec_for_a_larger_job_is_refused():
     with pytest.raises(ValueError, match="the job has only 1"):
-        start([torch.ones(2)], transfer_spec("all_reduce", ((0, 1),)))
+        start([torch.ones(2)], collective_spec("all_reduce", ((0, 1),)))

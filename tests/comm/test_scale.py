@@ -22,7 +22,7 @@ from shardwise.comm import rendezvous, topology
 from shardwise.comm.call import CollectiveCall
 from shardwise.comm.exchanges import Exchanges
 from shardwise.comm.job import current_job, leave_job
-from shardwise.comm.spec import parse_spec, transfer_spec
+from shardwise.comm.spec import collective_spec, parse_spec
 from shardwise.comm.transports.device import DeviceTransport, _host_checks
 from shardwise.comm.watchdog import Watchdog
 
@@ -140,14 +140,14 @@ def test_1024_ranks_have_few_sockets_and_compare_a_device_call_with_few_others()
     assert max(map(len, neighbours)) <= 24
     assert all(rank in neighbours[other] for rank in range(MANY) for other in neighbours[rank])
     call = CollectiveCall(
-        parse_spec(transfer_spec("all_reduce", (tuple(range(MANY)),), name="by hand")), 0, [(4,)], [torch.float32]
+        parse_spec(collective_spec("all_reduce", (tuple(range(MANY)),), name="by hand")), 0, [(4,)], [torch.float32]
     )
     assert sum(len(twin.members) - 1 for twin in _host_checks(call)) <= MOST_PARTNERS
 
 
 @pytest.mark.parametrize("size", [2, 11])
 def test_a_device_all_to_all_compares_row_counts_in_a_group_of_any_size(size):
-    spec, last = parse_spec(transfer_spec("all_to_all", (tuple(range(size)),), name="all_to_all")), size - 1
+    spec, last = parse_spec(collective_spec("all_to_all", (tuple(range(size)),), name="all_to_all")), size - 1
     queues = {(first, second): SimpleQueue() for first in range(size) for second in range(size)}
 
     def run(rank):

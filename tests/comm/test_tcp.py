@@ -27,7 +27,7 @@ def test_a_rank_connects_only_to_those_that_it_exchanges_with(ranks, transport):
 
 def test_a_bucket_of_more_tensors_than_one_send_takes(ranks, transport):
     def run():
-        spec = ops.transfer_spec("all_reduce", ((0, 1, 2),))
+        spec = ops.collective_spec("all_reduce", ((0, 1, 2),))
         given = [torch.arange(length**2, dtype=torch.float64) for length in range(150)]
         results = ops.wait(ops.start(given, spec), given, spec)
         return all(torch.equal(result, 3 * x) for result, x in zip(results, given, strict=True))

@@ -43,12 +43,12 @@ def test_boxes_and_positions_match_the_definition(mesh):
 def apply(move, mesh, shards):
     if move.kind == "slice":
         return [reshard.take_slice(move, WHOLE, mesh, shard, torch.tensor(r)) for r, shard in enumerate(shards)]
-    given, moved = [reshard.before_transfer(move, WHOLE, mesh, shard) for shard in shards], {}
+    given, moved = [reshard.before_collective(move, WHOLE, mesh, shard) for shard in shards], {}
     for group in rank_groups(mesh, move.axes):
         for place, rank in enumerate(group):
             scatters = move.kind in ("reduce_scatter", "all_to_all")
             parts = torch.stack([given[other][place] if scatters else given[other] for other in group])
-            moved[rank] = reshard.after_transfer(move, WHOLE, mesh, parts.sum(0) if "reduce" in move.kind else parts)
+            moved[rank] = reshard.after_collective(move, WHOLE, mesh, parts.sum(0) if "reduce" in move.kind else parts)
     return [moved[rank] for rank in range(mesh.size)]
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from toys import eager_ranks
 
 import shardwise as sw
-from shardwise.io.checkpoint.composites import flattened
+from shardwise.io.checkpoint.composites import flatten_composites
 from shardwise.tensor.gathered_ops import GatherCost
 from shardwise.trees import leaves
 
@@ -63,12 +63,12 @@ def train(model, optimizer, steps, run=step):
 
 def state_of(model, optimizer):
     """The gathered tensors of the model's and the optimizer's state."""
-    found = leaves(flattened([model.state_dict(), optimizer.state_dict()["state"]]))
+    found = leaves(flatten_composites([model.state_dict(), optimizer.state_dict()["state"]]))
     return sw.gather([leaf for leaf in found if torch.is_tensor(leaf)])
 
 
 def share_of_state(optimizer):
-    tensors = [leaf for leaf in leaves(flattened(list(optimizer.state.values()))) if torch.is_tensor(leaf)]
+    tensors = [leaf for leaf in leaves(flatten_composites(list(optimizer.state.values()))) if torch.is_tensor(leaf)]
     large = [tensor for tensor in tensors if tensor.numel() > 1024]
     return sum(getattr(x, "local", x).numel() for x in large) / sum(x.numel() for x in large) if large else 0
 

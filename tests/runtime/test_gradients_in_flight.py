@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from toys import assert_same_state, batch, eager_ranks
 
 import shardwise as sw
-from shardwise.comm.deliveries import Collective
+from shardwise.comm.deliveries import CollectiveDelivery
 from shardwise.compiler.spmd.arrival import ticket_for
 
 EVENTS = []
@@ -58,7 +58,7 @@ def noting(name, method):
         EVENTS.append(name)
         return method(*args)
 
-    return mock.patch.object(Collective, method.__name__, noted)
+    return mock.patch.object(CollectiveDelivery, method.__name__, noted)
 
 
 def train_beside_one_device(compiles, backend, looks_early=False):
@@ -74,7 +74,7 @@ def train_beside_one_device(compiles, backend, looks_early=False):
         if looks_early and dist.get_rank() == 0:
             arguments[1].tensor.wait()
         EVENTS.clear()
-        with noting("start", Collective.__init__), noting("wait", Collective.finish):
+        with noting("start", CollectiveDelivery.__init__), noting("wait", CollectiveDelivery.finish):
             loss = compiled(*ours, *arguments) if compiles == "step" else train(compiled, ours[1], *arguments)
         assert_close((loss, own.grad), (expected, whole.grad))
         assert_same_state(ours, theirs)

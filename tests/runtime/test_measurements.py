@@ -100,7 +100,7 @@ def test_a_check_that_a_burst_of_load_spoils_changes_nothing():
 
 
 def test_most_samples_may_be_interrupted():
-    assert measurements.undisturbed([1.0, 1.1, 1.3, *[5.0, 9.0, 4.0] * 10]) == 1.1
+    assert measurements.undisturbed_median([1.0, 1.1, 1.3, *[5.0, 9.0, 4.0] * 10]) == 1.1
 
 
 def test_ranks_notice_together_that_their_link_has_changed(ranks):

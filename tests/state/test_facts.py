@@ -25,7 +25,7 @@ def test_facts_go_with_their_tensor():
 def test_reading_facts_leaves_no_weak_reference():
     tensor = torch.ones(2)
     assert not is_agreed(tensor)
-    assert not replicas.accept([tensor])
+    assert not replicas.mark_synced([tensor])
     assert not applied_gradients.is_spent(tensor)
     assert region_of(tensor) is None
     assert not weakref.getweakrefs(tensor)
@@ -34,7 +34,7 @@ def test_reading_facts_leaves_no_weak_reference():
 def test_one_fact_implies_no_other():
     tensor = torch.ones(2)
     mark_agreed(tensor)
-    assert not replicas.is_known(tensor) and not replicas.accept([tensor])
+    assert not replicas.is_tracked(tensor) and not replicas.mark_synced([tensor])
     assert region_of(tensor) is None
     applied_gradients.note_applied([tensor])
     assert applied_gradients.is_spent(tensor)

@@ -20,7 +20,7 @@ from shardwise.comm.job import current_job
 from shardwise.ir.layout.text import parse_layout
 from shardwise.tensor import foreach_batches
 from shardwise.tensor.gathered_ops import GatherCost
-from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.optimizers import install_optimizer_hooks
 from shardwise.tensor.place import place
 from shardwise.tensor.sharded import Sharded, ShardedTensor
 from shardwise.tensor.shards import Placement
@@ -40,7 +40,7 @@ def models(mesh, copies=1, dtypes=(torch.float32,)):
     wanted = [(p, parse_layout(text, tuple(p.shape), mesh)) for p, text in zip(model, layouts, strict=True)]
     place([(p, Placement.of(mesh, layout)) for p, layout in wanted], current_job())
     assert [type(p) is ShardedTensor for p in model[:5]] == [True, True, True, True, False]
-    serve_optimizers()
+    install_optimizer_hooks()
     return model, plain
 
 

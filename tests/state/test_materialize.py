@@ -14,7 +14,7 @@ from toys import assert_same_state, eager_ranks, regression_step, simulated, tra
 
 import shardwise as sw
 from shardwise._torch.subclass import has_views
-from shardwise.init.on_demand import Workbench
+from shardwise.init.on_demand import WorkingSet
 from shardwise.tensor.sharded import ShardedTensor
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -417,14 +417,14 @@ def test_only_a_tensor_or_two_is_whole_at_a_time(ranks):
         return nn.Sequential(*(nn.Linear(128, 128) for _ in range(6)))
 
     def run():
-        wholes, most, assign = [], [], Workbench.add
+        wholes, most, assign = [], [], WorkingSet.add
 
         def add(bench, draft, needed):
             assign(bench, draft, needed)
             wholes.append(draft)
             most.append(sum(each.whole is not None and each.whole.ndim == 2 for each in set(wholes) - {draft}))
 
-        with mock.patch.object(Workbench, "add", add):
+        with mock.patch.object(WorkingSet, "add", add):
             sw.materialize(on_meta(build), lambda module: [p.mul_(2) for p in module.parameters()])
             with sw.build_sharded():
                 build()

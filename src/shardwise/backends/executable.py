@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise._torch.profiler import named
 from shardwise.backends.eager import Runner, placed_constants
 from shardwise.backends.script import Script, script_of
-from shardwise.compiler.schedule.split import Paused
+from shardwise.compiler.schedule.split import TwoParts
 from shardwise.compiler.spmd.program import Program
 from shardwise.compiler.spmd.runtime_checks import Verify, enforce
 from shardwise.ir.graph import Graph
@@ -23,7 +23,7 @@ from shardwise.ir.layout.sizes import FIXED, Sizes
 # Makes a graph's runner. The flag says that the graph is an update kernel, which must take vectors of any length.
 Compiler = Callable[[Graph, bool], Runner]
 # A run's inputs by index: all of them, or only those that are still needed.
-ByPlace = Sequence[Tensor] | Mapping[int, Tensor]
+InputsByIndex = Sequence[Tensor] | Mapping[int, Tensor]
 
 
 def _do_nothing(*_: object) -> None:
@@ -82,7 +82,7 @@ class Executable:
         self.commit(kept, outputs, sizes, hooks)
         return outputs
 
-    def commit(self, inputs: ByPlace, outputs: Sequence[Tensor], sizes: Sizes, hooks: Hooks) -> None:
+    def commit(self, inputs: InputsByIndex, outputs: Sequence[Tensor], sizes: Sizes, hooks: Hooks) -> None:
         """Read the run's checks, and update the state if they pass. If not, undo any patches and raise."""
         if (checks := self._program.checks) is not None:
             try:
@@ -113,15 +113,15 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.view(-1) if tensor.ndim else tensor
 
 
-def picked(places: list[int], inputs: ByPlace, count: int, outputs: Sequence[Tensor]) -> list[Tensor]:
+def pick_tensors(places: list[int], inputs: InputsByIndex, count: int, outputs: Sequence[Tensor]) -> list[Tensor]:
     """Pick tensors by their indices in a run's `count` inputs followed by its outputs."""
     return [inputs[place] if place < count else outputs[place - count] for place in places]
 
 
-class Pausing:
+class TwoPartRunner:
     """Runs a program in two parts, between which the caller can start collectives of its own."""
 
-    def __init__(self, parts: Paused, build: Callable[[Program], Runnable]) -> None:
+    def __init__(self, parts: TwoParts, build: Callable[[Program], Runnable]) -> None:
         self._parts = parts
         self._first = build(parts.first)
         self._rest = build(parts.rest)
@@ -133,7 +133,7 @@ class Pausing:
         parts, count = self._parts, len(inputs)
         kept = {place: inputs[place] for place in parts.carried if place < count}
         made = self._first.run(inputs, sizes, hooks)
-        carried = picked(parts.carried, kept, count, made)
+        carried = pick_tensors(parts.carried, kept, count, made)
         ready = dict(zip(parts.early, made, strict=False))
         rest = partial(self._rest.run, carried, sizes, hooks)
         return ready, lambda: ready | dict(zip(parts.late, rest(), strict=False))

@@ -24,7 +24,7 @@ from shardwise.backends.aliasing import Runner
 from shardwise.backends.allocator import LARGEST_KEPT_BLOCK, empty_huge
 from shardwise.backends.cpu.choice import PYTHON_KERNELS, Kernels
 from shardwise.backends.eager import interpreter
-from shardwise.backends.translation import BORDERS, to_fx, without_lines
+from shardwise.backends.translation import BORDERS, strip_source_lines, to_fx
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
 from shardwise.compiler.spmd.program import START, START_ROWS, STARTS, WAIT, WAIT_ROWS, WAITS
@@ -35,7 +35,7 @@ from shardwise.ir.layout.sizes import FIXED, Size, Sizes, applied
 from shardwise.ir.ops import fold, fold_into
 
 # Given the reason for a recompilation at a later call, makes a context manager to put around it.
-Again = Callable[[str], AbstractContextManager[object]]
+RecompileScope = Callable[[str], AbstractContextManager[object]]
 # Compiled code, with what it assumes of the symbolic sizes.
 _CodeVersion = tuple[Runner, Sequence[Condition]]
 
@@ -71,7 +71,7 @@ def compiler(
     begin: Callable[..., object] = ops.begin,
     finish: Callable[[Any], list[Tensor]] = ops.finish,
     show: Callable[[Callable[[], str]], None] | None = None,
-    again: Again = nullcontext,
+    again: RecompileScope = nullcontext,
 ) -> Runner:
     """Compile a graph, or load its code from the cache, and return a runner for it.
 
@@ -84,7 +84,7 @@ def compiler(
     """
     if not _has_work(graph):  # Inductor gives no code for it.
         return interpreter(graph)
-    graph, specs = without_lines(graph)
+    graph, specs = strip_source_lines(graph)
     collectives = _collective_kernels(graph, specs, begin, finish)
 
     def build(graph: Graph) -> _CodeVersion:
@@ -143,7 +143,7 @@ def _collective_kernels(
         return ops.ticket_for(begin(*call))
 
     def finish_with_tensor(ticket: Tensor) -> list[Tensor]:
-        return finish(ops.redeemed(ticket))
+        return finish(ops.take_from_ticket(ticket))
 
     start, wait = begin, finish
     returns_a_ticket = any(value.node and value.node.op in STARTS for value in graph.outputs)
@@ -165,7 +165,7 @@ class _RecompilingRunner:
     with symbols at all, each set of sizes gets code of its own.
     """
 
-    def __init__(self, graph: Graph, build: Callable[[Graph], _CodeVersion], again: Again) -> None:
+    def __init__(self, graph: Graph, build: Callable[[Graph], _CodeVersion], again: RecompileScope) -> None:
         self._graph = graph
         self._build = build
         self._again = again
@@ -225,7 +225,7 @@ def generate_together(graphs: Sequence[tuple[Graph, bool]], kernels: Kernels) ->
         inductor.libraries_for(list(made.values()), share)
         return {path: pickle.dumps(code) for path, code in made.items()}
 
-    plain = [(without_lines(graph)[0], any_length) for graph, any_length in graphs if _has_work(graph)]
+    plain = [(strip_source_lines(graph)[0], any_length) for graph, any_length in graphs if _has_work(graph)]
     plain.sort(key=lambda each: -len(each[0].nodes))  # The largest first.
     entries = {_cache_entry(graph, any_length, kernels): (graph, any_length) for graph, any_length in plain}
     work = {path: len(graph.nodes) + 1 for path, (graph, _) in entries.items() if not path.exists()}
@@ -243,7 +243,7 @@ def generated_code(graph: Graph, any_length: bool, kernels: Kernels = _DEFAULT_K
 
     def cached(*sizes: object) -> inductor.Generated:
         return pickle.loads(
-            cache.made_once(_cache_entry(graph, any_length, kernels, *sizes), generate, stall_seconds())
+            cache.read_or_make(_cache_entry(graph, any_length, kernels, *sizes), generate, stall_seconds())
         )
 
     generated = cached()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.compiler.rules.shard import extreme
+from shardwise.compiler.rules.shard import extreme_value
 from shardwise.ir.graph import Node, TensorType
 from shardwise.ir.layout.layout import Split
 from shardwise.ir.layout.sizes import Sizes, at
@@ -16,7 +16,7 @@ from shardwise.ir.layout.sizes import Sizes, at
 _ALIGNMENT = 16  # In bytes. Inductor's code for GPUs assumes it of its inputs.
 
 
-class Passes(NamedTuple):
+class LoopSpec(NamedTuple):
     """What is needed to run a `Loop`, besides its body. A package stores this. See `Loop` for the fields."""
 
     count: int  # type: ignore[assignment]
@@ -26,9 +26,9 @@ class Passes(NamedTuple):
     devices: Sequence[torch.device]
 
     @staticmethod
-    def of(node: Node) -> Passes:
+    def of(node: Node) -> LoopSpec:
         loop = node.op
-        return Passes(loop.count, loop.takes, loop.gives, [value.type for value in node.values], loop.body.devices)
+        return LoopSpec(loop.count, loop.takes, loop.gives, [value.type for value in node.values], loop.body.devices)
 
     def run(
         self, body: Callable[[list[Tensor], Sizes], Sequence[Tensor]], operands: list[Tensor], sizes: Sizes
@@ -43,7 +43,7 @@ class Passes(NamedTuple):
 class LoopState:
     """One run of a loop. For each of `count` iterations, run the body on `inputs`, and `store` what it returns."""
 
-    def __init__(self, loop: Passes, operands: list[Tensor], sizes: Sizes) -> None:
+    def __init__(self, loop: LoopSpec, operands: list[Tensor], sizes: Sizes) -> None:
         self._operands = operands
         self._devices = loop.devices
         self._takes, self._gives, types = at((loop.takes, loop.gives, loop.types), sizes)
@@ -80,7 +80,9 @@ def _initial_result(type: TensorType, how: Split | str) -> Tensor:
     shape, dtype, device = type
     if isinstance(how, Split) or how == "same":
         return torch.empty(shape, dtype=dtype, device=device)
-    return torch.full(shape, 0 if how == "sum" else extreme(dtype, lowest=how == "max"), dtype=dtype, device=device)
+    return torch.full(
+        shape, 0 if how == "sum" else extreme_value(dtype, lowest=how == "max"), dtype=dtype, device=device
+    )
 
 
 def _piece_view(whole: Tensor, split: Split, index: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shardwise.backends.aliasing import Runner
-from shardwise.backends.loop_runner import Passes
+from shardwise.backends.loop_runner import LoopSpec
 from shardwise.backends.repeats import find_cuts, hoist_seeds_and_output_views
 from shardwise.compiler.moe import ops as grouped
 from shardwise.compiler.spmd.liveness import lifetimes
@@ -25,7 +25,7 @@ from shardwise.ir.layout.sizes import FIXED, Size, Sizes
 from shardwise.ir.rewrite import Rewriter
 
 
-class Step(NamedTuple):
+class ScriptStep(NamedTuple):
     """One step of a script, which reads the slots `operands` and fills the slots `results`.
 
     It runs the compiled part `code`, or the loop `passes` around `body`. With neither, it arranges experts' rows.
@@ -35,14 +35,14 @@ class Step(NamedTuple):
     results: Sequence[int]
     code: Graph | None = None
     names: Mapping[str, str] = {}  # The script's name for each unbacked size in `code`, which layers may share.
-    passes: Passes | None = None
+    passes: LoopSpec | None = None
     body: "Script | None" = None
 
 
 class Script(NamedTuple):
     """The steps that run a graph. The first `inputs` slots hold the graph's inputs and constants."""
 
-    steps: list[Step]
+    steps: list[ScriptStep]
     outputs: list[int]  # The slots to return.
     lengths: dict[int, str]  # For each slot whose length is an unbacked size, that size's name.
     inputs: int
@@ -96,7 +96,7 @@ class Script(NamedTuple):
         return run
 
 
-def _step_runner(step: Step, runner_of: Callable[[Graph], Runner]) -> Runner:
+def _step_runner(step: ScriptStep, runner_of: Callable[[Graph], Runner]) -> Runner:
     if step.code is not None:
         return runner_of(step.code)
     if step.passes is not None and step.body is not None:
@@ -111,7 +111,7 @@ def _runs_in_python(node: Node) -> bool:
 def script_of(graph: Graph, shares_layers: bool = False) -> Script:
     """Cut a graph at the nodes that Python must run. With `shares_layers`, also cut it where that gives equal parts."""
     needs_python = any(map(_runs_in_python, graph.nodes)) or any(map(unbacked_length, graph.inputs))
-    whole = Script([Step((), (), graph)], [], {}, 0)
+    whole = Script([ScriptStep((), (), graph)], [], {}, 0)
     if not needs_python and not shares_layers:
         return whole
 
@@ -139,10 +139,10 @@ def script_of(graph: Graph, shares_layers: bool = False) -> Script:
             results = [value for value in part.copies if value in read and value in stored]
         operands = [slots[value] for value in part.operands]
         slots |= {value: slot for slot, value in enumerate(results, len(slots))}
-        step = Step(operands, [slots[value] for value in results])
+        step = ScriptStep(operands, [slots[value] for value in results])
         if isinstance(part, Node):
             if isinstance(part.op, Loop):
-                step = step._replace(passes=Passes.of(part), body=script_of(part.op.body.graph, shares_layers))
+                step = step._replace(passes=LoopSpec.of(part), body=script_of(part.op.body.graph, shares_layers))
             steps.append(step)
         elif part.nodes:
             code, names = part.finish(results)
@@ -203,7 +203,10 @@ class _CompiledPart:
                 self._stored.add(value)
 
     def finish(self, results: list[Value]) -> tuple[Graph, dict[str, str]]:
-        """Return the part's `Step.code` and `Step.names`. Unbacked sizes are renumbered, so that layers are equal."""
+        """Return the part's `ScriptStep.code` and `ScriptStep.names`.
+
+        Unbacked sizes are renumbered, so that layers are equal.
+        """
         graph = Graph(list(self._inputs.values()), {}, self.nodes, [self.copies[value] for value in results])
         symbols = graph.symbols()
         unbacked = [symbol for symbol in symbols.values() if symbol.is_late]

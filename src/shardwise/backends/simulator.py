@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise.backends.eager import bound_inputs, finish, interpreter
 from shardwise.backends.executable import NO_HOOKS, Executable, Hooks
-from shardwise.backends.loop_runner import LoopState, Passes
+from shardwise.backends.loop_runner import LoopSpec, LoopState
 from shardwise.backends.script import Script, unbacked_length
 from shardwise.comm.ops import padded, row_splits
 from shardwise.compiler.moe import ops as grouped
@@ -122,7 +122,7 @@ def _unbacked_sizes(values: list[Value], tensors: dict[Value, Tensor]) -> dict[s
 
 
 def _run_loop(node: Node, tensors: list[dict[Value, Tensor]], sizes: Sizes) -> None:
-    runs = [LoopState(Passes.of(node), [own[value] for value in node.operands], sizes) for own in tensors]
+    runs = [LoopState(LoopSpec.of(node), [own[value] for value in node.operands], sizes) for own in tensors]
     for index in range(runs[0].count):
         results = _run_main_graph(node.op.body, [run.inputs(index) for run in runs], sizes, None)
         for run, outputs in zip(runs, results, strict=True):

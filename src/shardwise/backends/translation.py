@@ -24,7 +24,7 @@ aten = torch.ops.aten
 BORDERS = *STARTS, *WAITS, arrive  # Inductor may not fuse across these.
 
 
-def without_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
+def strip_source_lines(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """Replace the source line in each collective's spec with a number, so that cached code survives the user's edits.
 
     Also returns the real spec for each new one.

@@ -18,7 +18,7 @@ from shardwise.cli import libraries
 from shardwise.comm.job import leave_job
 from shardwise.errors import Error
 from shardwise.runtime.ddp import weights
-from shardwise.runtime.ddp.wrapper import DistributedDataParallel, launched
+from shardwise.runtime.ddp.wrapper import DistributedDataParallel, launch_options
 
 SETTINGS = "SHARDWISE_RUN"  # The variable in which the launcher passes its flags on.
 
@@ -46,10 +46,10 @@ def main(script: Sequence[str]) -> None:
 def prepare() -> None:
     """Read the launcher's settings, and patch torch and other libraries. Call it before the script imports anything."""
     settings = json.loads(os.environ.get(SETTINGS, "{}"))
-    launched.pins = settings.pop("pins", {})
-    launched.options = {name: value for name, value in settings.items() if value is not None}
-    if "reduce_dtype" in launched.options:
-        launched.options["reduce_dtype"] = getattr(torch, launched.options["reduce_dtype"])
+    launch_options.pins = settings.pop("pins", {})
+    launch_options.options = {name: value for name, value in settings.items() if value is not None}
+    if "reduce_dtype" in launch_options.options:
+        launch_options.options["reduce_dtype"] = getattr(torch, launch_options.options["reduce_dtype"])
     for module in (torch.nn.parallel, torch.nn.parallel.distributed):
         vars(module)["DistributedDataParallel"] = DistributedDataParallel
     sys.meta_path.insert(0, _PatchingFinder())
@@ -70,17 +70,17 @@ class _WrappingCheck:
         self._has_spoken = False
 
     def __call__(self, *_: object) -> None:
-        if not launched.has_wrapped:
+        if not launch_options.has_wrapped:
             self.say_if_nothing_is_wrapped(os.getpid())
             return
-        for pattern in launched.pins:
-            if pattern not in launched.matched:
-                raise weights.unmatched(pattern, launched.names)
+        for pattern in launch_options.pins:
+            if pattern not in launch_options.matched:
+                raise weights.unmatched(pattern, launch_options.names)
 
     def say_if_nothing_is_wrapped(self, process: int) -> None:
         """Print a notice once, on rank 0. A forked child of `process` says nothing, nor does a script that raised."""
         is_first_rank = os.environ.get("RANK", "0") == "0" and process == os.getpid()
-        if is_first_rank and not (launched.has_wrapped or self._has_spoken or hasattr(sys, "last_value")):
+        if is_first_rank and not (launch_options.has_wrapped or self._has_spoken or hasattr(sys, "last_value")):
             self._has_spoken = True
             text = "the script has not wrapped a module in DistributedDataParallel, so it runs as under torchrun"
             print(f"shardwise: {text}", file=sys.stderr)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.library import keep_in_order, keep_in_place
-from shardwise.comm.deliveries import Adopted, Collective, Delivery
+from shardwise.comm.deliveries import Adopted, CollectiveDelivery, Delivery
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -74,7 +74,7 @@ def _new_ticket(delivery: Delivery, device: torch.device) -> Tensor:
 def _begin(x: Tensor, spec: str, splits: Sequence[int], reverses: Tensor | None, is_copy: bool = False) -> Delivery:
     """Start the collective that the arguments of `launch` describe."""
     if reverses is None:
-        return Collective(x, spec, splits, is_copy)
+        return CollectiveDelivery(x, spec, splits, is_copy)
     reverse = reverses.untyped_storage().__dict__.get("reverse")
     if reverse is None:
         raise RuntimeError(_LOST_COLLECTIVE)

@@ -17,7 +17,7 @@ from shardwise._torch.library import constant_when_compiled, traced_line
 from shardwise.comm.autograd import PLAIN_TYPES, launch
 from shardwise.comm.job import current_job
 from shardwise.comm.pending import Pending, adopt
-from shardwise.comm.spec import transfer_spec
+from shardwise.comm.spec import collective_spec
 from shardwise.source import user_line
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ def _spec_among(
             raise ValueError(f"{kind} names rank {rank}, but its group has only ranks {list(members)}")
         return members.index(rank)
 
-    return transfer_spec(
+    return collective_spec(
         kind,
         (members,),
         op=op,

@@ -34,7 +34,7 @@ class Delivery(Protocol):
         """Return a function that starts sending the result's gradient back. It must keep no tensor alive."""
 
 
-class Collective:
+class CollectiveDelivery:
     """A running collective of `sw.comm`. It reads `x` while it runs, and fails if `x` is written to before the wait.
 
     Torch's version counter reveals such a write. Where the counter cannot tell, a copy of `x` is sent instead.
@@ -74,7 +74,7 @@ class Collective:
         def reverse(gradient: Tensor) -> Delivery:
             calls_since = current_job().calls_by_hand[members] - number
             half = len(splits) // 2  # The counts to send and to receive change places.
-            return Collective(gradient, transposed_spec(spec, calls_since), [*splits[half:], *splits[:half]])
+            return CollectiveDelivery(gradient, transposed_spec(spec, calls_since), [*splits[half:], *splits[:half]])
 
         return reverse
 

@@ -32,7 +32,7 @@ _TOKEN = struct.Struct("<ii4xi")  # Takes three 32-bit parts from a token, which
 _MAX_FLAGS = 4
 
 
-class Outcome(NamedTuple):
+class MeetingOutcome(NamedTuple):
     """The result of a meeting that all ranks have attended."""
 
     is_unanimous: bool  # Whether they all brought the same token.
@@ -63,7 +63,7 @@ class Meetings:
 
     def attend(
         self, token: bytes, flags: Sequence[bool], site: Hashable, seconds: float, insists: bool = False
-    ) -> Outcome | None:
+    ) -> MeetingOutcome | None:
         """Wait for all ranks to attend, and return the outcome. Return None if some rank has not come within `seconds`.
 
         `token` identifies the work that this rank has come for. `site` identifies the place in the user's code: each
@@ -90,7 +90,7 @@ class Meetings:
     def close(self) -> None:
         self._transport.close()
 
-    def _attend(self, token: bytes, flags: Sequence[bool], deadline: float) -> Outcome | None:
+    def _attend(self, token: bytes, flags: Sequence[bool], deadline: float) -> MeetingOutcome | None:
         """Run the two all-reduces. If another rank had given up on that meeting, go on to the next."""
         parts = _TOKEN.unpack(token)
         # The all-reduce takes the maximum. All values are equal if their maximum is minus that of their negations.
@@ -110,7 +110,7 @@ class Meetings:
             if not second.result.item():
                 found = first.result.tolist()
                 is_unanimous = all(most == -negated for most, negated in zip(found[:3], found[3:6], strict=True))
-                return Outcome(is_unanimous, list(map(bool, found[6 : 6 + len(flags)])))
+                return MeetingOutcome(is_unanimous, list(map(bool, found[6 : 6 + len(flags)])))
 
     def _finish_abandoned(self, deadline: float) -> bool:
         """Wait until the deadline for the last meeting that this rank gave up on. Return whether that is over."""

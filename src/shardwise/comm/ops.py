@@ -3,7 +3,7 @@
 There are two pairs. `begin` returns a Python object, which `finish` takes. `start` and `wait` wrap that object in a
 *ticket*, a tensor of one element, so that they can be operators in a graph: they are the kernels of
 `torch.ops.shardwise.start` and `torch.ops.shardwise.wait`. A collective is described by a *spec*, the string that
-`transfer_spec` returns. Nothing here is differentiable.
+`collective_spec` returns. Nothing here is differentiable.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from torch import Tensor
 from shardwise._torch.profiler import named
 from shardwise.comm.call import CollectiveCall
 from shardwise.comm.job import Job, current_job
+from shardwise.comm.spec import collective_spec as collective_spec  # Callers of `start` take it from here too.
 from shardwise.comm.spec import parse_spec
-from shardwise.comm.spec import transfer_spec as transfer_spec  # Callers of `start` take it from here too.
 from shardwise.comm.transports import Transport
 from shardwise.comm.transports.shm import prefer_huge_pages
 
@@ -46,7 +46,7 @@ def ticket_for(in_flight: object) -> Tensor:
     return ticket
 
 
-def redeemed(ticket: Tensor) -> Any:
+def take_from_ticket(ticket: Tensor) -> Any:
     """Remove the running collective from a ticket that `ticket_for` made, and return it."""
     return ticket.untyped_storage().__dict__.pop("in_flight")
 

@@ -24,7 +24,7 @@ _GRADIENT = " (gradient)"
 
 @dataclass(frozen=True)
 class Spec:
-    """A collective without its tensors. `transfer_spec` explains the fields."""
+    """A collective without its tensors. `collective_spec` explains the fields."""
 
     kind: str
     groups: tuple[tuple[int, ...], ...]
@@ -59,7 +59,7 @@ class Spec:
         return tuple(shape[1:] if self.kind == "reduce_scatter" else shape)
 
 
-def transfer_spec(
+def collective_spec(
     kind: str,
     groups: tuple[tuple[int, ...], ...],
     *,

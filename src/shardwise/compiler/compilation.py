@@ -11,16 +11,16 @@ from shardwise.backends import eager, inductor
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.cpu.building import own_kernels
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
-from shardwise.backends.executable import Executable, Pausing, Runnable, graphs_of
+from shardwise.backends.executable import Executable, Runnable, TwoPartRunner, graphs_of
 from shardwise.backends.script import script_of
-from shardwise.backends.translation import without_lines
+from shardwise.backends.translation import strip_source_lines
 from shardwise.comm import interrupts
 from shardwise.compiler.dump import program_text
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.planning import Planned, Team, plan_step
 from shardwise.compiler.probe import make_probe
-from shardwise.compiler.schedule.split import ForwardBackward, paused
+from shardwise.compiler.schedule.split import ForwardBackward, split_at_outputs
 from shardwise.compiler.search.hardware import Hardware
 from shardwise.compiler.search.pins import pinned_layouts
 from shardwise.compiler.spmd.program import Program
@@ -42,7 +42,7 @@ def compile_step(
     options: Options,
     measure: Callable[[torch.device], Hardware],
     team: Team,
-    again: inductor.Again = nullcontext,
+    again: inductor.RecompileScope = nullcontext,
 ) -> "Compilation":
     """Plan a traced step and generate its code. Every rank of the team must call this.
 
@@ -88,7 +88,7 @@ class Compilation:
         idle: The indices of the state that the step never looks at, and that may therefore have any layout.
         parts: For a module, the joint program cut into forward and backward.
         pauses: Whether the program stops once its arguments' gradients are ready, so that they can be sent on early.
-        probe: The part of the step that finds its cheap data-dependent scalars, if any. `probing` runs it.
+        probe: The part of the step that finds its cheap data-dependent scalars, if any. `probe_runner` runs it.
     """
 
     def __init__(self, name: str, planned: Planned, build: Build, team: Team, interpret: Build | None = None) -> None:
@@ -111,7 +111,7 @@ class Compilation:
         self.pauses = self.parts is None and bool(spec.leaving) and self.program.unscheduled is not None
         self.is_built = False
         self.probe = make_probe(planned) if interpret else None
-        self.probing = interpret(self.probe.program) if interpret and self.probe else None
+        self.probe_runner = interpret(self.probe.program) if interpret and self.probe else None
         if self.probe is None:
             self.executable  # noqa: B018  Reading it builds it.
 
@@ -135,7 +135,7 @@ class Compilation:
         """
         program, sharding = self.planned.program, self.planned.sharding
         updates = [(update.kernel.fingerprint, update.operands) for update in program.updates]
-        return repr((without_lines(program.graph)[0].fingerprint, updates, sharding.arriving, sharding.outputs))
+        return repr((strip_source_lines(program.graph)[0].fingerprint, updates, sharding.arriving, sharding.outputs))
 
     def backward(self, outputs: tuple[int, ...]) -> tuple[Runnable, list[int]]:
         """Return the code of a module's backward for the `outputs` that got a gradient, and which results it gives.
@@ -195,10 +195,10 @@ class Compilation:
         if not urgent or program.unscheduled is None:
             return self._build(program)
         with self._team.busy():
-            parts = paused(program, urgent, self.planned.work)
+            parts = split_at_outputs(program, urgent, self.planned.work)
         self.planned.dump.write("before-the-pause", lambda: program_text(parts.first))
         self.planned.dump.write("after-the-pause", lambda: program_text(parts.rest))
-        return Pausing(parts, self._build)
+        return TwoPartRunner(parts, self._build)
 
 
 def _idle_state(planned: Planned) -> frozenset[int]:

@@ -65,8 +65,8 @@ def _new_folder(root: Path, name: str) -> Path:
 
 def guards_text(trace: Trace) -> str:
     """List what a call must match to use this trace, one guard to a line."""
-    standing, passed = trace.key or (None, ())
-    lines = [f"{name}: {guard_text(value)}" for name, value in [*passed, *(standing.guards if standing else ())]]
+    persistent, passed = trace.key or (None, ())
+    lines = [f"{name}: {guard_text(value)}" for name, value in [*passed, *(persistent.guards if persistent else ())]]
     observed = trace.captured.guards.names() if trace.captured.guards else []
     return "\n".join([*lines, *(f"{name}: as the trace read it" for name in observed)])
 

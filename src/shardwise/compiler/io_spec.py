@@ -26,7 +26,7 @@ from shardwise.tensor.shards import Placement
 _LARGE_BUFFER = 2**16  # The plan may shard a written buffer of at least so many bytes.
 
 
-class Form(NamedTuple):
+class InputForm(NamedTuple):
     """The facts about one input, besides its type, that decide how it enters a program."""
 
     placement: Placement | None = None  # Its layout, if it is sharded already.
@@ -83,7 +83,7 @@ class IOSpec(NamedTuple):
 
 
 def io_spec(
-    trace: Trace, forms: list[Form], sizes: Sizes, options: Options, job_size: int, doubled: Callable[[], Trace]
+    trace: Trace, forms: list[InputForm], sizes: Sizes, options: Options, job_size: int, doubled: Callable[[], Trace]
 ) -> IOSpec:
     """Describe one call of a trace, whose inputs have these `forms`.
 
@@ -114,7 +114,7 @@ def io_spec(
     return with_caches(spec, _find_caches(spec, forms)) if trace.graph.writes else spec
 
 
-def _allowed_meshes(trace: Trace, forms: list[Form], options: Options, job_size: int) -> list[Mesh]:
+def _allowed_meshes(trace: Trace, forms: list[InputForm], options: Options, job_size: int) -> list[Mesh]:
     """Keep the mesh on which inputs are sharded already, unless the options ask for another. State goes before data."""
     meshes = options.meshes(job_size)
     sharded = [(input, form.placement) for input, form in zip(trace.inputs, forms, strict=True) if form.placement]
@@ -134,7 +134,7 @@ def with_caches(spec: IOSpec, caches: dict[str, tuple[int, ...]]) -> IOSpec:
     return spec._replace(task=replace(spec.task, inputs=inputs, caches=spec.task.caches | caches))
 
 
-def _find_caches(spec: IOSpec, forms: list[Form]) -> dict[str, tuple[int, ...]]:
+def _find_caches(spec: IOSpec, forms: list[InputForm]) -> dict[str, tuple[int, ...]]:
     """Choose the written inputs whose lasting layout the plan may choose, each with the dimensions that stay whole.
 
     A buffer qualifies if it is large, or is written in part. An argument must be pinned, or else look like a decoder's

@@ -23,17 +23,17 @@ from shardwise.compiler.dump import is_dumping
 from shardwise.compiler.memory.fit import Fitted, fit
 from shardwise.compiler.memory.loop_search import Batch
 from shardwise.compiler.moe import rules as _rules_of_experts  # noqa: F401  Importing them registers them.
-from shardwise.compiler.moe.gather import without_picking
-from shardwise.compiler.moe.lowering import with_experts_reached, with_shared_ids
-from shardwise.compiler.moe.sort import without_sorting
+from shardwise.compiler.moe.gather import rewrite_gathered_experts
+from shardwise.compiler.moe.lowering import dispatch_to_experts, share_expert_ids
+from shardwise.compiler.moe.sort import rewrite_sorted_experts
 from shardwise.compiler.rules.decompose import decompose
 from shardwise.compiler.rules.equal_sizes import rewrite_with_equal_sizes
 from shardwise.compiler.rules.factors import Factors, factor_finder
-from shardwise.compiler.schedule.order import scheduled
+from shardwise.compiler.schedule.order import overlap_collectives
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.search.task import Sharding, Task
 from shardwise.compiler.spmd.gpu import batch_updates, sync_replicas
-from shardwise.compiler.spmd.in_place import apply_patches, with_patches
+from shardwise.compiler.spmd.in_place import apply_patches, mark_patches
 from shardwise.compiler.spmd.lower import partition_graph
 from shardwise.compiler.spmd.program import Program
 from shardwise.compiler.spmd.scatter_sums import scatter_into_sums
@@ -80,7 +80,7 @@ class ScheduleContext(NamedTuple):
 def _find_patches(program: Program, context: LowerContext) -> Program:
     if not context.writes_in_place:
         return program
-    return replace(program, graph=with_patches(program.graph))
+    return replace(program, graph=mark_patches(program.graph))
 
 
 def _split_off_updates(program: Program, context: LowerContext) -> Program:
@@ -100,14 +100,14 @@ NORMALISE: list[Pass[Graph, FactorsOf]] = [
     # Replace operators that have no sharding rule, and draw random numbers from a key.
     Pass("decompose", lambda graph, _: decompose(graph)),
     # Turn experts that sort their rows into routed products, which can be split by row or by expert.
-    Pass("moe-sort", without_sorting),
+    Pass("moe-sort", rewrite_sorted_experts),
     # Do the same for experts that gather one weight for each row.
-    Pass("moe-gather", lambda graph, _: without_picking(graph)),
+    Pass("moe-gather", lambda graph, _: rewrite_gathered_experts(graph)),
 ]
 
 LOWER: list[Pass[Program, LowerContext]] = [
     # Let routed products with equal expert ids share them, so that the rows travel once.
-    Pass("moe-share-ids", lambda program, _: replace(program, graph=with_shared_ids(program.graph))),
+    Pass("moe-share-ids", lambda program, _: replace(program, graph=share_expert_ids(program.graph))),
     # Add an embedding's gradient straight into the tensor that it is summed with.
     Pass("scatter-into-sums", lambda program, _: replace(program, graph=scatter_into_sums(program.graph))),
     # Find the writes to part of an input, such as one position of a cache.
@@ -122,9 +122,9 @@ LOWER: list[Pass[Program, LowerContext]] = [
 
 SCHEDULE: list[Pass[Program, ScheduleContext]] = [
     # Send rows to their experts' ranks and back, around grouped products.
-    Pass("moe-dispatch", lambda program, context: with_experts_reached(program, context.work)),
+    Pass("moe-dispatch", lambda program, context: dispatch_to_experts(program, context.work)),
     # Bucket the collectives, split each into a start and a wait, and put work between the two.
-    Pass("overlap", lambda program, context: scheduled(program, context.work, context.reach)),
+    Pass("overlap", lambda program, context: overlap_collectives(program, context.work, context.reach)),
     # Write each patch into its input's own memory, unless later work reads the old contents.
     Pass("apply-patches", lambda program, context: apply_patches(program, context.scratch)),
 ]

@@ -54,7 +54,7 @@ _MUCH_WAITING = 0.03  # If more of a step is spent waiting, a plan that gathers 
 T = TypeVar("T")
 
 
-class Misfit(PlanError):
+class NoPlanFitsError(PlanError):
     """Raised when no plan keeps to the memory budget."""
 
 
@@ -133,7 +133,7 @@ def plan_step(
     else:
         hardware = measure(spec.device)
     if options.plan is not None and _can_only_reuse_layouts(options.plan, spec):
-        spec = spec._replace(task=replace(spec.task.with_state_unbound(), pins=options.plan.layouts))
+        spec = spec._replace(task=replace(spec.task.without_state_layouts(), pins=options.plan.layouts))
         options = replace(options, plan=None, memory=options.memory or options.plan.memory)
 
     planner = Planner(spec, hardware)
@@ -227,7 +227,7 @@ class Planner:
         try:
             self._chosen = search_for(task)
         except PlanError:  # State that an earlier program laid out is moved, if that is the only way to fit.
-            unbound = task.with_state_unbound()
+            unbound = task.without_state_layouts()
             if unbound.given == task.given:
                 raise
             self._chosen = search_for(unbound)
@@ -322,7 +322,7 @@ class Planner:
             return best
         smallest = self.build(leanest._replace(memory=0)).plan
         if smallest.peak_bytes > memory:
-            raise Misfit(explain_misfit(smallest, memory, "no plan fits"))
+            raise NoPlanFitsError(explain_misfit(smallest, memory, "no plan fits"))
         return _Candidate(leanest, self.build(leanest))
 
 

@@ -100,7 +100,7 @@ class Report:
                     axes=op.axes,
                     bytes=nbytes,
                     source=node.source,
-                    seconds=work.transfer_seconds(op, node),
+                    seconds=work.collective_seconds(op, node),
                     tensors=len(sent_by(node)),
                     reason=self._reason(op, sharding),
                     ends_at=figures.timeline.ends[node],

@@ -13,7 +13,7 @@ import torch
 
 from shardwise._torch.tracing import schema_of
 from shardwise.compiler.rules.factors import rule_of
-from shardwise.compiler.rules.per_rank import OwnCall
+from shardwise.compiler.rules.per_rank import PerRankCall
 from shardwise.compiler.rules.pointwise import general_rule
 from shardwise.ir import ops
 from shardwise.ir.builder import Builder
@@ -22,7 +22,7 @@ from shardwise.ir.graph import Graph, Node, TensorType, Value
 aten = torch.ops.aten
 
 
-def stacked_graph(
+def stack_ranks(
     graph: Graph, ranks: int, shared: Collection[int], brought: list[int], gradients: dict[int, int]
 ) -> Graph:
     """Stack one rank's joint graph of forward and backward.
@@ -126,7 +126,7 @@ class _Stacker:
 
     def _add_per_rank(self, node: Node) -> None:
         """Add the node as `per_rank`, which is right for any operator, but cannot be sharded in any other way."""
-        call = OwnCall(node, [operand not in self.shared for operand in node.operands])
+        call = PerRankCall(node, [operand not in self.shared for operand in node.operands])
         types: list[TensorType | None] = list(map(self.stacked_type, node.values))
         results = self.builder.add(ops.per_rank, (list(map(self.shared_or_stack, node.operands)), call), {}, types)
         self._note(self.stacks, node, results)

@@ -18,7 +18,7 @@ from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.kernels.own_draws import describe_call
 from shardwise.ir.recorder import Draws
 from shardwise.ir.rewrite import Results, Rewriter
-from shardwise.source import refusal
+from shardwise.source import capture_error_message
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ def with_supplied_draws(graph: Graph, draws: Draws) -> Graph:
                 f"{node.op} draws numbers that depend on a tensor's values, so a graph cannot keep the order in which "
                 "eager code draws."
             )
-            raise TraceError(refusal(reason, [node.source]))
+            raise TraceError(capture_error_message(reason, [node.source]))
     places = {draw: place for place, draw in enumerate(draws)}
     rewriter = Rewriter(graph, merge_views=True)
     ticket = rewriter.new_input(TICKET)

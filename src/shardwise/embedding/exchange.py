@@ -46,7 +46,7 @@ def split_into_shapes(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Ten
 
 @lru_cache(maxsize=256)
 def _spec(ranks: tuple[int, ...], name: str, line: str) -> str:
-    return ops.transfer_spec("all_to_all", (ranks,), source=line, name=name)
+    return ops.collective_spec("all_to_all", (ranks,), source=line, name=name)
 
 
 class Mailbox:

@@ -25,11 +25,11 @@ from shardwise.embedding.table import Table, checked_tables
 from shardwise.embedding.weights import TableWeight
 from shardwise.embedding.wiring import Wiring
 from shardwise.errors import CaptureError, Error
-from shardwise.frontend.guards.walk import EagerOnly
-from shardwise.runtime.budget import set_aside
+from shardwise.frontend.guards.kinds import EagerOnly
+from shardwise.runtime.budget import reserve_memory
 from shardwise.runtime.measure import job_hardware
 from shardwise.tensor.agreement import agree_on
-from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.optimizers import install_optimizer_hooks
 from shardwise.tensor.unplanned import default_device
 
 Batch = Mapping[str, Jagged]
@@ -75,14 +75,14 @@ class _ShardedTables(nn.Module, EagerOnly):
             has_choices = job.size > 1 and any(table.sharding is None for table in tables.values())
             planning["hardware"] = job_hardware(job, device, sharers) if has_choices else _NOMINAL_HARDWARE
         self.plan = job.share(lambda: plan_tables(tables, job.size, dtype=dtype, pooled=pooled, **planning))
-        set_aside(self, device, max(self.plan.bytes))
+        reserve_memory(self, device, max(self.plan.bytes))
         self._wiring = Wiring(tables, self.plan, job.rank, pooled, length)
         self._update: FusedUpdate | None = None
         for name in tables:  # `add_module` would refuse a table called "type" or "plan".
             self._modules[name] = TableWeight(self.plan[name], job.rank, job.size, device, dtype)
         self.reset_parameters()
         if job.size > 1:
-            serve_optimizers()
+            install_optimizer_hooks()
             guard_tables()
 
     def reset_parameters(self) -> None:

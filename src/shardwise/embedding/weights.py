@@ -12,7 +12,7 @@ from shardwise.embedding.plan import Shard, TablePlacement
 from shardwise.embedding.table import Table
 from shardwise.errors import Error
 from shardwise.tensor.dtensors import is_dtensor
-from shardwise.tensor.regions import Outline, Region, held_part, mark_region, outlined, region_of
+from shardwise.tensor.regions import Region, RegionTensor, mark_region, region_of, unwrap_region, wrap_region
 
 _BLOCK_ELEMENTS = 2**18  # The elements that are drawn from one seed.
 _HUGE_PAGE_BYTES = 2**22
@@ -77,7 +77,7 @@ class TableWeight(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._is_whole:
-            raise Outline.refusal("Saving or pickling the module")
+            raise RegionTensor.refusal("Saving or pickling the module")
         return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableWeight":
@@ -102,12 +102,14 @@ class TableWeight(nn.Module):
             self._mark_region()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.weight if keep_vars and self._is_whole else outlined(self.weight).detach()
+        destination[prefix + "weight"] = (
+            self.weight if keep_vars and self._is_whole else wrap_region(self.weight).detach()
+        )
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *reports: Any) -> None:
         """Load either a whole table, or what `state_dict` returned on this rank."""
         key, errors = prefix + "weight", reports[-1]
-        value = held_part(state.get(key))
+        value = unwrap_region(state.get(key))
         if isinstance(value, Tensor):
             region = region_of(value)
             if region is not None and region != self._region:

@@ -18,18 +18,18 @@ import torch
 
 from shardwise._torch.modules import call_past_overrides
 from shardwise.errors import TraceError
-from shardwise.frontend.call import Args, Call, CallState, Kwargs, PythonCall, running_plainly, signatures_of
+from shardwise.frontend.call import Args, Call, CallState, Kwargs, PythonCall, running_uncompiled, signatures_of
 from shardwise.frontend.effects.mutations import Mutation
+from shardwise.frontend.guards.kinds import join
 from shardwise.frontend.guards.namespaces import Items, places_of
 from shardwise.frontend.guards.observed import EntryGuard, Guard, ValueGuard
 from shardwise.frontend.guards.signature import PersistentPart, Signature, SignatureKey, SignatureReader
-from shardwise.frontend.guards.walk import join
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.frontend.reasons import RetraceReasons
 from shardwise.frontend.retries import Retries, TraceAgain
 from shardwise.frontend.scalars.branch_hints import BranchHints, Evaluate
 from shardwise.frontend.stats import Stats
-from shardwise.frontend.trace.accumulation import Room, without_later_state
+from shardwise.frontend.trace.accumulation import SpareMemory, without_later_state
 from shardwise.frontend.trace.calls import Wrapper
 from shardwise.frontend.trace.capture import StepRaised, capture
 from shardwise.frontend.trace.captured import Captured, Target
@@ -37,7 +37,7 @@ from shardwise.frontend.trace.trace import Trace
 from shardwise.frontend.trace.tracer import SignatureTooNarrow, TraceOptions
 from shardwise.frontend.variables import Dynamic, VariableSelector
 from shardwise.ir.layout.conditions import broken
-from shardwise.source import refusal, user_line
+from shardwise.source import capture_error_message, user_line
 from shardwise.stages import stage
 
 MOST_TRACES = 64  # How many traces a function keeps.
@@ -116,11 +116,11 @@ class TraceCache(ABC):
 
         # The cache's owner may set these four. The two flags go into the `TraceOptions` of later traces.
         self.has_lazy_outputs = False
-        self.has_own_draws = False
-        self.room: Room | None = None  # The memory that is left for state which later calls add.
+        self.draws_per_rank = False
+        self.room: SpareMemory | None = None  # The memory that is left for state which later calls add.
         self.on_second_derivative: Callable[[str], None] = lambda reason: None
 
-        self.paths = Paths()
+        self.paths = PathHistory()
         self._reader = SignatureReader(function, root_name, ignores_unread)
         self._variables = VariableSelector(dynamic)
         self._reasons = RetraceReasons(stats, warns=not is_layer)
@@ -177,7 +177,7 @@ class TraceCache(ABC):
         restarts = 0
         changing: list[str] = []  # The numbers that this call has found the step to assign, and has made inputs.
         while restarts < _MOST_RESTARTS:
-            if runs and plain.standing.has_meta:
+            if runs and plain.persistent.has_meta:
                 self._fill_meta_state(plain)
                 plain = self._reader.read(bound.arguments, keywords)
             signature = self._variables.apply(plain, runs, retries.options)
@@ -208,7 +208,7 @@ class TraceCache(ABC):
             retries = Retries(self._options)
             restarts += 1
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
-        raise TraceError(refusal(reason, [self._definition]))
+        raise TraceError(capture_error_message(reason, [self._definition]))
 
     def read(self, args: Args, kwargs: Kwargs) -> tuple[Signature, Callable[[], object]]:
         """Return a call's signature, with no attribute left out, and a function that makes the call uncompiled.
@@ -219,11 +219,11 @@ class TraceCache(ABC):
         self._reader.leave_out(())
         return self._reader.read(bound.arguments, keywords), partial(self._invoke, bound, keywords, args, kwargs)
 
-    def keep_numbers_plain(self) -> None:
+    def keep_assigned_numbers_constant(self) -> None:
         """Keep the Python numbers that the step assigns as constants, instead of making them traced scalars."""
         self._reader.mutations.learns_numbers = False
 
-    def assume_undisturbed(self, holds: bool) -> None:
+    def assume_state_unchanged(self, holds: bool) -> None:
         """Skip the check for changes in modules and other state, while the caller knows that no other code runs.
 
         The check stays if the latest trace has effects, since then the calls themselves may change that state.
@@ -273,7 +273,7 @@ class TraceCache(ABC):
 
     def _learns_positions(self, call: Call, runs: bool) -> bool:
         """Whether an int argument that indexes a tensor has changed, so that it must be traced again as a symbol."""
-        indices = call.trace.captured.arithmetic.indices
+        indices = call.trace.captured.scalar_program.indices
         if not (runs and indices):
             return False
         return self._variables.learn_positions(indices) and self._options.variable_sizes
@@ -293,7 +293,7 @@ class TraceCache(ABC):
         """Make one attempt to find a trace for this signature, or else to make one."""
         room = self.room if request.runs else None
         # With gradients, or optimizer state that the planned program lacks, try to keep those out of the graph.
-        if room and (signature.owners or not room.inputs.issuperset(signature.standing.owners)):
+        if room and (signature.owners or not room.inputs.issuperset(signature.persistent.owners)):
             signature = replace(signature, key=(signature.key[0], (*signature.key[1], _STATE_OUTSIDE_GRAPH)))
         else:
             room = None
@@ -313,11 +313,11 @@ class TraceCache(ABC):
             captured = trace.captured
             if signature.sizes and broken(trace.graph.conditions, signature.sizes):
                 continue
-            numbers = captured.arithmetic.evaluate(signature.call.numbers)
+            numbers = captured.scalar_program.evaluate(signature.call.numbers)
             if numbers is None:
                 continue
-            if captured.arithmetic.late:
-                if call_state.follows_values and captured.arithmetic.decisions:
+            if captured.scalar_program.data_dependent:
+                if call_state.evaluates_branches and captured.scalar_program.decisions:
                     continue  # Only a new trace can tell which path the real values take.
                 if not self.paths.fits(captured, numbers, call_state.known):
                     continue
@@ -340,9 +340,9 @@ class TraceCache(ABC):
                 continue
             match = self._first_that_holds(aligned, [trace], request.call_state)
             if match is not None:
-                if aligned.standing not in self._aligned:
-                    self._aligned.add(aligned.standing)
-                    self._reader.leave_out(self._reader.unread | outline.worth_leaving_out(signature.standing.walk))
+                if aligned.persistent not in self._aligned:
+                    self._aligned.add(aligned.persistent)
+                    self._reader.leave_out(self._reader.unread | outline.worth_leaving_out(signature.persistent.walk))
                 return Call(aligned, *match, request.invoke, request.call_state)
         return None
 
@@ -353,13 +353,15 @@ class TraceCache(ABC):
             # A change in an unread attribute shows elsewhere too, if the walk now finds a shared object there first.
             # So leaving that attribute out may make the latest trace fit.
             call_state.left_out_more = True
-            self._reader.leave_out(unread | latest.captured.outline.worth_leaving_out(signature.standing.walk))
+            self._reader.leave_out(unread | latest.captured.outline.worth_leaving_out(signature.persistent.walk))
         if self._reader.unread == unread:
             self._reader.leave_out(())  # A new trace may read anything.
         if self._reader.unread != unread:
             raise SignatureTooNarrow([])
 
-    def _trace(self, signature: Signature, request: _TraceRequest, room: Room | None, retries: Retries) -> _Match:
+    def _trace(
+        self, signature: Signature, request: _TraceRequest, room: SpareMemory | None, retries: Retries
+    ) -> _Match:
         """Trace the function once, with the options that `retries` has chosen, and keep the trace for later calls."""
         previous = next(iter(self._by_key.get(signature.key, ())), None)
         broken_guard = None
@@ -367,21 +369,21 @@ class TraceCache(ABC):
             broken_guard = previous.captured.guards.broken()
         self._widen_if_it_saves_traces(signature, broken_guard)
         call_state = request.call_state
-        likely = () if call_state.follows_values else self.paths.likely
-        hints = BranchHints(call_state.known, likely, self._concrete_eval(signature, call_state.follows_values))
-        if unsupported := signature.call.unsupported + signature.standing.walk.unsupported:
-            raise TraceError(refusal(unsupported[0], [self._definition]))
+        likely = () if call_state.evaluates_branches else self.paths.likely
+        hints = BranchHints(call_state.known, likely, self._concrete_eval(signature, call_state.evaluates_branches))
+        if unsupported := signature.call.unsupported + signature.persistent.walk.unsupported:
+            raise TraceError(capture_error_message(unsupported[0], [self._definition]))
         falls_back = self._falls_back and request.runs
         if falls_back:
             self._check_trace_rate()
         options = retries.options._replace(
             falls_back=falls_back,
             has_lazy_outputs=self.has_lazy_outputs and falls_back,
-            has_own_draws=self.has_own_draws,
+            draws_per_rank=self.draws_per_rank,
         )
 
         with request.busy(), stage(f"tracing {self.name}"):
-            with running_plainly():
+            with running_uncompiled():
                 attempt = capture(request.invoke, signature, self._definition, options, hints)
             captured, options = retries.accept(attempt)
             captured = captured.without_unread_inputs()
@@ -401,7 +403,7 @@ class TraceCache(ABC):
             self._counted_traces += 1
         if captured.guards is not None:
             self._store(signature.key, trace)
-        numbers = captured.arithmetic.evaluate(signature.call.numbers)
+        numbers = captured.scalar_program.evaluate(signature.call.numbers)
         assert numbers is not None
         return trace, numbers
 
@@ -437,7 +439,7 @@ class TraceCache(ABC):
             return
         latest = self._stats.reasons[-1]
         reason = f"its traces keep multiplying: it was traced {count}, most recently because of {latest}."
-        raise _TooManyTraces(refusal(reason, [self._definition]))
+        raise _TooManyTraces(capture_error_message(reason, [self._definition]))
 
     def _store(self, key: SignatureKey, trace: Trace) -> None:
         """Add a trace, and drop the least recently used one if there are too many."""

@@ -24,11 +24,13 @@ _current = threading.local()
 class CallState:
     """What the runs of one call have in common. A call runs more than once if it guesses a branch wrongly."""
 
-    def __init__(self, known: KnownValues = NOTHING_KNOWN, follows_values: bool = False) -> None:
+    def __init__(self, known: KnownValues = NOTHING_KNOWN, evaluates_branches: bool = False) -> None:
         self.known = known  # The values that the earlier runs have read from tensors.
         self.wrong = 0  # How many runs have ended in a wrong guess.
         self.line = ""  # The source line of the latest wrong guess.
-        self.follows_values = follows_values  # Whether the trace computes real values for its branches, not guesses.
+        self.evaluates_branches = (
+            evaluates_branches  # Whether the trace computes real values for its branches, not guesses.
+        )
         self.key: int | None = None  # The key of the step's random numbers, once it is drawn.
         self.refusal: TraceError | None = None  # Why the call cannot run as one graph, once all ranks know.
         self.callbacks: list[Any] = []  # The calls that the successful run deferred, each with its args and kwargs.
@@ -41,7 +43,7 @@ class CallState:
         self.key = int(torch.randint(2**62, (), device="cpu"))
         self._rng_states = before, torch.get_rng_state()
 
-    def undraw(self) -> None:
+    def undo_draw(self) -> None:
         """Rewind torch's generator, for when only a wrong guess needed the key. Not if anything has drawn since."""
         if self._rng_states is not None:
             before, after = self._rng_states
@@ -72,7 +74,7 @@ class Call(NamedTuple):
     trace: Trace
     numbers: list[Any]  # The results of the trace's scalar program for this call.
     invoke: Callable[[], object]  # Runs the uncompiled function on whatever the signature's objects then hold.
-    attempts: CallState
+    call_state: CallState
     python: PythonCall | None = None  # Set if the call's backward may have to fall back to Python.
 
     @property
@@ -94,9 +96,9 @@ class Call(NamedTuple):
 
 
 @contextmanager
-def running_plainly() -> Iterator[None]:
+def running_uncompiled() -> Iterator[None]:
     """Make compiled functions run uncompiled in this thread, so that one which a trace calls becomes part of it."""
-    before = runs_plainly()
+    before = runs_uncompiled()
     _current.is_uncompiled = True
     try:
         with ignoring_torch_compile():
@@ -105,8 +107,8 @@ def running_plainly() -> Iterator[None]:
         _current.is_uncompiled = before
 
 
-def runs_plainly() -> bool:
-    """Whether this thread is inside `running_plainly`."""
+def runs_uncompiled() -> bool:
+    """Whether this thread is inside `running_uncompiled`."""
     return getattr(_current, "is_uncompiled", False)
 
 

@@ -12,7 +12,7 @@ from shardwise.errors import TraceError
 from shardwise.frontend.scalars.branch_hints import BranchHints, KnownValues, Path, WrongGuess
 from shardwise.frontend.scalars.program import UNKNOWN
 from shardwise.frontend.trace.captured import Captured
-from shardwise.source import refusal
+from shardwise.source import capture_error_message
 
 MOST_PATHS = 64  # How many paths are remembered.
 MOST_GUESSES = 32  # One call gives up after this many wrong guesses.
@@ -22,7 +22,7 @@ _TOO_MANY_NEW = 30
 _RECENT_CALLS = 32
 
 
-class Paths:
+class PathHistory:
     """The paths that one function's calls have taken, ranked by how likely the next call is to take each."""
 
     def __init__(self) -> None:
@@ -46,10 +46,10 @@ class Paths:
 
     def fits(self, captured: Captured, numbers: list[Any], known: KnownValues) -> bool:
         """Whether a new trace of this call would take the same path as `captured` did."""
-        path = captured.arithmetic.path
+        path = captured.scalar_program.path
         if not known and (not path or [path] == self.likely[:1]):
             return True
-        outcomes = captured.arithmetic.outcomes(numbers, known)
+        outcomes = captured.scalar_program.outcomes(numbers, known)
         if outcomes is None:
             return False
         hints = BranchHints(known, self.likely)
@@ -58,7 +58,7 @@ class Paths:
                 continue
             expected = hints.expected(path[:place], decision.line)
             if expected is None:
-                if place not in captured.ordinary:  # A new trace would guess this branch from default values.
+                if place not in captured.default_guesses:  # A new trace would guess this branch from default values.
                     return False
             elif expected != decision:
                 return False
@@ -84,7 +84,7 @@ class Paths:
             "tensor's value decides a branch, a loop or a size here. Use torch.where or a mask, or do this part "
             "outside the step."
         )
-        return TraceError(refusal(reason, [wrong.line]))
+        return TraceError(capture_error_message(reason, [wrong.line]))
 
     def note_taken(self, path: Path, was_wrong: bool) -> None:
         """Record the path that a call took in the end, and whether it guessed another first. Then rank all anew."""

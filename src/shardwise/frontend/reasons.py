@@ -10,7 +10,7 @@ from shardwise.frontend.stats import Stats
 from shardwise.frontend.trace.trace import Trace
 from shardwise.ir.layout.conditions import Condition, broken, replaced
 from shardwise.ir.layout.sizes import Atom, Size, Symbol
-from shardwise.source import levels_to_the_caller, reason_in
+from shardwise.source import reason_in, user_stacklevel
 
 WARN_AT_TRACES = 8
 # Limits on one reason: how many causes it lists, and how many characters it quotes of a value or an error.
@@ -50,13 +50,13 @@ class RetraceReasons:
                 listed += f" and {len(causes) - _MOST_CAUSES} more"
             stats.reasons.append(f"a change in {listed}{self._why_fixed}")
         self._last_guards = dict(signature.guards)
-        self._last_path = trace.captured.arithmetic.path
+        self._last_path = trace.captured.scalar_program.path
         if self._traces == WARN_AT_TRACES and self._warns:
             warnings.warn(
                 f"sw.compile has traced {trace.name} {self._traces} times, most recently because of "
                 f"{stats.reasons[-1]}. If a number or a size changes between calls, use it only in arithmetic and as "
                 "an argument of tensors' operators, or pad batches to a few shapes.",
-                stacklevel=levels_to_the_caller(),
+                stacklevel=user_stacklevel(),
             )
 
     def _causes(self, signature: Signature, trace: Trace, previous: Trace | None, guard: Guard | None) -> list[str]:
@@ -67,12 +67,12 @@ class RetraceReasons:
             return [condition_text(condition, signature)]
         if changes := self._changes_in_signature(signature, trace):
             return changes
-        path = trace.captured.arithmetic.path
+        path = trace.captured.scalar_program.path
         if path != self._last_path:
             different = [new for new, old in zip(path, self._last_path, strict=False) if new != old]
             fork = (different or path or self._last_path)[0]
             return [f"the way that the step goes at {fork.line}"]
-        return trace.captured.arithmetic.guarded_inputs() or ["something that another thread shares with the step"]
+        return trace.captured.scalar_program.guarded_inputs() or ["something that another thread shares with the step"]
 
     def _changes_in_signature(self, signature: Signature, trace: Trace) -> list[str]:
         """Describe the guards that differ from the last trace's. Unread attributes count only if nothing else does."""

@@ -55,4 +55,4 @@ class Retries:
 
 def _needs_an_int(captured: Captured) -> bool:
     """Whether the step reads an int from a tensor. Each value of it would take a trace of its own."""
-    return any(type(outcome) is not bool for _, outcome in captured.arithmetic.path)
+    return any(type(outcome) is not bool for _, outcome in captured.scalar_program.path)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.comm.job import current_job
-from shardwise.init.on_demand import Draft, OnDemand, Workbench
+from shardwise.init.on_demand import Draft, OnDemand, WorkingSet
 from shardwise.tensor.aliases import moving
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.ledger import section
@@ -28,7 +28,7 @@ def build_sharded() -> Iterator[None]:
     """
     job = current_job()
     device = default_device()
-    working_set = Workbench(job, device, follows_rank_0=True)
+    working_set = WorkingSet(job, device, follows_rank_0=True)
     adopted: list[Any] = []
 
     def adopt(parameter: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def build_sharded() -> Iterator[None]:
             _finish(adopted, working_set)
 
 
-def _finish(parameters: list[Tensor], working_set: Workbench) -> None:
+def _finish(parameters: list[Tensor], working_set: WorkingSet) -> None:
     """Replace each parameter's contents with this rank's share.
 
     One that is still whole may have views that the constructor has kept, so it is moved together with those.

@@ -21,11 +21,11 @@ from shardwise.comm.job import current_job
 from shardwise.errors import CaptureError
 from shardwise.init.adapters import Adapter, adapters_of
 from shardwise.init.constructors import ConstructorWrite, is_from_library, writes_in_constructor
-from shardwise.init.on_demand import Draft, OnDemand, Workbench, on_demand_like
+from shardwise.init.on_demand import Draft, OnDemand, WorkingSet, on_demand_like
 from shardwise.tensor.agreement import agree_on
 from shardwise.tensor.aliases import moving
 from shardwise.tensor.ledger import section
-from shardwise.tensor.optimizers import fill_meta_state, serve_optimizers
+from shardwise.tensor.optimizers import fill_meta_state, install_optimizer_hooks
 from shardwise.tensor.random_state import rank_0s_random_numbers
 from shardwise.tensor.unplanned import default_device, in_format_of
 
@@ -95,7 +95,7 @@ def fill_modules(
     wanted = [slot for slot in slots if slot.tensor.is_meta]
     if not wanted:
         return
-    serve_optimizers()  # An optimizer that exists already may have state on the meta device.
+    install_optimizer_hooks()  # An optimizer that exists already may have state on the meta device.
     job = current_job()
     facts = {slot.name: f"{slot.tensor.dtype}{list(slot.tensor.shape)} on the meta device" for slot in wanted}
     agree_on(facts, "what to initialise", job)
@@ -103,7 +103,7 @@ def fill_modules(
     adapters = [adapter for adapter in adapters if any(tensor.is_meta for tensor in adapter.tensors)]
     adapter_ids = {id(tensor) for adapter in adapters for tensor in adapter.tensors}
     with section("the initialising of a model", job), torch.inference_mode(False), torch.no_grad():
-        replay = _Replay(slots, Workbench(job, device, follows_rank_0=True), init)
+        replay = _Replay(slots, WorkingSet(job, device, follows_rank_0=True), init)
         with job.busy(), rank_0s_random_numbers(job, device):
             replay.run_modules(roots.values(), [slot for slot in wanted if id(slot.tensor) not in adapter_ids])
             if adapters:  # They may read the values of the layers that they adapt.
@@ -121,7 +121,7 @@ def fill_modules(
                 mover.move(tensor, replay.shares[key])
 
 
-def fill_by(write: Callable[[Mapping[int, Tensor]], Any], module: nn.Module, working_set: Workbench) -> None:
+def fill_by_calling(write: Callable[[Mapping[int, Tensor]], Any], module: nn.Module, working_set: WorkingSet) -> None:
     """Call `write`, and let it write to the module's meta tensors too. Those that it sets wholly leave that device.
 
     Meanwhile the module holds `OnDemand` substitutes for them, which `write` is given by the ids of the originals.
@@ -150,7 +150,7 @@ class _Replay:
     write that the initialisers did not repeat.
     """
 
-    def __init__(self, slots: list[_TensorSlot], working_set: Workbench, init: Initializer | None) -> None:
+    def __init__(self, slots: list[_TensorSlot], working_set: WorkingSet, init: Initializer | None) -> None:
         self._slots = slots
         self._working_set = working_set
         self._init = init
@@ -283,7 +283,7 @@ def _write_count(tensor: Tensor) -> int:
     return stamp_of(tensor)[1]
 
 
-def _initialised_share(slot: _TensorSlot, working_set: Workbench) -> Tensor | None:
+def _initialised_share(slot: _TensorSlot, working_set: WorkingSet) -> Tensor | None:
     """Return this rank's share of what the slot holds, if an initialiser wrote all of it or assigned a new tensor."""
     held = getattr(slot.module, slot.key, None)
     if not isinstance(held, Tensor) or held.is_meta:

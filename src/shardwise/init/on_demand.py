@@ -3,7 +3,7 @@
 Every rank runs the same code with the same random numbers. A tensor is whole while that code works on it, and is cut
 down to the rank's share when the code moves on to another. So the values are those of one device, on any mesh.
 
-The code sees `OnDemand` tensors. Each has a `Draft`, which holds either its whole values or its share. A `Workbench`
+The code sees `OnDemand` tensors. Each has a `Draft`, which holds either its whole values or its share. A `WorkingSet`
 decides when a draft is cut down.
 """
 
@@ -28,7 +28,7 @@ _UNSET_BYTE = 0xA5  # In every byte of an integer that nothing has written. Floa
 _PIECES = 8  # A tensor is broadcast in this many pieces, so that it is never held twice.
 
 
-class Workbench:
+class WorkingSet:
     """Tracks the large drafts that are whole at the moment, and cuts them down when another is needed.
 
     Without `may_split`, a rank's share of each tensor is all of it.
@@ -50,7 +50,7 @@ class Workbench:
             return whole
         if self.follows_rank_0 and unplanned_placement(tuple(whole.shape), self.job.size):
             name = f"the initialising of tensor {serial}, which every rank must do in the same order"
-            spec = ops.transfer_spec("broadcast", (self.job.everyone,), source=user_line(), name=name)
+            spec = ops.collective_spec("broadcast", (self.job.everyone,), source=user_line(), name=name)
             for piece in whole.detach().chunk(_PIECES):
                 piece.copy_(ops.exchange([piece], spec)[0])
         return share_of(whole, self.job)
@@ -73,7 +73,7 @@ class Draft:
     With an `original`, the tensor has values already. Code can read them, but what it writes is thrown away.
     """
 
-    def __init__(self, like: Tensor, working_set: Workbench, original: Tensor | None = None) -> None:
+    def __init__(self, like: Tensor, working_set: WorkingSet, original: Tensor | None = None) -> None:
         self.shape, self.dtype = like.shape, like.dtype
         self.working_set = working_set
         self.strides = None if original is None else dense_strides(original)  # Constructors fill contiguous tensors.

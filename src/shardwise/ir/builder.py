@@ -84,7 +84,7 @@ def only_reshapes(node: Node) -> bool:
     return order == sorted(order)
 
 
-def unshaped(value: Value) -> Value:
+def before_reshapes(value: Value) -> Value:
     """Follow reshapes backwards, to the first value that has these elements in this order."""
     while value.node is not None and only_reshapes(value.node):
         value = value.node.operands[0]

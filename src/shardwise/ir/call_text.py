@@ -15,7 +15,7 @@ from shardwise.trees import map_leaves
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def encoded(arguments: object, place_of: Callable[[Any], int]) -> Any:
+def encode_arguments(arguments: object, place_of: Callable[[Any], int]) -> Any:
     """Turn arguments into plain data for `json.dumps`. Each tensor becomes its index in the caller's list."""
 
     def encode(leaf: Any) -> Any:
@@ -30,10 +30,10 @@ def encoded(arguments: object, place_of: Callable[[Any], int]) -> Any:
     return map_leaves(arguments, (torch.Tensor, Value, torch.device, torch.SymInt, torch.SymFloat, *_CONSTANTS), encode)
 
 
-def decoded(data: Any, tensors: Sequence[Any]) -> Any:
-    """Reverse `encoded`, with lists for tuples. `{"<number>": index}` gives the one number in that tensor."""
+def decode_arguments(data: Any, tensors: Sequence[Any]) -> Any:
+    """Reverse `encode_arguments`, with lists for tuples. `{"<number>": index}` gives the one number in that tensor."""
     if isinstance(data, list):
-        return [decoded(item, tensors) for item in data]
+        return [decode_arguments(item, tensors) for item in data]
     if not isinstance(data, dict):
         return data
     if "<tensor>" in data:
@@ -44,11 +44,11 @@ def decoded(data: Any, tensors: Sequence[Any]) -> Any:
         return torch.device(data["<device>"])
     if "<torch>" in data:
         return getattr(torch, data["<torch>"])
-    return {name: decoded(item, tensors) for name, item in data.items()}
+    return {name: decode_arguments(item, tensors) for name, item in data.items()}
 
 
 def appended_to(tensors: list[Any]) -> Callable[[Any], int]:
-    """Make a `place_of` for `encoded` that collects the tensors in this list."""
+    """Make a `place_of` for `encode_arguments` that collects the tensors in this list."""
 
     def place_of(tensor: Any) -> int:
         tensors.append(tensor)

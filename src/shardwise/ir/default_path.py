@@ -20,7 +20,7 @@ from shardwise.ir.layout.sizes import map_sizes, seen
 _LIKE_THEIR_OPERAND = {"any", "all", "amax", "amin", "max", "min", "mean", "stack", "cat", "index", "constant_pad_nd"}
 
 
-def ordinary_value(graph: Graph, value: Value, number_of: Callable[[Value], Any], drawn: float) -> Any:
+def guess_value(graph: Graph, value: Value, number_of: Callable[[Value], Any], drawn: float) -> Any:
     """Guess the one number that `value` holds.
 
     `number_of` gives an input's contents, if it is a number. `drawn` is what every random operator gives.

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.backends.executable import ByPlace, Hooks, Pausing
+from shardwise.backends.executable import Hooks, InputsByIndex, TwoPartRunner
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.frontend.call import Call
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.frontend.trace.captured import Target
 from shardwise.ir.execute import plain_operators
 from shardwise.ir.roles import STATE
@@ -35,7 +35,7 @@ class Binding:
 
     def __init__(self, call: Call, compilation: Compilation, shards: Shards, job: Job, token: bytes) -> None:
         self.compilation, self.shards, self.token = compilation, shards, token
-        self.standing = call.signature.standing  # The modules and optimizers whose state it is tied to.
+        self.persistent = call.signature.persistent  # The modules and optimizers whose state it is tied to.
         self._job, self._spec = job, compilation.planned.spec
         task, first_gradient = self._spec.task, self._spec.first_gradient
         self._device = self._spec.device
@@ -54,42 +54,42 @@ class Binding:
 
     def serves(self, call: Call) -> bool:
         """Whether the binding also fits this call's state and sizes, given that it was made for the call's trace."""
-        is_known = self.standing is call.signature.standing and self.shards.are_agreed(call)
+        is_known = self.persistent is call.signature.persistent and self.shards.are_agreed(call)
         return is_known and self.compilation.holds_at(call.sizes)
 
-    def run(self, call: Call, paths: Paths) -> object:
+    def run(self, call: Call, paths: PathHistory) -> object:
         """Run the program and return the call's result. Raises `WrongGuess` if the call takes another path."""
         given = self.shards.given(call)
         with plain_operators():
             outputs = self._outputs(given, self._execute(call, given, paths))
         return self._finish(call, given, outputs)
 
-    def _execute(self, call: Call, given: RunInputs, paths: Paths) -> Sequence[Tensor]:
+    def _execute(self, call: Call, given: RunInputs, paths: PathHistory) -> Sequence[Tensor]:
         """Run the program on this rank's shards, and return the shards of its outputs."""
         self._probe(call, given, paths)
         return self.compilation.executable.run(given.dense.copy(), given.sizes, self._hooks(call))
 
-    def _probe(self, call: Call, given: RunInputs, paths: Paths) -> None:
+    def _probe(self, call: Call, given: RunInputs, paths: PathHistory) -> None:
         """If the guessed path is doubtful, first run only the cheap work that decides branches.
 
         A wrong guess then raises `WrongGuess` before the whole program has been run, or even compiled.
         """
         compilation, hooks = self.compilation, self._hooks(call)
-        is_unsure = call.trace.captured.arithmetic.decisions and (paths.was_wrong or not compilation.is_built)
-        if is_unsure and (probe := compilation.probe) and compilation.probing:
+        is_unsure = call.trace.captured.scalar_program.decisions and (paths.was_wrong or not compilation.is_built)
+        if is_unsure and (probe := compilation.probe) and compilation.probe_runner:
             verify = Hooks(lambda numbers: hooks.verify(probe.spread(numbers)))
-            compilation.probing.run(given.dense.copy(), given.sizes, verify)
+            compilation.probe_runner.run(given.dense.copy(), given.sizes, verify)
 
     def _hooks(self, call: Call) -> Hooks:
         """Return what the program calls before it updates any state, first of all to verify the path."""
-        verify = partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known)
+        verify = partial(call.trace.captured.scalar_program.verify_path, call.numbers, known=call.call_state.known)
         return Hooks(verify, self._begin_update)
 
     def _begin_update(self) -> None:
         if self._updates_state:
             self._job.progress.begin_update()
 
-    def _outputs(self, given: RunInputs, results: ByPlace) -> list[Tensor]:
+    def _outputs(self, given: RunInputs, results: InputsByIndex) -> list[Tensor]:
         """After the program has run, complete its writes and turn its outputs into tensors for the caller."""
         shards, tensors = self.shards, given.tensors
         if shards.written:
@@ -119,7 +119,7 @@ class Binding:
             _backward(self._roots(call, given, outputs))
         if self._updates_state:
             self._job.progress.end_update()
-        call.attempts.callbacks = callbacks
+        call.call_state.callbacks = callbacks
         return returned
 
     def _roots(self, call: Call, given: RunInputs, outputs: Any) -> Roots:
@@ -149,9 +149,9 @@ class PausingBinding(Binding):
     runs the rest of the program before it waits for it.
     """
 
-    def run(self, call: Call, paths: Paths) -> object:
+    def run(self, call: Call, paths: PathHistory) -> object:
         given, executable = self.shards.given(call), self.compilation.executable
-        assert isinstance(executable, Pausing)
+        assert isinstance(executable, TwoPartRunner)
         deferred = self._deferred([], given)
         has_grad = torch.is_grad_enabled()
         returned = []

@@ -24,7 +24,7 @@ Pools = dict[object, int]
 _set_aside: WeakKeyDictionary[object, tuple[str, int]] = WeakKeyDictionary()
 
 
-def set_aside(holder: object, device: torch.device, nbytes: int) -> None:
+def reserve_memory(holder: object, device: torch.device, nbytes: int) -> None:
     """Leave `nbytes` on that kind of device out of the default budget, for as long as `holder` lives."""
     _set_aside[holder] = device.type, nbytes
 
@@ -44,7 +44,7 @@ def default_budget(job: Job, device: torch.device, sharers: int) -> int | None:
     return max(budget - taken, 1)
 
 
-def own_budget(ranks_on_the_machine: int) -> int:
+def estimate_own_budget(ranks_on_the_machine: int) -> int:
     """Estimate this rank's budget without asking the others, for the device that it is likely to use."""
     if torch.cuda.is_available():
         return gpu_budget(torch.device("cuda", 0), 1)

@@ -33,7 +33,7 @@ class ConcreteEval:
 
     def __init__(self, signature: Signature, thorough: bool) -> None:
         self._sizes, self._thorough = signature.sizes, thorough
-        roles = signature.standing.walk.roles | signature.call.roles
+        roles = signature.persistent.walk.roles | signature.call.roles
         self._data = {id(x) for name, x in signature.tensors.items() if roles[name] is Role.DATA and type(x) is Tensor}
         self._graph: Graph | None = None
         self._tensors: dict[Value, Any] = {}

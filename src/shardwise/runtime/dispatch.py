@@ -47,7 +47,7 @@ from shardwise.compiler.compilation import Compilation
 from shardwise.errors import CaptureError, Error, TraceError
 from shardwise.frontend.cache import MOST_TRACES
 from shardwise.frontend.call import Args, Call, CallState, Kwargs
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.frontend.scalars.branch_hints import WrongGuess
 from shardwise.frontend.scalars.program import size_name
 from shardwise.ir.layout.mesh import rank_groups
@@ -62,7 +62,7 @@ from shardwise.runtime.binding import Binding, PausingBinding
 from shardwise.runtime.effects import refuse_clashing_layouts, refuse_shared_memory
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.replaced_data import restore_old_values, save_old_values
-from shardwise.source import refusal
+from shardwise.source import capture_error_message
 from shardwise.tensor import replicas
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.ledger import Section, ledger
@@ -82,7 +82,7 @@ class ProgramTable(ABC):
     """The traces and compiled programs of one function. It tells a `Dispatcher` which of them serves a call."""
 
     name: str
-    paths: Paths  # The branches that earlier calls took, from which those of the next call are guessed.
+    paths: PathHistory  # The branches that earlier calls took, from which those of the next call are guessed.
     shards_state = True  # Whether the caller's state is sharded in place, into the layouts that the programs take.
 
     @abstractmethod
@@ -90,7 +90,7 @@ class ProgramTable(ABC):
         """Return the job whose ranks make this call together."""
 
     @abstractmethod
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState) -> Call:
         """Return the call with a trace whose guards hold for it. The function is traced if there is none."""
 
     @abstractmethod
@@ -140,34 +140,34 @@ class Dispatcher:
         with one_at_a_time, interrupts.held():
             job = table.job()
             table.note_call()
-            attempts = CallState()
-            while (returned := self._attempt(args, kwargs, job, attempts)) is _AGAIN:
+            call_state = CallState()
+            while (returned := self._attempt(args, kwargs, job, call_state)) is _AGAIN:
                 pass
-        if attempts.refusal is not None:
-            attempts.undraw()
+        if call_state.refusal is not None:
+            call_state.undo_draw()
             if fall_back is None:
-                raise attempts.refusal
-            return fall_back(attempts.refusal)
-        for callback, callback_args, callback_kwargs in attempts.callbacks:
+                raise call_state.refusal
+            return fall_back(call_state.refusal)
+        for callback, callback_args, callback_kwargs in call_state.callbacks:
             callback(*callback_args, **callback_kwargs)
         return returned
 
-    def _attempt(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> object:
-        """Take steps 2 to 5 once. Returns the result, or `_AGAIN`, or sets `attempts.refusal` to fall back."""
+    def _attempt(self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState) -> object:
+        """Take steps 2 to 5 once. Returns the result, or `_AGAIN`, or sets `call_state.refusal` to fall back."""
         table = self._table
         with named("check the call of", table.name), without_saved_tensor_hooks():
             try:
-                call, binding, saved, section = self._agreed_call(args, kwargs, job, attempts)
+                call, binding, saved, section = self._agreed_call(args, kwargs, job, call_state)
             except SizesFixed:
                 return _AGAIN
             except TraceError as error:
-                attempts.refusal = error
+                call_state.refusal = error
                 return None
         with section, named("run", table.name):
             if section.found_differences:  # State that the ranks changed differently may no longer be sharded.
                 return _AGAIN
             try:
-                if attempts.wrong or call.trace.captured.arithmetic.late:
+                if call_state.wrong or call.trace.captured.scalar_program.data_dependent:
                     returned = _run_on_guessed_path(binding, call, table.paths)
                 else:
                     returned = binding.run(call, table.paths)
@@ -177,14 +177,14 @@ class Dispatcher:
                 if handler is None:
                     raise
                 reason = f"it catches errors from an operator that has just raised one: {error}"
-                attempts.refusal = TraceError(refusal(reason, [handler]))
+                call_state.refusal = TraceError(capture_error_message(reason, [handler]))
                 return None
-            if returned is not _AGAIN and attempts.refusal is None:
+            if returned is not _AGAIN and call_state.refusal is None:
                 restore_old_values(saved)
             return returned
 
     def _agreed_call(
-        self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState
+        self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState
     ) -> tuple[Call, Binding, list[tuple[Tensor, Tensor]], Section]:
         """Take steps 2 to 4.
 
@@ -193,7 +193,7 @@ class Dispatcher:
         """
         table = self._table
         try:
-            call = table.find(args, kwargs, job, attempts)
+            call = table.find(args, kwargs, job, call_state)
             binding = self._binding_for(call, job)
             binding.shards.refuse_shared_memory(call)
             saved = save_old_values(call)
@@ -206,7 +206,7 @@ class Dispatcher:
             touched = binding.shards.replicas.touched()  # The state that eager code has written to since the last call.
             section = ledger.enter(job, table.name, partial(self._agree, call, job, binding.token, touched, False))
             if touched:
-                binding.shards.replicas.settle(touched, job)
+                binding.shards.replicas.sync_replicas(touched, job)
         table.note_use(binding.compilation)
         return call, binding, saved, section
 
@@ -246,7 +246,7 @@ class Dispatcher:
             place([(tensors[index], placement) for index, placement in state.items()], job)
             refuse_clashing_layouts(call, self._state_placements(call, compilation))
             if has_new_parameters:
-                replicas.number(parameters, job)
+                replicas.assign_serials(parameters, job)
         return table.binding(call, compilation, job, self._token(call, compilation))
 
     def _state_placements(self, call: Call, compilation: Compilation | None) -> dict[int, Placement | None]:
@@ -281,10 +281,10 @@ class Dispatcher:
         `number`.
         """
         numbers = [call.numbers[register] for register in call.trace.captured.registers.values()]
-        arithmetic = call.trace.captured.arithmetic
-        if arithmetic.decisions:
-            numbers += [call.numbers[register] for register in arithmetic.deciding]
-            numbers += [outcome for _, outcome in arithmetic.path]
+        scalar_program = call.trace.captured.scalar_program
+        if scalar_program.decisions:
+            numbers += [call.numbers[register] for register in scalar_program.decision_inputs]
+            numbers += [outcome for _, outcome in scalar_program.path]
         # The symbols of sizes start with "s". The others are strides, which may differ between ranks.
         numbers += [size for symbol, size in call.sizes.items() if symbol[0] == "s"]
 
@@ -308,28 +308,28 @@ def forget_bindings() -> None:
         dispatcher._bindings.clear()
 
 
-def _run_on_guessed_path(binding: Binding, call: Call, paths: Paths) -> object:
+def _run_on_guessed_path(binding: Binding, call: Call, paths: PathHistory) -> object:
     """Run a program that reads values from its tensors. Returns `_AGAIN` if those show that it is on the wrong path.
 
-    After too many wrong guesses it sets the call's `refusal` instead. The random key is drawn once for all guesses, and
-    the draw is undone if the path that is taken in the end needs none.
+    After too many wrong guesses it sets the call's `capture_error_message` instead. The random key is drawn once for
+    all guesses, and the draw is undone if the path that is taken in the end needs none.
     """
-    attempts, arithmetic = call.attempts, call.trace.captured.arithmetic
-    path = arithmetic.path
+    call_state, scalar_program = call.call_state, call.trace.captured.scalar_program
+    path = scalar_program.path
     paths.note_guess(path)
-    if attempts.key is None and call.trace.is_random:
-        attempts.draw()
+    if call_state.key is None and call.trace.is_random:
+        call_state.draw()
     try:
         returned = binding.run(call, paths)
     except WrongGuess as wrong:
-        attempts.known, attempts.line = wrong.known, wrong.line
-        attempts.wrong += 1
-        attempts.refusal = paths.refusal_after(wrong, attempts.wrong)
-        return _AGAIN if attempts.refusal is None else None
+        call_state.known, call_state.line = wrong.known, wrong.line
+        call_state.wrong += 1
+        call_state.refusal = paths.refusal_after(wrong, call_state.wrong)
+        return _AGAIN if call_state.refusal is None else None
     if path:
-        paths.note_taken(path, bool(attempts.wrong))
+        paths.note_taken(path, bool(call_state.wrong))
     if not call.trace.is_random:
-        attempts.undraw()
+        call_state.undo_draw()
     return returned
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardwise.errors import CaptureError, Error, TraceError
 from shardwise.frontend.call import Call
-from shardwise.frontend.effects.callbacks import deferring
+from shardwise.frontend.effects.callbacks import deferring_callbacks
 from shardwise.frontend.effects.settings import apply_setting
 from shardwise.frontend.guards.counters import write_counts
 from shardwise.frontend.trace.captured import Captured, Target
@@ -36,9 +36,9 @@ def make_input(call: Call, index: int, shape: Sequence[int], rank: int) -> Tenso
     captured = call.trace.captured
     value: float
     if role is Role.RANDOM_KEY:  # Every rank draws, so that generators which were seeded alike stay alike.
-        if call.attempts.key is None:
-            call.attempts.key = int(torch.randint(2**62, (), device="cpu"))
-        value = call.attempts.key if rank == 0 else 0
+        if call.call_state.key is None:
+            call.call_state.key = int(torch.randint(2**62, (), device="cpu"))
+        value = call.call_state.key if rank == 0 else 0
     elif role is Role.DATA:  # The gradient of an output, which forward does not read.
         value = 0
     elif role is Role.NUMBER:
@@ -58,7 +58,7 @@ def finish_call(call: Call, outputs: list[Tensor], made: dict[str, Tensor]) -> t
         outputs[index] = _NoBackward.apply(outputs[index].requires_grad_())
     tensors = outputs + [made[name] for name in reversed(captured.fills)]
     if captured.counters:
-        counters = [signature.standing.counters[name] for name in captured.counters]
+        counters = [signature.persistent.counters[name] for name in captured.counters]
         write_counts(counters, [numbers[register] for register in captured.counters.values()])
     for place, attribute, setting in captured.settings:
         tensor = outputs[place] if isinstance(place, int) else signature.tensor(place)
@@ -100,7 +100,7 @@ def without_output(captured: Captured) -> Iterator[None]:
     """
     kinds = {effect.key for effect in captured.effects if effect.target is Target.CALL}
     with ExitStack() as stack:
-        stack.enter_context(deferring(lambda *call: None))
+        stack.enter_context(deferring_callbacks(lambda *call: None))
         if "print" in kinds:
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(redirect_stderr(io.StringIO()))
@@ -111,7 +111,7 @@ def without_output(captured: Captured) -> Iterator[None]:
 
 def _optimizer_dict(call: Call, target: Target, name: str, part: Any) -> Any:
     """Return the dict that an effect assigns to: the group with the index `part`, or the state of that parameter."""
-    optimizer = call.signature.standing.walk.optimizers[name]
+    optimizer = call.signature.persistent.walk.optimizers[name]
     if target is Target.OPTIMIZER_SETTING:
         return optimizer.param_groups[part]
     return optimizer.state[call.signature.tensor(part)]

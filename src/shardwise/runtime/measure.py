@@ -18,7 +18,7 @@ from shardwise.comm import ops
 from shardwise.comm.job import Job, joined_job
 from shardwise.compiler.search.hardware import Hardware
 from shardwise.ir.layout.route import traffic
-from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed
+from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed_median
 from shardwise.runtime.budget import default_budget, gpu_budget
 from shardwise.stages import stage
 
@@ -185,14 +185,14 @@ class _Benchmark:
             actions["float32 product"] = product(torch.mm, self._side, torch.float32)
         samples = self._sample(actions, rounds, evict)
         samples |= self._sample({"launch latency": product(torch.matmul, 2, dtype)}, rounds, evict)
-        seconds = {name: undisturbed(times) for name, times in samples.items()}
+        seconds = {name: undisturbed_median(times) for name, times in samples.items()}
         seconds["product"] = min(seconds.pop(name) for name in libraries)
         return seconds
 
     def _time_collectives(self, name: str, groups: Groups, rounds: int, evict: Callable[[], object]) -> Seconds:
         """Time a large and a small all-reduce within each of the groups."""
         self._job.prepare(groups, self._device)
-        spec = ops.transfer_spec("all_reduce", groups, name="the measuring of links")
+        spec = ops.collective_spec("all_reduce", groups, name="the measuring of links")
 
         def all_reduce(nbytes: int) -> Callable[[], object]:
             tensors = [torch.zeros(nbytes // 4, dtype=torch.float32, device=self._device)]
@@ -201,7 +201,7 @@ class _Benchmark:
         def slowest(by_rank: list[dict[str, list[float]]]) -> list[Seconds]:
             # A rank that comes late finds the others' data waiting, so only the longest time of a round is a true one.
             longest = {key: list(map(max, *(own[key] for own in by_rank))) for key in by_rank[0]}
-            return [{key: undisturbed(times) for key, times in longest.items()}] * len(by_rank)
+            return [{key: undisturbed_median(times) for key, times in longest.items()}] * len(by_rank)
 
         # A large message may take a slow link tens of milliseconds, so there are fewer of those.
         samples = self._sample({name: all_reduce(self._message_bytes)}, rounds // 6 + 2, evict)

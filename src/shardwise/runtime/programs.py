@@ -22,7 +22,7 @@ from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.pipeline import normalise_step
-from shardwise.compiler.planning import Misfit, Planned, plan_step
+from shardwise.compiler.planning import NoPlanFitsError, Planned, plan_step
 from shardwise.compiler.rules.rule import rules_version
 from shardwise.compiler.search.task import Task
 from shardwise.errors import PlanError, RankError
@@ -31,7 +31,7 @@ from shardwise.frontend.call import Args, Call, CallState, Kwargs
 from shardwise.frontend.guards.signature import Signature, SignatureKey
 from shardwise.frontend.reasons import condition_text
 from shardwise.frontend.stats import Stats
-from shardwise.frontend.trace.accumulation import Room
+from shardwise.frontend.trace.accumulation import SpareMemory
 from shardwise.frontend.trace.captured import Captured, Target
 from shardwise.frontend.trace.trace import Trace
 from shardwise.ir.layout.conditions import broken
@@ -176,19 +176,19 @@ class Programs(ProgramTable):
     def note_call(self) -> None:
         self.stats.calls += 1
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
-        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, True, attempts)
+    def find(self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState) -> Call:
+        return self.traces.find(args, kwargs, partial(exchange_counts, job=job), job.busy, True, call_state)
 
-    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False, attempts: CallState | None = None) -> Call:
+    def find_alone(self, args: Args, kwargs: Kwargs, runs: bool = False, call_state: CallState | None = None) -> Call:
         """Like `find`, but without communication: every rank is taken to bring as many rows as this one."""
         count_rows = partial(count_as_equal, ranks=self._options.ranks(job_size()))
-        return self.traces.find(args, kwargs, count_rows, nullcontext, runs, attempts)
+        return self.traces.find(args, kwargs, count_rows, nullcontext, runs, call_state)
 
     def lookup(self, call: Call) -> Compilation | None:
         with self._fixing_sizes_on_error(call):
             spec = self._spec(call, job_size())
         if self._options.plan is not None:  # A saved plan decides all layouts, whatever they are now.
-            spec = spec._replace(task=spec.task.with_state_unbound())
+            spec = spec._replace(task=spec.task.without_state_layouts())
         return next((known for known in self._compilations if known.serves(spec) and known.holds_at(call.sizes)), None)
 
     def compile(self, call: Call, job: Job) -> Compilation:
@@ -208,12 +208,12 @@ class Programs(ProgramTable):
         self._note_program(call, compilation)
         return compilation
 
-    def planned_call(self, args: Args, kwargs: Kwargs, attempts: CallState | None = None) -> tuple[Call, Planned]:
+    def planned_call(self, args: Args, kwargs: Kwargs, call_state: CallState | None = None) -> tuple[Call, Planned]:
         """Trace and plan a call without running it and without communication, as `.plan` and `.check` need."""
         with suppress(SizesFixed):
-            call = self.find_alone(args, kwargs, False, attempts)
+            call = self.find_alone(args, kwargs, False, call_state)
             return call, self.plan_alone(call)
-        call = self.find_alone(args, kwargs, False, attempts)  # Again, with fixed sizes.
+        call = self.find_alone(args, kwargs, False, call_state)  # Again, with fixed sizes.
         return call, self.plan_alone(call)
 
     def plan_alone(self, call: Call) -> Planned:
@@ -242,7 +242,7 @@ class Programs(ProgramTable):
         def first_that_fits(spec: IOSpec, is_frugal: bool) -> T:
             *smaller, largest = layer.budgets(spec.task, is_frugal)
             for memory in smaller:
-                with suppress(Misfit):
+                with suppress(NoPlanFitsError):
                     return plan(spec, replace(self._options, memory=memory))
             return plan(spec, replace(self._options, memory=largest))
 
@@ -282,7 +282,7 @@ class Programs(ProgramTable):
         try:
             yield
         except Exception as error:
-            if not call.sizes or isinstance(error, (RankError, Misfit)) or self._options.plan is not None:
+            if not call.sizes or isinstance(error, (RankError, NoPlanFitsError)) or self._options.plan is not None:
                 raise
             self.traces.fix_sizes(error)
             raise SizesFixed from error
@@ -324,7 +324,7 @@ class Programs(ProgramTable):
                 local_bytes += local.nbytes
         if local_bytes:
             spare = ((plan.memory or math.inf) - plan.peak_bytes) * whole_bytes / local_bytes
-            self.traces.room = Room(frozenset(input.name for input in task.inputs), spare)
+            self.traces.room = SpareMemory(frozenset(input.name for input in task.inputs), spare)
 
     def note_use(self, compilation: Compilation) -> None:
         self._traces.remember_call()
@@ -355,8 +355,8 @@ class SimulatedPrograms(Programs):
     def job(self) -> Job:
         return self._alone
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
-        return self.find_alone(args, kwargs, True, attempts)
+    def find(self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState) -> Call:
+        return self.find_alone(args, kwargs, True, call_state)
 
     def compile(self, call: Call, job: Job) -> Compilation:
         compilation = Compilation(self.name, self.plan_alone(call), Simulation, job, Simulation)

@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise._torch.tracing import OpOverload, TorchDispatchMode, schema_of
 from shardwise.compiler.rules.rule import RANDOM_REWRITES
-from shardwise.frontend.trace.randomness import Draws
+from shardwise.frontend.trace.randomness import OperatorSeeds
 from shardwise.ir.functional import pure_form
 from shardwise.trees import leaves
 
 
 @contextmanager
-def drawing_from(key: Tensor | None, draws: Draws) -> Iterator[None]:
+def drawing_from(key: Tensor | None, draws: OperatorSeeds) -> Iterator[None]:
     """In this block, random operators give what they gave in the compiled call with that `key`.
 
     `key` is None if the call has no random operators. `draws` numbers the operators as the trace did.
@@ -36,7 +36,7 @@ def drawing_from(key: Tensor | None, draws: Draws) -> Iterator[None]:
 class _HashedRandomness(TorchDispatchMode):
     """Replaces each random operator, also in its in-place and `out=` forms, with its entry in `RANDOM_REWRITES`."""
 
-    def __init__(self, key: Tensor, draws: Draws) -> None:
+    def __init__(self, key: Tensor, draws: OperatorSeeds) -> None:
         super().__init__()
         self._key, self._draws = key, draws
 

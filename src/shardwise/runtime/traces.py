@@ -29,7 +29,7 @@ class Traces(TraceCache):
         count_rows: Callable[[dict[str, Part]], None],
         busy: Busy,
         runs: bool = False,
-        attempts: CallState | None = None,
+        call_state: CallState | None = None,
     ) -> Call:
         """Return the call with a trace whose guards hold for it, as `find_or_trace` does.
 
@@ -43,7 +43,7 @@ class Traces(TraceCache):
                 count_rows(parts)
             return bool(parts)
 
-        return self.find_or_trace(args, kwargs, complete_shapes, busy, runs, attempts or CallState())
+        return self.find_or_trace(args, kwargs, complete_shapes, busy, runs, call_state or CallState())
 
     def _normalise(self, captured: Captured, key: SignatureKey) -> Trace:
         return self.normalise(self.name, captured, key)
@@ -52,5 +52,5 @@ class Traces(TraceCache):
         return ConcreteEval(signature, thorough)
 
     def _fill_meta_state(self, signature: Signature) -> None:
-        walk = signature.standing.walk
+        walk = signature.persistent.walk
         fill_state(walk.modules, signature.tensors.values(), walk.optimizers.values())

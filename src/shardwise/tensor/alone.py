@@ -31,7 +31,7 @@ from shardwise.trees import map_leaves
 
 # Indices of a meeting's flags. Some rank has come from this module; has come with a DDP wrapper's script of
 # collectives; or has pending tensors in its ledger.
-EAGER, SCRIPT, UNSETTLED = range(3)
+EAGER, SCRIPT, HAS_PENDING_TENSORS = range(3)
 
 # A rank waits this long for the others to come, and one more second for each so many bytes that it has to move.
 _WAIT_SECONDS = 0.1

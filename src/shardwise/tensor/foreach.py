@@ -174,5 +174,5 @@ def _unscale(grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> N
         _UNSCALE(parts, found_inf, inv_scale)
     (job,) = {grad.job() for grad in grads if type(grad) is ShardedTensor} or {current_job()}
     name = "GradScaler's check for infinities, which every rank must make"
-    spec = ops.transfer_spec("all_reduce", (job.everyone,), op="max", source=user_line(), name=name)
+    spec = ops.collective_spec("all_reduce", (job.everyone,), op="max", source=user_line(), name=name)
     found_inf.copy_(ops.exchange([found_inf], spec)[0])

@@ -17,7 +17,7 @@ from shardwise.source import user_line
 from shardwise.tensor.aliases import moving
 from shardwise.tensor.dtensors import is_dtensor
 from shardwise.tensor.ledger import section
-from shardwise.tensor.regions import Outline, mark_state, outlined, region_of
+from shardwise.tensor.regions import RegionTensor, mark_optimizer_regions, region_of, wrap_region
 from shardwise.tensor.sharded import Sharded, ShardedTensor, gradients_kept
 from shardwise.trees import KeyPath, map_tree
 
@@ -101,7 +101,7 @@ def _gather_tree(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
         if isinstance(x, torch.nn.Module):
             return _gather_tree(x.state_dict(keep_vars=True), done)
         if isinstance(x, torch.optim.Optimizer):
-            mark_state(x)
+            mark_optimizer_regions(x)
         if not isinstance(x, Tensor):
             return _gather_tree(x.state_dict(), done) if hasattr(x, "state_dict") else x
         if id(x) not in done:
@@ -112,8 +112,8 @@ def _gather_tree(tree: object, done: dict[int, tuple[Tensor, Tensor]]) -> Any:
 
 
 def _gather_tensor(tensor: Tensor) -> Tensor:
-    outline = outlined(tensor)
-    if not isinstance(outline, Outline):
+    outline = wrap_region(tensor)
+    if not isinstance(outline, RegionTensor):
         return map_parts(tensor, _whole_copy)
     return _join_sparse_regions(outline) if outline.local.is_sparse else _join_regions(outline)
 
@@ -133,7 +133,7 @@ def whole(tensor: Any) -> Tensor:
     return result
 
 
-def _join_regions(outline: Outline) -> Tensor:
+def _join_regions(outline: RegionTensor) -> Tensor:
     """Join the ranks' regions of a tensor, one at a time, so that a rank needs room for only one beside the whole."""
     job, local = current_job(), outline.local.detach()
     regions = job.collect(lambda: outline.region)
@@ -142,13 +142,13 @@ def _join_regions(outline: Outline) -> Tensor:
     result = local.new_empty(outline.shape)
     holders = {region: rank for rank, region in enumerate(regions) if all(region.size)}  # One for each nonempty region.
     for region, holder in holders.items():
-        spec = ops.transfer_spec("broadcast", (job.everyone,), src=holder, source=user_line(), name="sw.gather")
+        spec = ops.collective_spec("broadcast", (job.everyone,), src=holder, source=user_line(), name="sw.gather")
         box = region.cut(result)
         box.copy_(ops.finish(ops.begin([local if holder == job.rank else box], spec))[0])
     return result
 
 
-def _join_sparse_regions(outline: Outline) -> Tensor:
+def _join_sparse_regions(outline: RegionTensor) -> Tensor:
     """Join the ranks' regions of a tensor that is sparse in its rows, as the gradient of an embedding table is."""
     local = outline.local.detach().coalesce().cpu()
     parts = current_job().collect(lambda: (outline.region.offset, local.indices(), local.values()))

@@ -103,7 +103,7 @@ def _is_same_on_all_ranks(grad: Tensor) -> bool:
 
 def _collective(kind: str, tensor: Tensor) -> Tensor:
     name = "the gradient from an eager use of a parameter"
-    spec = ops.transfer_spec(kind, (current_job().everyone,), source=user_line(), name=name)
+    spec = ops.collective_spec(kind, (current_job().everyone,), source=user_line(), name=name)
     return ops.finish(ops.begin([tensor], spec))[0]
 
 
@@ -129,7 +129,7 @@ def note_local_loss() -> None:
     _BackwardPass.current().is_local = True
 
 
-def past_the_sum(source: object, grad: Tensor | None) -> Tensor | None:
+def set_aside_summed_gradient(source: object, grad: Tensor | None) -> Tensor | None:
     """Set aside a gradient that is the whole job's already, so that the hook of `source` does not sum it again.
 
     Return what a compiled backward should hand to autograd: a placeholder of zeros, or the gradient itself if `source`
@@ -143,12 +143,12 @@ def past_the_sum(source: object, grad: Tensor | None) -> Tensor | None:
     return autograd.no_gradient_yet(grad)
 
 
-def of_the_whole_job(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
-    """Like `past_the_sum`, for a gradient from eager code that every rank has run on the whole batch."""
+def set_aside_whole_batch_gradient(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
+    """Like `set_aside_summed_gradient`, for a gradient from eager code that every rank has run on the whole batch."""
     hook = autograd.own_hook(parameter)
     is_under_ddp = hook is not None and not isinstance(hook, _GradientHook)  # Then the gradient is the rank's own.
     if grad is None or torch.is_grad_enabled() or is_under_ddp:
         return grad
     if isinstance(grad, Sharded) and type(grad) is not ShardedTensor:
         grad = grad.whole("a gradient")
-    return past_the_sum(parameter, _cut_like(parameter, grad))
+    return set_aside_summed_gradient(parameter, _cut_like(parameter, grad))

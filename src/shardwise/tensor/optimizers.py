@@ -18,7 +18,7 @@ from shardwise.tensor.aliases import moving
 from shardwise.tensor.foreach_batches import in_batches
 from shardwise.tensor.ledger import Section, section
 from shardwise.tensor.new_state import follow_parameters, splitting_new_state
-from shardwise.tensor.regions import mark_state
+from shardwise.tensor.regions import mark_optimizer_regions
 from shardwise.tensor.sharded import placement_of
 
 # Other modules add callbacks to these lists. These run at the start of each eager step.
@@ -28,7 +28,7 @@ before_updates: list[Callable[[torch.optim.Optimizer], None]] = []
 
 
 @cache
-def serve_optimizers() -> None:
+def install_optimizer_hooks() -> None:
     """Register the hooks, once.
 
     After that, each eager `step` runs in a section (see `ledger.py`), has its state sharded like its parameters, runs
@@ -44,9 +44,9 @@ def serve_optimizers() -> None:
         fill_meta_state(optimizer)
         _refuse_meta_state(optimizer)
         _follow_parameters(optimizer)
-        mark_state(optimizer)
+        mark_optimizer_regions(optimizer)
         _restore_sparse_momentum(optimizer)
-        if (job := joined_job()) and any(map(replicas.is_known, _parameters(optimizer))):
+        if (job := joined_job()) and any(map(replicas.is_tracked, _parameters(optimizer))):
             job.progress.begin_update()
         return (in_batches(optimizer), *args[1:]), kwargs  # The first argument is `self`.
 
@@ -54,8 +54,8 @@ def serve_optimizers() -> None:
         if type(kwargs) is _KwargsWithSection:
             kwargs.sections.pop().close()
         if not torch.compiler.is_compiling():
-            mark_state(optimizer)
-            if replicas.accept(_parameters(optimizer)) and (job := joined_job()):
+            mark_optimizer_regions(optimizer)
+            if replicas.mark_synced(_parameters(optimizer)) and (job := joined_job()):
                 job.progress.end_update()
 
     register_optimizer_step_pre_hook(enter)

@@ -128,7 +128,7 @@ def broadcast_from_rank_0(tensors: list[Tensor], job: Job) -> None:
     if job.size == 1:
         return
     for batch in _batches(tensors):
-        spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
+        spec = ops.collective_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of state")
         for tensor, first in zip(tensors[batch], ops.finish(ops.begin(tensors[batch], spec)), strict=True):
             if job.rank and not torch.equal(tensor, first):
                 _unexpanded(tensor.data).copy_(_unexpanded(first, like=tensor))
@@ -140,7 +140,7 @@ def refuse_unequal(arguments: dict[str, Tensor], job: Job) -> None:
     This runs before arguments, such as a key-value cache, become state. To take rank 0's values, as is done for
     parameters, would hide that each rank had brought its own data.
     """
-    spec = ops.transfer_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of an argument")
+    spec = ops.collective_spec("broadcast", (job.everyone,), source=user_line(), name="the sharding of an argument")
     for name, tensor in arguments.items():
         if job.size > 1 and not is_split(tensor) and not is_agreed(tensor):
             own = tensor.detach().reshape(-1).view(torch.uint8)

@@ -103,7 +103,7 @@ def _reduce_over_ranks(
         ]
     else:
         (job,) = {tensor.job() for tensor in tensors}
-        spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=name)
+        spec = ops.collective_spec("all_gather", (job.everyone,), source=user_line(), name=name)
         own = [
             _reduce_each([_own_parts(tensors[index]) for index in group], reduce_parts, join)
             for group in groups.values()

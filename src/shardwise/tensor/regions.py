@@ -1,8 +1,8 @@
 """Plain tensors that are one rank's box of a larger tensor, as the weight of a sharded embedding table is.
 
 They stay plain so that torch's optimizers and sparse kernels take them. Which box of which whole each one holds, its
-`Region`, is recorded in `facts.py`. For saving and gathering, such a tensor is wrapped in an `Outline`, which has the
-shape of the whole.
+`Region`, is recorded in `facts.py`. For saving and gathering, such a tensor is wrapped in an `SignatureOutline`, which
+has the shape of the whole.
 """
 
 from typing import Any
@@ -50,11 +50,11 @@ def _marked_region(tensor: Tensor) -> Region | None:
     return None if facts is None else facts.region
 
 
-def mark_state(optimizer: torch.optim.Optimizer) -> None:
+def mark_optimizer_regions(optimizer: torch.optim.Optimizer) -> None:
     """Mark the regions of the optimizer's state, for each parameter that holds a region.
 
-    From then on the optimizer's `state_dict` gives each such tensor as an `Outline`, so that it is not saved as if it
-    were the whole.
+    From then on the optimizer's `state_dict` gives each such tensor as an `SignatureOutline`, so that it is not saved
+    as if it were the whole.
     """
     if not _any_region_marked:
         return
@@ -65,7 +65,7 @@ def mark_state(optimizer: torch.optim.Optimizer) -> None:
                 continue
             if optimizer not in _hooked_optimizers:
                 _hooked_optimizers.add(optimizer)
-                optimizer.register_state_dict_pre_hook(mark_state)
+                optimizer.register_state_dict_pre_hook(mark_optimizer_regions)
                 optimizer.register_state_dict_post_hook(_outline_state)
             _mark_parameter_state(optimizer.state.get(parameter, {}), region)
 
@@ -76,13 +76,13 @@ def _mark_parameter_state(state: dict[str, Any], region: Region) -> None:
         if not isinstance(value, Tensor) or not value.ndim:
             continue
         part = region.leading(value.ndim)
-        if isinstance(value, Outline):
+        if isinstance(value, RegionTensor):
             if value.region != part:
                 raise Error(
                     f"the optimizer's {key!r} was loaded from another rank or placement. Load the result "
                     "of sw.gather instead, or use sw.save and sw.load."
                 )
-            state[key] = held_part(value)
+            state[key] = unwrap_region(value)
         elif value.shape == part.size:
             mark_region(value, part)
         elif value.shape == part.shape:
@@ -90,21 +90,21 @@ def _mark_parameter_state(state: dict[str, Any], region: Region) -> None:
 
 
 def _outline_state(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
-    """Wrap each tensor of an optimizer's `state_dict` that holds a region in an `Outline`."""
+    """Wrap each tensor of an optimizer's `state_dict` that holds a region in an `SignatureOutline`."""
     # The inner dicts are the optimizer's own, so they are replaced and not changed.
     for index, state in state_dict["state"].items():
-        state_dict["state"][index] = {key: outlined(value) for key, value in state.items()}
+        state_dict["state"][index] = {key: wrap_region(value) for key, value in state.items()}
 
 
-class Outline(DistributedTensorBase):
+class RegionTensor(DistributedTensorBase):
     """Has the shape of the whole tensor, and holds this rank's box in `local`. It is only for saving and gathering."""
 
     local: Tensor
     region: Region
 
     @staticmethod
-    def __new__(cls: Any, local: Tensor, region: Region) -> "Outline":
-        tensor: Outline = new_wrapper(cls, region.shape, local)
+    def __new__(cls: Any, local: Tensor, region: Region) -> "RegionTensor":
+        tensor: RegionTensor = new_wrapper(cls, region.shape, local)
         tensor.local, tensor.region = local, region
         return tensor
 
@@ -112,7 +112,7 @@ class Outline(DistributedTensorBase):
     def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op not in (aten.detach.default, aten.clone.default, aten._to_copy.default):
             raise cls.refusal("this")
-        return Outline(op(args[0].local.detach(), *args[1:], **kwargs or {}), args[0].region)
+        return RegionTensor(op(args[0].local.detach(), *args[1:], **kwargs or {}), args[0].region)
 
     @staticmethod
     def refusal(what: str) -> Error:
@@ -132,12 +132,12 @@ class Outline(DistributedTensorBase):
         return self.clone()
 
 
-def outlined(value: Any) -> Any:
-    """Wrap a tensor that holds a region in an `Outline`. Return anything else as it is."""
+def wrap_region(value: Any) -> Any:
+    """Wrap a tensor that holds a region in an `SignatureOutline`. Return anything else as it is."""
     region = region_of(value)
-    return value if region is None else Outline(value, region)
+    return value if region is None else RegionTensor(value, region)
 
 
-def held_part(value: object) -> Any:
-    """Unwrap an `Outline` to the plain tensor that this rank holds. Return anything else as it is."""
-    return mark_region(value.local, value.region) if isinstance(value, Outline) else value
+def unwrap_region(value: object) -> Any:
+    """Unwrap an `SignatureOutline` to the plain tensor that this rank holds. Return anything else as it is."""
+    return mark_region(value.local, value.region) if isinstance(value, RegionTensor) else value

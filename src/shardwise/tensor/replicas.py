@@ -19,7 +19,7 @@ from shardwise.tensor.sharded import ShardedTensor
 _synced_version = operator.attrgetter("synced_version")
 
 
-def is_known(tensor: Tensor) -> bool:
+def is_tracked(tensor: Tensor) -> bool:
     """Whether the tensor is a parameter or buffer of some compiled program."""
     facts = find_facts(tensor)
     return facts is not None and facts.synced_version is not None
@@ -31,7 +31,7 @@ def serial_of(tensor: Tensor) -> int | None:
     return None if facts is None else facts.serial
 
 
-def number(parameters: list[Tensor], job: Job) -> None:
+def assign_serials(parameters: list[Tensor], job: Job) -> None:
     """Give a serial number to each parameter that has none. Every rank must pass its parameters in the same order."""
     for parameter in parameters:
         facts = _track(parameter)
@@ -39,7 +39,7 @@ def number(parameters: list[Tensor], job: Job) -> None:
             facts.serial = next(job.serials)
 
 
-def accept(tensors: list[Tensor]) -> bool:
+def mark_synced(tensors: list[Tensor]) -> bool:
     """Record that these tensors have the same values on every rank. Return whether any is a compiled program's."""
     found_any = False
     for tensor in tensors:
@@ -71,7 +71,7 @@ class Replicas:
             return []
         return [name for name, tensor, facts in self._all if version_of(tensor) != facts.synced_version]
 
-    def settle(self, touched: list[str], job: Job) -> None:
+    def sync_replicas(self, touched: list[str], job: Job) -> None:
         """Give every rank rank 0's values of the named tensors, as at the first call. Shards are left as they are.
 
         The ranks may have drawn different random numbers for what they wrote.
@@ -80,7 +80,7 @@ class Replicas:
         tensors = [tensor for name, tensor, _ in self._all if name in names]
         with torch.inference_mode(False), torch.no_grad():
             broadcast_from_rank_0([tensor for tensor in tensors if type(tensor) is not ShardedTensor], job)
-        accept(tensors)
+        mark_synced(tensors)
 
     def accept_writes(self) -> None:
         """After the program has run, record that its own writes left the ranks equal."""

@@ -221,7 +221,7 @@ class ShardedTensor(Root):
         name = purpose if self.serial is None else f"{purpose} (for parameter {self.serial})"
         job = self.job()
         job.prepare(groups, self.device)
-        spec = ops.transfer_spec(kind, groups or (job.everyone,), source=user_line(), name=name)
+        spec = ops.collective_spec(kind, groups or (job.everyone,), source=user_line(), name=name)
         return ops.finish(ops.begin([tensor], spec))[0]
 
     def whole(self, purpose: str, device: torch.device | None = None) -> Tensor:

@@ -41,7 +41,9 @@ def unplanned_placement(shape: Shape, ranks: int, is_part: bool = False) -> Plac
     return Placement(mesh, Layout((even_split(dim, shape[dim], (0,), mesh, unit=unit),)))
 
 
-def blank(like: Tensor, dtype: torch.dtype, device: torch.device, placement: Placement | None, job: Job) -> Tensor:
+def empty_in_placement(
+    like: Tensor, dtype: torch.dtype, device: torch.device, placement: Placement | None, job: Job
+) -> Tensor:
     """Make an uninitialised tensor in this placement, with the shape and memory format of `like`. Padding is zero."""
     shape = tuple(like.shape)
     if placement is None:

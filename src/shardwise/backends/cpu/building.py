@@ -41,4 +41,4 @@ def _library(names: list[str], common: str | None) -> dict[str, Callable[..., No
         return library
 
     path = cache.entry("products", texts, shared, _FLAGS, kernels.toolchain())
-    return kernels.load(cache.made_once(path, build, stall_seconds()))
+    return kernels.load(cache.read_or_make(path, build, stall_seconds()))

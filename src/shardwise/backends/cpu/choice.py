@@ -14,7 +14,7 @@ from shardwise._torch.inductor import PythonKernels
 from shardwise.backends.cpu import attention, four_bits, products, tiled_attention
 from shardwise.comm.job import Job
 from shardwise.ir.graph import Node, Value
-from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed
+from shardwise.measurements import Seconds, Subject, checked_timings, sample, undisturbed_median
 
 PYTHON_KERNELS: PythonKernels = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | tiled_attention.PYTHON_KERNELS
 PYTHON_KERNELS |= four_bits.PYTHON_KERNELS
@@ -89,7 +89,7 @@ def _time_kernels(names: list[str], rounds: int) -> Seconds:
         actions[_ATENS_ATTENTION] = lambda: atens(heads, heads, heads, is_causal=True)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         samples = sample(actions, rounds)
-    return {name: undisturbed(times) * _HANDICAPS.get(name, 1) for name, times in samples.items()}
+    return {name: undisturbed_median(times) * _HANDICAPS.get(name, 1) for name, times in samples.items()}
 
 
 def _best(seconds: Seconds) -> Kernels:

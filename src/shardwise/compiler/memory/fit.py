@@ -15,10 +15,10 @@ from typing import NamedTuple
 from shardwise.compiler.memory.loop_search import Batch, LoopSearch
 from shardwise.compiler.memory.looping import copied_pieces
 from shardwise.compiler.memory.recompute import recompute_to_fit
-from shardwise.compiler.moe.lowering import with_experts_reached
-from shardwise.compiler.schedule.collective_matmul import pipelined
+from shardwise.compiler.moe.lowering import dispatch_to_experts
+from shardwise.compiler.schedule.collective_matmul import cut_collective_matmuls
 from shardwise.compiler.schedule.estimate import Estimate, estimate, input_bytes
-from shardwise.compiler.schedule.order import compacted
+from shardwise.compiler.schedule.order import order_for_least_memory
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.spmd.liveness import held_bytes
 from shardwise.compiler.spmd.program import Loop, Program
@@ -92,7 +92,7 @@ class _Fitter:
         """Cut products into pieces to hide the collectives that the step waits for, if that is faster and fits."""
         waited_for = {unbounded.program.transfers[start] for start in unbounded.estimate.timeline.stalls if start}
         least_gain = _WORTH_PIECES * unbounded.estimate.seconds
-        in_pieces = pipelined(program, waited_for, self._work, least_gain)
+        in_pieces = cut_collective_matmuls(program, waited_for, self._work, least_gain)
         if in_pieces is None:
             return unbounded
         fitted = self.schedule(in_pieces)
@@ -103,7 +103,7 @@ class _Fitter:
         """Return the fastest candidate that fits in `room`, or else the smallest."""
         if unbounded.held_bytes <= room:
             return unbounded
-        search = LoopSearch(compacted(program, self._work), self._work, self._fuses, batch, self._fit_body)
+        search = LoopSearch(order_for_least_memory(program, self._work), self._work, self._fuses, batch, self._fit_body)
         found = [unbounded]
         if room:
             for fitted in self._candidates(search, room, is_outermost):
@@ -123,7 +123,7 @@ class _Fitter:
         if not is_outermost:
             return
         for program in search.micro_batches(room):
-            compact = compacted(program, self._work)
+            compact = order_for_least_memory(program, self._work)
             for reach in _SHORT_REACHES:
                 fitted = self.schedule(compact, reach)
                 yield fitted
@@ -134,7 +134,7 @@ class _Fitter:
 
     def _with_recomputation(self, program: Program, room: float) -> Iterator[Fitted]:
         """Yield a version that fits by recomputing values, if there is one. With no room, yield the smallest."""
-        compact = compacted(with_experts_reached(program, self._work), self._work)
+        compact = order_for_least_memory(dispatch_to_experts(program, self._work), self._work)
         first = recompute_to_fit(compact, self._work, self._fuses, room)
         if not room:
             yield self.schedule(first, _SHORT_REACHES[-1])

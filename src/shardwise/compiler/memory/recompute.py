@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.compiler.schedule.work import Work, is_border
+from shardwise.compiler.schedule.work import Work, is_start_or_wait
 from shardwise.compiler.spmd.liveness import Life, lifetimes, memory_profile
 from shardwise.compiler.spmd.program import CollectiveOp, Program
 from shardwise.ir import ops
@@ -115,7 +115,7 @@ class _Peak:
         waiting = [value.node]
         while waiting:
             node = waiting.pop()
-            if node is None or is_border(node) or node.op is ops.patch or len(nodes) > _MOST_NODES:
+            if node is None or is_start_or_wait(node) or node.op is ops.patch or len(nodes) > _MOST_NODES:
                 return None
             for operand in node.operands:
                 if operand in self._held:

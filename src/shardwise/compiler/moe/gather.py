@@ -14,7 +14,7 @@ import torch
 
 from shardwise.compiler.moe.ops import routed_mm, routed_outer
 from shardwise.compiler.moe.sort import is_adding, row_index
-from shardwise.ir.builder import unshaped
+from shardwise.ir.builder import before_reshapes
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.layout import Shape
 from shardwise.ir.rewrite import Rewriter
@@ -42,7 +42,7 @@ class _Gathered(NamedTuple):
         return (*self.ids.shape, *self.weights.shape[1:])
 
 
-def without_picking(graph: Graph) -> Graph:
+def rewrite_gathered_experts(graph: Graph) -> Graph:
     """Replace batched products with gathered weights, and the gradients of those weights, with routed products."""
     if not any(node.op is aten.bmm.default and any(map(_is_gathered, node.operands)) for node in graph.nodes):
         return graph
@@ -189,7 +189,7 @@ class _GatherRewriter(Rewriter):
         """
         sizes = gathered.sizes
         wanted = [*range(gathered.ids.ndim), column]
-        value = self.reshape(unshaped(value), [sizes[label] for label in labels])
+        value = self.reshape(before_reshapes(value), [sizes[label] for label in labels])
         value = self.permute(value, [labels.index(label) for label in sorted(labels)])
         value = self.reshape(value, [sizes[label] if label in labels else 1 for label in wanted])
         value = self.expand(value, [sizes[label] for label in wanted])

@@ -15,7 +15,7 @@ from shardwise.compiler.moe.ops import ROUTED
 from shardwise.compiler.moe.rules import Routing, Routings
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.spmd.program import CollectiveOp, Program
-from shardwise.ir.builder import Builder, only_reshapes, unshaped
+from shardwise.ir.builder import Builder, before_reshapes, only_reshapes
 from shardwise.ir.graph import Graph, Node, TensorType, Value
 from shardwise.ir.layout.conditions import distinct
 from shardwise.ir.layout.mesh import ranks_along
@@ -27,7 +27,7 @@ aten = torch.ops.aten
 _WORTH_HALVING = 8  # An all-to-all is cut in two if it takes more than this many times its latency.
 
 
-def with_shared_ids(graph: Graph) -> Graph:
+def share_expert_ids(graph: Graph) -> Graph:
     """Give routed products whose ids are computed alike one value for them. This changes the nodes in place.
 
     Inside a loop's body, where the ids are inputs, it could otherwise not be seen that they are equal.
@@ -42,7 +42,7 @@ def with_shared_ids(graph: Graph) -> Graph:
     return graph.pruned()
 
 
-def with_experts_reached(program: Program, work: Work) -> Program:
+def dispatch_to_experts(program: Program, work: Work) -> Program:
     """Replace each routed product with a grouped one, and add the nodes that take its rows to the experts and back."""
     if all(node.op not in ROUTED for node in program.graph.nodes):
         return program
@@ -107,7 +107,7 @@ class _Dispatcher(Rewriter):
     def _rows_at_experts(self, value: Value, routing: Routing) -> list[Value]:
         """Return the rows of an old value that each exchange brings to this rank's experts. Send them if need be."""
         if (value, routing) not in self._at_experts:
-            rows = self.reshape(unshaped(self.latest(value)), _as_rows(value, routing, routing.rows))
+            rows = self.reshape(before_reshapes(self.latest(value)), _as_rows(value, routing, routing.rows))
             self._at_experts[value, routing] = [exchange.dispatch(rows) for exchange in self._exchanges[routing]]
         return self._at_experts[value, routing]
 

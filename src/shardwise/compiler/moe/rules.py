@@ -68,7 +68,7 @@ def _local_ids(shard: Shard, ids: Tensor, axes: list[int]) -> tuple[Tensor, list
     return ids, axes
 
 
-def sending(factors: Factors, strategy: Layout, mesh: Mesh) -> Iterator[Layout]:
+def expert_parallel_strategies(factors: Factors, strategy: Layout, mesh: Mesh) -> Iterator[Layout]:
     """Yield the expert-parallel forms of a strategy: it, with the experts split along some axes that split the rows."""
     rows, experts = factors.letters.get(ROWS), factors.letters.get(EXPERTS)
     if factors.rule.lookup != _LOOKED_UP or experts is None or any(split.dim == experts for split in strategy.splits):
@@ -79,7 +79,7 @@ def sending(factors: Factors, strategy: Layout, mesh: Mesh) -> Iterator[Layout]:
             yield strategy.with_split(even_split(experts, factors.sizes[experts], axes, mesh))
 
 
-def sent_along(factors: Factors, strategy: Layout) -> Split | None:
+def expert_parallel_split(factors: Factors, strategy: Layout) -> Split | None:
     """If the strategy is expert-parallel, return its split of the experts."""
     if factors.rule.lookup != _LOOKED_UP:
         return None
@@ -173,7 +173,7 @@ class Routings:
         return [any(rows.intersection(dim) for dim in term) for term in factors.operands]
 
 
-class Journeys(NamedTuple):
+class ExpertTraffic(NamedTuple):
     """What the search needs in order to price the all-to-alls of expert parallelism."""
 
     # For each `routed_mm`, which of its tensors would travel: 0 for its rows, and 3 for its result.
@@ -182,11 +182,11 @@ class Journeys(NamedTuple):
     firsts: dict[Node, Node]
 
 
-def journeys_in(graph: Graph, factors_of: Callable[[Node], Factors]) -> Journeys:
+def find_expert_traffic(graph: Graph, factors_of: Callable[[Node], Factors]) -> ExpertTraffic:
     """Find which tensors of the graph's routed products would travel under expert parallelism."""
     products = [node for node in graph.nodes if node.op in ROUTED]
     if not products:
-        return Journeys({}, {})
+        return ExpertTraffic({}, {})
     routings = Routings(graph, factors_of)
     staying = routings.staying
     used_at_experts = {operand for node in products for operand in node.operands if operand in staying}
@@ -194,7 +194,7 @@ def journeys_in(graph: Graph, factors_of: Callable[[Node], Factors]) -> Journeys
         if node.op is not routed_mm and not used_at_experts.isdisjoint(node.values):
             used_at_experts.update(operand for operand in node.operands if operand in staying)
 
-    journeys = Journeys({}, {})
+    journeys = ExpertTraffic({}, {})
     first_with: dict[Routing, Node] = {}
     for node in products:
         journeys.firsts[node] = first_with.setdefault(routings.of(node), node)

@@ -18,7 +18,7 @@ from shardwise.compiler.moe.ops import routed_mm, routed_outer
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.rules.pointwise import require
 from shardwise.compiler.rules.rule import named_arguments
-from shardwise.ir.builder import is_zeros, unshaped
+from shardwise.ir.builder import before_reshapes, is_zeros
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.sizes import quotient
 from shardwise.ir.rewrite import Rewriter
@@ -56,7 +56,7 @@ class _Twin(NamedTuple):
     value: Value
 
 
-def without_sorting(graph: Graph, factors_of: Callable[[Node], Factors]) -> Graph:
+def rewrite_sorted_experts(graph: Graph, factors_of: Callable[[Node], Factors]) -> Graph:
     """Replace grouped products of sorted rows with routed products of the unsorted rows."""
     if all(str(node.op) not in _GROUPED_PRODUCTS for node in graph.nodes):
         return graph
@@ -260,7 +260,7 @@ class _SortRewriter(Rewriter):
             looks_right = counting.op.overloadpacket in _COUNTS
         else:
             looks_right = last.op.overloadpacket is aten.searchsorted
-        if not looks_right or not _depends_only_on(ends, {*sort.values, unshaped(ids)}):
+        if not looks_right or not _depends_only_on(ends, {*sort.values, before_reshapes(ids)}):
             return False
         if ends not in self._checked_ends:
             self._checked_ends.add(ends)

@@ -21,7 +21,14 @@ from shardwise.compiler.rules.shard import Shard
 from shardwise.ir import ops
 from shardwise.ir.execute import ATTENTION_KERNELS
 from shardwise.ir.graph import Node, TensorType, Value
-from shardwise.ir.kernels.attention import SEEDS, attend_rows, attend_rows_backward, called, kernels_sums, plain_sums
+from shardwise.ir.kernels.attention import (
+    SEEDS,
+    attend_rows,
+    attend_rows_backward,
+    call_attention_kernel,
+    to_kernel_logsumexp,
+    to_plain_logsumexp,
+)
 from shardwise.ir.kernels.flex import flex_attention, flex_attention_backward
 from shardwise.ir.kernels.varlen import varlen_attention, varlen_attention_backward
 from shardwise.ir.layout.layout import Layout, Split
@@ -156,7 +163,7 @@ def _attend_local_queries(
         if are_sums_padded:
             sums = torch.constant_pad_nd(sums, (1, 0)).index_select(2, visible.to(sums.device))
         if not given.get("is_causal"):
-            return called(op, given | {"logsumexp": kernels_sums(op, sums, ndim)})
+            return call_attention_kernel(op, given | {"logsumexp": to_kernel_logsumexp(op, sums, ndim)})
         tensors = [args[0], query, key, value, given["out"], sums]
         seeds = [seed for name, seed in given.items() if name in SEEDS]
         grads = attend_rows_backward(schema.name, tensors, seeds, visible, ndim, scale)
@@ -181,7 +188,7 @@ def _sums_as_declared(sums: Tensor, declared: TensorType, visible: Tensor, are_p
 
     If that form is padded, the rank's sums go at their own positions among zeros, and the padding is infinite.
     """
-    sums = plain_sums(sums, visible.shape[0])
+    sums = to_plain_logsumexp(sums, visible.shape[0])
     width = traced(declared.shape[2])
     if not are_padded:
         return sums if len(declared.shape) == 3 else sums[..., None]

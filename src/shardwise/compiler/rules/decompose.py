@@ -25,7 +25,7 @@ from shardwise.ir.layout.conditions import equated, fixes_a_size
 from shardwise.ir.layout.sizes import map_sizes, seen
 from shardwise.ir.recorder import Untraceable
 from shardwise.ir.rewrite import Rewriter
-from shardwise.source import refusal
+from shardwise.source import capture_error_message
 from shardwise.trees import leaves
 
 aten = torch.ops.aten
@@ -117,7 +117,7 @@ class _Decomposer:
             reason = f"{node.op} has no form that draws the same on every mesh. Draw outside, and pass the numbers in."
             if "attention" in schema_of(node.op).name:
                 reason = f"{node.op} draws a mask that depends on the sharding. Use F.scaled_dot_product_attention."
-            raise TraceError(refusal(reason, [node.source])) from None
+            raise TraceError(capture_error_message(reason, [node.source])) from None
 
     def _expansion(self, node: Node, within: tuple[Any, ...]) -> Template | None:
         """Return the graph that replaces a node, or None if the node stays."""
@@ -135,7 +135,7 @@ class _Decomposer:
             return None
         if not node.results:
             reason = f"{node.op} runs only for its side effect, which a graph cannot hold. Call it outside."
-            raise TraceError(refusal(reason, [node.source]))
+            raise TraceError(capture_error_message(reason, [node.source]))
         decomposition = decomposition_of(node.op)
         try:
             found = self._traced(decomposition, node) if decomposition else None

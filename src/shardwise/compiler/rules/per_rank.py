@@ -15,7 +15,7 @@ from shardwise.ir.layout.layout import Layout, even_split
 from shardwise.ir.layout.mesh import Mesh, wide_axes
 
 
-class OwnCall:
+class PerRankCall:
     """The second argument of `per_rank`: the node that each rank runs, and which of its operands are stacked."""
 
     def __init__(self, node: Node, are_stacked: list[bool]) -> None:
@@ -24,7 +24,7 @@ class OwnCall:
         self._key = call_key(node), self.are_stacked
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OwnCall) and self._key == other._key
+        return isinstance(other, PerRankCall) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -35,7 +35,7 @@ class OwnCall:
 
 
 @rule(ops.per_rank)
-def _stacked(operands: list[Value], call: OwnCall) -> Rule:
+def _stacked(operands: list[Value], call: PerRankCall) -> Rule:
     node = call.node
     terms = []
     for operand, is_stacked in zip(node.operands, call.are_stacked, strict=True):
@@ -52,7 +52,7 @@ def per_rank_strategy(factors: Factors, mesh: Mesh) -> Layout:
     return Layout.of([even_split(factors.letters["r"], mesh.size, wide_axes(mesh), mesh)])
 
 
-def own_results(builder: Builder, operands: list[Value], call: OwnCall) -> list[Value]:
+def lower_per_rank(builder: Builder, operands: list[Value], call: PerRankCall) -> list[Value]:
     """Lower a `per_rank` node. On one rank each stack holds one tensor, so unwrap, run the inner node, and wrap."""
     pairs = zip(operands, call.are_stacked, strict=True)
     own = iter([builder.reshape(value, value.shape[1:]) if is_stacked else value for value, is_stacked in pairs])

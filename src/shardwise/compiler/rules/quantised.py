@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise.compiler.rules.rule import WHOLE, Rule, equation, letters, rewrite, rule
 from shardwise.compiler.rules.shard import Shard
 from shardwise.ir.graph import Value
-from shardwise.ir.kernels.pure_calls import parsed, pure_call
+from shardwise.ir.kernels.pure_calls import parse_call, pure_call
 
 aten, bnb = torch.ops.aten, torch.ops.bitsandbytes
 
@@ -143,7 +143,7 @@ def _int8_product(
 @rule(pure_call)
 def _pure_call(operands: list[Value], call: str) -> Rule:
     """The call brings its own equation."""
-    return Rule(parsed(call)["equation"])
+    return Rule(parse_call(call)["equation"])
 
 
 @rule(aten._int_mm.default)

@@ -149,7 +149,7 @@ def run_local(
             if is_zero and fill == 0:
                 return tensor
         else:
-            fill = extreme(tensor.dtype, lowest=rule.reduce == "max")
+            fill = extreme_value(tensor.dtype, lowest=rule.reduce == "max")
         return fill_padding(tensor, factors.layout_of(term, strategy), shape, mesh, rank, fill)
 
     args, kwargs = map_leaves((args, kwargs), torch.Tensor, prepare)
@@ -177,7 +177,7 @@ def _product_with_masked_end(op: Any, a: torch.Tensor, b: torch.Tensor, is_real:
     return product
 
 
-def extreme(dtype: torch.dtype, lowest: bool) -> float:
+def extreme_value(dtype: torch.dtype, lowest: bool) -> float:
     """Return a dtype's lowest or highest value, which changes no maximum or no minimum."""
     if dtype == torch.bool:
         return not lowest

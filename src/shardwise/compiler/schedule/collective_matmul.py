@@ -27,7 +27,9 @@ class _Pieces(NamedTuple):
     is_gather: bool
 
 
-def pipelined(program: Program, waited_for: set[CollectiveOp], work: Work, least_gain: float) -> Program | None:
+def cut_collective_matmuls(
+    program: Program, waited_for: set[CollectiveOp], work: Work, least_gain: float
+) -> Program | None:
     """Cut those of the collectives in `waited_for` that gain by it, with their products. `program` is unscheduled.
 
     Returns None unless the predicted gain is more than `least_gain` seconds in all.

@@ -13,7 +13,7 @@ from functools import cache, partial
 
 import torch
 
-from shardwise.comm.ops import transfer_spec
+from shardwise.comm.ops import collective_spec
 from shardwise.compiler.schedule.timeline import Timeline
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.spmd.arrival import arrive
@@ -29,7 +29,7 @@ _SLACK, _LEAST_REACH = 3, 2
 _SMALL_BYTES = 2**16  # A collective up to this size holds too little memory to be worth starting late or ending early.
 
 
-def scheduled(program: Program, work: Work, reach: float) -> Program:
+def overlap_collectives(program: Program, work: Work, reach: float) -> Program:
     """Order the program, and replace its collectives with a start and a wait for each bucket.
 
     No large collective is in flight across more than `reach` heavy operators.
@@ -46,7 +46,7 @@ def scheduled(program: Program, work: Work, reach: float) -> Program:
     )
 
 
-def compacted(program: Program, work: Work) -> Program:
+def order_for_least_memory(program: Program, work: Work) -> Program:
     """Put an unscheduled program in the order that holds least memory: reductions early, and gathers late."""
     nodes = _hoist_collectives(_sink_readers_of_collectives(program.graph.nodes, work), program.graph.outputs, work, 0)
     return replace(program, graph=replace(program.graph, nodes=nodes))
@@ -215,7 +215,7 @@ def _split_into_starts_and_waits(
             wait.results.append(member.values[0])
         collectives[start] = collective
         link = costs.spans_nodes(collective.axes)
-        seconds = work.transfer_seconds(collective, start)
+        seconds = work.collective_seconds(collective, start)
         link_free[link] = max(link_free[link], clock.times[bucket.start]) + seconds
         if collective.kind != "all_gather" and bucket.nbytes > _SMALL_BYTES:
             bucket.needed = min(bucket.needed, clock.after(bucket.start + 1, link_free[link] + (_SLACK - 1) * seconds))
@@ -252,7 +252,7 @@ def _spec(mesh: Mesh, kind: str, axes: Axes, op: str, source: str) -> str:
     groups = rank_groups(mesh, axes)
     size = len(groups[0])
     pairs = [(member, size - 1 - member) for member in range(size)] if kind == "permute" else []
-    return transfer_spec(kind, groups, op=op, source=source, pairs=pairs)
+    return collective_spec(kind, groups, op=op, source=source, pairs=pairs)
 
 
 def _start_and_wait(node: Node, given: list[Value], spec: str) -> tuple[Node, Node]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.compiler.schedule.order import REACH, scheduled
+from shardwise.compiler.schedule.order import REACH, overlap_collectives
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.search.task import Task
 from shardwise.compiler.spmd.arrival import arrive
@@ -127,7 +127,7 @@ class Partition:
         if updates:
             own = [Update(kernel, list(map(index_in_part, operands))) for kernel, operands in self._whole.updates]
         program = replace(self._whole, graph=part.pruned(), updates=own, checks=checks, backward_checks=None, **changes)
-        return scheduled(program, self._work, self._whole.reach)
+        return overlap_collectives(program, self._work, self._whole.reach)
 
 
 class ForwardBackward(Partition):
@@ -163,7 +163,7 @@ class ForwardBackward(Partition):
         return self.rest([graph.outputs[place] for place in gives], present, zero, checks), gives
 
 
-class Paused(NamedTuple):
+class TwoParts(NamedTuple):
     """A step in two parts, of which the second makes the updates."""
 
     first: Program
@@ -173,7 +173,7 @@ class Paused(NamedTuple):
     late: list[int]  # And of those that the second gives.
 
 
-def paused(program: Program, urgent: Iterable[int], work: Work) -> Paused:
+def split_at_outputs(program: Program, urgent: Iterable[int], work: Work) -> TwoParts:
     """Cut a program where the outputs with the indices `urgent` are ready, so that they can be sent while the rest
     runs.
 
@@ -194,7 +194,7 @@ def paused(program: Program, urgent: Iterable[int], work: Work) -> Paused:
     results = [graph.outputs[place] for place in late]
     # A view is taken again, since passing it on would copy it.
     parts = Partition(program, work, nodes, set(filter(is_view, nodes)), outputs, results, updates_last=True)
-    return Paused(parts.first, parts.rest(results), parts.carried, early, late)
+    return TwoParts(parts.first, parts.rest(results), parts.carried, early, late)
 
 
 def _dependents(graph: Graph, values: Iterable[Value]) -> set[Value]:

@@ -32,7 +32,7 @@ class Timeline:
         if node.op in STARTS:
             collective = self._collectives[node]
             link = self._work.costs.spans_nodes(collective.axes)
-            seconds = self._work.transfer_seconds(collective, node)
+            seconds = self._work.collective_seconds(collective, node)
             self.ends[node] = self._link_free[link] = max(self.now, self._link_free[link]) + seconds
             if not self._overlaps:
                 self._stall_for(node)

@@ -32,18 +32,18 @@ class Work:
         """The node's time. A start or a wait takes none, and an unscheduled collective takes its full time."""
         return (self._by_node.get(node) or self._predict(node))[1]
 
-    def transfer_seconds(self, transfer: CollectiveOp, node: Node) -> float:
+    def collective_seconds(self, transfer: CollectiveOp, node: Node) -> float:
         """The time of a collective that sends the operands of `node`, which is its own node or its start."""
         return self.costs.transfer(transfer.kind, transfer.axes, sum(value.nbytes for value in sent_by(node)))
 
     def _predict(self, node: Node) -> tuple[float, float]:
         if isinstance(node.op, CollectiveOp):
-            return 0, self.transfer_seconds(node.op, node)
+            return 0, self.collective_seconds(node.op, node)
         if isinstance(node.op, Loop):
             return node.op.flops, node.op.seconds
         if node.op is ops.fold:
             return 0, self.costs.memory_pass(2 * node.operands[0].nbytes)
-        if not isinstance(node.op, OpOverload) or schema_of(node.op).is_view or is_border(node):
+        if not isinstance(node.op, OpOverload) or schema_of(node.op).is_view or is_start_or_wait(node):
             return 0, 0
         if node.op is ops.patch:
             return 0, self.costs.compute(0, [node.args[2].nbytes])
@@ -59,6 +59,6 @@ class Work:
         return self._by_node[node]
 
 
-def is_border(node: Node) -> bool:
+def is_start_or_wait(node: Node) -> bool:
     """Whether the node is a start or a wait, which no work may be moved across."""
     return node.op in STARTS or node.op in WAITS or node.op is arrive

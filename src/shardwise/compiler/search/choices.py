@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardwise.compiler.moe.rules import sending
+from shardwise.compiler.moe.rules import expert_parallel_strategies
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.rules.per_rank import per_rank_strategy
 from shardwise.compiler.rules.propagation import DimCut
@@ -312,7 +312,9 @@ class Choices:
         if factors is None:
             return self._options_of(layouts)
         valid = list(filter(factors.is_valid, layouts))
-        return self._options_of([*valid, *(sent for layout in valid for sent in sending(factors, layout, self.mesh))])
+        return self._options_of(
+            [*valid, *(sent for layout in valid for sent in expert_parallel_strategies(factors, layout, self.mesh))]
+        )
 
     def _follow(self, factors: Factors, leader: int, lead: LayoutOptions) -> LayoutOptions:
         """For each layout of the leader, return the strategy that keeps the most of it."""

@@ -21,7 +21,7 @@ from shardwise.errors import FormatError, PlanError
 from shardwise.folders import replace_file
 from shardwise.ir.layout.layout import Layout, Split
 from shardwise.ir.layout.mesh import Mesh
-from shardwise.ir.layout.size_text import is_symbols_name, parse_size
+from shardwise.ir.layout.size_text import is_symbol_name, parse_size
 from shardwise.ir.layout.sizes import Symbol, map_sizes
 from shardwise.paths import local_path
 from shardwise.units import parse_bytes
@@ -138,7 +138,7 @@ def sharding_to_json(sharding: Sharding) -> dict[str, Any]:
 def sharding_from_json(data: dict[str, Any], symbols: dict[str, Symbol] | None = None) -> Sharding:
     """Rebuild a sharding from plain data. If `symbols` are given, its variable sizes are those, not the stored ones."""
     own = {name: Symbol(name, int(seen), int(planned)) for name, seen, planned in data.get("symbols", ())}
-    if not all(map(is_symbols_name, own)):
+    if not all(map(is_symbol_name, own)):
         raise ValueError(f"{list(own)} are not the names of sizes")
 
     def split(dim: int, outer: int | str, inner: int | str, axes: list[int]) -> Split:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.compiler.moe.rules import journeys_in, sent_along
+from shardwise.compiler.moe.rules import expert_parallel_split, find_expert_traffic
 from shardwise.compiler.rules.attention import QUERY_ROWS
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.search.choices import Choices, LayoutChoice, LayoutOptions
@@ -80,7 +80,7 @@ class Timing:
         self.kept = held.intersection(born)
         self.read_twice = {value for value in held if reads[value][0] <= turning_point and value in before_heavy}
         self.read_twice.update(view for view, base in bases.items() if base in self.read_twice)
-        self.journeys = journeys_in(task.graph, factors_of)
+        self.journeys = find_expert_traffic(task.graph, factors_of)
 
 
 class _Memory(NamedTuple):
@@ -267,7 +267,7 @@ class Pricer:
 
 def _expert_axes(factors: Factors, strategy: Layout) -> Axes:
     """Return the mesh axes along which a product sends its rows to experts."""
-    split = sent_along(factors, strategy)
+    split = expert_parallel_split(factors, strategy)
     return () if split is None else split.axes
 
 
@@ -287,7 +287,7 @@ def _node_cost(
     sizes = [_bytes(layout, type) for layout, type in zip(layouts, types, strict=True)]
     result_sizes = sizes[len(factors.operands) :]
     flops = factors.rule.flops
-    experts = sent_along(factors, strategy)
+    experts = expert_parallel_split(factors, strategy)
     sharing = strategy.without(experts) if experts else strategy
     share = elements(sharing.local_shape(factors.sizes)) / max(elements(factors.sizes), 1)
     cost = costs.compute(flops * share, result_sizes if factors.rule.lookup and not flops else sizes, types)

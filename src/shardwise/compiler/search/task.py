@@ -83,7 +83,7 @@ class Task:
                 found[value] = dtype
         return found
 
-    def with_state_unbound(self) -> "Task":
+    def without_state_layouts(self) -> "Task":
         """Return the task in which the search may choose the state's layouts afresh, however it is laid out now."""
         data = {input.name for input in self.inputs if input.role not in STATE}
         return replace(self, given={name: text for name, text in self.given.items() if name in data})

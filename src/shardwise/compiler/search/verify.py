@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from shardwise.compiler.moe.rules import sending, sent_along
+from shardwise.compiler.moe.rules import expert_parallel_split, expert_parallel_strategies
 from shardwise.compiler.rules.factors import Factors
 from shardwise.compiler.search.choices import through_permute
 from shardwise.compiler.search.cuts import cut_of
@@ -65,11 +65,11 @@ def _is_allowed(strategy: Layout, factors: Factors, mesh: Mesh) -> bool:
     """Whether the rule allows a strategy. Only one that sends rows to experts may use a mesh axis twice."""
     if any(split.dim not in factors.splittable for split in strategy.splits):
         return False
-    experts = sent_along(factors, strategy)
+    experts = expert_parallel_split(factors, strategy)
     plain = strategy if experts is None else strategy.without(experts)
     if not (_fits(plain, factors.sizes, mesh) and factors.is_valid(plain)):
         return False
-    return experts is None or strategy in sending(factors, plain, mesh)
+    return experts is None or strategy in expert_parallel_strategies(factors, plain, mesh)
 
 
 def _verify_shown(task: Task, sharding: Sharding, shown: dict[str, str], factors_of: Callable[[Node], Factors]) -> None:

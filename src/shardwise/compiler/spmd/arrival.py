@@ -25,7 +25,7 @@ def ticket_for(wait: Callable[[], Tensor], is_only_read: bool = False) -> Tensor
     return ticket
 
 
-def only_read(graph: Graph) -> set[int]:
+def read_only_arrivals(graph: Graph) -> set[int]:
     """The indices of the inputs in flight that only matrix products and concatenations read, maybe through views.
 
     No compiler turns those operators into writes or aliases, so such an input is safe without a copy.

@@ -4,7 +4,7 @@ A patch is a write to part of an input (see `ir/patches.py`). Other writes to st
 checks have passed. A patch cannot, since later work may read what it has written. So the program also returns the old
 contents, and these are put back if a check fails.
 
-`with_patches` runs before scheduling and `apply_patches` after it, since the order decides whether a write is safe.
+`mark_patches` runs before scheduling and `apply_patches` after it, since the order decides whether a write is safe.
 """
 
 from collections.abc import Collection
@@ -22,7 +22,7 @@ from shardwise.ir.patches import patches_of
 aten = torch.ops.aten
 
 
-def with_patches(graph: Graph) -> Graph:
+def mark_patches(graph: Graph) -> Graph:
     """Turn each patch into one `ops.patch` node on the whole input. The graph's values keep their identity."""
     by_first_node = {patch.nodes[0]: patch for patches in patches_of(graph).values() for patch in patches}
     if not by_first_node:

@@ -13,7 +13,7 @@ import torch
 from shardwise._torch.tracing import OpOverload, schema_of
 from shardwise.compiler.spmd.program import STARTS, WAITS, Loop, sent_by
 from shardwise.ir import ops
-from shardwise.ir.builder import unshaped
+from shardwise.ir.builder import before_reshapes
 from shardwise.ir.execute import memory_owner
 from shardwise.ir.graph import Graph, Node, Value
 
@@ -87,7 +87,7 @@ def is_view(node: Node) -> bool:
 
 def _is_transposed_view(value: Value) -> bool:
     """Whether the value is a permuted view of stored memory. As an output, it must then be copied at the end."""
-    node = unshaped(value).node
+    node = before_reshapes(value).node
     if node is None or node.op is not aten.permute.default:
         return False
     owner = memory_owner(value).node

@@ -7,7 +7,7 @@ import torch
 
 from shardwise.compiler.rules.attention import causal_splits
 from shardwise.compiler.rules.factors import Factors
-from shardwise.compiler.rules.per_rank import own_results
+from shardwise.compiler.rules.per_rank import lower_per_rank
 from shardwise.compiler.rules.shard import padding_to_fill, run_local
 from shardwise.errors import PlanError
 from shardwise.ir import ops
@@ -44,7 +44,7 @@ def local_results(
     known to hold zeros.
     """
     if node.op is ops.per_rank:
-        return own_results(builder, *arguments[0])
+        return lower_per_rank(builder, *arguments[0])
     types = dict(zip(node.values, map(local_type, node.values, factors.result_layouts(strategy)), strict=True))
     if factors.rule.local or padding_to_fill(factors, strategy, mesh):
         rank = rank_on(torch.device("cpu") if causal_splits(node, factors, strategy) else node.values[0].device)

@@ -213,9 +213,9 @@ class _Lowering:
             self.builder.source = value.node.source
         collective = CollectiveOp(move.kind, move.axes, cause=Cause(value, move.before, move.after, self._reader))
         dtype = self._sum_dtypes.get(value, value.dtype) if "reduce" in move.kind else value.dtype
-        received = self._emit_collective(collective, self.builder.cast(local(reshard.before_transfer, shard), dtype))
+        received = self._emit_collective(collective, self.builder.cast(local(reshard.before_collective, shard), dtype))
         self.builder.source = consumer
-        return local(reshard.after_transfer, self.builder.cast(received, value.dtype))
+        return local(reshard.after_collective, self.builder.cast(received, value.dtype))
 
     def _emit_collective(self, collective: CollectiveOp, given: Value) -> Value:
         shape = given.shape[1:] if collective.kind == "reduce_scatter" else given.shape

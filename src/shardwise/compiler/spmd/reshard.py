@@ -31,7 +31,7 @@ def take_slice(move: Move, whole: TensorType, mesh: Mesh, tensor: Tensor, rank: 
     return _split_by_rank(tensor, cut).index_select(cut.dim + 1, place).flatten(cut.dim, cut.dim + 2)
 
 
-def before_transfer(move: Move, whole: TensorType, mesh: Mesh, tensor: Tensor) -> Tensor:
+def before_collective(move: Move, whole: TensorType, mesh: Mesh, tensor: Tensor) -> Tensor:
     """Arrange a shard for the move's collective. To scatter, the first dimension must have a piece for each rank."""
     if move.kind not in ("reduce_scatter", "all_to_all"):
         return tensor
@@ -39,7 +39,7 @@ def before_transfer(move: Move, whole: TensorType, mesh: Mesh, tensor: Tensor) -
     return _split_by_rank(tensor, cut).movedim(cut.dim + 1, 0).flatten(cut.dim + 1, cut.dim + 2)
 
 
-def after_transfer(move: Move, whole: TensorType, mesh: Mesh, received: Tensor) -> Tensor:
+def after_collective(move: Move, whole: TensorType, mesh: Mesh, received: Tensor) -> Tensor:
     """Make the shard in the new layout from the collective's result. After a gather, join the pieces, less padding."""
     if move.kind not in ("all_gather", "all_to_all"):
         return received

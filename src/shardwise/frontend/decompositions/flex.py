@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch.tracing import TorchDispatchMode, outside_tracing, schema_of
-from shardwise.ir.call_text import encoded
+from shardwise.ir.call_text import encode_arguments
 from shardwise.ir.kernels.flex import FlexAttention
 from shardwise.ir.recorder import Untraceable
 from shardwise.trees import instances_in, map_leaves
@@ -92,7 +92,7 @@ class _ModRecorder(TorchDispatchMode):
         """Return the function as JSON. Record both functions first, since they share the captured tensors."""
         inputs = [*self._arguments, *self._captured]
         places = {id(x): place for place, x in enumerate([*inputs, *(result for *_, result in self._calls)])}
-        calls = [(str(op), encoded(arguments, lambda x: places[id(x)])) for op, arguments, _ in self._calls]
+        calls = [(str(op), encode_arguments(arguments, lambda x: places[id(x)])) for op, arguments, _ in self._calls]
         return {"inputs": len(inputs), "calls": calls, "result": places[id(self._result)]}
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:

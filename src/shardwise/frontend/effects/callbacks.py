@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwise.frontend.effects.mutations import Appending
+from shardwise.frontend.effects.mutations import AppendOnlyProxy
 from shardwise.frontend.guards.signature import Signature
 from shardwise.frontend.trace.results import Build, Rebuilder, holds_traced
 from shardwise.source import is_user_file
@@ -34,7 +34,7 @@ def callback(fn: Callable[..., object], /, *args: object, **kwargs: object) -> N
 
 
 @contextmanager
-def deferring(defer: Defer) -> Iterator[None]:
+def deferring_callbacks(defer: Defer) -> Iterator[None]:
     """In the block, make `sw.callback` in this thread hand its call to `defer`, instead of making it."""
     _current.defer = defer
     try:
@@ -58,7 +58,7 @@ class CallRebuilder(Rebuilder):
 
     def build_for(self, value: Any) -> Build:
         kind: type | None = type(value)
-        if kind is Appending:
+        if kind is AppendOnlyProxy:
             value, kind = value.real, None  # The real list is never copied.
         place = self._places.get(id(value))
         if place is not None:
@@ -68,7 +68,7 @@ class CallRebuilder(Rebuilder):
             return super().build_for(value)
         if kind in (MethodType, BuiltinMethodType) and not isinstance(value.__self__, (ModuleType, type(None))):
             owner = self.build_for(value.__self__)
-            if kind is MethodType and type(value.__self__) is not Appending:
+            if kind is MethodType and type(value.__self__) is not AppendOnlyProxy:
                 return lambda *results: MethodType(value.__func__, owner(*results))
             return lambda *results: getattr(owner(*results), value.__name__)
         if kind is partial:

@@ -49,7 +49,7 @@ class ListWasRead(Untraceable):
     """The step does more with a list than append to it."""
 
 
-class Appending:
+class AppendOnlyProxy:
     """Takes the place, during a trace, of a list or deque that the step is assumed only to append to.
 
     Appending calls `defer` with the real method and its argument, so that each run can make that call. Any other use
@@ -73,7 +73,7 @@ class Appending:
     def extend(self, items: Iterable[object]) -> None:
         self._call(self.real.extend, list(items))
 
-    def __iadd__(self, items: Iterable[object]) -> Appending:
+    def __iadd__(self, items: Iterable[object]) -> AppendOnlyProxy:
         self.extend(items)
         return self
 
@@ -97,5 +97,5 @@ def _forward_to_getattr(name: str) -> Callable[..., Any]:
 
 
 for _name in ("len", "iter", "reversed", "getitem", "setitem", "delitem", "contains", "add", "mul", "eq", "ne", "repr"):
-    setattr(Appending, f"__{_name}__", _forward_to_getattr(f"__{_name}__"))
-Appending.__radd__ = _forward_to_getattr("__add__")  # type: ignore[attr-defined]
+    setattr(AppendOnlyProxy, f"__{_name}__", _forward_to_getattr(f"__{_name}__"))
+AppendOnlyProxy.__radd__ = _forward_to_getattr("__add__")  # type: ignore[attr-defined]

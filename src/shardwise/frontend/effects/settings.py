@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from shardwise._torch.tracing import attributes_set_on, tensor_hooks
+from shardwise.frontend.guards.kinds import grad_dtype_of
 from shardwise.frontend.guards.namespaces import TensorAttributes, changed_keys
-from shardwise.frontend.guards.walk import grad_dtype_of
 from shardwise.frontend.trace.captured import Setting
 from shardwise.frontend.trace.fake_inputs import FakeInputs
 from shardwise.ir.recorder import Untraceable

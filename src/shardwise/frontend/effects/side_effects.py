@@ -33,9 +33,9 @@ from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import GENERATOR_SETTERS, SETTING_GETTERS
 from shardwise.frontend.guards.bytecode import is_in_try, uses_of
 from shardwise.frontend.guards.observer import Watch
-from shardwise.frontend.guards.reads import Reads
+from shardwise.frontend.guards.reads import ReadTracker
 from shardwise.frontend.scalars.traced import TracedScalar
-from shardwise.frontend.trace.randomness import DRAWS
+from shardwise.frontend.trace.randomness import DRAWS_IN_PYTHON
 from shardwise.frontend.trace.results import holds_traced
 from shardwise.frontend.trace.swap import CACHED_FUNCTION
 from shardwise.ir.recorder import Untraceable
@@ -80,7 +80,7 @@ class SideEffects:
     """
 
     def __init__(
-        self, reads: Reads, has_guessed: Callable[[], bool], defer: Callable[..., None], caches_to_undo: list[Any]
+        self, reads: ReadTracker, has_guessed: Callable[[], bool], defer: Callable[..., None], caches_to_undo: list[Any]
     ) -> None:
         self._reads = reads
         self._observer = reads.observer
@@ -159,7 +159,7 @@ class SideEffects:
         if _is_memoised(frame) and (is_log or not self._has_guessed()):
             return  # Let it happen: it happens only once in eager code too, as with transformers' `warning_once`.
         if name.startswith(("_random.", "numpy.random.")):
-            reason = DRAWS
+            reason = DRAWS_IN_PYTHON
         else:
             action = "writes to a log" if is_log else f"calls {name}"
             reason = f"it {action}, which a graph cannot repeat. Pass that work to sw.callback, or do it outside."

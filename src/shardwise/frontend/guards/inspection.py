@@ -11,7 +11,7 @@ from types import MappingProxyType, MemberDescriptorType, MethodType
 from typing import Any
 
 from shardwise._torch.tracing import OpOverload
-from shardwise.frontend.guards.walk import Digest, digest, is_users_class, referent_of
+from shardwise.frontend.guards.kinds import Digest, digest, is_users_class, referent_of
 
 # Objects of these packages keep nothing that a step could read, other than through a call that ends its trace.
 _MACHINERY = tuple(

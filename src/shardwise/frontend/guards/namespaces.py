@@ -20,7 +20,7 @@ Namespace = MutableMapping[Any, Any]
 MISSING: Any = object()  # The value of an entry that does not exist.
 
 
-class Entry(NamedTuple):
+class NamespaceEntry(NamedTuple):
     """One attribute or variable, in the form in which it can be added to a signature."""
 
     prefix: str  # What its dotted name begins with.

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence, Sized
 from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
-from shardwise.frontend.guards.namespaces import MISSING, Entry
-from shardwise.frontend.guards.walk import PLAIN, Digest
+from shardwise.frontend.guards.kinds import PLAIN, Digest
+from shardwise.frontend.guards.namespaces import MISSING, NamespaceEntry
 
 _COMPARED_BY_VALUE = {*PLAIN, float, complex}
 _SEPARATOR = [MISSING]
@@ -25,7 +25,7 @@ class EntryGuard(NamedTuple):
     entries: dict[Any, Any]
     key: object
     value: object
-    entry: Entry | None = None  # What to add to the signature, to follow this value and those that replace it.
+    entry: NamespaceEntry | None = None  # What to add to the signature, to follow this value and those that replace it.
 
 
 class SizeGuard(NamedTuple):
@@ -44,13 +44,13 @@ class ValueGuard(NamedTuple):
     read: Callable[[], object]
     value: object
     holder: object = None  # A cell, function, list or set. While this holds the same objects, `read` is not called.
-    entry: Entry | None = None  # As for `EntryGuard`.
+    entry: NamespaceEntry | None = None  # As for `EntryGuard`.
 
 
 Guard = EntryGuard | SizeGuard | ValueGuard
 
 
-class Guards:
+class ObservedGuards:
     """All of a trace's observed guards. There may be thousands, so each kind is laid out in lists to check in bulk."""
 
     def __init__(self, guards: Sequence[Guard] = ()) -> None:

@@ -13,9 +13,17 @@ from typing import Any, NamedTuple, Protocol
 from shardwise._torch.tracing import MODULE_BOOKKEEPING
 from shardwise.frontend.guards.attribute_hooks import ACCESSORS, is_hook
 from shardwise.frontend.guards.inspection import is_ordinary_key, is_relevant_entry, module_file
-from shardwise.frontend.guards.namespaces import MISSING, Attributes, Entries, Entry, Namespace, assign, contents_of
+from shardwise.frontend.guards.kinds import join
+from shardwise.frontend.guards.namespaces import (
+    MISSING,
+    Attributes,
+    Entries,
+    Namespace,
+    NamespaceEntry,
+    assign,
+    contents_of,
+)
 from shardwise.frontend.guards.observed import EntryGuard, Guard, SizeGuard, ValueGuard
-from shardwise.frontend.guards.walk import join
 from shardwise.frontend.scalars.conversions import CallOnlyKey, ReplacedGlobal
 from shardwise.frontend.trace.results import holds_traced
 from shardwise.source import is_user_file
@@ -35,7 +43,7 @@ class Route(NamedTuple):
     by_user_code: bool
     # The last of the user's entries on the way. Adding it to the signature would make that cover the value. It is None
     # within a library's object.
-    entry: Entry | None = None
+    entry: NamespaceEntry | None = None
     depth: int = 0
 
 
@@ -56,15 +64,15 @@ class ReachedNamespace:
     has_escaped: bool = False
     is_whole: bool = False  # Whether a computed name may have been too.
 
-    def entry(self, key: Any) -> Entry | None:
+    def entry(self, key: Any) -> NamespaceEntry | None:
         """Return what to add to the signature so that it covers this key, or None for a library's namespace."""
         if not self.is_users:
             return None
         if self.is_container:
             return self.route.entry
         if self.owner is self.namespace:
-            return Entry(self.route.name, Entries(self.owner, [key]))
-        return Entry(self.route.name, Attributes(self.owner, [key]))
+            return NamespaceEntry(self.route.name, Entries(self.owner, [key]))
+        return NamespaceEntry(self.route.name, Attributes(self.owner, [key]))
 
 
 class GuardBuilder:
@@ -84,7 +92,7 @@ class GuardBuilder:
         self._names = names
         self._code_ids = code_ids
         self._empty: list[Namespace] = []
-        self.assigned: list[Entry] = []  # The user's entries that the step has assigned.
+        self.assigned: list[NamespaceEntry] = []  # The user's entries that the step has assigned.
 
     def guards_for(self, namespaces: list[ReachedNamespace]) -> list[Guard]:
         guards = [guard for reached in namespaces for guard in self._guards_for_one(reached)]

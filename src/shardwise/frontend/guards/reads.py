@@ -38,16 +38,7 @@ from shardwise.frontend.guards.inspection import (
     module_file,
     parts_of,
 )
-from shardwise.frontend.guards.namespaces import MISSING, Attributes, Entry, Items, Namespace, places_of, slots_of
-from shardwise.frontend.guards.observed import Guard, Guards, ValueGuard, is_same
-from shardwise.frontend.guards.observer import Observer, Watch
-from shardwise.frontend.guards.opaque import is_opaque_id
-from shardwise.frontend.guards.process_state import ProcessStateReads
-from shardwise.frontend.guards.reached import Changes, GuardBuilder, ReachedNamespace, Route, raw_contents
-from shardwise.frontend.guards.signature import Signature
-from shardwise.frontend.guards.snapshot import tensor_metadata
-from shardwise.frontend.guards.unread import AttributeUse
-from shardwise.frontend.guards.walk import (
+from shardwise.frontend.guards.kinds import (
     DIGESTED,
     MAX_ITEMS,
     PLAIN,
@@ -56,11 +47,28 @@ from shardwise.frontend.guards.walk import (
     is_users_class,
     join,
 )
+from shardwise.frontend.guards.namespaces import (
+    MISSING,
+    Attributes,
+    Items,
+    Namespace,
+    NamespaceEntry,
+    places_of,
+    slots_of,
+)
+from shardwise.frontend.guards.observed import Guard, ObservedGuards, ValueGuard, is_same
+from shardwise.frontend.guards.observer import Observer, Watch
+from shardwise.frontend.guards.opaque import is_opaque_id
+from shardwise.frontend.guards.process_state import ProcessStateReads
+from shardwise.frontend.guards.reached import Changes, GuardBuilder, ReachedNamespace, Route, raw_contents
+from shardwise.frontend.guards.signature import Signature
+from shardwise.frontend.guards.snapshot import tensor_metadata
+from shardwise.frontend.guards.unread import AttributeUse
 from shardwise.frontend.scalars.conversions import ReplacedGlobal
 from shardwise.frontend.trace.results import holds_traced
-from shardwise.frontend.trace.swap import CACHED_FUNCTION, Backup, is_advancing
+from shardwise.frontend.trace.swap import CACHED_FUNCTION, Backup, is_stateful_iterator
 from shardwise.ir.recorder import Untraceable
-from shardwise.source import ALGEBRA, is_user_file
+from shardwise.source import SYMPY_FOLDERS, is_user_file
 
 # The globals of this code are followed too, since users patch what it calls.
 _FOLLOWED_IN_TORCH = tuple(package.__path__[0] + os.sep for package in (torch.nn, torch.optim))
@@ -86,12 +94,12 @@ class _PolledValue(NamedTuple):
     """A guard on something that has no entries to look up, such as an array or an environment variable."""
 
     guard: ValueGuard
-    entry: Entry | None  # What the signature must take in, if the value changes during the trace.
+    entry: NamespaceEntry | None  # What the signature must take in, if the value changes during the trace.
     holder: object = None
     undo: Callable[[], object] | None = None  # Puts it back, if the step has changed it.
 
 
-class Reads:
+class ReadTracker:
     """Records what one run of a step reads. Create it once the signature's fake tensors are in place."""
 
     def __init__(self, signature: Signature) -> None:
@@ -102,9 +110,9 @@ class Reads:
         self.codes: dict[int, CodeType] = {}  # By id, the code that has run.
         self.nearby_codes: list[CodeType] = []  # That of it which is in a script, or in the step's own package.
         self.names = {"__call__", "__getattr__"}  # All names in that code. These two are used without being named.
-        self.needed: list[Entry] = []  # What the signature must take in before a trace can be right.
+        self.needed: list[NamespaceEntry] = []  # What the signature must take in before a trace can be right.
         self.undone: list[str] = []  # The names of what the step changed, and no trace could change again.
-        self.tensors: list[tuple[torch.Tensor, Entry]] = []  # Those within reach that the signature lacks.
+        self.tensors: list[tuple[torch.Tensor, NamespaceEntry]] = []  # Those within reach that the signature lacks.
         self.opaque = [item for item in signature.objects if is_opaque_id(id(item))]  # Those within reach.
 
         self._home_package = signature.call.home_package
@@ -118,7 +126,7 @@ class Reads:
         self._imports: list[tuple[str | None, Import, bool]] = []  # The arguments of each `_follow_import`.
         self._seen: dict[tuple[int, object], object] = {}  # For `_is_new`. It keeps alive what it has the ids of.
 
-        walks = signature.call, signature.standing.walk
+        walks = signature.call, signature.persistent.walk
         self._covered = {place for _, namespace in signature.namespaces for place in places_of(namespace)}
         self._in_signature = {identity for walk in walks for identity in walk.visited}
         self._walked = self._in_signature.copy()  # The ids of the objects that the signature has looked into.
@@ -154,7 +162,7 @@ class Reads:
             self._follow_import(*arguments)
         self._has_ended = had_ended
 
-    def uncovered(self, entries: list[Entry]) -> list[Entry]:
+    def uncovered(self, entries: list[NamespaceEntry]) -> list[NamespaceEntry]:
         """Return those of the entries that the signature lacks, without duplicates."""
         by_place = {place: entry for entry in entries for place in places_of(entry.namespace)}
         return [entry for place, entry in by_place.items() if place not in self._covered]
@@ -195,7 +203,7 @@ class Reads:
         is_user_code = is_user_file(code.co_filename)
         if str(scope.get("__name__")).startswith("shardwise.") and not is_user_code:
             return
-        if code.co_filename.startswith(ALGEBRA):
+        if code.co_filename.startswith(SYMPY_FOLDERS):
             return
         self.codes[id(code)] = code
         if is_user_code and is_nearby(scope, self._home_package):
@@ -262,7 +270,7 @@ class Reads:
         if is_opaque_id(id(value)):
             self.opaque.append(value)
             return
-        if kind is ReplacedGlobal or is_advancing(value):
+        if kind is ReplacedGlobal or is_stateful_iterator(value):
             self._use(value, route)
             return
         is_module = issubclass(kind, ModuleType)
@@ -317,7 +325,7 @@ class Reads:
             self.needed.append(route.entry)
         if kind in PLAIN or kind in (float, ReplacedGlobal) or not self._is_new(value, route.by_user_code):
             return
-        if route.by_user_code and is_advancing(value):
+        if route.by_user_code and is_stateful_iterator(value):
             self._stop_before_iterator(value, route)
             return
         if route.depth > _MAX_DEPTH:
@@ -533,10 +541,10 @@ class Reads:
         return is_new
 
 
-def guards_for(guards: list[Guard], adopted: dict[str, torch.Tensor]) -> Guards:
+def guards_for(guards: list[Guard], adopted: dict[str, torch.Tensor]) -> ObservedGuards:
     """Collect a trace's guards, and add one for the metadata of each tensor that it uses but the signature lacks."""
     of_tensors = [ValueGuard(name, partial(tensor_metadata, t), tensor_metadata(t)) for name, t in adopted.items()]
-    return Guards([*guards, *of_tensors])
+    return ObservedGuards([*guards, *of_tensors])
 
 
 def _held_by(variable: contextvars.ContextVar[Any]) -> object:

@@ -17,9 +17,9 @@ import torch
 from shardwise._torch.tracing import SCALES_BY_ITSELF, global_switches
 from shardwise.frontend.effects.mutations import Mutation, Mutations
 from shardwise.frontend.guards.counters import read_counts
+from shardwise.frontend.guards.kinds import PLAIN, Identity, join
 from shardwise.frontend.guards.namespaces import Entries, Namespace
 from shardwise.frontend.guards.snapshot import Snapshot
-from shardwise.frontend.guards.walk import PLAIN, Identity, join
 from shardwise.frontend.guards.walker import Walk
 from shardwise.ir.layout.sizes import Size, Sizes, Symbol
 from shardwise.ir.roles import Role
@@ -179,7 +179,7 @@ def takes_grad(tensor: object, role: Role) -> bool:
 class Signature:
     """Everything that one call can see. Calls with equal keys can share a trace, if its own guards hold too."""
 
-    standing: PersistentPart
+    persistent: PersistentPart
     call: Walk  # The walk of the arguments, with the gradients and the optimizers' settings.
     owners: dict[str, str]  # Maps the name of a gradient to that of its tensor.
     counter_names: dict[str, str]  # Maps each step count to the first with its value. They share one traced scalar.
@@ -215,24 +215,24 @@ class Signature:
 
     def tensor(self, name: str) -> Any:
         """Return the tensor or `TensorLike` of that name, from either part."""
-        return self.call.tensors[name] if name in self.call.tensors else self.standing.walk.tensors[name]
+        return self.call.tensors[name] if name in self.call.tensors else self.persistent.walk.tensors[name]
 
     @property
     def tensors(self) -> dict[str, Any]:
-        return self.standing.walk.tensors | self.call.tensors
+        return self.persistent.walk.tensors | self.call.tensors
 
     @property
     def namespaces(self) -> list[tuple[str, Namespace]]:
         """The namespaces of both parts. The first one maps the function's parameters to the call's arguments."""
-        return self.call.namespaces + self.standing.walk.namespaces
+        return self.call.namespaces + self.persistent.walk.namespaces
 
     @property
     def objects(self) -> list[object]:
-        return self.call.objects + self.standing.walk.objects
+        return self.call.objects + self.persistent.walk.objects
 
     @property
     def guards(self) -> list[tuple[str, Hashable]]:
-        return self.standing.walk.guards + self.call.guards
+        return self.persistent.walk.guards + self.call.guards
 
 
 class SignatureReader:
@@ -284,30 +284,30 @@ class SignatureReader:
             else:
                 call.visit(path, value, referrer=(self._code, name))
         int_arguments = call.integers.copy()
-        standing = self._persistent_part([*roots, self._root])
-        _merge_shared_tensors(call, standing.walk)
+        persistent = self._persistent_part([*roots, self._root])
+        _merge_shared_tensors(call, persistent.walk)
 
         changing: dict[tuple[int, object], str] = {}
-        for name, namespace, key in call.changing + standing.walk.changing:
+        for name, namespace, key in call.changing + persistent.walk.changing:
             if (id(namespace), key) not in changing:
                 while name in call.numbers or name in int_arguments or name in changing.values():
                     name += "'"
                 changing[id(namespace), key] = name
                 call.visit_changing(name, namespace[key])
 
-        owners = self._add_gradients(call, standing)
-        for name, optimizer in standing.walk.optimizers.items():
+        owners = self._add_gradients(call, persistent)
+        for name, optimizer in persistent.walk.optimizers.items():
             _add_optimizer_settings(call, name, optimizer)
         call.integers = int_arguments  # Without the optimizers' settings.
-        counter_names = _add_counters(call, standing.counters)
+        counter_names = _add_counters(call, persistent.counters)
         call.guards.append(("torch's grad mode, autocast, defaults or choice of kernels", _global_modes()))
-        return Signature(standing, call, owners, counter_names, (standing.guards, tuple(call.guards)), changing)
+        return Signature(persistent, call, owners, counter_names, (persistent.guards, tuple(call.guards)), changing)
 
-    def _add_gradients(self, call: Walk, standing: PersistentPart) -> dict[str, str]:
+    def _add_gradients(self, call: Walk, persistent: PersistentPart) -> dict[str, str]:
         """Add each `.grad` that exists to the call's tensors, and return `Signature.owners`."""
         trainable = [(name, tensor) for name, tensor in call.tensors.items() if takes_grad(tensor, Role.DATA)]
         if self._had_grads or not self.assumes_unchanged:
-            trainable = standing.trainable + trainable
+            trainable = persistent.trainable + trainable
         owners = {}
         for name, tensor in trainable:
             if tensor.grad is not None:

@@ -14,9 +14,9 @@ import torch
 
 from shardwise._torch.tracing import autograd_settings, tensor_hooks
 from shardwise.frontend.effects.mutations import holds_only_numbers
+from shardwise.frontend.guards.kinds import digest
 from shardwise.frontend.guards.namespaces import BareTensors, Namespace, TensorAttributes
 from shardwise.frontend.guards.observed import IdentityTuple
-from shardwise.frontend.guards.walk import digest
 from shardwise.frontend.guards.walker import Walk
 from shardwise.ir.roles import Role
 

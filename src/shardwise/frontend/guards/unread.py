@@ -3,8 +3,8 @@
 A signature takes in every attribute of every module and object, since it is read before the step runs. The trace then
 shows which of them the step used. The rest, such as a list of past losses on the model, may change freely.
 
-`AttributeUse` records the uses during the trace, in terms of spans (`spans.py`). It gives an `Outline`, which later
-signatures are compared with.
+`AttributeUse` records the uses during the trace, in terms of spans (`spans.py`). It gives an `SignatureOutline`, which
+later signatures are compared with.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ import torch
 
 from shardwise.frontend.guards.attribute_hooks import ACCESSORS, can_hook, listening
 from shardwise.frontend.guards.bytecode import names_in
+from shardwise.frontend.guards.kinds import join
 from shardwise.frontend.guards.namespaces import MISSING, Namespace, places_of
 from shardwise.frontend.guards.signature import PersistentPart, Signature, takes_grad
 from shardwise.frontend.guards.spans import AttributeSpan, innermost, outside
-from shardwise.frontend.guards.walk import join
 from shardwise.frontend.guards.walker import Walk
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class AttributeUse:
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._walk = walk = signature.standing.walk
+        self._walk = walk = signature.persistent.walk
         # When spans are first used, this gets the objects in them that the walk did not look into.
         self.on_use: Callable[[list[tuple[str, object]]], None] | None = None
         self._waiting: list[tuple[str, object]] = []  # Such objects, until they are handed out.
@@ -134,10 +134,12 @@ class AttributeUse:
         self._read |= names
         self._use([span for name in names for span in self._by_name.get(name, ())])
 
-    def outline(self, ignores_grads: bool) -> Outline:
+    def outline(self, ignores_grads: bool) -> SignatureOutline:
         """Return the part of the signature that the run has used."""
         watched = set(self._owners.values()) - self._used_whole
-        return Outline(self._signature, watched, self._read | {span.name for span in self._used}, ignores_grads)
+        return SignatureOutline(
+            self._signature, watched, self._read | {span.name for span in self._used}, ignores_grads
+        )
 
     def _index_spans(self) -> None:
         """Fill the tables that lead from a name, an object or an entry to its spans."""
@@ -211,7 +213,7 @@ class _KeptIndices(NamedTuple):
         return [by_index.get(index, gap) for index in range(self.length)]
 
 
-class Outline:
+class SignatureOutline:
     """The part of a signature that one trace depends on.
 
     Args:
@@ -226,7 +228,7 @@ class Outline:
         self._ignores_grads = ignores_grads
         self._key = signature.key
         self._call_guards = self._relevant_call_guards(signature)
-        walk = signature.standing.walk
+        walk = signature.persistent.walk
         unread = self._unread_spans(walk)
         self._guards = outside(walk.guards, unread, "guards")
         self._unread_guards = {span.name: _guards_in(walk, span) for span in unread}
@@ -259,13 +261,13 @@ class Outline:
         """
         if self._relevant_call_guards(signature) != self._call_guards:
             return None
-        part = signature.standing
+        part = signature.persistent
         if part not in self._aligned:
             self._aligned[part] = self._align_part(part)
         aligned = self._aligned[part]
         if aligned is None:
             return None
-        return replace(signature, standing=aligned, key=self._key)
+        return replace(signature, persistent=aligned, key=self._key)
 
     def _unread_spans(self, walk: Walk) -> list[AttributeSpan]:
         """Return a walk's outermost spans that the step did not use, in order."""

@@ -28,10 +28,7 @@ from shardwise._torch.autograd import has_users_hooks
 from shardwise.errors import CaptureError
 from shardwise.frontend.effects.mutations import Mutation, Mutations, holds_only_numbers
 from shardwise.frontend.guards.bytecode import attributes_read, globals_in, keys_read
-from shardwise.frontend.guards.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, slots_of
-from shardwise.frontend.guards.opaque import is_opaque_id
-from shardwise.frontend.guards.spans import AttributeSpan, WalkPosition
-from shardwise.frontend.guards.walk import (
+from shardwise.frontend.guards.kinds import (
     DIGESTED,
     MAX_ITEMS,
     PLAIN,
@@ -48,6 +45,9 @@ from shardwise.frontend.guards.walk import (
     referent_of,
     why_untraceable,
 )
+from shardwise.frontend.guards.namespaces import Attributes, Entries, Items, Namespace, TensorAttributes, slots_of
+from shardwise.frontend.guards.opaque import is_opaque_id
+from shardwise.frontend.guards.spans import AttributeSpan, WalkPosition
 from shardwise.ir.roles import Role
 from shardwise.quantised.parts import is_composite, payload_of, prepare_layer
 from shardwise.source import is_user_file

@@ -14,7 +14,7 @@ from shardwise._torch.tracing import MODULE_HOOKS
 from shardwise.frontend.guards.bytecode import names_in, uses_of
 from shardwise.frontend.guards.namespaces import MISSING, Attributes, Items, Namespace, contents_of
 from shardwise.frontend.guards.observer import Watch
-from shardwise.frontend.guards.reads import Reads
+from shardwise.frontend.guards.reads import ReadTracker
 from shardwise.frontend.guards.signature import Signature
 from shardwise.frontend.trace.results import holds_traced
 from shardwise.source import is_user_file
@@ -29,18 +29,18 @@ _CHANGES_ITEMS = {
 }
 
 
-class Writes:
+class WriteTracker:
     """Decides for each change that a traced run leaves behind whether the step made it. Create it before the run."""
 
-    def __init__(self, signature: Signature, reads: Reads) -> None:
+    def __init__(self, signature: Signature, reads: ReadTracker) -> None:
         self.disowned_any = False  # Whether any change was put down to another thread.
         self._signature = signature
         self._reads = reads
         self._had_other_threads = len(sys._current_frames()) > 1
         self._set_on_modules: set[str] = set()  # The attributes that the step has set or deleted on any module.
-        walks = signature.call, signature.standing.walk
+        walks = signature.call, signature.persistent.walk
         self._dict_ids = {id(entries) for walk in walks for entries in walk.dicts}
-        self._module_dict_ids = {id(vars(module)) for module in signature.standing.walk.modules.values()}
+        self._module_dict_ids = {id(vars(module)) for module in signature.persistent.walk.modules.values()}
         for method in (torch.nn.Module.__setattr__, torch.nn.Module.__delattr__):
             reads.observer.watch(method.__code__, Watch(self._note_module_attribute))
 

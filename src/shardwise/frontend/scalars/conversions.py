@@ -22,11 +22,11 @@ import torch
 
 from shardwise._torch.symbols import PLAIN_TYPES, SYMBOLIC
 from shardwise._torch.tracing import FakeTensor, is_traced
-from shardwise.frontend.effects.mutations import Appending
+from shardwise.frontend.effects.mutations import AppendOnlyProxy
 from shardwise.frontend.guards.bytecode import called_globals, is_looped_over
 from shardwise.frontend.guards.observer import Observer
 from shardwise.frontend.scalars.program import MATH
-from shardwise.frontend.scalars.traced import Counter, Numbers, TracedScalar
+from shardwise.frontend.scalars.traced import StepCounter, TracedScalar, TracedScalarFactory
 from shardwise.source import is_user_file
 
 Function = Callable[..., Any]
@@ -79,7 +79,7 @@ class CallOnlyKey(str):
 
 
 @contextmanager
-def converting(observer: Observer, numbers: Numbers, further: Replacements) -> Iterator[None]:
+def replacing_builtins(observer: Observer, numbers: TracedScalarFactory, further: Replacements) -> Iterator[None]:
     """In the block, put the replacements into the globals of each piece of code just before it runs.
 
     `further` has more replacements, which only code outside torch gets.
@@ -134,13 +134,13 @@ def _replacing_global(scope: dict[str, Any], name: str, original: object, replac
                 scope[name] = original
 
 
-def _convert(numbers: Numbers, function: Function, *args: Any, **kwargs: Any) -> Any:
+def _convert(numbers: TracedScalarFactory, function: Function, *args: Any, **kwargs: Any) -> Any:
     """Replaces `float`, `int` and the functions of `math`. If any argument is traced, the call is recorded."""
     if function is int and len(args) == 1 and type(args[0]) is torch.SymInt:
         return args[0]
     if kwargs:
         return function(*args, **kwargs)
-    operands = [numbers.of_size(_item_if_traced(value)) for value in args]
+    operands = [numbers.from_symbolic_size(_item_if_traced(value)) for value in args]
     traced = next((x for x in operands if type(x) is TracedScalar), None)
     if traced is None or not all(isinstance(x, (int, float)) for x in operands):
         return function(*operands)
@@ -149,7 +149,7 @@ def _convert(numbers: Numbers, function: Function, *args: Any, **kwargs: Any) ->
 
 def _item_if_traced(value: Any) -> Any:
     """Return the one element of a traced tensor as a scalar. Any other value is returned as it is."""
-    is_traced_tensor = isinstance(value, torch.Tensor) and (type(value) is Counter or is_traced(value))
+    is_traced_tensor = isinstance(value, torch.Tensor) and (type(value) is StepCounter or is_traced(value))
     return value.item() if is_traced_tensor and value.numel() == 1 else value
 
 
@@ -193,8 +193,8 @@ def _type(*args: Any, **kwargs: Any) -> Any:
         return type(*args, **kwargs)
     value = args[0]
     kind = type(value)
-    if issubclass(kind, (FakeTensor, Counter)):
+    if issubclass(kind, (FakeTensor, StepCounter)):
         return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
     if kind in SYMBOLIC:
         return PLAIN_TYPES[kind]
-    return value.__class__ if kind in (TracedScalar, Appending) else kind
+    return value.__class__ if kind in (TracedScalar, AppendOnlyProxy) else kind

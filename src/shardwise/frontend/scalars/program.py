@@ -108,7 +108,7 @@ class ScalarProgram:
         # The next three are keyed by the index of a step.
         self.guards: dict[int, Any] = {}
         self.decisions: dict[int, BranchDecision] = {}  # In the order in which they were made, and that of the steps.
-        self.late: dict[int, Any] = {}  # The data-dependent steps, each with a number of its result's type.
+        self.data_dependent: dict[int, Any] = {}  # The data-dependent steps, each with a number of its result's type.
         self.indices: set[str] = set()  # The inputs that a tensor's index or slice is made from.
 
     @property
@@ -119,8 +119,8 @@ class ScalarProgram:
         """Append a step and return its index. `example` is a number of the type of its result."""
         assert step.function is None or step.function in _NAMES, "a package could not repeat this step"
         index = len(self.steps)
-        if step.function is read or not self.late.keys().isdisjoint(step.registers):
-            self.late[index] = example
+        if step.function is read or not self.data_dependent.keys().isdisjoint(step.registers):
+            self.data_dependent[index] = example
         self.steps.append(step)
         return index
 
@@ -130,7 +130,7 @@ class ScalarProgram:
         for index, (function, operands) in enumerate(self.steps):
             if function is None:
                 result = inputs[operands[0]]
-            elif index in self.late:
+            elif index in self.data_dependent:
                 result = UNKNOWN
             else:
                 try:
@@ -151,7 +151,7 @@ class ScalarProgram:
             return None
         return [results[index] for index in self.decisions]
 
-    def settle(self, results: list[Any], values: Sequence[Any], known: KnownValues) -> None:
+    def verify_path(self, results: list[Any], values: Sequence[Any], known: KnownValues) -> None:
         """Fill in the data-dependent results from a run's `values`, and raise `WrongGuess` if they go against the path.
 
         Some of the values may be UNKNOWN. Two programs may round a value to different sides of a branch. Then the one
@@ -175,10 +175,10 @@ class ScalarProgram:
         return self._inputs_of(list(self.guards))
 
     @cached_property
-    def deciding(self) -> list[int]:
+    def decision_inputs(self) -> list[int]:
         """The steps whose results are there before a run, and take part in its decisions. Ranks must agree on them."""
-        needed = [self.steps[index] for index in self.needed_for(list(self.decisions)) if index in self.late]
-        return [index for step in needed for index in step.registers if index not in self.late]
+        needed = [self.steps[index] for index in self.needed_for(list(self.decisions)) if index in self.data_dependent]
+        return [index for step in needed for index in step.registers if index not in self.data_dependent]
 
     def needed_for(self, indices: list[int]) -> list[int]:
         """Return these steps and all that they are computed from, in order."""
@@ -221,7 +221,7 @@ class ScalarProgram:
 
     def _reads(self) -> Iterator[tuple[int, str]]:
         """Yield the place and the key of each number that is read from a tensor."""
-        for index in self.late:
+        for index in self.data_dependent:
             if self.steps[index].function is read:
                 yield self.steps[index].operands
 
@@ -230,7 +230,7 @@ class ScalarProgram:
 
         `value_of` gives a number that is read from a tensor, from its place and its key.
         """
-        for index in self.late:
+        for index in self.data_dependent:
             step = self.steps[index]
             try:
                 result = value_of(*step.operands) if step.function is read else step.compute(results)

@@ -67,11 +67,11 @@ class ScalarTracer(Protocol):
         """Return what `show`, such as `repr`, makes of a scalar."""
 
 
-class Numbers:
+class TracedScalarFactory:
     """Makes the traced scalars of one trace, and records each in its scalar program. Equal steps share one scalar."""
 
     def __init__(self) -> None:
-        self.arithmetic = ScalarProgram()
+        self.scalar_program = ScalarProgram()
         self.all: list[TracedScalar] = []  # By the index of their step.
         self._by_key: dict[object, TracedScalar] = {}
         # These two are set only while the step is traced. The second turns one of torch's symbolic numbers into ours.
@@ -93,13 +93,13 @@ class Numbers:
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> TracedScalar:
         """Record a function of traced scalars, symbolic sizes and constants, and return its result."""
-        operands = tuple(map(self.of_size, operands))
+        operands = tuple(map(self.from_symbolic_size, operands))
         if function is operator.pow and all(isinstance(x, int) for x in operands) and operands[1] < 0:
             operands = self._as_float(operands[0]), operands[1]  # So that the result's type is the same at every call.
         step = ScalarStep(function, tuple(Register(x.index) if type(x) is TracedScalar else x for x in operands))
         key = step, tuple(map(type, step.operands))  # With the types, since 1, 1.0 and Register(1) are all equal.
         values = [x.traced if type(x) is TracedScalar else x for x in operands]
-        if not any(type(x) is TracedScalar and x.is_late for x in operands):
+        if not any(type(x) is TracedScalar and x.is_data_dependent for x in operands):
             result = function(*values)
             if type(result) is complex:
                 raise Untraceable(UNUSUAL_NUMBER)
@@ -110,7 +110,7 @@ class Numbers:
             self.tracer.check(number)
         return number
 
-    def of_size(self, number: Any) -> Any:
+    def from_symbolic_size(self, number: Any) -> Any:
         """Convert a symbolic size, torch's or ours, to a traced scalar. Any other value is returned as it is."""
         if type(number) in SYMBOLIC and self.untraced is not None:
             number = self.untraced(number)
@@ -122,10 +122,10 @@ class Numbers:
 
     def fix(self, number: TracedScalar) -> Any:
         """Return a scalar's plain value, and make the trace depend on it, by a guard or a decision."""
-        if number.is_late:
+        if number.is_data_dependent:
             # A step of its own keeps the decisions in the order of the steps.
             return self.running_tracer.decide(self.apply(same, number))
-        self.arithmetic.guards[number.index] = number.traced
+        self.scalar_program.guards[number.index] = number.traced
         return number.traced
 
     def _as_float(self, number: Any) -> Any:
@@ -133,7 +133,7 @@ class Numbers:
 
     def _add(self, key: object, step: ScalarStep, value: object) -> TracedScalar:
         if key not in self._by_key:
-            self._by_key[key] = TracedScalar(self, self.arithmetic.add(step, value), value)
+            self._by_key[key] = TracedScalar(self, self.scalar_program.add(step, value), value)
             self.all.append(self._by_key[key])
         return self._by_key[key]
 
@@ -154,21 +154,21 @@ class TracedScalar:
     Its operators, such as `__add__`, are added at the end of this file.
     """
 
-    def __init__(self, numbers: Numbers, index: int, traced: object) -> None:
+    def __init__(self, numbers: TracedScalarFactory, index: int, traced: object) -> None:
         self.numbers = numbers
         self.index = index  # That of its step in the scalar program.
         self.traced = traced  # Its value in the traced call. For a data-dependent scalar, this only shows the type.
         self.as_key = traced  # Its plain value as a dict's key.
-        self.is_from_a_counter = False  # Whether it follows from a `Counter`, so that eager code has a tensor here.
+        self.is_from_a_counter = False  # Whether it follows from a `StepCounter`, so that eager code has a tensor here.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # So that isinstance(x, float) takes the branch that it takes in eager code.
         return type(self.traced)
 
     @property
-    def is_late(self) -> bool:
+    def is_data_dependent(self) -> bool:
         """Whether it is data-dependent: read from a tensor, or computed from a scalar that was."""
-        return self.index in self.numbers.arithmetic.late
+        return self.index in self.numbers.scalar_program.data_dependent
 
     def fixed(self) -> Any:
         """Return the plain value, on which the trace then depends."""
@@ -234,7 +234,7 @@ class TracedScalar:
     def _text(self, show: Callable[[Any], str]) -> str:
         if self.numbers.tracer is not None:
             return self.numbers.tracer.text_of(self, show)
-        return "<a traced number>" if self.is_late else show(self.traced)
+        return "<a traced number>" if self.is_data_dependent else show(self.traced)
 
 
 def _plain(value: object) -> object:
@@ -246,7 +246,7 @@ def plain_key(key: object) -> Any:
     return map_leaves(key, TracedScalar, lambda number: number.as_key)
 
 
-class Counter(torch.Tensor):
+class StepCounter(torch.Tensor):
     """Takes the place of an optimizer's `step` tensor. Arithmetic on it is arithmetic on a traced scalar."""
 
     number: TracedScalar
@@ -254,9 +254,9 @@ class Counter(torch.Tensor):
     is_cpu = True
 
     @staticmethod
-    def __new__(cls: Any, number: TracedScalar, like: torch.Tensor) -> Counter:
+    def __new__(cls: Any, number: TracedScalar, like: torch.Tensor) -> StepCounter:
         with outside_tracing():
-            counter: Counter = torch.empty((), dtype=like.dtype, device="cpu").as_subclass(cls)
+            counter: StepCounter = torch.empty((), dtype=like.dtype, device="cpu").as_subclass(cls)
         counter.number = number
         number.is_from_a_counter = True
         return counter
@@ -264,7 +264,7 @@ class Counter(torch.Tensor):
     def item(self) -> Any:
         return self.number
 
-    def add_(self, amount: object) -> Counter:  # type: ignore[override]
+    def add_(self, amount: object) -> StepCounter:  # type: ignore[override]
         self.number = self.number.numbers.apply(operator.add, self.number, amount)
         self.number.is_from_a_counter = True
         return self
@@ -273,7 +273,7 @@ class Counter(torch.Tensor):
 
 
 def _define_recorded(name: str, function: Callable[..., Any], reflected: bool = False, fixes: bool = False) -> None:
-    """Give `TracedScalar` and `Counter` a special method that records `function`. It may also fix the result."""
+    """Give `TracedScalar` and `StepCounter` a special method that records `function`. It may also fix the result."""
 
     def method(self: TracedScalar, *others: object) -> Any:
         if any(not isinstance(other, (int, float, TracedScalar, *SYMBOLIC)) for other in others):
@@ -284,12 +284,12 @@ def _define_recorded(name: str, function: Callable[..., Any], reflected: bool = 
             result.is_from_a_counter = True
         return result.fixed() if fixes else result
 
-    def counter_method(self: Counter, *others: object) -> Any:
+    def counter_method(self: StepCounter, *others: object) -> Any:
         result = method(self.number, *others)
         return getattr(torch.Tensor, name)(self, *others) if result is NotImplemented else result
 
     setattr(TracedScalar, name, method)
-    setattr(Counter, name, counter_method)
+    setattr(StepCounter, name, counter_method)
 
 
 def _define_unrecorded(name: str) -> None:

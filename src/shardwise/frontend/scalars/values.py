@@ -22,7 +22,7 @@ from shardwise.frontend.scalars.program import NUMBER_ERRORS, UNKNOWN, Register,
 from shardwise.frontend.scalars.traced import UNUSUAL_NUMBER, TracedScalar
 from shardwise.frontend.trace.fake_inputs import FakeInputs
 from shardwise.ir import ops
-from shardwise.ir.default_path import ordinary_value
+from shardwise.ir.default_path import guess_value
 from shardwise.ir.graph import Value, freeze
 from shardwise.ir.known import is_known
 from shardwise.ir.recorder import Untraceable
@@ -56,7 +56,7 @@ _ON_TENSORS: dict[tuple[Any, int], Any] = {
 }
 
 
-class Values:
+class DataDependentScalars:
     """The data-dependent scalars of one trace: it reads them from tensors, decides branches, and puts them back.
 
     Unless it `takes_random_paths`, a branch on random numbers alone ends the trace.
@@ -67,7 +67,7 @@ class Values:
         self._hints = hints
         self._takes_random_paths = takes_random_paths
         self._numbers = fake_inputs.numbers
-        self._program = fake_inputs.numbers.arithmetic
+        self._program = fake_inputs.numbers.scalar_program
         self._graph = fake_inputs.recorder.graph
 
         self._keys: dict[Value, str] = {}  # The results of `key_of` so far.
@@ -80,7 +80,9 @@ class Values:
         self._failed: dict[int, ScalarStep] = {}  # Steps that raised, and so were replaced in the program.
         self._decisions_at = Counter[str]()  # By source line.
         self._guessed: list[int] = []  # The places in the path of the decisions that were guessed.
-        self.ordinary: set[int] = set()  # Those of them that were guessed from default values, for want of any hint.
+        self.default_guesses: set[int] = (
+            set()
+        )  # Those of them that were guessed from default values, for want of any hint.
         self.raised: Exception | None = None  # What a step of arithmetic has raised for the real values.
 
     @property
@@ -187,10 +189,10 @@ class Values:
 
     def tensor_for(self, number: TracedScalar, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return any traced scalar as a 0-d tensor of the graph."""
-        if not number.is_late:
+        if not number.is_data_dependent:
             return self._fake_inputs.scalar(number, dtype, device)
         for index in self._program.needed_for([number.index]):
-            if index in self._program.late and (index, device) not in self._tensors:
+            if index in self._program.data_dependent and (index, device) not in self._tensors:
                 self._tensors[index, device] = self._compute_in_graph(self._numbers.all[index], device)
         return self._tensors[number.index, device].to(dtype)
 
@@ -211,7 +213,7 @@ class Values:
         def as_tensor(x: Any) -> Tensor:
             if type(x) is not TracedScalar:
                 return torch.full((), x, dtype=wide, device=device)
-            if x.is_late:
+            if x.is_data_dependent:
                 return self._tensors[x.index, device].to(wide)
             return self._fake_inputs.scalar(x, wide, device)
 
@@ -231,7 +233,7 @@ class Values:
             if outcome is not UNKNOWN:
                 self._note_real_value(number, outcome)
                 return outcome
-        self.ordinary.add(place)
+        self.default_guesses.add(place)
         outcome = self._default_outcome(number, line)
         self._guessed.append(place)
         return outcome
@@ -267,7 +269,7 @@ class Values:
         """Compute a result as if tensors held default values, and every random operator gave `drawn`."""
 
         def element(vector: Value, place: int) -> Any:
-            return ordinary_value(self._graph, vector, self._fake_inputs.contents_of, drawn)
+            return guess_value(self._graph, vector, self._fake_inputs.contents_of, drawn)
 
         return self._evaluate(number, element)
 
@@ -282,7 +284,7 @@ class Values:
         results: dict[int, Any] = {}
         for index in self._program.needed_for([number.index]):
             step = self._program.steps[index]
-            if index in self._real_values or index not in self._program.late:
+            if index in self._real_values or index not in self._program.data_dependent:
                 results[index] = self._known_result(index)
             elif step.function is read:
                 vector, place = self._sources[step.operands[0]]
@@ -296,7 +298,7 @@ class Values:
 
     def _known_result(self, index: int) -> Any:
         """Return a step's real result in the traced call, or UNKNOWN."""
-        if index in self._program.late:
+        if index in self._program.data_dependent:
             return self._real_values.get(index, UNKNOWN)
         return self._numbers.all[index].traced
 

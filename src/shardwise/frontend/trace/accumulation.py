@@ -17,14 +17,14 @@ from shardwise.ir.graph import Node, Value
 from shardwise.ir.roles import STATE, Output, Role
 
 
-class Room(NamedTuple):
+class SpareMemory(NamedTuple):
     """What a program leaves of its memory budget, for state that it was not planned with."""
 
     inputs: frozenset[str]  # The names of the inputs that it was planned with.
     nbytes: float  # How many bytes of whole tensors fit, if they are split as its gradients are.
 
 
-def without_later_state(captured: Captured, room: Room) -> Captured:
+def without_later_state(captured: Captured, room: SpareMemory) -> Captured:
     """Remove the inputs that only a later call has, if there is room to keep them outside the program.
 
     These are new state that the step does not read, and each `.grad` that the step only adds to. For such a `.grad`,

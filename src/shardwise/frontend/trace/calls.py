@@ -24,8 +24,8 @@ from shardwise.frontend.decompositions.functions import REWRITTEN, WITH_TENSORS_
 from shardwise.frontend.decompositions.operators import replacement_for
 from shardwise.frontend.decompositions.recurrent import is_flattening_weights
 from shardwise.frontend.guards.bytecode import is_printing
-from shardwise.frontend.scalars.traced import Counter, TracedScalar
-from shardwise.frontend.scalars.values import Values
+from shardwise.frontend.scalars.traced import StepCounter, TracedScalar
+from shardwise.frontend.scalars.values import DataDependentScalars
 from shardwise.frontend.trace.fake_inputs import FakeInputs
 from shardwise.ir.recorder import Untraceable
 from shardwise.quantised.parts import is_composite, is_composite_class
@@ -80,7 +80,7 @@ class CallRewriter(TorchFunctionMode):
     def __init__(
         self,
         fake_inputs: FakeInputs,
-        values: Values,
+        values: DataDependentScalars,
         failures: list[BaseException],
         meta_device: torch.device | None,
         in_package: Wrapper | None,
@@ -95,7 +95,7 @@ class CallRewriter(TorchFunctionMode):
         self.decide = values.decide
         self.check = values.check
         self.unobserved: AbstractContextManager[object] = nullcontext()  # Pauses the observation of the step's Python.
-        self.has_own_draws = False  # As in `TraceOptions`.
+        self.draws_per_rank = False  # As in `TraceOptions`.
         self.ran_backward = False
         self.used_grads = False  # Whether a `.grad` has been read or set.
         self.retaining: list[torch.Tensor] = []  # The tensors whose `retain_grad` was called.
@@ -134,7 +134,7 @@ class CallRewriter(TorchFunctionMode):
         """
         if self._for_package and is_printing(calling_frame()):  # A package prints nothing.
             return ""
-        if type(value) is TracedScalar and not (value.is_late and type(value.traced) is float):
+        if type(value) is TracedScalar and not (value.is_data_dependent and type(value.traced) is float):
             return show(value.fixed())
         raise Untraceable(
             'it makes text from a value. Pass the value itself, as in print("loss", loss) or '
@@ -145,7 +145,7 @@ class CallRewriter(TorchFunctionMode):
         """Make one call of a torch function, or what has to take its place."""
         given = list(leaves((args, kwargs) if kwargs else args))
         if function in (torch.Tensor.__repr__, torch.Tensor.__format__):
-            shown = args[0].number if type(args[0]) is Counter else self._fake_inputs.adopt(args[0])
+            shown = args[0].number if type(args[0]) is StepCounter else self._fake_inputs.adopt(args[0])
             return self.text_of(shown, repr if len(args) == 1 else f"{{:{args[1]}}}".format)
         if any(isinstance(leaf, torch.Tensor) and not is_traced(leaf) for leaf in given):
             args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._as_traced)
@@ -198,7 +198,7 @@ class CallRewriter(TorchFunctionMode):
             return self._call_with_scalars(function, name, args, kwargs)
         if function in REWRITTEN and (result := REWRITTEN[function](*args, **kwargs)) is not NotImplemented:
             return result
-        if not self.has_own_draws and _is_attention_with_dropout(function, args, kwargs):
+        if not self.draws_per_rank and _is_attention_with_dropout(function, args, kwargs):
             with sdpa_kernel(SDPBackend.MATH):  # Fused kernels draw masks that depend on the sharding.
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
@@ -290,8 +290,8 @@ class CallRewriter(TorchFunctionMode):
         for index in leaves(indices):
             numbers = (index.start, index.stop) if type(index) is slice else (index,)
             for number in numbers:
-                if type(number) is TracedScalar and not number.is_late:
-                    number.numbers.arithmetic.note_index(number.index)
+                if type(number) is TracedScalar and not number.is_data_dependent:
+                    number.numbers.scalar_program.note_index(number.index)
 
     def _call_with_scalars(self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a call that has traced scalars among its arguments: pass them as tensors if possible, or fix them."""
@@ -318,7 +318,7 @@ class CallRewriter(TorchFunctionMode):
             result = function(*args, **kwargs)
             return result.to(dtype) if result.dtype == wide and result is not args[0] else result
 
-        if function in WITH_TENSORS_FOR_NUMBERS and any(scalar.is_late for scalar in scalars):
+        if function in WITH_TENSORS_FOR_NUMBERS and any(scalar.is_data_dependent for scalar in scalars):
             device = tensors[0].device if tensors else torch.device("cpu")
             tensor_args, tensor_kwargs = self._scalars_as_tensors((args, kwargs), None, device)
             if (result := WITH_TENSORS_FOR_NUMBERS[function](*tensor_args, **tensor_kwargs)) is not NotImplemented:

@@ -16,7 +16,7 @@ from shardwise.frontend.trace.calls import READS_MEMORY
 from shardwise.frontend.trace.captured import Captured
 from shardwise.frontend.trace.tracer import SignatureTooNarrow, TraceOptions, Tracer
 from shardwise.ir.recorder import ForOneDevice, Untraceable
-from shardwise.source import is_user_file, refusal
+from shardwise.source import capture_error_message, is_user_file
 
 
 class StepRaised(Exception):
@@ -96,7 +96,7 @@ def _would_raise_in_eager(error: BaseException, tracer: Tracer) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or not tracer.arithmetic.decisions:
+    if last is None or not tracer.scalar_program.decisions:
         return False
     return is_user_file(last.tb_frame.f_code.co_filename) and is_raising(last.tb_frame.f_code, last.tb_lasti)
 
@@ -110,16 +110,16 @@ def _explain_failure(error: BaseException, signature: Signature, definition: str
     if not places:
         places = [getattr(error, "place", None) or definition]
     if isinstance(error, ForOneDevice):
-        return CaptureError(refusal(str(error), places))
+        return CaptureError(capture_error_message(str(error), places))
     if isinstance(error, Untraceable):
-        return TraceError(refusal(str(error), places))
+        return TraceError(capture_error_message(str(error), places))
     by_gpu = {tensor.device: name for name, tensor in signature.tensors.items() if tensor.device.type == "cuda"}
     if len(by_gpu) > 1:
         reason = (
             f"{' and '.join(f'{name} is on {device}' for device, name in by_gpu.items())}. A rank has one GPU: move "
             "the model and the data with .to(sw.device()), before you make the optimizer."
         )
-        return CaptureError(refusal(reason, places))
+        return CaptureError(capture_error_message(reason, places))
     if isinstance(error, tracing.DataDependentOutputException):
         reason = READS_MEMORY
     elif isinstance(error, tracing.DynamicOutputShapeException):
@@ -134,4 +134,4 @@ def _explain_failure(error: BaseException, signature: Signature, definition: str
         )
     else:
         reason = f"it raised {type(error).__name__}: {error}"
-    return TraceError(refusal(reason, places))
+    return TraceError(capture_error_message(reason, places))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.types import Number
 
-from shardwise.frontend.guards.observed import Guards
-from shardwise.frontend.guards.unread import Outline
+from shardwise.frontend.guards.observed import ObservedGuards
+from shardwise.frontend.guards.unread import SignatureOutline
 from shardwise.frontend.scalars.program import ScalarProgram
 from shardwise.frontend.trace.results import Build
 from shardwise.ir.graph import Graph
@@ -66,7 +66,7 @@ class Captured:
     inputs: list[Input]
     outputs: list[Output]
     result: Build  # Makes what the step returns.
-    arithmetic: ScalarProgram
+    scalar_program: ScalarProgram
     effects: list[Effect] = field(default_factory=list)
     registers: dict[str, int] = field(default_factory=dict)  # For each NUMBER input, the register of its value.
     counters: dict[str, int] = field(default_factory=dict)  # For an optimizer's step tensor, its new value's register.
@@ -79,9 +79,13 @@ class Captured:
     settings: list[Setting] = field(default_factory=list)
     dropped: frozenset[str] = frozenset()  # Inputs that the step replaces without looking at them.
     # The branches, by position in the path, for which the trace took the default path without knowing the values.
-    ordinary: frozenset[int] = frozenset()
-    outline: Outline | None = None  # With one, the trace also serves signatures that differ in what it did not read.
-    guards: Guards | None = field(default_factory=Guards)  # None if the trace holds only for the call that made it.
+    default_guesses: frozenset[int] = frozenset()
+    outline: SignatureOutline | None = (
+        None  # With one, the trace also serves signatures that differ in what it did not read.
+    )
+    guards: ObservedGuards | None = field(
+        default_factory=ObservedGuards
+    )  # None if the trace holds only for the call that made it.
     # Inputs whose `.data` the step replaces. True if it also writes to the old memory, or gives that to another input.
     replaced_data: dict[str, bool] = field(default_factory=dict)
     # For the line of an operator that may raise, the user's line that runs it inside a `try` block.

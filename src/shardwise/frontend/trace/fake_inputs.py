@@ -13,10 +13,10 @@ from torch.types import Number
 from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import FakeTensor, is_traced, mark_like, outside_tracing, share_with_threads
 from shardwise.frontend.effects.callbacks import CallRebuilder
+from shardwise.frontend.guards.kinds import why_untraceable
 from shardwise.frontend.guards.signature import Signature
-from shardwise.frontend.guards.walk import why_untraceable
-from shardwise.frontend.scalars.traced import Counter, Numbers, TracedScalar
-from shardwise.frontend.trace.randomness import Draws
+from shardwise.frontend.scalars.traced import StepCounter, TracedScalar, TracedScalarFactory
+from shardwise.frontend.trace.randomness import OperatorSeeds
 from shardwise.frontend.trace.results import Build, Rebuilder, TensorLeaf
 from shardwise.frontend.trace.swap import Swap, copy_autograd_settings
 from shardwise.ir.checked import checks_its_operands
@@ -39,9 +39,9 @@ class FakeInputs:
 
     def __init__(self, signature: Signature, meta_device: torch.device, runs_hooks: bool = True) -> None:
         self.signature = signature
-        self.draws = Draws()
+        self.draws = OperatorSeeds()
         self.recorder = Recorder(user_line, self.draws, self.adopt, Symbols(user_line) if signature.sizes else None)
-        self.numbers = Numbers()
+        self.numbers = TracedScalarFactory()
         self.numbers.untraced = self.recorder.untraced if signature.sizes else None
         self.swap = Swap(signature, self.adopt, self.number)
         self.fakes: dict[str, torch.Tensor] = {}  # By the name of the input.
@@ -63,11 +63,11 @@ class FakeInputs:
 
     def _add_signatures_tensors(self) -> None:
         signature = self.signature
-        tensors, standing = signature.tensors, signature.standing
-        roles = standing.walk.roles | signature.call.roles
-        owners = standing.owners | signature.owners
+        tensors, persistent = signature.tensors, signature.persistent
+        roles = persistent.walk.roles | signature.call.roles
+        owners = persistent.owners | signature.owners
         aliases: dict[str, list[str]] = {}
-        for alias, name in (standing.walk.aliases | signature.call.aliases).items():
+        for alias, name in (persistent.walk.aliases | signature.call.aliases).items():
             if ".param_groups." not in alias:
                 aliases.setdefault(name, []).append(alias)
         for name, tensor in tensors.items():
@@ -87,7 +87,7 @@ class FakeInputs:
             return tensor
         if is_composite(tensor) and self._has_fake_parts(tensor):
             return tensor
-        if type(tensor) is Counter:
+        if type(tensor) is StepCounter:
             with outside_tracing():
                 return self.scalar(tensor.number, tensor.dtype, tensor.device)
         if id(tensor) not in self._names:
@@ -115,7 +115,7 @@ class FakeInputs:
                 raise Untraceable(f"it uses a {kind} that requires grad. Freeze it, or call under torch.no_grad().")
 
     def _is_in_the_signature(self, composite: torch.Tensor) -> bool:
-        return any(id(composite) in walk.visited for walk in (self.signature.call, self.signature.standing.walk))
+        return any(id(composite) in walk.visited for walk in (self.signature.call, self.signature.persistent.walk))
 
     def _has_fake_parts(self, composite: torch.Tensor) -> bool:
         """Whether the tensors inside a subclass are fakes: either the signature has it, or the step has made it."""
@@ -201,7 +201,9 @@ class FakeInputs:
         if not is_returned and (name := self._names.get(id(value))) in self.fills:
             return TensorLeaf(~list(self.fills).index(name))  # New state is counted from the end of a run's tensors.
         output_index = partial(self._output_index, owner=owner, is_returned=is_returned)
-        return Rebuilder(output_index, self.signature.standing.walk.visited, self.numbers.of_size).build_for(value)
+        return Rebuilder(
+            output_index, self.signature.persistent.walk.visited, self.numbers.from_symbolic_size
+        ).build_for(value)
 
     def build_for_call(self, parts: object, detaches: bool, is_lasting: Callable[[object], bool]) -> Build:
         """Like `build_for`, for a deferred call in the middle of a step. The tensors are taken as they are now."""
@@ -210,7 +212,9 @@ class FakeInputs:
             tensor = self.adopt(tensor)
             return self._output_index(tensor.detach() if detaches else tensor.view_as(tensor))
 
-        return CallRebuilder(self.signature, is_lasting, output_index, (), self.numbers.of_size).build_for(parts)
+        return CallRebuilder(self.signature, is_lasting, output_index, (), self.numbers.from_symbolic_size).build_for(
+            parts
+        )
 
     def _output_index(self, tensor: torch.Tensor, owner: str | None = None, is_returned: bool = False) -> int:
         """Make a tensor an output of the graph, unless it is such an output already, and return its index."""

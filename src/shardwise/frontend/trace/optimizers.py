@@ -1,7 +1,7 @@
 """Tracing an optimizer: for the length of the trace, it has fake tensors and traced scalars as its groups and state.
 
 What the step does to those becomes effects, which are repeated on the real optimizer after every run. A step count is
-kept in the scalar program and not in the graph, so a `step` tensor is replaced by a `Counter`.
+kept in the scalar program and not in the graph, so a `step` tensor is replaced by a `StepCounter`.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -13,11 +13,11 @@ import torch
 from shardwise._torch.tracing import SCALES_BY_ITSELF
 from shardwise.frontend.guards.namespaces import changed_keys
 from shardwise.frontend.guards.signature import counts_in_tensors, is_counter, state_name
-from shardwise.frontend.scalars.traced import Counter
+from shardwise.frontend.scalars.traced import StepCounter
 from shardwise.frontend.trace.captured import Effect, Target
 from shardwise.frontend.trace.fake_inputs import FakeInputs
 from shardwise.frontend.trace.results import Build, NewCounter
-from shardwise.frontend.trace.swap import lent_attributes
+from shardwise.frontend.trace.swap import swapped_attributes
 from shardwise.ir.recorder import Untraceable
 from shardwise.quantised.parts import is_composite
 
@@ -77,7 +77,7 @@ class TracedOptimizer:
         """Give the optimizer the fake groups and state for the length of a `with` block."""
         # A fused kernel would take GradScaler's verdict as a tensor. The plain loop leaves the branch to the scaler.
         attributes = {"state": self._state, "param_groups": self._groups, SCALES_BY_ITSELF: False}
-        return lent_attributes(self._optimizer, attributes)
+        return swapped_attributes(self._optimizer, attributes)
 
     def effects(self, counters: dict[str, int]) -> Iterator[Effect]:
         """Yield what the step did to the settings and the state.
@@ -98,7 +98,7 @@ class TracedOptimizer:
                 elif key not in before or state[key] is not before[key]:
                     build = self._fake_inputs.build_for(state[key], owner)
                 else:
-                    if type(state[key]) is Counter and state[key].number.index != self._first_registers[entry]:
+                    if type(state[key]) is StepCounter and state[key].number.index != self._first_registers[entry]:
                         counters[entry] = state[key].number.index
                     continue
                 yield Effect(Target.OPTIMIZER_STATE, (self._name, owner), key, build)
@@ -150,7 +150,7 @@ class TracedOptimizer:
                 # With the real settings, torch would have put the count on the parameter's device.
                 on_device = group.get("fused") or group.get("capturable")
                 self._new_counters[entry] = (value.dtype, parameter.device if on_device else value.device)
-                return Counter(fake_inputs.numbers.apply(float, fill), value)
+                return StepCounter(fake_inputs.numbers.apply(float, fill), value)
             return fake_inputs.new_state(entry, owner, value, fill)
 
         state = _ParameterState(on_new_entry)
@@ -166,7 +166,7 @@ class TracedOptimizer:
             else:
                 number = fake_inputs.number(scalar_name)
                 self._first_registers[entry] = number.index
-                existing[key] = Counter(number, value) if isinstance(value, torch.Tensor) else number
+                existing[key] = StepCounter(number, value) if isinstance(value, torch.Tensor) else number
         state.update(existing)  # `update` does not call `__setitem__`, so these do not count as new.
         self._state[fake] = state
         self._state_before[fake] = existing

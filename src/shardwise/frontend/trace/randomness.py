@@ -16,17 +16,19 @@ import torch
 from shardwise._torch.tracing import outside_tracing
 from shardwise.frontend.guards.bytecode import own_instructions
 from shardwise.frontend.guards.observer import Observer, Watch
-from shardwise.frontend.guards.reads import Reads
-from shardwise.frontend.guards.writes import Writes
+from shardwise.frontend.guards.reads import ReadTracker
+from shardwise.frontend.guards.writes import WriteTracker
 from shardwise.ir.recorder import Untraceable
 from shardwise.source import is_user_file
 
 _SEED = 0x5EED_0F_7ACE  # Fixed, so that random operators get the same seeds on every rank.
-DRAWS = "it draws from Python's or NumPy's random numbers. Use torch.rand, or draw outside and pass the number in."
+DRAWS_IN_PYTHON = (
+    "it draws from Python's or NumPy's random numbers. Use torch.rand, or draw outside and pass the number in."
+)
 _SEEDS_TORCH = "it calls torch.manual_seed, or sets the state of torch's generator. Seed before the call instead."
 
 
-class Draws:
+class OperatorSeeds:
     """Gives the next random operator's seed each time that it is called.
 
     Code that saves and restores torch's generator does the same to this sequence. So a block that activation
@@ -72,7 +74,7 @@ def _refuse_seeding(frame: FrameType) -> NoReturn:
 
 
 @contextmanager
-def refusing_numpys_generator(reads: Reads, writes: Writes) -> Iterator[None]:
+def refusing_numpys_generator(reads: ReadTracker, writes: WriteTracker) -> Iterator[None]:
     """Raise at the end of the block if the step has drawn from NumPy's global generator, and put its state back.
 
     No hook sees its functions, so its state is compared. A change is put down to the step, unless the step could not
@@ -87,10 +89,10 @@ def refusing_numpys_generator(reads: Reads, writes: Writes) -> Iterator[None]:
         has_moved = not all(map(np.array_equal, np.random.get_state(), before))
         if has_moved and (is_reached or not writes.has_other_threads()):
             np.random.set_state(before)
-            raise Untraceable(DRAWS, _first_line_that_draws(reads))
+            raise Untraceable(DRAWS_IN_PYTHON, _first_line_that_draws(reads))
 
 
-def _first_line_that_draws(reads: Reads) -> str | None:
+def _first_line_that_draws(reads: ReadTracker) -> str | None:
     """Find the line to blame: the first one in the user's code that mentions the name `random`."""
     for code in reads.codes.values():
         if not is_user_file(code.co_filename):

@@ -18,7 +18,7 @@ import torch
 
 from shardwise._torch.symbols import SYMBOLIC
 from shardwise._torch.tracing import is_traced
-from shardwise.frontend.effects.mutations import Appending
+from shardwise.frontend.effects.mutations import AppendOnlyProxy
 from shardwise.frontend.guards.namespaces import attributes_of
 from shardwise.frontend.scalars.traced import TracedScalar, plain_key
 from shardwise.ir.recorder import Untraceable
@@ -181,7 +181,7 @@ class Rebuilder:
 
     def build_for(self, value: Any) -> Build:
         """Return the tree spec of `value`. A part that holds nothing traced is shared between runs, if it can be."""
-        if type(value) is Appending:
+        if type(value) is AppendOnlyProxy:
             value = value.copy()  # This counts as a read of the list, so the next trace gets the real one.
         if type(value) in SYMBOLIC:
             self._traced_leaves += 1
@@ -255,7 +255,9 @@ def holds_traced(value: object, is_skipped: Callable[[int], bool] = lambda _: Fa
     return any(holds_traced(item, is_skipped, depth - 1) for item in held if not is_skipped(id(item)))
 
 
-def take_apart(value: object, lasting: Container[int]) -> tuple[list[torch.Tensor], Callable[[Sequence[Any]], Any]]:
+def flatten_tensors(
+    value: object, lasting: Container[int]
+) -> tuple[list[torch.Tensor], Callable[[Sequence[Any]], Any]]:
     """Return the tensors in a nested object, and a function that makes a copy of the object around other tensors.
 
     Objects whose ids are in `lasting` are neither searched nor copied.

@@ -23,10 +23,10 @@ import torch
 
 from shardwise._torch.autograd import has_users_hooks
 from shardwise._torch.tracing import outside_tracing, share_hooks
-from shardwise.frontend.effects.mutations import Appending
+from shardwise.frontend.effects.mutations import AppendOnlyProxy
+from shardwise.frontend.guards.kinds import Digest, TensorLike, digest, grad_dtype_of, join
 from shardwise.frontend.guards.namespaces import Namespace, TensorAttributes, changed_keys, contents_of, restore
 from shardwise.frontend.guards.signature import Signature
-from shardwise.frontend.guards.walk import Digest, TensorLike, digest, grad_dtype_of, join
 from shardwise.frontend.scalars.traced import TracedScalar
 from shardwise.ir.recorder import Untraceable
 from shardwise.quantised.parts import is_composite
@@ -52,9 +52,11 @@ class Swap:
         self._signature = signature
         self._tensor = tensor
         self._number = number
-        self._growing = signature.call.growing | signature.standing.walk.growing
+        self._growing = signature.call.growing | signature.persistent.walk.growing
         self._tensor_ids = set(map(id, signature.tensors.values()))
-        self.appending: dict[int, Appending] = {}  # The substitutes for lists that are only appended to, by their ids.
+        self.appending: dict[
+            int, AppendOnlyProxy
+        ] = {}  # The substitutes for lists that are only appended to, by their ids.
 
         # The caller may replace the rest. This one is told of each append to such a list.
         self.on_append: Callable[[Any, Any], None] = lambda method, item: None
@@ -74,7 +76,7 @@ class Swap:
         if type(value) in (float, int) and name in self._signature.call.numbers:
             return self._number(name)
         if id(value) in self._growing:
-            appending = Appending(self._growing[id(value)], value, lambda *call: self.on_append(*call))
+            appending = AppendOnlyProxy(self._growing[id(value)], value, lambda *call: self.on_append(*call))
             return self.appending.setdefault(id(value), appending)
         if type(value) is BuiltinMethodType and id(value.__self__) in self._growing:
             return getattr(self.substitute(value.__self__), value.__name__)
@@ -89,7 +91,7 @@ class Swap:
             return frozenset(map(self.substitute, value))
         if type(value) is weakref.ref and id(value()) in self._tensor_ids:  # As a recurrent layer has to its weights.
             return weakref.ref(self._tensor(value()))
-        if is_advancing(value) and id(value) not in self.left_alone:
+        if is_stateful_iterator(value) and id(value) not in self.left_alone:
             return _WithheldIterator(name or type(value).__name__, value)
         if type(value) is CACHED_FUNCTION:
             return _without_caching_fakes(value)
@@ -103,7 +105,7 @@ class Swap:
         """
         namespaces = self._signature.namespaces
         with ExitStack() as undo:
-            for value, before in self._signature.call.volatile + self._signature.standing.walk.volatile:
+            for value, before in self._signature.call.volatile + self._signature.persistent.walk.volatile:
                 undo.callback(self._restore_items, Backup(value), before)
             for index, (name, namespace) in enumerate(namespaces):
                 if isinstance(namespace, TensorAttributes):
@@ -174,7 +176,7 @@ class Backup:
             np.asarray(value)[...] = items
 
 
-def is_advancing(value: object) -> bool:
+def is_stateful_iterator(value: object) -> bool:
     """Whether it is an iterator or a generator of random numbers, whose position no signature can record."""
     kind = type(value)
     if not issubclass(kind, _ADVANCING) or issubclass(kind, (io.IOBase, _WithheldIterator, *weakref.ProxyTypes)):
@@ -236,7 +238,7 @@ class _WithheldIterator:
 
 
 @contextmanager
-def lent_attributes(owner: object, lent: Mapping[str, object]) -> Iterator[None]:
+def swapped_attributes(owner: object, lent: Mapping[str, object]) -> Iterator[None]:
     """Give an object the attributes `lent` for a `with` block. They go straight into its `__dict__`."""
     attributes = vars(owner)
     real = {key: attributes[key] for key in lent if key in attributes}

@@ -16,20 +16,20 @@ from shardwise._torch import tracing
 from shardwise._torch.plain_numbers import passing_for_numbers
 from shardwise.frontend.decompositions.fast_paths import taking_fast_paths
 from shardwise.frontend.decompositions.varlen import transformers_functions
-from shardwise.frontend.effects.callbacks import deferring
+from shardwise.frontend.effects.callbacks import deferring_callbacks
 from shardwise.frontend.effects.mutations import Mutation, holds_only_numbers
 from shardwise.frontend.effects.settings import TensorSettings
 from shardwise.frontend.effects.side_effects import SideEffects
 from shardwise.frontend.guards.bytecode import is_in_try
-from shardwise.frontend.guards.namespaces import Entry, Items, Namespace, changed_keys, contents_of
-from shardwise.frontend.guards.reads import Reads, guards_for
+from shardwise.frontend.guards.kinds import digest, join
+from shardwise.frontend.guards.namespaces import Items, Namespace, NamespaceEntry, changed_keys, contents_of
+from shardwise.frontend.guards.reads import ReadTracker, guards_for
 from shardwise.frontend.guards.signature import Signature
-from shardwise.frontend.guards.walk import digest, join
-from shardwise.frontend.guards.writes import Writes
+from shardwise.frontend.guards.writes import WriteTracker
 from shardwise.frontend.scalars.branch_hints import BranchHints
-from shardwise.frontend.scalars.conversions import converting
+from shardwise.frontend.scalars.conversions import replacing_builtins
 from shardwise.frontend.scalars.traced import plain_key
-from shardwise.frontend.scalars.values import Values
+from shardwise.frontend.scalars.values import DataDependentScalars
 from shardwise.frontend.trace.backward import finish_joint_graph, trace_backward, used_values
 from shardwise.frontend.trace.calls import CallRewriter, Wrapper
 from shardwise.frontend.trace.captured import Captured, Effect, Target
@@ -56,7 +56,7 @@ class SignatureTooNarrow(Exception):
     The caller reads the signature again, with these further `entries` and `mutations`, and then traces again.
     """
 
-    def __init__(self, entries: list[Entry], mutations: Mapping[str, Mutation] = {}) -> None:
+    def __init__(self, entries: list[NamespaceEntry], mutations: Mapping[str, Mutation] = {}) -> None:
         self.entries = entries
         self.mutations = mutations
 
@@ -71,7 +71,7 @@ class TraceOptions(NamedTuple):
     # Whether `torch.compiler.is_compiling()` is true outside torch. Libraries then read no values, and lose fast paths.
     report_is_compiling: bool = False
     has_lazy_outputs: bool = False  # Whether it may leave out logits and the like, until they are read.
-    has_own_draws: bool = False  # Whether each rank draws from torch's generators, as under DDP.
+    draws_per_rank: bool = False  # Whether each rank draws from torch's generators, as under DDP.
     variable_sizes: bool = False  # Whether sizes of the data may be symbols.
     variable_ints: bool = True  # Whether int arguments that change may be inputs of the graph.
 
@@ -79,8 +79,8 @@ class TraceOptions(NamedTuple):
 class Tracer:
     """One run of a step on fake tensors. `hints` say which way to go at a branch on a tensor's value."""
 
-    _reads: Reads
-    _writes: Writes
+    _reads: ReadTracker
+    _writes: WriteTracker
 
     def __init__(self, signature: Signature, options: TraceOptions, hints: BranchHints) -> None:
         self._signature = signature
@@ -102,10 +102,10 @@ class Tracer:
         self._fake_inputs = fake_inputs
         has_meta = any(tensor.device.type == "meta" for tensor in signature.tensors.values())
         self._meta_device = options.meta_device if has_meta else None
-        self.values = Values(fake_inputs, hints, takes_random_paths=not options.falls_back)
-        self.arithmetic = fake_inputs.numbers.arithmetic
+        self.values = DataDependentScalars(fake_inputs, hints, takes_random_paths=not options.falls_back)
+        self.scalar_program = fake_inputs.numbers.scalar_program
         self.rewriter = CallRewriter(fake_inputs, self.values, self.failures, self._meta_device, options.in_package)
-        self.rewriter.has_own_draws = options.has_own_draws
+        self.rewriter.draws_per_rank = options.draws_per_rank
         fake_inputs.recorder.on_check = self._note_try_block
         fake_inputs.recorder.read = self.rewriter.read_for_operator
         fake_inputs.swap.on_append = lambda method, item: self._defer(method, (item,), {}, "append")
@@ -120,13 +120,13 @@ class Tracer:
         signature, fake_inputs = self._signature, self._fake_inputs
         optimizers = [
             TracedOptimizer(name, optimizer, fake_inputs)
-            for name, optimizer in signature.standing.walk.optimizers.items()
+            for name, optimizer in signature.persistent.walk.optimizers.items()
         ]
         with fake_inputs.swap.in_place() as before, ExitStack() as stack:
             for optimizer in optimizers:
                 stack.enter_context(optimizer.swapped_in())
-            self._reads = reads = Reads(signature)
-            self._writes = writes = Writes(signature, reads)
+            self._reads = reads = ReadTracker(signature)
+            self._writes = writes = WriteTracker(signature, reads)
             fake_inputs.swap.by_step = writes.by_step
             fake_inputs.swap.changed_items_of = writes.changed_items_of
             fake_inputs.recorder.around_operators = self.rewriter.unobserved = reads.observer.paused
@@ -160,7 +160,7 @@ class Tracer:
             raise SignatureTooNarrow(missing)
         if reads.undone:
             raise Untraceable(f"it changes {reads.undone[0]}. Do that in a function that you pass to sw.callback.")
-        if any(holds_traced(item, lambda held: held in signature.standing.walk.visited, 5) for item in reads.opaque):
+        if any(holds_traced(item, lambda held: held in signature.persistent.walk.visited, 5) for item in reads.opaque):
             raise Untraceable("it stores one of its values in an opaque object. Make that call with sw.callback.")
         if self._mutations:
             raise SignatureTooNarrow([], self._mutations)
@@ -189,7 +189,7 @@ class Tracer:
         Then every signature that the trace serves has them.
         """
         attributes, signature, graph = self._reads.attributes, self._signature, captured.graph
-        used, tensors = used_values(graph), signature.standing.walk.tensors
+        used, tensors = used_values(graph), signature.persistent.walk.tensors
         names = {input.name for value, input in zip(graph.inputs, captured.inputs, strict=True) if value in used}
         names.update(setting.tensor for setting in captured.settings if isinstance(setting.tensor, str))
         names.update(effect.place for effect in captured.effects if effect.target in (Target.GRAD, Target.HISTORY))
@@ -246,7 +246,7 @@ class Tracer:
             inputs,
             fake_inputs.outputs,
             result,
-            self.arithmetic,
+            self.scalar_program,
             effects=effects + self._deferred_calls,
             registers=fake_inputs.registers,
             counters=counters,
@@ -257,7 +257,7 @@ class Tracer:
             orders=_memory_orders(fake_inputs.output_fakes),
             settings=changed_settings,
             dropped=self._dropped_inputs(graph, inputs, before),
-            ordinary=frozenset(self.values.ordinary),
+            default_guesses=frozenset(self.values.default_guesses),
             replaced_data=fake_inputs.replaced_data(),
             handlers=self._handlers,
             draws=fake_inputs.recorder.draws,
@@ -297,8 +297,8 @@ class Tracer:
         try:
             with (
                 refusing_numpys_generator(self._reads, self._writes),
-                deferring(self._defer),
-                converting(observer, numbers, effects.deferred | transformers_functions() | {id: self._id}),
+                deferring_callbacks(self._defer),
+                replacing_builtins(observer, numbers, effects.deferred | transformers_functions() | {id: self._id}),
                 effects.stopping(),
                 tracing.compiling(self._reports_compiling),
                 tracing.enable_python_dispatcher(),
@@ -376,7 +376,7 @@ class Tracer:
         """Note an assignment that would give every call a new signature: one that grows a list, or stores numbers."""
         known = self._signature.call.mutations
         if isinstance(namespace, Items) and key not in before:
-            for walk in (self._signature.call, self._signature.standing.walk):
+            for walk in (self._signature.call, self._signature.persistent.walk):
                 if id(namespace.owner) in walk.visited:
                     name = walk.visited[id(namespace.owner)]
                     break
@@ -388,7 +388,7 @@ class Tracer:
     def _namespace_effects(self, before: Contents) -> Iterator[Effect]:
         """Yield an effect for each attribute or item that the step has assigned or deleted since `before`."""
         signature = self._signature
-        for value, earlier in signature.call.volatile + signature.standing.walk.volatile:
+        for value, earlier in signature.call.volatile + signature.persistent.walk.volatile:
             if digest(value) != earlier and self._writes.changed_items_of(value):
                 raise Untraceable(
                     f"it changes a Python {type(value).__name__}. Do that in a function that you pass to sw.callback."
@@ -423,7 +423,7 @@ class Tracer:
         """
         if self.values.raised is not None:
             return False
-        return not self._writes.disowned_any and self._signature.standing.is_current()
+        return not self._writes.disowned_any and self._signature.persistent.is_current()
 
 
 def _memory_orders(outputs: list[torch.Tensor]) -> dict[int, list[int]]:

@@ -46,7 +46,7 @@ def repack_weights(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def flattened(state: object) -> Any:
+def flatten_composites(state: object) -> Any:
     """Return a copy of any other state, with a dict in place of each composite.
 
     The dict has the parts and a description of the tensor, since a load may have to make it anew.
@@ -58,14 +58,14 @@ def flattened(state: object) -> Any:
         if isinstance(value, PackedParameter):
             return value.payload
         names, settings = value.__tensor_flatten__()
-        parts = {name: flattened(getattr(value, name)) for name in names}
+        parts = {name: flatten_composites(getattr(value, name)) for name in names}
         return {_DESCRIPTION: (type(value), settings, tuple(value.shape), value.stride()), **parts}
 
     return map_tree(state, flatten, shares=True)
 
 
 def unflatten_composites(state: object) -> Any:
-    """Undo `flattened`, by making a composite from each such dict."""
+    """Undo `flatten_composites`, by making a composite from each such dict."""
 
     def unflatten(_: object, value: Any) -> Any:
         if not is_container(value) or not _is_flattened(value):

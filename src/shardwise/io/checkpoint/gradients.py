@@ -16,7 +16,7 @@ from shardwise.io.checkpoint.objects import OBJECT, kind_of, optimizers_of
 from shardwise.io.checkpoint.trees import KeyPath, key_of
 from shardwise.tensor.applied_gradients import is_spent, note_kept
 from shardwise.tensor.boxes import boxes_of, is_whole
-from shardwise.tensor.regions import Outline, region_of
+from shardwise.tensor.regions import RegionTensor, region_of
 
 # What a checkpoint says of a gradient. Only for VALUES does it hold a tensor.
 ZEROS, VALUES = "zeros", "values"
@@ -70,7 +70,7 @@ def dense_gradient(parameter: Tensor) -> Tensor:
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
     region = region_of(parameter)
-    return gradient if region is None else Outline(gradient, region)
+    return gradient if region is None else RegionTensor(gradient, region)
 
 
 def restore(parameter: Tensor, loaded: Tensor | None, description: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ def restore(parameter: Tensor, loaded: Tensor | None, description: dict[str, Any
     if loaded is None:
         parameter.grad = None
         return
-    gradient = loaded.local if isinstance(loaded, Outline) else loaded
+    gradient = loaded.local if isinstance(loaded, RegionTensor) else loaded
     if description["holds"] == ZEROS:
         for _, box in boxes_of(gradient):
             box.zero_()

@@ -36,7 +36,7 @@ from shardwise.ir.layout.layout import Shape
 from shardwise.tensor.boxes import boxes_of, is_whole
 from shardwise.tensor.gather import whole
 from shardwise.tensor.place import is_agreed
-from shardwise.tensor.regions import held_part
+from shardwise.tensor.regions import unwrap_region
 from shardwise.tensor.sharded import placement_of
 from shardwise.tensor.unplanned import share_of
 
@@ -157,7 +157,7 @@ class Inventory:
         if id(tensor) not in self._tensors:
             if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise Error(f"{key} holds no values yet. Call the model, sw.materialize or sw.load before saving it.")
-            if held_part(tensor).layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            if unwrap_region(tensor).layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise TypeError(f"{key} is a sparse, nested or quantized tensor. Save a dense one.")
             stored = _in_few_boxes(tensor, job)
             source = key if is_common or job.size == 1 else _hash_of(tensor)

@@ -15,8 +15,8 @@ from shardwise.comm.job import Job, current_job
 from shardwise.comm.progress import Progress
 from shardwise.comm.rendezvous import name_ranks
 from shardwise.errors import Error, FormatError
-from shardwise.init.materialize import fill_by, fill_modules
-from shardwise.init.on_demand import Workbench
+from shardwise.init.materialize import fill_by_calling, fill_modules
+from shardwise.init.on_demand import WorkingSet
 from shardwise.io.checkpoint import generators, gradients, per_rank, pretrained
 from shardwise.io.checkpoint.folder import METADATA, Folder
 from shardwise.io.checkpoint.matching import Fill, Matcher
@@ -29,7 +29,7 @@ from shardwise.tensor.agreement import agree_on
 from shardwise.tensor.aliases import moving
 from shardwise.tensor.boxes import boxes_of, is_whole
 from shardwise.tensor.ledger import section
-from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.optimizers import install_optimizer_hooks
 from shardwise.tensor.place import mark_agreed
 from shardwise.tensor.unplanned import default_device
 
@@ -240,7 +240,8 @@ class _Load:
             except Exception as error:
                 raise Error(f"{name} refused its state ({error!r}), so the objects are partly loaded.") from error
             if isinstance(obj, torch.optim.Optimizer) and self._job.size > 1:
-                serve_optimizers()  # The state may never be passed to a compiled function, which would lay it out.
+                # The state may never be passed to a compiled function, which would lay it out.
+                install_optimizer_hooks()
             if name in self._from_meta and any(t.is_meta for t in tensors_of(state_of(obj), name).values()):
                 raise Error(
                     f"{name} is still on the meta device, since its load_state_dict copies into its tensors. Save its "
@@ -259,7 +260,7 @@ class _Load:
             """Meanwhile the module holds placeholders for its meta tensors, so the state must have those too."""
             set_state(obj, map_tree(state, (), lambda _, leaf: placeholders.get(id(leaf), leaf)))
 
-        fill_by(write, obj, Workbench(self._job, default_device(), may_split))
+        fill_by_calling(write, obj, WorkingSet(self._job, default_device(), may_split))
 
     def restore_random_state(self) -> None:
         """Set the generators. This comes last, since initialisers may draw random numbers."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise.comm.job import Job
 from shardwise.errors import Error, FormatError
-from shardwise.io.checkpoint.composites import flattened
+from shardwise.io.checkpoint.composites import flatten_composites
 from shardwise.io.checkpoint.objects import (
     OBJECT,
     OPTIM_CLASSES,
@@ -30,9 +30,9 @@ from shardwise.io.checkpoint.traits import tensor_for
 from shardwise.io.checkpoint.trees import KeyPath, key_of, map_tree, tensors_of
 from shardwise.io.stored import StoredTensor
 from shardwise.tensor.boxes import is_whole
-from shardwise.tensor.regions import Outline, region_of
+from shardwise.tensor.regions import RegionTensor, region_of
 from shardwise.tensor.sharded import ShardedTensor, placement_of
-from shardwise.tensor.unplanned import blank, default_device, unplanned_placement
+from shardwise.tensor.unplanned import default_device, empty_in_placement, unplanned_placement
 
 # A load converts between the dtypes within each of these sets.
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}  # Shorter ones need their scales.
@@ -75,7 +75,7 @@ class Matcher:
             own = saved.get(path[0]) if path else saved
             parameter_of |= self._parameters_of_state(key, optimizer, own, content.get("shapes", {}).get(path))
             own.setdefault("state", {})
-            for entry, tensor in tensors_of(flattened(optimizer.state_dict()), key).items():
+            for entry, tensor in tensors_of(flatten_composites(optimizer.state_dict()), key).items():
                 if entry not in parameter_of or tensor.is_meta:
                     tensors.pop(entry, None)
         if is_module:
@@ -114,12 +114,14 @@ class Matcher:
             dtype = parameter.dtype if stored is None else stored.dtype
         new: Tensor
         if (region := region_of(filled)) is not None:
-            new = Outline(filled.new_empty(region.size, dtype=dtype), region)
+            new = RegionTensor(filled.new_empty(region.size, dtype=dtype), region)
         elif not is_whole(filled) and not isinstance(filled, ShardedTensor):
             new = torch.empty_like(filled, dtype=dtype)
         else:
             device = default_device() if filled.is_meta else filled.device
-            new = blank(filled, dtype, device, None if differs_by_rank else placement_of(filled), self._job)
+            new = empty_in_placement(
+                filled, dtype, device, None if differs_by_rank else placement_of(filled), self._job
+            )
         return new if stored is None else self._fill(new, stored)
 
     def _after_the_load(self, parameter: Tensor) -> Tensor:
@@ -159,7 +161,7 @@ class Matcher:
             target = tensor
             if tensor.is_meta:
                 placement = unplanned_placement(shape, self._job.size)
-                target = blank(tensor, tensor.dtype, default_device(), placement, self._job)
+                target = empty_in_placement(tensor, tensor.dtype, default_device(), placement, self._job)
             if is_computed:
                 tensor = target
             self.fills[id(tensor)] = Fill(target, [], is_live, tensor if tensor.is_meta else None)
@@ -175,14 +177,14 @@ class Matcher:
         if parameter is not None and region is not None and stored.shape:
             part = region.leading(len(stored.shape))
             if part.shape == stored.shape:
-                return Outline(parameter.new_empty(part.size, dtype=stored.dtype), part)
+                return RegionTensor(parameter.new_empty(part.size, dtype=stored.dtype), part)
         if parameter is None or tuple(parameter.shape) != stored.shape or not stored.shape:  # It may be a step count.
             return None
         if not is_whole(parameter) and not isinstance(parameter, ShardedTensor):
             return torch.empty_like(parameter, dtype=stored.dtype)
         placement = placement_of(parameter) or unplanned_placement(stored.shape, self._job.size)
         device = default_device() if parameter.is_meta else parameter.device
-        return blank(parameter, stored.dtype, device, placement, self._job)
+        return empty_in_placement(parameter, stored.dtype, device, placement, self._job)
 
     def _parameters_of_state(self, name: str, optimizer: Any, saved: Any, saved_shapes: Any) -> dict[str, Tensor]:
         """Check that a saved optimizer has the same parameters as this one.

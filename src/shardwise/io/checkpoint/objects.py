@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from shardwise.comm.job import current_job
-from shardwise.io.checkpoint.composites import flattened, repack_weights, unflatten_composites, unpack_weights
+from shardwise.io.checkpoint.composites import flatten_composites, repack_weights, unflatten_composites, unpack_weights
 from shardwise.io.checkpoint.trees import map_tree
 from shardwise.quantised.parts import named_parts, prepare_layer, weights_of
-from shardwise.tensor.optimizers import fill_meta_state, serve_optimizers
-from shardwise.tensor.regions import Outline, held_part, mark_state, outlined, region_of
+from shardwise.tensor.optimizers import fill_meta_state, install_optimizer_hooks
+from shardwise.tensor.regions import RegionTensor, mark_optimizer_regions, region_of, unwrap_region, wrap_region
 from shardwise.tensor.sharded import ShardedView
 from shardwise.tensor.unplanned import share_of
 
@@ -43,17 +43,17 @@ def state_of(obj: object) -> Any:
     """
     for optimizer in optimizers_of(obj).values():
         fill_meta_state(optimizer)
-        mark_state(optimizer)
+        mark_optimizer_regions(optimizer)
     may_densify = isinstance(obj, torch.optim.SGD)  # A table's momentum is sparse, but SGD can resume from dense.
 
     def savable(_: object, leaf: object) -> Any:
-        leaf = held_part(leaf)
+        leaf = unwrap_region(leaf)
         if may_densify and isinstance(leaf, torch.Tensor) and leaf.is_sparse:
             dense, region = leaf.to_dense(), region_of(leaf)
-            return dense if region is None else Outline(dense, region)
+            return dense if region is None else RegionTensor(dense, region)
         if isinstance(leaf, ShardedView) and has_state(obj):  # A view has no shards of its own, but a copy has.
             return share_of(leaf.whole("a checkpoint"), current_job())
-        return outlined(leaf)
+        return wrap_region(leaf)
 
     return map_tree(_own_state(obj), (), savable)
 
@@ -63,7 +63,7 @@ def _own_state(obj: Any) -> Any:
         return unpack_weights(module_state(obj))
     if isinstance(obj, torch.Generator):
         return {"state": obj.get_state()}
-    return flattened(obj.state_dict() if has_state(obj) else obj)
+    return flatten_composites(obj.state_dict() if has_state(obj) else obj)
 
 
 def module_state(module: torch.nn.Module) -> dict[str, Any]:
@@ -96,16 +96,16 @@ def common_tensors(obj: object) -> list[torch.Tensor]:
         found += named_parts(obj.named_buffers()).values()
     for optimizer in optimizers_of(obj).values():
         for state in optimizer.state.values():
-            map_tree(flattened(state), (), add_if_tensor)
+            map_tree(flatten_composites(state), (), add_if_tensor)
     return found
 
 
 def set_state(obj: Any, state: Any) -> None:
     """Give the object a state in the form that `state_of` returns. A dict or a list is updated in place."""
-    state = map_tree(state, (), lambda _, leaf: held_part(leaf))
+    state = map_tree(state, (), lambda _, leaf: unwrap_region(leaf))
     state = repack_weights(state, obj) if isinstance(obj, torch.nn.Module) else unflatten_composites(state)
     if isinstance(obj, torch.optim.SGD):
-        serve_optimizers()  # Its next step may need the momentum sparse again.
+        install_optimizer_hooks()  # Its next step may need the momentum sparse again.
     if isinstance(obj, torch.Generator):
         obj.set_state(state["state"])
     elif has_state(obj):
@@ -142,7 +142,7 @@ def optimizers_of(obj: Any) -> dict[tuple[str, ...], torch.optim.Optimizer]:
 
 def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
     """Return the whole shape of each parameter, in a list for each group."""
-    return [[list(outlined(parameter).shape) for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[list(wrap_region(parameter).shape) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
 def device_of(leaves: Iterable[Any]) -> torch.device:

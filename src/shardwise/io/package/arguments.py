@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.frontend.guards.kinds import MAX_ITEMS, TensorLike, digest, join
 from shardwise.frontend.guards.namespaces import Attributes, Items, Namespace, attributes_of
-from shardwise.frontend.guards.walk import MAX_ITEMS, TensorLike, digest, join
 from shardwise.io.package.values import as_builtin
 from shardwise.runtime.arguments.parts import Part
 

@@ -24,9 +24,9 @@ from shardwise.compiler.options import Options
 from shardwise.errors import CaptureError
 from shardwise.frontend.call import Call, CallState
 from shardwise.frontend.effects.mutations import Mutation
+from shardwise.frontend.guards.kinds import join
 from shardwise.frontend.guards.namespaces import Namespace, restore
 from shardwise.frontend.guards.signature import Signature
-from shardwise.frontend.guards.walk import join
 from shardwise.frontend.stats import Stats
 from shardwise.frontend.trace.captured import Effect, Target
 from shardwise.frontend.trace.results import Build, Constant, ScalarLeaf, TensorLeaf
@@ -92,7 +92,7 @@ class Exploration:
         self._traces = [Traces(function, Stats(), dynamic=dynamic, in_package=SelectionRewriter) for _ in examples]
         if not holds_numbers:
             for traces in self._traces:
-                traces.keep_numbers_plain()
+                traces.keep_assigned_numbers_constant()
         self._phases: dict[ChangedAttributes, int] = {frozenset(): 0}
         self._first_descriptions: dict[str, str] = {}  # Of each assigned attribute, before any step.
         self._seen: set[tuple[Trace, int]] = set()  # Each with its phase.
@@ -102,40 +102,40 @@ class Exploration:
         self.adopted: dict[str, Tensor] = {}  # The tensors that the traces use, though no signature has them.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "sw.compile has traced")
-            calls = [self._trace(index, follows_values=True) for index in range(len(examples))]
+            calls = [self._trace(index, evaluates_branches=True) for index in range(len(examples))]
             self.start = calls[0].signature
             self.held = held_tensors(self.start, examples[0].leaves)
             for call, example in zip(calls, examples, strict=True):
                 self._check_state(call.signature, example)
             self._explore(frozenset())
 
-    def _trace(self, index: int, follows_values: bool = False) -> Call:
+    def _trace(self, index: int, evaluates_branches: bool = False) -> Call:
         """Find or make an example's trace for the present state.
 
-        With `follows_values`, branches on tensors go the way that the real values say. Later traces of the example keep
-        to that path, since by then the state holds empty tensors.
+        With `evaluates_branches`, branches on tensors go the way that the real values say. Later traces of the example
+        keep to that path, since by then the state holds empty tensors.
         """
         example, traces = self._examples[index], self._traces[index]
         count_rows = partial(count_as_equal, ranks=self._options.ranks(job_size()))
-        attempts = CallState(follows_values=follows_values)
-        call = traces.find(example.args, example.kwargs, count_rows, nullcontext, attempts=attempts)
-        arithmetic = call.trace.captured.arithmetic
-        traces.paths.note_guess(arithmetic.path)
+        call_state = CallState(evaluates_branches=evaluates_branches)
+        call = traces.find(example.args, example.kwargs, count_rows, nullcontext, call_state=call_state)
+        scalar_program = call.trace.captured.scalar_program
+        traces.paths.note_guess(scalar_program.path)
         # Nothing runs, so each data-dependent scalar gets some number of the right type.
-        numbers = [arithmetic.late.get(register, number) for register, number in enumerate(call.numbers)]
+        numbers = [scalar_program.data_dependent.get(register, number) for register, number in enumerate(call.numbers)]
         return call._replace(numbers=numbers)
 
     def _check_state(self, signature: Signature, example: Example) -> None:
         """Raise unless this example has the same state as the first, and a package can hold that state."""
 
         def identities(signature: Signature, example: Example) -> str:
-            objects = held_tensors(signature, example.leaves) | signature.standing.walk.optimizers
+            objects = held_tensors(signature, example.leaves) | signature.persistent.walk.optimizers
             return repr(({name: id(item) for name, item in objects.items()}, example.parameters.data))
 
         if identities(signature, example) != identities(self.start, self._examples[0]):
             raise ValueError("the calls of one package share their state, so pass the same modules and optimizers")
         for path, value in example.leaves.values.items():
-            if is_tensor(value) and (name := signature.standing.walk.visited.get(id(value))):
+            if is_tensor(value) and (name := signature.persistent.walk.visited.get(id(value))):
                 raise _refusal(f"the argument {path} is also {name}, which the package holds. Pass a clone.")
         for name, tensor in signature.tensors.items():
             if tensor.device.type == "meta":
@@ -308,7 +308,7 @@ class _DryRun:
             "phase": self._phase,
             "next_phase": self._phase,
             "numbers": dict(numbers),
-            "arithmetic": captured.arithmetic.to_data(),
+            "arithmetic": captured.scalar_program.to_data(),
             "registers": captured.registers,
             "counters": captured.counters,
             "fills": {name: value_to_json(fill, name) for name, fill in captured.fills.items()},
@@ -398,10 +398,12 @@ def _restoring_namespaces(namespaces: list[Namespace]) -> Iterator[None]:
 def _restoring_state(signature: Signature) -> Iterator[None]:
     """Put back all that `_DryRun.change_state` may change: attributes, optimizers, gradients and step counts."""
     namespaces: list[Namespace] = [namespace for _, namespace in signature.namespaces]
-    for optimizer in signature.standing.walk.optimizers.values():
+    for optimizer in signature.persistent.walk.optimizers.values():
         namespaces += [optimizer.state, *optimizer.param_groups, *optimizer.state.values()]
     grads = [(t, t.grad) for t in signature.tensors.values() if isinstance(t, Tensor) and t.is_leaf]
-    counts = [(counter, counter.item()) for counter in signature.standing.counters.values() if torch.is_tensor(counter)]
+    counts = [
+        (counter, counter.item()) for counter in signature.persistent.counters.values() if torch.is_tensor(counter)
+    ]
     try:
         with _restoring_namespaces(namespaces):
             yield

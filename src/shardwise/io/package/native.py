@@ -18,7 +18,7 @@ from shardwise._torch.tracing import OpOverload
 from shardwise.backends import aliasing
 from shardwise.backends.aliasing import Runner
 from shardwise.backends.cpu.choice import PYTHON_KERNELS, Kernels, fastest_kernels
-from shardwise.backends.translation import BORDERS, to_fx, without_lines
+from shardwise.backends.translation import BORDERS, strip_source_lines, to_fx
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
 from shardwise.compiler.spmd.program import START, WAIT
@@ -44,7 +44,7 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     types = [value.type for value in [*graph.inputs, *graph.constants]]
     kernels = Kernels() if any_length else fastest_kernels(has_compiler=False)
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), kernels
-    graph, specs = without_lines(graph)
+    graph, specs = strip_source_lines(graph)
     key = graph.fingerprint, graph.symbols(), any_length, modes, target([graph.device])
     path = cache.entry("kernels", cache.code_version(), *key)
 
@@ -53,7 +53,7 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
         library = aot.generate(fx_graph, types, [*BORDERS, EXCHANGE], any_length, unknowns_in(graph.sizes()))
         return pickle.dumps(library)
 
-    return aot.with_specs(pickle.loads(cache.made_once(path, generate, stall_seconds())), specs)
+    return aot.with_specs(pickle.loads(cache.read_or_make(path, generate, stall_seconds())), specs)
 
 
 def _fuse_exchanges(graph: Graph) -> Graph:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from shardwise.backends.loop_runner import Passes
-from shardwise.backends.script import Script, Step
+from shardwise.backends.loop_runner import LoopSpec
+from shardwise.backends.script import Script, ScriptStep
 from shardwise.ir.graph import Graph, TensorType
 from shardwise.ir.layout.layout import Split
 from shardwise.ir.layout.size_text import parse_size
@@ -48,23 +48,25 @@ def script_from_json(data: dict[str, Any]) -> Script:
     return Script(list(map(_step_from_json, data["steps"])), data["outputs"], dict(data["lengths"]), data["inputs"])
 
 
-def _step_from_json(data: dict[str, Any]) -> Step:
+def _step_from_json(data: dict[str, Any]) -> ScriptStep:
     operands, results = data["operands"], data["results"]
     if "code" in data:
-        return Step(operands, results, empty_graph(data["code"]), data["names"])
+        return ScriptStep(operands, results, empty_graph(data["code"]), data["names"])
     if "passes" in data:
-        return Step(operands, results, passes=_loop_from_json(data["passes"]), body=script_from_json(data["body"]))
-    return Step(operands, results)
+        return ScriptStep(
+            operands, results, passes=_loop_from_json(data["passes"]), body=script_from_json(data["body"])
+        )
+    return ScriptStep(operands, results)
 
 
-def _loop_to_json(loop: Passes) -> list[Any]:
+def _loop_to_json(loop: LoopSpec) -> list[Any]:
     count, takes, gives, types, devices = loop
     return [count, takes, gives, list(map(type_to_json, types)), [device.type for device in devices]]
 
 
-def _loop_from_json(data: list[Any]) -> Passes:
+def _loop_from_json(data: list[Any]) -> LoopSpec:
     count, takes, gives, types, devices = data
-    return Passes(
+    return LoopSpec(
         count,
         list(map(_split_from_json, takes)),
         list(map(_split_from_json, gives)),

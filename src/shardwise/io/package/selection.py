@@ -61,7 +61,7 @@ class VariantSelector:
         candidates = []
         for variant in variants:
             if all(_is_same(leaves.values[path], value) for path, value in variant.fixed_floats.items()):
-                numbers = variant.trace.captured.arithmetic.evaluate(_scalar_inputs(variant, leaves, signature))
+                numbers = variant.trace.captured.scalar_program.evaluate(_scalar_inputs(variant, leaves, signature))
                 if numbers is not None:
                     candidates.append((variant, numbers))
         if not candidates:
@@ -134,7 +134,7 @@ class VariantSelector:
         """Return the error message for a call that fits a variant in all but the values of some numbers."""
         now = _scalar_inputs(variant, leaves, signature)
         pairs = {path: (leaves.values[path], value) for path, value in variant.fixed_floats.items()}
-        for name in variant.trace.captured.arithmetic.guarded_inputs():
+        for name in variant.trace.captured.scalar_program.guarded_inputs():
             pairs[name] = now[name], variant.numbers[name]
         changes = [f"{name} is {new!r}, not {old!r}" for name, (new, old) in pairs.items() if not _is_same(new, old)]
         return (

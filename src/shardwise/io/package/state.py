@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from shardwise._torch.tracing import MODULE_BUFFERS, MODULE_PARAMETERS, mark_like
 from shardwise.errors import Error
+from shardwise.frontend.guards.kinds import grad_dtype_of, join
 from shardwise.frontend.guards.signature import Signature, SignatureReader
-from shardwise.frontend.guards.walk import grad_dtype_of, join
 from shardwise.io.package.arguments import FLOAT, Leaves, describe
 from shardwise.io.package.values import value_from_json, value_to_json
 from shardwise.ir.roles import Role
@@ -33,7 +33,7 @@ _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")  # T
 def held_tensors(signature: Signature, arguments: Leaves) -> dict[str, Tensor]:
     """Return a call's tensors, less its arguments, the gradients, and the optimizers' state and settings."""
     passed, roles = set(map(id, arguments.values.values())), _roles(signature)
-    groups = tuple(f"{name}.param_groups." for name in signature.standing.walk.optimizers)
+    groups = tuple(f"{name}.param_groups." for name in signature.persistent.walk.optimizers)
     held = {}
     for name, tensor in signature.tensors.items():
         is_setting = name in signature.call.tensors and name.startswith(groups)
@@ -51,7 +51,7 @@ def state_form(signature: Signature) -> dict[str, str]:
 def optimizer_settings(signature: Signature) -> dict[str, str]:
     """Describe each entry of the optimizers' `param_groups`. A traced scalar is described without its value."""
     settings = {}
-    for name, optimizer in signature.standing.walk.optimizers.items():
+    for name, optimizer in signature.persistent.walk.optimizers.items():
         for index, group in enumerate(optimizer.param_groups):
             for key, value in group.items():
                 if key not in _NOT_SETTINGS:
@@ -61,7 +61,7 @@ def optimizer_settings(signature: Signature) -> dict[str, str]:
 
 
 def _roles(signature: Signature) -> dict[str, Role]:
-    roles = signature.standing.walk.roles | signature.call.roles
+    roles = signature.persistent.walk.roles | signature.call.roles
     return {name: roles[name] for name in signature.tensors}
 
 
@@ -75,7 +75,7 @@ def describe_state(
         `PackageState` is built.
     """
     passed, roles = set(map(id, arguments.values.values())), _roles(signature)
-    counters = {name: counter for name, counter in signature.standing.counters.items() if torch.is_tensor(counter)}
+    counters = {name: counter for name, counter in signature.persistent.counters.items() if torch.is_tensor(counter)}
     tensors = {name: t for name, t in (signature.tensors | counters | held).items() if id(t) not in passed}
     names = {id(tensor): name for name, tensor in tensors.items()}
     parameters = [name for name in held if roles.get(name) is Role.PARAMETER]
@@ -83,7 +83,7 @@ def describe_state(
     keys: dict[str, str] = {}
     modules: dict[str, list[str]] = {}  # The keys of each outermost module's own state dict.
     submodules: set[int] = set()
-    for prefix, module in signature.standing.walk.modules.items():
+    for prefix, module in signature.persistent.walk.modules.items():
         if id(module) not in submodules:
             submodules.update(map(id, module.modules()))
             own = {key: names[id(t)] for key, t in module.state_dict(keep_vars=True).items() if id(t) in names}
@@ -93,7 +93,7 @@ def describe_state(
     keys.update({name: name for name in held if name not in in_modules and (name in changed or name in parameters)})
 
     optimizers = {}
-    for name, optimizer in signature.standing.walk.optimizers.items():
+    for name, optimizer in signature.persistent.walk.optimizers.items():
         groups = [dict(group) for group in optimizer.param_groups]
         state = [(parameter, dict(own)) for parameter, own in optimizer.state.items() if id(parameter) in names]
         defaults = {key: value for key, value in optimizer.defaults.items() if not torch.is_tensor(value)}

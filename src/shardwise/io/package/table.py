@@ -9,7 +9,7 @@ from shardwise.compiler.options import Options
 from shardwise.errors import Error
 from shardwise.frontend.call import Args, Call, CallState, Kwargs
 from shardwise.frontend.guards.signature import Signature, SignatureKey
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.io.package.arguments import Leaves, describe
 from shardwise.io.package.selection import Candidate, VariantSelector
 from shardwise.io.package.state import PackageState
@@ -36,7 +36,7 @@ class VariantTable(ProgramTable):
         job: Job,
     ) -> None:
         self.name = selector.name
-        self.paths = Paths()
+        self.paths = PathHistory()
         self._selector = selector
         self._state = state
         self._options = options
@@ -52,7 +52,7 @@ class VariantTable(ProgramTable):
             raise Error(f"{self.name} was loaded as rank {rank} of {size} in another job. Load it again.")
         return job
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState) -> Call:
         leaves = self._selector.leaves(args, kwargs)
         signature = self._state.signature()
         parts = {path: part for path, part in sorted(leaves.values.items()) if type(part) is Part}
@@ -60,10 +60,10 @@ class VariantTable(ProgramTable):
             exchange_counts(parts, job)
         signature.call.numbers.update(self._state.numbers)
         candidates = self._selector.candidates(leaves, signature, self._state.phase)
-        candidates = self._by_likelihood(candidates, attempts)
+        candidates = self._by_likelihood(candidates, call_state)
         variant, numbers = self._first_that_takes_rows(candidates, parts) if parts else candidates[0]
         self._add_arguments(variant, leaves, signature)
-        call = Call(signature, variant.trace, numbers, _no_source, attempts)
+        call = Call(signature, variant.trace, numbers, _no_source, call_state)
         if self._verified.get(variant) != signature.key:
             self._check_input_types(call)
             self._verified[variant] = signature.key
@@ -87,23 +87,23 @@ class VariantTable(ProgramTable):
             "the variant": str(variant.index),
         }
 
-    def _by_likelihood(self, candidates: list[Candidate], attempts: CallState) -> list[Candidate]:
+    def _by_likelihood(self, candidates: list[Candidate], call_state: CallState) -> list[Candidate]:
         """For a step that branches on tensors, put the variants with the likeliest paths first.
 
         Those are dropped whose paths disagree with the values that earlier runs of this call have shown.
         """
-        if not candidates[0][0].trace.captured.arithmetic.late:
+        if not candidates[0][0].trace.captured.scalar_program.data_dependent:
             return candidates
         order = {path: place for place, path in enumerate(self.paths.likely)}
-        ordered = sorted(candidates, key=lambda each: order.get(each[0].trace.captured.arithmetic.path, len(order)))
+        ordered = sorted(candidates, key=lambda each: order.get(each[0].trace.captured.scalar_program.path, len(order)))
         possible = [
             (variant, numbers)
             for variant, numbers in ordered
-            if variant.trace.captured.arithmetic.outcomes(numbers, attempts.known) is not None
+            if variant.trace.captured.scalar_program.outcomes(numbers, call_state.known) is not None
         ]
         if not possible:
             raise ValueError(
-                f"{self.name} has no code for the way that this call goes at {attempts.line}. Put a call that goes "
+                f"{self.name} has no code for the way that this call goes at {call_state.line}. Put a call that goes "
                 "this way in the package too, with export_many. No state was changed."
             )
         return possible

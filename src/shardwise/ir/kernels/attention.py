@@ -21,7 +21,7 @@ _EFFICIENT_ROWS = 32  # The memory-efficient kernel pads its logsumexp to a mult
 SEEDS = "philox_seed", "philox_offset", "rng_state", "unused"  # Backward kernels want them, even with no dropout.
 
 
-def called(op: OpOverload, given: dict[str, Any], prepared: bool = False) -> Any:
+def call_attention_kernel(op: OpOverload, given: dict[str, Any], prepared: bool = False) -> Any:
     """Call an attention kernel with those arguments in `given` that it has a parameter for.
 
     `max_q` and `max_k` are taken from the query and the key. With `prepared`, the operands may have any strides.
@@ -34,13 +34,13 @@ def called(op: OpOverload, given: dict[str, Any], prepared: bool = False) -> Any
     return run(*args, **kwargs)
 
 
-def plain_sums(logsumexp: Tensor, rows: int) -> Tensor:
+def to_plain_logsumexp(logsumexp: Tensor, rows: int) -> Tensor:
     """Turn any kernel's logsumexp into [batch, heads, rows], without padding."""
     return logsumexp.flatten(2)[..., :rows]
 
 
-def kernels_sums(op: OpOverload, sums: Tensor, ndim: int) -> Tensor:
-    """Reverse `plain_sums`, for the kernel `op`, whose logsumexp has `ndim` dimensions."""
+def to_kernel_logsumexp(op: OpOverload, sums: Tensor, ndim: int) -> Tensor:
+    """Reverse `to_plain_logsumexp`, for the kernel `op`, whose logsumexp has `ndim` dimensions."""
     if "efficient" in schema_of(op).name:
         return torch.constant_pad_nd(sums, (0, -sums.shape[2] % _EFFICIENT_ROWS), torch.inf)
     return sums if ndim == 3 else sums[..., None]
@@ -81,8 +81,8 @@ def _attend_rows(
             if given["key"].shape[2] == 1:
                 part, logsumexp = _attend_one_key(given["query"], given["key"], given["value"], scale)
             else:
-                part, logsumexp, *_ = called(_KERNELS[name], given | options, prepared=True)
-            parts.append((part, plain_sums(logsumexp, part.shape[2])))
+                part, logsumexp, *_ = call_attention_kernel(_KERNELS[name], given | options, prepared=True)
+            parts.append((part, to_plain_logsumexp(logsumexp, part.shape[2])))
         part, total = parts[0]
         for other, other_sums in parts[1:]:
             part = torch.lerp(part.to(total.dtype), other.to(total.dtype), torch.sigmoid(other_sums - total)[..., None])
@@ -104,7 +104,7 @@ def _attend_rows_backward(
         given = dict.fromkeys(("grad_out", "grad_out_"), grad[:, :, rows])  # The kernels differ in this name.
         given["query"] = query[:, :, rows]
         given["out"] = out[:, :, rows]
-        given["logsumexp"] = kernels_sums(op, sums[:, :, rows], ndim)
+        given["logsumexp"] = to_kernel_logsumexp(op, sums[:, :, rows], ndim)
         for keys, is_causal in calls:
             call: dict[str, Any] = {"key": key[:, :, keys], "value": value[:, :, keys], "is_causal": is_causal}
             if call["key"].shape[2] == 1:
@@ -112,7 +112,7 @@ def _attend_rows_backward(
                     given["grad_out"], given["query"], call, given["out"], sums[:, :, rows], scale
                 )
             else:
-                terms = called(op, given | call | options, prepared=True)
+                terms = call_attention_kernel(op, given | call | options, prepared=True)
             totals = query_grad[:, :, rows], key_grad[:, :, keys], value_grad[:, :, keys]
             for total, term in zip(totals, terms, strict=False):
                 total += term

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from shardwise._torch.autograd import recording_in_a_kernel
 from shardwise._torch.inductor import has_triton
-from shardwise.ir.call_text import decoded, operator_named
+from shardwise.ir.call_text import decode_arguments, operator_named
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor rows, Tensor heads, Tensor[] blocks, Tensor[] captured"
 _library = torch.library.Library("shardwise", "FRAGMENT")
@@ -56,7 +56,7 @@ def _rebuild_function(description: dict[str, Any]) -> Callable[..., Tensor]:
     graph = torch.fx.Graph()
     values: list[Any] = [graph.placeholder(f"input_{place}") for place in range(description["inputs"])]
     for name, arguments in description["calls"]:
-        args, kwargs = decoded(arguments, values)
+        args, kwargs = decode_arguments(arguments, values)
         if isinstance(device := kwargs.get("device"), torch.device) and device.type != "cpu":
             # The text does not say which GPU this rank has.
             kwargs["device"] = graph.call_function(getattr, (values[0], "device"))

@@ -9,10 +9,10 @@ import json
 import torch
 from torch import Tensor
 
-from shardwise.ir.call_text import appended_to, decoded, encoded, operator_named
+from shardwise.ir.call_text import appended_to, decode_arguments, encode_arguments, operator_named
 from shardwise.ir.execute import kernel
 from shardwise.ir.graph import Value
-from shardwise.ir.kernels.pure_calls import parsed
+from shardwise.ir.kernels.pure_calls import parse_call
 from shardwise.ir.ops import Supplier
 
 
@@ -20,13 +20,13 @@ def describe_call(op: object, arguments: object, results: list[Value | None]) ->
     """Return the `operands` and `call` arguments for `ops.drawing`, which gives only those results that are tensors."""
     operands: list[Value] = []
     places = [place for place, result in enumerate(results) if result is not None]
-    call = {"operator": str(op), "arguments": encoded(arguments, appended_to(operands)), "results": places}
+    call = {"operator": str(op), "arguments": encode_arguments(arguments, appended_to(operands)), "results": places}
     return operands, json.dumps(call)
 
 
 def _run_call(operands: list[Tensor], call: str) -> list[Tensor]:
-    description = parsed(call)
-    args, kwargs = decoded(description["arguments"], operands)
+    description = parse_call(call)
+    args, kwargs = decode_arguments(description["arguments"], operands)
     results = kernel(operator_named(description["operator"]))(*args, **kwargs)
     return [results[place] for place in description["results"]]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.ir.call_text import decoded, operator_named
+from shardwise.ir.call_text import decode_arguments, operator_named
 
 _library = torch.library.Library("shardwise", "FRAGMENT")
 # `call` is JSON. It has the operator's name and arguments, how many of the first operands the operator writes, and the
@@ -20,23 +20,23 @@ _library.define("pure_call(Tensor[] operands, str call) -> Tensor[]")
 
 
 @cache
-def parsed(call: str) -> Any:
+def parse_call(call: str) -> Any:
     """Parse a call's JSON, once. Do not change the result."""
     return json.loads(call)
 
 
 def _pure_call(operands: list[Tensor], call: str) -> list[Tensor]:
     """Run the call, and return the new values of the operands that it writes."""
-    description = parsed(call)
+    description = parse_call(call)
     count = description["written"]
     written = [operand.clone(memory_format=torch.contiguous_format) for operand in operands[:count]]
-    arguments = decoded(description["arguments"], [*written, *operands[count:]])
+    arguments = decode_arguments(description["arguments"], [*written, *operands[count:]])
     operator_named(description["operator"])(**arguments)
     return written
 
 
 def _fake_pure_call(operands: list[Tensor], call: str) -> list[Tensor]:
-    return [operand.new_empty(operand.shape) for operand in operands[: parsed(call)["written"]]]
+    return [operand.new_empty(operand.shape) for operand in operands[: parse_call(call)["written"]]]
 
 
 _library.impl("pure_call", _pure_call, "CompositeExplicitAutograd")

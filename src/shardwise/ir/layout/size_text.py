@@ -14,7 +14,7 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {ast.Add: operator.add, ast.Sub: o
 _INFIX = {ast.FloorDiv: "//", ast.Div: "/", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<="}
 
 
-def is_symbols_name(name: str) -> bool:
+def is_symbol_name(name: str) -> bool:
     """Whether this is a valid name for a `Symbol`."""
     return re.fullmatch(r"[rst]\d{1,9}", name) is not None
 
@@ -29,7 +29,7 @@ def parse_size(text: str | int, symbols: Mapping[str, Symbol] | None = None) -> 
         match node:
             case ast.Constant(int() as number):
                 return number
-            case ast.Name(name) if is_symbols_name(name):
+            case ast.Name(name) if is_symbol_name(name):
                 return Size.of(Symbol(name, _ANY_VALUE, _ANY_VALUE) if symbols is None else symbols[name])
             case ast.UnaryOp(ast.USub(), operand):
                 return -read(operand)

@@ -1,7 +1,7 @@
 """Looking at a call's real tensors, to tell the compiler in what form they come.
 
-A tensor's `Form` is what decides, besides its shape and dtype, how it enters a program: whether it is sharded, is a
-`from_local` part, is still in flight, or must stay whole.
+A tensor's `InputForm` is what decides, besides its shape and dtype, how it enters a program: whether it is sharded, is
+a `from_local` part, is still in flight, or must stay whole.
 """
 
 from dataclasses import replace
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from shardwise._torch.subclass import has_views
-from shardwise.compiler.io_spec import Form, IOSpec, io_spec
+from shardwise.compiler.io_spec import InputForm, IOSpec, io_spec
 from shardwise.compiler.options import Options
 from shardwise.compiler.pipeline import normalise_step
-from shardwise.frontend.call import Call, running_plainly
+from shardwise.frontend.call import Call, running_uncompiled
 from shardwise.frontend.guards.signature import Pattern, Signature
 from shardwise.frontend.scalars.branch_hints import BranchHints
 from shardwise.frontend.trace.capture import capture
@@ -27,7 +27,7 @@ from shardwise.tensor.facts import ensure_facts, find_facts
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.sharded import ShardedTensor, planned_placement
 
-_PLAIN = Form()
+_PLAIN = InputForm()
 
 
 def keep_layout(tensor: torch.Tensor) -> None:
@@ -36,19 +36,19 @@ def keep_layout(tensor: torch.Tensor) -> None:
         ensure_facts(tensor).is_kept_whole = True
 
 
-def form_of(tensor: object) -> Form:
+def form_of(tensor: object) -> InputForm:
     """Return the form that can be told from the tensor alone. This runs for every argument of every call."""
     if type(tensor) is torch.Tensor or tensor is None:
         return _PLAIN
     if type(tensor) is Part:  # Padding a part waits for it. So if any rank pads, no rank's part counts as in flight.
-        return Form(None, tensor.dim, is_in_flight(tensor.tensor) and not tensor.is_ragged)
+        return InputForm(None, tensor.dim, is_in_flight(tensor.tensor) and not tensor.is_ragged)
     if is_dtensor(tensor):
         placement = dtensor_placement(tensor)
-        return Form(placement, None, placement is not None and is_in_flight(tensor))
-    return Form(planned_placement(tensor), None, is_in_flight(tensor))
+        return InputForm(placement, None, placement is not None and is_in_flight(tensor))
+    return InputForm(planned_placement(tensor), None, is_in_flight(tensor))
 
 
-def input_forms(call: Call) -> list[Form]:
+def input_forms(call: Call) -> list[InputForm]:
     """Return the form of each input of the call's trace, including whether it may be split in place."""
     tensors = call.inputs()
     forms = []
@@ -61,7 +61,7 @@ def input_forms(call: Call) -> list[Form]:
         if call.trace.inputs[index].role in (Role.BUFFER, Role.DATA):
             forms[index] = forms[index]._replace(can_be_split=_owns_its_memory(tensors[index]))
     for index in _state_that_shares_memory(call):
-        forms[index] = Form(stays_whole=True)
+        forms[index] = InputForm(stays_whole=True)
     return forms
 
 
@@ -104,10 +104,10 @@ def _with_doubled_rows(call: Call) -> Trace:
     try:
         for part, counts in before:
             part.counts = [2 * count for count in counts]
-        with running_plainly():
-            guide = BranchHints(likely=[call.trace.captured.arithmetic.path])
+        with running_uncompiled():
+            hints = BranchHints(likely=[call.trace.captured.scalar_program.path])
             options = call.trace.options._replace(with_backward=False)
-            captured = capture(call.invoke, _with_new_shapes(call), "", options, guide).result()
+            captured = capture(call.invoke, _with_new_shapes(call), "", options, hints).result()
         return normalise_step(call.trace.name, captured)
     finally:
         for part, counts in before:

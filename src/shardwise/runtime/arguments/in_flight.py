@@ -16,7 +16,7 @@ from shardwise._torch.distributed import is_async_tensor, is_collective_node
 from shardwise._torch.subclass import local_part
 from shardwise.comm import Pending, adopt
 from shardwise.comm.autograd import is_wait
-from shardwise.frontend.guards.walk import TensorLike
+from shardwise.frontend.guards.kinds import TensorLike
 from shardwise.tensor.dtensors import is_dtensor
 
 TensorLike.register(Pending)

@@ -18,7 +18,7 @@ from shardwise.comm import ops
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
 from shardwise.errors import RankError
-from shardwise.frontend.guards.walk import TensorLike
+from shardwise.frontend.guards.kinds import TensorLike
 from shardwise.runtime.arguments.in_flight import waited
 from shardwise.source import user_line
 from shardwise.tensor.dtensors import padded
@@ -159,7 +159,7 @@ def exchange_counts(parts: dict[str, Part], job: Job) -> None:
         for part in parts.values():
             part.tensor, part.counts, part.is_ragged = part.unpadded, counts, False
         return
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name=what)
+    spec = ops.collective_spec("all_gather", (job.everyone,), source=user_line(), name=what)
     gathered = ops.finish(ops.begin([torch.tensor(shape, device="cpu") for shape in shapes], spec))
     for (name, part), by_rank in zip(parts.items(), (tensor.tolist() for tensor in gathered), strict=True):
         part.is_ragged = len({_without(shape, part.dim) for shape in by_rank}) > 1
@@ -224,6 +224,6 @@ def _redistributed(rows: Tensor, dim: int, before: list[int], after: list[int], 
     def overlaps(own: tuple[int, int], others: list[tuple[int, int]]) -> list[int]:
         return [max(min(own[1], stop) - max(own[0], start), 0) for start, stop in others]
 
-    spec = ops.transfer_spec("all_to_all", (job.everyone,), source=user_line(), name="the evening out of from_local")
+    spec = ops.collective_spec("all_to_all", (job.everyone,), source=user_line(), name="the evening out of from_local")
     splits = overlaps(old[job.rank], new) + overlaps(new[job.rank], old)
     return ops.finish(ops.begin([rows.movedim(dim, 0)], spec, splits))[0].movedim(0, dim).contiguous()

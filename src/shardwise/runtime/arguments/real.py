@@ -10,7 +10,7 @@ from shardwise._torch.subclass import local_part
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.options import Options
-from shardwise.compiler.spmd.arrival import only_read, ticket_for
+from shardwise.compiler.spmd.arrival import read_only_arrivals, ticket_for
 from shardwise.errors import CaptureError
 from shardwise.frontend.call import Call
 from shardwise.ir.execute import plain_operators
@@ -27,7 +27,7 @@ from shardwise.runtime.arguments.whole import Division
 from shardwise.runtime.effects import make_input
 from shardwise.tensor import dtensors
 from shardwise.tensor.gather import is_split, whole
-from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.optimizers import install_optimizer_hooks
 from shardwise.tensor.place import agreed_until_written, is_agreed, mark_agreed
 from shardwise.tensor.replicas import Replicas
 from shardwise.tensor.sharded import ShardedTensor, ShardedView
@@ -46,31 +46,31 @@ class RankShards(Shards):
         self._local_shapes = [value.shape for value in graph.inputs]
         # The arguments in flight that the program may read without a copy. A module has none, since its backward comes
         # later, when the caller may have changed the tensor.
-        self._only_read = set() if compilation.parts else only_read(graph)
+        self._only_read = set() if compilation.parts else read_only_arrivals(graph)
         self._dense = dense_on(self._spec.device)
-        self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self.standing]
+        self._shards = [tensor.local if type(tensor) is ShardedTensor else tensor for tensor in self.persistent]
         # Data that the function refers to, and does not take as an argument, may need converting too.
         self._converted = self._varying + [
             index
-            for index, tensor in enumerate(self.standing)
+            for index, tensor in enumerate(self.persistent)
             if tensor is not None and task.inputs[index].role not in STATE and type(tensor) is not Tensor
         ]
         self._caches = [self.names[index] for index in self._varying if task.inputs[index].role is Role.BUFFER]
         self.replicas = Replicas(
             {
                 input.name: tensor
-                for input, tensor in zip(task.inputs, self.standing, strict=True)
+                for input, tensor in zip(task.inputs, self.persistent, strict=True)
                 if input.role in (Role.PARAMETER, Role.BUFFER) and isinstance(tensor, Tensor)
             },
             {self.names[index] for index in self.written},
         )
         if any(output.owner for output in task.outputs):  # Gradients leave, so an eager optimizer may follow.
-            serve_optimizers()
+            install_optimizer_hooks()
         if compilation.parts:  # The caller's autograd graph will refer to the state that gets gradients.
             for output in task.outputs[self._spec.first_gradient :]:
                 index = self.indices[output.owner or ""]
-                if task.inputs[index].role in STATE and self.standing[index] is not None:
-                    keep_layout(self.standing[index])
+                if task.inputs[index].role in STATE and self.persistent[index] is not None:
+                    keep_layout(self.persistent[index])
 
     def are_agreed(self, call: Call) -> bool:
         return all(is_agreed(call.signature.call.tensors[name]) for name in self._caches)

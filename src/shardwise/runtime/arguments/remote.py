@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from shardwise.frontend.guards.walk import MAX_ITEMS
+from shardwise.frontend.guards.kinds import MAX_ITEMS
 from shardwise.trees import is_container, map_tree
 
 

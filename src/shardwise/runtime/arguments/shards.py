@@ -46,7 +46,7 @@ class Shards(ABC):
         self.made = [index for index, tensor in enumerate(tensors) if tensor is None]
         self._varying = [index for index, name in enumerate(self.names) if name in call.signature.call.tensors]
         # The tensors that are the same in every call, such as parameters, with None in the other places.
-        self.standing: list[Any] = [
+        self.persistent: list[Any] = [
             None if name in call.signature.call.tensors else x for name, x in zip(self.names, tensors, strict=True)
         ]
         self._orders = call.trace.captured.orders
@@ -73,7 +73,7 @@ class Shards(ABC):
         return self._cut(call, self._tensors_of(call))
 
     def _tensors_of(self, call: Call) -> list[Any]:
-        tensors = self.standing.copy()
+        tensors = self.persistent.copy()
         for index in self._varying:
             tensors[index] = call.signature.call.tensors[self.names[index]]
         return tensors

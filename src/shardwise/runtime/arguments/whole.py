@@ -111,7 +111,7 @@ class _JoinedRows(torch.autograd.Function):
         own = rows.unflatten(dim, (outer, counts[job.rank])).movedim(dim + 1, 0)
         own = padded(own, (max(counts), *own.shape[1:])).contiguous()
         if job.size > 1:
-            spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="the joining of rows")
+            spec = ops.collective_spec("all_gather", (job.everyone,), source=user_line(), name="the joining of rows")
             by_rank = list(ops.finish(ops.begin([own], spec))[0])
         else:
             by_rank = [own] * len(counts)

@@ -11,7 +11,7 @@ from shardwise._torch.autograd import is_node_of, stamp_of, take_saved_tensors
 from shardwise._torch.dynamo import not_compiled
 from shardwise.errors import Error
 from shardwise.frontend.guards.signature import Signature
-from shardwise.frontend.trace.results import take_apart
+from shardwise.frontend.trace.results import flatten_tensors
 from shardwise.ir.execute import plain_operators
 from shardwise.runtime.autograd.deferred import DeferredBackward, Gradients
 from shardwise.runtime.autograd.incomplete import FedOutput, known_part
@@ -97,7 +97,7 @@ def backward_from(returned: object, signature: Signature) -> None:
 
     The loss is a sum of the elements of all outputs, with unequal weights.
     """
-    outputs, _ = take_apart(returned, signature.standing.walk.visited)
+    outputs, _ = flatten_tensors(returned, signature.persistent.walk.visited)
     roots = [output for output in outputs if output.requires_grad]
     if roots:
         weights = [torch.arange(root.numel(), device=root.device) % 7 - 2.5 for root in roots]

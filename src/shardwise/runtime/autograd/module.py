@@ -14,13 +14,13 @@ from torch import Tensor
 
 from shardwise._torch.autograd import has_users_hooks
 from shardwise._torch.profiler import named
-from shardwise.backends.executable import Pausing, picked
+from shardwise.backends.executable import TwoPartRunner, pick_tensors
 from shardwise.comm import interrupts
 from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.frontend.call import Call
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.ir.execute import plain_operators
 from shardwise.ir.layout.sizes import Sizes
 from shardwise.ir.roles import Role
@@ -32,7 +32,7 @@ from shardwise.runtime.autograd.incomplete import feeding_outputs
 from shardwise.runtime.autograd.second_order import PythonRepeat, history_of
 from shardwise.runtime.binding import Binding
 from shardwise.runtime.lock import one_at_a_time
-from shardwise.tensor.gradients import note_local_loss, past_the_sum
+from shardwise.tensor.gradients import note_local_loss, set_aside_summed_gradient
 from shardwise.tensor.ledger import ledger
 
 ByOutput = dict[int, Tensor]  # Tensors by the index of an output of the graph.
@@ -71,12 +71,12 @@ class ModuleBinding(Binding):
         # on them run only once it is known whether the loss is local. A user's hook would be called with None.
         self._unused_parameters = [
             tensor
-            for index, (input, tensor) in enumerate(zip(task.inputs, shards.standing, strict=True))
+            for index, (input, tensor) in enumerate(zip(task.inputs, shards.persistent, strict=True))
             if input.role is Role.PARAMETER and tensor is not None and index not in self._owners.values()
             if self._spec.local_outputs and tensor.requires_grad and not has_users_hooks(tensor)
         ]
 
-    def run(self, call: Call, paths: Paths) -> object:
+    def run(self, call: Call, paths: PathHistory) -> object:
         given = self.shards.given(call)
         tensors, sizes = given.tensors, given.sizes
         early, late = self._early_gradients, self._late_gradients
@@ -93,7 +93,7 @@ class ModuleBinding(Binding):
             return [self.shards.gradient_target(tensors[self._owners[output]]) for output in early]
 
         targets = find_targets()
-        saved = picked(self._saved, given.dense, len(given.dense), results)
+        saved = pick_tensors(self._saved, given.dense, len(given.dense), results)
         count = len(saved)
         # Backward must not keep a whole activation alive if it needs only a shard, so it holds only its history. An
         # activation that is saved as it is needs no check for writes from us, since autograd makes one.
@@ -112,14 +112,14 @@ class ModuleBinding(Binding):
             repeat = PythonRepeat(call, held, old_values, self._job)
             repeat.note_outputs({index: outputs[index] for index in self._gradient_inputs})
             saved += [given.dense[index].data for index in activations]
-        key = call.attempts.key if call.trace.is_random else None
+        key = call.call_state.key if call.trace.is_random else None
         same_draws = self._same_draws()
         can_run_backward = self._backward_check()
         divisors = [divisor for _, divisor in targets]
 
         def gradients(outputs: list[int], shards: ByOutput) -> list[Tensor | None]:
             grads = {i: self.shards.output(i, shards[i], tensors, sizes) for i in outputs if i in shards}
-            return [past_the_sum(tensors[self._owners[i]], grads.get(i)) for i in outputs]
+            return [set_aside_summed_gradient(tensors[self._owners[i]], grads.get(i)) for i in outputs]
 
         def backward(saved: list[Tensor], grads: ByOutput) -> Gradients:
             """Run the backward program, or if that cannot give these gradients, repeat the forward as Python."""
@@ -203,7 +203,7 @@ class ModuleBinding(Binding):
         saved += [
             self.shards.gradient_shard(i, self._gradient_inputs[i], grad, tensors, sizes) for i, grad in grads.items()
         ]
-        if not isinstance(executable, Pausing):
+        if not isinstance(executable, TwoPartRunner):
             shards = dict(zip(gives, executable.run(saved, sizes), strict=False))
             return shards, lambda: shards
 

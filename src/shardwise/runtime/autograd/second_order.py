@@ -12,17 +12,17 @@ from torch import Tensor
 
 from shardwise.comm.job import Job
 from shardwise.errors import Error
-from shardwise.frontend.call import Call, running_plainly
+from shardwise.frontend.call import Call, running_uncompiled
 from shardwise.frontend.guards.observer import Observer
-from shardwise.frontend.trace.randomness import Draws
-from shardwise.frontend.trace.results import take_apart
+from shardwise.frontend.trace.randomness import OperatorSeeds
+from shardwise.frontend.trace.results import flatten_tensors
 from shardwise.frontend.trace.swap import Swap
 from shardwise.runtime.arguments.in_flight import waited
 from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.arguments.whole import Division, joined_rows, own_rows
 from shardwise.runtime.effects import without_output
 from shardwise.runtime.same_draws import drawing_from
-from shardwise.source import refusal, user_line
+from shardwise.source import capture_error_message, user_line
 from shardwise.tensor import gradients, loans
 from shardwise.tensor.dtensors import is_dtensor
 from shardwise.trees import map_tree
@@ -94,7 +94,9 @@ class PythonRepeat:
         with loans.lending():
             wanted = list(map(differentiable, sources))
             found = torch.autograd.grad(roots, wanted, list(grads.values()), create_graph=True, allow_unused=True)
-        self._traces.on_second_derivative(refusal("create_graph=True asks for a second derivative.", [line]))
+        self._traces.on_second_derivative(
+            capture_error_message("create_graph=True asks for a second derivative.", [line])
+        )
         return list(found)
 
     def _outputs(self, differentiable: Callable[[Tensor], Tensor], key: Tensor | None) -> dict[int, Tensor]:
@@ -112,24 +114,24 @@ class PythonRepeat:
                 own: Any = differentiable(tensor) if tensor.requires_grad else tensor
                 substitutes[id(tensor)] = waited(own.full_tensor()) if is_dtensor(own) else own
         swap = Swap(signature, lambda tensor: substitutes.get(id(tensor), tensor), signature.call.numbers.__getitem__)
-        observer, draws = Observer(), Draws()
+        observer, draws = Observer(), OperatorSeeds()
         draws.follow(observer)
         with (
             swap.in_place(),
             without_output(self._captured),
             loans.lending(),
-            running_plainly(),
+            running_uncompiled(),
             torch.autocast(*self._autocast),
             drawing_from(key, draws),
             observer.observing(),
         ):
             returned = invoke()
         # Build the result around markers too, to learn which of its tensors is which output of the graph.
-        lasting = signature.standing.walk.visited
+        lasting = signature.persistent.walk.visited
         markers = [torch.empty(0) for _ in range(len(self._captured.outputs))]
         places = {id(marker): index for index, marker in enumerate(markers)}
-        marked, _ = take_apart(self._captured.result(markers, self._numbers), lasting)
-        pairs = zip(marked, take_apart(returned, lasting)[0], strict=False)
+        marked, _ = flatten_tensors(self._captured.result(markers, self._numbers), lasting)
+        pairs = zip(marked, flatten_tensors(returned, lasting)[0], strict=False)
         return {places[id(marker)]: output for marker, output in pairs if id(marker) in places}
 
 
@@ -169,4 +171,4 @@ class _SourceAlias(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor | None:
-        return gradients.of_the_whole_job(ctx.source, grad)
+        return gradients.set_aside_whole_batch_gradient(ctx.source, grad)

@@ -26,8 +26,8 @@ from shardwise.compiler.search.task import Task
 from shardwise.compiler.spmd.program import Program
 from shardwise.errors import MismatchError
 from shardwise.frontend.call import Call
+from shardwise.frontend.guards.kinds import join
 from shardwise.frontend.guards.signature import state_name
-from shardwise.frontend.guards.walk import join
 from shardwise.frontend.trace.captured import Target
 from shardwise.ir.execute import last_uses, plain_operators
 from shardwise.ir.graph import Node, Value
@@ -84,7 +84,7 @@ def check(call: Call, planned: Planned, backend: str) -> CheckReport:
     before = {input.name: whole for input, whole in zip(call.trace.inputs, wholes, strict=True)}
     unsharded_outcome = cache(partial(_whole_outcome, call, planned.spec.task, wholes))
     errors: dict[str, float] = {}
-    hooks = Hooks(partial(call.trace.captured.arithmetic.settle, call.numbers, known=call.attempts.known))
+    hooks = Hooks(partial(call.trace.captured.scalar_program.verify_path, call.numbers, known=call.call_state.known))
 
     def compare(run_ranks: RunRanks, diagnosis: Callable[[], str]) -> None:
         try:
@@ -141,7 +141,7 @@ def _outcome(call: Call, wholes: list[Tensor], outputs: list[Tensor], written: d
     }
     tensors = outputs + [outcome[name] for name in reversed(captured.fills)]
     for name, register in captured.counters.items():
-        outcome[name] = torch.full_like(call.signature.standing.counters[name], numbers[register])
+        outcome[name] = torch.full_like(call.signature.persistent.counters[name], numbers[register])
     for target, place, key, build in captured.effects:
         if target in (Target.CALL, Target.OPTIMIZER_SETTING):
             continue

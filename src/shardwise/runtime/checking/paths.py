@@ -19,13 +19,13 @@ def check_call(
     function: Callable[..., object], options: Options, programs: Programs, args: Args, kwargs: Kwargs
 ) -> CheckReport:
     """Compare one call of a function or a module with eager PyTorch. `programs` is its table, for those options."""
-    attempts = CallState(follows_values=True)
+    call_state = CallState(evaluates_branches=True)
     for _ in range(MOST_GUESSES):
         try:
             with one_at_a_time:
-                return _check_path(function, options, programs, (args, kwargs, attempts))
+                return _check_path(function, options, programs, (args, kwargs, call_state))
         except WrongGuess as wrong:  # Sharding has rounded a value to the other side of a branch.
-            attempts.known = wrong.known
+            call_state.known = wrong.known
     raise MismatchError("the sharded step never takes the path that it takes on one device")
 
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.tracing import OpOverload, TorchDispatchMode
-from shardwise.frontend.call import Call, running_plainly
-from shardwise.frontend.guards.reads import Reads
+from shardwise.frontend.call import Call, running_uncompiled
+from shardwise.frontend.guards.kinds import join
+from shardwise.frontend.guards.reads import ReadTracker
 from shardwise.frontend.guards.signature import Signature, state_name
-from shardwise.frontend.guards.walk import join
-from shardwise.frontend.guards.writes import Writes
+from shardwise.frontend.guards.writes import WriteTracker
 from shardwise.frontend.trace.captured import Target
-from shardwise.frontend.trace.randomness import Draws
-from shardwise.frontend.trace.results import take_apart
-from shardwise.frontend.trace.swap import Swap, copy_autograd_settings, lent_attributes
+from shardwise.frontend.trace.randomness import OperatorSeeds
+from shardwise.frontend.trace.results import flatten_tensors
+from shardwise.frontend.trace.swap import Swap, copy_autograd_settings, swapped_attributes
 from shardwise.ir.roles import Role
 from shardwise.runtime.effects import without_output
 from shardwise.runtime.same_draws import drawing_from
@@ -46,13 +46,13 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
         for tensor in call.trace.captured.adopted.values():  # These cannot be swapped, only put back.
             stack.callback(tensor.data.copy_, tensor.detach().clone())
         swap = stack.enter_context(on_copies(signature, copies))
-        optimizers = signature.standing.walk.optimizers
-        reads, draws = Reads(signature), Draws()
-        swap.by_step = Writes(signature, reads).by_step
+        optimizers = signature.persistent.walk.optimizers
+        reads, draws = ReadTracker(signature), OperatorSeeds()
+        swap.by_step = WriteTracker(signature, reads).by_step
         draws.follow(reads.observer)
         with (
             without_output(call.trace.captured),
-            running_plainly(),
+            running_uncompiled(),
             _AccurateNorms(),
             drawing_from(key, draws),
             reads.observer.observing(),
@@ -60,7 +60,7 @@ def eager_outcome(call: Call, wholes: list[Tensor]) -> Outcome:
             outcome = named_tensors("the result", call.invoke(), call)
 
         for name, tensor in signature.tensors.items():
-            if name not in signature.owners and name not in signature.standing.owners:
+            if name not in signature.owners and name not in signature.persistent.owners:
                 copy = outcome[name] = copies[id(tensor)]
                 outcome |= named_tensors(f"{name}.grad", copy.grad, call)
                 for namespace, optimizer in optimizers.items():
@@ -81,20 +81,20 @@ def on_copies(signature: Signature, copies: dict[int, Tensor], left_alone: Conta
     """
     for owner in signature.owners.values():
         copies[id(signature.tensor(owner))].grad = copies[id(signature.tensor(owner).grad)]
-    for count in signature.standing.counters.values():
+    for count in signature.persistent.counters.values():
         if torch.is_tensor(count):
             copies[id(count)] = count.clone()
     swap = Swap(signature, lambda tensor: copies.setdefault(id(tensor), tensor), signature.call.numbers.__getitem__)
     swap.left_alone = left_alone
     with swap.in_place(), ExitStack() as lent:
-        for optimizer in signature.standing.walk.optimizers.values():
-            lent.enter_context(lent_attributes(optimizer, _copied_state(optimizer, swap)))
+        for optimizer in signature.persistent.walk.optimizers.values():
+            lent.enter_context(swapped_attributes(optimizer, _copied_state(optimizer, swap)))
         yield swap
 
 
 def named_tensors(name: str, value: object, call: Call) -> Outcome:
     """Return the tensors in a nested object, under names that are derived from `name`."""
-    found = [tensor.detach() for tensor in take_apart(value, call.signature.standing.walk.visited)[0]]
+    found = [tensor.detach() for tensor in flatten_tensors(value, call.signature.persistent.walk.visited)[0]]
     return {name if len(found) == 1 else f"tensor {index} of {name}": tensor for index, tensor in enumerate(found)}
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwise._torch import autograd
 from shardwise._torch.tracing import is_traced
 from shardwise.comm import interrupts, ops
-from shardwise.frontend.guards.walk import grad_dtype_of
+from shardwise.frontend.guards.kinds import grad_dtype_of
 from shardwise.ir.execute import plain_operators
 from shardwise.runtime.ddp.traffic import Traffic, Weight
 from shardwise.tensor import alone
@@ -131,7 +131,7 @@ def average(modules: list[Averaged], has_joined: bool = False) -> None:
         traffic.wait_for_all(what, [module.number for module in modules])
         with section(what, job):
             own = [_NOTHING if has_joined else _kind_of_gradient(weight) for weight in weights]
-            spec = ops.transfer_spec("all_reduce", (job.everyone,), op="max", name=what)
+            spec = ops.collective_spec("all_reduce", (job.everyone,), op="max", name=what)
             (kinds,) = ops.exchange([torch.tensor(own, dtype=torch.uint8, device="cpu")], spec)
             by_kind = list(zip(weights, kinds.tolist(), strict=True))
             dense = [weight for weight, kind in by_kind if kind == _DENSE]
@@ -171,7 +171,7 @@ def _means(weights: list[Weight], grads: list[Tensor | None], traffic: Traffic, 
             term = term / divisor
         terms.append(stack_shards(term, parameter.placement) if weight.is_split else term)
     kind = "reduce_scatter" if weights[0].is_split else "all_reduce"
-    totals = ops.exchange(terms, ops.transfer_spec(kind, (traffic.job.everyone,), name="the averaging of gradients"))
+    totals = ops.exchange(terms, ops.collective_spec(kind, (traffic.job.everyone,), name="the averaging of gradients"))
     means = [total if total.dtype == torch.float16 else total.div_(divisor) for total in totals]
     return [mean.to(grad_dtype_of(weight.parameter)) for weight, mean in zip(weights, means, strict=True)]
 

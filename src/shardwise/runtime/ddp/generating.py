@@ -160,7 +160,7 @@ class _WrappedGenerateCall:
         """
         trace = self._generating.decoder.probe(inputs, self._job).trace
         captured = trace.captured
-        is_pure = not (captured.draws or captured.arithmetic.late or captured.graph.writes)
+        is_pure = not (captured.draws or captured.scalar_program.data_dependent or captured.graph.writes)
         # The scale of a quantised activation might depend on other ranks' rows too.
         casts = (node for node in trace.graph.nodes if node.op is torch.ops.aten._to_copy.default)
         is_pure = is_pure and not any(node.values[0].dtype in _QUANTISED for node in casts)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from shardwise._torch.modules import forward_hooks, is_being_recorded
-from shardwise.frontend.call import runs_plainly
+from shardwise.frontend.call import runs_uncompiled
 from shardwise.runtime.fallback.calls import calls_going_to
 from shardwise.tensor.gather import is_gathered
 from shardwise.tensor.ledger import ledger
@@ -55,7 +55,7 @@ class HuggingFaceModels:
         """Run one call of `generate` on a model of the wrapped module. `original` is the library's function."""
         from shardwise.runtime.ddp.generating import Generating
 
-        is_plain = self.is_generating or runs_plainly() or is_being_recorded() or is_gathered(model)
+        is_plain = self.is_generating or runs_uncompiled() or is_being_recorded() or is_gathered(model)
         if is_plain or self._replica.traffic.job is not ledger.job:
             return original(model, *args, **kwargs)
         if model not in self._generating:

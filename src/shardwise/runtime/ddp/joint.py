@@ -21,10 +21,10 @@ from shardwise.compiler.compilation import Compilation, compile_step
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
 from shardwise.compiler.search.task import Task
-from shardwise.compiler.stacking import stacked_graph
+from shardwise.compiler.stacking import stack_ranks
 from shardwise.errors import PlanError
 from shardwise.frontend.call import Call
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.frontend.stats import Stats
 from shardwise.ir import ops
 from shardwise.ir.layout.sizes import Sizes
@@ -70,7 +70,12 @@ class JointPrograms:
         """Whether a joint program could run the call, as far as this rank can tell without the others."""
         trace, owner = call.trace, self._owner
         captured, fingerprint = trace.captured, trace.graph.fingerprint
-        if captured.first_gradient is None or call.sizes or captured.arithmetic.late or captured.replaced_data:
+        if (
+            captured.first_gradient is None
+            or call.sizes
+            or captured.scalar_program.data_dependent
+            or captured.replaced_data
+        ):
             return False
         if fingerprint in self._compilations:
             if self._compilations[fingerprint] is None:
@@ -107,7 +112,7 @@ class JointPrograms:
         if binding is None:
             return NOT_JOINT
         try:
-            return binding.run(call, Paths())
+            return binding.run(call, PathHistory())
         except tuple(ops.ERRORS.values()) as error:
             if not hasattr(error, "failed_check_at"):
                 raise
@@ -119,7 +124,7 @@ class JointPrograms:
         if fingerprint not in self._compilations:
             self._compilations[fingerprint] = self._compile(call, job)
         compilation = self._compilations[fingerprint]
-        key = call.trace, call.signature.standing, ShardedTensor.changes
+        key = call.trace, call.signature.persistent, ShardedTensor.changes
         if compilation is None:
             return None
         if self._binding is not None and self._binding[0] == key:
@@ -136,7 +141,7 @@ class JointPrograms:
         self.may_move_weights = False
         shards = JointShards(call, compilation, self._owner)
         binding = JointBinding(call, compilation, shards, job, token_of(compilation.fingerprint))
-        self._binding = (call.trace, call.signature.standing, ShardedTensor.changes), binding
+        self._binding = (call.trace, call.signature.persistent, ShardedTensor.changes), binding
         return binding
 
     def _may_move(self, tensors: list[Tensor], job: Job) -> bool:
@@ -153,7 +158,7 @@ class JointPrograms:
         shared = {*weights, *(index for index, input in enumerate(trace.inputs) if input.role is Role.NUMBER)}
         gradient_inputs = [index for index, input in enumerate(trace.inputs) if input.gradient_of is not None]
         with job.busy():
-            graph = stacked_graph(trace.graph, job.size, shared, gradient_inputs, gradients_of(trace))
+            graph = stack_ranks(trace.graph, job.size, shared, gradient_inputs, gradients_of(trace))
         inputs = [
             x if index in shared else x._replace(role=Role.DATA, owner=None) for index, x in enumerate(trace.inputs)
         ]
@@ -229,7 +234,7 @@ class JointBinding(ModuleBinding):
         super().__init__(call, compilation, shards, job, token)
         self._runs = 0
 
-    def _execute(self, call: Call, given: RunInputs, paths: Paths) -> Sequence[Tensor]:
+    def _execute(self, call: Call, given: RunInputs, paths: PathHistory) -> Sequence[Tensor]:
         draws = self.shards.draws
         try:
             results = super()._execute(call, given, paths)

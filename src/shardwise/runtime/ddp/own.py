@@ -17,7 +17,7 @@ from torch import Tensor
 from shardwise._torch.autograd import has_users_hooks, leaves_that_accumulate
 from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
-from shardwise.compiler.io_spec import Form, IOSpec, io_spec
+from shardwise.compiler.io_spec import InputForm, IOSpec, io_spec
 from shardwise.compiler.options import Options
 from shardwise.compiler.pipeline import normalise, normalise_step
 from shardwise.compiler.spmd.program import Program
@@ -25,7 +25,7 @@ from shardwise.compiler.supplies import with_supplied_draws, with_supplied_weigh
 from shardwise.errors import CaptureError, TraceError
 from shardwise.frontend.call import Args, Call, CallState, Kwargs
 from shardwise.frontend.guards.signature import SignatureKey
-from shardwise.frontend.paths import Paths
+from shardwise.frontend.paths import PathHistory
 from shardwise.frontend.trace.captured import Captured, Target
 from shardwise.frontend.trace.trace import Trace
 from shardwise.ir import ops
@@ -47,7 +47,7 @@ from shardwise.runtime.ddp.memory import ReplicaMemory
 from shardwise.runtime.ddp.traffic import BACKWARD_SECONDS, EVALUATION_SECONDS, FORWARD_SECONDS, Script, Weight
 from shardwise.runtime.effects import make_input
 from shardwise.runtime.programs import LayerContext, Programs
-from shardwise.source import refusal, user_line
+from shardwise.source import capture_error_message, user_line
 from shardwise.tensor.gather import is_split, whole
 from shardwise.tensor.shards import with_strides
 
@@ -90,16 +90,16 @@ class OwnPrograms(Programs):
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self._traces.has_own_draws = True
+        self._traces.draws_per_rank = True
 
     def forget_lazy_outputs(self) -> None:
         """Drop the traces if they have lazy outputs, so that later ones compute all outputs at once."""
         if self.traces.has_lazy_outputs:
             self._start_afresh()
 
-    def find(self, args: Args, kwargs: Kwargs, job: Job, attempts: CallState) -> Call:
+    def find(self, args: Args, kwargs: Kwargs, job: Job, call_state: CallState) -> Call:
         try:
-            call = self.traces.find(args, kwargs, _refuse_parts, self._owner.traffic.job.busy, True, attempts)
+            call = self.traces.find(args, kwargs, _refuse_parts, self._owner.traffic.job.busy, True, call_state)
         except CaptureError as error:
             # What `sw.compile` refuses outright, such as a collective, has a meaning here if it runs as Python.
             raise error if isinstance(error, TraceError) else TraceError(str(error)) from None
@@ -120,7 +120,9 @@ class OwnPrograms(Programs):
     def _trace_of(self, name: str, captured: Captured, key: SignatureKey) -> Trace:
         """Normalise the graph, with its random operators replaced by requests for eager's random numbers."""
         if any(effect.target in (Target.GRAD, Target.HISTORY) for effect in captured.effects):
-            raise TraceError(refusal("its forward sets gradients, as a backward inside it does.", [user_line()]))
+            raise TraceError(
+                capture_error_message("its forward sets gradients, as a backward inside it does.", [user_line()])
+            )
         if not captured.draws:
             return normalise_step(name, captured, key)
         graph, _, history = normalise(with_supplied_draws(captured.graph, captured.draws))
@@ -131,10 +133,12 @@ class OwnPrograms(Programs):
         trace, tensors = call.trace, call.inputs()
         written = [trace.inputs[i].name for i in trace.graph.written_inputs() if is_split(tensors[i])]
         if written:
-            raise TraceError(refusal(f"its forward writes to {written[0]}, which is sharded.", [user_line()]))
-        standing = (i for i, input in enumerate(trace.inputs) if input.name not in call.signature.call.tensors)
-        fetched = {i for i in standing if (weight := self._owner.weight_of(tensors[i])) and weight.is_split}
-        spec = io_spec(trace, [Form()] * len(tensors), call.sizes, self._options, 1, lambda: trace)
+            raise TraceError(
+                capture_error_message(f"its forward writes to {written[0]}, which is sharded.", [user_line()])
+            )
+        persistent = (i for i, input in enumerate(trace.inputs) if input.name not in call.signature.call.tensors)
+        fetched = {i for i in persistent if (weight := self._owner.weight_of(tensors[i])) and weight.is_split}
+        spec = io_spec(trace, [InputForm()] * len(tensors), call.sizes, self._options, 1, lambda: trace)
         graph = with_supplied_weights(trace.graph, fetched, gradients_of(trace), self._may_keep_weights)
         return spec._replace(task=replace(spec.task, graph=graph, optimizer_copies=0))
 
@@ -163,7 +167,7 @@ class PlainShards(Shards):
         self.owner = owner
         self._dense = dense_on(self._spec.device)
         self.weights: dict[int, Weight] = {}  # The inputs that are the wrapped module's parameters.
-        for index, tensor in enumerate(self.standing):
+        for index, tensor in enumerate(self.persistent):
             if (weight := owner.weight_of(tensor)) is not None:
                 self.weights[index] = weight
         self._shapes = [value.shape for value in compilation.program.graph.inputs]
@@ -255,7 +259,7 @@ class OwnBinding(Binding):
         self._traffic = shards.owner.traffic
         self._script = self._traffic.script_for(shards.events(compilation.program, range(len(shards.names))))
 
-    def _execute(self, call: Call, given: RunInputs, paths: Paths) -> Sequence[Tensor]:
+    def _execute(self, call: Call, given: RunInputs, paths: PathHistory) -> Sequence[Tensor]:
         owner, draws = self.shards.owner, self.shards.draws
         trains = self.compilation.parts is not None
         try:

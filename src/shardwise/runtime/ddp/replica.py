@@ -24,7 +24,7 @@ from shardwise.comm import interrupts
 from shardwise.comm.job import Job
 from shardwise.compiler.options import Options
 from shardwise.errors import TraceError
-from shardwise.frontend.call import Args, CallState, Kwargs, PythonCall, runs_plainly
+from shardwise.frontend.call import Args, CallState, Kwargs, PythonCall, runs_uncompiled
 from shardwise.frontend.stats import Stats
 from shardwise.init.materialize import fill_state
 from shardwise.quantised.parts import named_weights, weights_of
@@ -39,11 +39,11 @@ from shardwise.runtime.ddp.traffic import Traffic, Weight
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.fallback.calls import calls_going_to, is_descending, send_calls_in_backward
 from shardwise.runtime.fallback.garbage import Garbage
-from shardwise.runtime.fallback.run import Unit, kind_of
+from shardwise.runtime.fallback.run import CompiledUnit, kind_of
 from shardwise.runtime.fallback.saved import bytes_saved, shard_saved_tensors
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.programs import Compilations, LayerContext
-from shardwise.source import levels_to_the_caller, reason_in
+from shardwise.source import reason_in, user_stacklevel
 from shardwise.tensor import optimizers, replicas
 from shardwise.tensor.ledger import ledger, section
 from shardwise.tensor.recipes import digest_of_values
@@ -96,7 +96,7 @@ class Replica:
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []  # Those that have stepped its parameters.
 
         self._names = {layer: name or type(module).__name__ for name, layer in module.named_modules()}
-        self._units: dict[nn.Module, Unit] = {}
+        self._units: dict[nn.Module, CompiledUnit] = {}
         self._shared: dict[str, Compilations] = {}  # For each description of a layer.
         self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
         self._eager: dict[str, str] = {}  # The name of each module that runs as Python, with the reason.
@@ -160,7 +160,7 @@ class Replica:
     @not_compiled
     def _call_directly(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Take a call that bypasses the wrapper, as libraries make to evaluate. It is compiled if it cannot train."""
-        is_plain = runs_plainly() or is_descending() or is_transformed() or is_being_recorded()
+        is_plain = runs_uncompiled() or is_descending() or is_transformed() or is_being_recorded()
         is_plain = is_plain or self.traffic.job is not ledger.job or self._hugging_face.is_generating
         if is_plain or (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())):
             return call_past_overrides(module)(*args, **kwargs)
@@ -215,7 +215,7 @@ class Replica:
         touched = (self.traffic.weights[int(serial)].parameter for serial in self._written.touched())
         return [digest_of_values(tensor) for tensor in touched if type(tensor) is not ShardedTensor]
 
-    def layers(self) -> dict[str, Unit]:
+    def layers(self) -> dict[str, CompiledUnit]:
         """Return the modules that have programs, by name."""
         return {unit.name: unit for unit in self._units.values()}
 
@@ -247,17 +247,17 @@ class Replica:
         total.eager = [f"{name}: {reason}" for name, reason in self._eager.items()]
         return total
 
-    def _run_jointly(self, unit: Unit, args: Args, kwargs: Kwargs) -> object:
+    def _run_jointly(self, unit: CompiledUnit, args: Args, kwargs: Kwargs) -> object:
         """Run the call as one program for all ranks and return its result, or else return `NOT_JOINT`."""
         programs, job = unit.programs, self.traffic.job
         is_wanted = job.size > 1 and self.is_armed and torch.is_grad_enabled() and not self.memory.holds_own_gradients
         if not is_wanted or not self._could_be_joint or self.notice_differences():
             return NOT_JOINT
         with one_at_a_time, interrupts.held():
-            attempts = CallState()
-            call = programs.find(args, kwargs, programs.job(), attempts)
-            programs.paths.note_guess(call.trace.captured.arithmetic.path)  # So that the rank's own run finds it.
-            self._could_be_joint = not call.trace.captured.arithmetic.late
+            call_state = CallState()
+            call = programs.find(args, kwargs, programs.job(), call_state)
+            programs.paths.note_guess(call.trace.captured.scalar_program.path)  # So that the rank's own run finds it.
+            self._could_be_joint = not call.trace.captured.scalar_program.data_dependent
             if not self.joint.could_serve(call):
                 return NOT_JOINT
             refuse_shared_memory(call, call.inputs())
@@ -266,13 +266,13 @@ class Replica:
             result = self.joint.run(call._replace(python=PythonCall(programs.traces, args, kwargs)), state)
             if result is not NOT_JOINT:
                 programs.traces.remember_call()
-                replicas.accept(touched)
+                replicas.mark_synced(touched)
                 self._splits = [weight.is_split for weight in self._weights]
-        for callback, callback_args, callback_kwargs in attempts.callbacks:
+        for callback, callback_args, callback_kwargs in call_state.callbacks:
             callback(*callback_args, **callback_kwargs)
         return result
 
-    def _unit(self, module: nn.Module) -> Unit:
+    def _unit(self, module: nn.Module) -> CompiledUnit:
         """Return this rank's own programs for the module or a layer. Layers that look alike share their programs."""
         if module not in self._units:
             own = weights_of(module, only_frozen=True)
@@ -283,7 +283,7 @@ class Replica:
             # Only a plan for the whole module knows whether there is room.
             programs = OwnPrograms(module, options, layer, self, module is self.module or self.has_room_for_wholes)
             programs.traces.has_lazy_outputs = module is self.module and self._has_lazy_outputs
-            self._units[module] = Unit(programs, self._names.get(module, type(module).__name__))
+            self._units[module] = CompiledUnit(programs, self._names.get(module, type(module).__name__))
         return self._units[module]
 
     def _fall_back(self, name: str, kind: Hashable, python: Callable[[], Any], error: TraceError) -> Any:
@@ -306,7 +306,7 @@ class Replica:
             message = f"shardwise runs {name} as Python, around compiled modules, because {reason}"
             warnings.warn(
                 f"{message}\nThat is right but slower. sw.stats(model).eager lists all that runs so.",
-                stacklevel=levels_to_the_caller(),
+                stacklevel=user_stacklevel(),
             )
         return result
 
@@ -334,7 +334,7 @@ def _watch_optimizers() -> None:
     """Register the two hooks below, which run for every optimizer."""
     optimizers.before_steps.append(_before_step)
     optimizers.before_updates.append(_before_update)
-    optimizers.serve_optimizers()
+    optimizers.install_optimizer_hooks()
 
 
 def _before_step(optimizer: torch.optim.Optimizer) -> None:

@@ -23,9 +23,9 @@ from torch import Tensor
 
 from shardwise.comm import ops
 from shardwise.comm.job import Job
-from shardwise.comm.meetings import Outcome
+from shardwise.comm.meetings import MeetingOutcome
 from shardwise.errors import RankError
-from shardwise.frontend.guards.walk import grad_dtype_of
+from shardwise.frontend.guards.kinds import grad_dtype_of
 from shardwise.ir.ops import Supplier
 from shardwise.source import user_line
 from shardwise.tensor import alone, loans
@@ -178,7 +178,7 @@ class Traffic:
                     "same wrapped modules."
                 )
 
-    def attend(self, token: object, site: Hashable, seconds: float, is_script: bool) -> Outcome | None:
+    def attend(self, token: object, site: Hashable, seconds: float, is_script: bool) -> MeetingOutcome | None:
         """Go to one meeting. Returns None if some rank has not come in time."""
         job = self.job
         if job.meetings is None or not (job.is_current or seconds == math.inf):
@@ -188,9 +188,9 @@ class Traffic:
         flags = [False, is_script, ledger.has_pending]  # In the order of the flags in `tensor/alone.py`.
         return job.meetings.attend(digest_of(token), flags, site, seconds, insists=seconds >= BACKWARD_SECONDS)
 
-    def _joint_script(self, script: Script, outcome: Outcome) -> Script:
+    def _joint_script(self, script: Script, outcome: MeetingOutcome) -> Script:
         """After a meeting that all ranks have attended, return the script that all of them will follow."""
-        if outcome.flags[alone.UNSETTLED]:  # Eager code has written to weights, perhaps not on all ranks.
+        if outcome.flags[alone.HAS_PENDING_TENSORS]:  # Eager code has written to weights, perhaps not on all ranks.
             section("the publishing of eager writes", self.job).close()
         if not outcome.is_unanimous:
             script = _merged(tuple(dict.fromkeys(self.job.collect(lambda: script))))
@@ -295,12 +295,12 @@ class ScriptSession:
         if step.gives:
             stacks = [self._given.pop(x) if is_own and x in self._given else _zeros_for(x, job) for x in weights]
             stacks = [x / job.size if x.dtype == torch.float16 else x for x in stacks]  # Their sum could overflow.
-            spec = ops.transfer_spec("reduce_scatter", (job.everyone,), name="the averaging of gradients")
+            spec = ops.collective_spec("reduce_scatter", (job.everyone,), name="the averaging of gradients")
             self._reducing.append((weights, ops.begin(stacks, spec)))
             while len(self._reducing) > _MOST_IN_FLIGHT:
                 self._finish_reduction()
         else:
-            spec = ops.transfer_spec("all_gather", (job.everyone,), name="the gathering of weights")
+            spec = ops.collective_spec("all_gather", (job.everyone,), name="the gathering of weights")
             collective = ops.begin([weight.parameter.local for weight in weights], spec)
             if is_own:
                 self._fetching.append((weights, collective))

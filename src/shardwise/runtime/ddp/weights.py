@@ -17,7 +17,7 @@ from shardwise.comm.exchanges import token_of
 from shardwise.comm.job import Job
 from shardwise.compiler.options import Options
 from shardwise.errors import PlanError
-from shardwise.frontend.guards.walk import why_untraceable
+from shardwise.frontend.guards.kinds import why_untraceable
 from shardwise.ir.layout.text import parse_layout
 from shardwise.quantised.parts import payload_of
 from shardwise.runtime.ddp.averaging import Averaged, GradientHook, has_own_gradient, hook_of

@@ -27,14 +27,14 @@ from shardwise._torch.dynamo import not_compiled
 from shardwise.comm.job import current_job
 from shardwise.compiler.options import SEARCH_SECONDS, Options, checked_options
 from shardwise.errors import Error
-from shardwise.frontend.call import runs_plainly
+from shardwise.frontend.call import runs_uncompiled
 from shardwise.frontend.stats import Stats
 from shardwise.quantised.parts import named_weights
 from shardwise.runtime.ddp import weights
 from shardwise.runtime.ddp.averaging import average
 from shardwise.runtime.ddp.replica import Replica
-from shardwise.runtime.fallback.run import Unit
-from shardwise.source import levels_to_the_caller
+from shardwise.runtime.fallback.run import CompiledUnit
+from shardwise.source import user_stacklevel
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.place import place
 from shardwise.trees import leaves
@@ -62,7 +62,7 @@ _REFUSED = {
 
 
 @dataclass
-class Launched:
+class LaunchOptions:
     """The options that `shardwise run` was given, which apply to every module that the script wraps."""
 
     options: dict[str, Any] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Launched:
     has_wrapped: bool = False
 
 
-launched = Launched()
+launch_options = LaunchOptions()
 
 
 class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
@@ -86,17 +86,17 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
     _replica: Replica | None = None  # None in a copy, which belongs to one rank.
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        chosen = _KEYWORDS | launched.options | {name: kwargs.pop(name) for name in _KEYWORDS if name in kwargs}
+        chosen = _KEYWORDS | launch_options.options | {name: kwargs.pop(name) for name in _KEYWORDS if name in kwargs}
         bound = ddp.ARGUMENTS.bind(self, module, *args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
-        launched.has_wrapped = True
+        launch_options.has_wrapped = True
         group = given["process_group"]
         if group is not None and dist.get_world_size(group) != dist.get_world_size():
             message = (
                 "shardwise shards only over all of a job's ranks, so torch's own wrapper serves this process group."
             )
-            warnings.warn(message, stacklevel=levels_to_the_caller())
+            warnings.warn(message, stacklevel=user_stacklevel())
             self.__class__ = type("DistributedDataParallel", (type(self),), _TORCH_METHODS)
             ddp.TorchDDP.__init__(self, module, *args, **kwargs)
             return
@@ -151,7 +151,7 @@ class DistributedDataParallel(ddp.WithoutReducer, ddp.TorchDDP):
 
     @not_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if runs_plainly():
+        if runs_uncompiled():
             raise Error("a compiled function calls a module that DistributedDataParallel wraps. Use one or the other.")
         if self.device_ids:
             args, kwargs = ddp.moved_to(torch.device(self.device_type, self.device_ids[0]), args, kwargs)
@@ -247,7 +247,7 @@ def shard_without_training(module: nn.Module, options: Mapping[str, Any]) -> Non
     """
     if any(map(weights.is_averaged, module.parameters())):  # A wrapper has it.
         return
-    chosen = _KEYWORDS | launched.options | dict(options) | {"plan": None}
+    chosen = _KEYWORDS | launch_options.options | dict(options) | {"plan": None}
     pins = chosen["pins"] or {}
     matches = weights.pins_of(named_weights(module, remove_duplicate=False), pins)
     chosen["pins"] = {pattern: pins[pattern] for pattern, names in matches.items() if names}
@@ -262,7 +262,7 @@ def checked_keywords(options: Mapping[str, Any], who: str) -> dict[str, Any]:
     return dict(options)
 
 
-def layers_of(wrapper: object) -> dict[str, Unit]:
+def layers_of(wrapper: object) -> dict[str, CompiledUnit]:
     """Return the modules inside a wrapper that have been compiled, by name, for `sw.stats`."""
     replica = getattr(wrapper, "_replica", None)
     return replica.layers() if replica else {}
@@ -332,11 +332,13 @@ def _options_for(module: nn.Module, chosen: dict[str, Any]) -> Options:
         if not names:
             raise weights.unmatched(pattern, named)
     matching = {
-        pattern: launched.pins[pattern] for pattern, names in weights.pins_of(named, launched.pins).items() if names
+        pattern: launch_options.pins[pattern]
+        for pattern, names in weights.pins_of(named, launch_options.pins).items()
+        if names
     }
-    launched.matched.update(matching)
-    if launched.pins:
-        launched.names.extend(named)
+    launch_options.matched.update(matching)
+    if launch_options.pins:
+        launch_options.names.extend(named)
     if own is None or isinstance(own, Mapping):  # Anything else is refused next.
         pins = matching | dict(own or {})
         chosen = chosen | {"pins": pins or None}

@@ -13,7 +13,7 @@ from shardwise.comm.job import Job
 from shardwise.compiler.spmd.runtime_checks import checksum
 from shardwise.errors import Error, RankError
 from shardwise.frontend.call import Args, Kwargs
-from shardwise.frontend.trace.results import take_apart
+from shardwise.frontend.trace.results import flatten_tensors
 from shardwise.ir.layout.layout import REPLICATED
 from shardwise.ir.layout.mesh import Mesh
 from shardwise.runtime.arguments.parts import Part, even_split
@@ -65,7 +65,7 @@ def finish_outputs(result: Any, outputs: str, parts: list[Part], first: int, sta
 
     `parts` are the call's `from_local` arguments, and `first` is the number of the first autograd node that it made.
     """
-    tensors, rebuild = take_apart(result, state.lasting)
+    tensors, rebuild = flatten_tensors(result, state.lasting)
     finished = [_gathered(x) if isinstance(x, Sharded) and id(x) not in state.lasting else x for x in tensors]
     if outputs == "local" and job.size > 1:
         _count_gradients_once(first, finished, state)
@@ -135,7 +135,7 @@ def _count_gradients_once(first: int, outputs: list[Tensor], state: DescentState
 def _as_whole_terms(leaves: list[Tensor | None], grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
     """A hook on an autograd node, which marks the gradients that go to parameters as the whole job's."""
     pairs = zip(leaves, grads, strict=True)
-    return tuple(grad if leaf is None else gradients.of_the_whole_job(leaf, grad) for leaf, grad in pairs)
+    return tuple(grad if leaf is None else gradients.set_aside_whole_batch_gradient(leaf, grad) for leaf, grad in pairs)
 
 
 class _GatherResult(torch.autograd.Function):

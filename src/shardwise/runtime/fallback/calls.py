@@ -15,7 +15,7 @@ from torch import nn
 
 from shardwise._torch.autograd import backward_pass, is_transformed
 from shardwise._torch.modules import redirect_calls
-from shardwise.frontend.call import runs_plainly
+from shardwise.frontend.call import runs_uncompiled
 
 
 class Caller(Protocol):
@@ -64,7 +64,7 @@ def _call_for(module: nn.Module) -> Callable[..., Any] | None:
     caller = _current.caller
     if caller is None and (backward_pass() is None or module not in _in_backward):
         return None
-    if runs_plainly() or is_transformed() or "__wrapped__" in vars(module):
+    if runs_uncompiled() or is_transformed() or "__wrapped__" in vars(module):
         return None
     if caller is None:
         method = _in_backward[module]()

@@ -14,9 +14,9 @@ from shardwise._torch.modules import call_past_overrides
 from shardwise.comm.job import job_size
 from shardwise.compiler.options import Options
 from shardwise.errors import CaptureError, TraceError
-from shardwise.frontend.call import Args, Kwargs, running_plainly
-from shardwise.frontend.effects.callbacks import deferring
-from shardwise.frontend.guards.walk import join
+from shardwise.frontend.call import Args, Kwargs, running_uncompiled
+from shardwise.frontend.effects.callbacks import deferring_callbacks
+from shardwise.frontend.guards.kinds import join
 from shardwise.ir.recorder import Untraceable
 from shardwise.runtime.arguments.parts import Part, count_as_equal
 from shardwise.runtime.arguments.simulated import whole_of
@@ -37,13 +37,13 @@ def check_by_descent(
     count_as_equal({name: x for name, x in signature.tensors.items() if type(x) is Part}, options.ranks(job_size()))
     copies = {id(x): copy_of(whole_of(name, x), x) for name, x in signature.tensors.items()}
     generators = list(filter(random_state.is_generator, signature.objects))
-    checker = _Checker(function, options, signature.standing.walk.visited)
+    checker = _Checker(function, options, signature.persistent.walk.visited)
     with ExitStack() as undo:
         for get_state, set_state in random_state.accessors(torch.device("cpu"), generators):
             undo.callback(set_state, get_state())
         undo.enter_context(on_copies(signature, copies, set(map(id, generators))))
         try:
-            with deferring(lambda *call: None), ignoring_torch_compile(), calls_going_to(checker):
+            with deferring_callbacks(lambda *call: None), ignoring_torch_compile(), calls_going_to(checker):
                 invoke()
         except Untraceable as error:
             raise CaptureError(f"the step cannot be checked without a change to its state: {error}") from None
@@ -65,7 +65,7 @@ class _Checker:
             self._reports[module] = None if needs_python else self._check(module, args, kwargs)
         if self._reports[module] is None:
             return call_past_overrides(module)(*args, **kwargs)
-        with running_plainly():
+        with running_uncompiled():
             return call_past_overrides(module)(*args, **kwargs)
 
     def report(self) -> CheckReport:

@@ -32,11 +32,11 @@ from shardwise.runtime.arguments.parts import Part
 from shardwise.runtime.fallback.budget import Budget
 from shardwise.runtime.fallback.calls import calls_going_to
 from shardwise.runtime.fallback.garbage import Garbage
-from shardwise.runtime.fallback.run import PythonRun, Unit, kind_of
+from shardwise.runtime.fallback.run import CompiledUnit, PythonRun, kind_of
 from shardwise.runtime.fallback.state import DescentState
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.programs import Compilations, LayerContext, Programs, SimulatedPrograms
-from shardwise.source import levels_to_the_caller, reason_in, refusal
+from shardwise.source import capture_error_message, reason_in, user_stacklevel
 from shardwise.trees import leaves
 
 _COST = (
@@ -54,7 +54,7 @@ class Descent:
         self.root = self._unit(self._table_class(function, options))
         self.state = DescentState(options, function)
         self.budget = Budget(options, self.state)
-        self.layers: dict[nn.Module, Unit] = {}
+        self.layers: dict[nn.Module, CompiledUnit] = {}
         self.functions: dict[Callable[..., Any], nn.Module] = {}  # Functions of torch that are compiled like modules.
         self._untraced: set[Hashable] = set()  # The kinds of call that have turned out to need Python.
         self._shared: dict[str, Compilations] = {}  # For each description of a layer.
@@ -68,7 +68,7 @@ class Descent:
         self._garbage.collect()
         return self.call(self.root, args, kwargs, partial(self._run_root, args, kwargs), kind_of(self.function, kwargs))
 
-    def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
+    def call(self, unit: CompiledUnit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
         """Run the unit's program, or `python` if it cannot be traced. Later calls of that `kind` go straight there."""
         if (unit, kind) in self._untraced:
             unit.programs.note_call()
@@ -115,7 +115,7 @@ class Descent:
                 result = method(*args, **kwargs)
         if run.has_called_a_module and name not in self._eager:
             place = [f"{code.co_filename}:{code.co_firstlineno}"] if code else []
-            self._record_fallback(name, refusal("only a module's forward is traced.", place))
+            self._record_fallback(name, capture_error_message("only a module's forward is traced.", place))
         return result
 
     def run_python(
@@ -141,7 +141,7 @@ class Descent:
         total.eager = [f"{name}: {reason}" for name, reason in self._eager.items() if reason]
         return total
 
-    def layer(self, module: nn.Module) -> Unit:
+    def layer(self, module: nn.Module) -> CompiledUnit:
         """Return the unit for a module. Layers that look alike share their programs, and so are compiled only once."""
         if module in self.layers:
             return self.layers[module]
@@ -165,8 +165,8 @@ class Descent:
         self.layers[module] = self._unit(self._table_class(module, options, layer=context), self.state.name_of(module))
         return self.layers[module]
 
-    def _unit(self, programs: Programs, name: str | None = None) -> Unit:
-        unit = Unit(programs, name)
+    def _unit(self, programs: Programs, name: str | None = None) -> CompiledUnit:
+        unit = CompiledUnit(programs, name)
         programs.traces.on_second_derivative = partial(self._note_second_derivative, unit.name)
         return unit
 
@@ -227,7 +227,7 @@ class Descent:
         if not self._has_warned and self._eager[name]:
             self._has_warned = True
             what = f"sw.compile runs {name} as Python, around compiled modules, because {self._eager[name]}"
-            warnings.warn(f"{what}\n{_COST}", stacklevel=levels_to_the_caller())
+            warnings.warn(f"{what}\n{_COST}", stacklevel=user_stacklevel())
 
 
 def _mentions_weights(code: CodeType, module: Any) -> bool:

@@ -32,7 +32,7 @@ from shardwise.trees import leaves
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
-class Unit:
+class CompiledUnit:
     """One function or module that is compiled as a whole: its table of programs, and the dispatcher that runs them."""
 
     def __init__(self, programs: Programs, name: str | None = None) -> None:
@@ -45,13 +45,15 @@ class RunOwner(Protocol):
     """What a run needs of its `Descent`, which this module cannot import."""
 
     options: Options
-    root: Unit
+    root: CompiledUnit
     state: DescentState
     budget: Budget
     functions: dict[Callable[..., Any], nn.Module]
 
-    def layer(self, module: nn.Module) -> Unit: ...
-    def call(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any: ...
+    def layer(self, module: nn.Module) -> CompiledUnit: ...
+    def call(
+        self, unit: CompiledUnit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable
+    ) -> Any: ...
     def call_in_backward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
@@ -117,7 +119,9 @@ class PythonRun:
         with loans.using_shards(writes=True):
             return self._call_unit(unit, args, kwargs, python, kind_of(module, kwargs))
 
-    def _call_unit(self, unit: Unit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable) -> Any:
+    def _call_unit(
+        self, unit: CompiledUnit, args: Args, kwargs: Kwargs, python: Callable[[], Any], kind: Hashable
+    ) -> Any:
         """Run the unit's program, or else `python`. The arguments that a program saves may be sharded later."""
         first = next_node_number()
         fell_back = False

@@ -101,7 +101,7 @@ def _own_piece(tensor: Tensor, job: Job) -> Tensor:
 
 
 def _joined_pieces(piece: Tensor, job: Job) -> Tensor:
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="a tensor that Python saved")
+    spec = ops.collective_spec("all_gather", (job.everyone,), source=user_line(), name="a tensor that Python saved")
     return ops.finish(ops.begin([piece], spec))[0]
 
 

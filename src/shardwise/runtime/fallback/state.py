@@ -22,8 +22,8 @@ from shardwise.compiler.optimizer_room import copies_held_by
 from shardwise.compiler.options import Options
 from shardwise.errors import PlanError
 from shardwise.frontend.call import Args, Kwargs
+from shardwise.frontend.guards.kinds import join, why_untraceable
 from shardwise.frontend.guards.signature import Signature, SignatureReader
-from shardwise.frontend.guards.walk import join, why_untraceable
 from shardwise.init.materialize import fill_state
 from shardwise.ir.layout.mesh import Mesh
 from shardwise.ir.layout.text import parse_layout
@@ -35,7 +35,7 @@ from shardwise.tensor import gradients, replicas
 from shardwise.tensor.agreement import agree_on
 from shardwise.tensor.aliases import overlapping
 from shardwise.tensor.gather import is_split
-from shardwise.tensor.optimizers import serve_optimizers
+from shardwise.tensor.optimizers import install_optimizer_hooks
 from shardwise.tensor.place import is_agreed, place
 from shardwise.tensor.random_state import is_generator
 from shardwise.tensor.sharded import ShardedTensor
@@ -100,7 +100,7 @@ class DescentState:
             facts = dict.fromkeys((f"eager code's change to {name}" for name in touched), "a write")
             job.agree(token_of(touched), lambda: facts, "the state")
             if touched:
-                self._replicas.settle(touched, job)
+                self._replicas.sync_replicas(touched, job)
 
     def adopt(self, module: nn.Module) -> None:
         """Take in a module's state before its first call, and split its large weights.
@@ -149,8 +149,8 @@ class DescentState:
 
     def _take_in(self, signature: Signature, job: Job) -> None:
         """Begin to manage the state that a signature leads to, and split the weights that its optimizers train."""
-        walk = signature.standing.walk
-        if signature.standing.has_meta:
+        walk = signature.persistent.walk
+        if signature.persistent.has_meta:
             fill_state(walk.modules, signature.tensors.values(), walk.optimizers.values())
         self.lasting = walk.visited
         self._generators = list(filter(is_generator, walk.objects))
@@ -166,7 +166,7 @@ class DescentState:
 
     def _find_pins(self, signature: Signature) -> None:
         """Match the pins to parameters and buffers. Pins on data are ignored, since Python gets the data whole."""
-        walk = signature.standing.walk
+        walk = signature.persistent.walk
         names = {name: name for name in signature.tensors} | walk.aliases | signature.call.aliases
         for pattern, text in self._pins.items():
             matches = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
@@ -201,12 +201,12 @@ class DescentState:
             if type(tensor) is ShardedTensor:
                 tensor.is_unplanned = True
         parameters: list[Tensor] = [tensor for tensor in named.values() if isinstance(tensor, nn.Parameter)]
-        replicas.number(parameters, job)
+        replicas.assign_serials(parameters, job)
         for parameter in parameters:
             if parameter.is_floating_point() or parameter.is_complex():
                 gradients.watch(parameter, sets_aside=True)
         self._replicas = replicas.Replicas(self._tensors, set())
-        serve_optimizers()
+        install_optimizer_hooks()
 
     def _pinned_placement(self, name: str, tensor: Tensor) -> Placement | None:
         assert self.pinned_mesh is not None

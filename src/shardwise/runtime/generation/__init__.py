@@ -9,13 +9,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from shardwise.frontend.call import runs_plainly
+from shardwise.frontend.call import runs_uncompiled
 from shardwise.runtime.fallback.descent import Descent
 from shardwise.tensor.gather import is_gathered
 from shardwise.tensor.ledger import section
 
 
-class Generate:
+class CompiledGenerate:
     """Provides `generate` for one compiled module. `descent` counts its programs, and runs untraceable code."""
 
     def __init__(self, module: Any, descent: Descent) -> None:
@@ -35,7 +35,7 @@ class Generate:
             from shardwise.runtime.generation.loop import generate
             from shardwise.runtime.generation.ranks import own_rows
 
-            if runs_plainly() or is_gathered(self._module) or "adapter_names" in kwargs:
+            if runs_uncompiled() or is_gathered(self._module) or "adapter_names" in kwargs:
                 args, kwargs = own_rows((args, kwargs))
                 return original(*args, **kwargs)
             with section("generate", descent.root.programs.job()):

@@ -19,9 +19,9 @@ from shardwise.comm.job import Job
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.io_spec import IOSpec, with_caches
 from shardwise.compiler.options import Options
-from shardwise.compiler.planning import Misfit, Planned, plan_step
+from shardwise.compiler.planning import NoPlanFitsError, Planned, plan_step
 from shardwise.frontend.call import Args, Call, CallState
-from shardwise.frontend.guards.walk import TensorLike
+from shardwise.frontend.guards.kinds import TensorLike
 from shardwise.frontend.stats import Stats
 from shardwise.init.materialize import fill_state
 from shardwise.ir.layout.layout import Shape
@@ -196,11 +196,11 @@ class Decoder:
         count = tokens.shape[1]
         inputs = self._completed(inputs, store.length + count, store.make_room(count))
         self._decoding.expected_length = store.buffers[0].shape[POSITIONS] - 1 if count == 1 else 0
-        self._decoding.traces.assume_undisturbed(is_undisturbed)
+        self._decoding.traces.assume_state_unchanged(is_undisturbed)
         try:
             outputs = self._decode((self.model, inputs, store.buffers.copy(), store.arrangement, store.has_cross), {})
         finally:
-            self._decoding.traces.assume_undisturbed(False)
+            self._decoding.traces.assume_state_unchanged(False)
         store.advance(count)
         return outputs
 
@@ -275,7 +275,7 @@ class Decoder:
             try:
                 call, planned = self._decoding.planned_freely(args, job, frees_weights=False)
                 plans.append((planned.plan.seconds * _WORTH_A_MOVE, call, planned))
-            except Misfit:
+            except NoPlanFitsError:
                 if weights_stay:
                     raise
         if not weights_stay:

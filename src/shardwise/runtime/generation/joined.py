@@ -60,7 +60,7 @@ class JoinedBatch:
         self._store = Store(cache, self._length + max(each.limit - each.length for each in prompts), job)
         start = sum(each.rows for each in prompts[: job.rank])
         self._own = slice(start, start + prompts[job.rank].rows)
-        self._spec = ops.transfer_spec("all_gather", (job.everyone,), name="the tokens of generate")
+        self._spec = ops.collective_spec("all_gather", (job.everyone,), name="the tokens of generate")
         self._inputs: Inputs = {}  # Those of the latest call.
 
     def first(self, inputs: Inputs) -> Any:

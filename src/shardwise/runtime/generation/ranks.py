@@ -69,7 +69,7 @@ def joined(arguments: Any, job: Job, ranks: int, has_encoder: bool) -> tuple[Any
         exchange_counts(parts, job)
     else:
         count_as_equal(parts, ranks)
-    spec = ops.transfer_spec("all_gather", (job.everyone,), source=user_line(), name="the prompts of generate")
+    spec = ops.collective_spec("all_gather", (job.everyone,), source=user_line(), name="the prompts of generate")
 
     def whole(_: KeyPath, part: Any) -> object:
         if type(part) is not Part:
@@ -112,7 +112,7 @@ class AgreedCriteria(StoppingCriteriaList):
     def __init__(self, criteria: StoppingCriteriaList, job: Job, own: OwnRows | None) -> None:
         super().__init__(criteria)
         self._criteria, self._own = criteria, own
-        self._spec = ops.transfer_spec("all_reduce", (job.everyone,), op="max", name="the stopping criteria")
+        self._spec = ops.collective_spec("all_reduce", (job.everyone,), op="max", name="the stopping criteria")
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         ended = self._criteria(input_ids, scores, **kwargs).int()
