@@ -31,7 +31,7 @@ from shardwise.runtime.fallback.calls import is_descending
 from shardwise.runtime.fallback.check import check_by_descent
 from shardwise.runtime.fallback.descent import Descent
 from shardwise.runtime.fallback.run import CompiledUnit
-from shardwise.runtime.generation import Generate
+from shardwise.runtime.generation import CompiledGenerate
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.module_order_check import note_compiled
 from shardwise.tensor.gather import is_gathered
@@ -167,8 +167,8 @@ class Compiled(_Exports):
         return self._descent(args, kwargs)
 
     @functools.cached_property
-    def _generate(self) -> Generate:
-        return Generate(self.__wrapped__, self._descent)
+    def _generate(self) -> CompiledGenerate:
+        return CompiledGenerate(self.__wrapped__, self._descent)
 
     def _attribute(self, module: torch.nn.Module, name: str) -> Any:
         """Get an attribute of the module that this compiles.

@@ -36,7 +36,7 @@ def test_every_strategy_of_attention_gives_the_whole_result(gpu_ranks, name):
 
     def run():
         # The fused kernel needs a real GPU. The unfused one takes the same arguments.
-        with mock.patch.object(flex, "_fused", flex._unfused):
+        with mock.patch.object(flex, "has_triton", lambda: False):
             return strategies_tried(name, function, *(x.to(sw.device()) for x in args))
 
     tried = gpu_ranks(run)[0]

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardwise._torch.ddp import replace_torchs_class
 from shardwise.cli import libraries
 from shardwise.comm.job import leave_job
 from shardwise.errors import Error
@@ -50,8 +51,7 @@ def prepare() -> None:
     launch_options.options = {name: value for name, value in settings.items() if value is not None}
     if "reduce_dtype" in launch_options.options:
         launch_options.options["reduce_dtype"] = getattr(torch, launch_options.options["reduce_dtype"])
-    for module in (torch.nn.parallel, torch.nn.parallel.distributed):
-        vars(module)["DistributedDataParallel"] = DistributedDataParallel
+    replace_torchs_class(DistributedDataParallel)
     sys.meta_path.insert(0, _PatchingFinder())
     for name in _PATCHES.keys() & sys.modules.keys():
         _PATCHES[name](sys.modules[name])

@@ -17,10 +17,9 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.process import BaseProcess
 from typing import Any
 
-from shardwise._torch.dataloader import after_worker_sets_handlers, is_worker_loop
+from shardwise._torch.dataloader import after_worker_sets_handlers, around_worker_starts
 from shardwise.comm import notices
 
 _PARENT_POLL_SECONDS = 0.5
@@ -28,26 +27,16 @@ _SECONDS_TO_DIE = 5.0
 
 
 def protect_loader_workers() -> None:
-    """Wrap `Process.start`, so that DataLoader workers that start from here on ignore notices."""
-    start = BaseProcess.start
-
-    @functools.wraps(start)
-    def start_any(process: Any) -> None:
-        # A fork server is left alone. It would die of the notice, and it also starts processes that are not workers.
-        if is_worker_loop(getattr(process, "_target", None)) and _start_method(process) in ("fork", "spawn"):
-            _start_worker(process, start)
-        else:
-            start(process)
-
-    BaseProcess.start = start_any  # type: ignore[method-assign, assignment]
-
-
-def _start_method(process: Any) -> str | None:
-    return process._start_method or multiprocessing.get_start_method()
+    """Make the DataLoader workers that start from here on ignore notices."""
+    around_worker_starts(_start_worker)
 
 
 def _start_worker(process: Any, start: Callable[[Any], None]) -> None:
     """Start a DataLoader's worker with the original `start`, in such a way that no notice can end it."""
+    if (process._start_method or multiprocessing.get_start_method()) not in ("fork", "spawn"):
+        # A fork server is left alone. It would die of the notice, and it also starts processes that are not workers.
+        start(process)
+        return
     process._target = functools.partial(_run_worker, os.getpid(), process._target)
     # The worker inherits the mask, also through exec. So a notice waits until the worker is ready for it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, notices.SIGNALS)

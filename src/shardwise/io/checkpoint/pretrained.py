@@ -26,6 +26,7 @@ _INDEX = ".safetensors.index.json"
 _PEFT_WRAPPER = re.compile(r"(?<![^.])(base_layer|original_module)\.")
 # Buffers that older releases of transformers saved, and that models no longer load.
 _STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
+_PACKAGE_PROGRAM = r"^shardwise/"  # The entries of an exported package that are no weights.
 
 
 def open_weights(location: Path) -> Weights:
@@ -161,7 +162,7 @@ def _with_stored(
             remedy = f"To train a new head, load into model.{prefix}, or use sw.hf.from_pretrained."
         raise FormatError(f"{location} does not fit: it lacks {format_keys(lacking)}. {remedy}")
 
-    ignored = [*_STALE_BUFFERS, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    ignored = [*_STALE_BUFFERS, _PACKAGE_PROGRAM, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
     unused = [key for key in named if key not in live and not any(re.search(pattern, key) for pattern in ignored)]
     layers = {_layer_pattern(key, prefix) for key in live}
     if extra_layers := [key for key in unused if _layer_pattern(key, prefix) in layers]:
