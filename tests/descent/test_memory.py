@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from allocations import most_allocated
 from descent.pairs import descending, share_held, train_beside_eager, train_step, warnings_of_descent
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import shardwise as sw
 
@@ -33,16 +33,6 @@ class Stack(nn.Module):
 
 def data(count):
     return torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(0))
-
-
-def most_allocated(work):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        peak = max(peak, held := held + event.nbytes())
-    return peak
 
 
 @pytest.mark.parametrize("kind", [nn.Linear, Leaf])

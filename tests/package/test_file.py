@@ -41,6 +41,14 @@ def test_the_weights_of_version_4_open():
     torch.testing.assert_close(read_weights(path), {"weight": torch.arange(32.0).reshape(4, 8)}, rtol=0, atol=0)
 
 
+def test_the_weights_of_version_5_open():
+    """Never write the file anew. It is a package with a loop, less its native code."""
+    path = VERSION_1.with_name("weights_version_5.swpkg")
+    with file.open_package(path) as package:
+        assert package.version == 5
+    torch.testing.assert_close(read_weights(path), {"weight": torch.arange(128.0).reshape(64, 2)}, rtol=0, atol=0)
+
+
 def test_the_weights_of_version_1_still_open():
     """The file must never be written again. It is a package of a tied model for two ranks, less its native code."""
     weight = torch.arange(6.0).reshape(3, 2)
@@ -94,7 +102,7 @@ def test_a_later_format_is_refused_and_its_weights_still_open(path):
     torch.testing.assert_close(read_weights(path, "model"), mlp().state_dict())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_earlier_format_does_not_run(version):
     path = VERSION_1.with_name(f"weights_version_{version}.swpkg")
     for read in (sw.load_program, explain_package):
@@ -102,8 +110,8 @@ def test_an_earlier_format_does_not_run(version):
             read(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*which the model does not use")
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.filterwarnings("error:.*which the model does not use")
+@pytest.mark.parametrize("version", [2, 3, 4, 5])
 def test_load_reads_the_weights_of_every_format(version):
     path = VERSION_1.with_name(f"weights_version_{version}.swpkg")
     weights = read_weights(path)

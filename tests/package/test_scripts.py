@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from allocations import allocations_of
 from expert_layers import TopK
 from package.interpreted import interpreted
 from torch import nn
@@ -51,6 +52,42 @@ def test_native_code_loops_and_sends_rows_at_every_size(ranks, tmp_path):
     with open_package(tmp_path / "all.swpkg") as package:
         assert "script" in package.manifest()["variants"][0]
     assert "passes" in explain_package(tmp_path / "all.swpkg")
+
+
+class LargeHead(nn.Module):
+    """Its logits need a loop. Backward reads the body's six activations after that loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.Tanh())))
+        self.head = nn.Linear(256, 2048)
+
+    def forward(self, x, labels):
+        return F.cross_entropy(self.head(self.body(x)), labels)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_native_code_keeps_to_the_plans_memory_after_a_loop(tmp_path):
+    def train(model, optimizer, x, labels):
+        (loss := model(x, labels)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    torch.manual_seed(0)
+    model, batch = LargeHead(), (torch.randn(512, 256), torch.randint(2048, (512,)))
+    state = model, torch.optim.SGD(model.parameters(), 0.1)
+    sw.compile(train, hardware=HARDWARE, memory="14MiB").export(tmp_path / "train.swpkg", *state, *batch)
+    program = sw.load_program(tmp_path / "train.swpkg")
+    assert_close(program(*batch), train(*state, *batch))
+    assert_close(program(*batch), train(*state, *batch))
+    allocations = allocations_of(lambda: program(*batch))
+    weights, activation = sum(parameter.nbytes for parameter in model.parameters()), batch[0].nbytes
+    assert program.plan.loops and weights + activation + max(held for _, held in allocations) <= program.plan.peak_bytes
+    # By the time that the last weight's gradient is made, most of the activations have been freed.
+    at_last_gradient = [held for nbytes, held in allocations if nbytes == model.body[0].weight.nbytes][-1]
+    assert weights - 2**15 < at_last_gradient < weights + 4 * activation
 
 
 def test_a_package_trains_in_micro_batches(ranks):

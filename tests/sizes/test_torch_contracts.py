@@ -1,12 +1,16 @@
 """What _torch/symbols.py relies on. If a new torch breaks one of these, that file is the place to mend."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from toys import unseen
 
+from shardwise._torch.fake_results import FakeResults
 from shardwise._torch.plain_numbers import passing_for_numbers
 from shardwise._torch.symbols import Symbols, always_holds, hint_of
+from shardwise._torch.tracing import new_fake_mode
 from shardwise.ir.layout.conditions import broken
 from shardwise.ir.layout.sizes import Size, Symbol, at
 
@@ -52,3 +56,40 @@ def test_a_symbol_passes_for_an_int_only_in_the_users_code():
         assert isinstance(length, int) and f"{length}" == "12"
         assert not unseen(lambda: isinstance(length, int))()
     assert not isinstance(length, int)
+
+
+def test_a_remembered_answer_leaves_the_same_conditions_as_a_fresh_one():
+    symbols = Symbols()
+    size = symbols.traced(Size.of(Symbol("s0", 8, 8)))
+    assert (size * 3 + 1).node is (1 + 3 * size).node and (size > 4).node is (size > 4).node
+    with symbols.env.suppress_guards():
+        assert size > 4
+    assert symbols.conditions() == []
+    assert size > 4 and size > 4
+    assert len(symbols.conditions()) == 1
+    assert (size + 1).node.maybe_as_int() is None
+    assert size == 8
+    assert (size + 1).node.maybe_as_int() == 9
+
+
+def test_remembered_fake_results_have_the_same_symbolic_shapes_and_strides():
+    symbols = Symbols()
+    rows = symbols.traced(Size.of(Symbol("s0", 8, 8)))
+    mode = new_fake_mode(symbols.env)
+    results, aten = FakeResults(mode), torch.ops.aten
+    x = results.empty((rows, 6), None, torch.float32, torch.device("cpu"))
+
+    def described(tensor):
+        shares_memory = tensor.untyped_storage()._cdata == x.untyped_storage()._cdata
+        return symbols.untraced([list(tensor.shape), list(tensor.stride()), tensor.storage_offset()]), shares_memory
+
+    calls = [(aten.t.default,), (aten.sin.default,), (aten._unsafe_view.default, [2 * rows, 3])]
+    calls += [(aten.select.int, 0, rows - 1), (aten.sum.dim_IntList, [1])]
+    with mode:
+        for op, *args in calls:
+            fresh = results(op, (x, *args), {})
+            conditions = symbols.conditions()
+            with mock.patch.object(mode, "dispatch", wraps=mode.dispatch) as dispatch:
+                remembered = results(op, (x, *args), {})
+            assert op not in [call.args[0] for call in dispatch.call_args_list]
+            assert described(remembered) == described(fresh) and symbols.conditions() == conditions

@@ -5,6 +5,7 @@ too, but consulting it costs several times as much.
 """
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -40,18 +41,30 @@ class FakeResults:
         try:
             key = op, torch.get_default_dtype(), self._key(args), tuple(kwargs), self._key(kwargs.values())
             known = self._known.get(key)
-        except TypeError:  # Symbolic sizes have no hash either.
+        except TypeError:
             return op(*args, **kwargs)
         if known is None:
             returned = op(*args, **kwargs)
             if key not in self._known:
                 self._known[key] = _described(returned, op, args, kwargs)
             return returned
-        with torch._C._DisableTorchDispatch():
-            data = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device=_META)
-            if known.is_view:
-                data.set_(args[0].untyped_storage(), known.offset, known.shape, known.strides)
-            return FakeTensor(self._mode, data, known.device)
+        return self._make(known, args[0] if known.is_view else None)
+
+    def empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Make a fake tensor, which is contiguous if `strides` is None. Call it with no dispatch mode on."""
+        with self._mode:
+            if strides is None:
+                return self(torch.ops.aten.empty.memory_format, (shape,), {"dtype": dtype, "device": device})
+            return self(torch.ops.aten.empty_strided.default, (shape, strides), {"dtype": dtype, "device": device})
+
+    def _make(self, result: _Result, base: torch.Tensor | None) -> FakeTensor:
+        # The guards on this result were added when it was first computed.
+        env = self._mode.shape_env
+        with torch._C._DisableTorchDispatch(), nullcontext() if env is None else env.suppress_guards():
+            data = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=_META)
+            if base is not None:
+                data.set_(base.untyped_storage(), result.offset, result.shape, result.strides)
+            return FakeTensor(self._mode, data, result.device)
 
     def _key(self, items: Any) -> tuple[Hashable, ...]:
         """Return a hashable description of arguments, or raise TypeError if their results cannot be cached."""
@@ -59,23 +72,27 @@ class FakeResults:
         for item in items:
             if (kind := type(item)) in _PLAIN:
                 key += kind, item
-            elif kind is list or kind is tuple:
+            elif kind is list or kind is tuple or kind is torch.Size:
                 key.append(self._key(item))
+            elif kind is torch.SymInt:
+                key += kind, item.node.expr
             elif _is_plain(item) and item.fake_mode is self._mode:
-                key += item.shape, item.stride(), item.storage_offset(), item.dtype, item.fake_device
+                geometry = item.shape, item.stride(), item.storage_offset()
+                key += self._key(geometry) if item._has_symbolic_sizes_strides else geometry
+                key += item.dtype, item.fake_device
             else:
                 raise TypeError
         return tuple(key)
 
 
 def _is_plain(x: object) -> bool:
-    """Whether `x` is a dense fake tensor of fixed shape.
+    """Whether `x` is a dense fake tensor.
 
     Small constants are not, since the mode follows their values.
     """
     if not isinstance(x, FakeTensor) or x.constant is not None or x.layout != torch.strided:
         return False
-    return not (x._has_symbolic_sizes_strides or x.is_conj() or x.is_neg() or x._is_zerotensor())
+    return not (x.is_conj() or x.is_neg() or x._is_zerotensor())
 
 
 def _described(returned: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result | None:
@@ -87,9 +104,9 @@ def _described(returned: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dic
         return None
     given = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
     sharing = [x for x in given if x.untyped_storage()._cdata == returned.untyped_storage()._cdata]
-    is_view = op.is_view and len(given) == 1 and len(sharing) == 1 and returned is not args[0]
-    if not is_view and (sharing or op.is_view or returned.storage_offset()):
+    may_be_a_view = op.is_view or op is torch.ops.aten._unsafe_view.default
+    is_view = may_be_a_view and len(given) == 1 and len(sharing) == 1 and returned is not args[0]
+    offset = returned.storage_offset()
+    if not is_view and (sharing or op.is_view or type(offset) is not int or offset):
         return None
-    return _Result(
-        returned.shape, returned.stride(), returned.storage_offset(), returned.dtype, returned.fake_device, is_view
-    )
+    return _Result(returned.shape, returned.stride(), offset, returned.dtype, returned.fake_device, is_view)

@@ -40,6 +40,8 @@ def passing_for_numbers() -> Iterator[None]:
         return PLAIN_TYPES[type(number)](number)
 
     def attribute(number: Any, name: str) -> Any:
+        if name == "node":  # Torch reads it for every operation, and a plain number has no such attribute.
+            return object.__getattribute__(number, name)
         kind = PLAIN_TYPES[type(number)]
         if name == "__class__" and is_asked_by_the_step():
             return kind

@@ -38,6 +38,8 @@ __all__ = [
     "enable_python_dispatcher",
 ]
 
+_META = torch.device("meta")
+
 
 class Parameter(NamedTuple):
     """One parameter in an operator's schema."""
@@ -102,6 +104,19 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
 
 def new_fake_mode(shape_env: Any = None) -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env)
+
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    """A dispatch mode that is never entered under Dynamo. Torch would otherwise switch Dynamo off at each operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def device_of(fake: FakeTensor) -> torch.device:
+    """Return what the fake mode would for `prim.device`, without the way through the dispatcher."""
+    return _META if fake.fake_mode.in_kernel_invocation else fake.fake_device
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

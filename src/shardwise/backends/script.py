@@ -15,6 +15,7 @@ from shardwise.backends.aliasing import Runner
 from shardwise.backends.loop_runner import LoopSpec
 from shardwise.backends.repeats import find_cuts, hoist_seeds_and_output_views
 from shardwise.compiler.moe import ops as grouped
+from shardwise.compiler.spmd import arrival
 from shardwise.compiler.spmd.liveness import lifetimes
 from shardwise.compiler.spmd.program import Loop
 from shardwise.ir import ops
@@ -37,6 +38,7 @@ class ScriptStep(NamedTuple):
     names: Mapping[str, str] = {}  # The script's name for each unbacked size in `code`, which layers may share.
     passes: LoopSpec | None = None
     body: "Script | None" = None
+    handed_over: Sequence[int] = ()  # The operands that `code` takes as tickets. See `io/package/handover.py`.
 
 
 class Script(NamedTuple):
@@ -97,11 +99,22 @@ class Script(NamedTuple):
 
 
 def _step_runner(step: ScriptStep, runner_of: Callable[[Graph], Runner]) -> Runner:
+    if step.code is not None and step.handed_over:
+        return partial(_run_with_tickets, runner_of(step.code), step.handed_over)
     if step.code is not None:
         return runner_of(step.code)
     if step.passes is not None and step.body is not None:
         return partial(step.passes.run, step.body.runner(runner_of))
     return lambda operands, sizes=FIXED: grouped.arranged(*operands)
+
+
+def _run_with_tickets(
+    run: Runner, handed_over: Sequence[int], operands: list[Tensor], sizes: Sizes = FIXED
+) -> Sequence[Tensor]:
+    for index in handed_over:
+        # The ticket lets go of the tensor as the code takes it.
+        operands[index] = arrival.ticket_for([operands[index]].pop, is_only_read=True)
+    return run(operands, sizes)
 
 
 def _runs_in_python(node: Node) -> bool:

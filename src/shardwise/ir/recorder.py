@@ -20,7 +20,8 @@ from shardwise._torch.tracing import (
     DynamicOutputShapeException,
     FakeTensor,
     OpOverload,
-    TorchDispatchMode,
+    UncompiledDispatchMode,
+    device_of,
     forget_constant,
     new_fake_mode,
     outside_tracing,
@@ -39,6 +40,7 @@ from shardwise.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 
+_DEVICE_OF = torch.ops.prim.device.default
 _TRACKED = "_shardwise_tracked"  # The attribute of a fake tensor that holds its `Tracked`.
 _COLLECTIVES = ("start", "wait", "launch", "arrive")
 _INDEXED = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
@@ -111,7 +113,7 @@ class Tracked:
         self.is_input = False
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(UncompiledDispatchMode):
     """A dispatch mode that appends each operator to `graph`. Enter `fake_mode` first, and then the recorder.
 
     Args:
@@ -151,13 +153,10 @@ class Recorder(TorchDispatchMode):
         shape = type.shape
         if self.symbols:
             shape, strides = self.symbols.traced((shape, strides))
-        with outside_tracing(), self.fake_mode:
-            if strides is None:
-                fake = torch.empty(shape, dtype=type.dtype, device=type.device)
-            else:
-                fake = torch.empty_strided(shape, strides, dtype=type.dtype, device=type.device)
-        self.graph.inputs.append(Value(type._replace(device=fake.device)))
-        self._track_as_owner(fake, self.graph.inputs[-1]).is_input = True
+        with self.around_operators, outside_tracing():
+            fake = self._fake_results.empty(shape, strides, type.dtype, type.device)
+            self.graph.inputs.append(Value(type._replace(device=fake.device)))
+            self._track_as_owner(fake, self.graph.inputs[-1]).is_input = True
         return fake
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
@@ -191,6 +190,8 @@ class Recorder(TorchDispatchMode):
         setattr(tensor, _TRACKED, self._tracked(other))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE_OF and isinstance(args[0], FakeTensor):  # Torch asks this several times for each operator.
+            return device_of(args[0])
         if any(map(is_composite_class, types)):
             return NotImplemented  # Torch then asks the subclass, whose operators on its parts come back here.
         with self.around_operators, without_torch_functions():
@@ -202,7 +203,7 @@ class Recorder(TorchDispatchMode):
                 f"{op} runs a function of its own, which a graph cannot hold. For a scan or a map, write a Python loop."
             )
         schema = schema_of(op)
-        if schema.namespace == "profiler" or op is torch.ops.prim.device.default:
+        if schema.namespace == "profiler" or op is _DEVICE_OF:
             return op(*args, **kwargs)
         if "c10d" in schema.namespace or (schema.namespace == "shardwise" and schema.name in _COLLECTIVES):
             raise ForOneDevice(

@@ -104,23 +104,30 @@ class CallRewriter(TorchFunctionMode):
         if interrupts.is_pending():
             with self.unobserved:  # A signal's handler is no part of the step.
                 interrupts.deliver()
-        accesses_grad = getattr(getattr(function, "__self__", None), "__name__", None) in ("grad", "_grad")
-        if accesses_grad:
-            self.used_grads = True
-        composites = list(filter(is_composite, leaves((args, kwargs))))
+        with self.unobserved:
+            accesses_grad = getattr(getattr(function, "__self__", None), "__name__", None) in ("grad", "_grad")
+            if accesses_grad:
+                self.used_grads = True
+            composites = list(filter(is_composite, leaves((args, kwargs))))
+            # Observing halves Python's speed, so it stays paused for a function that cannot run the step's own code.
+            if type(function) in _WRITTEN_IN_C and not has_saved_tensor_hooks() and not composites:
+                return self._noting_failure(self.torch_call, function, args, kwargs or {})
         if accesses_grad or torch.is_grad_enabled():
             for composite in composites:
                 self._fake_inputs.check_frozen(composite)
-        # Observing halves Python's speed, so it is paused for a function inside which none of the step's code can run.
-        runs_no_user_code = type(function) in _WRITTEN_IN_C and not has_saved_tensor_hooks() and not composites
+        return self._noting_failure(self._observed_call, function, types, args, kwargs or {})
+
+    def _observed_call(self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for subclass in types:
+            if is_composite_class(subclass) and overrides_functions(subclass):
+                args, kwargs = _fix_scalars((args, kwargs))  # Torch would not pass them on.
+                with self:  # What its own code calls is rewritten too.
+                    return subclass.__torch_function__(function, types, args, kwargs)
+        return self.torch_call(function, args, kwargs)
+
+    def _noting_failure(self, call: Callable[..., Any], *args: Any) -> Any:
         try:
-            for subclass in types:
-                if is_composite_class(subclass) and overrides_functions(subclass):
-                    args, kwargs = _fix_scalars((args, kwargs or {}))  # Torch would not pass them on.
-                    with self:  # What its own code calls is rewritten too.
-                        return subclass.__torch_function__(function, types, args, kwargs)
-            with self.unobserved if runs_no_user_code else nullcontext():
-                return self.torch_call(function, args, kwargs or {})
+            return call(*args)
         except EndOfRecomputation:
             raise
         except Exception as error:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise._torch.symbols import unknowns_in
-from shardwise.backends.script import script_of
 from shardwise.comm.job import Job, current_job
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
@@ -25,6 +24,7 @@ from shardwise.io.package import native
 from shardwise.io.package.examples import Example
 from shardwise.io.package.explore import MOST_CALLS, Exploration, Explored, explore
 from shardwise.io.package.file import PathLike, checksum, write_package
+from shardwise.io.package.handover import native_script
 from shardwise.io.package.sizes import for_other_sizes, variables_to_json
 from shardwise.io.package.state import describe_state
 from shardwise.io.package.variant import constant_name, program_to_json
@@ -164,7 +164,7 @@ def _compile(programs: list[Program], step_name: str) -> _NativeCode:
     graphs: dict[str, Graph] = {}
     takes_any_length: dict[str, bool] = {}
     for program in programs:
-        for graph in script_of(program.graph).graphs():
+        for graph in native_script(program.graph).graphs():
             graphs[graph.fingerprint] = graph
     for program in programs:
         for update in program.updates:
@@ -206,7 +206,7 @@ def _compile(programs: list[Program], step_name: str) -> _NativeCode:
 def _variant_to_json(found: Explored, planned: Planned, code: _NativeCode, follows_gradients: bool) -> dict[str, Any]:
     program = planned.program
     conditions = list(program.conditions)
-    for graph in [*script_of(program.graph).graphs(), *(update.kernel for update in program.updates)]:
+    for graph in [*native_script(program.graph).graphs(), *(update.kernel for update in program.updates)]:
         conditions += code.conditions[graph.fingerprint]
     variables = variables_to_json(found, conditions)
     arguments = found.example.leaves.descriptions(follows_gradients, variables.get("variables", {}))

@@ -24,7 +24,7 @@ from shardwise.ir.layout.sizes import Size
 
 # The version of the program: its description, the operators that its code calls, and their arguments. A program runs
 # only if it has this version. The weights are stored alike in all versions.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _VERSION_KEY = "shardwise_package"
 _PROGRAM_PREFIX = "shardwise/"  # Of the names of the byte tensors that hold the program.

@@ -32,11 +32,12 @@ def type_from_json(data: list[Any]) -> TensorType:
 
 def script_to_json(script: Script) -> dict[str, Any]:
     steps = []
-    for operands, results, code, names, passes, body in script.steps:
+    for operands, results, code, names, passes, body, handed_over in script.steps:
         step: dict[str, Any] = {"operands": operands, "results": results}
         if code is not None:
             step["code"] = code.fingerprint
             step["names"] = names
+            step["handed_over"] = handed_over
         elif passes is not None and body is not None:
             step["passes"] = _loop_to_json(passes)
             step["body"] = script_to_json(body)
@@ -51,7 +52,7 @@ def script_from_json(data: dict[str, Any]) -> Script:
 def _step_from_json(data: dict[str, Any]) -> ScriptStep:
     operands, results = data["operands"], data["results"]
     if "code" in data:
-        return ScriptStep(operands, results, empty_graph(data["code"]), data["names"])
+        return ScriptStep(operands, results, empty_graph(data["code"]), data["names"], handed_over=data["handed_over"])
     if "passes" in data:
         return ScriptStep(
             operands, results, passes=_loop_from_json(data["passes"]), body=script_from_json(data["body"])

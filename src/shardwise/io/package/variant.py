@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shardwise.backends.eager import Runner
 from shardwise.backends.executable import Executable
-from shardwise.backends.script import script_of
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.planning import Planned, Team
@@ -25,6 +24,7 @@ from shardwise.frontend.trace.captured import Captured, Effect, Setting, Target
 from shardwise.frontend.trace.results import Constant
 from shardwise.frontend.trace.trace import Trace
 from shardwise.io.package.arguments import Variables
+from shardwise.io.package.handover import native_script
 from shardwise.io.package.scripts import empty_graph, script_from_json, script_to_json, type_from_json, type_to_json
 from shardwise.io.package.values import tree_from_json, value_from_json
 from shardwise.ir.graph import Graph, Value
@@ -64,7 +64,7 @@ def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
         "updates": [[update.kernel.fingerprint, update.operands] for update in program.updates],
         "verdict": program.checks,
     }
-    script = script_of(program.graph)
+    script = native_script(program.graph)
     if not script.is_one_graph:
         data["script"] = script_to_json(script)
     if program.patched:
