@@ -2,7 +2,7 @@ import ast
 import graphlib
 import importlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import shardwise
@@ -100,3 +100,10 @@ def test_private_torch_names_stay_in_one_folder():
 
 def test_the_product_uses_no_test_tools():
     assert [path for path, _, name in imports() if name.startswith(("unittest", "pytest"))] == []
+
+
+def test_no_two_classes_have_one_name():
+    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
+    names = Counter(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    # One of these is public, and users have pickled the other.
+    assert [name for name, count in names.items() if count > 1] == ["Shard"]

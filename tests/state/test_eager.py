@@ -17,7 +17,7 @@ from toys import batch, eager_ranks, mlp, regression_step
 import shardwise as sw
 from shardwise.comm import ops
 from shardwise.tensor.gathered_ops import GatherCost
-from shardwise.tensor.gradients import _GradientHook
+from shardwise.tensor.gradients import _SummingHook
 from shardwise.tensor.sharded import ShardedTensor
 
 PINS = {"0.weight": "S0", "0.bias": "S0", "2.weight": "S1"}
@@ -84,7 +84,7 @@ def test_reads_and_writes(ranks, size, mesh, pins):
 
 def test_the_fast_paths_gather_nothing(ranks):
     def run():
-        _GradientHook.any_is_local = False  # Ranks are reused.
+        _SummingHook.any_is_local = False  # Ranks are reused.
         model = mlp()
         module, optimizer = sharded(model), torch.optim.AdamW(model.parameters())
         average, before = copy.deepcopy(model), GatherCost.count

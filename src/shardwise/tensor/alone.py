@@ -19,7 +19,7 @@ from shardwise.tensor.ledger import ledger, section
 from shardwise.tensor.recipes import (
     Blank,
     Computed,
-    Constant,
+    ConstantRecipe,
     Published,
     ShardedMeta,
     Unknown,
@@ -185,7 +185,7 @@ class RecordedCall:
                 continue
             recipe: ValueRecipe = Computed(self._op, self._args, self._kwargs, place, self._written_by)
             if recipe.depth > _MAX_RECIPE_DEPTH and recipe.is_readable:
-                recipe = Constant(recipe.whole(ledger.read))
+                recipe = ConstantRecipe(recipe.whole(ledger.read))
             ledger.set_recipe(tensor, recipe)
 
 
@@ -199,4 +199,4 @@ def _operand_recipe(tensor: Any) -> ValueRecipe:
     if _is_sharded(tensor):
         return recipe_of(tensor)
     ledger.copied_bytes += tensor.nbytes
-    return Constant(tensor)
+    return ConstantRecipe(tensor)

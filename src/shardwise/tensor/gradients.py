@@ -27,14 +27,14 @@ from shardwise.tensor.sharded import Sharded, ShardedTensor
 _ROUNDING = 1e-3  # Of a gradient's norm. Kernels that are not deterministic differ by far less.
 
 
-class _BackwardPass:
+class _CheckedPass:
     """What the hooks share during one backward pass."""
 
     running: ClassVar["weakref.WeakValueDictionary[int | None, _BackwardPass]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.is_local = False  # Whether it has passed through local outputs.
-        self.set_aside: dict[_GradientHook, Tensor] = {}  # For each parameter's hook, the whole job's gradient so far.
+        self.set_aside: dict[_SummingHook, Tensor] = {}  # For each parameter's hook, the whole job's gradient so far.
 
     @classmethod
     def current(cls) -> "_BackwardPass":
@@ -42,12 +42,12 @@ class _BackwardPass:
         number = autograd.backward_pass()
         found = cls.running.get(number)
         if found is None:
-            found = cls.running[number] = _BackwardPass()
+            found = cls.running[number] = _CheckedPass()
             autograd.after_backward_pass(lambda: found.set_aside.clear())  # This keeps it alive for just that long.
         return found
 
 
-class _GradientHook:
+class _SummingHook:
     """The hook on one parameter. Autograd calls it with the parameter's gradient, before accumulating that."""
 
     any_is_local = False  # Whether any parameter's module has local outputs.
@@ -62,7 +62,7 @@ class _GradientHook:
             return None
         if not ledger.in_section and type(self._parameter()) is ShardedTensor:
             ledger.enter_for_backward(current_job(), "the gradient from an eager use of a parameter")
-        summed = _BackwardPass.current().set_aside.pop(self, None) if self.sets_aside else None
+        summed = _CheckedPass.current().set_aside.pop(self, None) if self.sets_aside else None
         if autograd.is_no_gradient(grad):
             return summed
         if self.is_local or not isinstance(grad, Sharded):
@@ -77,7 +77,7 @@ class _GradientHook:
         """
         if current_job().size == 1:
             return grad
-        if not (self.is_local and _BackwardPass.current().is_local) and _is_same_on_all_ranks(grad):
+        if not (self.is_local and _CheckedPass.current().is_local) and _is_same_on_all_ranks(grad):
             return grad if grad.is_cpu or grad.is_sparse else _collective("broadcast", grad)  # GPUs round differently.
         if not self.is_local:
             raise RankError(
@@ -111,22 +111,22 @@ def watch(parameter: Tensor, is_local: bool = False, sets_aside: bool = False) -
     """Give the parameter the hook, if it has none. A flag that is set stays set, and `is_local` implies the other."""
     hook = autograd.own_hook(parameter)
     if hook is None:
-        hook = _GradientHook(parameter)
+        hook = _SummingHook(parameter)
         autograd.set_own_hook(parameter, hook)
     if is_local or sets_aside:
         hook.sets_aside = True
     if is_local:
-        hook.is_local = _GradientHook.any_is_local = True
+        hook.is_local = _SummingHook.any_is_local = True
 
 
 def has_local_losses() -> bool:
     """Whether any parameter of this process belongs to a module with local outputs."""
-    return _GradientHook.any_is_local
+    return _SummingHook.any_is_local
 
 
 def note_local_loss() -> None:
     """Record that the running backward pass has gone through local outputs."""
-    _BackwardPass.current().is_local = True
+    _CheckedPass.current().is_local = True
 
 
 def set_aside_summed_gradient(source: object, grad: Tensor | None) -> Tensor | None:
@@ -138,7 +138,7 @@ def set_aside_summed_gradient(source: object, grad: Tensor | None) -> Tensor | N
     hook = autograd.own_hook(source) if isinstance(source, Tensor) else None
     if grad is None or hook is None or not hook.sets_aside:
         return grad
-    waiting = _BackwardPass.current().set_aside
+    waiting = _CheckedPass.current().set_aside
     waiting[hook] = waiting[hook] + grad if hook in waiting else grad
     return autograd.no_gradient_yet(grad)
 
@@ -146,7 +146,7 @@ def set_aside_summed_gradient(source: object, grad: Tensor | None) -> Tensor | N
 def set_aside_whole_batch_gradient(parameter: Tensor, grad: Tensor | None) -> Tensor | None:
     """Like `set_aside_summed_gradient`, for a gradient from eager code that every rank has run on the whole batch."""
     hook = autograd.own_hook(parameter)
-    is_under_ddp = hook is not None and not isinstance(hook, _GradientHook)  # Then the gradient is the rank's own.
+    is_under_ddp = hook is not None and not isinstance(hook, _SummingHook)  # Then the gradient is the rank's own.
     if grad is None or torch.is_grad_enabled() or is_under_ddp:
         return grad
     if isinstance(grad, Sharded) and type(grad) is not ShardedTensor:

@@ -33,7 +33,7 @@ from shardwise.comm.serving import NotYet, Request
 from shardwise.comm.settings import stall_seconds
 from shardwise.errors import Error
 from shardwise.source import user_line
-from shardwise.tensor.recipes import Constant, Key, Unknown, ValueRecipe, digest_of, digest_of_values
+from shardwise.tensor.recipes import ConstantRecipe, Key, Unknown, ValueRecipe, digest_of, digest_of_values
 
 _TOKEN = token_of("a section")
 
@@ -346,7 +346,7 @@ class Ledger:
             if entry.key is not None:
                 self._dropped.append(entry.key)
             entry.key, entry.published = None, None
-            if type(entry.recipe) is not Constant:
+            if type(entry.recipe) is not ConstantRecipe:
                 entry.recipe = Unknown("only on some ranks")
 
     def _withdraw_last_section(self) -> None:

@@ -13,7 +13,7 @@ from shardwise._torch.subclass import has_history, is_held_by_torch
 from shardwise.tensor import alone
 from shardwise.tensor.aliases import moving
 from shardwise.tensor.ledger import ShardEntry, ledger
-from shardwise.tensor.recipes import Constant
+from shardwise.tensor.recipes import ConstantRecipe
 from shardwise.tensor.sharded import ShardedTensor, aliased, gradients_kept
 
 
@@ -40,7 +40,7 @@ def make_plain(entries: list[ShardEntry]) -> None:
     with torch.inference_mode(False), torch.no_grad(), gradients_kept(owners), moving(leaders) as mover:
         for (entry, _), leader in zip(groups, leaders, strict=True):
             whole = alone.read_whole(leader)
-            entry.recipe = Constant(whole)  # For an autograd graph that has saved the sharded tensor.
+            entry.recipe = ConstantRecipe(whole)  # For an autograd graph that has saved the sharded tensor.
             mover.move(leader, whole)
 
 

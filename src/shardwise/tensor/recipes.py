@@ -84,7 +84,7 @@ class Published(ValueRecipe):
         return shard
 
 
-class Constant(ValueRecipe):
+class ConstantRecipe(ValueRecipe):
     """A copy of a plain tensor, on the host."""
 
     def __init__(self, value: Tensor) -> None:

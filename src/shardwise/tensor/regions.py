@@ -1,8 +1,8 @@
 """Plain tensors that are one rank's box of a larger tensor, as the weight of a sharded embedding table is.
 
 They stay plain so that torch's optimizers and sparse kernels take them. Which box of which whole each one holds, its
-`Region`, is recorded in `facts.py`. For saving and gathering, such a tensor is wrapped in an `SignatureOutline`, which
-has the shape of the whole.
+`LoopRegion`, is recorded in `facts.py`. For saving and gathering, such a tensor is wrapped in an `SignatureOutline`,
+which has the shape of the whole.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from shardwise.compiler.memory.looping import insert_loops
-from shardwise.compiler.memory.regions import Region, add_uncut_nodes, find_regions
+from shardwise.compiler.memory.regions import LoopRegion, add_uncut_nodes, find_regions
 from shardwise.compiler.memory.sketch import Sketch
 from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.schedule.work import Work
@@ -49,7 +49,7 @@ class _LoopCandidate(NamedTuple):
     """One way to put loops into a program, with the number of passes still open."""
 
     cutting: Cutting
-    regions: list[Region]
+    regions: list[LoopRegion]
     counts: list[int]  # The numbers of passes to choose from, in rising order.
     sketch: Sketch
 

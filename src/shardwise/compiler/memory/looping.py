@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from shardwise.compiler.memory.regions import Region
+from shardwise.compiler.memory.regions import LoopRegion
 from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.spmd.cutting import Cutting
 from shardwise.compiler.spmd.local import local_results, local_type
@@ -26,7 +26,7 @@ from shardwise.ir.rewrite import Rewriter
 
 
 def insert_loops(
-    program: Program, cutting: Cutting, regions: list[Region], count: int, fit_body: Callable[[Loop], Loop]
+    program: Program, cutting: Cutting, regions: list[LoopRegion], count: int, fit_body: Callable[[Loop], Loop]
 ) -> Program:
     """Replace each region by a loop of `count` passes. `fit_body` schedules a loop's body and estimates its costs."""
     graph = program.graph
@@ -99,7 +99,7 @@ class _BodyBuilder:
     The keys of its tables are values of the outer graph, and what they map to are values of the body.
     """
 
-    def __init__(self, cutting: Cutting, region: Region, nodes: list[Node], count: int) -> None:
+    def __init__(self, cutting: Cutting, region: LoopRegion, nodes: list[Node], count: int) -> None:
         self._cutting = cutting
         self._count = count
         self._results = region.results

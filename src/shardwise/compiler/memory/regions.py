@@ -2,8 +2,8 @@
 
 A `Cutting` says which nodes could work on pieces. They cannot always share one loop: a node that needs all of another's
 result, such as a sum over the pieces, must wait for that loop to end. So the nodes are sorted into numbered phases, and
-each phase becomes one loop, whose nodes are a `Region`. Large tensors are not kept from one phase to a later one. The
-later loop makes them again, piece by piece.
+each phase becomes one loop, whose nodes are a `LoopRegion`. Large tensors are not kept from one phase to a later one.
+The later loop makes them again, piece by piece.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ _FIRST_BACKWARD_PHASE = 2**20  # A module's backward is a program of its own, so
 _LONGEST_CHAIN = 8  # The most nodes between a weight and its gathered form, or a gradient and its reduce-scatter.
 
 
-class Region(NamedTuple):
+class LoopRegion(NamedTuple):
     """The nodes of one loop's body, and the values that the loop must give to the rest of the graph."""
 
     cut: set[Node]  # The nodes that work on pieces.
@@ -37,7 +37,7 @@ class Region(NamedTuple):
 
 def find_regions(
     graph: Graph, cutting: Cutting, min_elements: int | None, output_gradients: Collection[Value]
-) -> list[Region]:
+) -> list[LoopRegion]:
     """Group the nodes that `cutting` can cut into loops, and return those in running order.
 
     With `min_elements`, the loops hold the nodes that read or make a cut tensor of at least that many elements. With
@@ -92,7 +92,7 @@ class _RegionFinder:
                         members.add(operand.node)
         self._phases = {node: phase for node, phase in self._phases.items() if node in members}
 
-    def regions(self) -> list[Region]:
+    def regions(self) -> list[LoopRegion]:
         """Make a region of each phase. The last comes first, since what it needs whole decides the others' results."""
         graph, cutting = self._graph, self._cutting
         needed_whole = {*graph.outputs, *graph.writes.values()}
@@ -107,7 +107,7 @@ class _RegionFinder:
         for phase in sorted(by_phase, reverse=True):
             results = [value for node in by_phase[phase] for value in node.values if value in needed_whole]
             if results:
-                regions.append(Region(self._body_for(results, phase, needed_whole), results))
+                regions.append(LoopRegion(self._body_for(results, phase, needed_whole), results))
         return regions[::-1]
 
     def _body_for(self, results: list[Value], phase: int, needed_whole: set[Value]) -> set[Node]:
@@ -150,7 +150,9 @@ class _RegionFinder:
         return any(cut is not None and self._is_large(value) for value, cut in operands + results)
 
 
-def add_uncut_nodes(region: Region, cutting: Cutting, users: dict[Value, list[Node]], communicates: bool) -> Region:
+def add_uncut_nodes(
+    region: LoopRegion, cutting: Cutting, users: dict[Value, list[Node]], communicates: bool
+) -> LoopRegion:
     """Move into a region the views that lead to the operands which it reads whole.
 
     If the loop `communicates`, each pass also gathers its own weights and reduce-scatters its own gradients. That
@@ -164,7 +166,7 @@ def add_uncut_nodes(region: Region, cutting: Cutting, users: dict[Value, list[No
         chain = _chain_to_reduce_scatter(value, users, cutting) if communicates and _is_sum(value, cutting) else []
         after.update(chain)
         results.append(chain[-1].values[0] if chain else value)
-    return Region(region.cut, results, before - region.cut, after)
+    return LoopRegion(region.cut, results, before - region.cut, after)
 
 
 def _is_sum(value: Value, cutting: Cutting) -> bool:

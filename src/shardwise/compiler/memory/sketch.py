@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.compiler.memory.looping import order_with_loops
-from shardwise.compiler.memory.regions import Region
+from shardwise.compiler.memory.regions import LoopRegion
 from shardwise.compiler.rules.propagation import DimCut
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.spmd.cutting import Cutting
@@ -31,7 +31,7 @@ class _LoopMemory(NamedTuple):
 class Sketch:
     """A rough model of the graph that has a loop for each of the `regions`. `count` is always the number of passes."""
 
-    def __init__(self, graph: Graph, cutting: Cutting, regions: list[Region], work: Work, fuses: bool) -> None:
+    def __init__(self, graph: Graph, cutting: Cutting, regions: list[LoopRegion], work: Work, fuses: bool) -> None:
         self._units = planned(cutting.units)
         self._work = work
         position = {node: index for index, node in enumerate(graph.nodes)}
@@ -84,7 +84,7 @@ def _is_copied(value: Value, cut: DimCut | None) -> bool:
 
 
 def _body_profiles(
-    region: Region, cutting: Cutting, position: dict[Node, int], fuses: bool
+    region: LoopRegion, cutting: Cutting, position: dict[Node, int], fuses: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the bytes held at each node of a body: by the tensors that stay whole, and by those that are cut."""
     body = Graph(nodes=region.nodes(position), outputs=list(filter(cutting.result_cut, region.results)))
@@ -96,7 +96,7 @@ def _body_profiles(
     return memory_profile(whole, len(body.nodes)), memory_profile(cut, len(body.nodes))
 
 
-def _operands(region: Region, cutting: Cutting) -> list[tuple[Value, DimCut | None]]:
+def _operands(region: LoopRegion, cutting: Cutting) -> list[tuple[Value, DimCut | None]]:
     """List the values that a region reads from outside, each with the cut in which it reads them."""
     reads = [read for node in region.cut for read in cutting.operand_cuts(node)]
     reads += [(operand, None) for node in region.before for operand in node.operands]
@@ -109,7 +109,7 @@ def _operands(region: Region, cutting: Cutting) -> list[tuple[Value, DimCut | No
     return [read for read in dict.fromkeys(reads) if not is_made_inside(*read)]
 
 
-def _placeholder_node(region: Region, cutting: Cutting) -> Node:
+def _placeholder_node(region: LoopRegion, cutting: Cutting) -> Node:
     """Make a node with no operator that has the operands and the results of the region's loop."""
     node = Node(None, [value for value, _ in _operands(region, cutting)], {}, [])
     node.results = list(region.results)

@@ -46,13 +46,13 @@ def dispatch_to_experts(program: Program, work: Work) -> Program:
     """Replace each routed product with a grouped one, and add the nodes that take its rows to the experts and back."""
     if all(node.op not in ROUTED for node in program.graph.nodes):
         return program
-    dispatcher = _Dispatcher(program.graph, work)
+    dispatcher = _ExpertDispatcher(program.graph, work)
     graph = dispatcher.rewrite(dispatcher.replace_product, after=dispatcher.repeat_at_experts).pruned()
     conditions = distinct([*program.conditions, *graph.conditions])
     return program.with_graph(graph, dispatcher.copied_from, conditions=conditions)
 
 
-class _Dispatcher(Rewriter):
+class _ExpertDispatcher(Rewriter):
     """Makes each value that can stay with the experts twice: there, and in the rows' own order on their own rank.
 
     Every reader takes the form that it needs, and pruning then drops the other, with any exchange that only it needed.

@@ -20,7 +20,7 @@ _COUNTS = (2, 4)  # The numbers of pieces to try.
 _WIDTH_UNIT = 8  # A piece's width is a multiple of this, so that it stays aligned.
 
 
-class _Pieces(NamedTuple):
+class _CutProduct(NamedTuple):
     """How a collective and its products are cut."""
 
     count: int  # type: ignore[assignment]
@@ -36,7 +36,7 @@ def cut_collective_matmuls(
     """
     graph = program.graph
     users = graph.users()
-    cuts: dict[Node, _Pieces] = {}
+    cuts: dict[Node, _CutProduct] = {}
     gained = 0.0
     for node in graph.nodes:
         if not isinstance(node.op, CollectiveOp) or node.op not in waited_for:
@@ -46,7 +46,7 @@ def cut_collective_matmuls(
             continue
         gain, count = max((_gain(node, products, count, work), count) for count in _COUNTS)
         if gain > 0 and cuts.keys().isdisjoint(products):
-            cuts |= dict.fromkeys([node, *products], _Pieces(count, is_gather=node.op.kind == "all_gather"))
+            cuts |= dict.fromkeys([node, *products], _CutProduct(count, is_gather=node.op.kind == "all_gather"))
             gained += gain
     if gained <= least_gain:
         return None
@@ -104,7 +104,7 @@ class _Cutter(Rewriter):
         super().__init__(graph)
         self._pieces: dict[Value, list[Value]] = {}
 
-    def in_pieces(self, node: Node, cut: _Pieces) -> Value:
+    def in_pieces(self, node: Node, cut: _CutProduct) -> Value:
         """Add a collective or a product in pieces, and return its whole result."""
         (result,) = node.values
         given, count = node.operands[0], cut.count

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _ADDING = (aten.index_add.default, aten.scatter_add.default)
 
 
-class _Region(NamedTuple):
+class _WrittenPart(NamedTuple):
     """What the innermost node of a patch writes, within the view that it writes to."""
 
     shape: list[int]
@@ -57,24 +57,24 @@ class PatchIndexer(Builder):
         accumulates = innermost.op is aten.index_put.default and any(innermost.args[3:])
         return root_indices, values, innermost.op in _ADDING or accumulates
 
-    def _region(self, node: Node) -> _Region:
+    def _region(self, node: Node) -> _WrittenPart:
         if node.op in VIEW_OF:
             values = node.args[1]
-            return _Region(list(values.shape), list(range(values.ndim)), values)
+            return _WrittenPart(list(values.shape), list(range(values.ndim)), values)
         if node.op in (aten.scatter.src, aten.scatter_add.default):
             return self._scattered_region(node)
         return self._indexed_region(node)
 
-    def _scattered_region(self, node: Node) -> _Region:
+    def _scattered_region(self, node: Node) -> _WrittenPart:
         tensor, along, index, values = node.args
         for dim, size in enumerate(index.shape):
             if values.shape[dim] != size:  # A scatter ignores the values beyond its index.
                 cut = values.type.reshaped([*values.shape[:dim], size, *values.shape[dim + 1 :]])
                 values = self.emit(aten.slice.Tensor, cut, values, dim, 0, size, 1)
         indices = [index if dim == along % tensor.ndim else dim for dim in range(tensor.ndim)]
-        return _Region(list(index.shape), indices, values)
+        return _WrittenPart(list(index.shape), indices, values)
 
-    def _indexed_region(self, node: Node) -> _Region:
+    def _indexed_region(self, node: Node) -> _WrittenPart:
         """For `index_put`, `index_copy` and `index_add`, by the rules of advanced indexing."""
         tensor = node.args[0]
         if node.op is aten.index_put.default:
@@ -98,10 +98,10 @@ class PatchIndexer(Builder):
             not_negative = self._emit_once(aten.remainder.Scalar, index.type, index, tensor.shape[dim])
             by_dim[dim] = self.reshape(not_negative, [1] * at + sizes + [1] * (len(rest) - at))
         shape = [tensor.shape[dim] for dim in rest]
-        return _Region(shape[:at] + broadcast + shape[at:], [by_dim[dim] for dim in range(tensor.ndim)], values)
+        return _WrittenPart(shape[:at] + broadcast + shape[at:], [by_dim[dim] for dim in range(tensor.ndim)], values)
 
     def _root_index(self, index: Value | int | None, start: int, step: int, shape: list[int]) -> Value:
-        """Make the index tensor for one dimension of the input, from its entry in `_Region.indices`.
+        """Make the index tensor for one dimension of the input, from its entry in `_WrittenPart.indices`.
 
         `index` is None if a select has dropped the dimension.
         """

@@ -36,7 +36,7 @@ class Changes(Protocol):
     def changed_items_of(self, container: object) -> bool: ...
 
 
-class Route(NamedTuple):
+class AccessPath(NamedTuple):
     """How the step's code got to a value."""
 
     name: str
@@ -51,7 +51,7 @@ class Route(NamedTuple):
 class ReachedNamespace:
     """One namespace that the step's code has reached, and how much of it that code may have used."""
 
-    route: Route
+    route: AccessPath
     owner: Any  # What holds the entries: a dict or list itself, a class, a cell, or an object with slots.
     namespace: Namespace
     before: dict[Any, Any]  # Its contents when it was first reached.

@@ -60,7 +60,7 @@ from shardwise.frontend.guards.observed import Guard, ObservedGuards, ValueGuard
 from shardwise.frontend.guards.observer import Observer, Watch
 from shardwise.frontend.guards.opaque import is_opaque_id
 from shardwise.frontend.guards.process_state import ProcessStateReads
-from shardwise.frontend.guards.reached import Changes, GuardBuilder, ReachedNamespace, Route, raw_contents
+from shardwise.frontend.guards.reached import AccessPath, Changes, GuardBuilder, ReachedNamespace, raw_contents
 from shardwise.frontend.guards.signature import Signature
 from shardwise.frontend.guards.snapshot import tensor_metadata
 from shardwise.frontend.guards.unread import AttributeUse
@@ -219,7 +219,7 @@ class ReadTracker:
 
     def _follow_globals_and_imports(self, code: CodeType, scope: dict[str, Any], is_user_code: bool) -> None:
         uses = uses_of(code)
-        reached = self._reach(scope, scope, Route(scope.get("__name__", ""), is_user_code), is_user_code)
+        reached = self._reach(scope, scope, AccessPath(scope.get("__name__", ""), is_user_code), is_user_code)
         for name, paths in uses.globals.items():
             if name in scope or is_user_code or name in uses.assigned:
                 self._follow_entry(reached, name, paths, is_user_code)
@@ -243,13 +243,13 @@ class ReadTracker:
             name = name.partition(".")[0]
         if name in sys.modules:
             for path in statement.paths:
-                self._follow(sys.modules[name], path, Route(name, by_user_code))
+                self._follow(sys.modules[name], path, AccessPath(name, by_user_code))
 
     def _follow_unopened(self, unopened: list[tuple[str, object]]) -> None:
         """Follow objects that the signature holds but did not look into. One in an attribute waits for its use."""
         with self.observer.paused:
             for name, value in unopened:
-                self._use(value, Route(name, True))
+                self._use(value, AccessPath(name, True))
 
     # Following the exact attributes that the bytecode takes.
 
@@ -260,11 +260,11 @@ class ReadTracker:
         reached.keys[key] = None
         value = reached.namespace.get(key, MISSING)
         if value is not MISSING:
-            route = Route(join(reached.route.name, key), by_user_code, reached.entry(key))
+            route = AccessPath(join(reached.route.name, key), by_user_code, reached.entry(key))
             for path in dict.fromkeys(paths):
                 self._follow(value, path, route)
 
-    def _follow(self, value: object, path: AttributePath, route: Route) -> None:
+    def _follow(self, value: object, path: AttributePath, route: AccessPath) -> None:
         """Follow the attributes in `path` from `value`. What comes at the end of the path escapes."""
         kind = type(value)
         if is_opaque_id(id(value)):
@@ -298,7 +298,7 @@ class ReadTracker:
         elif hasattr(kind, "__getattr__") or (member is not MISSING and type(member) not in (*PLAIN, float)):
             self._use(value, route)
 
-    def _look_up_in_class(self, kind: type, name: str, route: Route) -> object:
+    def _look_up_in_class(self, kind: type, name: str, route: AccessPath) -> object:
         """Return a class's member or MISSING, and note the lookup in each base that it passes through."""
         for base in kind.__mro__:
             if base.__flags__ & _HEAP_TYPE:
@@ -307,14 +307,14 @@ class ReadTracker:
                 return vars(base)[name]
         return MISSING
 
-    def _follow_self(self, code: CodeType, value: object, route: Route) -> None:
+    def _follow_self(self, code: CodeType, value: object, route: AccessPath) -> None:
         """Follow what a method takes of its first argument, which is `value`."""
         for path in dict.fromkeys(uses_of(code).variables.get(code.co_varnames[0], ())):
             self._follow(value, path, route)
 
     # Following values that have escaped.
 
-    def _use(self, value: Any, route: Route) -> None:
+    def _use(self, value: Any, route: AccessPath) -> None:
         """Follow a value that the step's code may do anything with."""
         kind = type(value)
         self.attributes.reach(value)
@@ -363,9 +363,9 @@ class ReadTracker:
     def _use_module(self, module: object) -> None:
         """Follow a Python module that the step gets by a computed name."""
         if isinstance(module, ModuleType):
-            self._use(module, Route(module.__name__, True))
+            self._use(module, AccessPath(module.__name__, True))
 
-    def _use_object(self, value: Any, route: Route) -> None:
+    def _use_object(self, value: Any, route: AccessPath) -> None:
         """Follow an instance: what it holds as a container, then its class, and then its attributes."""
         if value is sys.modules:
             return
@@ -383,7 +383,7 @@ class ReadTracker:
         if route.by_user_code and (slots := slots_of(kind)):
             self._escape(self._reach(value, Attributes(value, slots), route, True), is_whole=True)
 
-    def _use_contents(self, value: Any, route: Route) -> None:
+    def _use_contents(self, value: Any, route: AccessPath) -> None:
         """Follow what an object holds other than in its attributes, if it is of a kind that we know."""
         kind: Any = type(value)
         if route.entry is not None and route.by_user_code and issubclass(kind, torch.optim.Optimizer):
@@ -409,14 +409,14 @@ class ReadTracker:
             self._caches.append((route.name, value))
             self.attributes.reach_inside(value, 3)  # Its dict, the results in that, and the items of those.
 
-    def _use_items(self, items: Iterable[object], route: Route) -> None:
+    def _use_items(self, items: Iterable[object], route: AccessPath) -> None:
         changeable = [item for item in items if type(item) not in PLAIN and type(item) is not float]
         if len(changeable) > MAX_ITEMS and route.by_user_code:
             self._give_up(f"it reaches over {MAX_ITEMS:,} objects in {route.name}")
         for item in changeable[:MAX_ITEMS]:
             self._use(item, route)
 
-    def _use_function(self, function: FunctionType, route: Route) -> None:
+    def _use_function(self, function: FunctionType, route: AccessPath) -> None:
         """Follow the attributes, the defaults and the closure of a function whose code has run."""
         code = function.__code__
         is_user_code = is_user_file(code.co_filename)
@@ -427,13 +427,13 @@ class ReadTracker:
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             namespace = Attributes(cell, ["cell_contents"])
             if is_user_code:
-                reached = self._reach(cell, namespace, Route(variable, True), True)
+                reached = self._reach(cell, namespace, AccessPath(variable, True), True)
                 self._follow_entry(reached, "cell_contents", uses_of(code).variables.get(variable, []), True)
             else:  # A library's decorator matters only for what it wraps.
                 self.attributes.reach_inside(cell, 1)
                 self._use(tuple(item for item in namespace.values() if type(item) is FunctionType), route)
 
-    def _use_function_attributes(self, function: FunctionType, route: Route) -> None:
+    def _use_function_attributes(self, function: FunctionType, route: AccessPath) -> None:
         if is_user_file(function.__code__.co_filename):
             self._escape(self._reach(vars(function), vars(function), route, True), is_whole=False)
 
@@ -460,18 +460,18 @@ class ReadTracker:
                 reached.keys[key] = None
                 by_user_code = route.by_user_code and (reached.is_users or not isinstance(reached.owner, type))
                 name = join(route.name, key if isinstance(key, (str, int)) else "item")
-                self._use(reached.before[key], Route(name, by_user_code, reached.entry(key), route.depth + 1))
+                self._use(reached.before[key], AccessPath(name, by_user_code, reached.entry(key), route.depth + 1))
 
     # Bookkeeping.
 
-    def _reach(self, owner: object, namespace: Namespace, route: Route, is_users: bool) -> ReachedNamespace:
+    def _reach(self, owner: object, namespace: Namespace, route: AccessPath, is_users: bool) -> ReachedNamespace:
         """Return the record of a namespace. The first call makes it, with a copy of the present contents."""
         key = id(owner), isinstance(namespace, Attributes)
         if key not in self._namespaces:
             self._namespaces[key] = ReachedNamespace(route, owner, namespace, raw_contents(namespace), is_users)
         return self._namespaces[key]
 
-    def _reach_attributes(self, value: object, route: Route) -> ReachedNamespace | None:
+    def _reach_attributes(self, value: object, route: AccessPath) -> ReachedNamespace | None:
         """Return the record of an object's `__dict__`, or None if it has none that is followed."""
         kind = type(value)
         if not kind.__dictoffset__ or is_machinery(kind) or issubclass(kind, threading.local):
@@ -487,12 +487,16 @@ class ReadTracker:
             reached.is_container = True
         return reached
 
-    def _reach_class(self, kind: type, route: Route) -> ReachedNamespace:
+    def _reach_class(self, kind: type, route: AccessPath) -> ReachedNamespace:
         (entries,) = gc.get_referents(vars(kind))  # The dict behind the proxy, only to be read.
         return self._reach(kind, entries, route._replace(name=kind.__name__), is_users_class(kind))
 
     def _poll(
-        self, route: Route, read: Callable[[], object], holder: object = None, undo: Callable[[], object] | None = None
+        self,
+        route: AccessPath,
+        read: Callable[[], object],
+        holder: object = None,
+        undo: Callable[[], object] | None = None,
     ) -> None:
         """Guard that `read` keeps giving what it gives now. `holder` is the object that it reads."""
         can_check_by_gc = type(holder) in (FunctionType, list, set, deque)
@@ -509,9 +513,9 @@ class ReadTracker:
         return any(holds_traced(item, self._in_signature.__contains__, depth=2) for item in held)
 
     def _poll_setting(self, name: str, read: Callable[[], object]) -> None:
-        self._poll(Route(name, True), read)
+        self._poll(AccessPath(name, True), read)
 
-    def _stop_before_iterator(self, value: object, route: Route) -> None:
+    def _stop_before_iterator(self, value: object, route: AccessPath) -> None:
         """End the run before it can advance an iterator or a generator of random numbers.
 
         The next attempt has it in its signature, and so gets a substitute that raises only if the step draws from it.

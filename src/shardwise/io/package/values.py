@@ -64,12 +64,12 @@ def as_builtin(value: object) -> Any:
 
 def tree_to_json(build: Build, what: str) -> Any:
     """Encode a tree spec. `what` names the object in the error for a part that a package cannot rebuild."""
-    return _Encoder(what, {}).encode(build)
+    return _SpecEncoder(what, {}).encode(build)
 
 
 def value_to_json(value: object, what: str, tensor_names: Mapping[int, str] = {}) -> Any:
     """Encode an object that is known at export. It may hold the tensors that `tensor_names` names, by their ids."""
-    return _Encoder(what, tensor_names).encode(Constant(value))
+    return _SpecEncoder(what, tensor_names).encode(Constant(value))
 
 
 def tree_from_json(data: Any) -> Build:
@@ -106,7 +106,7 @@ def _pairs_from_json(pairs: list[Any]) -> list[tuple[Any, Build]]:
     return [(value_from_json(key), tree_from_json(item)) for key, item in pairs]
 
 
-class _Encoder:
+class _SpecEncoder:
     """Writes one tree spec as JSON."""
 
     def __init__(self, what: str, tensor_names: Mapping[int, str]) -> None:

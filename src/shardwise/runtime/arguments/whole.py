@@ -28,7 +28,7 @@ class Division(NamedTuple):
 
 def own_rows(whole: Tensor, division: Division, job: Job) -> Tensor:
     """Take this rank's rows of a whole tensor. Backward joins the ranks' gradients, so their losses add up."""
-    rows: Tensor = _OwnRows.apply(whole, division, job)
+    rows: Tensor = _TakeOwnRows.apply(whole, division, job)
     return rows
 
 
@@ -90,7 +90,7 @@ def with_shared_gradient(tensor: Tensor, job: Job) -> Tensor:
     return alias
 
 
-class _OwnRows(torch.autograd.Function):
+class _TakeOwnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, division: Division, job: Job) -> Tensor:
         ctx.division, ctx.job = division, job

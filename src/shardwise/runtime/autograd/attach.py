@@ -40,7 +40,7 @@ def attached(forward: Forward) -> list[Tensor]:
     outputs = forward.outputs
     token = forward.deferred.token if forward.deferred else None
     for index, output in zip(
-        forward.differentiable, _CompiledModule.apply(forward, token, *forward.sources), strict=True
+        forward.differentiable, _ModuleFunction.apply(forward, token, *forward.sources), strict=True
     ):
         outputs[index] = output
     for index, feeding in forward.feeding.items():
@@ -48,7 +48,7 @@ def attached(forward: Forward) -> list[Tensor]:
     return outputs
 
 
-class _CompiledModule(torch.autograd.Function):
+class _ModuleFunction(torch.autograd.Function):
     """The autograd node of a compiled module. The forward program has run already; backward runs the other one."""
 
     @staticmethod
@@ -89,7 +89,7 @@ class _CompiledModule(torch.autograd.Function):
 
 def is_compiled_node(node: Any) -> bool:
     """Whether an autograd node is a compiled module's. What such a node has saved is this rank's own shards."""
-    return is_node_of(node, _CompiledModule)
+    return is_node_of(node, _ModuleFunction)
 
 
 def backward_from(returned: object, signature: Signature) -> None:
