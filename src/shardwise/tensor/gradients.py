@@ -30,14 +30,14 @@ _ROUNDING = 1e-3  # Of a gradient's norm. Kernels that are not deterministic dif
 class _CheckedPass:
     """What the hooks share during one backward pass."""
 
-    running: ClassVar["weakref.WeakValueDictionary[int | None, _BackwardPass]"] = weakref.WeakValueDictionary()
+    running: ClassVar["weakref.WeakValueDictionary[int | None, _CheckedPass]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.is_local = False  # Whether it has passed through local outputs.
         self.set_aside: dict[_SummingHook, Tensor] = {}  # For each parameter's hook, the whole job's gradient so far.
 
     @classmethod
-    def current(cls) -> "_BackwardPass":
+    def current(cls) -> "_CheckedPass":
         """Return the state of the pass that this thread is in, which is created on first use."""
         number = autograd.backward_pass()
         found = cls.running.get(number)
