@@ -461,3 +461,15 @@ def test_a_closure_that_ends_an_accumulation_in_a_module_that_holds_its_optimize
         return state_of(model, optimizer)
 
     beside_ddp(ranks, 2, script, pins=PINS)
+
+
+def test_a_size_that_differs_between_ranks_is_a_variable_from_the_first_call(ranks):
+    def script(wrap):
+        model = wrap(mlp())
+        return train(model, lambda step: model(torch.randn(4, 3 + 2 * step + dist.get_rank(), WIDTH)).sin().mean())
+
+    def check(wrapper):
+        assert_split(wrapper)
+        return sw.stats(wrapper).traces, sw.stats(wrapper).programs
+
+    assert beside_ddp(ranks, 2, script, check, pins=PINS) == [(1, 1)] * 2

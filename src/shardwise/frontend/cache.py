@@ -35,7 +35,7 @@ from shardwise.frontend.trace.capture import StepRaised, capture
 from shardwise.frontend.trace.captured import Captured, Target
 from shardwise.frontend.trace.trace import Trace
 from shardwise.frontend.trace.tracer import SignatureTooNarrow, TraceOptions
-from shardwise.frontend.variables import Dynamic, VariableSelector
+from shardwise.frontend.variables import Dynamic, Shapes, VariableSelector, data_shapes
 from shardwise.ir.layout.conditions import broken
 from shardwise.source import capture_error_message, user_line
 from shardwise.stages import stage
@@ -209,6 +209,16 @@ class TraceCache(ABC):
             restarts += 1
         reason = "every run of it finds new state outside its arguments. Pass that state as an argument."
         raise TraceError(capture_error_message(reason, [self._definition]))
+
+    def learn_from_peers(self, args: Args, kwargs: Kwargs, exchange: Callable[[Shapes], list[Shapes]]) -> None:
+        """Make variables of the sizes that differ between this call and other ranks'. `exchange` gives every rank's.
+
+        Such sizes are nearly always lengths that also change from call to call, so a trace for fixed ones is wasted.
+        """
+        signature, _ = self.read(args, kwargs)
+        calls = exchange(data_shapes(signature))
+        if not self._by_use:
+            self._variables.expect_shapes(calls)
 
     def read(self, args: Args, kwargs: Kwargs) -> tuple[Signature, Callable[[], object]]:
         """Return a call's signature, with no attribute left out, and a function that makes the call uncompiled.

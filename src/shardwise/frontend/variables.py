@@ -54,6 +54,11 @@ def variables_of(signature: Signature) -> Dynamic:
     return dynamic or False
 
 
+def data_shapes(signature: Signature) -> Shapes:
+    """Return the shape of each tensor of a call's data, by name."""
+    return {name: tuple(tensor.shape) for name, tensor in _data_of(signature).items()}
+
+
 class _Family(NamedTuple):
     """The calls whose data fits these shapes. A tensor's key has its number of dimensions as well as its name."""
 
@@ -135,6 +140,14 @@ class VariableSelector:
             self._next_history = self._steady_history = self._history
             self._steady_guards = signature.key[1]
         return signature
+
+    def expect_shapes(self, calls: list[Shapes]) -> None:
+        """Before the first call, make a variable of each size that differs among these calls' `data_shapes`."""
+        family = _Family({})
+        for shapes in calls:
+            family = _Family(family.widened({f"{len(shape)} {name}": shape for name, shape in shapes.items()}))
+        varying = {key: shape for key, shape in family.shapes.items() if None in shape}
+        self._history = self._next_history = self._history._replace(families=(_Family(varying),))
 
     def learn_positions(self, indices: set[str]) -> bool:
         """Make positions of those int arguments among `indices` that have changed. Return whether any is new.

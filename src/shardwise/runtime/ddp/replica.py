@@ -35,7 +35,7 @@ from shardwise.runtime.ddp.hugging_face import HuggingFaceModels
 from shardwise.runtime.ddp.joint import NOT_JOINT, JointPrograms
 from shardwise.runtime.ddp.memory import ReplicaMemory, keeps_frozen_weights_whole, total_budget
 from shardwise.runtime.ddp.own import OwnPrograms
-from shardwise.runtime.ddp.traffic import Traffic, Weight
+from shardwise.runtime.ddp.traffic import FORWARD_SECONDS, Traffic, Weight
 from shardwise.runtime.effects import refuse_shared_memory
 from shardwise.runtime.fallback.calls import calls_going_to, is_descending, send_calls_in_backward
 from shardwise.runtime.fallback.garbage import Garbage
@@ -44,7 +44,7 @@ from shardwise.runtime.fallback.saved import bytes_saved, shard_saved_tensors
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.programs import Compilations, LayerContext
 from shardwise.source import reason_in, user_stacklevel
-from shardwise.tensor import optimizers, replicas
+from shardwise.tensor import alone, optimizers, replicas
 from shardwise.tensor.ledger import ledger, section
 from shardwise.tensor.recipes import digest_of_values
 from shardwise.tensor.sharded import ShardedTensor
@@ -102,6 +102,7 @@ class Replica:
         self._eager: dict[str, str] = {}  # The name of each module that runs as Python, with the reason.
         self.own_stats = Stats()
         self._could_be_joint = True
+        self._has_compared_shapes = False
         self._has_lazy_outputs = True
         self._has_warned = False
         self._was_redirected = False
@@ -254,6 +255,10 @@ class Replica:
         if not is_wanted or not self._could_be_joint or self.notice_differences():
             return NOT_JOINT
         with one_at_a_time, interrupts.held():
+            if not self._has_compared_shapes and type(self.options.dynamic) is not bool:
+                self._has_compared_shapes = True
+                if alone.all_ranks_come(("the first training call", self.number), FORWARD_SECONDS):
+                    programs.traces.learn_from_peers(args, kwargs, lambda own: job.collect(lambda: own))
             call_state = CallState()
             call = programs.find(args, kwargs, programs.job(), call_state)
             programs.paths.note_guess(call.trace.captured.scalar_program.path)  # So that the rank's own run finds it.
