@@ -160,7 +160,7 @@ def test_what_cannot_be_honoured_is_refused_when_it_is_set_up(ranks):
             ours(sw.compile(mlp()))
         with pytest.raises(sw.RankError, match="the module to wrap"):
             ours(nn.Linear(3, 3 + dist.get_rank()))
-        with pytest.raises(sw.CaptureError, match="by the values"):
+        with pytest.raises(sw.CaptureError, match="depend on a tensor's values"):
             ours(nn.Sequential(mlp(), nn.RReLU()), fullgraph=True)(torch.ones(2, WIDTH))
 
     ranks(2, alone_in_a_job, run)

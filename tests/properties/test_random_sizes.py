@@ -121,7 +121,7 @@ def test_attention_and_its_gradients(monkeypatch):
 
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_bags_of_a_tables_rows(has_compiler, monkeypatch):
-    monkeypatch.setattr(kernels, "_FEWEST_IDS", 0)
+    monkeypatch.setattr(kernels, "_MIN_KERNEL_IDS", 0)
     monkeypatch.setattr(kernels, "_has_compiler", lambda: has_compiler)
     for generator, memory in cases(200, monkeypatch):
         rows, count = generator.choices(SIZES, k=2)

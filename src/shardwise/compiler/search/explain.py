@@ -21,7 +21,7 @@ def explain(plan: Prediction) -> str:
     """Return the text that `print(plan)` shows."""
     lines = [
         f"Plan for {plan.mesh}. Predicted for each rank: {format_seconds(plan.seconds)} a step "
-        f"({format_seconds(plan.waiting_seconds)} waiting on collectives), {format_bytes(plan.peak_bytes)} at peak, "
+        f"({format_seconds(plan.waiting_seconds)} waiting on transfers), {format_bytes(plan.peak_bytes)} at peak, "
         f"{format_flops(plan.flops)}.",
         "Layouts, one entry for each mesh axis (R: replicated; S0: split along dimension 0):",
         *_table(_layout_rows(plan), _MOST_LAYOUTS, "plan.layouts"),
