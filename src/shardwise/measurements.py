@@ -24,6 +24,7 @@ _CHECK_ROUNDS = 8  # For the quick check of a stored measurement.
 _FULL_ROUNDS = 60
 _INTERRUPTED = 2  # A sample that takes this many times as long as the fastest has waited for a core.
 _SPIN_SECONDS = 0.05  # How long `_core_share` keeps a core busy.
+_PATIENCE = 10  # Seconds to wait for another process that is storing a measurement.
 _BUSIER = 0.8  # A process that gets less than this part of its earlier share of a core is being held up by others.
 
 
@@ -66,8 +67,16 @@ def checked_timings(subject: Subject, job: Job) -> Seconds:
             return stored.seconds
     summary = f"{processor()}, {torch.get_num_threads()} thread(s) a rank: {subject.summary(fresh.seconds)}"
     record = fresh._replace(summary=summary, taken=f"{datetime.now():%Y-%m-%d %H:%M}")
-    job.share(lambda: cache.write(path, json.dumps(record._asdict()).encode()))
-    return fresh.seconds
+    content = json.dumps(record._asdict()).encode()
+
+    def store() -> Seconds:
+        # Of processes that measure a new machine at once, all take the first one's timings, as later runs will.
+        first = _parse_measurement(cache.read_or_make(path, lambda: content, _PATIENCE)) if stored is None else None
+        if first is None:
+            cache.write(path, content)
+        return (first or fresh).seconds
+
+    return job.share(store)
 
 
 def stored_measurements() -> list[Measurement]:

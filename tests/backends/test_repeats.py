@@ -53,7 +53,7 @@ ROWS = {"model.*": "R", "x": "S0"}
 def compiled_nodes(depth, pins, dropout):
     step = sw.compile(train, 2, hardware=FREE_LINKS, pins=pins)
     graph = program_of(step, *state(depth, dropout), torch.ones(6, 8)).graph
-    parts = {part.fingerprint: part for part in script_of(graph, shares_layers=True).graphs()}
+    parts = {part.fingerprint: part for part in script_of(graph, repeats.CompileCosts()).graphs()}
     return sum(len(part.nodes) for part in parts.values()), len(graph.nodes)
 
 
@@ -68,14 +68,14 @@ def test_what_is_compiled_hardly_grows_with_depth(pins, dropout):
 @pytest.mark.parametrize("pins", [COLUMNS, ROWS, {"model.*": "S0", "x": "S0"}])
 def test_no_part_has_to_copy_a_gradient_that_an_earlier_one_made(pins):
     step = sw.compile(train, 2, hardware=FREE_LINKS, pins=pins)
-    parts = list(script_of(program_of(step, *state(24), torch.ones(6, 8)).graph, shares_layers=True).graphs())
+    parts = list(script_of(program_of(step, *state(24), torch.ones(6, 8)).graph, repeats.CompileCosts()).graphs())
     assert len(parts) > 24
     assert not [value for part in parts for value in part.outputs if memory_owner(value).node is None]
 
 
 def test_a_shallow_model_stays_one_graph():
     graph = program_of(sw.compile(train, 2, hardware=FREE_LINKS), *state(3), torch.ones(6, 8)).graph
-    assert script_of(graph, shares_layers=True).is_one_graph
+    assert script_of(graph, repeats.CompileCosts()).is_one_graph
 
 
 def test_layers_are_found_among_collectives_that_fall_anywhere():
@@ -83,7 +83,7 @@ def test_layers_are_found_among_collectives_that_fall_anywhere():
     for index, place in [(3, 2), (10, 2), (17, 4), (25, 4)]:
         layers[index].insert(place, 6)
     pieces = [7, *(piece for layer in layers for piece in layer), 8]
-    parts = repeats._joined(pieces, dict.fromkeys(range(9), 40) | {6: 1})
+    parts = repeats._joined(pieces, dict.fromkeys(range(9), 40) | {6: 1}, 40)
     assert sum(length for _, _, length in parts) == len(pieces)
     assert sum({kind: size for kind, size, _ in parts}.values()) < 9 * 40 and len(parts) < 4 * 30
 
@@ -103,7 +103,7 @@ def test_real_ranks_give_one_devices_answer_from_shared_parts(ranks, pins, dropo
             assert_close(*losses)
         with sw.gathered(theirs[0]) if dropout else torch.no_grad():
             assert_same_state(ours[:1], theirs[:1])
-        graphs = script_of(program_of(step, *ours, x).graph, shares_layers=True).graphs()
+        graphs = script_of(program_of(step, *ours, x).graph, repeats.CompileCosts()).graphs()
         return is_split(step.plan(*ours, x)), max(Counter(graph.fingerprint for graph in graphs).values()) >= 18
 
     assert ranks(2, run) == [(True, True)] * 2

@@ -4,8 +4,9 @@ Repeated layers call the same operators on the same shapes, so this saves much o
 too, but consulting it costs several times as much.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 _PLAIN = {int, bool, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _META = torch.device("meta")
+# With one of these tags, the types of an operator's arguments do not decide its result.
+_NOT_BY_TYPE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view}
+
+Compute = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Result(NamedTuple):
@@ -27,14 +32,19 @@ class _Result(NamedTuple):
     is_view: bool  # Of the first argument.
 
 
+def _call(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
 class FakeResults:
     """Runs operators on fake tensors, and remembers their results' shapes.
 
     It is only for operators that write to no argument. Call it where `mode` would be the next to get the operator.
     """
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    def __init__(self, mode: FakeTensorMode, compute: Compute = _call) -> None:
         self._mode = mode
+        self._compute = compute
         self._known: dict[Hashable, _Result | None] = {}
 
     def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,9 +52,9 @@ class FakeResults:
             key = op, torch.get_default_dtype(), self._key(args), tuple(kwargs), self._key(kwargs.values())
             known = self._known.get(key)
         except TypeError:
-            return op(*args, **kwargs)
+            return self._compute(op, args, kwargs)
         if known is None:
-            returned = op(*args, **kwargs)
+            returned = self._compute(op, args, kwargs)
             if key not in self._known:
                 self._known[key] = _described(returned, op, args, kwargs)
             return returned
@@ -83,6 +93,33 @@ class FakeResults:
             else:
                 raise TypeError
         return tuple(key)
+
+
+class RememberingFakeMode(FakeTensorMode):
+    """A fake mode that has `FakeResults` in place of torch's cache, for code that calls the mode itself, like Inductor.
+
+    Torch's cache would also give each result new symbolic numbers, which know none of the answers in `sym_nodes.py`.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.cache_enabled = False
+        self._results = FakeResults(self, self._computed)
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _can_be_remembered(func) or any(kind is not FakeTensor for kind in types):
+            return super().dispatch(func, types, args, kwargs)
+        return self._results(func, args, kwargs or {})
+
+    def _computed(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().dispatch(op, (FakeTensor,), args, kwargs)
+
+
+@cache
+def _can_be_remembered(op: object) -> bool:
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return False
+    return not op._schema.is_mutable and _NOT_BY_TYPE.isdisjoint(op.tags)
 
 
 def _is_plain(x: object) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch import kernels
+from shardwise._torch.fake_results import RememberingFakeMode
 from shardwise._torch.inductor_patches import adjusted_inductor
 from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import OpOverload
@@ -84,10 +85,9 @@ def compiling(
     from torch._functorch import config as autograd_config
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
-    from torch._subclasses.fake_tensor import FakeTensorMode
 
     symbols = Symbols(lambda: "Inductor's code", for_inductor=True)
-    fake_mode = FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
+    fake_mode = RememberingFakeMode(shape_env=symbols.env, allow_non_fake_inputs=True)
     with fake_mode:
         inputs = [
             torch.empty(symbols.traced((_LENGTH,) if any_length and shape else shape), dtype=dtype, device=device)

@@ -6,6 +6,7 @@ schedule has put work between those two on purpose. A *ticket* is the tensor tha
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ def adjusted_inductor(borders: Collection[OpOverload]) -> Iterator[None]:
         _splitting_only_even_loops(),
         _sending_one_copy(),
         _freeing_what_was_lent(),
+        _expanding_indices(),
         config.patch({"_pre_fusion_custom_pass": mark_borders, "post_grad_custom_post_pass": _read_first}),
         V.set_choices_handler(fusion_policy),
     ):
@@ -139,6 +141,19 @@ def _freeing_what_was_lent() -> Iterator[None]:
 
     plain_free: Any = PythonWrapperCodegen.codegen_free
     with replaced_attribute(PythonWrapperCodegen, "codegen_free", free):
+        yield
+
+
+@contextmanager
+def _expanding_indices() -> Iterator[None]:
+    """Have Inductor only expand an index whose strides it wants, where it would ask sympy for the simplest form.
+
+    That search takes a sixth of the time to compile. A stride that stayed hidden would only give a slower load.
+    """
+    import sympy  # type: ignore[import-untyped]
+    from torch._inductor import sizevars
+
+    with replaced_attribute(sizevars, "sympy", SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})):
         yield
 
 

@@ -3,17 +3,25 @@
 Behind each `SymInt` is a `SymNode`, and each sum or comparison of sizes is a call of one of its methods, which asks
 sympy. A trace makes a few hundred different calls, each thousands of times. So here equal expressions share one node,
 and a node keeps the result of each of its methods. A guard is added by the first call, and then holds for the rest.
+
+Inductor's tracer must have seen how each size that it meets was computed. So what was computed while that tracer was
+on, and what while it was off, are kept apart.
 """
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
+import torch
 from torch.fx.experimental.sym_node import SymNode
 
 _BINARY = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min", "eq", "ne", "lt", "le", "gt", "ge")
 _BINARY_LOGIC = ("and_", "or_", "sym_and", "sym_or")
 _GUARDS = ("guard_bool", "guard_int", "expect_true", "guard_or_false", "guard_or_true", "guard_size_oblivious")
+_OF_EXPRESSION = ("maybe_as_int", "str")
 _OF_SIZES_AND_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense")
+
+_active_tracer = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY)
 
 
 class SharedNode(SymNode):
@@ -28,14 +36,6 @@ class SharedNode(SymNode):
             constants[num] = self.table.share(super().wrap_int(num))
         return constants[num]
 
-    def maybe_as_int(self) -> int | None:
-        # An expression can become a number only when one more symbol is replaced.
-        key = "maybe_as_int", len(self.shape_env.replacements)  # type: ignore[union-attr]
-        if key not in self.answers:
-            self.answers[key] = super().maybe_as_int()
-        answer: int | None = self.answers[key]
-        return answer
-
 
 class NodeTable:
     """The shared nodes of one `ShapeEnv`. It keeps them alive, so their ids can serve as keys."""
@@ -48,7 +48,7 @@ class NodeTable:
         """Return the shared node with the same expression. Floats are not shared, since 0.0 equals -0.0."""
         if type(node) is not SymNode or node.pytype is float:
             return node
-        key = node._expr, node.pytype, node.constant
+        key = node._expr, node.pytype, node.constant, _active_tracer()
         if key not in self._nodes:
             node.__class__ = SharedNode
             vars(node).update(table=self, answers={})
@@ -62,9 +62,22 @@ def _remember_binary(name: str) -> Callable[..., Any]:
     def method(node: SharedNode, other: SymNode) -> Any:
         if type(other) is not SharedNode:
             return compute(node, other)
-        key = name, id(other)
+        key = name, id(other), _active_tracer()
         if key not in node.answers:
             node.answers[key] = node.table.share(compute(node, other))
+        return node.answers[key]
+
+    return method
+
+
+def _remember_of_expression(name: str) -> Callable[..., Any]:
+    compute = getattr(SymNode, name)
+
+    def method(node: SharedNode) -> Any:
+        # A node's expression changes only when one more symbol is replaced.
+        key = name, len(node.shape_env.replacements)  # type: ignore[union-attr]
+        if key not in node.answers:
+            node.answers[key] = compute(node)
         return node.answers[key]
 
     return method
@@ -89,7 +102,8 @@ def _remember_of_sizes_and_strides(name: str) -> Callable[..., Any]:
     def method(node: SharedNode, sizes: list[SymNode], strides: list[SymNode]) -> Any:
         if any(type(each) is not SharedNode for each in [*sizes, *strides]):
             return compute(node, sizes, strides)
-        key = name, node.shape_env._suppress_guards_tls(), *map(id, sizes), *map(id, strides)  # type: ignore[union-attr]
+        is_quiet = node.shape_env._suppress_guards_tls()  # type: ignore[union-attr]
+        key = name, is_quiet, _active_tracer(), *map(id, sizes), *map(id, strides)
         if key not in node.answers:
             node.answers[key] = node.table.share(compute(node, sizes, strides))
         return node.answers[key]
@@ -99,6 +113,8 @@ def _remember_of_sizes_and_strides(name: str) -> Callable[..., Any]:
 
 for _name in (*_BINARY, *_BINARY_LOGIC):
     setattr(SharedNode, _name, _remember_binary(_name))
+for _name in _OF_EXPRESSION:
+    setattr(SharedNode, _name, _remember_of_expression(_name))
 for _name in _GUARDS:
     setattr(SharedNode, _name, _remember_guard(_name))
 for _name in _OF_SIZES_AND_STRIDES:

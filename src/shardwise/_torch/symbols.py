@@ -53,8 +53,7 @@ class Symbols:
         self.env = ShapeEnv(allow_scalar_outputs=for_inductor, allow_dynamic_output_shape_ops=for_inductor)
         self.env.guards = self._guards = _GuardList(source)
         self._slack = 1 if for_inductor else 101  # Inductor tunes its kernels for the sizes that it is shown.
-        # Inductor's own tracer must see every operation on sizes, so there no answer is remembered.
-        self._nodes = None if for_inductor else NodeTable()
+        self._nodes = NodeTable()
         self._theirs: dict[Size, Any] = {}
         self._ours: dict[object, Any] = {}
         self._assumed: list[Condition] = []
@@ -122,7 +121,7 @@ class Symbols:
                 symbol = self.env.create_symbol(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
                 self._theirs[unknown] = self.env.create_symintnode(symbol, hint=hint, source=source)
                 self._ours[symbol] = unknown
-                if self._nodes is not None and isinstance(number := self._theirs[unknown], torch.SymInt):
+                if isinstance(number := self._theirs[unknown], torch.SymInt):
                     number.node = self._nodes.share(number.node)
         if size not in self._theirs:
             self._theirs[size] = traced_from(size, self._theirs)

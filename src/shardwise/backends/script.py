@@ -12,8 +12,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shardwise.backends.aliasing import Runner
+from shardwise.backends.caches import CacheUse
 from shardwise.backends.loop_runner import LoopSpec
-from shardwise.backends.repeats import find_cuts, hoist_seeds_and_output_views
+from shardwise.backends.repeats import CompileCosts, find_cuts, hoist_seeds_and_output_views
 from shardwise.compiler.moe import ops as grouped
 from shardwise.compiler.spmd import arrival
 from shardwise.compiler.spmd.liveness import lifetimes
@@ -22,7 +23,7 @@ from shardwise.ir import ops
 from shardwise.ir.execute import memory_owner
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.conditions import renamed
-from shardwise.ir.layout.sizes import FIXED, Size, Sizes
+from shardwise.ir.layout.sizes import FIXED, Size, Sizes, Symbol
 from shardwise.ir.rewrite import Rewriter
 
 
@@ -36,6 +37,7 @@ class ScriptStep(NamedTuple):
     results: Sequence[int]
     code: Graph | None = None
     names: Mapping[str, str] = {}  # The script's name for each unbacked size in `code`, which layers may share.
+    numbers: Sizes = FIXED  # The value of each symbol in `code` that stands for a slot of a cache.
     passes: LoopSpec | None = None
     body: "Script | None" = None
     handed_over: Sequence[int] = ()  # The operands that `code` takes as tickets. See `io/package/handover.py`.
@@ -82,9 +84,9 @@ class Script(NamedTuple):
                 operands = [slots[slot] for slot in step.operands]
                 for slot in dead:  # Let go first, so that the step can free each operand when it is done with it.
                     slots.pop(slot, None)
-                step_sizes = sizes
+                step_sizes = {**sizes, **step.numbers} if step.numbers else sizes
                 if step.names:
-                    step_sizes = {**sizes, **{in_code: unbacked[name] for in_code, name in step.names.items()}}
+                    step_sizes = {**step_sizes, **{in_code: unbacked[name] for in_code, name in step.names.items()}}
                 slots.update(zip(step.results, action(operands, step_sizes), strict=True))
                 for slot in step.results:
                     if slot in self.lengths:
@@ -121,27 +123,28 @@ def _runs_in_python(node: Node) -> bool:
     return isinstance(node.op, Loop) or node.op is grouped.arrange
 
 
-def script_of(graph: Graph, shares_layers: bool = False) -> Script:
-    """Cut a graph at the nodes that Python must run. With `shares_layers`, also cut it where that gives equal parts."""
+def script_of(graph: Graph, costs: CompileCosts | None = None) -> Script:
+    """Cut a graph at the nodes that Python must run. Given `costs`, also cut it where that makes compiling quicker."""
     needs_python = any(map(_runs_in_python, graph.nodes)) or any(map(unbacked_length, graph.inputs))
     whole = Script([ScriptStep((), (), graph)], [], {}, 0)
-    if not needs_python and not shares_layers:
+    if not needs_python and costs is None:
         return whole
 
     # Only values with memory of their own pass between parts. Views and fused results are made again in each part that
     # reads them, as the plan's estimate of memory assumes.
     given = [*graph.inputs, *graph.constants]
-    stored = {*given, *lifetimes(graph, fuses=True)}
+    caches = CacheUse(graph)
+    stored = {*given, *lifetimes(graph, fuses=True), *caches.results}
     ordered = graph
     cuts: set[Node] = set()
-    if shares_layers:
+    if costs is not None:
         ordered, hoisted = hoist_seeds_and_output_views(graph)
         stored.update(hoisted)
-        cuts = find_cuts(ordered, stored)
+        cuts = find_cuts(ordered, stored, caches, costs)
     if not needs_python and not cuts:
         return whole
 
-    parts = _cut_into_parts(ordered, cuts, stored)
+    parts = _cut_into_parts(ordered, cuts, stored, caches.slots if cuts else {})
     read = {*graph.outputs, *(value for part in parts for value in part.operands)}
     slots = {value: slot for slot, value in enumerate(given)}
     steps = []
@@ -155,26 +158,28 @@ def script_of(graph: Graph, shares_layers: bool = False) -> Script:
         step = ScriptStep(operands, [slots[value] for value in results])
         if isinstance(part, Node):
             if isinstance(part.op, Loop):
-                step = step._replace(passes=LoopSpec.of(part), body=script_of(part.op.body.graph, shares_layers))
+                step = step._replace(passes=LoopSpec.of(part), body=script_of(part.op.body.graph, costs))
             steps.append(step)
         elif part.nodes:
             code, names = part.finish(results)
-            steps.append(step._replace(code=code, names=names))
+            steps.append(step._replace(code=code, names=names, numbers=part.numbers))
     lengths = {slot: name for value, slot in slots.items() if (name := unbacked_length(value))}
     return Script(steps, [slots[value] for value in graph.outputs], lengths, len(given))
 
 
-def _cut_into_parts(graph: Graph, cuts: set[Node], stored: set[Value]) -> list["_CompiledPart | Node"]:
+def _cut_into_parts(
+    graph: Graph, cuts: set[Node], stored: set[Value], slots: Mapping[Node, int]
+) -> list["_CompiledPart | Node"]:
     """List the compiled parts, with the nodes that Python runs between them. This may add values to `stored`."""
-    part = _CompiledPart(stored)
+    part = _CompiledPart(stored, slots)
     parts: list[_CompiledPart | Node] = [part]
     for node in graph.nodes:
         if node in cuts:
-            part = _CompiledPart(stored)
+            part = _CompiledPart(stored, slots)
             parts.append(part)
         if _runs_in_python(node):
             part.export(node.operands)
-            part = _CompiledPart(stored)
+            part = _CompiledPart(stored, slots)
             parts += [node, part]
         elif node.op is ops.patch or not stored.isdisjoint(node.values):
             part.add(node)
@@ -191,10 +196,15 @@ def unbacked_length(value: Value) -> str | None:
 
 
 class _CompiledPart:
-    """Collects the nodes of one part as a graph of its own. All parts of a script share the set `stored`."""
+    """Collects the nodes of one part as a graph of its own. All parts of a script share the set `stored`.
 
-    def __init__(self, stored: set[Value]) -> None:
+    The arguments in `slots`, which is as in `CacheUse`, become symbols. `numbers` collects their values.
+    """
+
+    def __init__(self, stored: set[Value], slots: Mapping[Node, int]) -> None:
         self._stored = stored
+        self._slots = slots
+        self._slot_symbols: dict[int, Symbol] = {}
         self._rewriter = Rewriter(Graph())
         self._inputs: dict[Value, Value] = {}
         self.nodes = self._rewriter.graph.nodes
@@ -205,8 +215,18 @@ class _CompiledPart:
         """The whole graph's values that this part takes as inputs."""
         return list(self._inputs)
 
+    @property
+    def numbers(self) -> Sizes:
+        return {symbol.name: symbol.seen for symbol in self._slot_symbols.values()}
+
     def add(self, node: Node) -> None:
         self._rewriter.copy_node(node, self._operand)
+        if (index := self._slots.get(node)) is not None:
+            slot = node.args[index]
+            # Torch takes a symbol to be at least 2.
+            symbol = self._slot_symbols.setdefault(slot, Symbol(f"n{len(self._slot_symbols)}", slot + 1, slot + 1))
+            copy = self.nodes[-1]
+            copy.args = (*copy.args[:index], Size.of(symbol) - 1, *copy.args[index + 1 :])
 
     def export(self, values: list[Value]) -> None:
         """Compute and store those of the values that have no memory of their own."""

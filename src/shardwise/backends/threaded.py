@@ -15,6 +15,7 @@ from shardwise.backends import inductor
 from shardwise.backends.aliasing import indices_to_copy
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import NO_HOOKS, Executable, Hooks, graphs_of
+from shardwise.backends.repeats import CompileCosts
 from shardwise.backends.script import script_of
 from shardwise.backends.simulator import received, received_rows
 from shardwise.comm.spec import parse_spec
@@ -38,7 +39,7 @@ def run_compiled(
     kernels = fastest_kernels(has_compiler=True) if on_cpu else Kernels(has_compiler=True)
     compiler = functools.partial(inductor.compiler, kernels=kernels, begin=collectives.begin, finish=collectives.finish)
     compile_once = functools.cache(compiler)
-    script = script_of(program.graph, shares_layers=True)
+    script = script_of(program.graph, CompileCosts(ranks=program.mesh.size))
     inductor.generate_together(graphs_of(program, script), kernels)
     ranks = [Executable(program, rank, compile_once, script) for rank in range(len(inputs))]
 

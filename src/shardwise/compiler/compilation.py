@@ -12,6 +12,7 @@ from shardwise.backends.aliasing import Runner
 from shardwise.backends.cpu.building import own_kernels
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import Executable, Runnable, TwoPartRunner, graphs_of
+from shardwise.backends.repeats import CompileCosts
 from shardwise.backends.script import script_of
 from shardwise.backends.translation import strip_source_lines
 from shardwise.comm import interrupts
@@ -43,10 +44,12 @@ def compile_step(
     measure: Callable[[torch.device], Hardware],
     team: Team,
     again: inductor.RecompileScope = nullcontext,
+    ranks: int = 1,
 ) -> "Compilation":
     """Plan a traced step and generate its code. Every rank of the team must call this.
 
     If Inductor cannot compile on some rank, all ranks use the eager back end. `measure` is as in `plan_step`.
+    `ranks` is how many processes are likely to compile the same program now, if that is more than the team.
     """
     on_cpu = spec.device.type == "cpu"
     if options.backend == "inductor" and not all(team.collect(lambda: inductor.can_compile(spec.device.type))):
@@ -66,7 +69,8 @@ def compile_step(
         made: list[Executable] = []
 
         def make() -> None:
-            script = script_of(program.graph, shares_layers=options.backend == "inductor")
+            costs = CompileCosts(ranks=max(ranks, program.mesh.size)) if options.backend == "inductor" else None
+            script = script_of(program.graph, costs)
             if options.backend == "inductor":
                 inductor.generate_together(graphs_of(program, script), kernels)
             made.append(Executable(program, team.rank, runner, script))

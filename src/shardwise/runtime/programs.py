@@ -200,7 +200,7 @@ class Programs(ProgramTable):
             measure = partial(job_hardware, job, sharers=device_sharers(job, spec.device))
             again = partial(self._compiling_again, job)
             compilation = self._within_budget(
-                spec, lambda spec, options: compile_step(call.trace, spec, options, measure, job, again)
+                spec, lambda spec, options: compile_step(call.trace, spec, options, measure, job, again, job_size())
             )
         prepare_to_run(compilation, job)
         if self._options.plan is None:

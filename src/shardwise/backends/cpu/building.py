@@ -1,7 +1,7 @@
 """Building our C++ kernels, the `.h` files in this folder, once for each kind of processor. The cache keeps them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardwise import cache
@@ -24,10 +24,11 @@ def four_bits_kernel() -> Callable[..., None]:
 @functools.cache
 def own_kernels() -> dict[str, Callable[..., None]]:
     """The kernels that are built on `tiles.h`, by name."""
-    return _library(["tiled_product", "tiled_attention", "table_rows"], "tiles")
+    # They need nothing of C++20, whose standard headers take twice as long to read.
+    return _library(["tiled_product", "tiled_attention", "table_rows"], "tiles", ["-std=c++17"])
 
 
-def _library(names: list[str], common: str | None) -> dict[str, Callable[..., None]]:
+def _library(names: list[str], common: str | None, more_flags: Sequence[str] = ()) -> dict[str, Callable[..., None]]:
     """Load the `kernel` function of each named file, and build them first if need be. `common` is their header."""
 
     def read(name: str) -> str:
@@ -35,10 +36,11 @@ def _library(names: list[str], common: str | None) -> dict[str, Callable[..., No
 
     texts = {name: read(name) for name in names}
     shared = "" if common is None else read(common)
+    flags = [*_FLAGS, *more_flags]
 
     def build() -> bytes:
-        ((library, _),) = kernels.build(texts, 0, shared, _FLAGS)
+        ((library, _),) = kernels.build(texts, 0, shared, flags)
         return library
 
-    path = cache.entry("products", texts, shared, _FLAGS, kernels.toolchain())
+    path = cache.entry("products", texts, shared, flags, kernels.toolchain())
     return kernels.load(cache.read_or_make(path, build, stall_seconds()))

@@ -27,9 +27,9 @@ from shardwise.compiler.spmd.runtime_checks import (
     sample,
     sketch_bits,
 )
+from shardwise.compiler.spmd.shared_indices import IndexSharingBuilder
 from shardwise.ir import ops
-from shardwise.ir.builder import Builder
-from shardwise.ir.graph import Graph, Node, TensorType, Value
+from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.conditions import distinct
 from shardwise.ir.layout.layout import REPLICATED, Layout
 from shardwise.ir.layout.mesh import ranks_along, wide_axes
@@ -91,7 +91,7 @@ class _Lowering:
     def __init__(
         self, task: Task, sharding: Sharding, factors_of: Callable[[Node], Factors], in_flight: frozenset[int]
     ) -> None:
-        self.builder = builder = Builder()
+        self.builder = builder = IndexSharingBuilder()
         self.mesh = sharding.mesh
         self.origins: dict[Value, list[tuple[Value, Layout]]] = {}
         self._reader: Node | None = None  # The node that is being lowered.
@@ -109,8 +109,7 @@ class _Lowering:
         named = zip(task.inputs, builder.graph.inputs, strict=True)
         self._zero_padded = {value for input, value in named if input.name in task.zero_padded}
         self.ranks = {
-            device: builder.new_input(TensorType((), torch.int64, device))
-            for device in _devices_needing_the_rank(graph, sharding, factors_of)
+            device: builder.new_rank(device) for device in _devices_needing_the_rank(graph, sharding, factors_of)
         }
         for index in sorted(in_flight):
             value = graph.inputs[index]

@@ -32,11 +32,12 @@ def type_from_json(data: list[Any]) -> TensorType:
 
 def script_to_json(script: Script) -> dict[str, Any]:
     steps = []
-    for operands, results, code, names, passes, body, handed_over in script.steps:
+    for operands, results, code, names, numbers, passes, body, handed_over in script.steps:
         step: dict[str, Any] = {"operands": operands, "results": results}
         if code is not None:
             step["code"] = code.fingerprint
             step["names"] = names
+            step["numbers"] = dict(numbers)
             step["handed_over"] = handed_over
         elif passes is not None and body is not None:
             step["passes"] = _loop_to_json(passes)
@@ -52,7 +53,8 @@ def script_from_json(data: dict[str, Any]) -> Script:
 def _step_from_json(data: dict[str, Any]) -> ScriptStep:
     operands, results = data["operands"], data["results"]
     if "code" in data:
-        return ScriptStep(operands, results, empty_graph(data["code"]), data["names"], handed_over=data["handed_over"])
+        code = empty_graph(data["code"])
+        return ScriptStep(operands, results, code, data["names"], data["numbers"], handed_over=data["handed_over"])
     if "passes" in data:
         return ScriptStep(
             operands, results, passes=_loop_from_json(data["passes"]), body=script_from_json(data["body"])

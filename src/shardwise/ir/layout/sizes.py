@@ -46,7 +46,9 @@ _SCOPE = {"__builtins__": {}, **FUNCTIONS}
 class Symbol(NamedTuple):
     """A size or stride that varies from call to call."""
 
-    name: str  # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride. "r1" is unbacked.
+    # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride. "r1" is unbacked. "n1" is for a slot
+    # of a cache, in code that layers share.
+    name: str
     seen: int  # In the call that was traced.
     planned: int  # Its bound, or else a large value that was seen.
 
