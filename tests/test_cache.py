@@ -101,3 +101,14 @@ def test_others_cannot_write_to_a_new_cache_whatever_the_umask(folder, monkeypat
     finally:
         os.umask(umask)
     assert [each.stat().st_mode & 0o022 for each in (path, path.parent, path.parent.parent)] == [0, 0, 0]
+
+
+def test_processes_that_measure_a_new_machine_at_once_all_take_the_first_timings():
+    def subject(time):
+        return Subject("key", time, lambda *_: False, str)
+
+    def slower(rounds):
+        checked_timings(subject(lambda rounds: {"product": 1.0}), Job(alone=True))
+        return {"product": 2.0}
+
+    assert checked_timings(subject(slower), Job(alone=True)) == {"product": 1.0}

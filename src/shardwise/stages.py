@@ -23,7 +23,7 @@ def stage(activity: str) -> Iterator[None]:
 
     During it, Ctrl-C is allowed and the garbage collector runs less often.
     """
-    with interrupts.allowed(), named(activity), _fewer_collections(), _announced(activity):
+    with interrupts.allowed(), named(activity), fewer_collections(), _announced(activity):
         yield
 
 
@@ -33,7 +33,7 @@ def is_rank_0() -> bool:
 
 
 @contextmanager
-def _fewer_collections() -> Iterator[None]:
+def fewer_collections() -> Iterator[None]:
     """Make garbage collection rare during the block.
 
     Graphs are many small objects that stay alive, and the collector would double the time spent on them.

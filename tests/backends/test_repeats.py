@@ -15,6 +15,7 @@ import shardwise as sw
 from shardwise import cache
 from shardwise.backends import repeats
 from shardwise.backends.script import script_of
+from shardwise.compiler.spmd.liveness import held_bytes
 from shardwise.ir.execute import memory_owner
 
 
@@ -118,3 +119,62 @@ def test_entries_that_another_process_is_making_are_left_to_it(tmp_path):
         makers = {path: lambda: b"new" for path in (claimed, done, *free)}
         cache.make_unclaimed(makers, lambda begun: {path: text * len(begun) for path, text in begun.items()})
     assert [cache.read(path) for path in makers] == [None, b"old", b"newnew", b"newnew"]
+
+
+def test_a_graph_with_few_repeats_is_divided_among_the_ranks():
+    graph = program_of(sw.compile(train, 2, hardware=FREE_LINKS, pins=ROWS), *state(8), torch.ones(6, 8)).graph
+    costs = repeats.CompileCosts(least_saved=10**6)
+    assert script_of(graph, costs).is_one_graph
+    halves = [len(part.nodes) for part in script_of(graph, costs._replace(ranks=2)).graphs()]
+    assert len(halves) == 2 and max(halves) < 0.65 * len(graph.nodes)
+
+
+class Remembering(nn.Module):
+    """Each layer writes one position of its own slot in a cache, and reads that slot before and after."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(depth))
+        self.register_buffer("cache", torch.rand(depth, 5, 8))
+
+    def forward(self, x, position):
+        for slot, layer in enumerate(self.layers):
+            before = self.cache[slot] * 0.5  # Cheap enough to be computed again, but the write would spoil that.
+            self.cache[slot].index_copy_(0, position, x)
+            x = (layer(self.cache[slot].mean(0, keepdim=True)) + before).mean(0, keepdim=True).tanh()
+        return x
+
+
+def test_layers_that_share_one_cache_share_their_code():
+    torch.manual_seed(0)
+    ours, x = Remembering(48), torch.randn(1, 8)
+    theirs, step = copy.deepcopy(ours), sw.compile(lambda model, *inputs: model(*inputs), 1, fullgraph=True)
+    with torch.no_grad():
+        for position in torch.tensor([[1], [3], [1]]):
+            assert_close(step(ours, x, position), theirs(x, position))
+            assert_close(ours.cache, theirs.cache)
+        program = program_of(step, ours, x, position)
+    script = script_of(program.graph, repeats.CompileCosts())
+    assert program.patched and max(Counter(graph.fingerprint for graph in script.graphs()).values()) >= 44
+    assert len({tuple(step.numbers.values()) for step in script.steps}) >= 44
+    assert sw.stats(step).programs == 1
+
+
+def test_a_backward_repeats_cheap_work_only_where_it_needs_the_result():
+    def peak_of_backward(depth):
+        layers = (nn.Sequential(nn.Linear(64, 64), nn.SiLU()) for _ in range(depth))
+        step = sw.compile(nn.Sequential(*layers).requires_grad_(), 1, backend="eager")
+        step(torch.ones(4096, 64)).sum().backward()
+        (program,) = step._compiled._programs._compilations[0].backward_programs.values()
+        return held_bytes(program.graph, fuses=True)
+
+    assert peak_of_backward(12) < 1.2 * peak_of_backward(4)
+
+
+def test_a_mask_of_padding_is_made_once_for_all_layers():
+    def aranges(depth):
+        step = sw.compile(train, 2, hardware=FREE_LINKS, pins=ROWS)
+        graph = program_of(step, *state(depth), torch.ones(7, 8)).graph
+        return sum("arange" in str(node.op) for node in graph.nodes)
+
+    assert 0 < aranges(2) == aranges(6)

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from toys import unseen
 
-from shardwise._torch.fake_results import FakeResults
+from shardwise._torch.fake_results import FakeResults, RememberingFakeMode
 from shardwise._torch.plain_numbers import passing_for_numbers
 from shardwise._torch.symbols import Symbols, always_holds, hint_of
 from shardwise._torch.tracing import new_fake_mode
@@ -93,3 +94,16 @@ def test_remembered_fake_results_have_the_same_symbolic_shapes_and_strides():
                 remembered = results(op, (x, *args), {})
             assert op not in [call.args[0] for call in dispatch.call_args_list]
             assert described(remembered) == described(fresh) and symbols.conditions() == conditions
+
+
+def test_inductors_tracer_sees_how_a_size_was_computed_that_was_remembered_before():
+    symbols = Symbols(for_inductor=True)
+    with RememberingFakeMode(shape_env=symbols.env):
+        x = torch.empty(symbols.traced(Size.of(Symbol("s0", 8, 8))), 6)
+
+    def function(x):
+        return x.new_ones(x.shape[0] * 3 + 1), x.sin().view(x.shape[0] * 3, 2)
+
+    function(x)
+    traced = make_fx(function, tracing_mode="real")(x)
+    assert [result.shape for result in traced(torch.ones(5, 6))] == [(16,), (15, 2)]

@@ -56,6 +56,7 @@ class Symbols:
         self._nodes = NodeTable()
         self._theirs: dict[Size, Any] = {}
         self._ours: dict[object, Any] = {}
+        self._dimensions: dict[object, Any] = {}
         self._assumed: list[Condition] = []
 
     def traced(self, tree: Any) -> Any:
@@ -68,6 +69,17 @@ class Symbols:
         A number that we cannot express is specialised to its value.
         """
         return map_sizes(tree, self._untraced, SYMBOLIC)
+
+    def dimension(self, size: Any) -> Any:
+        """Return our size for a symbolic dimension, and guard that it is at least 2.
+
+        A dimension that is smaller becomes a constant, since sizes of 0 and 1 behave differently.
+        """
+        expression = size.node.expr
+        if expression not in self._dimensions:
+            is_variable = hint_of(size) >= 2 and size >= 2
+            self._dimensions[expression] = self._untraced(size) if is_variable else int(size)
+        return self._dimensions[expression]
 
     def conditions(self, only_for_values: bool = False) -> list[Condition]:
         """Return all that torch has assumed about the sizes so far.

@@ -3,7 +3,7 @@
 import torch
 
 from shardwise.ir import ops
-from shardwise.ir.execute import shares_memory
+from shardwise.ir.execute import ATTENTION_KERNELS, shares_memory
 from shardwise.ir.graph import Graph, Node, Value
 
 aten = torch.ops.aten
@@ -15,8 +15,8 @@ class CacheUse:
     Attributes:
         results: The values that are computed from such an input. They cannot be computed again in a later part, since
             the input may have changed by then.
-        in_the_middle: The nodes after a patch, up to its last reader. No part may begin there, since attention's kernel
-            is chosen by whether it reads a patch.
+        in_the_middle: The nodes after a patch, up to the last attention that reads it. No part may begin there, since
+            attention's kernel is chosen by whether it reads a patch.
         slots: For a node that says which slot of a cache to read or write, the index of that argument. Where all layers
             share one cache, only these numbers set them apart.
     """
@@ -39,7 +39,7 @@ class CacheUse:
             else:
                 for operand in filter(patched_at.__contains__, node.operands):
                     self.results.update(node.values)
-                    if (patch := patched_at[operand]) is not None:
+                    if (patch := patched_at[operand]) is not None and node.op in ATTENTION_KERNELS:
                         last_reads[patch] = index
         for patch, last_read in last_reads.items():
             self.in_the_middle.update(graph.nodes[patch + 1 : last_read + 1])

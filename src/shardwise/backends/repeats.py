@@ -91,21 +91,21 @@ def _cut_into_pieces(
     firsts: list[Node] = []
     contents: list[list[int]] = []
     sizes: list[int] = []
-    uncounted = 0
+    uncounted: dict[Value, int] = {}  # How many nodes make an unstored value. They count for its first reader.
     for previous, node in pairwise([None, *graph.nodes]):
         assert node is not None
         number = numbers[call_key(_without_slot(node, caches)), tuple(map(unstored.get, node.operands))]
-        uncounted += 1
+        size = 1 + sum(uncounted.pop(operand, 0) for operand in node.operands)
         if node.op is not ops.patch and not any(value in stored for value in node.values):
             unstored |= dict.fromkeys(node.values, number)
+            uncounted |= dict.fromkeys(node.values[:1], size)
             continue
         if not firsts or _may_begin_a_part(node, previous, caches):
             firsts.append(node)
             contents.append([])
             sizes.append(0)
         contents[-1].append(number)
-        sizes[-1] += uncounted
-        uncounted = 0
+        sizes[-1] += size
     kinds = [numbers[tuple(content)] for content in contents]
     return firsts, kinds, dict(zip(kinds, sizes, strict=True))
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardwise._torch.fake_results import FakeResults
-from shardwise._torch.symbols import Symbols, hint_of
+from shardwise._torch.symbols import Symbols
 from shardwise._torch.tracing import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -160,17 +160,11 @@ class Recorder(UncompiledDispatchMode):
         return fake
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
-        """The fake tensor's type in the graph.
-
-        This guards that each symbolic dimension has at least 2 elements, and makes a constant of one that has fewer,
-        since sizes of 0 and 1 behave differently.
-        """
+        """The fake tensor's type in the graph. This adds the guards of `Symbols.dimension`."""
         if self.symbols is None:
             return TensorType.of(tensor)
-        shape = [
-            size if type(size) is int or (hint_of(size) >= 2 and size >= 2) else int(size) for size in tensor.shape
-        ]
-        return TensorType(tuple(self.untraced(shape)), tensor.dtype, tensor.device)
+        shape = [size if type(size) is int else self.symbols.dimension(size) for size in tensor.shape]
+        return TensorType(tuple(shape), tensor.dtype, tensor.device)
 
     def untraced(self, tree: Any) -> Any:
         """Replace torch's symbolic sizes in `tree` with ours."""

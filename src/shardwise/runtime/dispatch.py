@@ -63,6 +63,7 @@ from shardwise.runtime.effects import refuse_clashing_layouts, refuse_shared_mem
 from shardwise.runtime.lock import one_at_a_time
 from shardwise.runtime.replaced_data import restore_old_values, save_old_values
 from shardwise.source import capture_error_message
+from shardwise.stages import fewer_collections
 from shardwise.tensor import replicas
 from shardwise.tensor.gather import is_split
 from shardwise.tensor.ledger import Section, ledger
@@ -215,7 +216,8 @@ class Dispatcher:
         key = _binding_key(call, job)
         binding = self._bindings.pop(key, None)
         if binding is None or not binding.serves(call):
-            binding = self._bind(call, job)
+            with fewer_collections():
+                binding = self._bind(call, job)
             key = _binding_key(call, job)  # Sharding the state changes the key.
             # Bindings keep shards alive, so drop those of another job, or from before the state last moved.
             current = [entry for entry in self._bindings.items() if entry[0][:2] == key[:2]]

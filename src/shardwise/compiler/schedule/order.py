@@ -8,6 +8,7 @@ longer, so moves are limited to a number of heavy operators, called the reach.
 import itertools
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -92,6 +93,11 @@ def _sink_readers_of_collectives(nodes: list[Node], work: Work) -> list[Node]:
         elif node.op is arrive or (tensors and received.issuperset(tensors) and not work.flops(node)):
             received.update(node.values)
             sinks.add(node)
+    return sink_to_first_use(nodes, sinks)
+
+
+def sink_to_first_use(nodes: list[Node], sinks: Container[Node]) -> list[Node]:
+    """Move each of the `sinks` to just before the first node that needs it, or else to the end."""
     before: dict[Node, int] = {}
     first_use: dict[Value, int] = {}
     for index, node in reversed(list(enumerate(nodes))):

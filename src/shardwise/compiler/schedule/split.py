@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.compiler.schedule.order import REACH, overlap_collectives
+from shardwise.compiler.schedule.order import REACH, overlap_collectives, sink_to_first_use
 from shardwise.compiler.schedule.work import Work
 from shardwise.compiler.search.task import Task
 from shardwise.compiler.spmd.arrival import arrive
@@ -58,7 +58,8 @@ class Partition:
             if node not in early or (node in again and not needed.keys().isdisjoint(node.values)):
                 self._later.append(node)
                 needed.update(dict.fromkeys(node.operands))
-        self._later.reverse()
+        # In their own order, all repeated nodes would run first, and their results be held until they are needed.
+        self._later = sink_to_first_use(self._later[::-1], early)
         at_hand = {*self._ranks, *graph.constants, *brought, *(value for node in self._later for value in node.values)}
         self._carried = [value for value in needed if value not in at_hand]
 

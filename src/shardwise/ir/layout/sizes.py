@@ -286,7 +286,7 @@ def map_sizes(tree: Any, convert: Callable[[Any], Any], kinds: type | tuple[type
     if isinstance(tree, kinds):
         return convert(tree)
     if isinstance(tree, (list, tuple)):
-        items = [map_sizes(item, convert, kinds) for item in tree]
+        items = [item if type(item) is int else map_sizes(item, convert, kinds) for item in tree]
         if all(map(operator.is_, items, tree)):
             return tree
         if hasattr(tree, "_fields") or type(tree) is list:
