@@ -37,7 +37,7 @@ def test_each_kernel_gives_the_product(fastest, name):
 
     x, w = whole_numbers(128, 160) // 4, whole_numbers(144, 160) // 4
     graph = program_of(sw.compile(function, 1, hardware=FREE_LINKS), x, w).graph
-    kernels = Kernels(fastest, has_compiler=True)
+    kernels = Kernels(fastest)
     source = inductor.generated_code(graph, False, kernels).source
     assert (source.count(f"= shardwise_{name}_default("), source.count("torch.mm(")) == (2, 1)
     results = inductor.compiler(graph, False, kernels)([x, w, torch.tensor(0)])
@@ -82,9 +82,9 @@ def test_a_few_rows_stream_a_large_weight():
 def test_the_tiles_of_other_processors_are_right(flag, monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
     monkeypatch.setattr(building, "_FLAGS", [*building._FLAGS, *flag.split(), "-O1"])
-    kernels = building.own_kernels.__wrapped__()
+    kernels = building._loaded.__wrapped__("tiles")
     for module in (products, tiled_attention):
-        monkeypatch.setattr(module, "own_kernels", lambda: kernels)
+        monkeypatch.setattr(module, "own_kernel", kernels.__getitem__)
     for (left, right), (rows, columns) in itertools.product(itertools.product(FORMS, repeat=2), [(150, 70), (7, 1100)]):
         a, b = left(whole_numbers(rows, 270)), right(whole_numbers(270, columns))
         assert torch.equal(torch.ops.shardwise.tiled_product(a, b), a @ b)

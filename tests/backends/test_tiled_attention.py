@@ -15,7 +15,7 @@ from shardwise.compiler import compilation
 
 aten, ours = torch.ops.aten, torch.ops.shardwise
 FORMS = [lambda x: x, lambda x: x.transpose(1, 2).contiguous().transpose(1, 2), lambda x: x.mT.contiguous().mT]
-TILED = Kernels(tiles_attention=True, has_compiler=True)
+TILED = Kernels(tiles_attention=True)
 
 
 def masks(queries, keys):
@@ -75,7 +75,7 @@ def operands(length):
 
 @pytest.mark.full
 def test_a_step_calls_it_at_any_length(monkeypatch):
-    monkeypatch.setattr(compilation, "fastest_kernels", lambda has_compiler: TILED)
+    monkeypatch.setattr(compilation, "fastest_kernels", lambda: TILED)
     step = sw.compile(attention_step, 1, hardware=FREE_LINKS)
     source = inductor.generated_code(program_of(step, *operands(40)).graph, False, TILED).source
     assert source.count("= shardwise_tiled_attention_default(") == 2

@@ -17,7 +17,7 @@ _graphs = {}
 
 def _compiled(graph, any_length):
     _graphs[graph.fingerprint] = graph
-    return Library(graph.fingerprint.encode(), b"{}")
+    return Library(graph.fingerprint.encode(), b'{"nodes": []}')
 
 
 @contextmanager

@@ -132,7 +132,7 @@ def test_the_choice_of_kernels_stays_until_another_is_clearly_faster():
         timings = {"aten": 2, "onednn": 2, "tiled": 1, "tiled attention": 1, "aten attention": 2}
         timings |= {name.replace("_", " "): seconds for name, seconds in changed.items()}
         with new_job(lambda name, rounds: timings[name], core_share):
-            return choice.fastest_kernels(has_compiler=True)[:2]
+            return choice.fastest_kernels()
 
     assert chosen(0.3, tiled=3, tiled_attention=3) == ("aten", False)
     assert chosen() == ("tiled", True)

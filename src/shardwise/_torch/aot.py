@@ -109,6 +109,11 @@ def _build(
     return str(binary)
 
 
+def called_operators(library: Library) -> set[str]:
+    """Return the names of the operators that the library calls through the dispatcher."""
+    return {entry["node"]["target"] for entry in json.loads(library.calls)["nodes"]}
+
+
 def with_specs(library: Library, specs: Mapping[str, str]) -> Library:
     """Return the library with other descriptions of its collectives. `specs` maps each old one to the new.
 

@@ -41,7 +41,7 @@ _CodeVersion = tuple[Runner, Sequence[Condition]]
 
 _MOST_VERSIONS = 64
 _ALIGNMENT = 16
-_DEFAULT_KERNELS = Kernels(has_compiler=True)
+_DEFAULT_KERNELS = Kernels()
 
 
 @functools.cache

@@ -51,13 +51,17 @@ class Script(NamedTuple):
     lengths: dict[int, str]  # For each slot whose length is an unbacked size, that size's name.
     inputs: int
 
-    def graphs(self) -> Iterator[Graph]:
-        """Yield the parts to compile, including those in loops."""
+    def parts(self) -> Iterator[tuple[Graph, Sizes]]:
+        """Yield the `code` and `numbers` of each step that has code, including those in loops."""
         for step in self.steps:
             if step.body is not None:
-                yield from step.body.graphs()
+                yield from step.body.parts()
             elif step.code is not None:
-                yield step.code
+                yield step.code, step.numbers
+
+    def graphs(self) -> Iterator[Graph]:
+        """Yield the parts to compile."""
+        return (graph for graph, _ in self.parts())
 
     @property
     def is_one_graph(self) -> bool:

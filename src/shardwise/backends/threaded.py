@@ -36,7 +36,7 @@ def run_compiled(
     collectives = _ThreadCollectives(program.mesh.size)
     is_inference = torch.is_inference_mode_enabled()
     on_cpu = all(device.type == "cpu" for device in program.devices)
-    kernels = fastest_kernels(has_compiler=True) if on_cpu else Kernels(has_compiler=True)
+    kernels = fastest_kernels() if on_cpu else Kernels()
     compiler = functools.partial(inductor.compiler, kernels=kernels, begin=collectives.begin, finish=collectives.finish)
     compile_once = functools.cache(compiler)
     script = script_of(program.graph, CompileCosts(ranks=program.mesh.size))

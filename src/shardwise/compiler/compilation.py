@@ -9,7 +9,7 @@ import torch
 
 from shardwise.backends import eager, inductor
 from shardwise.backends.aliasing import Runner
-from shardwise.backends.cpu.building import own_kernels
+from shardwise.backends.cpu.building import built_library
 from shardwise.backends.cpu.choice import Kernels, fastest_kernels
 from shardwise.backends.executable import Executable, Runnable, TwoPartRunner, graphs_of
 from shardwise.backends.repeats import CompileCosts
@@ -55,8 +55,9 @@ def compile_step(
     if options.backend == "inductor" and not all(team.collect(lambda: inductor.can_compile(spec.device.type))):
         options = replace(options, backend="eager")
     writes_cpp = options.backend == "inductor" and on_cpu
-    planned = plan_step(trace, spec, options, measure, team, meanwhile=own_kernels if writes_cpp else None)
-    kernels = team.share(lambda: fastest_kernels(has_compiler=True)) if writes_cpp else Kernels(has_compiler=True)
+    meanwhile = partial(built_library, "tiles") if writes_cpp else None
+    planned = plan_step(trace, spec, options, measure, team, meanwhile)
+    kernels = team.share(fastest_kernels) if writes_cpp else Kernels()
 
     def runner(graph: Graph, any_length: bool) -> Runner:
         if options.backend == "eager":

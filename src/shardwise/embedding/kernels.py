@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwise._torch.inductor import has_cpp_compiler
-from shardwise.backends.cpu.building import own_kernels
+from shardwise.backends.cpu.building import own_kernel
 
 _MIN_KERNEL_IDS = 1024  # Fewer ids are not worth building our C++ kernel for.
 _has_compiler = functools.cache(has_cpp_compiler)
@@ -131,7 +131,7 @@ def _run_own_kernel(weight: Tensor, bags: Bags, vectors: Tensor, scale: float | 
     lengths = ids if bags.lengths is None else bags.lengths.int().contiguous()
     sizes = weight.shape[1], len(ids), bags.size, vectors.stride(0)
     modes = bags.lengths is not None, scale is not None, scale or 0.0
-    own_kernels()["table_rows"](weight, ids, lengths, vectors, *sizes, *modes, torch.get_num_threads())
+    own_kernel("table_rows")(weight, ids, lengths, vectors, *sizes, *modes, torch.get_num_threads())
     torch.autograd.graph.increment_version(vectors if scale is None else weight)
 
 

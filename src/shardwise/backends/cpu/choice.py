@@ -18,6 +18,12 @@ from shardwise.measurements import Seconds, Subject, checked_timings, sample, un
 
 PYTHON_KERNELS: PythonKernels = products.PYTHON_KERNELS | attention.PYTHON_KERNELS | tiled_attention.PYTHON_KERNELS
 PYTHON_KERNELS |= four_bits.PYTHON_KERNELS
+# For each of our operators that calls C++ of ours, the library in `building.py` that it needs.
+LIBRARY_FOR = {
+    **dict.fromkeys(("tiled_product", "tiled_attention", "tiled_attention_backward"), "tiles"),
+    "few_rows": "few_rows",
+    "unpacked": "four_bits",
+}
 
 # How much slower each is in a real step than in our timing. There, oneDNN needs some operands transposed, and BLAS
 # waits for those that are not in the CPU's cache.
@@ -32,27 +38,25 @@ class Kernels(NamedTuple):
 
     product: str = "aten"  # Or "onednn", or "tiled".
     tiles_attention: bool = False  # Whether our attention kernel replaces ATen's.
-    has_compiler: bool = False  # A package runs where there is none, and so cannot call our own C++.
 
     def call_for(self, node: Node) -> tuple[Callable[..., Any], list[Value]] | None:
         """Return a function and other operands to give Inductor for the node and the nodes that only prepare it."""
-        weight = products.int8_weight_of(node) if self.has_compiler else None
+        weight = products.int8_weight_of(node)
         return None if weight is None else (products.product_by_int8, [node.operands[0], weight])
 
     def replacement(self, node: Node) -> Callable[..., Any] | None:
         """Return the function to give Inductor in place of the node's operator, or None to keep that."""
-        found: Callable[..., Any] | None = products.product_kernel(node, self.product, self.has_compiler)
+        found: Callable[..., Any] | None = products.product_kernel(node, self.product)
         found = found or attention.attention_kernel(node) or attention.cache_attention(node)
-        if found is None and self.has_compiler:
-            found = four_bits.unpacking_kernel(node)
+        found = found or four_bits.unpacking_kernel(node)
         if found is None and self.tiles_attention:
             found = tiled_attention.tiled_attention(node)
         return found
 
 
-def fastest_kernels(has_compiler: bool) -> Kernels:
+def fastest_kernels() -> Kernels:
     """Return the fastest kernels for this machine. The timings are stored, and each process checks them once."""
-    return _fastest_kernels(tuple(library_products()), has_compiler, torch.get_num_threads())
+    return _fastest_kernels(tuple(library_products()), torch.get_num_threads())
 
 
 def library_products() -> list[str]:
@@ -63,8 +67,8 @@ def library_products() -> list[str]:
 
 
 @functools.cache
-def _fastest_kernels(libraries: tuple[str, ...], has_compiler: bool, threads: int) -> Kernels:
-    names = [*libraries, "tiled"] if has_compiler else list(libraries)
+def _fastest_kernels(libraries: tuple[str, ...], threads: int) -> Kernels:
+    names = [*libraries, "tiled"]
     key = "kernels", names, torch.__version__, threads
     subject = Subject(key, functools.partial(_time_kernels, names), _is_off, _summary)
     return _best(checked_timings(subject, Job(alone=True)))
@@ -83,10 +87,9 @@ def _time_kernels(names: list[str], rounds: int) -> Seconds:
     actions: dict[str, Callable[[], object]] = {
         name: functools.partial(layer, products.MULTIPLY[name]) for name in names
     }
-    if "tiled" in names:
-        actions[_TILED_ATTENTION] = lambda: tiled_attention.attend(heads, heads, heads, None, True, None)
-        atens = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        actions[_ATENS_ATTENTION] = lambda: atens(heads, heads, heads, is_causal=True)
+    actions[_TILED_ATTENTION] = lambda: tiled_attention.attend(heads, heads, heads, None, True, None)
+    atens = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    actions[_ATENS_ATTENTION] = lambda: atens(heads, heads, heads, is_causal=True)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         samples = sample(actions, rounds)
     return {name: undisturbed_median(times) * _HANDICAPS.get(name, 1) for name, times in samples.items()}
@@ -94,13 +97,10 @@ def _time_kernels(names: list[str], rounds: int) -> Seconds:
 
 def _best(seconds: Seconds) -> Kernels:
     product = min((name for name in _HANDICAPS if name in seconds), key=seconds.__getitem__)
-    has_compiler = "tiled" in seconds
-    return Kernels(product, has_compiler and seconds[_TILED_ATTENTION] < seconds[_ATENS_ATTENTION], has_compiler)
+    return Kernels(product, seconds[_TILED_ATTENTION] < seconds[_ATENS_ATTENTION])
 
 
 def _names_of(kernels: Kernels) -> list[str]:
-    if not kernels.has_compiler:
-        return [kernels.product]
     return [kernels.product, _TILED_ATTENTION if kernels.tiles_attention else _ATENS_ATTENTION]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu.building import four_bits_kernel
+from shardwise.backends.cpu.building import own_kernel
 from shardwise.ir.graph import Node
 
 _OPERATOR = "bitsandbytes.dequantize_4bit.default"
@@ -26,7 +26,9 @@ def _values_of_each_byte(kind: str) -> Tensor:
 
 def _unpacked(packed: Tensor, scales: Tensor, block: int, kind: str, shape: list[int]) -> Tensor:
     out = scales.new_empty(shape)
-    four_bits_kernel()(packed, scales, _values_of_each_byte(kind), out, len(scales), block, torch.get_num_threads())
+    own_kernel("four_bits")(
+        packed, scales, _values_of_each_byte(kind), out, len(scales), block, torch.get_num_threads()
+    )
     return out
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise._torch import onednn
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu.building import few_rows_kernel, own_kernels
+from shardwise.backends.cpu.building import own_kernel
 from shardwise.ir.graph import Node, Value
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def _few_rows_product(a: Tensor, b: Tensor) -> Tensor:
         return a @ b.to(a.dtype)
     out = a.new_empty(rows, columns)
     options = int(is_transposed), int(is_int8), torch.get_num_threads()
-    few_rows_kernel()(a.contiguous(), b, out, rows, depth, columns, *options)
+    own_kernel("few_rows")(a.contiguous(), b, out, rows, depth, columns, *options)
     return out
 
 
@@ -48,7 +48,7 @@ def _tiled_product(a: Tensor, b: Tensor) -> Tensor:
     if not (rows and depth and columns):  # A variable size may be zero.
         return a @ b
     out = a.new_empty(rows, columns)
-    own_kernels()["tiled_product"](a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
+    own_kernel("tiled_product")(a, b, out, rows, depth, columns, *a.stride(), *b.stride(), torch.get_num_threads())
     return out
 
 
@@ -66,7 +66,7 @@ for _name, _kernel in ("product", _onednn_product), ("few_rows", _few_rows_produ
     PYTHON_KERNELS[getattr(torch.ops.shardwise, _name).default] = _kernel
 
 
-def product_kernel(node: Node, fastest: str, has_compiler: bool) -> Callable[[Tensor, Tensor], Tensor] | None:
+def product_kernel(node: Node, fastest: str) -> Callable[[Tensor, Tensor], Tensor] | None:
     """Return the function to give Inductor for a matrix product, or None. `fastest` names the kernel for large ones."""
     if node.op is not aten.mm.default or node.values[0].device.type != "cpu":
         return None
@@ -75,7 +75,7 @@ def product_kernel(node: Node, fastest: str, has_compiler: bool) -> Callable[[Te
     if rows == 1 and a.dtype == torch.float32 and b.node is not None and b.node.op is aten.permute.default:
         return _single_row_product
     is_streamed = type(b.numel()) is int and b.numel() >= _FEWEST_STREAMED and rows <= _MOST_STREAMING_ROWS
-    if has_compiler and is_streamed and a.dtype == torch.float32:
+    if is_streamed and a.dtype == torch.float32:
         return torch.ops.shardwise.few_rows.default
     is_large = min(rows, depth, columns) >= _SMALLEST_SIDE and 2 * rows * depth * columns >= _FEWEST_FLOPS
     choices: dict[str, Any] = {"onednn": _through_onednn, "tiled": torch.ops.shardwise.tiled_product.default}

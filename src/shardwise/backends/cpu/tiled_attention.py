@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.inductor import PythonKernels
-from shardwise.backends.cpu.building import own_kernels
+from shardwise.backends.cpu.building import own_kernel
 from shardwise.compiler.rules.rule import named_arguments
 from shardwise.ir.graph import Node
 from shardwise.ir.layout.sizes import elements
@@ -64,7 +64,7 @@ def _call(tensors: list[Any], log_sums: Tensor, is_causal: bool, scale: float | 
     numbers = [batch, heads, key_heads, queries, keys, width, *(stride for x in tensors for stride in x.stride())]
     flags = mask is not None, is_causal, is_backward
     scale = width**-0.5 if scale is None else scale
-    own_kernels()["tiled_attention"](
+    own_kernel("tiled_attention")(
         *tensors, log_sums, torch.tensor(numbers, device="cpu"), *flags, scale, torch.get_num_threads()
     )
 

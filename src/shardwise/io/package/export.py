@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise._torch.symbols import unknowns_in
+from shardwise.backends.cpu import building
 from shardwise.comm.job import Job, current_job
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
@@ -29,8 +30,9 @@ from shardwise.io.package.sizes import for_other_sizes, variables_to_json
 from shardwise.io.package.state import describe_state
 from shardwise.io.package.variant import constant_name, program_to_json
 from shardwise.ir.graph import Graph
-from shardwise.ir.layout.conditions import Condition
+from shardwise.ir.layout.conditions import Condition, distinct, replaced
 from shardwise.ir.layout.mesh import Mesh, rank_groups
+from shardwise.ir.layout.sizes import Size, Sizes
 from shardwise.ir.layout.text import format_layout
 from shardwise.ir.roles import STATE, Role
 from shardwise.paths import local_path
@@ -174,10 +176,12 @@ def _compile(programs: list[Program], step_name: str) -> _NativeCode:
     files: dict[str, bytes] = {}
     conditions: dict[str, Sequence[Condition]] = {}
     limits, unknowns = {}, {}
+    own_libraries: set[str] = set()
     for count, (name, graph) in enumerate(graphs.items(), 1):
         with stage(f"compiling {step_name}, part {count} of {len(graphs)}"):
             library = native.compiled(graph, takes_any_length.get(name, False))
         files[f"{name}.so"], files[f"{name}.json"], assumed = library
+        own_libraries |= native.own_libraries(library)
         # An unbacked size is known only during a run, so conditions on one cannot help to choose the variant.
         on_unbacked = [each for each in assumed if any(symbol.is_late for symbol in each.test.symbols)]
         conditions[name] = [each for each in assumed if each not in on_unbacked]
@@ -186,12 +190,15 @@ def _compile(programs: list[Program], step_name: str) -> _NativeCode:
         if sizes := unknowns_in(graph.sizes()):
             unknowns[name] = sizes
 
+    files |= {f"{name}.so": building.built_library(name) for name in sorted(own_libraries)}
+
     constants: dict[str, Tensor] = {}
     for graph in [*(program.graph for program in programs), *graphs.values()]:
         for index, constant in enumerate(graph.constants.values()):
             constants[constant_name(graph.fingerprint, index)] = constant.cpu()
     manifest: dict[str, Any] = {
         "code": {name: graph.device.type for name, graph in graphs.items()},
+        "kernels": {name: building.source_hash(name) for name in sorted(own_libraries)},
         "constants": list(constants),
         "target": native.target({graph.device for graph in graphs.values()}),
         "operators": sorted({op for graph in graphs.values() for op in native.custom_operators(graph)}),
@@ -206,11 +213,23 @@ def _compile(programs: list[Program], step_name: str) -> _NativeCode:
 def _variant_to_json(found: Explored, planned: Planned, code: _NativeCode, follows_gradients: bool) -> dict[str, Any]:
     program = planned.program
     conditions = list(program.conditions)
-    for graph in [*native_script(program.graph).graphs(), *(update.kernel for update in program.updates)]:
-        conditions += code.conditions[graph.fingerprint]
-    variables = variables_to_json(found, conditions)
+    for graph, numbers in native_script(program.graph).parts():
+        conditions += _at_slots(code.conditions[graph.fingerprint], numbers)
+    for update in program.updates:
+        conditions += code.conditions[update.kernel.fingerprint]
+    variables = variables_to_json(found, distinct(conditions))
     arguments = found.example.leaves.descriptions(follows_gradients, variables.get("variables", {}))
     return {"arguments": arguments, **found.data, **variables, **program_to_json(found.names, planned)}
+
+
+def _at_slots(conditions: Sequence[Condition], numbers: Sizes) -> Iterator[Condition]:
+    """Yield what the conditions of code that layers share ask of the variable sizes, for one layer's `numbers`."""
+    for test, source in conditions:
+        rest = replaced(test, {symbol: numbers[symbol.name] for symbol in test.symbols if symbol.name in numbers})
+        if type(rest) is Size:
+            yield Condition(rest, source)
+        else:
+            assert rest, f"the code that layers share needs {test}"
 
 
 class _VariantPlanner:

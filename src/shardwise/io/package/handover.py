@@ -1,10 +1,12 @@
 """Letting native code free its inputs as soon as it is done with them, as the plan's estimate of memory assumes.
 
-A program with a loop runs as several compiled parts, and a later part's inputs are the earlier ones' results. Torch's
-runner holds a part's inputs until the part ends. So a large input that no later part needs is not passed directly. The
-part gets a ticket for it, and begins by taking the tensor from that. Then the native code holds the only reference.
+A program with a loop or with many layers runs as several compiled parts, and a later part's inputs are the earlier
+ones' results. Torch's runner holds a part's inputs until the part ends. So a large input that no later part needs is
+not passed directly. The part gets a ticket for it, and begins by taking the tensor from that. Then the native code
+holds the only reference.
 """
 
+from shardwise.backends.repeats import CompileCosts
 from shardwise.backends.script import Script, ScriptStep, script_of
 from shardwise.compiler.spmd.arrival import arrive
 from shardwise.compiler.spmd.program import TICKET
@@ -12,11 +14,13 @@ from shardwise.ir.graph import Graph
 from shardwise.ir.rewrite import Rewriter
 
 _FEWEST_BYTES = 2**10  # Each ticket costs a call from native code into Python.
+# Each library takes seconds to build, however small it is.
+_COSTS = CompileCosts(per_part=300, least_saved=500)
 
 
 def native_script(graph: Graph) -> Script:
     """Return the script by which a package runs a graph."""
-    return _with_handovers(script_of(graph))
+    return _with_handovers(script_of(graph, _COSTS))
 
 
 def _with_handovers(script: Script) -> Script:

@@ -17,7 +17,8 @@ from shardwise._torch.symbols import unknowns_in
 from shardwise._torch.tracing import OpOverload
 from shardwise.backends import aliasing
 from shardwise.backends.aliasing import Runner
-from shardwise.backends.cpu.choice import PYTHON_KERNELS, Kernels, fastest_kernels
+from shardwise.backends.cpu import building
+from shardwise.backends.cpu.choice import LIBRARY_FOR, PYTHON_KERNELS, Kernels, fastest_kernels
 from shardwise.backends.translation import BORDERS, strip_source_lines, to_fx
 from shardwise.comm import ops
 from shardwise.comm.settings import stall_seconds
@@ -42,7 +43,7 @@ def compiled(graph: Graph, any_length: bool) -> aot.Library:
     `any_length` is for an element-wise update kernel, whose code takes vectors of any one length.
     """
     types = [value.type for value in [*graph.inputs, *graph.constants]]
-    kernels = Kernels() if any_length else fastest_kernels(has_compiler=False)
+    kernels = fastest_kernels() if graph.device.type == "cpu" and not any_length else Kernels()
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype(), kernels
     graph, specs = strip_source_lines(graph)
     key = graph.fingerprint, graph.symbols(), any_length, modes, target([graph.device])
@@ -72,11 +73,23 @@ def _fuse_exchanges(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = (), limits: Sequence[Size] = ()) -> Runner:
+def own_libraries(library: aot.Library) -> set[str]:
+    """Return the names of the libraries of our own CPU kernels that this code calls."""
+    ours = (name.removeprefix("shardwise::").partition(".")[0] for name in aot.called_operators(library))
+    return {LIBRARY_FOR[name] for name in ours if name in LIBRARY_FOR}
+
+
+def runner(
+    library: aot.Library,
+    device: str,
+    kernels: building.KernelsByName,
+    unknowns: Sequence[Size] = (),
+    limits: Sequence[Size] = (),
+) -> Runner:
     """Load a library, and return the function that runs it.
 
-    `unknowns` are the symbolic sizes that the code needs. Each is passed as the width of a further, empty input.
-    `limits` are the conditions that the code assumes of unbacked sizes.
+    `kernels` are those of its `own_libraries`. `unknowns` are the symbolic sizes that the code needs. Each is passed as
+    the width of a further, empty input. `limits` are the conditions that the code assumes of unbacked sizes.
 
     The code waits for collectives through our Python, which releases the GIL. torch's own collectives would hold it,
     and so deadlock with gloo.
@@ -87,7 +100,11 @@ def runner(library: aot.Library, device: str, unknowns: Sequence[Size] = (), lim
         if not all(limit.at(sizes) for limit in limits):
             raise Error("more rows came to this rank's experts than the package can index. Pass a smaller batch.")
         inputs += [torch.empty(0, size.at(sizes), dtype=torch.uint8, device="cpu") for size in unknowns]
-        return run(inputs)
+        before = building.packaged.set(kernels)
+        try:
+            return run(inputs)
+        finally:
+            building.packaged.reset(before)
 
     return aliasing.separating(run_at)
 

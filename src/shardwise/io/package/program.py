@@ -1,19 +1,21 @@
 """`sw.load_program`, and the object that it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._torch import aot
+from shardwise._torch.kernels import load as load_kernels
 from shardwise.backends.aliasing import Runner
+from shardwise.backends.cpu import building
 from shardwise.comm import devices
 from shardwise.comm.devices import device_sharers
 from shardwise.comm.job import current_job, job_size
 from shardwise.compiler.options import checked_options
 from shardwise.compiler.search.plan import Plan
-from shardwise.errors import PlanError
+from shardwise.errors import FormatError, PlanError
 from shardwise.io.package import native
 from shardwise.io.package.arguments import FunctionParameters
 from shardwise.io.package.file import PackageFile, PathLike, open_package
@@ -134,10 +136,18 @@ class LoadedProgram:
 
 def _load_native_code(package: PackageFile, manifest: dict[str, Any]) -> dict[str, Runner]:
     """Load the package's libraries. Returns the function that runs each graph, by the graph's fingerprint."""
+    kernels: dict[str, Callable[..., None]] = {}
+    for name, source_hash in manifest["kernels"].items():
+        if source_hash != building.source_hash(name):  # Our Python would call them with the wrong arguments.
+            raise FormatError(
+                f"{package.name} holds the kernels of another release of shardwise. Install that release, or export it "
+                "again; sw.read_weights still reads its weights."
+            )
+        kernels |= load_kernels(package.content(f"{name}.so"))
     runners = {}
     for name, device in manifest["code"].items():
         library = aot.Library(package.content(f"{name}.so"), package.content(f"{name}.json"))
         unknowns = list(map(parse_size, manifest.get("unknowns", {}).get(name, ())))
         limits = list(map(parse_size, manifest.get("limits", {}).get(name, ())))
-        runners[name] = native.runner(library, device, unknowns, limits)
+        runners[name] = native.runner(library, device, kernels, unknowns, limits)
     return runners

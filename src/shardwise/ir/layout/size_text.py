@@ -16,7 +16,7 @@ _INFIX = {ast.FloorDiv: "//", ast.Div: "/", ast.Eq: "==", ast.NotEq: "!=", ast.L
 
 def is_symbol_name(name: str) -> bool:
     """Whether this is a valid name for a `Symbol`."""
-    return re.fullmatch(r"[rst]\d{1,9}", name) is not None
+    return re.fullmatch(r"[rstn]\d{1,9}", name) is not None
 
 
 def parse_size(text: str | int, symbols: Mapping[str, Symbol] | None = None) -> Any:
