@@ -2,7 +2,11 @@
 // it packs each panel just before its use while it prefetches the next, and reads a in place where it can.
 
 // The widest panels outgrow L1, and so need room in L2.
-constexpr int64_t DEEP = 256, BLOCK_ROWS = WIDE > 16 ? 48 : 144, BLOCK_COLUMNS = WIDE > 16 ? 512 : 1024;
+constexpr int64_t DEEP = WIDE > 16 ? 256 : 384;
+constexpr int64_t BLOCK_ROWS = WIDE > 16 ? 48 : 144, BLOCK_COLUMNS = WIDE > 16 ? 512 : 1024;
+
+// The distance between packed tiles of a. Without the extra line, they would all compete for the same cache sets.
+static int64_t tile_pitch(int64_t depth) { return depth * TALL + LINE; }
 
 // Copies a block of a so that each tile's rows are side by side, for each step in depth.
 static void pack_rows(Matrix a, int64_t rows, int64_t depth, float* packed) {
@@ -11,7 +15,7 @@ static void pack_rows(Matrix a, int64_t rows, int64_t depth, float* packed) {
         for (int64_t r = 0; r < rows; r += LINE) __builtin_prefetch(a.from(r, k + 4).at);
         for (int64_t t = 0; t < tiles.count; t++) {
             Matrix from = a.from(tiles.first(t), k);
-            float* to = packed + (t * depth + k) * TALL;
+            float* to = packed + t * tile_pitch(depth) + k * TALL;
             if (a.down == 1 && tiles.first(t) + TALL <= rows) memcpy(to, from.at, 4 * TALL);
             else for (int64_t r = 0; r < tiles.rows(t); r++) to[r] = from.at[r * a.down];
         }
@@ -36,7 +40,7 @@ class Ahead {
 };
 
 static void multiply(Matrix a, Matrix b, float* out, int64_t stride, int64_t rows, int64_t depth, int64_t columns) {
-    static thread_local Scratch packed_rows(BLOCK_ROWS * DEEP), panels(DEEP * BLOCK_COLUMNS);
+    static thread_local Scratch packed_rows(BLOCK_ROWS / TALL * tile_pitch(DEEP)), panels(DEEP * BLOCK_COLUMNS);
     int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, slices = (depth + DEEP - 1) / DEEP;
     for (int64_t left = 0; left < columns; left += BLOCK_COLUMNS) {
         int64_t width = std::min(BLOCK_COLUMNS, columns - left);
@@ -54,7 +58,8 @@ static void multiply(Matrix a, Matrix b, float* out, int64_t stride, int64_t row
                     Ahead next_panel(block ? Matrix{panel + deep * WIDE, WIDE, 1} : coming, deep, WIDE, deep);
                     for (int64_t t = 0; t < tiles.count; t++) {
                         int64_t row = top + tiles.first(t);
-                        Matrix own = a.across == 1 ? a.from(row, k) : Matrix{packed_rows.at + t * deep * TALL, 1, TALL};
+                        Matrix packed{packed_rows.at + t * tile_pitch(deep), 1, TALL};
+                        Matrix own = a.across == 1 ? a.from(row, k) : packed;
                         Fetch fetch = next_panel.is_open() ? next_panel.next()
                                       : next_rows.is_open() ? next_rows.next() : Fetch{panel, 0};
                         Target to{out + row * stride + left + n, stride, slice > 0};
