@@ -31,7 +31,7 @@ test-conformance: $(VENV)/installed-dev
 # `make test` with each dependency at the floor that pyproject.toml gives it. Later PyArrows need NumPy 2.
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=2.11.0 \
-		FLOORS="'pyarrow<22' $$(grep -v '^requires' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+' | sed 's/>=/==/' | sort -u | xargs)"
+		FLOORS="'pyarrow<22' $$(grep -v '^requires' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' | sort -u | xargs)"
 
 # With the torch that $(PYTHON) has, since a machine with GPUs often has no network.
 test-gpu:

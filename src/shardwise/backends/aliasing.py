@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardwise._torch.tracing import OpOverload
-from shardwise.ir.layout.sizes import FIXED, Sizes
+from shardwise.ir.layout.sizes import FIXED, SLOT_PREFIX, Sizes
 from shardwise.trees import leaves, map_leaves
 
 _REMEMBERED_SIZES = 4096
@@ -56,7 +56,7 @@ def separating(run: Runner, constants: Collection[Tensor] = ()) -> Runner:
     by_sizes: dict[tuple[int, ...], list[int]] = {}
 
     def run_without_sharing(inputs: list[Tensor], sizes: Sizes = FIXED) -> Sequence[Tensor]:
-        key = tuple(sizes.values())
+        key = tuple([size for name, size in sizes.items() if name[0] != SLOT_PREFIX])
         indices = by_sizes.get(key)
         if indices is not None:
             return _copy_at(run(inputs, sizes), indices) if indices else run(inputs, sizes)

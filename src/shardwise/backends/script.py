@@ -23,7 +23,7 @@ from shardwise.ir import ops
 from shardwise.ir.execute import memory_owner
 from shardwise.ir.graph import Graph, Node, Value
 from shardwise.ir.layout.conditions import renamed
-from shardwise.ir.layout.sizes import FIXED, Size, Sizes, Symbol
+from shardwise.ir.layout.sizes import FIXED, SLOT_PREFIX, Size, Sizes, Symbol
 from shardwise.ir.rewrite import Rewriter
 
 
@@ -227,8 +227,8 @@ class _CompiledPart:
         self._rewriter.copy_node(node, self._operand)
         if (index := self._slots.get(node)) is not None:
             slot = node.args[index]
-            # Torch takes a symbol to be at least 2.
-            symbol = self._slot_symbols.setdefault(slot, Symbol(f"n{len(self._slot_symbols)}", slot + 1, slot + 1))
+            name, value = f"{SLOT_PREFIX}{len(self._slot_symbols)}", slot + 1  # Torch takes a symbol to be at least 2.
+            symbol = self._slot_symbols.setdefault(slot, Symbol(name, value, value))
             copy = self.nodes[-1]
             copy.args = (*copy.args[:index], Size.of(symbol) - 1, *copy.args[index + 1 :])
 

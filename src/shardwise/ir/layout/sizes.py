@@ -22,6 +22,7 @@ from shardwise.trees import leaves, maker_of
 
 Sizes = Mapping[str, int]  # One call's value of each symbol, by name.
 FIXED: Sizes = MappingProxyType({})  # For a graph that has no symbols.
+SLOT_PREFIX = "n"  # Begins the name of a symbol that is no size, but a slot of a cache in code that layers share.
 
 # The operators and functions that an `Applied` may name.
 INFIX: dict[str, Callable[..., Any]] = {
@@ -46,9 +47,7 @@ _SCOPE = {"__builtins__": {}, **FUNCTIONS}
 class Symbol(NamedTuple):
     """A size or stride that varies from call to call."""
 
-    # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride. "r1" is unbacked. "n1" is for a slot
-    # of a cache, in code that layers share.
-    name: str
+    name: str  # "s21" is the size of dimension 1 of a call's tensor 2, and "t21" its stride. "r1" is unbacked.
     seen: int  # In the call that was traced.
     planned: int  # Its bound, or else a large value that was seen.
 
