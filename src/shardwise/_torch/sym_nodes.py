@@ -17,7 +17,9 @@ from torch.fx.experimental.sym_node import SymNode
 
 _BINARY = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min", "eq", "ne", "lt", "le", "gt", "ge")
 _BINARY_LOGIC = ("and_", "or_", "sym_and", "sym_or")
-_GUARDS = ("guard_bool", "guard_int", "expect_true", "guard_or_false", "guard_or_true", "guard_size_oblivious")
+_GUARDS: tuple[str, ...] = ("guard_bool", "guard_int", "expect_true", "guard_or_false", "guard_or_true")
+if hasattr(SymNode, "guard_size_oblivious"):  # Newer releases have dropped it.
+    _GUARDS += ("guard_size_oblivious",)
 _OF_EXPRESSION = ("maybe_as_int", "str")
 _OF_SIZES_AND_STRIDES = ("is_contiguous", "is_non_overlapping_and_dense")
 
