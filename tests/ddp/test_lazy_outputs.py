@@ -35,7 +35,7 @@ def written_to(logits):
     return logits.mul_(2)
 
 
-READS = [torch.Tensor.clone, lambda x: x.argmax(-1), written_to, lambda x: x[:2].tolist(), copy.deepcopy]
+READS = [torch.Tensor.clone, lambda x: x.argmax(-1), written_to, lambda x: torch.tensor(x[:2].tolist()), copy.deepcopy]
 READS += [lambda x: torch.from_numpy(x.numpy())]
 
 

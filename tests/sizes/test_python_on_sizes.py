@@ -16,7 +16,12 @@ import shardwise as sw
 SHAPES = [(5, 6), (4, 9), (2, 2), (7, 7), (3, 12), (2, 5), (1, 4), (6, 1), (5, 6)]
 TABLE = {f"{rows}x{length}": rows - length for rows, length in SHAPES}
 
+
 # With how many traces serve the first six shapes.
+def ends_of(numbers):
+    return numbers.start, numbers.stop
+
+
 FUNCTIONS = {
     "a mean, a flip and a softmax": (lambda x: (x.mean(1), x.flip(1), x.softmax(1), x.var()), 1),
     "arithmetic": (lambda x: x * x.shape[1] ** -0.5 + x.shape[0] / x.numel() - x.shape[1] // 2, 1),
@@ -30,6 +35,7 @@ FUNCTIONS = {
     "a loop over chunks": (lambda x: sum(x[:, i : i + 16].sum(1) * (i + 1) for i in range(0, x.shape[1], 16)), 1),
     "several chunks": (lambda x: sum(x[:, i : i + 4].sum(1) * (i + 1) for i in range(0, x.shape[1], 4)), None),
     "the end of a range": (lambda x: x * range(0, x.shape[1], 16).stop, 6),
+    "the end of a range, in a call": (lambda x: sum(x * n for n in ends_of(range(0, x.shape[1], 16))), 6),
     "a loop": (lambda x: sum(x[:, i] * i for i in range(x.shape[1])), 6),
     "len": (lambda x: x.sum() / len(x), 1),
     "math": (lambda x: x / math.sqrt(x.shape[1]), 1),

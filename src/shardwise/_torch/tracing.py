@@ -199,12 +199,15 @@ def _hiding_fakes(is_told: Callable[[], bool]) -> Iterator[None]:
     """Make `isinstance(x, torch._subclasses.FakeTensor)` false for code that is not told of the trace."""
     thread = threading.get_ident()
 
-    def fake_class(module: ModuleType) -> type:
+    def attribute(module: ModuleType, name: str) -> Any:
+        if name != "FakeTensor":
+            return kind.__getattribute__(module, name)
         is_import = sys._getframe(1).f_code.co_name == "<module>"  # It would keep what it gets.
         return FakeTensor if threading.get_ident() != thread or is_import or is_told() else _Nothing
 
     package, kind = torch._subclasses, type(torch._subclasses)
-    package.__class__ = type("module", (kind,), {"FakeTensor": property(fake_class)})
+    # Not a property: from Python 3.14 on, code that has run often would read the module's dict and miss that.
+    package.__class__ = type("module", (kind,), {"__getattribute__": attribute})
     try:
         yield
     finally:

@@ -137,7 +137,7 @@ def keys_read(code: CodeType, variable: str) -> tuple[object, ...] | None:
         if variable in names[:-1] or len(following) < 2:
             return None
         constant, subscript = following
-        if constant.opname != "LOAD_CONST" or not _is_subscript(subscript):
+        if constant.opname not in ("LOAD_CONST", "LOAD_SMALL_INT") or not _is_subscript(subscript):
             return None
         keys.append(constant.argval)
     return tuple(keys)
@@ -231,9 +231,10 @@ def is_printing(frame: FrameType) -> bool:
 
 def is_looped_over(frame: FrameType) -> bool:
     """Whether the result of the frame's running call goes straight to a `for`."""
-    _, after = _split_at_running(frame)
-    following = (op.opname for op in after if op.opname != "CALL")  # In Python 3.11, PRECALL may make the call.
-    return next(following, None) == "GET_ITER"
+    (running, *_), after = _split_at_running(frame)
+    following = after[1] if running.opname == "PRECALL" else after[0]  # In Python 3.11, PRECALL may make the call.
+    # From Python 3.14 on, a generator expression is called with what it loops over, in the place of `self`.
+    return following.opname == "GET_ITER" or (following.opname, following.arg) == ("CALL", 0)
 
 
 def is_in_try(frame: FrameType) -> bool:
