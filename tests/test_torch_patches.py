@@ -24,7 +24,8 @@ before = [dict(vars(owner)) for owner in owners]
 import shardwise
 for owner, old in zip(owners, before):
     print(*(f"{owner.__name__}.{name}" for name, value in old.items() if vars(owner)[name] is not value))
-print(*(vars(builtins).keys() - before[0].keys()))
+# Older builds of the solver leave pybind11's registry there.
+print(*(name for name in vars(builtins).keys() - before[0].keys() if "pybind11" not in name))
 """
 
 

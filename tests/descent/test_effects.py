@@ -195,8 +195,3 @@ def test_neither_builtins_nor_bytecode_is_changed():
     assert simulated(step)(torch.ones(4)) == step(torch.ones(4)) == 4
     assert seen == [(code, True, True)] * 2 and seen[0][0] is code
     assert vars(builtins) == before and set(globals()) == names
-
-
-def test_importing_changes_nothing_in_builtins():
-    script = "import builtins, torch; a = dict(vars(builtins)); import shardwise; assert vars(builtins) == a"
-    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

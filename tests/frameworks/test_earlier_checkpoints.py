@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from ddp.twins import alone_in_a_job
 from frameworks import resumable
@@ -18,6 +19,8 @@ STORED = Path(__file__).with_name("checkpoints-of-45a2c64")
 @pytest.mark.parametrize("name", ["trainer", "trainer-lora", "accelerator", "accelerator-lora", "lightning"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_it_resumes(ranks, tmp_path, name, count):
+    if np.__version__.startswith("1.") and name.startswith("trainer"):
+        pytest.skip("under NumPy 1, Trainer cannot read the random state that it stored under NumPy 2")
     (checkpoint,) = (STORED / name).glob("checkpoint-2*")
     library, _, adapter = name.partition("-")
     arguments = [] if library == "lightning" else [bool(adapter)]

@@ -1,6 +1,8 @@
 """Private names of the autograd engine."""
 
+import inspect
 import operator
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -161,6 +163,28 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(suspended):
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextmanager
+def closing_checkpoints(caught: Iterable[BaseException]) -> Iterator[None]:
+    """At the end, close the checkpointed blocks that were left by an error: the block's own, or one of the `caught`.
+
+    Torch 2.11 keeps such a block's saved-tensor hooks on for as long as the error's traceback lives.
+    """
+
+    def close(error: BaseException) -> None:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if frame.f_globals is vars(checkpoint) and inspect.isgenerator(block := frame.f_locals.get("gen")):
+                block.close()
+
+    try:
+        yield
+    except BaseException as error:
+        close(error)
+        raise
+    finally:
+        for earlier in caught:
+            close(earlier)
 
 
 def leaves_that_accumulate() -> set[int]:

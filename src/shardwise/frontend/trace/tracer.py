@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise._torch import tracing
+from shardwise._torch.autograd import closing_checkpoints
 from shardwise._torch.plain_numbers import passing_for_numbers
 from shardwise.frontend.decompositions.fast_paths import taking_fast_paths
 from shardwise.frontend.decompositions.varlen import transformers_functions
@@ -312,6 +313,7 @@ class Tracer:
                 recorder.symbols.current() if recorder.symbols else nullcontext(),
                 passing_for_numbers() if recorder.symbols else nullcontext(),
                 self._reads.attributes.observing(),
+                closing_checkpoints(self.failures),
                 observer.observing(),
             ):
                 yield
