@@ -122,7 +122,9 @@ def test_entries_that_another_process_is_making_are_left_to_it(tmp_path):
 
 
 def test_a_graph_with_few_repeats_is_divided_among_the_ranks():
-    graph = program_of(sw.compile(train, 2, hardware=FREE_LINKS, pins=ROWS), *state(8), torch.ones(6, 8)).graph
+    step, arguments = sw.compile(train, 2, hardware=FREE_LINKS, pins=ROWS), (*state(8), torch.ones(6, 8))
+    assert is_split(step.plan(*arguments))
+    graph = program_of(step, *arguments).graph
     costs = repeats.CompileCosts(least_saved=10**6)
     assert script_of(graph, costs).is_one_graph
     halves = [len(part.nodes) for part in script_of(graph, costs._replace(ranks=2)).graphs()]
@@ -174,7 +176,9 @@ def test_a_backward_repeats_cheap_work_only_where_it_needs_the_result():
 def test_a_mask_of_padding_is_made_once_for_all_layers():
     def aranges(depth):
         step = sw.compile(train, 2, hardware=FREE_LINKS, pins=ROWS)
-        graph = program_of(step, *state(depth), torch.ones(7, 8)).graph
+        arguments = *state(depth), torch.ones(7, 8)
+        assert is_split(step.plan(*arguments))
+        graph = program_of(step, *arguments).graph
         return sum("arange" in str(node.op) for node in graph.nodes)
 
     assert 0 < aranges(2) == aranges(6)
