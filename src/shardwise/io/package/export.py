@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise._torch.inductor import has_cpp_compiler
 from shardwise._torch.symbols import unknowns_in
 from shardwise.backends.cpu import building
+from shardwise.backends.script import Script
 from shardwise.comm.job import Job, current_job
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.options import Options
@@ -117,10 +118,11 @@ def _compile_and_write(
         planner = _VariantPlanner(options)
         all_planned = [planner.plan(found) for found in exploration.found]
         follows_gradients = any(map(_depends_on_autograd_state, exploration.found))
-        code = _compile([planned.program for planned in all_planned], exploration.name)
+        scripts = [native_script(planned.program.graph) for planned in all_planned]
+        code = _compile([planned.program for planned in all_planned], scripts, exploration.name)
         variants = [
-            _variant_to_json(found, planned, code, follows_gradients)
-            for found, planned in zip(exploration.found, all_planned, strict=True)
+            _variant_to_json(found, planned, script, code, follows_gradients)
+            for found, planned, script in zip(exploration.found, all_planned, scripts, strict=True)
         ]
         state["shards"] = {
             name: _shard_checksums(tensors[name], placement)
@@ -161,12 +163,12 @@ class _NativeCode(NamedTuple):
     conditions: dict[str, Sequence[Condition]]  # What each graph's code assumes of the variable sizes.
 
 
-def _compile(programs: list[Program], step_name: str) -> _NativeCode:
-    """Compile each distinct graph of the programs once."""
+def _compile(programs: list[Program], scripts: list[Script], step_name: str) -> _NativeCode:
+    """Compile each distinct graph of the programs and their scripts once."""
     graphs: dict[str, Graph] = {}
     takes_any_length: dict[str, bool] = {}
-    for program in programs:
-        for graph in native_script(program.graph).graphs():
+    for script in scripts:
+        for graph in script.graphs():
             graphs[graph.fingerprint] = graph
     for program in programs:
         for update in program.updates:
@@ -210,16 +212,18 @@ def _compile(programs: list[Program], step_name: str) -> _NativeCode:
     return _NativeCode(files, constants, manifest, conditions)
 
 
-def _variant_to_json(found: Explored, planned: Planned, code: _NativeCode, follows_gradients: bool) -> dict[str, Any]:
+def _variant_to_json(
+    found: Explored, planned: Planned, script: Script, code: _NativeCode, follows_gradients: bool
+) -> dict[str, Any]:
     program = planned.program
     conditions = list(program.conditions)
-    for graph, numbers in native_script(program.graph).parts():
+    for graph, numbers in script.parts():
         conditions += _at_slots(code.conditions[graph.fingerprint], numbers)
     for update in program.updates:
         conditions += code.conditions[update.kernel.fingerprint]
     variables = variables_to_json(found, distinct(conditions))
     arguments = found.example.leaves.descriptions(follows_gradients, variables.get("variables", {}))
-    return {"arguments": arguments, **found.data, **variables, **program_to_json(found.names, planned)}
+    return {"arguments": arguments, **found.data, **variables, **program_to_json(found.names, planned, script)}
 
 
 def _at_slots(conditions: Sequence[Condition], numbers: Sizes) -> Iterator[Condition]:

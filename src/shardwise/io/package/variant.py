@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwise.backends.eager import Runner
 from shardwise.backends.executable import Executable
+from shardwise.backends.script import Script
 from shardwise.compiler.compilation import Compilation
 from shardwise.compiler.io_spec import IOSpec
 from shardwise.compiler.planning import Planned, Team
@@ -24,7 +25,6 @@ from shardwise.frontend.trace.captured import Captured, Effect, Setting, Target
 from shardwise.frontend.trace.results import Constant
 from shardwise.frontend.trace.trace import Trace
 from shardwise.io.package.arguments import Variables
-from shardwise.io.package.handover import native_script
 from shardwise.io.package.scripts import empty_graph, script_from_json, script_to_json, type_from_json, type_to_json
 from shardwise.io.package.values import tree_from_json, value_from_json
 from shardwise.ir.graph import Graph, Value
@@ -45,7 +45,7 @@ def constant_name(code: str, index: int) -> str:
     return f"shardwise/{code}.constant{index}"
 
 
-def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
+def program_to_json(names: list[str], planned: Planned, script: Script) -> dict[str, Any]:
     """Return the part of a variant that comes from its plan. `names` are the inputs' names in the package."""
     spec, task, program = planned.spec, planned.spec.task, planned.program
     data: dict[str, Any] = {
@@ -64,7 +64,6 @@ def program_to_json(names: list[str], planned: Planned) -> dict[str, Any]:
         "updates": [[update.kernel.fingerprint, update.operands] for update in program.updates],
         "verdict": program.checks,
     }
-    script = native_script(program.graph)
     if not script.is_one_graph:
         data["script"] = script_to_json(script)
     if program.patched:
