@@ -13,7 +13,7 @@ from ddp.twins import PINS, WIDTH, beside_ddp, mlp, state_of
 from torch import nn
 
 import shardwise as sw
-from shardwise.runtime.ddp import joint, own
+from shardwise.runtime.ddp import joint, own, traffic
 
 
 def saved(thing):
@@ -73,7 +73,8 @@ def test_each_read_is_ddps(ranks, seed):
         """Uses short waits, so that ranks often give up on each other."""
         with (
             mock.patch.object(joint, "FORWARD_SECONDS", 0.02),
-            mock.patch.multiple(own, FORWARD_SECONDS=0.02, EVALUATION_SECONDS=0.02),
+            mock.patch.multiple(own, FORWARD_SECONDS=0.02, EVALUATION_SECONDS=0.01),
+            mock.patch.object(traffic, "EVALUATION_SECONDS", 0.01),
         ):
             return script(wrap)
 

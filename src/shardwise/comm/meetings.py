@@ -13,7 +13,7 @@ import math
 import struct
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ _MIN_WAIT_SECONDS = 0.005
 _BUSY_SECONDS = 0.5  # A rank that said it was busy this recently counts as still busy.
 _READING_SECONDS = 10.0  # A rank that read one of our shards this recently counts as still reading.
 _TOKEN = struct.Struct("<ii4xi")  # Takes three 32-bit parts from a token, which can be negated without overflow.
-_MAX_FLAGS = 4
+_MAX_FLAGS = 5
 
 
 class MeetingOutcome(NamedTuple):
@@ -57,20 +57,21 @@ class Meetings:
         self._confirmation = CollectiveCall(spec, rank, [(1,)], [torch.int64], ())
         # The all-reduces of a meeting that this rank gave up on, and that some rank has yet to come to.
         self._abandoned: list[_RunningReduction] = []
+        self._failed_sites: set[Hashable] = set()  # Where this rank has given up on that meeting.
         self._patience: dict[Hashable, float] = {}  # For each site, the fraction of `seconds` to wait there.
         self._in_use = threading.Lock()
         self._insists = False
 
     def attend(
-        self, token: bytes, flags: Sequence[bool], site: Hashable, seconds: float, insists: bool = False
+        self, token: bytes, flags: Collection[int], site: Hashable, seconds: float, insists: bool = False
     ) -> MeetingOutcome | None:
         """Wait for all ranks to attend, and return the outcome. Return None if some rank has not come within `seconds`.
 
-        `token` identifies the work that this rank has come for. `site` identifies the place in the user's code: each
-        time that a meeting fails there, the next one there waits less.
+        `token` identifies the work that this rank has come for, and `flags` has the indices of those that it raises.
+        `site` identifies the place in the user's code: each time that a meeting fails there, the next one waits less.
 
         While some rank has yet to come to an earlier meeting, this does not wait at all, unless it `insists`. Then it
-        also waits for as long as another rank goes on reading shards, as one that saves a large model does.
+        waits once at each site, and for as long as another rank goes on reading shards, as one that saves a model does.
         """
         if not self._in_use.acquire(blocking=seconds == math.inf):
             return None
@@ -78,9 +79,12 @@ class Meetings:
             self._insists = insists
             share = self._patience.get(site, 1.0)
             deadline = time.monotonic() + max(seconds * share, _MIN_WAIT_SECONDS)
-            if not self._finish_abandoned(deadline if insists else 0):
+            waits_for_earlier = seconds == math.inf or (insists and site not in self._failed_sites)
+            if not self._finish_abandoned(deadline if waits_for_earlier else 0):
+                self._failed_sites.add(site)
                 return None
             outcome = self._attend(token, flags, deadline)
+            self._failed_sites = {site} if outcome is None else set()
             if seconds < math.inf:
                 self._patience[site] = max(share / 4, 1e-4) if outcome is None else min(share * 2, 1.0)
             return outcome
@@ -90,11 +94,11 @@ class Meetings:
     def close(self) -> None:
         self._transport.close()
 
-    def _attend(self, token: bytes, flags: Sequence[bool], deadline: float) -> MeetingOutcome | None:
+    def _attend(self, token: bytes, flags: Collection[int], deadline: float) -> MeetingOutcome | None:
         """Run the two all-reduces. If another rank had given up on that meeting, go on to the next."""
         parts = _TOKEN.unpack(token)
         # The all-reduce takes the maximum. All values are equal if their maximum is minus that of their negations.
-        numbers = [*parts, *(-part for part in parts), *flags, *[0] * (_MAX_FLAGS - len(flags))]
+        numbers = [*parts, *(-part for part in parts), *(flag in flags for flag in range(_MAX_FLAGS))]
         while True:
             first = self._start(self._announcement, numbers)
             has_stayed = False
@@ -110,7 +114,7 @@ class Meetings:
             if not second.result.item():
                 found = first.result.tolist()
                 is_unanimous = all(most == -negated for most, negated in zip(found[:3], found[3:6], strict=True))
-                return MeetingOutcome(is_unanimous, list(map(bool, found[6 : 6 + len(flags)])))
+                return MeetingOutcome(is_unanimous, list(map(bool, found[6:])))
 
     def _finish_abandoned(self, deadline: float) -> bool:
         """Wait until the deadline for the last meeting that this rank gave up on. Return whether that is over."""

@@ -29,9 +29,12 @@ from shardwise.tensor.recipes import (
 )
 from shardwise.trees import map_leaves
 
-# Indices of a meeting's flags. Some rank has come from this module; has come with a DDP wrapper's script of
-# collectives; or has pending tensors in its ledger.
-EAGER, SCRIPT, HAS_PENDING_TENSORS = range(3)
+# Indices of a meeting's flags. Each says that some rank:
+EAGER = 0  # has come from this module, and goes on alone unless all have come for the same;
+SCRIPT = 1  # has come with a DDP wrapper's script of collectives;
+HAS_PENDING_TENSORS = 2  # has pending tensors in its ledger;
+JOINT = 3  # wants to run a wrapper's joint program;
+TRAINS_APART = 4  # is in a training step that runs without that program.
 
 # A rank waits this long for the others to come, and one more second for each so many bytes that it has to move.
 _WAIT_SECONDS = 0.1
@@ -73,7 +76,7 @@ def all_ranks_are_here(what: object, nbytes: int) -> bool:
     job = ledger.job
     if job is None or job.meetings is None or not job.is_current:
         return False
-    outcome = job.meetings.attend(digest_of(what), [True], user_line(), _WAIT_SECONDS + nbytes / _BYTES_PER_SECOND)
+    outcome = job.meetings.attend(digest_of(what), [EAGER], user_line(), _WAIT_SECONDS + nbytes / _BYTES_PER_SECOND)
     return outcome is not None and outcome.is_unanimous
 
 
@@ -83,7 +86,7 @@ def all_ranks_come(what: object, seconds: float) -> bool:
     if job is None or job.meetings is None or not job.is_current:
         return False
     for _ in range(_MAX_READS_BEHIND):  # A rank that has come for a read goes on alone, and may be here next.
-        outcome = job.meetings.attend(digest_of(what), [True], user_line(), seconds, insists=True)
+        outcome = job.meetings.attend(digest_of(what), [EAGER], user_line(), seconds, insists=True)
         if outcome is None or outcome.is_unanimous:
             return outcome is not None
     return False

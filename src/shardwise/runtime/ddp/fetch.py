@@ -45,7 +45,7 @@ class _Fetch(torch.autograd.Function):
         seconds = FORWARD_SECONDS if trains else EVALUATION_SECONDS
         with (
             plain_operators(),
-            traffic.running(script, (id(replica), trains), seconds, replica.has_room_for_wholes) as session,
+            traffic.running(script, (replica.number, trains), seconds, replica.has_room_for_wholes) as session,
         ):
             wholes = [with_strides(session.fetch(x), x.parameter.stride()).data for x in ctx.weights]
         ctx.mark_non_differentiable(*(x for x, own in zip(wholes, parameters, strict=True) if not own.requires_grad))
@@ -58,7 +58,7 @@ class _Fetch(torch.autograd.Function):
         averaged = [] if torch.is_grad_enabled() else averaged_at_once(replica, dense)
         by_weight = dict(zip(ctx.weights, grads, strict=True))
         script = traffic.script_for((True, weight) for weight in averaged)
-        with plain_operators(), traffic.running(script, (id(replica), "backward"), BACKWARD_SECONDS) as session:
+        with plain_operators(), traffic.running(script, (replica.number, "backward"), BACKWARD_SECONDS) as session:
             for weight in averaged:
                 session.give(weight, by_weight.pop(weight))
         by_weight.update(session.kept)  # Autograd gets all that has not been averaged.

@@ -20,7 +20,6 @@ from transformers.generation import GenerationMode
 from shardwise.errors import CaptureError, PlanError
 from shardwise.frontend.call import Args, Kwargs
 from shardwise.runtime.ddp.fetch import fetched_weights
-from shardwise.runtime.ddp.joint import all_ranks_are_here
 from shardwise.runtime.ddp.traffic import FORWARD_SECONDS
 from shardwise.runtime.generation import steps
 from shardwise.runtime.generation.decoder import Decoder
@@ -28,6 +27,7 @@ from shardwise.runtime.generation.joined import JoinedBatch, Prompts, can_join, 
 from shardwise.runtime.generation.loop import inputs_of, is_stock
 from shardwise.runtime.generation.steps import Inputs
 from shardwise.runtime.generation.store import Store, can_store, sides_of
+from shardwise.tensor import alone
 from shardwise.tensor.ledger import section
 from shardwise.tensor.recipes import digest_of_values
 from shardwise.trees import leaves
@@ -103,8 +103,8 @@ class _WrappedGenerateCall:
         replica = self._replica
         if self._generating.has_failed or replica.may_differ or replica.awaits_backward:
             inputs = None
-        token = "generate", inputs and self._what_must_be_equal(inputs)
-        if (self._job.size == 1 or all_ranks_are_here(replica, token, FORWARD_SECONDS)) and inputs is not None:
+        token = "generate", replica.number, inputs and self._what_must_be_equal(inputs)
+        if (self._job.size == 1 or alone.all_ranks_come(token, FORWARD_SECONDS)) and inputs is not None:
             try:
                 if (outputs := self._join(inputs, cache)) is not None:
                     return outputs

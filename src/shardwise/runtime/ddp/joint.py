@@ -40,7 +40,6 @@ from shardwise.runtime.measure import job_hardware
 from shardwise.tensor.gather import is_split, whole
 from shardwise.tensor.ledger import section
 from shardwise.tensor.place import is_placed, place
-from shardwise.tensor.recipes import digest_of
 from shardwise.tensor.sharded import ShardedTensor, placement_of
 from shardwise.tensor.shards import strides_in_order, with_strides
 
@@ -103,7 +102,7 @@ class JointPrograms:
         trace, owner, job = call.trace, self._owner, self._owner.traffic.job
         numbers = [call.numbers[register] for register in trace.captured.registers.values()]
         serials = [weight.serial if (weight := owner.weight_of(x)) else None for x in call.inputs()]
-        if not all_ranks_are_here(owner, (trace.graph.fingerprint, numbers, serials, state), FORWARD_SECONDS):
+        if not _all_ranks_are_here(owner, (trace.graph.fingerprint, numbers, serials, state), FORWARD_SECONDS):
             return NOT_JOINT
         with section(f"the call of {trace.name}", job) as opened:
             if opened.found_differences and owner.notice_differences():
@@ -187,18 +186,9 @@ class JointPrograms:
         return compilation
 
 
-def all_ranks_are_here(owner: ProgramOwner, token: object, seconds: float) -> bool:
-    """Wait up to `seconds`, and return whether all ranks have come with the same `token` for this wrapped module.
-
-    Ranks that have come to the meeting for anything else try again, as they do when a rank comes from eager code.
-    """
-    job = owner.traffic.job
-    if job.meetings is None or not job.is_current:
-        return False
-    site = id(owner), "joint", seconds
-    insists = seconds == BACKWARD_SECONDS
-    outcome = job.meetings.attend(digest_of(owner.number, token), [True], site, seconds, insists)
-    return outcome is not None and outcome.is_unanimous
+def _all_ranks_are_here(owner: ProgramOwner, token: object, seconds: float) -> bool:
+    """Wait up to `seconds`, and return whether all ranks have come with the same `token` for this wrapped module."""
+    return owner.traffic.all_ranks_run_jointly((owner.number, token), (owner.number, "joint", seconds), seconds)
 
 
 class JointShards(PlainShards):
@@ -262,7 +252,7 @@ class JointBinding(ModuleBinding):
         trained = [weights[index] for index in self._owners.values() if index in weights]
         if len(averaged_at_once(owner, trained)) < len(trained):
             return False
-        return all_ranks_are_here(owner, (self.token, run, list(grads)), BACKWARD_SECONDS)
+        return _all_ranks_are_here(owner, (self.token, run, list(grads)), BACKWARD_SECONDS)
 
     def _agree_on_backward(self, outputs: tuple[int, ...], sizes: Sizes) -> None:
         """Do nothing. The ranks have just met, and need no section: the gradients are no sharded tensors yet."""

@@ -267,7 +267,7 @@ class OwnBinding(Binding):
             with self._traffic.job.busy():
                 executable = self.compilation.executable  # It may be built only now.
             seconds = FORWARD_SECONDS if trains else EVALUATION_SECONDS
-            site = id(owner), trains
+            site = owner.number, trains
             with self._traffic.running(self._script, site, seconds, owner.has_room_for_wholes):
                 results: Sequence[Tensor] = executable.run(given.dense.copy(), given.sizes, self._hooks(call))
         except BaseException:
@@ -305,7 +305,7 @@ class OwnModuleBinding(OwnBinding, ModuleBinding):
             self._scripts[outputs, averaged] = self._traffic.script_for(wanted)
         run = partial(super()._backward, saved, grads, tensors, sizes)
         seconds = BACKWARD_SECONDS if averaged else FORWARD_SECONDS
-        site = id(shards.owner), "backward"
+        site = shards.owner.number, "backward"
         with self._traffic.running(self._scripts[outputs, averaged], site, seconds) as session:
             found = run()
         shards.kept = session.kept

@@ -149,8 +149,9 @@ class Traffic:
         if may_meet and seconds == EVALUATION_SECONDS and ledger.has_overwritten:
             # One rank may have swapped other weights in to evaluate them. Syncing those would make them whole for good.
             may_meet = alone.all_ranks_are_here(("an evaluation after writes", ledger.pending_digest()), 0)
-        while may_meet and (outcome := self.attend(script, site, seconds, is_script=True)) is not None:
-            if not outcome.flags[alone.EAGER]:  # A rank in eager code goes on alone, and this one tries again.
+        raised = {alone.SCRIPT} if seconds == EVALUATION_SECONDS else {alone.SCRIPT, alone.TRAINS_APART}
+        while may_meet and (outcome := self._attend(script, raised, site, seconds)) is not None:
+            if not _some_rank_leaves(outcome):
                 joint = self._joint_script(script, outcome)
                 break
         earlier = self.session
@@ -164,12 +165,12 @@ class Traffic:
     def wait_for_all(self, what: str, token: object) -> None:
         """Wait until all ranks have come here with the same `token`, and take part in their scripts meanwhile."""
         while self.job.meetings is not None:
-            outcome = self.attend((what, token), None, math.inf, is_script=False)
+            outcome = self._attend((what, token), {alone.TRAINS_APART}, None, math.inf)
             assert outcome is not None
-            if outcome.flags[alone.EAGER]:
+            if _some_rank_leaves(outcome):
                 continue
             if outcome.flags[alone.SCRIPT]:
-                ScriptSession(self, self._joint_script((), outcome), (), keeps_wholes=False).finish()
+                self._serve_scripts(outcome)
             elif outcome.is_unanimous:
                 return
             else:
@@ -178,15 +179,35 @@ class Traffic:
                     "same wrapped modules."
                 )
 
-    def attend(self, token: object, site: Hashable, seconds: float, is_script: bool) -> MeetingOutcome | None:
-        """Go to one meeting. Returns None if some rank has not come in time."""
+    def all_ranks_run_jointly(self, token: object, site: Hashable, seconds: float) -> bool:
+        """Wait up to `seconds`, and return whether all ranks have come to run the joint program that `token` names.
+
+        It goes on waiting for a rank that reads or evaluates first. The ranks' own programs round differently, so a run
+        must not change to them because rank 0 has saved a checkpoint.
+        """
+        while (outcome := self._attend(token, {alone.JOINT}, site, seconds)) is not None:
+            if outcome.flags[alone.EAGER]:
+                continue
+            if outcome.flags[alone.TRAINS_APART] or not outcome.flags[alone.SCRIPT]:
+                return outcome.is_unanimous
+            self._serve_scripts(outcome)
+        return False
+
+    def _attend(self, token: object, raised: set[int], site: Hashable, seconds: float) -> MeetingOutcome | None:
+        """Go to one meeting, with the flags in `raised`. Returns None if some rank has not come in time."""
         job = self.job
         if job.meetings is None or not (job.is_current or seconds == math.inf):
             return None
         if not loans.is_lending():
             loans.end_loans()
-        flags = [False, is_script, ledger.has_pending]  # In the order of the flags in `tensor/alone.py`.
-        return job.meetings.attend(digest_of(token), flags, site, seconds, insists=seconds >= BACKWARD_SECONDS)
+        if ledger.has_pending:
+            raised = raised | {alone.HAS_PENDING_TENSORS}
+        insists = alone.JOINT in raised or seconds >= BACKWARD_SECONDS
+        return job.meetings.attend(digest_of(token), raised, site, seconds, insists)
+
+    def _serve_scripts(self, outcome: MeetingOutcome) -> None:
+        """Take part in the scripts that other ranks have brought to a meeting."""
+        ScriptSession(self, self._joint_script((), outcome), (), keeps_wholes=False).finish()
 
     def _joint_script(self, script: Script, outcome: MeetingOutcome) -> Script:
         """After a meeting that all ranks have attended, return the script that all of them will follow."""
@@ -197,6 +218,14 @@ class Traffic:
             if not all(self.job.collect(lambda: all(x in self.weights for step in script for x in step.serials))):
                 return ()  # A rank has dropped that module.
         return script
+
+
+def _some_rank_leaves(outcome: MeetingOutcome) -> bool:
+    """Whether a rank takes no part in the scripts of this meeting, so that the others must hold another.
+
+    One in eager code goes on alone. One that wanted the joint program comes back with a script, if others train apart.
+    """
+    return outcome.flags[alone.EAGER] or (outcome.flags[alone.JOINT] and outcome.flags[alone.TRAINS_APART])
 
 
 @lru_cache(maxsize=256)
