@@ -119,7 +119,7 @@ def predicted(options):
             f"{32 * plan.flops / alone.flops:.2f}x",
         )
         rows.append([name, str(plan.mesh), *figures, f"{plan.peak_bytes / 2**30:.1f}", f"{seconds:.0f}"])
-    headings = ["Model", "Mesh", "ms", "Waiting", "ScalarProgram, of an even share", "GiB", "Planning, s"]
+    headings = ["Model", "Mesh", "ms", "Waiting", "Arithmetic, of an even share", "GiB", "Planning, s"]
     print_table("Predictions for 32 ranks of h100", headings, rows)
 
 

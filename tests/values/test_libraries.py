@@ -50,10 +50,12 @@ def test_the_causal_kernel_is_used_unless_the_mask_has_padding(ranks, dynamic):
             model.zero_grad()
             plain.zero_grad()
             kernels.append(attention_of(step))
-        return kernels, sw.stats(step).traces
+        return kernels, sw.stats(step)
 
     causal, masked = {(True, False)}, {(False, True)}
-    assert ranks(2, run)[0] == ([causal, causal, masked, causal], 3 + dynamic)
+    kernels, stats = ranks(2, run)[0]
+    assert kernels == [causal, causal, masked, causal]
+    assert stats.traces == 3 + dynamic, stats.reasons
 
 
 def test_causal_attention_is_priced_at_half():
