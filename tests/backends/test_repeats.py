@@ -182,3 +182,17 @@ def test_a_mask_of_padding_is_made_once_for_all_layers():
         return sum("arange" in str(node.op) for node in graph.nodes)
 
     assert 0 < aranges(2) == aranges(6)
+
+
+def test_a_long_chain_of_fused_operators_can_be_in_a_part():
+    def chained(model, x):
+        x = model(x)
+        for _ in range(400):
+            x = x.sin()
+        return x
+
+    with torch.no_grad():
+        graph = program_of(sw.compile(chained, 1, hardware=FREE_LINKS), Tower(40), torch.ones(6, 8)).graph
+    parts = list(script_of(graph, repeats.CompileCosts()).graphs())
+    assert len(parts) > 1
+    assert sum(node.op is torch.ops.aten.sin.default for part in parts for node in part.nodes) == 400

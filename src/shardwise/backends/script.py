@@ -255,9 +255,18 @@ class _CompiledPart:
 
     def _operand(self, value: Value) -> Value:
         """Return this part's copy of a value. A stored one becomes an input, and any other is computed again."""
-        if value not in self.copies and value not in self._stored and value.node is not None:
-            if value.node.op is ops.patch:  # An earlier part has made it, in the input's own memory.
-                self.copies[value] = self._operand(memory_owner(value))
+        # Depth first, without recursion: a chain of fused operators can be as long as the model is deep.
+        waiting = [value]
+        while waiting:
+            wanted, node = waiting[-1], waiting[-1].node
+            if wanted in self.copies or wanted in self._inputs:
+                waiting.pop()
+            elif wanted in self._stored or node is None:
+                self._inputs[wanted] = Value(wanted.type)
+            elif node.op is ops.patch:  # An earlier part has made it, in the input's own memory.
+                self.copies[wanted] = self._operand(memory_owner(wanted))
+            elif missing := [x for x in node.operands if x not in self.copies and x not in self._inputs]:
+                waiting.append(missing[0])
             else:
-                self.add(value.node)
-        return self.copies.get(value) or self._inputs.setdefault(value, Value(value.type))
+                self.add(node)
+        return self.copies.get(value) or self._inputs[value]
