@@ -148,8 +148,10 @@ def test_a_cache_that_shares_its_memory_stays_whole_and_views_of_a_split_one_wri
     def run(wrap):
         model, stack, own = Attention(8), torch.zeros(2, 2, 2, 4, 8, 4), torch.zeros(2, 2, 4, 8, 4)
         step, x, at = wrap(model), torch.ones(2, 16), torch.tensor([0])
-        results = [step(x, at, stack[1]), step(x, at, own), step(2 * x, at + 1, own[:, :, :, :4])]
-        assert type(stack) is torch.Tensor and hasattr(own, "local") == dist.is_initialized()
+        shared = stack[1]
+        # `own` comes first, since a program that keeps its cache whole may serve later caches too.
+        results = [step(x, at, own), step(x, at, shared), step(2 * x, at + 1, own[:, :, :, :4])]
+        assert type(stack) is type(shared) is torch.Tensor and hasattr(own, "local") == dist.is_initialized()
         return results, stack, sw.gather(own)
 
     for found in ranks(2, lambda: run(lambda model: sw.compile(model, backend="eager", hardware=FREE_LINKS))):
